@@ -1,0 +1,1 @@
+"""Internal. Who acts: the runtime, router, synthesizer, watchdog and agent."""

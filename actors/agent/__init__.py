@@ -1,0 +1,1 @@
+"""The agent: one journal per assignment, holding its model and tool loop."""

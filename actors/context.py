@@ -1,0 +1,64 @@
+"""What a user's function can know and do while it runs."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from callboard.contracts.errors import CallboardError
+
+
+class Leader(Protocol):
+    async def request(self, name: str, arguments: Any, *, delegate: bool) -> Any: ...
+
+
+class Refs(Protocol):
+    async def open(self, ref: str) -> Any: ...
+
+    async def keep(self, value: Any) -> str: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """Given to any function, agent or tool, that has a parameter of this type."""
+
+    task_id: str
+    agent: str = ""
+    idempotency_key: str = ""
+    """The same each time that this one call is repeated."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Given when the task was submitted. Stored, and never shown to a model."""
+    deps: Any = None
+    """Given when the actors were started. Never stored."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    """Set when the work is no longer wanted. A sync function cannot be interrupted: it can look."""
+    _refs: Refs | None = None
+    _leader: Leader | None = None
+
+    async def ask(self, agent: str, input: Any) -> Any:
+        """A delegate's output, which is recorded. Raises ToolError if the delegate fails."""
+        return await self._lead().request(agent, input, delegate=True)
+
+    async def call(self, tool: str, /, **arguments: Any) -> Any:
+        """A tool's result, which is recorded. Raises ToolError if it fails or is rejected."""
+        return await self._lead().request(tool, arguments, delegate=False)
+
+    async def read_ref(self, ref: str) -> Any:
+        """The whole value behind a reference that this assignment was given."""
+        return await self._store().open(ref)
+
+    async def make_ref(self, value: Any) -> str:
+        """Stores a value with the task. Returns a reference to pass on in its place."""
+        return await self._store().keep(value)
+
+    def _lead(self) -> Leader:
+        if self._leader is None:
+            raise CallboardError(
+                "not_an_agent", "Only a function agent can use ask() and call(). A tool cannot."
+            )
+        return self._leader
+
+    def _store(self) -> Refs:
+        if self._refs is None:
+            raise CallboardError("no_task", "References exist only inside a running task.")
+        return self._refs

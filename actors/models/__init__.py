@@ -1,0 +1,1 @@
+"""Calls to models, through the openai SDK."""

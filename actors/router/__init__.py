@@ -1,0 +1,1 @@
+"""The router: one journal per task, deciding everything between agents."""

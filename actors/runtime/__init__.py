@@ -1,0 +1,1 @@
+"""Runs actors: takes messages, stores each turn, sends, performs and acknowledges."""

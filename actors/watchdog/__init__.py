@@ -1,0 +1,1 @@
+"""The watchdog: alarms, silent agents and breakers."""

@@ -1,0 +1,1 @@
+"""Internal. What is said and stored: messages, entries, signatures and the team file."""

@@ -1,0 +1,88 @@
+"""Journal entries: one for each turn that an actor takes."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from callboard.contracts.base import Frozen
+from callboard.contracts.events.assignment import AssignmentEvent
+from callboard.contracts.events.join import JoinEvent
+from callboard.contracts.events.session import SessionEvent
+from callboard.contracts.events.task import TaskEvent
+from callboard.contracts.messages import Body, Head
+from callboard.contracts.values import digest
+
+Event: TypeAlias = TaskEvent | SessionEvent | JoinEvent | AssignmentEvent
+
+
+class Owner(Frozen, frozen=True):
+    """The delivery on whose behalf an entry was written."""
+
+    message: str
+    lane: str
+    sequence: int
+    delivery: int
+    replica: str
+
+
+class Heard(Frozen, frozen=True):
+    sender: str
+    kind: str
+    step: str
+    trace_id: str
+    hops: int = 0
+    head: Head | None = None
+    proof: str | None = None
+    """A client's message, exactly as sealed. An actor's is in that actor's own journal."""
+
+
+class Said(Frozen, frozen=True):
+    """A message, less what its entry already says. Its id follows from its position."""
+
+    receiver: str
+    step: str
+    body: Body
+    hops: int = 0
+    task: str | None = None
+    """Only for a message between a task and its session."""
+
+
+class Entry(Frozen, frozen=True, kw_only=True):
+    version: int
+    task: str
+    actor: str
+    instance: str
+    seq: int
+    previous: str
+    """The SHA-256 of the sealed entry before; empty for the first."""
+    time: float
+    owner: Owner
+    heard: Heard | None = None
+    """None if the turn was on an effect's outcome, or is a takeover."""
+    takeover: bool = False
+    events: tuple[Event, ...] = ()
+    said: tuple[Said, ...] = ()
+    opens: tuple[str, ...] = ()
+    closes: tuple[str, ...] = ()
+    refs: tuple[str, ...] = ()
+    """Blobs stored with this entry for `read_ref`."""
+
+
+def message_id(entry: Entry, index: int) -> str:
+    return f"{entry.actor}/{digest(entry.task)[:8]}/{entry.instance}/{entry.seq}.{index}"
+
+
+def span_id(task: str, *place: str) -> str:
+    """The same wherever and whenever it is worked out. `place` is a step, then maybe an effect."""
+    return digest(task, *place)[:16]
+
+
+@dataclass
+class SealedRecord:
+    """Everything stored about one task, as it is stored."""
+
+    team: str
+    task: str
+    status: bytes | None = None
+    journals: dict[tuple[str, str], list[bytes]] = field(default_factory=dict)
+    """Sealed entries, by actor and instance."""
+    blobs: dict[str, bytes] = field(default_factory=dict)

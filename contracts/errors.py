@@ -1,0 +1,41 @@
+"""Errors that are raised, and failures that are stored."""
+
+from callboard.contracts.base import Frozen
+
+
+class CallboardError(Exception):
+    """Something that a person can put right. The message gives the cause and the cure."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class ToolError(CallboardError):
+    """A tool or delegate could not do what was asked, and asking again will not help.
+
+    Raise it in a tool to tell the model why. `Context.ask` and `Context.call` raise it too.
+    """
+
+    def __init__(self, message: str, *, code: str = "tool_error") -> None:
+        super().__init__(code, message)
+
+
+class Failure(Frozen, frozen=True, omit_defaults=False):
+    """Why something failed, or in what way a result is less than it should be."""
+
+    code: str
+    message: str
+    step: str | None = None
+
+
+def missing_extra(extra: str, needed_for: str) -> CallboardError:
+    return CallboardError(
+        "missing_extra",
+        f"{needed_for} needs the '{extra}' extra. "
+        f'In a clone of callboard, run: pip install ".[{extra}]"',
+    )

@@ -1,0 +1,1 @@
+"""What journals record. Tags are stored names: never change or reuse one."""

@@ -1,0 +1,254 @@
+"""What an agent records about an assignment.
+
+Work that was done carries `seconds`: it ended at its entry's time, and began that long before.
+"""
+
+from typing import Literal, TypeAlias
+
+from callboard.contracts.base import Frozen, Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.messages import Assign, Ending
+from callboard.contracts.models import ModelFault, ModelReply, ToolOffer
+from callboard.contracts.plan import ToolEffect
+from callboard.contracts.usage import Amount, Price, Usage
+
+CallPurpose = Literal["answer", "summary"]
+
+
+class Offer(Frozen, frozen=True):
+    """Something that the agent may call."""
+
+    tool: ToolOffer
+    source: str
+    kind: Literal["tool", "delegate", "human"] = "tool"
+    effect: ToolEffect = "read"
+    needs_grant: bool = False
+    cache: bool = False
+    untrusted: bool = False
+    timeout_seconds: float | None = None
+    retries: int = 0
+    bare_input: bool = False
+    """A delegate with no `accepts`, whose input is the `task` argument alone."""
+
+
+class Brief(Frozen, frozen=True):
+    """The agent as it was when the assignment began. With the entries, it gives every prompt."""
+
+    model: str | None = None
+    """The team file's name for it. None for a function agent."""
+    model_name: str = ""
+    instructions: str = ""
+    offers: tuple[Offer, ...] = ()
+    output_schema: dict[str, Json] | None = None
+    max_output_tokens: int = 0
+    price: Price | None = None
+
+
+class Assigned(Frozen, frozen=True, tag="agent.assigned.v1"):
+    order: Assign
+    brief: Brief
+
+
+class Borrowed(Frozen, frozen=True, tag="agent.borrowed.v1"):
+    amount: Amount
+
+
+class LoanReceived(Frozen, frozen=True, tag="agent.loan_received.v1"):
+    amount: Amount
+
+
+class LoanReturned(Frozen, frozen=True, tag="agent.loan_returned.v1"):
+    amount: Amount
+
+
+class ModelRequested(Frozen, frozen=True, tag="model.requested.v1"):
+    effect: str
+    input_hash: str
+    input_bytes: int
+    reserved: Amount
+    purpose: CallPurpose = "answer"
+    covers: int = 0
+    """For a summary, how many of the oldest rounds it replaces."""
+
+
+class ModelAnswered(Frozen, frozen=True, tag="model.answered.v1"):
+    effect: str
+    reply: ModelReply
+    usage: Usage
+    seconds: float
+
+
+class ModelFailed(Frozen, frozen=True, tag="model.failed.v1"):
+    effect: str
+    fault: ModelFault
+    seconds: float
+
+
+class ModelLost(Frozen, frozen=True, tag="model.lost.v1"):
+    """No answer will be used: the process died, or the call was aborted. It counts as spent."""
+
+    effect: str
+    reason: Literal["crash", "aborted"]
+    seconds: float = 0
+    partial: str = ""
+
+
+class ModelSettled(Frozen, frozen=True, tag="model.settled.v1"):
+    """What a lost call really used, told by the process that was thought dead."""
+
+    effect: str
+    usage: Usage
+    seconds: float
+
+
+class ReplyRefused(Frozen, frozen=True, tag="model.reply_refused.v1"):
+    """The last reply cannot be the output. The model is told why."""
+
+    correction: str
+
+
+class OutputLimitRaised(Frozen, frozen=True, tag="model.limit_raised.v1"):
+    tokens: int
+
+
+class ResultsShortened(Frozen, frozen=True, tag="model.results_shortened.v1"):
+    """From now on, prompts show at most this much of each result."""
+
+    characters: int
+
+
+class Compacted(Frozen, frozen=True, tag="model.compacted.v1"):
+    rounds: int
+    note: str
+
+
+class Paused(Frozen, frozen=True, tag="agent.paused.v1"):
+    """A wait before a retry: of a tool call, or else of the model call."""
+
+    effect: str
+    seconds: float
+    call: str | None = None
+
+
+class Resumed(Frozen, frozen=True, tag="agent.resumed.v1"):
+    effect: str
+    seconds: float = 0
+
+
+class FunctionStarted(Frozen, frozen=True, tag="function.started.v1"):
+    effect: str
+
+
+class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
+    """The function returned, raised, was interrupted or must wait for answers."""
+
+    effect: str
+    seconds: float = 0
+
+
+class CallMade(Frozen, frozen=True, tag="tool.called.v1"):
+    call: str
+    name: str
+    arguments: Json
+    delegate: bool = False
+    """A function agent's `ask`, whose `arguments` are the input itself."""
+
+
+class CallSent(Frozen, frozen=True, tag="tool.sent.v1"):
+    """The call now waits for the router."""
+
+    call: str
+
+
+class CallGranted(Frozen, frozen=True, tag="tool.granted.v1"):
+    call: str
+    arguments: dict[str, Json]
+
+
+class ToolStarted(Frozen, frozen=True, tag="tool.started.v1"):
+    effect: str
+    call: str
+
+
+class ToolStopped(Frozen, frozen=True, tag="tool.stopped.v1"):
+    """One start of a tool is over. `lost` and `unknown` mean that nobody saw how it ended."""
+
+    effect: str
+    call: str
+    outcome: Literal["done", "failed", "lost", "unknown"]
+    seconds: float = 0
+    failure: Failure | None = None
+
+
+class ToolSettled(Frozen, frozen=True, tag="tool.settled.v1"):
+    """How a start ended, learnt after it had been given up as unknown."""
+
+    effect: str
+    call: str
+    outcome: Literal["done", "failed"]
+
+
+class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
+    call: str
+    output: Json = None
+    """If there is a `ref`, only the start of the output's text."""
+    failure: Failure | None = None
+    ref: str | None = None
+    characters: int = 0
+    """The length of the whole, if there is a `ref`."""
+    untrusted: bool = False
+    stale: bool = False
+    warning: str = ""
+    kept: dict[str, Json] = {}
+    """The output's fields that summaries must keep word for word."""
+    refs: tuple[str, ...] = ()
+    """The references that the output mentions."""
+
+
+class Noted(Frozen, frozen=True, tag="agent.noted.v1"):
+    """Goes into the result's `degraded`."""
+
+    note: Failure
+
+
+class Halted(Frozen, frozen=True, tag="agent.halted.v1"):
+    """Nothing new may start. The assignment ends when its open effects have."""
+
+    status: Ending
+    failure: Failure
+
+
+class AssignmentEnded(Frozen, frozen=True, tag="agent.ended.v1"):
+    status: Ending
+    failure: Failure | None = None
+
+
+AssignmentEvent: TypeAlias = (
+    Assigned
+    | Borrowed
+    | LoanReceived
+    | LoanReturned
+    | ModelRequested
+    | ModelAnswered
+    | ModelFailed
+    | ModelLost
+    | ModelSettled
+    | ReplyRefused
+    | OutputLimitRaised
+    | ResultsShortened
+    | Compacted
+    | Paused
+    | Resumed
+    | FunctionStarted
+    | FunctionStopped
+    | CallMade
+    | CallSent
+    | CallGranted
+    | ToolStarted
+    | ToolStopped
+    | ToolSettled
+    | CallEnded
+    | Noted
+    | Halted
+    | AssignmentEnded
+)

@@ -1,0 +1,293 @@
+"""What the router records about a task."""
+
+from typing import Literal, TypeAlias
+
+from callboard.contracts.base import Frozen, Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.messages import (
+    ActionOutcome,
+    Ending,
+    Exchange,
+    Joined,
+    Report,
+    Submit,
+)
+from callboard.contracts.plan import Plan
+from callboard.contracts.status import Question
+from callboard.contracts.usage import Amount
+
+
+class TaskOpened(Frozen, frozen=True, tag="task.opened.v1"):
+    request: Submit
+    submitter: str
+    trace_id: str
+    plan: Plan | None
+    """None if the team has no such flow."""
+    parent_span_id: str | None = None
+    """The caller's span, if the task is part of a larger trace."""
+
+
+class TaskQueued(Frozen, frozen=True, tag="task.queued.v1"):
+    behind: str
+
+
+class TaskAdmitted(Frozen, frozen=True, tag="task.admitted.v1"):
+    history: tuple[Exchange, ...] = ()
+
+
+class CancelRequested(Frozen, frozen=True, tag="task.cancel_requested.v1"):
+    by: str
+    trusted: bool
+    reason: str = ""
+
+
+class TaskDecided(Frozen, frozen=True, tag="task.decided.v1"):
+    """The outcome is settled. The task ends when its cancelled assignments have reported."""
+
+    status: Ending
+    output: Json = None
+    failure: Failure | None = None
+
+
+class TaskEnded(Frozen, frozen=True, tag="task.ended.v1"):
+    status: Ending
+
+
+class RequestApplied(Frozen, frozen=True, tag="task.request_applied.v1"):
+    message: str
+    refusal: Failure | None = None
+
+
+class Degraded(Frozen, frozen=True, tag="task.degraded.v1"):
+    step: str
+    note: Failure
+
+
+class AlarmSet(Frozen, frozen=True, tag="task.alarm_set.v1"):
+    due: float
+
+
+class AlarmRang(Frozen, frozen=True, tag="task.alarm_rang.v1"):
+    silent: tuple[str, ...] = ()
+
+
+class StepStarted(Frozen, frozen=True, tag="step.started.v1"):
+    step: str
+    """Its parent's id, a dash and its place there: the same in every run that takes this course."""
+    parent: str | None
+    at: int
+    """Its position in the plan's table."""
+    slot: int
+    """Which child of its parent: an index or round, or a negative number for a special role."""
+    kind: str
+    name: str
+    input: Json
+
+
+class StepEnded(Frozen, frozen=True, tag="step.ended.v1"):
+    step: str
+    status: Ending
+    output: Json = None
+    failure: Failure | None = None
+    kept: bool = False
+    """The output was taken from the task that this one is a fork of."""
+
+
+class TimerSet(Frozen, frozen=True, tag="step.timer_set.v1"):
+    step: str
+    due: float | None
+
+
+class ItemsListed(Frozen, frozen=True, tag="step.items_listed.v1"):
+    step: str
+    items: list[Json]
+
+
+class RoundJudged(Frozen, frozen=True, tag="step.round_judged.v1"):
+    step: str
+    score: float | None
+    best: bool
+
+
+class LoopStopped(Frozen, frozen=True, tag="step.loop_stopped.v1"):
+    step: str
+    reason: Literal["met", "plateau", "max_rounds"]
+
+
+class JoinOpened(Frozen, frozen=True, tag="join.opened.v1"):
+    step: str
+    join: str
+    total: int
+
+
+class JoinClosed(Frozen, frozen=True, tag="join.closed.v1"):
+    step: str
+
+
+class JoinDecided(Frozen, frozen=True, tag="join.decided.v1"):
+    step: str
+    verdict: Joined
+
+
+class Dispatched(Frozen, frozen=True, tag="assignment.dispatched.v1"):
+    step: str
+    assignment: str
+    agent: str
+    attempt: int = 0
+    """0 for the step's own agent, then the place in its fallback list."""
+
+
+class Reported(Frozen, frozen=True, tag="assignment.reported.v1"):
+    assignment: str
+    report: Report
+
+
+class Recalled(Frozen, frozen=True, tag="assignment.recalled.v1"):
+    """The router no longer wants the result, and grants the assignment nothing more."""
+
+    assignment: str
+    silent: bool = False
+    """Its agent is not answering, so nothing waits for its last report."""
+
+
+class AssignmentClosed(Frozen, frozen=True, tag="assignment.closed.v1"):
+    assignment: str
+    status: Ending
+    failure: Failure | None = None
+
+
+class LoanRequested(Frozen, frozen=True, tag="budget.requested.v1"):
+    assignment: str
+    amount: Amount
+
+
+class LoanGranted(Frozen, frozen=True, tag="budget.granted.v1"):
+    assignment: str
+    amount: Amount
+
+
+class LoanRefused(Frozen, frozen=True, tag="budget.refused.v1"):
+    assignment: str
+    failure: Failure
+
+
+class BudgetWarned(Frozen, frozen=True, tag="budget.warned.v1"):
+    pool: str
+    """`task`, or the step whose agent has the budget."""
+    spent: Amount
+    limit: Amount
+
+
+class CallHeard(Frozen, frozen=True, tag="call.heard.v1"):
+    """An assignment waits for the router to answer this call."""
+
+    assignment: str
+    call: str
+
+
+class CallAnswered(Frozen, frozen=True, tag="call.answered.v1"):
+    assignment: str
+    call: str
+    refusal: Failure | None = None
+
+
+class Delegated(Frozen, frozen=True, tag="call.delegated.v1"):
+    """The call waits for this step, which may have been started for an earlier call."""
+
+    assignment: str
+    call: str
+    step: str
+    work: str
+    """The digest of the agent and its input."""
+
+
+class ActionRequested(Frozen, frozen=True, tag="action.requested.v1"):
+    assignment: str
+    call: str
+    tool: str
+    source: str
+    arguments: dict[str, Json]
+    approvers: tuple[str, ...] = ()
+    reason: str = ""
+
+
+class ActionApproved(Frozen, frozen=True, tag="action.approved.v1"):
+    assignment: str
+    call: str
+    by: str
+    arguments: dict[str, Json]
+
+
+class ActionGranted(Frozen, frozen=True, tag="action.granted.v1"):
+    assignment: str
+    call: str
+
+
+class ActionSettled(Frozen, frozen=True, tag="action.settled.v1"):
+    assignment: str
+    call: str
+    outcome: ActionOutcome
+
+
+class ResultCached(Frozen, frozen=True, tag="action.cached.v1"):
+    work: str
+    output: Json
+
+
+Purpose = Literal["gate", "arbiter", "fallback", "approval", "unknown_outcome", "question"]
+
+
+class QuestionAsked(Frozen, frozen=True, tag="question.asked.v1"):
+    question: Question
+    purpose: Purpose
+    step: str
+    assignment: str | None = None
+    call: str | None = None
+
+
+class QuestionClosed(Frozen, frozen=True, tag="question.closed.v1"):
+    question: str
+    decision: Literal["approve", "reject", "retry", "withdrawn", "timeout"]
+    by: str | None = None
+    reason: str = ""
+
+
+TaskEvent: TypeAlias = (
+    TaskOpened
+    | TaskQueued
+    | TaskAdmitted
+    | CancelRequested
+    | TaskDecided
+    | TaskEnded
+    | RequestApplied
+    | Degraded
+    | AlarmSet
+    | AlarmRang
+    | StepStarted
+    | StepEnded
+    | TimerSet
+    | ItemsListed
+    | RoundJudged
+    | LoopStopped
+    | JoinOpened
+    | JoinClosed
+    | JoinDecided
+    | Dispatched
+    | Reported
+    | Recalled
+    | AssignmentClosed
+    | LoanRequested
+    | LoanGranted
+    | LoanRefused
+    | BudgetWarned
+    | CallHeard
+    | CallAnswered
+    | Delegated
+    | ActionRequested
+    | ActionApproved
+    | ActionGranted
+    | ActionSettled
+    | ResultCached
+    | QuestionAsked
+    | QuestionClosed
+)

@@ -1,0 +1,312 @@
+"""AgentMessage and its bodies: everything that one actor can say to another."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import UNSET, UnsetType
+
+from callboard.contracts.base import Frozen, Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.plan import Join
+from callboard.contracts.usage import NOTHING, Amount, Usage
+
+VERSION = 1
+ROUTER, SYNTHESIZER, WATCHDOG = SYSTEM_ACTORS = ("router", "synthesizer", "watchdog")
+TASK, SESSION = "task", "session"
+"""The `step` of a message about a whole task, and of one for a session's journal."""
+
+Ending = Literal["completed", "failed", "cancelled"]
+ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "rejected", "skipped"]
+
+
+class Exchange(Frozen, frozen=True):
+    input: Json
+    output: Json
+
+
+class Kept(Frozen, frozen=True):
+    """A step's output from an earlier task. It stands if the step's name and input are the same."""
+
+    name: str
+    input_digest: str
+    output: Json
+    degraded: tuple[Failure, ...] = ()
+
+
+class Fork(Frozen, frozen=True):
+    of: str
+    kept: dict[str, Kept] = {}
+    acted: tuple[str, ...] = ()
+    """The `once` tools that have run, or may have, for the earlier task."""
+
+
+# From a client to the router.
+
+
+class Submit(Frozen, frozen=True, tag="submit"):
+    input: Json
+    flow: str = "main"
+    session: str | None = None
+    after: str | None = None
+    """The task submitted to the session just before this one, if known."""
+    metadata: dict[str, Json] = {}
+    history: tuple[Exchange, ...] = ()
+    deadline_seconds: float | None = None
+    fork: Fork | None = None
+
+
+class Decide(Frozen, frozen=True, tag="decide"):
+    question: str
+    decision: Literal["approve", "reject", "retry"]
+    value: Json | UnsetType = UNSET
+    reason: str = ""
+
+
+class Cancel(Frozen, frozen=True, tag="cancel"):
+    """Also what the router says to an agent."""
+
+    reason: str = ""
+
+
+# From the router to an agent.
+
+
+class Assign(Frozen, frozen=True, tag="assign"):
+    input: Json
+    timeout_seconds: float
+    tools: tuple[str, ...] = ()
+    delegates: tuple[str, ...] = ()
+    deadline: float | None = None
+    budget: Amount | None = None
+    """The tightest budget above this assignment. If set, it must borrow before each call."""
+    metadata: dict[str, Json] = {}
+    history: tuple[Exchange, ...] = ()
+    stands_in_for: str | None = None
+    summary_tokens: int | None = None
+    review: bool = False
+    """The input is a tool call to approve or reject."""
+
+
+class Loan(Frozen, frozen=True, tag="loan"):
+    amount: Amount
+
+
+class Grant(Frozen, frozen=True, tag="grant"):
+    """Leave for one start of this call, with these arguments."""
+
+    call: str
+    arguments: dict[str, Json]
+
+
+class Answer(Frozen, frozen=True, tag="answer"):
+    """What came of a call that the agent did not run itself."""
+
+    call: str
+    output: Json = None
+    failure: Failure | None = None
+    untrusted: bool = False
+
+
+class Stop(Frozen, frozen=True, tag="stop"):
+    """The assignment cannot go on, and must fail."""
+
+    failure: Failure
+
+
+# From an agent to the router.
+
+
+class Report(Frozen, frozen=True):
+    """An assignment's totals so far. The highest `serial` is the newest."""
+
+    serial: int = 0
+    usage: Usage = Usage()
+    charged: Amount = NOTHING
+    """Usage, plus the full reservation of each call whose cost is not known."""
+    returned: Amount = NOTHING
+    parked_on: tuple[str, ...] = ()
+    """The calls that it waits for, if it has nothing else to do."""
+    untrusted: bool = False
+
+
+class FromAgent(Frozen, frozen=True, kw_only=True):
+    report: Report = Report()
+
+
+class Progress(FromAgent, frozen=True, tag="progress"):
+    pass
+
+
+class Borrow(FromAgent, frozen=True, tag="borrow"):
+    amount: Amount
+
+
+class Delegate(FromAgent, frozen=True, tag="delegate"):
+    call: str
+    agent: str
+    input: Json
+
+
+class AskHuman(FromAgent, frozen=True, tag="ask_human"):
+    call: str
+    question: str
+
+
+class RequestAction(FromAgent, frozen=True, tag="request_action"):
+    call: str
+    tool: str
+    source: str
+    """The team file's name for the tool. One MCP server is the source of several."""
+    arguments: dict[str, Json]
+
+
+class ActionEnded(FromAgent, frozen=True, tag="action_ended"):
+    call: str
+    start: int
+    """Which grant of the call this is about, from 1."""
+    outcome: ActionOutcome
+    output: Json = None
+    """Only where the router has a use for it: to cache it, or because it came late."""
+    failure: Failure | None = None
+    late: bool = False
+
+
+class Finished(FromAgent, frozen=True, tag="finished"):
+    status: Ending
+    output: Json = None
+    """For an assignment that did not complete, the last thing that its model said."""
+    failure: Failure | None = None
+    degraded: tuple[Failure, ...] = ()
+    actions: dict[str, ActionOutcome] = {}
+
+
+# Between the router and the synthesizer. Each message restates the join, since any may come first.
+
+
+class Branch(Frozen, frozen=True, tag="branch"):
+    join: Join
+    total: int
+    index: int
+    output: Json = None
+    failure: Failure | None = None
+
+
+class CloseJoin(Frozen, frozen=True, tag="close_join"):
+    """Time is up: decide on the `sent` branches that ended before it was."""
+
+    join: Join
+    total: int
+    sent: int
+
+
+class Conflict(Frozen, frozen=True):
+    field: str
+    values: dict[int, Json]
+
+
+class Joined(Frozen, frozen=True, tag="joined"):
+    results: list[Json] = []
+    missing: dict[int, Failure] = {}
+    conflicts: tuple[Conflict, ...] = ()
+    winner: int | None = None
+    """The first branch whose output is the decision."""
+    unanimous: bool = False
+    failure: Failure | None = None
+
+
+# Between the router and the watchdog.
+
+
+class Alarm(Frozen, frozen=True, tag="alarm"):
+    due: float
+
+
+class Overdue(Frozen, frozen=True, tag="overdue"):
+    due: float
+    silent: tuple[str, ...] = ()
+
+
+class ExportTrace(Frozen, frozen=True, tag="export_trace"):
+    pass
+
+
+# Between a task's journal and its session's, both the router's.
+
+
+class Enqueue(Frozen, frozen=True, tag="enqueue"):
+    task: str
+    submitter: str
+    trusted: bool
+    """The submitter may join anyone's session."""
+    after: str | None = None
+
+
+class Queued(Frozen, frozen=True, tag="queued"):
+    behind: str
+
+
+class Admit(Frozen, frozen=True, tag="admit"):
+    history: tuple[Exchange, ...] = ()
+    refusal: Failure | None = None
+
+
+class Leave(Frozen, frozen=True, tag="leave"):
+    task: str
+    keep: int
+    exchange: Exchange | None = None
+
+
+Body: TypeAlias = (
+    Submit
+    | Decide
+    | Cancel
+    | Assign
+    | Loan
+    | Grant
+    | Answer
+    | Stop
+    | Progress
+    | Borrow
+    | Delegate
+    | AskHuman
+    | RequestAction
+    | ActionEnded
+    | Finished
+    | Branch
+    | CloseJoin
+    | Joined
+    | Alarm
+    | Overdue
+    | ExportTrace
+    | Enqueue
+    | Queued
+    | Admit
+    | Leave
+)
+
+
+class Head(Frozen, frozen=True):
+    """The end of a journal: its last entry's number and the hash of that entry's sealed bytes."""
+
+    seq: int
+    hash: str
+
+
+class AgentMessage(Frozen, frozen=True, kw_only=True):
+    version: int
+    id: str
+    task: str
+    step: str
+    """The assignment or join that this is about, or `task` or `session`."""
+    sender: str
+    receiver: str
+    body: Body
+    trace_id: str
+    span_id: str
+    parent_id: str | None = None
+    cause: str | None = None
+    """The id of the message that led to this one."""
+    hops: int = 0
+    """How many delegations lie between the flow and this message."""
+    time: float
+    head: Head | None = None
+    """The sender's entry that said this, so that a journal with its tail cut off shows."""

@@ -1,0 +1,61 @@
+"""What an agent asks of a model and what comes back, whoever the provider is."""
+
+from typing import Literal
+
+from callboard.contracts.base import Frozen, Json
+
+
+class ToolOffer(Frozen, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Json]
+
+
+class ModelRequest(Frozen, frozen=True):
+    messages: list[dict[str, Json]]
+    """In the chat-completions shape, with our own call ids and any stored `extra` fields."""
+    max_output_tokens: int
+    tools: tuple[ToolOffer, ...] = ()
+    output_schema: dict[str, Json] | None = None
+
+
+class ToolCall(Frozen, frozen=True):
+    name: str
+    arguments: Json
+    """An object; or, if the model wrote something that is not one, that text."""
+    extra: dict[str, Json] = {}
+    """The provider's own fields on the call, to be sent back with it."""
+
+
+class ModelReply(Frozen, frozen=True):
+    text: str = ""
+    """The content, without any leading reasoning."""
+    calls: tuple[ToolCall, ...] = ()
+    cut_off: bool = False
+    """The output limit ended the reply."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated: bool = False
+    """The server reported no usage, so the counts are ours."""
+    extra: dict[str, Json] = {}
+    """The provider's own fields on the message, to be sent back with it."""
+    repairs: tuple[str, ...] = ()
+    """What had to be mended in the request or the reply, for the record."""
+
+
+FaultKind = Literal["transient", "exhausted", "refused", "overflow", "bad_output", "rejected"]
+
+
+class ModelFault(Frozen, frozen=True):
+    """A call that brought no reply.
+
+    `transient` can succeed later, `exhausted` is an account out of credit, `refused` is a content
+    filter, `overflow` a prompt that is too long, `bad_output` a reply that the server could not
+    parse, and `rejected` a request that is wrong as it stands: a bad key, model or parameter.
+    """
+
+    kind: FaultKind
+    message: str
+    retry_after_seconds: float | None = None
+    maybe_billed: bool = False
+    """The server may have done the work, so the call counts against budgets in full."""

@@ -1,0 +1,144 @@
+"""A flow as the router records it when a task opens, so that later edits cannot change it.
+
+Steps sit in one table and name each other by position.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import UNSET, UnsetType
+
+from callboard.contracts.base import Frozen, Json
+from callboard.contracts.usage import Amount
+
+HUMAN = "human"
+ToolEffect = Literal["read", "idempotent", "once"]
+
+
+class Join(Frozen, frozen=True):
+    need: int | None = None
+    """None is every branch."""
+    first: bool = False
+    timeout_seconds: float | None = None
+    vote: str | None = None
+    agree_on: tuple[str, ...] = ()
+    arbiter: str | None = None
+    merge: str | None = None
+
+
+class BaseStep(Frozen, frozen=True, kw_only=True):
+    name: str | None = None
+    """What expressions call its output."""
+    input: Json | UnsetType = UNSET
+
+
+class AgentStep(BaseStep, frozen=True, tag="agent"):
+    agent: str
+    summary_tokens: int | None = None
+    """If set, the agent's model only summarises the input."""
+
+
+class DoStep(BaseStep, frozen=True, tag="do"):
+    steps: tuple[int, ...]
+
+
+class ValueStep(BaseStep, frozen=True, tag="value"):
+    value: Json
+
+
+class ParallelStep(BaseStep, frozen=True, tag="parallel"):
+    branches: dict[str, int]
+    join: Join
+
+
+class MapStep(BaseStep, frozen=True, tag="map"):
+    items: str
+    body: int
+    concurrency: int
+    join: Join
+
+
+class RouteStep(BaseStep, frozen=True, tag="route"):
+    on: str
+    cases: dict[str, int]
+    otherwise: int | None = None
+
+
+class LoopStep(BaseStep, frozen=True, tag="loop"):
+    body: int
+    max_rounds: int
+    until: str | None = None
+    score: str | None = None
+    patience: int | None = None
+    otherwise: int | None = None
+
+
+class DebateStep(BaseStep, frozen=True, tag="debate"):
+    peers: tuple[str, ...]
+    max_rounds: int
+    join: Join
+
+
+class GateStep(BaseStep, frozen=True, tag="gate"):
+    blocking: bool
+    question: str | None = None
+    when: str | None = None
+    rate: float | None = None
+    timeout_seconds: float | None = None
+    otherwise: int | None = None
+
+
+class FlowStep(BaseStep, frozen=True, tag="flow"):
+    flow: str
+    body: int
+    names: tuple[str, ...] = ()
+    """Every name that the flow's steps bind. Each is null until its step has run."""
+
+
+Step: TypeAlias = (
+    AgentStep
+    | DoStep
+    | ValueStep
+    | ParallelStep
+    | MapStep
+    | RouteStep
+    | LoopStep
+    | DebateStep
+    | GateStep
+    | FlowStep
+)
+
+
+class ToolRule(Frozen, frozen=True):
+    effect: ToolEffect
+    approvers: tuple[str, ...] = ()
+    when: str | None = None
+    cache: bool = False
+
+
+class AgentRule(Frozen, frozen=True):
+    """What the router enforces for one agent."""
+
+    step: int
+    """The plain step that runs this agent: as a delegate, peer, arbiter, merger or reviewer."""
+    timeout_seconds: float
+    tools: tuple[str, ...] = ()
+    delegates: tuple[str, ...] = ()
+    fallback: tuple[str, ...] = ()
+    budget: Amount | None = None
+    history: int = 0
+    output_schema: dict[str, Json] | None = None
+    """Only where a person may have to answer in this agent's place."""
+
+
+class Plan(Frozen, frozen=True):
+    steps: tuple[Step, ...]
+    root: int
+    agents: dict[str, AgentRule]
+    max_hops: int
+    silence_seconds: float
+    tools: dict[str, ToolRule] = {}
+    budget: Amount | None = None
+    warn_at: float = 0.8
+    deadline_seconds: float | None = None
+    history: int = 0
+    """How many earlier exchanges a session must keep for this team."""

@@ -1,0 +1,32 @@
+"""Who is who: public keys and roles."""
+
+from typing import Literal
+
+from callboard.contracts.base import Frozen
+
+OPERATOR = "operator"
+CLIENT_ROLES = ("submit", "approve", "read")
+
+
+class PublicKey(Frozen, frozen=True):
+    key: str
+    """An Ed25519 public key, in base64."""
+    state: Literal["active", "retired", "revoked"] = "active"
+    """Every key verifies old records. A retired one also verifies messages dated before `until`."""
+    until: float | None = None
+
+
+class Identity(Frozen, frozen=True):
+    roles: tuple[str, ...]
+    """A client's are from CLIENT_ROLES. An actor has one: `agent`, or a system actor's name."""
+    keys: tuple[PublicKey, ...]
+    token_hashes: tuple[str, ...] = ()
+
+
+class Roster(Frozen, frozen=True):
+    version: int
+    identities: dict[str, Identity]
+
+    def roles(self, name: str) -> tuple[str, ...]:
+        identity = self.identities.get(name)
+        return identity.roles if identity else ()

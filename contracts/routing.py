@@ -1,0 +1,56 @@
+"""Who may say what to whom, on which lane, and into which journal."""
+
+from typing import Literal
+
+from callboard.contracts import messages as m
+from callboard.contracts.roster import Roster
+from callboard.contracts.values import key_of
+
+Lane = Literal["control", "resume", "work"]
+LANES: tuple[Lane, ...] = ("control", "resume", "work")
+AGENT = "agent"
+
+_ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
+    ("submit", m.ROUTER): (m.Submit, m.Cancel),
+    ("approve", m.ROUTER): (m.Decide, m.Cancel),
+    (AGENT, m.ROUTER): (m.FromAgent,),
+    (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
+    (m.WATCHDOG, m.ROUTER): (m.Overdue,),
+    (m.ROUTER, m.ROUTER): (m.Enqueue, m.Queued, m.Admit, m.Leave),
+    (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Cancel),
+    (m.ROUTER, m.SYNTHESIZER): (m.Branch, m.CloseJoin),
+    (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace),
+}
+
+
+def may_send(roster: Roster, message: m.AgentMessage) -> bool:
+    receiver = message.receiver if message.receiver in m.SYSTEM_ACTORS else AGENT
+    return any(
+        isinstance(message.body, _ALLOWED.get((role, receiver), ()))
+        for role in roster.roles(message.sender)
+    )
+
+
+def lane_of(body: m.Body) -> Lane:
+    if isinstance(body, m.Cancel | m.Stop | m.Overdue):
+        return "control"
+    if isinstance(body, m.Submit | m.Assign | m.Alarm | m.Branch | m.CloseJoin):
+        return "work"
+    return "resume"
+
+
+def instance_of(receiver: str, step: str) -> str:
+    """The router keeps one journal per task, and other actors one per step."""
+    return m.TASK if receiver == m.ROUTER and step != m.SESSION else step
+
+
+def journal_subject(actor: str, task: str, instance: str) -> str:
+    return f"journal.{actor}.{key_of(task)}.{instance}"
+
+
+def requests_subject(task: str) -> str:
+    return f"requests.{key_of(task)}"
+
+
+def dead_letters_subject(actor: str) -> str:
+    return f"dead.{actor}"

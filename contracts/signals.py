@@ -1,0 +1,68 @@
+"""Signed notices that repeat and expire, and are never part of the record."""
+
+from typing import Literal, TypeAlias
+
+from callboard.contracts.base import Frozen
+
+BreakerState = Literal["closed", "open", "half_open"]
+
+
+class Outcome(Frozen, frozen=True):
+    breaker: str
+    """`agent:NAME`, `model:NAME` or `tool:NAME`."""
+    task: str
+    time: float
+    result: Literal["ok", "failed", "exhausted"]
+
+
+class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
+    busy: int = 0
+    outcomes: tuple[Outcome, ...] = ()
+    leaving: bool = False
+
+
+class Breakers(Frozen, frozen=True, tag="breakers"):
+    """What the watchdog sees. A breaker that is not listed is closed."""
+
+    states: dict[str, BreakerState] = {}
+    silent: tuple[str, ...] = ()
+
+
+class Abort(Frozen, frozen=True, tag="abort"):
+    """A hint to an agent's other replicas that this assignment has been halted."""
+
+    task: str
+    step: str
+
+
+class Text(Frozen, frozen=True, tag="text"):
+    """Part of a streamed reply. Text from a new `effect` replaces all that came before."""
+
+    task: str
+    step: str
+    effect: str
+    offset: int
+    text: str
+
+
+Notice: TypeAlias = Heartbeat | Breakers | Abort | Text
+
+
+class Signal(Frozen, frozen=True):
+    version: int
+    sender: str
+    replica: str
+    time: float
+    expires: float
+    notice: Notice
+
+
+class DeadLetter(Frozen, frozen=True):
+    """A message that an actor would not act on. It is kept unsigned, as evidence."""
+
+    actor: str
+    time: float
+    code: str
+    reason: str
+    message: str
+    """Its first 64 KiB, as text."""

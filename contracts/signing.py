@@ -1,0 +1,72 @@
+"""Ed25519 signatures over exact bytes, inside an envelope that is still readable JSON."""
+
+from base64 import b64decode, b64encode
+from typing import Literal
+
+import msgspec
+from nacl.exceptions import CryptoError
+from nacl.signing import SigningKey, VerifyKey
+
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.roster import PublicKey, Roster
+
+Purpose = Literal["message", "entry", "status", "signal"]
+
+
+class Envelope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    signer: str
+    signature: str
+    payload: msgspec.Raw
+
+
+_envelopes = msgspec.json.Decoder(Envelope)
+
+
+def _signed_bytes(team: str, purpose: Purpose, payload: bytes) -> bytes:
+    """The prefix stops a signature from being reused for another purpose or team."""
+    return f"callboard/1 {purpose} {team}\n".encode() + payload
+
+
+class Signer:
+    def __init__(self, team: str, name: str, seed: bytes) -> None:
+        self.team = team
+        self.name = name
+        self._key = SigningKey(seed)
+        self.public_key = b64encode(bytes(self._key.verify_key)).decode()
+
+    def seal(self, purpose: Purpose, payload: bytes) -> bytes:
+        signature = self._key.sign(_signed_bytes(self.team, purpose, payload)).signature
+        return b'{"signer":"%b","signature":"%b","payload":%b}' % (
+            self.name.encode(),
+            b64encode(signature),
+            payload,
+        )
+
+
+def read_envelope(sealed: bytes) -> Envelope:
+    try:
+        return _envelopes.decode(sealed)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise CallboardError("malformed", f"Not a signed envelope: {error}.") from None
+
+
+def signing_key(roster: Roster, team: str, purpose: Purpose, envelope: Envelope) -> PublicKey:
+    """The key in the roster that made this signature. Raises if there is none."""
+    identity = roster.identities.get(envelope.signer)
+    if identity is None:
+        raise CallboardError("unknown_signer", f"{envelope.signer[:64]!r} is not in the roster.")
+    signed = _signed_bytes(team, purpose, bytes(envelope.payload))
+    for key in identity.keys:
+        try:
+            signature = b64decode(envelope.signature, validate=True)
+            VerifyKey(b64decode(key.key)).verify(signed, signature)
+        except (CryptoError, ValueError):
+            continue
+        # Base64 has spare bits, which would let a stored byte change unnoticed.
+        if b64encode(signature).decode() == envelope.signature:
+            return key
+    raise CallboardError(
+        "bad_signature",
+        f"The signature is not {envelope.signer!r}'s: the bytes were altered, or signed with "
+        "another key or for another team.",
+    )

@@ -1,0 +1,87 @@
+"""The status record: all that a client needs to know of a task, without reading its journals."""
+
+from typing import Literal
+
+from callboard.contracts.base import Frozen, Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.messages import ActionOutcome, Head
+from callboard.contracts.usage import Usage
+
+TaskState = Literal["running", "waiting", "completed", "failed", "cancelled"]
+QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
+ENDED = ("completed", "failed", "cancelled")
+PURGED = "purged"
+
+
+class Question(Frozen, frozen=True, kw_only=True):
+    """Something for a person to decide."""
+
+    id: str
+    kind: QuestionKind
+    task: str
+    step: str
+    question: str
+    reason: str = ""
+    agent: str | None = None
+    tool: str | None = None
+    arguments: dict[str, Json] | None = None
+    input: Json = None
+    confidence: float | None = None
+    alternatives: Json = None
+    schema: dict[str, Json] | None = None
+    """What a value given in answer must match."""
+    advisory: bool = False
+    """The task does not wait for it."""
+    asked_at: float
+    expires_at: float | None = None
+
+
+class Action(Frozen, frozen=True, omit_defaults=False):
+    """A call of a tool that can change the world."""
+
+    agent: str
+    tool: str
+    arguments: dict[str, Json]
+    outcome: ActionOutcome
+
+
+class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
+    """A task as it stands."""
+
+    id: str
+    status: TaskState
+    output: Json = None
+    error: Failure | None = None
+    degraded: list[Failure] = []
+    actions: list[Action] = []
+    waiting_for: list[Question] = []
+    usage: Usage = Usage()
+    trace_id: str = ""
+
+
+class Status(Frozen, frozen=True, kw_only=True):
+    version: int
+    task: str
+    result: Result
+    flow: str
+    submitter: str
+    request_digest: str
+    """Of the input, flow and session: the same id with another digest is an `id_conflict`."""
+    opened_at: float
+    updated_at: float
+    session: str | None = None
+    behind: str | None = None
+    """The task of its session that it is queued behind."""
+    reviews: list[Question] = []
+    receipts: dict[str, Failure | None] = {}
+    """Each client's message that has been applied, by id, with the refusal if there was one."""
+    open_assignments: int = 0
+    head: Head | None = None
+    purged: bool = False
+
+    @property
+    def label(self) -> str:
+        """What listings filter on. A `+` marks a task that has something for a person."""
+        if self.purged:
+            return PURGED
+        return self.result.status + ("+" if self.result.waiting_for or self.reviews else "")

@@ -1,0 +1,260 @@
+"""The team file's schema. A team written in Python is held in the same form."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    WithJsonSchema,
+)
+from pydantic.json_schema import SkipJsonSchema
+
+from callboard.contracts.plan import ToolEffect
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds_of(duration: object) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|)", str(duration).strip())
+    if not match:
+        raise ValueError(f"{duration!r} is not a duration. Write 30s, 2m, 3d or a number of seconds")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$", max_length=64)]
+Count = Annotated[int, Field(ge=1)]
+Duration = Annotated[
+    float, Field(gt=0), BeforeValidator(seconds_of), WithJsonSchema({"type": ["string", "number"]})
+]
+Function: TypeAlias = str | SkipJsonSchema[Callable[..., Any]]
+"""`file.py:name`, `module:name`, or the function itself."""
+Schema: TypeAlias = str | dict[str, Any] | SkipJsonSchema[type[Any]]
+"""A pydantic model or its `file.py:Name`, a JSON Schema, or `report`."""
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class PriceSpec(Spec):
+    input: float = Field(ge=0, description="USD per million input tokens.")
+    output: float = Field(ge=0, description="USD per million output tokens.")
+
+
+class BudgetSpec(Spec):
+    tokens: Count | None = None
+    usd: Annotated[float, Field(gt=0)] | None = None
+    warn_at: float = Field(0.8, gt=0, le=1, description="The share at which to warn.")
+
+
+class BreakerSpec(Spec):
+    failures: Count = 3
+    window: Count = Field(5, description="How many of the latest tasks are counted.")
+    cooldown: Duration = 60
+
+
+class BackoffSpec(Spec):
+    first: Duration = 1
+    longest: Duration = 8
+
+
+class ModelSpec(Spec):
+    name: str | None = None
+    local: str | None = Field(None, description="A hub name or a folder. The model runs here.")
+    base_url: str | None = None
+    api_key_env: str | None = Field(None, description="The name of the variable with the key.")
+    price: PriceSpec | None = None
+    max_output_tokens: Count | None = None
+    context_window: Count | None = None
+    stream: bool = False
+    timeout: Duration = Field(300, description="For one call.")
+    options: dict[str, Any] = Field({}, description="Passed to the endpoint.")
+    breaker: BreakerSpec | None = None
+
+
+class ApprovalSpec(Spec):
+    by: list[Name] = Field(["human"], min_length=1)
+    when: str | None = None
+
+
+def _approval(value: object) -> object:
+    if isinstance(value, str | list):
+        value = {"by": value}
+    if isinstance(value, dict) and isinstance(value.get("by"), str):
+        return {**value, "by": [value["by"]]}
+    return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Approval = Annotated[
+    ApprovalSpec,
+    BeforeValidator(_approval, json_schema_input_type=Name | list[Name] | ApprovalSpec),
+]
+Names = Annotated[list[Name], BeforeValidator(_listed, json_schema_input_type=Name | list[Name])]
+Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+
+
+class ToolSpec(Spec):
+    builtin: str | None = None
+    python: Function | None = None
+    description: str | None = None
+    effect: ToolEffect | None = None
+    approval: Approval | None = None
+    timeout: Duration | None = None
+    retries: Annotated[int, Field(ge=0)] | None = None
+    cache: bool = Field(False, description="Reuse a `read` tool's results within a task.")
+    stale: bool = Field(False, description="Serve its last result while its breaker is open.")
+    breaker: BreakerSpec | None = None
+    roots: Texts | None = None
+
+
+class AgentSpec(Spec):
+    description: str = ""
+    instructions: str = ""
+    model: Name | None = None
+    python: Function | None = None
+    accepts: Schema | None = None
+    output: Schema | None = None
+    tools: Names = []
+    delegates: Names = []
+    fallback: Names = []
+    max_children: Count = 4
+    max_steps: Count = 12
+    timeout: Duration | None = Field(None, description="Working time: not queueing or waiting.")
+    retries: int = Field(2, ge=0)
+    concurrency: Count | None = Field(None, description="Per process.")
+    budget: BudgetSpec | None = Field(None, description="For one assignment and its delegates.")
+    breaker: BreakerSpec | None = None
+    history: int = Field(0, ge=0)
+    max_result_chars: int = Field(16_000, ge=200, description="Longer results become refs.")
+    keep_rounds: Count | None = Field(None, description="Older rounds are summarised.")
+    keep: Texts = Field([], description="Fields of results that summaries keep word for word.")
+
+
+class JoinSpec(Spec):
+    need: Count | Literal["all"] | None = None
+    first: bool = False
+    timeout: Duration | None = None
+    vote: str | None = None
+    agree_on: Texts = []
+    arbiter: Name | None = None
+    merge: Name | None = None
+
+
+class BaseStepSpec(Spec):
+    input: Any = None
+    as_: Name | None = Field(None, alias="as")
+    summarize: Count | None = Field(None, description="Hand on a summary of this many tokens.")
+
+
+class AgentStepSpec(BaseStepSpec):
+    agent: Name
+
+
+class DoSpec(BaseStepSpec):
+    do: list["StepSpec"] = Field(min_length=1)
+
+
+class ValueSpec(BaseStepSpec):
+    value: Any
+
+
+class ParallelSpec(BaseStepSpec):
+    parallel: list["StepSpec"] = Field(min_length=1)
+    join: JoinSpec | None = None
+
+
+class MapSpec(BaseStepSpec):
+    map: str
+    do: "StepSpec"
+    concurrency: Count = 8
+    join: JoinSpec | None = None
+
+
+class RouteSpec(BaseStepSpec):
+    route: str
+    cases: dict[Any, "StepSpec"]
+    else_: "StepSpec | None" = Field(None, alias="else")
+
+
+class LoopSpec(BaseStepSpec):
+    loop: "StepSpec"
+    until: str | None = None
+    max_rounds: int = Field(5, ge=1, le=10_000)
+    score: str | None = None
+    patience: Count | None = None
+    else_: "StepSpec | None" = Field(None, alias="else")
+
+
+class DebateSpec(BaseStepSpec):
+    debate: list[Name] = Field(min_length=2)
+    max_rounds: int = Field(3, ge=1, le=10_000)
+    join: JoinSpec | None = None
+
+
+class GateSpec(BaseStepSpec):
+    gate: Literal["blocking", "advisory"]
+    question: str | None = None
+    when: str | None = None
+    rate: Annotated[float, Field(ge=0, le=1)] | None = None
+    timeout: Duration | None = None
+    else_: "StepSpec | None" = Field(None, alias="else")
+
+
+class FlowSpec(BaseStepSpec):
+    flow: Name
+
+
+STEP_KINDS = ("agent", "value", "parallel", "map", "route", "loop", "debate", "gate", "flow", "do")
+"""`do` is last because a `map` has that key too."""
+
+
+def _step_kind(step: object) -> str | None:
+    keys = step if isinstance(step, dict) else getattr(step, "__dict__", ())
+    return next((f"<{kind}>" for kind in STEP_KINDS if kind in keys), None)
+
+
+def _long_form(step: object) -> object:
+    if isinstance(step, str):
+        return {"agent": step}
+    return {"do": step} if isinstance(step, list) else step
+
+
+AnyStep: TypeAlias = (
+    Annotated[AgentStepSpec, Tag("<agent>")]
+    | Annotated[DoSpec, Tag("<do>")]
+    | Annotated[ValueSpec, Tag("<value>")]
+    | Annotated[ParallelSpec, Tag("<parallel>")]
+    | Annotated[MapSpec, Tag("<map>")]
+    | Annotated[RouteSpec, Tag("<route>")]
+    | Annotated[LoopSpec, Tag("<loop>")]
+    | Annotated[DebateSpec, Tag("<debate>")]
+    | Annotated[GateSpec, Tag("<gate>")]
+    | Annotated[FlowSpec, Tag("<flow>")]
+)
+StepSpec: TypeAlias = Annotated[AnyStep, Discriminator(_step_kind), BeforeValidator(_long_form)]
+"""A name is short for `{agent: name}`, and a list for `{do: list}`."""
+
+
+class TeamSpec(Spec):
+    team: Name
+    models: dict[Name, ModelSpec] = {}
+    tools: dict[Name, ToolSpec] = {}
+    agents: dict[Name, AgentSpec] = Field(min_length=1)
+    flows: dict[Name, StepSpec] = {}
+    budget: BudgetSpec | None = Field(None, description="For each task.")
+    deadline: Duration | None = Field(None, description="For each task, waiting included.")
+    bus: str | None = None
+    max_hops: Count = Field(8, description="How deep delegation may go.")
+    silence: Duration = Field(120, description="After this, a silent agent is unavailable.")
+    backoff: BackoffSpec = BackoffSpec.model_construct()
+    breaker: BreakerSpec = BreakerSpec.model_construct()

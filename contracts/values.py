@@ -1,0 +1,100 @@
+"""Users' values: their limits, digests, references and safe forms."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+import msgspec
+
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError
+
+MAX_VALUE_BYTES = 64 * 2**20
+MAX_VALUE_DEPTH = 64
+MAX_ID_CHARACTERS = 1024
+
+REF = re.compile(r"ref:[0-9a-f]{32}")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_sorted = msgspec.json.Encoder(order="sorted")
+
+
+def plain(value: object, what: str) -> Json:
+    """The value exactly as it will read back from the store, or an error naming `what`."""
+    try:
+        data = msgspec.json.encode(value, enc_hook=_jsonable)
+        # The two quotes around a text are not the user's bytes.
+        if len(data) - 2 > MAX_VALUE_BYTES:
+            raise CallboardError(
+                "too_large",
+                f"{what} is {len(data):,} bytes as JSON, and the limit is 64 MiB. "
+                "Keep the data in a file or database and pass its name.",
+            )
+        stored = value if type(value) is str else msgspec.json.decode(data)
+    except RecursionError:
+        raise _too_deep(what) from None
+    except (TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise CallboardError(
+            "not_json",
+            f"{what} cannot be stored as JSON: {error}. "
+            "Use valid Unicode text, numbers, lists, dicts, dataclasses or pydantic models.",
+        ) from None
+    level = [stored]
+    for _ in range(MAX_VALUE_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return stored
+        level = [v for each in containers for v in (each.values() if type(each) is dict else each)]
+    raise _too_deep(what)
+
+
+def _too_deep(what: str) -> CallboardError:
+    return CallboardError(
+        "too_deep", f"{what} is nested more than {MAX_VALUE_DEPTH} levels deep. Flatten it."
+    )
+
+
+def _jsonable(value: object) -> Json:
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)
+
+
+def as_text(value: Json) -> str:
+    """Text as it is, anything else as JSON."""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest(*values: Json) -> str:
+    """128 bits, in hex, that are the same for equal values whatever the order of their keys."""
+    return sha256(_sorted.encode(values))[:32]
+
+
+def blob_name(data: bytes) -> str:
+    return sha256(data)[:32]
+
+
+def key_of(identifier: str) -> str:
+    """A task's or session's id as one token that is safe in a subject, path or URL."""
+    if _PLAIN_ID.fullmatch(identifier):
+        return identifier
+    return "_" + sha256(identifier.encode())[:32]
+
+
+def field_of(value: Json, path: str) -> Json:
+    """The value at a dotted path, or None."""
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A sentence that gives the nearest valid name, or else all of them."""
+    names = sorted(valid)
+    if nearest := get_close_matches(name, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -1,0 +1,1 @@
+"""Internal. What can be read from journals: timeline, spans and verification."""
