@@ -1,0 +1,162 @@
+"""Real servers for tests, each on free loopback ports and ended with its `with` block."""
+
+import functools
+import json
+import os
+import random
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+START_SECONDS = 60
+
+# Below the range from which the system gives ports to outgoing connections, one of which could
+# otherwise take a port before its server starts or while it is down. A band per xdist worker.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 8
+_ports = list(range(16000 + 2000 * _worker, 18000 + 2000 * _worker))
+random.SystemRandom().shuffle(_ports)
+_loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    """A loopback port that nothing listens on, and that this process has not just handed out."""
+    for _ in _ports:
+        _ports.append(_ports.pop(0))
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", _ports[-1]))
+            return _ports[-1]
+    raise RuntimeError("No loopback port is free.")
+
+
+@functools.cache
+def nats_binary(*, oldest=False):
+    """The path of nats-server: the usual one, or the oldest release that is supported."""
+    if path := os.environ.get("NATS_SERVER_OLDEST" if oldest else "NATS_SERVER"):
+        return path
+    command = [ROOT / "scripts/nats-server", *(["oldest"] if oldest else [])]
+    return subprocess.check_output(command, text=True).strip()
+
+
+def _get(url):
+    """The body of a successful answer, else None."""
+    with suppress(OSError), _loopback.open(url, timeout=2) as response:
+        return response.read()
+    return None
+
+
+class _Server:
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.log = self.directory / "server.log"
+        self.process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
+        """Ends the server with SIGKILL."""
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def stop(self):
+        """Lets the server shut down cleanly."""
+        if self.process:
+            self.process.terminate()
+            self.process.wait(START_SECONDS)
+
+    def _launch(self, *command):
+        assert self.process is None or self.process.poll() is not None, "It is running already."
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def _wait_until(self, ready):
+        deadline = time.monotonic() + START_SECONDS
+        while not ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"The server did not start:\n{self.log.read_text()[-3000:]}")
+            time.sleep(0.02)
+
+
+class NatsServer(_Server):
+    """nats-server with JetStream. After `kill` or `stop`, `start` uses the same port and store.
+
+    `config` is added to the server's configuration file.
+    """
+
+    def __init__(self, directory, *, binary=None, config=""):
+        super().__init__(directory)
+        self.binary = binary or nats_binary()
+        self.config = config
+        self.port = free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self._monitor = f"127.0.0.1:{free_port()}"
+
+    def start(self):
+        """Returns once the server listens. A node of a cluster may not have joined it yet."""
+        path = self.directory / "server.conf"
+        path.write_text(
+            f'listen: "127.0.0.1:{self.port}"\n'
+            f'http: "{self._monitor}"\n'
+            f"jetstream {{ store_dir: {json.dumps(str(self.directory / 'store'))} }}\n"
+            f"{self.config}\n"
+        )
+        self._launch(self.binary, "--config", path)
+        self._wait_until(lambda: self.monitor("healthz?js-server-only=true"))
+
+    def monitor(self, page):
+        """A page of the monitoring endpoint, such as "jsz". Empty if it is down or unhealthy."""
+        return json.loads(_get(f"http://{self._monitor}/{page}") or "{}")
+
+
+class NatsCluster:
+    """Three nats-servers in one JetStream cluster."""
+
+    def __init__(self, directory, binary=None):
+        addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+        routes = json.dumps([f"nats://{address}" for address in addresses])
+        self.nodes = [
+            NatsServer(
+                Path(directory) / f"node{index}",
+                binary=binary,
+                config=f"server_name: node{index}\n"
+                f'cluster {{ name: test, listen: "{address}", routes: {routes} }}',
+            )
+            for index, address in enumerate(addresses)
+        ]
+        self.url = ",".join(node.url for node in self.nodes)
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            for node in self.nodes:
+                stack.enter_context(node)
+            self.wait_until_ready()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def wait_until_ready(self):
+        """Waits until the running nodes follow one JetStream leader, which has heard from each."""
+        running = [node for node in self.nodes if node.process.poll() is None]
+        running[0]._wait_until(lambda: self._has_leader(running))
+
+    @staticmethod
+    def _has_leader(nodes):
+        views = [node.monitor("jsz").get("meta_cluster", {}) for node in nodes]
+        leaders = {view.get("leader") for view in views}
+        followers = max(
+            sum(peer["current"] for peer in view.get("replicas") or []) for view in views
+        )
+        return len(leaders) == 1 and all(leaders) and followers >= len(nodes) - 1
