@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import subprocess
+import tempfile
 import time
 import urllib.request
 from contextlib import ExitStack, suppress
@@ -13,6 +14,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 START_SECONDS = 60
+_JAEGER_PORT_FLAGS = (
+    "admin.http.host-port",
+    "collector.grpc-server.host-port",
+    "collector.http-server.host-port",
+    "collector.zipkin.host-port",
+    "http-server.host-port",
+    "processor.jaeger-binary.server-host-port",
+    "processor.jaeger-compact.server-host-port",
+    "processor.zipkin-compact.server-host-port",
+    "query.grpc-server.host-port",
+    "query.http-server.host-port",
+)
 
 # Below the range from which the system gives ports to outgoing connections, one of which could
 # otherwise take a port before its server starts or while it is down. A band per xdist worker.
@@ -112,7 +125,7 @@ class NatsServer(_Server):
             f"{self.config}\n"
         )
         self._launch(self.binary, "--config", path)
-        self._wait_until(lambda: self.monitor("healthz?js-server-only=true"))
+        self._wait_until(lambda: self.monitor("healthz?js-enabled-only=true"))
 
     def monitor(self, page):
         """A page of the monitoring endpoint, such as "jsz". Empty if it is down or unhealthy."""
@@ -160,3 +173,26 @@ class NatsCluster:
             sum(peer["current"] for peer in view.get("replicas") or []) for view in views
         )
         return len(leaders) == 1 and all(leaders) and followers >= len(nodes) - 1
+
+
+class Jaeger(_Server):
+    """The real Jaeger, from JAEGER_BIN, keeping traces in memory.
+
+    Send spans to `zipkin_url`, and read them at `query_url` + "/api/traces/<id>".
+    """
+
+    def __init__(self, directory=None):
+        self._scratch = None if directory else tempfile.TemporaryDirectory()
+        super().__init__(directory or self._scratch.name)
+        self._addresses = {flag: f"127.0.0.1:{free_port()}" for flag in _JAEGER_PORT_FLAGS}
+        self.zipkin_url = f"http://{self._addresses['collector.zipkin.host-port']}/api/v2/spans"
+        self.query_url = f"http://{self._addresses['query.http-server.host-port']}"
+
+    def start(self):
+        binary = (
+            os.environ.get("JAEGER_BIN")
+            or subprocess.check_output([ROOT / "scripts/jaeger"], text=True).strip()
+        )
+        self._launch(binary, *(f"--{flag}={value}" for flag, value in self._addresses.items()))
+        admin = self._addresses["admin.http.host-port"]
+        self._wait_until(lambda: _get(f"http://{admin}/") and _get(self.query_url))

@@ -1,0 +1,73 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Everything is installed inside the checkout, in .venv/ and .tools/.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+tools=$root/.tools
+venv=$root/.venv
+
+die() {
+  echo "$*" >&2
+  exit 1
+}
+
+find_python() {
+  local name
+  for name in python3 python3.14 python3.13 python3.12 python3.11 python; do
+    if "$name" -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' \
+      2>/dev/null; then
+      return
+    fi
+  done
+  die "callboard needs Python 3.11 or newer, and PATH has none. See https://www.python.org/downloads/"
+}
+
+find_uv() {
+  local python uv=$tools/uv/bin/uv
+  if uv --version >/dev/null 2>&1; then
+    command -v uv
+    return
+  fi
+  if [ ! -x "$uv" ]; then
+    python=$(find_python) || exit 1
+    echo "Installing uv into .tools/" >&2
+    if "$python" -m venv --clear "$tools/uv" >/dev/null 2>&1; then
+      "$tools/uv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2
+    else
+      "$python" "$root/scripts/fetch_uv.py" "$tools/uv" >&2
+    fi || die "Could not install uv. Check the network, or install it: https://docs.astral.sh/uv/"
+  fi
+  echo "$uv"
+}
+
+# install_python LABEL ARGUMENT...: adds packages to .venv, pinned, unless nothing has changed since
+# the last install under that label. It never removes one.
+install_python() {
+  local stamp=$venv/.installed-$1 wanted uv python
+  shift
+  wanted=$({ echo "$root $*"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum)
+  if [ -x "$venv/bin/python" ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then
+    return
+  fi
+  uv=$(find_uv) || exit 1
+  if [ ! -x "$venv/bin/python" ]; then
+    python=$(find_python) || exit 1
+    "$uv" venv --quiet --allow-existing --python "$python" "$venv"
+  fi
+  echo "Installing Python packages into .venv/" >&2
+  (cd "$root" && "$uv" pip install --python "$venv" --constraint constraints.txt "$@") ||
+    die "Could not install the Python packages. The cause is above."
+  echo "$wanted" >"$stamp"
+}
+
+# conda_program NAME VERSION PROGRAM: prints the path of a program from conda-forge.
+conda_program() {
+  local prefix=$tools/$1-$2
+  if [ ! -x "$prefix/bin/$3" ]; then
+    command -v micromamba >/dev/null || die "$1 comes from conda-forge, through micromamba, which" \
+      "is not on PATH. Get it with 'brew install micromamba', or see" \
+      "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+    echo "Installing $1 $2 into .tools/" >&2
+    micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+      "$1=$2" >&2 || die "Could not install $1 $2 from conda-forge. The cause is above."
+  fi
+  echo "$prefix/bin/$3"
+}
