@@ -1,0 +1,26 @@
+"""Opens the backend that an address names."""
+
+from pathlib import Path
+
+from callboard.bus.base import Bus, BusError
+
+
+def is_nats(address: str) -> bool:
+    return address.startswith(("nats://", "tls://"))
+
+
+async def open_bus(address: str, team: str, name: str, *, patient: bool) -> Bus:
+    """`name` is who connects. A `patient` bus waits out any outage; another gives up and says so."""
+    if is_nats(address):
+        from callboard.bus.nats.bus import NatsBus
+
+        return await NatsBus.open(address, team, name, patient=patient)
+    if "://" in address:
+        raise BusError(
+            "bad_bus",
+            f"A bus cannot start with {address.partition('://')[0]}://. "
+            "Give a nats:// or tls:// URL, or the path of a SQLite file.",
+        )
+    from callboard.bus.sqlite.bus import SqliteBus
+
+    return await SqliteBus.open(Path(address), team)

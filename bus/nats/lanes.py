@@ -1,0 +1,100 @@
+"""One lane of an inbox: a durable consumer, pulled in batches."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from nats.aio.msg import Msg
+
+from callboard.bus.base import Delivery
+from callboard.bus.nats.layout import Layout
+from callboard.bus.nats.link import Link, Reply, error_code, refusal
+
+LEASE_SECONDS = 6.0
+PULL_SECONDS = 2.0
+
+
+class Lane:
+    def __init__(self, link: Link, layout: Layout, actor: str, lane: str, held: set[Delivery]):
+        self._link = link
+        self._actor = actor
+        self._lane = lane
+        self._held = held
+        self._filter = layout.subject(f"inbox.{actor}.{lane}.*")
+        self._stream = layout.stream(f"inbox.{actor}")
+        self._consumer = f"{self._stream['name']}.{lane}"
+        self._replies = ""
+        self._arrived: list[Delivery] = []
+        self._news = asyncio.Event()
+        self._owed = 0
+        self._expires = 0.0
+        self._healthy = False
+
+    async def receive(self, limit: int) -> list[Delivery]:
+        while not self._arrived:
+            if self._owed <= 0:
+                await self._pull(limit)
+            self._news.clear()
+            if self._arrived or self._owed <= 0:
+                continue
+            try:
+                async with asyncio.timeout(self._expires - time.monotonic()):
+                    await self._news.wait()
+            except TimeoutError:
+                # A consumer or server that has gone away says nothing at all.
+                self._owed, self._healthy = 0, False
+        taken, self._arrived = self._arrived[:limit], self._arrived[limit:]
+        return taken
+
+    async def info(self) -> Reply:
+        info = await self._link.api(f"CONSUMER.INFO.{self._consumer}", {}, self._stream)
+        for _ in range(20):
+            if not error_code(info):
+                return info
+            config = {
+                "durable_name": self._lane,
+                "filter_subject": self._filter,
+                "ack_policy": "explicit",
+                "ack_wait": int(LEASE_SECONDS * 10**9),
+                "max_ack_pending": -1,
+                "max_waiting": 4096,
+            }
+            request = {"stream_name": self._stream["name"], "config": config}
+            info = await self._link.api(f"CONSUMER.CREATE.{self._consumer}", request, self._stream)
+            await asyncio.sleep(0.1 if error_code(info) else 0)
+        raise refusal(info)
+
+    async def stop(self) -> None:
+        """Withdraws the open pull, so that nothing more is leased to this process."""
+        if self._replies:
+            with suppress(Exception):
+                await self._subscription.unsubscribe()
+
+    async def _pull(self, limit: int) -> None:
+        if not self._replies:
+            self._replies = self._link.client.new_inbox()
+            self._subscription = await self._link.client.subscribe(self._replies, cb=self._hear)
+        if not self._healthy:
+            await self.info()
+            self._healthy = True
+        self._owed, self._expires = limit, time.monotonic() + PULL_SECONDS + 0.5
+        request = b'{"batch":%d,"expires":%d}' % (limit, PULL_SECONDS * 10**9)
+        await self._link.tell(f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer}", request, self._replies)
+
+    async def _hear(self, message: Msg) -> None:
+        if message.reply:
+            tokens = message.reply.split(".")
+            count, sequence = tokens[4:6] if len(tokens) == 9 else tokens[6:8]
+            delivery = Delivery(
+                self._actor, self._lane, int(sequence), int(count), message.data, message.reply
+            )
+            self._held.add(delivery)
+            self._arrived.append(delivery)
+            self._owed -= 1
+        else:
+            # 408 is a pull that ran its time. Any other status may mean that the consumer is gone.
+            self._healthy = (message.headers or {}).get("Status") == "408"
+            if not self._healthy:
+                await asyncio.sleep(0.1)
+            self._owed = 0
+        self._news.set()

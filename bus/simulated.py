@@ -1,0 +1,254 @@
+"""The bus in memory, on the event loop's clock. With a seed, it misbehaves as a real one can."""
+
+import asyncio
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from callboard.bus.base import Bus, ConflictError, Delivery, Depth, Latest, Outgoing, Record
+
+EPOCH = 1_800_000_000.0
+LEASE_SECONDS = 6.0
+
+
+@dataclass(frozen=True)
+class Faults:
+    """Chances, for each operation that they can strike."""
+
+    delay: float = 0
+    duplicate: float = 0
+    reorder: float = 0
+    lost_ack: float = 0
+    lost_signal: float = 0
+    early_redelivery: float = 0
+    crash: float = 0
+    pause: float = 0
+
+
+@dataclass(eq=False)
+class _Queued:
+    sequence: int
+    data: bytes
+    due: float = 0
+    count: int = 0
+
+
+class Broker:
+    """What outlives the simulated processes."""
+
+    def __init__(self, seed: int = 0, faults: Faults | None = None) -> None:
+        self.random = random.Random(seed)
+        self.faults = faults or Faults()
+        self.inboxes: dict[tuple[str, str], dict[int, _Queued]] = defaultdict(dict)
+        self.logs: dict[str, list[Record]] = defaultdict(list)
+        self.statuses: dict[str, tuple[int, Latest]] = {}
+        self.blobs: dict[tuple[str, str], bytes] = {}
+        self.signals: dict[str, tuple[float, bytes]] = {}
+        self.followers: dict[object, list[asyncio.Event]] = defaultdict(list)
+        self.listeners: list[tuple[str, Callable[[bytes], None]]] = []
+        self.positions = itertools.count(1)
+
+    def strikes(self, chance: float) -> bool:
+        return chance > 0 and self.random.random() < chance
+
+    def wake(self, key: object) -> None:
+        for changed in self.followers.get(key, ()):
+            changed.set()
+
+
+class SimulatedBus(Bus):
+    """One process's connection. With `on_crash` set, faults can kill or pause that process."""
+
+    def __init__(self, broker: Broker, on_crash: Callable[[], None] | None = None) -> None:
+        self.broker = broker
+        self.dead = False
+        self._on_crash = on_crash
+        self._paused_until = 0.0
+        self._held: dict[Delivery, _Queued] = {}
+        self._renewer = asyncio.create_task(self._renew())
+
+    def now(self) -> float:
+        return EPOCH + asyncio.get_running_loop().time()
+
+    def kill(self) -> None:
+        """From now on, nothing that this process tries reaches the broker."""
+        if not self.dead:
+            self.dead = True
+            self._renewer.cancel()
+            if self._on_crash:
+                self._on_crash()
+
+    def pause(self, seconds: float) -> None:
+        self._paused_until = self.now() + seconds
+
+    async def breathe(self) -> None:
+        """A point at which the process can be slow, stop for a while, or die."""
+        broker, faults = self.broker, self.broker.faults
+        if self._on_crash and not self.dead:
+            if broker.strikes(faults.crash):
+                self.kill()
+            elif broker.strikes(faults.pause):
+                self.pause(broker.random.uniform(1, 4 * LEASE_SECONDS))
+        if not self.dead:
+            await asyncio.sleep(broker.random.random() / 20 if broker.strikes(faults.delay) else 0)
+        while not self.dead and self.now() < self._paused_until:
+            await asyncio.sleep(self._paused_until - self.now() + 0.001)
+        if self.dead:
+            raise asyncio.CancelledError
+
+    async def close(self) -> None:
+        self._renewer.cancel()
+        if not self.dead:
+            for delivery in list(self._held):
+                await self.postpone(delivery, 0)
+
+    async def send(self, message: Outgoing) -> None:
+        broker, lane = self.broker, (message.actor, message.lane)
+        await self.breathe()
+        for copy in range(1 + broker.strikes(broker.faults.duplicate)):
+            queued = _Queued(next(broker.positions), message.data)
+            if copy or broker.strikes(broker.faults.reorder):
+                queued.due = self.now() + broker.random.random() * (10 if copy else 0.5)
+            broker.inboxes[lane][queued.sequence] = queued
+        broker.wake(lane)
+        await self.breathe()
+
+    async def receive(self, actor: str, lane: str, limit: int) -> list[Delivery]:
+        inbox = self.broker.inboxes[actor, lane]
+        async with self._following((actor, lane)) as changed:
+            while True:
+                await self.breathe()
+                changed.clear()
+                now = self.now()
+                if ready := [queued for queued in inbox.values() if queued.due <= now][:limit]:
+                    return [self._lease(actor, lane, queued) for queued in ready]
+                soonest = min((queued.due for queued in inbox.values()), default=None)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(soonest and soonest - now + 0.001):
+                        await changed.wait()
+
+    def _lease(self, actor: str, lane: str, queued: _Queued) -> Delivery:
+        queued.count += 1
+        early = self.broker.strikes(self.broker.faults.early_redelivery)
+        queued.due = self.now() + (self.broker.random.random() if early else LEASE_SECONDS)
+        delivery = Delivery(actor, lane, queued.sequence, queued.count, queued.data)
+        self._held[delivery] = queued
+        return delivery
+
+    async def ack(self, delivery: Delivery) -> None:
+        await self.breathe()
+        self.drop(delivery)
+        if not self.broker.strikes(self.broker.faults.lost_ack):
+            self.broker.inboxes[delivery.actor, delivery.lane].pop(delivery.sequence, None)
+
+    async def postpone(self, delivery: Delivery, seconds: float) -> None:
+        await self.breathe()
+        if queued := self._held.pop(delivery, None):
+            queued.due = self.now() + seconds
+            self.broker.wake((delivery.actor, delivery.lane))
+
+    def drop(self, delivery: Delivery) -> None:
+        self._held.pop(delivery, None)
+
+    async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
+        return [queued.data for queued in self.broker.inboxes[actor, lane].values()][:limit]
+
+    async def depth(self, actor: str, lane: str) -> Depth:
+        inbox = self.broker.inboxes[actor, lane]
+        ready = sum(queued.due <= self.now() for queued in inbox.values())
+        return Depth(ready, len(inbox) - ready)
+
+    async def append(self, subject: str, after: int | None, data: bytes) -> int:
+        await self.breathe()
+        log = self.broker.logs[subject]
+        if after is not None and after != (log[-1].position if log else 0):
+            raise ConflictError(subject)
+        log.append(record := Record(next(self.broker.positions), data))
+        self.broker.wake(subject)
+        await self.breathe()
+        return record.position
+
+    async def read(self, subject: str, after: int = 0) -> list[Record]:
+        await self.breathe()
+        records = [r for r in self.broker.logs.get(subject, ()) if r.position > after]
+        await self.breathe()
+        return records
+
+    async def read_last(self, subject: str) -> Record | None:
+        return next(reversed(await self.read(subject)), None)
+
+    @asynccontextmanager
+    async def _following(self, key: object) -> AsyncIterator[asyncio.Event]:
+        self.broker.followers[key].append(changed := asyncio.Event())
+        try:
+            yield changed
+        finally:
+            self.broker.followers[key].remove(changed)
+
+    follow = _following
+
+    async def put_status(self, status: Latest) -> None:
+        await self.breathe()
+        stored = self.broker.statuses.get(status.topic)
+        if stored is None or stored[1].version < status.version:
+            self.broker.statuses[status.topic] = (next(self.broker.positions), status)
+            self.broker.wake(f"status.{status.topic}")
+        await self.breathe()
+
+    async def get_status(self, topic: str) -> bytes | None:
+        await self.breathe()
+        stored = self.broker.statuses.get(topic)
+        return stored[1].data if stored else None
+
+    async def list_status(
+        self, labels: Sequence[str], limit: int, before: int | None = None
+    ) -> list[Record]:
+        return [
+            Record(position, status.data)
+            for position, status in sorted(self.broker.statuses.values(), reverse=True)
+            if status.label in labels and (before is None or position < before)
+        ][:limit]
+
+    async def put_blob(self, topic: str, name: str, data: bytes) -> None:
+        await self.breathe()
+        self.broker.blobs[topic, name] = data
+
+    async def get_blob(self, topic: str, name: str) -> bytes | None:
+        await self.breathe()
+        return self.broker.blobs.get((topic, name))
+
+    async def erase(self, topic: str, subjects: Sequence[str]) -> None:
+        for key in [key for key in self.broker.blobs if key[0] == topic]:
+            del self.broker.blobs[key]
+        for subject in subjects:
+            self.broker.logs.pop(subject, None)
+
+    async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
+        broker = self.broker
+        await self.breathe()
+        broker.signals[subject] = (self.now() + ttl_seconds, data)
+        for prefix, hear in list(broker.listeners):
+            if subject.startswith(prefix) and not broker.strikes(broker.faults.lost_signal):
+                hear(data)
+
+    @asynccontextmanager
+    async def listen(self, prefix: str, hear: Callable[[bytes], None]) -> AsyncIterator[None]:
+        for subject, (expires, data) in self.broker.signals.items():
+            if subject.startswith(f"{prefix}.") and expires > self.now():
+                hear(data)
+        self.broker.listeners.append(listener := (f"{prefix}.", hear))
+        try:
+            yield
+        finally:
+            self.broker.listeners.remove(listener)
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 4)
+            if self.now() >= self._paused_until:
+                for delivery, queued in self._held.items():
+                    if queued.count == delivery.count:
+                        queued.due = self.now() + LEASE_SECONDS

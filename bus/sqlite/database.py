@@ -1,0 +1,199 @@
+"""The SQLite file: its tables, and group commit."""
+
+import asyncio
+import fcntl
+import random
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from callboard.bus.base import BusError, ConflictError
+
+T = TypeVar("T")
+FORMAT_VERSION = 1
+APPLICATION_ID = 0x63627264
+
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE inbox (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, queue TEXT NOT NULL, topic TEXT NOT NULL,
+    due REAL NOT NULL, count INTEGER NOT NULL DEFAULT 0, holder TEXT, data BLOB NOT NULL);
+CREATE INDEX inbox_by_due ON inbox (queue, due);
+CREATE TABLE logs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, subject TEXT NOT NULL, data BLOB NOT NULL);
+CREATE INDEX logs_by_subject ON logs (subject);
+CREATE TABLE status (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, team TEXT NOT NULL, topic TEXT NOT NULL,
+    version INTEGER NOT NULL, label TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (team, topic));
+CREATE INDEX status_by_label ON status (team, label);
+CREATE TABLE blobs (
+    topic TEXT NOT NULL, name TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (topic, name));
+CREATE TABLE signals (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, subject TEXT NOT NULL UNIQUE,
+    expires REAL NOT NULL, data BLOB NOT NULL);
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+def store_error(path: Path, error: Exception) -> BusError:
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return BusError(
+            "store_corrupt",
+            f"{path} is damaged or is not a callboard store ({error}). Restore it from a backup, "
+            "or salvage a copy with `sqlite3 FILE .recover`.",
+        )
+    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+        return BusError(
+            "store_full",
+            f"Cannot write to {path} ({error}). The disk is probably full: free some space, then "
+            "run `callboard resume`. Everything that was acknowledged is kept.",
+        )
+    return BusError(
+        "store_unusable", f"Cannot use {path} ({error}). Check the path and its permissions."
+    )
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+
+
+def _prepare(path: Path, connection: sqlite3.Connection) -> None:
+    application, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and application != APPLICATION_ID:
+        raise BusError(
+            "store_unusable", f"{path} is another program's database. Choose another file."
+        )
+    if version > FORMAT_VERSION:
+        raise BusError(
+            "store_too_new",
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade callboard. The store is unchanged.",
+        )
+    if not tables:
+        connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.executescript(SCHEMA)
+    connection.executescript(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
+        "PRAGMA journal_size_limit = 16777216; PRAGMA busy_timeout = 0;"
+    )
+
+
+class Database:
+    """Writes that arrive together share one transaction and one fsync.
+
+    Statements run on the event loop, where they take microseconds; a thread would wait for the
+    interpreter lock after each one. Only the commit, which waits for the disk, leaves the loop.
+    """
+
+    def __init__(self, path: Path) -> None:
+        """Blocks, so call it from a thread."""
+        self.path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.writer = _connect(path)
+            # SQLite does not wait its turn when several processes switch a new file to WAL.
+            with open(f"{path}-lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                _prepare(path, self.writer)
+            self.reader = _connect(path)
+        except (sqlite3.Error, OSError) as error:
+            raise store_error(path, error) from None
+        self.before_commit: Callable[[], Callable[[BusError | None], None]] = lambda: lambda _: None
+        """Runs last in each transaction. What it returns is told how the commit went."""
+        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+        self._flusher: asyncio.Task[None] | None = None
+        self._disk = ThreadPoolExecutor(1, "callboard-commit")
+
+    def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        """Sees only what is committed."""
+        try:
+            return self.reader.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise store_error(self.path, error) from None
+
+    def write(self, statements: Callable[[], T]) -> asyncio.Future[T]:
+        """Resolves once on disk. `statements` may raise ConflictError before it writes."""
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[T] = loop.create_future()
+        self._waiting.append((statements, done))
+        if self._flusher is None:
+            self._flusher = loop.create_task(self._flush())
+        return done
+
+    async def foreign_version(self) -> int:
+        """Changes whenever another process has committed."""
+
+        def ask() -> int:
+            return int(self.writer.execute("PRAGMA data_version").fetchone()[0])
+
+        if self._flusher:  # The commit thread may be using the connection.
+            return await self.write(ask)
+        try:
+            return ask()
+        except sqlite3.Error as error:
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                return await self.write(ask)
+            raise store_error(self.path, error) from None
+
+    async def close(self) -> None:
+        if self._flusher:
+            await self._flusher
+        self.reader.close()
+        await asyncio.get_running_loop().run_in_executor(self._disk, self.writer.close)
+        self._disk.shutdown()
+
+    async def _flush(self) -> None:
+        try:
+            while self._waiting:
+                await self._transact()
+                # Let those who were just answered write again, so that they share the next commit.
+                await asyncio.sleep(0)
+        finally:
+            self._flusher = None
+
+    async def _transact(self) -> None:
+        batch, results, failure, settle = None, [], None, None
+        try:
+            await self._begin()
+            batch, self._waiting = self._waiting, []
+            for statements, _ in batch:
+                try:
+                    results.append(statements())
+                except ConflictError as conflict:
+                    results.append(conflict)
+            settle = self.before_commit()
+            await asyncio.get_running_loop().run_in_executor(self._disk, self.writer.commit)
+        except sqlite3.Error as error:
+            if batch is None:
+                batch, self._waiting = self._waiting, []
+            failure = store_error(self.path, error)
+            results = [failure] * len(batch)
+            self.writer.rollback()
+        if settle:
+            settle(failure)
+        for (_, done), result in zip(batch, results, strict=True):
+            if done.cancelled():
+                continue
+            if isinstance(result, Exception):
+                done.set_exception(result)
+            else:
+                done.set_result(result)
+
+    async def _begin(self) -> None:
+        while True:
+            try:
+                self.writer.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                    raise
+            await asyncio.sleep(random.uniform(0.001, 0.005))
