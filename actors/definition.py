@@ -1,0 +1,94 @@
+"""A team as it was declared, and the answers that follow from the declaration."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from callboard.actors.tools.base import Shape
+from callboard.actors.tools.imports import resolve
+from callboard.actors.tools.shapes import REPORT, JsonShape, Report, TypeShape
+from callboard.actors.tools.toolbox import BUILTINS
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.plan import ToolEffect
+from callboard.contracts.team import ApprovalSpec, Function, Schema, TeamSpec, ToolSpec
+from callboard.contracts.values import suggestion
+
+DEFAULT_MODEL = "default"
+TOOL_MARK = "__callboard_tool__"
+"""The attribute in which `@tool` leaves a ToolSpec on a function."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    spec: TeamSpec = field(repr=False)
+    base: Path
+    """The folder that the team's paths are relative to."""
+    env: Mapping[str, str] = field(repr=False)
+    """The process's environment, over the `.env` beside the team file."""
+    _shapes: dict[object, tuple[Schema, Shape]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    _tools: dict[str, ToolSpec] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def function(self, ref: Function) -> Callable[..., Any]:
+        """What `file.py:name` or `module:name` refers to. A function stands for itself."""
+        found = resolve(ref, self.base) if isinstance(ref, str) else ref
+        if not callable(found):
+            raise CallboardError(
+                "bad_reference", f"'{ref}' is of type {type(found).__name__}. Name a function."
+            )
+        return found
+
+    def shape(self, schema: Schema) -> Shape:
+        key = schema if isinstance(schema, str) else id(schema)
+        if key not in self._shapes:
+            # The schema is kept too, so that no other object can be given its id.
+            self._shapes[key] = schema, self._new_shape(schema)
+        return self._shapes[key][1]
+
+    def _new_shape(self, schema: Schema) -> Shape:
+        if schema == REPORT:
+            return TypeShape(Report)
+        found = resolve(schema, self.base) if isinstance(schema, str) else schema
+        return JsonShape(found) if isinstance(found, dict) else TypeShape(found)
+
+    def tool_spec(self, tool_name: str) -> ToolSpec:
+        """The team's settings over those of `@tool`, with `builtin` filled in for a built-in."""
+        if tool_name not in self._tools:
+            self._tools[tool_name] = self._merged_spec(tool_name)
+        return self._tools[tool_name]
+
+    def _merged_spec(self, tool_name: str) -> ToolSpec:
+        if tool_name not in self.spec.tools and tool_name not in BUILTINS:
+            hint = suggestion(tool_name, {*self.spec.tools, *BUILTINS})
+            raise CallboardError("unknown_tool", f"There is no tool '{tool_name}'. {hint}")
+        declared = self.spec.tools.get(tool_name) or ToolSpec()
+        if declared.python is None:
+            if declared.builtin is None and tool_name in BUILTINS:
+                return declared.model_copy(update={"builtin": tool_name})
+            return declared
+        given = {k: v for k, v in declared if k in declared.model_fields_set and v is not None}
+        return _mark_of(self.function(declared.python)).model_copy(update=given)
+
+    def effect_of(self, tool_name: str) -> ToolEffect:
+        spec = self.tool_spec(tool_name)
+        builtin = BUILTINS.get(spec.builtin or "")
+        return spec.effect or (builtin.effect if builtin else "once")
+
+    def approval_of(self, tool_name: str) -> ApprovalSpec | None:
+        return self.tool_spec(tool_name).approval
+
+    def model_of(self, agent_name: str) -> str | None:
+        """The agent's key in `models`, or None for a function agent."""
+        agent = self.spec.agents[agent_name]
+        return None if agent.python is not None else agent.model or DEFAULT_MODEL
+
+
+def _mark_of(function: Callable[..., Any]) -> ToolSpec:
+    mark = getattr(function, TOOL_MARK, None)
+    if isinstance(mark, ToolSpec):
+        return mark
+    # Binding an argument must not strip a function of its need for approval.
+    return _mark_of(function.func) if isinstance(function, partial) else ToolSpec()

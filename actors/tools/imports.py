@@ -1,0 +1,118 @@
+"""Finds what `file.py:name` and `module:name` refer to.
+
+A team's files are imported under their own names, so that a file which the team names and a
+sibling also imports is one module. When two teams in a process use the same name, the name goes
+to the one being loaded, and the other keeps the modules that it already holds.
+"""
+
+import importlib
+import importlib.util
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.values import digest, suggestion
+
+_lock = threading.RLock()
+_files: dict[Path, ModuleType] = {}
+_set_aside: dict[Path, dict[str, ModuleType]] = {}
+"""For each folder that we put on the path, the modules that have had to give up their names."""
+
+
+def resolve(ref: str, base: Path) -> object:
+    source, _, name = ref.rpartition(":")
+    if not source or not name:
+        raise _bad(f"'{ref}' does not name Python code. Write file.py:name or module:name.")
+    with _lock:
+        found: object = _module(source, base.resolve())
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise _bad(f"{source} has no '{name}'. {suggestion(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def _module(source: str, base: Path) -> ModuleType:
+    if not source.endswith(".py"):
+        _prefer(base)
+        return _importing(source, lambda: importlib.import_module(source))
+    path = (base / source).resolve()
+    if path not in _files:
+        if not path.is_file():
+            nearby = [str(Path(source).with_name(each.name)) for each in path.parent.glob("*.py")]
+            raise _bad(f"There is no file '{source}' in {base}. {suggestion(source, nearby)}")
+        _prefer(base)
+        _files[path] = _importing(source, lambda: _import_file(path))
+    return _files[path]
+
+
+def _importing(source: str, load: Callable[[], ModuleType]) -> ModuleType:
+    try:
+        return load()
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if Path(f.filename).parent in _set_aside]
+        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        cure = "Install it or correct its name." if isinstance(error, ImportError) else "Fix that."
+        raise _bad(
+            f"Importing {source} failed with {type(error).__name__}: {error}{where}. {cure}"
+        ) from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    if _is_at(sys.modules.get("__main__"), path):
+        return sys.modules["__main__"]
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    _prefer(path.parent)
+    _prefer(root)
+    parts = path.relative_to(root).with_suffix("").parts
+    if "." not in "".join(parts) and _folder_of(parts[0]) == root:
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    # Its name is taken, as email.py's is, or is not one that `import` can spell.
+    spec = importlib.util.spec_from_file_location(f"_team_{digest(str(path))}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _is_at(module: ModuleType | None, path: Path) -> bool:
+    file = getattr(module, "__file__", None)
+    return file is not None and Path(file).resolve() == path
+
+
+def _folder_of(name: str) -> Path | None:
+    """The folder from which `import name` takes, or has taken, a top-level module."""
+    loaded = sys.modules.get(name)
+    spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(name)
+    if spec is None:
+        return None
+    place = next(iter(spec.submodule_search_locations or ()), spec.origin)
+    return Path(place).parent.resolve() if place and Path(place).is_absolute() else None
+
+
+def _prefer(folder: Path) -> None:
+    """Lets imports find this folder: before other teams' folders, but after what is installed."""
+    if folder not in _set_aside and str(folder) in sys.path:
+        return  # The program itself runs from here, and its modules are not ours to move.
+    returning = _set_aside.setdefault(folder, {})
+    for name in {entry.stem for entry in folder.iterdir()} & sys.modules.keys():
+        owner = _folder_of(name)
+        if owner in _set_aside and owner != folder:
+            family = [each for each in list(sys.modules) if each.partition(".")[0] == name]
+            _set_aside[owner].update({each: sys.modules.pop(each) for each in family})
+    sys.modules.update(returning)
+    returning.clear()
+    ours = [str(each) for each in _set_aside if each != folder]
+    theirs = [entry for entry in sys.path if entry not in {str(folder), *ours}]
+    sys.path[:] = [*theirs, str(folder), *reversed(ours)]
+    importlib.invalidate_caches()
+
+
+def _bad(message: str) -> CallboardError:
+    return CallboardError("bad_reference", message)

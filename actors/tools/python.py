@@ -1,0 +1,157 @@
+"""Users' Python functions, as tools and as agents."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import partial
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args, get_type_hints
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic.fields import FieldInfo
+from pydantic_core import to_json
+
+from callboard.actors.context import Context
+from callboard.actors.threads import in_thread
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.shapes import TypeShape
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError, ToolError
+
+
+class _Callee:
+    """A function, with the parameters that its caller fills set apart from those that we do."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        inner, bound = function, set[str]()
+        while isinstance(inner, partial):
+            inner, bound = inner.func, bound | inner.keywords.keys()
+        self.name = getattr(inner, "__name__", type(inner).__name__)
+        self.docstring = inspect.getdoc(inner) or ""
+        body = inner if inspect.isroutine(inner) else type(inner).__call__
+        self._is_async = inspect.iscoroutinefunction(body)
+        self._globals = getattr(inspect.unwrap(body), "__globals__", {})
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:
+            raise _bad(f"{self.name} has no signature. Wrap it in a function.") from None
+        every = [self._typed(p) for p in self._signature.parameters.values() if p.name not in bound]
+        named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.rest = next((p.name for p in every if p.kind is p.VAR_KEYWORD), None)
+        self._contexts = [
+            p.name for p in named if Context in (p.annotation, *get_args(p.annotation))
+        ]
+        self.parameters = [p for p in named if p.name not in self._contexts]
+
+    def _typed(self, parameter: Parameter) -> Parameter:
+        """One at a time, so that a return type imported only for checkers does no harm."""
+        if parameter.annotation is Parameter.empty:
+            return parameter.replace(annotation=Any)
+        holder = SimpleNamespace(__annotations__={"type": parameter.annotation})
+        try:
+            hints = get_type_hints(holder, {"Context": Context, **self._globals}, None, True)
+        except Exception as error:
+            raise _bad(
+                f"The type of '{parameter.name}' in {self.name} cannot be read: {error}. "
+                "Define or import it at the top of the function's file."
+            ) from error
+        return parameter.replace(annotation=hints["type"])
+
+    async def call(self, arguments: dict[str, Any], context: Context) -> object:
+        bound = self._signature.bind_partial()
+        bound.arguments.update(arguments, **dict.fromkeys(self._contexts, context))
+        bound.apply_defaults()
+        run = partial(self._function, *bound.args, **bound.kwargs)
+        result = run() if self._is_async else await in_thread(run, context.cancelled)
+        # A plain decorator around an async function hides what it is until it is called.
+        return await result if inspect.isawaitable(result) else result
+
+
+def bind_function(
+    name: str, function: Callable[..., Any], description: str | None = None
+) -> BoundTool:
+    """A tool whose schema comes from the function's signature and docstring."""
+    callee = _Callee(function)
+    docs = docstring_parser.parse(callee.docstring)
+    notes = {each.arg_name: each.description for each in docs.params}
+    # Fields are numbered and aliased, since a parameter may be called `schema` or `_id`.
+    fields: dict[str, Any] = {
+        f"p{n}": _field(each, notes.get(each.name)) for n, each in enumerate(callee.parameters)
+    }
+    config = ConfigDict(extra="allow" if callee.rest else "forbid", defer_build=True)
+    shape = TypeShape(create_model(callee.name, __config__=config, **fields))
+    shape.schema.pop("title", None)
+
+    async def run(arguments: dict[str, Json], context: Context) -> object:
+        try:
+            given = shape.convert(arguments)
+        except ValueError as error:
+            raise ToolError(f"Wrong arguments for {name}: {error}", code="bad_arguments") from None
+        values = {p.name: getattr(given, f"p{n}") for n, p in enumerate(callee.parameters)}
+        if callee.rest:
+            values[callee.rest] = given.model_extra
+        return await callee.call(values, context)
+
+    return BoundTool(name, description or (docs.description or "").strip(), shape, run)
+
+
+def _field(parameter: Parameter, note: str | None) -> tuple[Any, Any]:
+    annotation, default = parameter.annotation, parameter.default
+    if default is None:
+        annotation = annotation | None
+    elif default is Parameter.empty:
+        default = ...
+    elif not isinstance(default, FieldInfo) and not _is_json(default):
+        default = Field(
+            default_factory=lambda: parameter.default,
+            exclude_if=lambda value: value is parameter.default,
+        )
+    described = Field(description=note) if note else Field()
+    return Annotated[annotation, described, Field(alias=parameter.name)], default
+
+
+def _is_json(value: object) -> bool:
+    try:
+        to_json(value, inf_nan_mode="constants")
+    except ValueError:
+        return False
+    return value not in (float("inf"), float("-inf"))
+
+
+def bind_agent(function: Callable[..., Any]) -> Callable[[Json, Context], Awaitable[object]]:
+    """A function agent. Its first parameter gets the input, as a model if it is typed as one."""
+    callee = _Callee(function)
+    first = next(iter(callee.parameters), None)
+    for other in callee.parameters[1:]:
+        if other.default is Parameter.empty:
+            raise _bad(
+                f"{callee.name} needs '{other.name}', but an agent is given only its input and a "
+                "Context. Give that parameter a default, or the type Context."
+            )
+    shape = TypeShape(first.annotation) if first and _holds_model(first.annotation) else None
+
+    async def run(input: Json, context: Context) -> object:
+        try:
+            # Always a copy: the original is part of the assignment's state.
+            value = shape.convert(input) if shape else copy.deepcopy(input)
+        except ValueError as error:
+            raise ToolError(f"Wrong input for {callee.name}: {error}", code="bad_input") from None
+        return await callee.call({first.name: value} if first else {}, context)
+
+    return run
+
+
+def _holds_model(annotation: Any) -> bool:
+    if arguments := get_args(annotation):
+        return any(map(_holds_model, arguments))
+    return isinstance(annotation, type) and (
+        issubclass(annotation, BaseModel) or dataclasses.is_dataclass(annotation)
+    )
+
+
+def _bad(message: str) -> CallboardError:
+    return CallboardError("bad_function", message)

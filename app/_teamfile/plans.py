@@ -1,0 +1,195 @@
+"""Compiles a checked team into the plans that the router records."""
+
+from dataclasses import dataclass, field
+from typing import assert_never
+
+import msgspec
+from msgspec.structs import replace
+
+from callboard._teamfile import tree
+from callboard.actors.definition import Definition
+from callboard.contracts import plan as p
+from callboard.contracts import team as t
+from callboard.contracts.usage import NANO, UNLIMITED, Amount
+from callboard.contracts.values import as_text, plain
+
+DEFAULT_TIMEOUT_SECONDS = 600
+
+
+def compile_plans(definition: Definition) -> dict[str, p.Plan]:
+    """A plan for each flow. It is stored with every task, so it has only what the flow reaches."""
+    return {flow: _Compiler(definition).plan(flow) for flow in tree.flows_of(definition.spec)}
+
+
+def summariser_of(definition: Definition, step: t.AnyStep) -> str | None:
+    """The last agent with a model in the step, or else the team's first."""
+    agents = definition.spec.agents
+    candidates = [*reversed(_agents_inside(definition.spec, step, set())), *agents]
+    return next((name for name in candidates if name in agents and definition.model_of(name)), None)
+
+
+def _agents_inside(spec: t.TeamSpec, step: t.AnyStep, entered: set[str]) -> list[str]:
+    inner = [child for _, child in tree.children(step)]
+    if isinstance(step, t.FlowSpec) and step.flow in spec.flows.keys() - entered:
+        entered.add(step.flow)
+        inner.append(spec.flows[step.flow])
+    names = [name for child in inner for name in _agents_inside(spec, child, entered)]
+    return names + [name for _, name in tree.agents_of(step)]
+
+
+@dataclass
+class _Compiler:
+    definition: Definition
+    steps: list[p.Step] = field(default_factory=list)
+    positions: dict[bytes, int] = field(default_factory=dict)
+    flows: dict[str, p.FlowStep] = field(default_factory=dict)
+    reached: list[str] = field(default_factory=list)
+
+    def plan(self, flow: str) -> p.Plan:
+        spec = self.definition.spec
+        root = self._store(self._flow(flow))
+        agents: dict[str, p.AgentRule] = {}
+        tools: dict[str, p.ToolRule] = {}
+        for name in self.reached:  # The list grows as each agent brings in others.
+            if name in agents or name == p.HUMAN:
+                continue
+            rule = agents[name] = self._agent_rule(name)
+            tools |= {tool: self._tool_rule(tool) for tool in rule.tools}
+            approvers = [each for tool in rule.tools for each in tools[tool].approvers]
+            self.reached += [*rule.delegates, *rule.fallback, *approvers]
+        return p.Plan(
+            steps=tuple(self.steps),
+            root=root,
+            agents=agents,
+            max_hops=spec.max_hops,
+            silence_seconds=spec.silence,
+            tools=tools,
+            budget=_amount(spec.budget),
+            warn_at=(spec.budget or t.BudgetSpec()).warn_at,
+            deadline_seconds=spec.deadline,
+            history=max(agent.history for agent in spec.agents.values()),
+        )
+
+    def _store(self, step: p.Step) -> int:
+        position = self.positions.setdefault(msgspec.json.encode(step), len(self.steps))
+        if position == len(self.steps):
+            self.steps.append(step)
+        return position
+
+    def _flow(self, flow: str) -> p.FlowStep:
+        if flow not in self.flows:
+            body = tree.flows_of(self.definition.spec)[flow]
+            names = tuple(tree.names_bound(body, inside_maps=True))
+            self.flows[flow] = p.FlowStep(flow=flow, body=self._step(body), names=names)
+        return self.flows[flow]
+
+    def _step(self, spec: t.AnyStep) -> int:
+        self.reached += [name for _, name in tree.agents_of(spec)]
+        step = replace(self._bare(spec), name=tree.name_of(spec))
+        if "input" in spec.model_fields_set:
+            step = replace(step, input=plain(spec.input, "A step's input"))
+        position = self._store(step)
+        if spec.summarize is None:
+            return position
+        summariser = summariser_of(self.definition, spec)
+        assert summariser, "check() refuses `summarize` in a team with no model"
+        self.reached.append(summariser)
+        summary = self._store(p.AgentStep(agent=summariser, summary_tokens=spec.summarize))
+        return self._store(p.DoStep(name=step.name, steps=(position, summary)))
+
+    def _optional(self, spec: t.AnyStep | None) -> int | None:
+        return None if spec is None else self._step(spec)
+
+    def _bare(self, spec: t.AnyStep) -> p.Step:
+        """The step without its name and input."""
+        match spec:
+            case t.AgentStepSpec():
+                return p.AgentStep(agent=spec.agent)
+            case t.DoSpec():
+                return p.DoStep(steps=tuple(map(self._step, spec.do)))
+            case t.ValueSpec():
+                return p.ValueStep(value=plain(spec.value, "A step's value"))
+            case t.ParallelSpec():
+                branches = {name: self._step(each) for name, each in tree.branches_of(spec).items()}
+                return p.ParallelStep(branches=branches, join=_join(spec.join))
+            case t.MapSpec():
+                return p.MapStep(
+                    items=spec.map,
+                    body=self._step(spec.do),
+                    concurrency=spec.concurrency,
+                    join=_join(spec.join),
+                )
+            case t.RouteSpec():
+                cases = {as_text(key): self._step(each) for key, each in spec.cases.items()}
+                return p.RouteStep(on=spec.route, cases=cases, otherwise=self._optional(spec.else_))
+            case t.LoopSpec():
+                return p.LoopStep(
+                    body=self._step(spec.loop),
+                    max_rounds=spec.max_rounds,
+                    until=spec.until,
+                    score=spec.score,
+                    patience=spec.patience,
+                    otherwise=self._optional(spec.else_),
+                )
+            case t.DebateSpec():
+                return p.DebateStep(
+                    peers=tuple(spec.debate), max_rounds=spec.max_rounds, join=_join(spec.join)
+                )
+            case t.GateSpec():
+                return p.GateStep(
+                    blocking=spec.gate == "blocking",
+                    question=spec.question,
+                    when=spec.when,
+                    rate=spec.rate,
+                    timeout_seconds=spec.timeout,
+                    otherwise=self._optional(spec.else_),
+                )
+            case t.FlowSpec():
+                return self._flow(spec.flow)
+        assert_never(spec)
+
+    def _agent_rule(self, name: str) -> p.AgentRule:
+        agent = self.definition.spec.agents[name]
+        tool_timeouts = [self.definition.tool_spec(tool).timeout or 0 for tool in agent.tools]
+        asked_of_human = agent.output if p.HUMAN in agent.fallback else None
+        return p.AgentRule(
+            step=self._store(p.AgentStep(name=name, agent=name)),
+            timeout_seconds=agent.timeout
+            or DEFAULT_TIMEOUT_SECONDS + max(tool_timeouts, default=0),
+            tools=tuple(agent.tools),
+            delegates=tuple(agent.delegates),
+            fallback=tuple(agent.fallback),
+            budget=_amount(agent.budget),
+            history=agent.history,
+            output_schema=self.definition.shape(asked_of_human).schema if asked_of_human else None,
+        )
+
+    def _tool_rule(self, name: str) -> p.ToolRule:
+        approval = self.definition.approval_of(name)
+        return p.ToolRule(
+            effect=self.definition.effect_of(name),
+            approvers=tuple(approval.by) if approval else (),
+            when=approval.when if approval else None,
+            cache=self.definition.tool_spec(name).cache,
+        )
+
+
+def _join(spec: t.JoinSpec | None) -> p.Join:
+    if spec is None:
+        return p.Join()
+    return p.Join(
+        need=None if spec.need == "all" else spec.need or (1 if spec.first else None),
+        first=spec.first,
+        timeout_seconds=spec.timeout,
+        vote=spec.vote,
+        agree_on=tuple(spec.agree_on),
+        arbiter=spec.arbiter,
+        merge=spec.merge,
+    )
+
+
+def _amount(budget: t.BudgetSpec | None) -> Amount | None:
+    if budget is None or (budget.tokens is None and budget.usd is None):
+        return None
+    nano_usd = UNLIMITED if budget.usd is None else round(min(budget.usd * NANO, UNLIMITED))
+    return Amount(min(budget.tokens or UNLIMITED, UNLIMITED), nano_usd)
