@@ -1,0 +1,86 @@
+"""Where a model's calls go, and which key may go with them."""
+
+from base64 import b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
+
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.team import ModelSpec
+
+OPENAI_URL = "https://api.openai.com/v1"
+_ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+
+
+@dataclass(frozen=True)
+class Address:
+    base_url: str = field(repr=False)
+    key: str = field(default="", repr=False)
+    key_env: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def chat_url(self) -> str:
+        _, mark, query = self.base_url.partition("?")
+        return f"{self.shown.rstrip('/')}/chat/completions{mark}{query}"
+
+    @property
+    def authorization(self) -> str | None:
+        if self.key:
+            return f"Bearer {self.key}"
+        login = urlsplit(self.base_url).netloc.rpartition("@")[0]
+        return f"Basic {b64encode(unquote(login).encode()).decode()}" if login else None
+
+    @property
+    def shown(self) -> str:
+        """The URL without its password or query, either of which can be a secret."""
+        scheme, slashes, rest = self.base_url.partition("?")[0].rpartition("://")
+        return scheme + slashes + rest.rpartition("@")[2]
+
+
+def address_of(spec: ModelSpec, env: Mapping[str, str]) -> Address:
+    """OpenAI's variables apply only where the team file names no endpoint of its own."""
+    if spec.base_url:
+        url, key_env, headers = spec.base_url, spec.api_key_env, {}
+    else:
+        url = env.get("OPENAI_BASE_URL") or OPENAI_URL
+        key_env = spec.api_key_env or "OPENAI_API_KEY"
+        headers = {header: env[var] for header, var in _ACCOUNT_HEADERS.items() if env.get(var)}
+    key = env.get(key_env, "").strip() if key_env else ""
+    return Address(url.strip(), key, key_env, headers)
+
+
+def missing_key(name: str, spec: ModelSpec, env: Mapping[str, str]) -> CallboardError | None:
+    """The error to raise if this model needs a key and has none that can be sent."""
+    if spec.local:
+        return None
+    address = address_of(spec, env)
+    if not (address.key.isascii() and address.key.isprintable()):
+        problem = (
+            f"cannot use the key in {address.key_env}, which holds a line break or a character "
+            "that no key has. Copy the key again."
+        )
+    elif address.key or not (spec.api_key_env or address.shown.rstrip("/") == OPENAI_URL):
+        return None
+    elif address.key_env:
+        problem = (
+            f"needs a key for {address.shown}, but {address.key_env} is not set. "
+            f"Export {address.key_env}, or put it in a .env file beside the team file."
+        )
+    else:
+        problem = f"needs a key for {address.shown}. Add `api_key_env: OPENAI_API_KEY` to it."
+    return CallboardError("missing_key", f"Model {name!r} {problem}")
+
+
+def bad_url(name: str, address: Address) -> CallboardError | None:
+    try:
+        parts = urlsplit(address.base_url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return None
+    except ValueError:
+        pass
+    return CallboardError(
+        "bad_model_url",
+        f"Model {name!r} has the address {address.shown!r}, which is not an HTTP URL. "
+        "Set its base_url, or OPENAI_BASE_URL, to one like http://localhost:11434/v1.",
+    )

@@ -1,0 +1,110 @@
+"""Reads a server's error, whatever envelope it comes in."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
+
+import msgspec
+
+from callboard.contracts.base import Json
+
+_LONGEST_TEXT = 8000
+_DEEPEST = 8
+_WORDING = {"", "error", "message", "msg", "detail", "raw", "title"}
+_LABELS = {"code", "type", "status", "reason", "quotaId"}
+# These repeat what we or the model wrote, which must not be mistaken for the server's words.
+_ECHOES = {"input", "failed_generation", "flagged_input", "choices", "body"}
+_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_SPAN = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(ms|milli|s|m|h)")
+_WAIT_IN_WORDS = re.compile(r"(?:try again|retry) (?:in|after) ((?:[\d.]+ ?[a-z]+ ?)+)", re.I)
+
+
+@dataclass(frozen=True)
+class Complaint:
+    status: int
+    """The HTTP status; or, for an error inside a 200, the status that the error gives itself."""
+    text: str
+    labels: str = ""
+    """Every code and type in the error, in lower case."""
+    param: str = ""
+    categories: tuple[str, ...] = ()
+    """What a content filter found."""
+    retry_after_seconds: float | None = None
+    maybe_billed: bool = False
+
+
+def read_complaint(status: int, body: Json, headers: Mapping[str, str], now: float) -> Complaint:
+    """`body` is raw or decoded, `headers` has lower-case names, and `now` is Unix time."""
+    if isinstance(body, bytes):
+        body = _decoded(body.decode(errors="replace"))
+    leaves = list(_leaves(body, "", "", 0))
+
+    def under(keys: set[str]) -> list[str]:
+        return [str(value) for _, key, value in leaves if key in keys and value is not None]
+
+    text = " ".join(under(_WORDING | {"loc"}))[:_LONGEST_TEXT]
+    if 300 <= status < 400:
+        text = f"moved to {headers.get('location', 'another address').partition('?')[0]}"
+    labels = under(_LABELS)
+    inside_200 = status < 300
+    if inside_200:
+        status = next((int(label) for label in labels if re.fullmatch(r"[45]\d\d", label)), 502)
+    return Complaint(
+        status,
+        text,
+        " ".join(labels).lower(),
+        param=next(iter(under({"param"})), ""),
+        categories=tuple(owner for owner, *leaf in leaves if leaf == ["filtered", True]),
+        retry_after_seconds=_retry_after(headers, under({"retryDelay", "retry_after"}), text, now),
+        maybe_billed=inside_200 and status >= 500,
+    )
+
+
+def _decoded(text: str) -> Json:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return text
+
+
+def _leaves(value: Json, owner: str, key: str, depth: int) -> Iterator[tuple[str, str, Json]]:
+    """Each plain value, with its key and the key of the object that holds it."""
+    if depth > _DEEPEST or key in _ECHOES:
+        return
+    if key == "raw" and isinstance(value, str):
+        value = _decoded(value)  # A gateway passes on its upstream's error as text.
+    if key == "loc" and isinstance(value, list):
+        yield owner, key, repr(".".join(map(str, value)))
+    elif isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _leaves(inner, key, name, depth + 1)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _leaves(inner, owner, key, depth + 1)
+    else:
+        yield owner, key, value
+
+
+def _retry_after(
+    headers: Mapping[str, str], fields: list[str], text: str, now: float
+) -> float | None:
+    """The longest wait that the server asks for in any form."""
+    header = headers.get("retry-after", "")
+    spans = [header, f"{headers.get('retry-after-ms', '')}ms", *fields]
+    spans += _WAIT_IN_WORDS.findall(text)
+    waits = [wait for span in spans if (wait := _seconds(span)) is not None]
+    if (date := parsedate_tz(header)) and 1970 < date[0] < 9999:
+        waits.append(max(0.0, mktime_tz(date) - now))
+    return max(waits, default=None)
+
+
+def _seconds(span: str) -> float | None:
+    """Reads `2`, `250ms`, `1m30.5s` or `20 seconds`."""
+    span = span.strip().lower()
+    if re.fullmatch(r"\d{1,12}(\.\d+)?", span):
+        return float(span)
+    if not _SPAN.match(span):
+        return None
+    parts = _SPAN.findall(span)
+    return sum(float(count) * _SECONDS[unit.replace("milli", "ms")] for count, unit in parts)

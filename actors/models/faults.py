@@ -1,0 +1,128 @@
+"""The one classifier: turns whatever went wrong with a call into a ModelFault.
+
+Codes and wording come before the status, which misleads: an overflow can be a 500, a model's
+mistake a 400, and an empty account has the same 429 as a rate limit.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from callboard.actors.models.address import Address
+from callboard.actors.models.complaints import Complaint
+from callboard.contracts.models import FaultKind, ModelFault
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """A call that failed without an error from the server."""
+
+    what: Literal["unsendable", "unreachable", "timeout", "broken", "garbled", "not_an_api"]
+    detail: str = ""
+
+
+Trouble: TypeAlias = Complaint | Mishap
+
+_LONGEST_QUOTE = 500
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window|limit)|exceed\w*[ _](the )?context|context.overflow"
+    r"|(prompt|input|request|messages?|conversation)( is| was| are)?[ _]too[ _](long|large)"
+    r"|(input|prompt) (token count|tokens|length).{0,60}(exceed|longer than)|too many input tokens"
+    r"|maximum (prompt|input|model|sequence) length|reduce the length of|range of input length"
+    r"|token limit|max_model_len|max_new_tokens. must be <="
+)
+_FILTERED = re.compile(
+    r"content[ _](filter|policy|management)|policy.?violation|data_?inspection_?failed"
+    r"|prohibited_content|\bsafety\b|flagged|content exists risk"
+)
+_BAD_OUTPUT = re.compile(
+    r"tool_use_failed|json_validate_failed|output_parse_failed|malformed_function_call"
+    r"|failed_generation|(error parsing|failed to parse) (the )?tool call"
+)
+_NO_CREDIT = re.compile(
+    r"insufficient[ _](quota|balance|credits?|funds)|credit balance|arrearage|out of credits"
+    r"|billing_(hard_limit|not_active)|exceeded_current_quota"
+)
+_DAILY_LIMIT = re.compile(r"per.?(day|month)|(daily|monthly) (\w+ )?(limit|quota)")
+_BAD_KEY = re.compile(r"api.?key")
+
+_CURES: dict[FaultKind, str] = {
+    "transient": "It may work later.",
+    "exhausted": "The account is out of credit or over its quota: top it up, or use another model.",
+    "refused": "A content filter stopped the call: reword the input or the instructions.",
+    "overflow": "The prompt is too long: shorten it, or use a model with a larger context window.",
+    "bad_output": "The server could not parse what the model wrote. Asking again may help.",
+    "rejected": "Check the model's name, options and max_output_tokens.",
+}
+_MISHAPS: dict[str, tuple[FaultKind, bool, str]] = {
+    "unsendable": ("rejected", False, "was not called, as the request is not JSON ({}). Correct "
+                   "the input or the model's options."),
+    "unreachable": ("transient", False, "cannot be reached ({}). Check that the server is running "
+                    "and that base_url is right."),
+    "timeout": ("transient", True, "did not answer within {}. If it needs longer, raise the "
+                "model's timeout."),
+    "broken": ("transient", True, "broke off before the end of its reply ({}). It may work later."),
+    "garbled": ("transient", True, "sent a reply that cannot be read ({}). It may work later."),
+    "not_an_api": ("rejected", False, "sent {} instead of a reply. Check base_url, which usually "
+                   "ends in /v1."),
+}  # fmt: skip
+
+
+def classify(trouble: Trouble, name: str, address: Address) -> ModelFault:
+    """The message names the model, its URL, the cause and the cure, and never the key."""
+    who = f"Model {name!r} at {address.shown}"
+    if isinstance(trouble, Mishap):
+        kind, maybe_billed, template = _MISHAPS[trouble.what]
+        message = f"{who} {template.format(_quote(trouble.detail, address))}"
+        return ModelFault(kind, message, maybe_billed=maybe_billed)
+    kind = kind_of(trouble)
+    said = _quote(trouble.text or trouble.labels or "no reason given", address).rstrip(".")
+    if trouble.categories:
+        said += f" ({_quote(', '.join(trouble.categories), address)})"
+    cure = _cure_for_rejection(trouble, address) if kind == "rejected" else _CURES[kind]
+    message = f"{who} answered {trouble.status}: {said}. {cure}"
+    return ModelFault(kind, message, trouble.retry_after_seconds, trouble.maybe_billed)
+
+
+def kind_of(complaint: Complaint) -> FaultKind:
+    status, words = complaint.status, f"{complaint.labels} {complaint.text.lower()}"
+    if status == 402 or _NO_CREDIT.search(words):
+        return "exhausted"
+    if status == 429:
+        if "request too large" in words:  # More than a whole minute's allowance: no wait helps.
+            return "overflow"
+        return "exhausted" if _DAILY_LIMIT.search(words) else "transient"
+    if status in (401, 404):
+        return "rejected"
+    if status == 413 or _OVERFLOW.search(words):
+        return "overflow"
+    if _BAD_OUTPUT.search(words):
+        return "bad_output"
+    if complaint.categories or _FILTERED.search(words):
+        return "refused"
+    if status in (408, 409, 424, 425, 498, 499) or (status >= 500 and status not in (501, 505)):
+        return "transient"
+    return "rejected"
+
+
+def _cure_for_rejection(complaint: Complaint, address: Address) -> str:
+    if complaint.status in (401, 403) or _BAD_KEY.search(complaint.text.lower()):
+        if address.key and address.key_env:
+            return f"Check the key in {address.key_env}, and that it may use this model."
+        if address.key_env:
+            return f"No key was sent: set {address.key_env}."
+        return "No key was sent: set the model's api_key_env to the variable that holds one."
+    if complaint.status < 400 or complaint.status in (404, 405):
+        return "Check the model's name, and its base_url, which usually ends in /v1."
+    return _CURES["rejected"]
+
+
+def _quote(text: str, address: Address) -> str:
+    """A server's words as one short, printable line without our secrets."""
+    text = text.replace(address.chat_url, address.shown)
+    if address.key:
+        # A placeholder key such as "x" is hidden only where it stands alone.
+        edge = r"\b" if len(address.key) < 8 else ""
+        text = re.sub(edge + re.escape(address.key) + edge, "[key]", text)
+    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return line if len(line) <= _LONGEST_QUOTE else line[:_LONGEST_QUOTE] + "…"

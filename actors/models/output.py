@@ -1,0 +1,144 @@
+"""Finds what a model meant in the text that it wrote."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from callboard.contracts.base import Json
+
+_OPENING_TAGS = ("<think>", "<thinking>", "<thought>", "<reasoning>")
+_FENCED = re.compile(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)```[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+_BRACKET = re.compile(r"[{\[]")
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
+_STARTS_LIKE_JSON = re.compile(r"""\{\s*["']|\[\s*(?:["{\[]|-?[\d.]+\s*,)""")
+_CALL_MARKUP = re.compile(r"<tool_call>|<function[=_ ]|\[TOOL_CALLS\]|<\|python_tag\|>|<invoke ")
+_MOST_CANDIDATES = 1000
+
+
+def find_json(text: str) -> Json:
+    """The JSON value in a reply, behind any reasoning, code fence or prose.
+
+    Of several, the last fenced one wins, or else the longest. A part of a broken value is never
+    taken for the whole. Raises ValueError, in words meant for the model.
+    """
+    text = without_reasoning(text).strip()
+    if not text:
+        raise ValueError("The reply is empty, where JSON was expected.")
+    try:
+        return _decode(text)
+    except ValueError:
+        pass
+    if fenced := _FENCED.findall(text):
+        try:
+            return _decode(fenced[-1])
+        except ValueError:
+            pass
+    for candidate in sorted(_bracketed(text), key=len)[::-1]:
+        try:
+            return _decode(candidate)
+        except ValueError as error:
+            if _STARTS_LIKE_JSON.match(candidate):
+                raise ValueError(f"The reply is not valid JSON: {error}.") from None
+    raise ValueError("The reply holds no JSON.")
+
+
+def looks_like_tool_call(text: str, tool_names: Iterable[str]) -> bool:
+    """Whether the text is an attempt to call one of these tools, rather than an answer."""
+    names = "|".join(re.escape(name) for name in tool_names if name in text)
+    if not names:
+        return False
+    if _CALL_MARKUP.search(text):
+        return True
+    if re.match(rf"""[\s`]*(?:functions\.)?(?:{names})(?:\s*\{{|\((?:[{{"')]|\w+=))""", text):
+        return True
+    names_a_tool = re.search(rf'"(?:name|tool|tool_name|function)"\s*:\s*"(?:{names})"', text)
+    return bool(names_a_tool and re.search(r'"(?:arguments|parameters|args|input)"\s*:', text))
+
+
+def without_reasoning(text: str) -> str:
+    """Drops leading reasoning. Its opening tag may be absent, having been part of the prompt."""
+    if "<" not in text:
+        return text
+    start = text.lstrip()
+    if start.startswith(_OPENING_TAGS):
+        return start.partition(_closing_tag(start))[2].lstrip()
+    before, closing, after = text.partition("</think>")
+    only_quoted = "<think>" in before or before.endswith(("`", "'")) or (closing and is_json(text))
+    return after.lstrip() if closing and not only_quoted else text
+
+
+class ReasoningFilter:
+    """Lets streamed text through once it is known not to be tagged reasoning."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._awaited_tag = ""
+        self._answering = False
+
+    def feed(self, piece: str) -> str:
+        if self._answering:
+            return piece
+        self._held += piece
+        start = self._held.lstrip()
+        if self._awaited_tag:
+            _, closed, after = self._held.partition(self._awaited_tag)
+            self._held = self._held[-len(self._awaited_tag) :]
+            if closed:
+                self._held = self._awaited_tag
+                self._answering = bool(after.strip())
+            return after.lstrip()
+        if start.startswith(_OPENING_TAGS):
+            self._awaited_tag = _closing_tag(start)
+            return self.feed("")
+        self._answering = not any(tag.startswith(start) for tag in _OPENING_TAGS)
+        return self._held if self._answering else ""
+
+
+def _closing_tag(text: str) -> str:
+    return "</" + text[1 : text.index(">") + 1]
+
+
+def _bracketed(text: str) -> Iterator[str]:
+    """The outermost bracketed spans. One that opens like JSON and never closes runs to the end."""
+    position = 0
+    for _ in range(_MOST_CANDIDATES):
+        if not (opening := _BRACKET.search(text, position)):
+            return
+        start = opening.start()
+        position = _end_of_span(text, start)
+        yield text[start:position]
+
+
+def _end_of_span(text: str, start: int) -> int:
+    if not _STARTS_LIKE_JSON.match(text, start):
+        # Prose has stray brackets and quotes, so it is not trusted to balance them.
+        following = _BRACKET.search(text, start + 1)
+        closing = text.find("}" if text[start] == "{" else "]", start)
+        if closing < 0 or (following and following.start() < closing and text[start] == "["):
+            return start + 1
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text, start):
+        depth += {"{": 1, "[": 1, "}": -1, "]": -1}.get(token[0], 0)
+        if depth == 0:
+            return token.end()
+    return len(text)
+
+
+def _decode(text: str) -> Json:
+    try:
+        # json forgives a raw line break in a string; msgspec then refuses what we could not store.
+        return msgspec.json.decode(json.dumps(json.loads(text, strict=False), allow_nan=False))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+
+
+def is_json(text: str) -> bool:
+    try:
+        _decode(text)
+    except ValueError:
+        return False
+    return True
