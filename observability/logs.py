@@ -1,0 +1,157 @@
+"""Log lines for operators. They carry codes and counts, never prompts, arguments or results.
+
+A failure's message may quote any of those, so only its code is logged.
+"""
+
+import json
+import logging
+import os
+import sys
+from datetime import UTC, datetime
+from typing import Literal
+
+from callboard.contracts.entries import Entry, Event
+from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.events import assignment as agent
+from callboard.contracts.events import task as router
+from callboard.contracts.usage import NANO
+from callboard.contracts.values import suggestion
+
+LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_CONTEXT = ("task", "trace_id", "actor", "step")
+_Line = tuple[str, dict[str, object]]
+_log = logging.getLogger("callboard.journal")
+
+
+def configure_logs(format: Literal["json", "text"] = "text", level: str = "INFO") -> None:
+    """Sends the `callboard` logger to stderr. CALLBOARD_LOG_LEVEL, if set, overrides `level`."""
+    level = (os.environ.get("CALLBOARD_LOG_LEVEL", "").strip() or level).upper()
+    if level not in LEVELS:
+        raise CallboardError(
+            "bad_setting",
+            f"CALLBOARD_LOG_LEVEL is {level!r}, which is not a level. {suggestion(level, LEVELS)}",
+        )
+    handler = _Stderr()
+    handler.setFormatter(_JsonLines() if format == "json" else _TextLines())
+    logger = logging.getLogger("callboard")
+    logger.handlers = [*(h for h in logger.handlers if not isinstance(h, _Stderr)), handler]
+    logger.setLevel(level)
+    logger.propagate = False
+
+
+def log_entry(entry: Entry, trace_id: str) -> None:
+    """Call once for each entry appended, and not on replay."""
+    if entry.takeover:
+        taken: _Line = "Took over interrupted work", {"effects": len(entry.closes)}
+        _write(logging.WARNING, taken, entry, trace_id)
+    informing = _log.isEnabledFor(logging.INFO)
+    for event in entry.events:
+        if type(event) is router.BudgetWarned:
+            _write(logging.WARNING, _budget_line(event), entry, trace_id)
+        elif informing and (told := _line_for(event)):
+            _write(logging.INFO, told, entry, trace_id)
+
+
+def _write(level: int, line: _Line, entry: Entry, trace_id: str) -> None:
+    message, facts = line
+    step = facts.pop("step", entry.instance)
+    context = {"task": entry.task, "trace_id": trace_id, "actor": entry.actor, "step": step}
+    _log.log(level, message, extra={**context, "facts": facts})
+
+
+def _budget_line(event: router.BudgetWarned) -> _Line:
+    spent = {"spent_tokens": event.spent.tokens, "spent_usd": event.spent.nano_usd / NANO}
+    return "Budget nearly spent", {"step": event.pool, **spent}
+
+
+def _line_for(event: Event) -> _Line | None:
+    match event:
+        case router.TaskOpened():
+            return "Task opened", {"flow": event.request.flow, "submitter": event.submitter}
+        case router.TaskDecided(failure=Failure(code=code)):
+            return "Task is ending", {"error": code}
+        case router.TaskEnded():
+            return f"Task {event.status}", {}
+        case router.Degraded():
+            return "Result degraded", {"step": event.step, "error": event.note.code}
+        case router.QuestionAsked(question=question):
+            facts = {"step": event.step, "question": question.id, "kind": question.kind}
+            return "Waiting for a person", {**facts, "tool": question.tool}
+        case router.QuestionClosed():
+            closed = {"question": event.question, "decision": event.decision}
+            return "Question closed", {**closed, "by": event.by}
+        case agent.Assigned():
+            return "Assignment started", {"model": event.brief.model_name or None}
+        case agent.AssignmentEnded():
+            return f"Assignment {event.status}", {"error": _code(event.failure)}
+        case agent.ModelAnswered(usage=usage) | agent.ModelSettled(usage=usage):
+            late = isinstance(event, agent.ModelSettled)
+            return "Lost model call settled" if late else "Model answered", {
+                "seconds": event.seconds,
+                "input_tokens": usage.input_tokens,
+                "output_tokens": usage.output_tokens,
+                "usd": usage.usd,
+            }
+        case agent.ModelFailed():
+            return "Model call failed", {"seconds": event.seconds, "error": event.fault.kind}
+        case agent.ModelLost():
+            return "Model call lost", {"error": event.reason}
+        case agent.ToolStopped():
+            stopped = {"call": event.call, "outcome": event.outcome, "seconds": event.seconds}
+            return "Tool stopped", {**stopped, "error": _code(event.failure)}
+        case agent.CallEnded(failure=Failure(code=code)):
+            return "Tool call failed", {"call": event.call, "error": code}
+    return None
+
+
+def _code(failure: Failure | None) -> str | None:
+    return failure.code if failure else None
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    fields = {name: getattr(record, name, None) for name in _CONTEXT}
+    fields |= getattr(record, "facts", {})
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _time(record: logging.LogRecord) -> str:
+    moment = datetime.fromtimestamp(record.created, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = record.levelname.lower()
+        line = {"time": _time(record), "level": level, "message": record.getMessage()}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line | _fields(record), default=str)
+
+
+class _TextLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = (f"{name}={_quoted(str(value))}" for name, value in _fields(record).items())
+        lines = [" ".join([_time(record), record.levelname, record.getMessage(), *fields])]
+        if record.exc_info:
+            lines += [f"  {line}" for line in self.formatException(record.exc_info).splitlines()]
+        return "\n".join(map(_printable, lines))
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if " " in text or '"' in text else text
+
+
+def _printable(text: str) -> str:
+    """A task's id must not be able to forge a line or drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+class _Stderr(logging.Handler):
+    """Follows `sys.stderr`, which a live display replaces while it draws."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
