@@ -27,6 +27,10 @@ class Definition:
     """The folder that the team's paths are relative to."""
     env: Mapping[str, str] = field(repr=False)
     """The process's environment, over the `.env` beside the team file."""
+    file: Path | None = None
+    """None for a team written in Python."""
+    lines: Mapping[tuple[object, ...], int] = field(default_factory=dict, repr=False)
+    """The line of each value in the file, by the keys that lead to it."""
     _shapes: dict[object, tuple[Schema, Shape]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )

@@ -1,1 +1,19 @@
 """Reads, checks and compiles a team."""
+
+from callboard._teamfile.checks import check
+from callboard._teamfile.editor import json_schema
+from callboard._teamfile.graph import mermaid
+from callboard._teamfile.loading import define, load, load_with_warnings
+from callboard._teamfile.plans import compile_plans
+from callboard._teamfile.problems import Problem
+
+__all__ = [
+    "Problem",
+    "check",
+    "compile_plans",
+    "define",
+    "json_schema",
+    "load",
+    "load_with_warnings",
+    "mermaid",
+]

@@ -1,0 +1,216 @@
+"""Finds the mistakes in a team's models, tools and agents that its schema cannot."""
+
+import re
+from collections.abc import Iterator
+
+from callboard._teamfile.flow_checks import (
+    check_expression,
+    check_flows,
+    check_known,
+    check_unreserved,
+)
+from callboard._teamfile.problems import Finding, Problem, located
+from callboard._teamfile.tree import Where
+from callboard.actors.definition import DEFAULT_MODEL, Definition
+from callboard.actors.tools.files import for_task
+from callboard.actors.tools.python import bind_agent, bind_function
+from callboard.actors.tools.toolbox import BUILTINS
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.plan import HUMAN
+from callboard.contracts.team import AgentSpec, ModelSpec, Schema, ToolSpec
+from callboard.contracts.values import suggestion
+
+APPROVAL_NAMES = frozenset({"arguments", "tool", "agent", "task_id", "metadata", "untrusted"})
+_MANY_TOOLS = 5
+_MODEL_KEYS = ("model", "instructions", "keep_rounds", "keep")
+_SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+
+
+def check(definition: Definition) -> list[Problem]:
+    """Every error and warning, in the file's order. Imports the team's Python code."""
+    spec = definition.spec
+    findings: list[Finding] = []
+    for name, model in spec.models.items():
+        findings += _check_model(name, model)
+    for name in spec.tools:
+        findings += _check_tool(definition, name)
+    for name, agent in spec.agents.items():
+        findings += _check_agent(definition, name, agent)
+    findings += check_flows(definition)
+    findings += _check_prices(definition)
+    return located(findings, definition.file, definition.lines)
+
+
+def _check_model(name: str, model: ModelSpec) -> Iterator[Finding]:
+    if not model.name and not model.local:
+        yield Finding(
+            ("models", name),
+            f"The model '{name}' needs `name` (hosted) or `local` (runs here), and not empty.",
+        )
+    if model.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", model.api_key_env):
+        yield Finding(
+            ("models", name, "api_key_env"),
+            "`api_key_env` is the name of a variable, such as OPENAI_API_KEY, and not the key.",
+        )
+
+
+def _check_tool(definition: Definition, name: str) -> Iterator[Finding]:
+    where = ("tools", name)
+    try:
+        tool = definition.tool_spec(name)
+        if tool.python is not None:
+            bind_function(name, definition.function(tool.python))
+    except CallboardError as error:
+        yield Finding((*where, "python"), error.message)
+        return
+    if tool.python is not None and tool.builtin:
+        yield Finding(where, f"The tool '{name}' has both `python` and `builtin`. Keep one.")
+    elif tool.builtin:
+        yield from check_known((*where, "builtin"), "built-in tool", tool.builtin, BUILTINS)
+    elif tool.python is None:
+        hint = suggestion(name, BUILTINS)
+        yield Finding(where, f"'{name}' is not built in, and has no `python` or `builtin`. {hint}")
+    if tool.python is not None or tool.builtin in BUILTINS:
+        yield from _check_settings(where, tool)
+        yield from _check_effect(definition, name, tool)
+    if tool.approval:
+        for n, approver in enumerate(tool.approval.by):
+            valid = [*definition.spec.agents, HUMAN]
+            yield from check_known((*where, "approval", "by", n), "approver", approver, valid)
+        yield from check_expression(
+            (*where, "approval", "when"), tool.approval.when, APPROVAL_NAMES
+        )
+
+
+def _check_settings(where: Where, tool: ToolSpec) -> Iterator[Finding]:
+    builtin = BUILTINS.get(tool.builtin or "")
+    for key in sorted(tool.model_fields_set - set(builtin.keys if builtin else ())):
+        if takers := [name for name, each in BUILTINS.items() if key in each.keys]:
+            yield Finding((*where, key), f"`{key}` is only for {', '.join(takers)}. Remove it.")
+    for key in builtin.required if builtin else ():
+        if not getattr(tool, key):
+            yield Finding(where, f"{tool.builtin} needs `{key}`, which says what it may reach.")
+    for n, root in enumerate(tool.roots or ()):
+        if not root.strip() or re.search(r"\{[{%]|\\|\x00", for_task(root, "id")):
+            cause = "A root is a path, with / between folders and no template but {{ task_id }}."
+            yield Finding((*where, "roots", n), cause)
+
+
+def _check_effect(definition: Definition, name: str, tool: ToolSpec) -> Iterator[Finding]:
+    where, effect = ("tools", name), definition.effect_of(name)
+    if effect == "once" and tool.retries:
+        yield Finding(
+            (*where, "retries"),
+            f"'{name}' has the effect `once`, so it is never retried. Remove `retries`, or if it "
+            "is safe to repeat, set `effect` to read or idempotent.",
+        )
+    for key in ("cache", "stale"):
+        if getattr(tool, key) and effect != "read":
+            yield Finding((*where, key), f"`{key}` needs `effect: read`, and this is `{effect}`.")
+    if effect == "once" and not tool.approval:
+        yield Finding(
+            where,
+            f"'{name}' has the effect `once` and no approval, so a model can act alone. Add "
+            "`approval: human`, or `effect: read` if it changes nothing.",
+            "warning",
+        )
+
+
+def _check_agent(definition: Definition, name: str, agent: AgentSpec) -> Iterator[Finding]:
+    where, agents = ("agents", name), definition.spec.agents
+    yield from check_unreserved(where, name)
+    yield from _check_worker(definition, name, agent)
+    yield from _check_schema(definition, (*where, "accepts"), agent.accepts)
+    yield from _check_schema(definition, (*where, "output"), agent.output)
+    for key in ("tools", "delegates", "fallback"):
+        listed = getattr(agent, key)
+        if twice := next((each for n, each in enumerate(listed) if each in listed[:n]), None):
+            yield Finding((*where, key), f"'{twice}' is listed twice. Keep only one.")
+    for n, tool in enumerate(agent.tools):
+        yield from _check_use(definition, (*where, "tools", n), name, tool)
+    for n, delegate in enumerate(agent.delegates):
+        yield from check_known((*where, "delegates", n), "agent", delegate, agents)
+        if delegate in agent.tools:
+            cause = f"'{delegate}' is both a tool and a delegate of '{name}'. Rename one."
+            yield Finding((*where, "delegates", n), cause)
+    for n, other in enumerate(agent.fallback):
+        yield from check_known((*where, "fallback", n), "agent", other, [*agents, HUMAN])
+        if other == name:
+            cause = f"'{name}' cannot be its own fallback. Use `retries`."
+            yield Finding((*where, "fallback", n), cause)
+    if agent.python is None and len(agent.tools) > _MANY_TOOLS:
+        yield Finding(
+            (*where, "tools"),
+            f"'{name}' has {len(agent.tools)} tools. Models choose worse among many: consider "
+            f"splitting it into agents with up to {_MANY_TOOLS} each.",
+            "warning",
+        )
+
+
+def _check_worker(definition: Definition, name: str, agent: AgentSpec) -> Iterator[Finding]:
+    where, models = ("agents", name), definition.spec.models
+    if agent.python is not None:
+        for key in _MODEL_KEYS:
+            if getattr(agent, key):
+                yield Finding((*where, key), f"A `python` agent has no model. Remove `{key}`.")
+        try:
+            bind_agent(definition.function(agent.python))
+        except CallboardError as error:
+            yield Finding((*where, "python"), error.message)
+    elif agent.model:
+        yield from check_known((*where, "model"), "entry of `models`", agent.model, models)
+    elif DEFAULT_MODEL not in models:
+        cause = f"'{name}' names no `model`, and `models` has no `default`. Add one of the two."
+        yield Finding(where, cause)
+
+
+def _check_schema(definition: Definition, where: Where, schema: Schema | None) -> Iterator[Finding]:
+    if isinstance(schema, str) and ":" not in schema and schema != "report":
+        yield Finding(where, f"'{schema}' is not a schema. Write file.py:Name, or `report`.")
+    elif isinstance(schema, dict) and not schema.keys() & _SCHEMA_KEYS:
+        yield Finding(
+            where,
+            "This JSON Schema has no `type`, so it would accept anything. Write it as "
+            "{type: object, properties: {field: {type: string}}}.",
+        )
+    elif schema is not None:
+        try:
+            definition.shape(schema)
+        except CallboardError as error:
+            yield Finding(where, error.message)
+
+
+def _check_use(definition: Definition, where: Where, agent: str, tool: str) -> Iterator[Finding]:
+    if tool not in definition.spec.tools:
+        yield from check_known(where, "tool", tool, {*definition.spec.tools, *BUILTINS})
+        if tool in BUILTINS and (required := BUILTINS[tool].required):
+            yield Finding(where, f"{tool} needs `{required[0]}`. Declare it under `tools`.")
+        return
+    try:
+        approval = definition.approval_of(tool)
+    except CallboardError:
+        return  # Reported at the tool.
+    if approval and agent in approval.by:
+        yield Finding(where, f"'{agent}' would approve its own use of '{tool}'. Name another.")
+
+
+def _check_prices(definition: Definition) -> Iterator[Finding]:
+    spec = definition.spec
+    limited = [name for name, agent in spec.agents.items() if agent.budget and agent.budget.usd]
+    if spec.budget and spec.budget.usd:
+        limited = list(spec.agents)
+    for name in limited:  # An agent's budget covers its delegates, and so their fallbacks.
+        helpers = {*spec.agents[name].delegates} & spec.agents.keys()
+        helpers |= {each for helper in helpers for each in spec.agents[helper].fallback}
+        limited += helpers & spec.agents.keys() - set(limited)
+    used = {definition.model_of(name) for name in limited}
+    for name, model in spec.models.items():
+        if name in used and model.name and not model.price:
+            from callboard.actors.models.prices import price_of
+
+            if price_of(model, definition.env) is None:
+                yield Finding(
+                    ("models", name),
+                    f"A `usd` budget needs prices, and that of '{model.name}' is not known. Add "
+                    "`price: {input: ..., output: ...}`, in USD per million tokens.",
+                )

@@ -1,0 +1,44 @@
+"""From a file, or from data made in Python, to a checked Definition."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from callboard._teamfile.checks import check
+from callboard._teamfile.problems import Problem, located, refusal
+from callboard._teamfile.source import read_env, read_yaml
+from callboard._teamfile.tree import Where
+from callboard._teamfile.validation import validated
+from callboard.actors.definition import Definition
+
+
+def load(path: str | os.PathLike[str]) -> Definition:
+    """Raises one `bad_team` that lists the errors, each with its file and line."""
+    return load_with_warnings(path)[0]
+
+
+def load_with_warnings(path: str | os.PathLike[str]) -> tuple[Definition, list[Problem]]:
+    file = Path(path)
+    base = file.parent.resolve()
+    env = read_env(base)
+    data, lines = read_yaml(file, env)
+    return _checked(data, base, env, file, lines)
+
+
+def define(data: dict[str, Any], base: Path) -> Definition:
+    """The same checks for a team written in Python. Its text is literal: `${}` is not expanded."""
+    return _checked(data, base.resolve(), read_env(base), None, {})[0]
+
+
+def _checked(
+    data: Any, base: Path, env: Mapping[str, str], file: Path | None, lines: Mapping[Where, int]
+) -> tuple[Definition, list[Problem]]:
+    spec = validated(data)
+    if isinstance(spec, list):
+        raise refusal(*located(spec, file, lines))
+    definition = Definition(spec, base, env, file, lines)
+    problems = check(definition)
+    if errors := [each for each in problems if each.severity == "error"]:
+        raise refusal(*errors)
+    return definition, problems

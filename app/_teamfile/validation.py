@@ -1,0 +1,138 @@
+"""Turns plain data into a TeamSpec, and pydantic's complaints into the team file's words."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from callboard._teamfile.problems import Finding
+from callboard._teamfile.tree import Where
+from callboard.contracts import team as t
+from callboard.contracts.values import suggestion
+
+_SECTIONS: dict[object, type[t.Spec]] = {
+    "models": t.ModelSpec,
+    "tools": t.ToolSpec,
+    "agents": t.AgentSpec,
+}
+_STEPS = {tag.tag: kind for kind, tag in map(get_args, get_args(t.AnyStep))}
+_PARTS: dict[object, type[t.Spec]] = {
+    "price": t.PriceSpec,
+    "budget": t.BudgetSpec,
+    "breaker": t.BreakerSpec,
+    "backoff": t.BackoffSpec,
+    "approval": t.ApprovalSpec,
+    "join": t.JoinSpec,
+    **_STEPS,
+}
+_UNIONS = {
+    "python": "file.py:name or module:name",
+    "output": "file.py:Name, a JSON Schema or `report`",
+    "accepts": "file.py:Name or a JSON Schema",
+    "need": "a number from 1 up, or `all`",
+}
+_EXPECTED = {
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+    "list": "a list",
+    "string": "text. If it is, put it in quotes",
+    "int": "a whole number",
+    "float": "a number, such as 0.5",
+    "bool": "true or false",
+}
+
+
+def validated(data: Any) -> t.TeamSpec | list[Finding]:
+    try:
+        return t.TeamSpec.model_validate(_tidied(data))
+    except ValidationError as error:
+        return list(findings_of(error))
+
+
+def _tidied(data: Any) -> Any:
+    """A key with nothing after it, such as `read_ref:`, is an empty entry or an unset setting."""
+    if not isinstance(data, dict):
+        return data
+    tidy = _without_blanks(data, t.TeamSpec, (None, ""))
+    for section, kind in _SECTIONS.items():
+        if isinstance(entries := tidy.get(section), dict):
+            tidy[section] = {name: _entry(kind, each) for name, each in entries.items()}
+    return tidy
+
+
+def _entry(kind: type[t.Spec], entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return {} if entry is None else entry
+    if kind is not t.ModelSpec:
+        return _without_blanks(entry, kind, (None,))
+    model = _without_blanks(entry, kind, (None, ""))
+    if "name" in model:
+        model.pop("local", None)  # So `name: ${MODEL:-}` beside `local` is a switch.
+    return model
+
+
+def _without_blanks(
+    data: dict[Any, Any], kind: type[t.Spec], blanks: tuple[object, ...]
+) -> dict[Any, Any]:
+    return {k: v for k, v in data.items() if k not in kind.model_fields or v not in blanks}
+
+
+def findings_of(error: ValidationError, prefix: tuple[str, ...] = ()) -> Iterator[Finding]:
+    for each in error.errors():
+        loc: Where = (*prefix, *each["loc"])
+        if (
+            len(loc) > 3
+            and loc[-2] in _UNIONS
+            and each["type"] not in ("missing", "extra_forbidden")
+        ):
+            loc, cause = loc[:-1], f"`{loc[-2]}` must be {_UNIONS[str(loc[-2])]}."
+        else:
+            cause = _cause(each, loc)
+        yield Finding(tuple(key for key in loc if key not in (*_STEPS, "[key]")), cause)
+
+
+def _cause(error: ErrorDetails, loc: Where) -> str:
+    kind, given = error["type"], error["input"]
+    key = next((k for k in reversed(loc) if isinstance(k, str) and k not in _STEPS), None)
+    subject = "A name" if key == "[key]" else f"`{key}`" if key else "The team"
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"Unknown key '{loc[-1]}'. {suggestion(str(loc[-1]), _keys_at(loc[:-1]))}"
+    if kind == "missing":
+        return f"The key {subject} is missing. Add it."
+    if kind == "union_tag_not_found":
+        return _not_a_step(given)
+    if kind == "string_pattern_mismatch":
+        return (
+            f"'{given[:70]}' is not a valid name. Use a-z, 0-9 and _, starting with a letter."
+            + " Several names go in a list: [a, b]." * ("," in given)
+        )
+    if kind == "literal_error":
+        valid = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{subject} cannot be '{str(given)[:70]}'. {suggestion(str(given), valid)}"
+    if kind == "value_error":
+        return f"{error['ctx']['error']}."
+    if kind.endswith(("_type", "_parsing")) and (expected := _EXPECTED.get(kind.split("_")[0])):
+        return f"{subject} must be {expected}."
+    return f"{subject} should {error['msg'].partition('should ')[2] or error['msg']}.".replace(
+        " after validation", ""
+    )
+
+
+def _not_a_step(given: object) -> str:
+    for key in given if isinstance(given, dict) else ():
+        if near := get_close_matches(str(key), t.STEP_KINDS, n=1):
+            return f"Unknown kind of step '{key}'. Did you mean '{near[0]}'?"
+    return f"A step is an agent's name, a list, or has one of the keys {', '.join(t.STEP_KINDS)}."
+
+
+def _keys_at(loc: Where) -> list[str]:
+    if not loc:
+        kind: type[t.Spec] = t.TeamSpec
+    elif len(loc) == 2 and loc[0] in _SECTIONS:
+        kind = _SECTIONS[loc[0]]
+    else:
+        kind = _PARTS.get(loc[-1], t.Spec)
+    keys = [info.alias or name for name, info in kind.model_fields.items()]
+    return [*keys, "map"] if kind is t.DoSpec else keys

@@ -1,0 +1,127 @@
+"""The steps of a flow, for teams written in Python. Each takes the team file's keys.
+
+Wherever a step goes, so does an Agent, an agent's name, a list of steps or the file's own form.
+`as` and `else` are Python's words, so here they are `as_` and `else_`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
+
+from callboard._declare import Agent, Duration, Join, Keys, Step
+
+__all__ = [
+    "Join",
+    "Step",
+    "agent",
+    "debate",
+    "do",
+    "flow",
+    "gate",
+    "loop",
+    "map",
+    "parallel",
+    "route",
+    "value",
+]
+
+
+class _Common(TypedDict, total=False):
+    input: Any
+    as_: str
+    summarize: int
+
+
+def _step(common: _Common, **keys: Any) -> Keys:
+    given = {key: each for key, each in keys.items() if each is not None}
+    return {key.removesuffix("_"): each for key, each in {**given, **common}.items()}
+
+
+def agent(agent: Agent | str, /, **common: Unpack[_Common]) -> Keys:
+    """One assignment."""
+    return _step(common, agent=agent)
+
+
+def do(steps: Sequence[Step], /, **common: Unpack[_Common]) -> Keys:
+    """In sequence: each step gets the output of the one before."""
+    return _step(common, do=steps)
+
+
+def value(template: Any, /, **common: Unpack[_Common]) -> Keys:
+    """That value, with its `{{ }}` filled in, without a model."""
+    return {"value": template, **_step(common)}
+
+
+def parallel(
+    branches: Sequence[Step], /, *, join: Join | Keys | None = None, **common: Unpack[_Common]
+) -> Keys:
+    """Each branch gets this step's input. The results map each one's name to its output."""
+    return _step(common, parallel=branches, join=join)
+
+
+def map(
+    items: str,
+    /,
+    do: Step,
+    *,
+    concurrency: int | None = None,
+    join: Join | Keys | None = None,
+    **common: Unpack[_Common],
+) -> Keys:
+    """Runs `do` on each `item` of the expression. The results are a list, in order."""
+    return _step(common, map=items, do=do, concurrency=concurrency, join=join)
+
+
+def route(
+    on: str, /, cases: Mapping[Any, Step], *, else_: "Step | None" = None, **common: Unpack[_Common]
+) -> Keys:
+    """Runs the case that the expression names. With no match and no `else_`, it fails."""
+    return _step(common, route=on, cases=cases, else_=else_)
+
+
+def loop(
+    step: Step,
+    /,
+    *,
+    until: str | None = None,
+    max_rounds: int | None = None,
+    score: str | None = None,
+    patience: int | None = None,
+    else_: "Step | None" = None,
+    **common: Unpack[_Common],
+) -> Keys:
+    """Repeats the step, each round on the output of the last."""
+    limits = {"until": until, "max_rounds": max_rounds, "score": score, "patience": patience}
+    return _step(common, loop=step, else_=else_, **limits)
+
+
+def debate(
+    peers: Sequence[Agent | str],
+    /,
+    *,
+    max_rounds: int | None = None,
+    join: Join | Keys | None = None,
+    **common: Unpack[_Common],
+) -> Keys:
+    """Peers read each other's last posts, until the fields that the join compares agree."""
+    return _step(common, debate=peers, max_rounds=max_rounds, join=join)
+
+
+def gate(
+    kind: Literal["blocking", "advisory"] = "blocking",
+    /,
+    *,
+    question: str | None = None,
+    when: str | None = None,
+    rate: float | None = None,
+    timeout: Duration | None = None,
+    else_: "Step | None" = None,
+    **common: Unpack[_Common],
+) -> Keys:
+    """A person reviews the input, which passes on as edited."""
+    review = {"question": question, "when": when, "rate": rate, "timeout": timeout}
+    return _step(common, gate=kind, else_=else_, **review)
+
+
+def flow(name: str, /, **common: Unpack[_Common]) -> Keys:
+    """Another flow of the team, which sees only its input."""
+    return _step(common, flow=name)
