@@ -1,0 +1,3 @@
+from callboard.actors.models.local.client import LocalModel
+
+__all__ = ["LocalModel"]
