@@ -23,7 +23,9 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
 def seconds_of(duration: object) -> float:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|)", str(duration).strip())
     if not match:
-        raise ValueError(f"{duration!r} is not a duration. Write 30s, 2m, 3d or a number of seconds")
+        raise ValueError(
+            f"{duration!r} is not a duration. Write 30s, 2m, 3d or a number of seconds"
+        )
     return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
@@ -50,12 +52,12 @@ class PriceSpec(Spec):
 class BudgetSpec(Spec):
     tokens: Count | None = None
     usd: Annotated[float, Field(gt=0)] | None = None
-    warn_at: float = Field(0.8, gt=0, le=1, description="The share at which to warn.")
+    warn_at: float = Field(default=0.8, gt=0, le=1, description="The share at which to warn.")
 
 
 class BreakerSpec(Spec):
     failures: Count = 3
-    window: Count = Field(5, description="How many of the latest tasks are counted.")
+    window: Count = Field(default=5, description="How many of the latest tasks are counted.")
     cooldown: Duration = 60
 
 
@@ -66,20 +68,24 @@ class BackoffSpec(Spec):
 
 class ModelSpec(Spec):
     name: str | None = None
-    local: str | None = Field(None, description="A hub name or a folder. The model runs here.")
+    local: str | None = Field(
+        default=None, description="A hub name or a folder. The model runs here."
+    )
     base_url: str | None = None
-    api_key_env: str | None = Field(None, description="The name of the variable with the key.")
+    api_key_env: str | None = Field(
+        default=None, description="The name of the variable with the key."
+    )
     price: PriceSpec | None = None
     max_output_tokens: Count | None = None
     context_window: Count | None = None
     stream: bool = False
-    timeout: Duration = Field(300, description="For one call.")
-    options: dict[str, Any] = Field({}, description="Passed to the endpoint.")
+    timeout: Duration = Field(default=300, description="For one call.")
+    options: dict[str, Any] = Field(default={}, description="Passed to the endpoint.")
     breaker: BreakerSpec | None = None
 
 
 class ApprovalSpec(Spec):
-    by: list[Name] = Field(["human"], min_length=1)
+    by: list[Name] = Field(default=["human"], min_length=1)
     when: str | None = None
 
 
@@ -111,8 +117,10 @@ class ToolSpec(Spec):
     approval: Approval | None = None
     timeout: Duration | None = None
     retries: Annotated[int, Field(ge=0)] | None = None
-    cache: bool = Field(False, description="Reuse a `read` tool's results within a task.")
-    stale: bool = Field(False, description="Serve its last result while its breaker is open.")
+    cache: bool = Field(default=False, description="Reuse a `read` tool's results within a task.")
+    stale: bool = Field(
+        default=False, description="Serve its last result while its breaker is open."
+    )
     breaker: BreakerSpec | None = None
     roots: Texts | None = None
 
@@ -129,15 +137,21 @@ class AgentSpec(Spec):
     fallback: Names = []
     max_children: Count = 4
     max_steps: Count = 12
-    timeout: Duration | None = Field(None, description="Working time: not queueing or waiting.")
-    retries: int = Field(2, ge=0)
-    concurrency: Count | None = Field(None, description="Per process.")
-    budget: BudgetSpec | None = Field(None, description="For one assignment and its delegates.")
+    timeout: Duration | None = Field(
+        default=None, description="Working time: not queueing or waiting."
+    )
+    retries: int = Field(default=2, ge=0)
+    concurrency: Count | None = Field(default=None, description="Per process.")
+    budget: BudgetSpec | None = Field(
+        default=None, description="For one assignment and its delegates."
+    )
     breaker: BreakerSpec | None = None
-    history: int = Field(0, ge=0)
-    max_result_chars: int = Field(16_000, ge=200, description="Longer results become refs.")
-    keep_rounds: Count | None = Field(None, description="Older rounds are summarised.")
-    keep: Texts = Field([], description="Fields of results that summaries keep word for word.")
+    history: int = Field(default=0, ge=0)
+    max_result_chars: int = Field(default=16_000, ge=200, description="Longer results become refs.")
+    keep_rounds: Count | None = Field(default=None, description="Older rounds are summarised.")
+    keep: Texts = Field(
+        default=[], description="Fields of results that summaries keep word for word."
+    )
 
 
 class JoinSpec(Spec):
@@ -152,8 +166,10 @@ class JoinSpec(Spec):
 
 class BaseStepSpec(Spec):
     input: Any = None
-    as_: Name | None = Field(None, alias="as")
-    summarize: Count | None = Field(None, description="Hand on a summary of this many tokens.")
+    as_: Name | None = Field(default=None, alias="as")
+    summarize: Count | None = Field(
+        default=None, description="Hand on a summary of this many tokens."
+    )
 
 
 class AgentStepSpec(BaseStepSpec):
@@ -183,21 +199,21 @@ class MapSpec(BaseStepSpec):
 class RouteSpec(BaseStepSpec):
     route: str
     cases: dict[Any, "StepSpec"]
-    else_: "StepSpec | None" = Field(None, alias="else")
+    else_: "StepSpec | None" = Field(default=None, alias="else")
 
 
 class LoopSpec(BaseStepSpec):
     loop: "StepSpec"
     until: str | None = None
-    max_rounds: int = Field(5, ge=1, le=10_000)
+    max_rounds: int = Field(default=5, ge=1, le=10_000)
     score: str | None = None
     patience: Count | None = None
-    else_: "StepSpec | None" = Field(None, alias="else")
+    else_: "StepSpec | None" = Field(default=None, alias="else")
 
 
 class DebateSpec(BaseStepSpec):
     debate: list[Name] = Field(min_length=2)
-    max_rounds: int = Field(3, ge=1, le=10_000)
+    max_rounds: int = Field(default=3, ge=1, le=10_000)
     join: JoinSpec | None = None
 
 
@@ -207,7 +223,7 @@ class GateSpec(BaseStepSpec):
     when: str | None = None
     rate: Annotated[float, Field(ge=0, le=1)] | None = None
     timeout: Duration | None = None
-    else_: "StepSpec | None" = Field(None, alias="else")
+    else_: "StepSpec | None" = Field(default=None, alias="else")
 
 
 class FlowSpec(BaseStepSpec):
@@ -251,10 +267,10 @@ class TeamSpec(Spec):
     tools: dict[Name, ToolSpec] = {}
     agents: dict[Name, AgentSpec] = Field(min_length=1)
     flows: dict[Name, StepSpec] = {}
-    budget: BudgetSpec | None = Field(None, description="For each task.")
-    deadline: Duration | None = Field(None, description="For each task, waiting included.")
+    budget: BudgetSpec | None = Field(default=None, description="For each task.")
+    deadline: Duration | None = Field(default=None, description="For each task, waiting included.")
     bus: str | None = None
-    max_hops: Count = Field(8, description="How deep delegation may go.")
-    silence: Duration = Field(120, description="After this, a silent agent is unavailable.")
+    max_hops: Count = Field(default=8, description="How deep delegation may go.")
+    silence: Duration = Field(default=120, description="After this, a silent agent is unavailable.")
     backoff: BackoffSpec = BackoffSpec.model_construct()
     breaker: BreakerSpec = BreakerSpec.model_construct()

@@ -29,7 +29,8 @@ class _Callee:
         self._function = function
         inner, bound = function, set[str]()
         while isinstance(inner, partial):
-            inner, bound = inner.func, bound | inner.keywords.keys()
+            bound.update(inner.keywords)
+            inner = inner.func
         self.name = getattr(inner, "__name__", type(inner).__name__)
         self.docstring = inspect.getdoc(inner) or ""
         body = inner if inspect.isroutine(inner) else type(inner).__call__

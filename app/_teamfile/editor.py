@@ -34,5 +34,7 @@ def json_schema() -> dict[str, Any]:
     schema = as_typed(TeamSpec.model_json_schema())
     short_forms = [{"type": "string"}, {"type": "array", "items": _STEP, "minItems": 1}]
     schema["$defs"]["Step"] = {"anyOf": [*short_forms, *kinds]}
+    approval = schema["$defs"]["ApprovalSpec"]["properties"]
+    approval["by"] = {"anyOf": [approval["by"], approval["by"]["items"]]}
     draft = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": draft, **schema, "title": "A callboard team"}

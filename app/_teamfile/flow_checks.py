@@ -142,7 +142,7 @@ def _check_join(where: Where, step: t.AnyStep) -> Iterator[Finding]:
 def _check_nesting(spec: t.TeamSpec) -> Iterator[Finding]:
     calls = {
         name: {
-            step.flow: where
+            step.flow: (*where, "flow")
             for where, step in tree.walk(body, ("flows", name))
             if isinstance(step, t.FlowSpec) and step.flow in spec.flows
         }

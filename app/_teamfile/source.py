@@ -101,6 +101,10 @@ def _explained(error: Exception, text: str) -> tuple[int, str]:
     if isinstance(error, MaxDepthExceededError | RecursionError):
         return line, _TOO_DEEP
     written = "".join(text.split("\n")[line - 1 : line])[:1000]
+    if odd := re.search(r"(?m)^[ -]*\w+:[\u00a0\u2000-\u200b\u3000]", text):
+        # YAML takes such a line for text, and stumbles only on a later one.
+        cause = "The space after this colon is a special one, such as a no-break space. Retype it."
+        return text.count("\n", 0, odd.start()) + 1, cause
     if slip := next((cure for pattern, cure in _SLIPS if re.search(pattern, written)), None):
         return line, slip
     cause = f"This is not valid YAML: {getattr(error, 'problem', None) or error}"
