@@ -33,10 +33,12 @@ def configure_logs(format: Literal["json", "text"] = "text", level: str = "INFO"
         )
     handler = _Stderr()
     handler.setFormatter(_JsonLines() if format == "json" else _TextLines())
-    logger = logging.getLogger("callboard")
-    logger.handlers = [*(h for h in logger.handlers if not isinstance(h, _Stderr)), handler]
-    logger.setLevel(level)
-    logger.propagate = False
+    # Left alone, the exporters would write bare lines among the JSON ones.
+    for name, threshold in {"callboard": level, "opentelemetry.exporter": "ERROR"}.items():
+        logger = logging.getLogger(name)
+        logger.handlers = [*(h for h in logger.handlers if not isinstance(h, _Stderr)), handler]
+        logger.setLevel(threshold)
+        logger.propagate = False
 
 
 def log_entry(entry: Entry, trace_id: str) -> None:

@@ -1,0 +1,130 @@
+"""Sends a task's trace wherever the OTEL_* variables say."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision, TraceIdRatioBased
+
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.events.task import TaskOpened
+from callboard.observability.exporters import make_exporter
+from callboard.observability.record import TaskRecord
+from callboard.observability.settings import (
+    Env,
+    captures_content,
+    choice,
+    exporter_names,
+    number,
+    pairs,
+)
+from callboard.observability.spans import spans_of
+
+BATCH_SPANS = 512
+BATCH_CHARACTERS = 900_000
+"""At four bytes each, still under the 4 MiB that a gRPC collector takes by default."""
+CONTENT_CHARACTERS = 16_384
+_SAMPLERS = [
+    prefix + name
+    for prefix in ("", "parentbased_")
+    for name in ("always_on", "always_off", "traceidratio")
+]
+_log = logging.getLogger("callboard.traces")
+
+
+def export_trace(record: TaskRecord, env: Env) -> bool:
+    """Blocks. False, with the reason in the log, means that it should be tried again later."""
+    try:
+        send_trace(record, env)
+    except CallboardError as error:
+        trace_id = record.opened.trace_id if record.opened else None
+        _log.warning(error.message, extra={"task": record.task, "trace_id": trace_id})
+        return False
+    return True
+
+
+def send_trace(record: TaskRecord, env: Env) -> None:
+    """As `export_trace`, but raises the reason. One exporter's fault does not stop another."""
+    names, opened = exporter_names(env), record.opened
+    if not names or opened is None or not _is_sampled(opened, env):
+        return
+    resource_of = cache(partial(_resource, record.team, env))
+    batches = list(_batches(spans_of(record, resource_of, _content_characters(env)), env))
+    errors = []
+    for name in names:
+        try:
+            _send(name, batches, env)
+        except CallboardError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _send(name: str, batches: list[list[ReadableSpan]], env: Env) -> None:
+    try:
+        exporter = make_exporter(name, env)
+        try:
+            if all(exporter.export(batch) is SpanExportResult.SUCCESS for batch in batches):
+                return
+        finally:
+            exporter.shutdown()
+        why = "the collector did not take it"
+    except (OSError, ValueError) as error:
+        # Its text may quote the endpoint, password and all.
+        why = type(error).__name__
+    raise CallboardError(
+        "export_failed",
+        f"Could not send the trace over {name} ({why}). Check that the collector is running, "
+        f"and the OTEL_EXPORTER_{name.upper()}_* variables.",
+    )
+
+
+def _batches(spans: Iterable[ReadableSpan], env: Env) -> Iterator[list[ReadableSpan]]:
+    """Each is of one service, because Zipkin's exporter names a batch after its first span."""
+    most = _number(env, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", BATCH_SPANS)
+    by_service: dict[object, list[ReadableSpan]] = defaultdict(list)
+    for span in spans:
+        by_service[span.resource.attributes["service.name"]].append(span)
+    for service in by_service.values():
+        batch: list[ReadableSpan] = []
+        characters = 0
+        for span in service:
+            size = sum(len(v) for v in (span.attributes or {}).values() if isinstance(v, str))
+            if batch and (len(batch) >= most or characters + size > BATCH_CHARACTERS):
+                yield batch
+                batch, characters = [], 0
+            batch.append(span)
+            characters += size
+        yield batch
+
+
+def _resource(team: str, env: Env, actor: str) -> Resource:
+    attributes = {"service.name": actor, "service.namespace": team, "callboard.actor": actor}
+    attributes |= pairs("OTEL_RESOURCE_ATTRIBUTES", env.get("OTEL_RESOURCE_ATTRIBUTES"))
+    if service := env.get("OTEL_SERVICE_NAME", "").strip():
+        attributes["service.name"] = service
+    return Resource(attributes)
+
+
+def _content_characters(env: Env) -> int:
+    if not captures_content(env):
+        return 0
+    general = _number(env, "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", CONTENT_CHARACTERS)
+    return int(_number(env, "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", general))
+
+
+def _is_sampled(opened: TaskOpened, env: Env) -> bool:
+    """Follows from the trace's id, so it agrees with a caller that samples at the same rate."""
+    name = env.get("OTEL_TRACES_SAMPLER", "").strip().lower() or "always_on"
+    if not choice("OTEL_TRACES_SAMPLER", name, _SAMPLERS).endswith("traceidratio"):
+        return name.endswith("always_on")
+    sampler = TraceIdRatioBased(min(_number(env, "OTEL_TRACES_SAMPLER_ARG", 1), 1))
+    return sampler.should_sample(None, int(opened.trace_id, 16), "").decision is not Decision.DROP
+
+
+def _number(env: Env, variable: str, default: float) -> float:
+    return number(variable, env.get(variable), default)

@@ -1,0 +1,63 @@
+"""The tree that a record is drawn as."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from callboard.contracts.base import Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.usage import Usage
+
+Kind = Literal["task", "step", "assignment", "join", "model", "tool", "wait"]
+State = Literal[
+    "queued", "running", "waiting", "completed", "failed", "cancelled", "lost", "unknown"
+]
+
+
+class Node(msgspec.Struct, kw_only=True):
+    """One piece of a task's work. Every text in it may come from a user or a model."""
+
+    id: str
+    """Unique in the task, and the same however far the task has got."""
+    span_id: str
+    kind: Kind
+    name: str
+    actor: str
+    start: float
+    end: float | None = None
+    status: State = "running"
+    variant: str = ""
+    """A step's kind, a model call's or a wait's purpose, or `tool`, `delegate` or `human`."""
+    failure: Failure | None = None
+    input: Json = None
+    """None for a model call: its prompt is not stored, but follows from what came before."""
+    output: Json = None
+    input_hash: str | None = None
+    confidence: float | None = None
+    model: str | None = None
+    usage: Usage = Usage()
+    """A model call's, or the sum of an assignment's own model calls."""
+    total: Usage = Usage()
+    """Of every model call at or below this node, delegates' included."""
+    attempt: int = 0
+    """Above 0, an assignment is a fallback, and a model or tool call a retry."""
+    fallback_for: str | None = None
+    takeovers: list[float] = []
+    """When another delivery took over this work from one that had died."""
+    degraded: list[Failure] = []
+    details: dict[str, Json] = {}
+    """What only some kinds have, such as an assignment's `instructions` or a wait's `decision`."""
+    children: list["Node"] = []
+
+    def walk(self) -> Iterator["Node"]:
+        """This node and all below it, each parent before its children."""
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            stack += reversed(node.children)
+
+    def close(self, time: float, status: State, failure: Failure | None = None) -> None:
+        # Machines' clocks differ, and nothing may end before it starts.
+        self.end, self.status, self.failure = max(time, self.start), status, failure

@@ -1,0 +1,262 @@
+import gzip
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
+
+from callboard.contracts.entries import span_id
+from callboard.contracts.errors import CallboardError
+from callboard.observability.export import export_trace, send_trace
+from callboard.observability.record import open_record
+from callboard.observability.settings import tracing_enabled
+from support.scribe import EPOCH, TRACE_ID, Scribe, eventful_task
+
+CAPTURE = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
+CONSOLE = {"OTEL_TRACES_EXPORTER": "console"}
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("OTEL_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def record():
+    return open_record(eventful_task().sealed)
+
+
+class Receiver(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        zipped = self.headers["Content-Encoding"] == "gzip"
+        self.server.requests.append((self.path, self.headers))
+        self.server.bodies.append(gzip.decompress(body) if zipped else body)
+        self.send_response(self.server.status)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def collector():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
+        server.requests, server.bodies, server.status = [], [], 200
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": server.url}
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def decoded(bodies):
+    """Each span with its own and its resource's attributes."""
+    return [
+        (span, {kv.key: kv.value.ListFields()[0][1] for kv in pairs})
+        for body in bodies
+        for group in otlp.ExportTraceServiceRequest.FromString(body).resource_spans
+        for span in group.scope_spans[0].spans
+        for pairs in [[*group.resource.attributes, *span.attributes]]
+    ]
+
+
+def test_a_task_is_one_connected_trace_with_the_stored_ids_and_times(collector, record):
+    assert export_trace(record, collector.env)
+
+    spans = {span.span_id.hex(): span for span, _ in decoded(collector.bodies)}
+    task, agent = spans.pop(span_id("t1", "task")), spans.pop(span_id("t1", "0-0-a0"))
+    assert (task.name, task.parent_span_id) == ("invoke_workflow main", b"")
+    assert (agent.name, agent.parent_span_id) == ("invoke_agent clerk", task.span_id)
+    assert [event.name for event in agent.events] == ["takeover"]
+    assert [span.parent_span_id for span in spans.values()] == [agent.span_id] * 7
+    assert {span.trace_id.hex() for span in (task, agent, *spans.values())} == {TRACE_ID}
+    assert spans[span_id("t1", "0-0-a0", "e5")].name == "execute_tool look"
+    assert (task.start_time_unix_nano, task.end_time_unix_nano) == (
+        (EPOCH + 1) * 10**9,
+        (EPOCH + 9) * 10**9,
+    )
+
+
+def test_spans_carry_tokens_once_with_cost_model_status_hash_and_confidence(collector, record):
+    export_trace(record, collector.env)
+
+    spans = {a["callboard.id"]: (span, a) for span, a in decoded(collector.bodies)}
+    assert sum(a.get("gen_ai.usage.input_tokens", 0) for _, a in spans.values()) == 200
+    assert spans["0-0-a0/e3"][1].items() >= {
+        ("service.name", "clerk"),
+        ("gen_ai.operation.name", "chat"),
+        ("gen_ai.request.model", "small-1"),
+        ("callboard.usage.usd", 0.25),
+        ("callboard.input_hash", "hash-e3"),
+    }
+    assert spans["task"][1].items() >= {
+        ("service.name", "router"),
+        ("callboard.total.usd", 0.5),
+        ("callboard.confidence", 0.9),
+        ("callboard.status", "completed"),
+    }
+    failed, attributes = spans["0-0-a0/e2"]
+    assert (failed.status.code, attributes["error.type"]) == (2, "transient")
+
+
+def test_a_task_joins_its_callers_trace(collector):
+    export_trace(open_record(eventful_task(parent_span_id="ab" * 8).sealed), collector.env)
+
+    assert decoded(collector.bodies)[0][0].parent_span_id.hex() == "ab" * 8
+
+
+def test_text_leaves_only_on_request(collector, record):
+    export_trace(record, collector.env)
+    assert collector.bodies
+    assert b"secret" not in b"".join(collector.bodies)
+
+    export_trace(record, collector.env | CAPTURE)
+    for text in ("question", "instructions", "answer", "argument", "result", "output", "fault"):
+        assert f"secret {text}".encode() in b"".join(collector.bodies)
+
+
+def test_long_text_is_cut_inside_messages_that_are_still_json(collector):
+    export_trace(open_record(eventful_task(input="é" * 10**6).sealed), collector.env | CAPTURE)
+
+    (message,) = json.loads(decoded(collector.bodies)[0][1]["gen_ai.input.messages"])
+    assert message["parts"] == [{"type": "text", "content": "é" * 16_384}]
+
+
+def test_an_unfinished_task_can_be_sent_as_far_as_it_has_got(collector):
+    export_trace(open_record(Scribe().open().begin().sealed), collector.env)
+
+    ends = [(s.end_time_unix_nano, a["callboard.status"]) for s, a in decoded(collector.bodies)]
+    assert ends == [((EPOCH + 2) * 10**9, "running")] * 3
+
+
+def test_the_standard_variables_are_read_from_the_given_mapping(collector, record):
+    env = {
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{collector.url}/ingest",
+        "OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Basic%20a2V5==, x-team=7",
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip",
+        "OTEL_SERVICE_NAME": "shop",
+        "OTEL_RESOURCE_ATTRIBUTES": "region=north",
+        "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "4",
+    }
+    assert export_trace(record, collector.env | env)
+
+    sent = {(p, h["authorization"], h["content-encoding"]) for p, h in collector.requests}
+    assert sent == {("/ingest", "Basic a2V5==", "gzip")}
+    assert [len(decoded([body])) for body in collector.bodies] == [4, 4, 1]
+    assert {(a["service.name"], a["region"]) for _, a in decoded(collector.bodies)} == {
+        ("shop", "north")
+    }
+
+
+def test_otlp_over_grpc(record):
+    bodies = []
+
+    class Service(otlp_grpc.TraceServiceServicer):
+        def Export(self, request, context):  # noqa: N802
+            bodies.append(request.SerializeToString())
+            return otlp.ExportTraceServiceResponse()
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    otlp_grpc.add_TraceServiceServicer_to_server(Service(), server)
+    url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
+        assert export_trace(record, env)
+    finally:
+        server.stop(0).wait()
+    assert len(decoded(bodies)) == 9
+
+
+def test_over_zipkin_each_actor_is_still_its_own_service(collector, record):
+    env = {"OTEL_TRACES_EXPORTER": "zipkin", "OTEL_EXPORTER_ZIPKIN_ENDPOINT": collector.url}
+    assert export_trace(record, env)
+
+    spans = [span for body in collector.bodies for span in json.loads(body)]
+    assert [span["localEndpoint"]["serviceName"] for span in spans] == ["router"] + ["clerk"] * 8
+
+
+def test_the_console_exporter_keeps_off_stdout(record, capsys):
+    assert export_trace(record, CONSOLE)
+
+    out, err = capsys.readouterr()
+    assert (out, len([json.loads(line) for line in err.splitlines()])) == ("", 9)
+
+
+@pytest.mark.parametrize("way", ["http/protobuf", "grpc", "zipkin"])
+def test_a_dead_collector_is_a_failure_to_retry_and_stops_no_other_exporter(way, record, capsys):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        env = {
+            "OTEL_TRACES_EXPORTER": "zipkin,console" if way == "zipkin" else "otlp,console",
+            "OTEL_EXPORTER_ZIPKIN_ENDPOINT": url,
+            "OTEL_EXPORTER_OTLP_ENDPOINT": url,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": way,
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "300",
+        }
+        assert not export_trace(record, env)
+    assert "invoke_workflow main" in capsys.readouterr().err
+
+
+def test_a_collector_that_refuses_is_a_failure(collector, record):
+    collector.status = 401
+
+    assert not export_trace(record, collector.env)
+
+
+@pytest.mark.parametrize(("rate", "sent"), [("0.51", False), ("0.52", True)])
+def test_sampling_follows_from_the_trace_id(collector, record, rate, sent):
+    env = {"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": rate}
+
+    assert export_trace(record, collector.env | env)
+    assert bool(collector.bodies) == sent
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "says"),
+    [
+        ("OTEL_TRACES_EXPORTER", "otpl", "Did you mean 'otlp'"),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "PROTOCOL is 'http/json'"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "5s", "Give a number"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer secret", "must read name=value"),
+    ],
+)
+def test_a_bad_setting_is_named(collector, record, variable, value, says):
+    with pytest.raises(CallboardError, match=says) as raised:
+        send_trace(record, collector.env | {variable: value})
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("env", "enabled"),
+    [
+        ({}, False),
+        ({"OTEL_EXPORTER_OTLP_ENDPOINT": ""}, False),
+        ({"OTEL_EXPORTER_OTLP_ENDPOINT": "x"}, True),
+        ({"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "x"}, True),
+        ({"OTEL_EXPORTER_OTLP_ENDPOINT": "x", "OTEL_TRACES_EXPORTER": "none"}, False),
+        (CONSOLE, True),
+        (CONSOLE | {"OTEL_SDK_DISABLED": "True"}, False),
+    ],
+)
+def test_tracing_is_on_only_when_asked_for(env, enabled):
+    assert tracing_enabled(env) == enabled
+
+
+def test_only_exporting_pays_for_importing_opentelemetry():
+    modules = ", ".join(f"callboard.observability.{m}" for m in ("settings", "logs", "timeline"))
+    code = f"import sys, {modules}; assert 'opentelemetry' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
