@@ -11,7 +11,6 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.trace.sampling import Decision, TraceIdRatioBased
 
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.events.task import TaskOpened
 from callboard.observability.exporters import make_exporter
 from callboard.observability.record import TaskRecord
 from callboard.observability.settings import (
@@ -22,7 +21,7 @@ from callboard.observability.settings import (
     number,
     pairs,
 )
-from callboard.observability.spans import spans_of
+from callboard.observability.spans import spans_of, trace_number
 
 BATCH_SPANS = 512
 BATCH_CHARACTERS = 900_000
@@ -50,7 +49,7 @@ def export_trace(record: TaskRecord, env: Env) -> bool:
 def send_trace(record: TaskRecord, env: Env) -> None:
     """As `export_trace`, but raises the reason. One exporter's fault does not stop another."""
     names, opened = exporter_names(env), record.opened
-    if not names or opened is None or not _is_sampled(opened, env):
+    if not names or opened is None or not _is_sampled(trace_number(record.task, opened), env):
         return
     resource_of = cache(partial(_resource, record.team, env))
     batches = list(_batches(spans_of(record, resource_of, _content_characters(env)), env))
@@ -117,13 +116,13 @@ def _content_characters(env: Env) -> int:
     return int(_number(env, "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", general))
 
 
-def _is_sampled(opened: TaskOpened, env: Env) -> bool:
+def _is_sampled(trace_id: int, env: Env) -> bool:
     """Follows from the trace's id, so it agrees with a caller that samples at the same rate."""
     name = env.get("OTEL_TRACES_SAMPLER", "").strip().lower() or "always_on"
     if not choice("OTEL_TRACES_SAMPLER", name, _SAMPLERS).endswith("traceidratio"):
         return name.endswith("always_on")
     sampler = TraceIdRatioBased(min(_number(env, "OTEL_TRACES_SAMPLER_ARG", 1), 1))
-    return sampler.should_sample(None, int(opened.trace_id, 16), "").decision is not Decision.DROP
+    return sampler.should_sample(None, trace_id, "").decision is not Decision.DROP
 
 
 def _number(env: Env, variable: str, default: float) -> float:

@@ -63,7 +63,7 @@ def _write(level: int, line: _Line, entry: Entry, trace_id: str) -> None:
 
 def _budget_line(event: router.BudgetWarned) -> _Line:
     spent = {"spent_tokens": event.spent.tokens, "spent_usd": event.spent.nano_usd / NANO}
-    return "Budget nearly spent", {"step": event.pool, **spent}
+    return "Budget nearly spent", {"step": event.assignment, "budget": event.pool, **spent}
 
 
 def _line_for(event: Event) -> _Line | None:

@@ -1,5 +1,6 @@
 """A task's timeline as OpenTelemetry spans, with the ids and times that were stored."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,13 +11,15 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
+from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.messages import TASK
-from callboard.contracts.values import as_text
+from callboard.contracts.values import as_text, digest
 from callboard.observability.nodes import Node
 from callboard.observability.record import TaskRecord
 from callboard.observability.timeline import timeline
 
 MAX_NAME_CHARACTERS = 128
+_SPAN_ID = re.compile(r"(?!0{16})[0-9a-f]{16}")
 _SCOPE = InstrumentationScope("callboard")
 _OPERATIONS = {
     "task": "invoke_workflow",
@@ -44,14 +47,21 @@ def spans_of(
     if (opened := record.opened) is None:
         return
     last_time = max(entries[-1].time for entries in record.journals.values() if entries)
-    trace = _Trace(record, int(opened.trace_id, 16), last_time, content_characters)
-    stack = [(timeline(record), opened.parent_span_id, True)]
+    trace = _Trace(record, trace_number(record.task, opened), last_time, content_characters)
+    # A client may have written anything there.
+    caller = opened.parent_span_id if _SPAN_ID.fullmatch(opened.parent_span_id or "") else None
+    stack = [(timeline(record), caller, True)]
     while stack:
         node, parent_id, only_child = stack.pop()
         if not _is_wrapper(node, only_child):
             yield trace.span(node, parent_id, resource_of(node.actor))
             parent_id = node.span_id
         stack += [(child, parent_id, len(node.children) == 1) for child in reversed(node.children)]
+
+
+def trace_number(task: str, opened: TaskOpened) -> int:
+    """A task opened by an unreadable message has all zeros for its id, which collectors refuse."""
+    return int(opened.trace_id, 16) or int(digest(task), 16)
 
 
 def _is_wrapper(node: Node, only_child: bool) -> bool:

@@ -117,9 +117,14 @@ class _Tree:
             case e.Dispatched():
                 node = self._add("assignment", event.assignment, event.agent, event.agent, time)
                 node.status, node.attempt = "queued", event.attempt
-            case e.Recalled(silent=True) if self.nodes[event.assignment].end is None:
-                self.nodes[event.assignment].close(time, "cancelled")
-            case e.AssignmentClosed():
+            case e.Recalled():
+                node = self.nodes[event.assignment]
+                if event.silent and node.details.get("recalled"):
+                    node.close(time, node.status if node.end else "cancelled", node.failure)
+                elif event.silent:
+                    node.close(time, "failed", Failure("unavailable", "Its agent did not answer."))
+                node.details["recalled"] = True
+            case e.AssignmentClosed() if self.nodes[event.assignment].end is None:
                 self.nodes[event.assignment].close(time, event.status, event.failure)
             case e.Delegated() if event.step.startswith(f"{event.assignment}-"):
                 self._callers.setdefault(event.step, f"{event.assignment}/{event.call}")

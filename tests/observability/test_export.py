@@ -111,10 +111,11 @@ def test_spans_carry_tokens_once_with_cost_model_status_hash_and_confidence(coll
     assert (failed.status.code, attributes["error.type"]) == (2, "transient")
 
 
-def test_a_task_joins_its_callers_trace(collector):
-    export_trace(open_record(eventful_task(parent_span_id="ab" * 8).sealed), collector.env)
+@pytest.mark.parametrize(("given", "parent"), [("ab" * 8, "ab" * 8), ("task", ""), ("0" * 16, "")])
+def test_a_task_joins_its_callers_trace_if_it_names_a_valid_span(collector, given, parent):
+    export_trace(open_record(eventful_task(parent_span_id=given).sealed), collector.env)
 
-    assert decoded(collector.bodies)[0][0].parent_span_id.hex() == "ab" * 8
+    assert decoded(collector.bodies)[0][0].parent_span_id.hex() == parent
 
 
 def test_text_leaves_only_on_request(collector, record):

@@ -53,7 +53,9 @@ def test_at_warning_only_takeovers_and_budgets_are_told(capsys, monkeypatch):
     monkeypatch.setenv("CALLBOARD_LOG_LEVEL", "warning")
     configure_logs("json", "INFO")
     log_a_task()
-    log_entry(Scribe().write(ROUTER, BudgetWarned("task", Amount(80), Amount(100))), TRACE_ID)
+    log_entry(
+        Scribe().write(ROUTER, BudgetWarned("task", Amount(80), Amount(100), "0-a0", 0)), TRACE_ID
+    )
 
     told = [json.loads(line)["message"] for line in capsys.readouterr().err.splitlines()]
     assert told == ["Took over interrupted work", "Budget nearly spent"]

@@ -89,12 +89,13 @@ def test_a_fallback_says_whom_it_stands_in_for_and_a_late_answer_does_not_undo_t
     scribe, silent = Scribe().open().begin(), Failure("unavailable", "Silent.")
     scribe.write(
         ROUTER,
-        t.AssignmentClosed(CLERK[1], "failed", silent),
+        t.Recalled(CLERK[1], silent=True),
         t.Dispatched("0-0", "0-0-a1", "scout", 1),
         t.Degraded("0-0", silent),
         said=(Said("scout", "0-0-a1", m.Assign("x", 60, stands_in_for="clerk")),),
     )
     scribe.finish(CLERK, answered("e1"), output="too late")
+    scribe.write(ROUTER, t.AssignmentClosed(CLERK[1], "completed"))
 
     step = nodes(scribe)["0-0"]
     assert step.degraded == [silent]

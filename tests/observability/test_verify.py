@@ -16,8 +16,29 @@ def faults(scribe):
     return [(f.journal, f.entry, f.code) for f in verify(scribe.sealed, scribe.keys.roster)]
 
 
+def with_each_byte_changed(data):
+    for at, byte in enumerate(data):
+        yield data[:at] + bytes([byte ^ (1 << at % 8)]) + data[at + 1 :]
+
+
 def test_a_sound_record_has_no_faults():
     assert faults(eventful_task()) == []
+
+
+def test_any_changed_byte_is_traced_to_its_entry_and_to_no_other():
+    scribe = Scribe().open().begin()
+    scribe.finish(CLERK, answered("e1"), output="done")
+    sealed = scribe.end("done").sealed
+
+    for key, stored in sealed.journals.items():
+        for index, sound in enumerate(stored):
+            for changed in with_each_byte_changed(sound):
+                stored[index] = changed
+                assert [fault[:2] for fault in faults(scribe)] == [("/".join(key), index + 1)]
+            stored[index] = sound
+    for changed in with_each_byte_changed(sealed.status):
+        sealed.status = changed
+        assert [fault[:2] for fault in faults(scribe)] == [("status", None)]
 
 
 @pytest.mark.parametrize(
