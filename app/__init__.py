@@ -1,1 +1,55 @@
 """Teams of LLM agents as isolated, event-sourced actors on a message bus."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from callboard._client import Client
+    from callboard._declare import Agent, Budget, Join, Model, Tool, tool
+    from callboard._events import Event
+    from callboard._task import Task
+    from callboard._team import Team
+    from callboard.actors.context import Context
+    from callboard.contracts.errors import CallboardError, ToolError
+    from callboard.contracts.status import Question, Result
+
+__all__ = [
+    "Agent",
+    "Budget",
+    "CallboardError",
+    "Client",
+    "Context",
+    "Event",
+    "Join",
+    "Model",
+    "Question",
+    "Result",
+    "Task",
+    "Team",
+    "Tool",
+    "ToolError",
+    "tool",
+]
+
+# Imported on first use, so that `callboard --help` does not pay for the runtime.
+_HOMES = {
+    "_client": ["Client"],
+    "_declare": ["Agent", "Budget", "Join", "Model", "Tool", "tool"],
+    "_events": ["Event"],
+    "_task": ["Task"],
+    "_team": ["Team"],
+    "actors.context": ["Context"],
+    "contracts.errors": ["CallboardError", "ToolError"],
+    "contracts.status": ["Question", "Result"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module 'callboard' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

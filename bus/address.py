@@ -10,7 +10,7 @@ def is_nats(address: str) -> bool:
 
 
 async def open_bus(address: str, team: str, name: str, *, patient: bool) -> Bus:
-    """`name` is who connects. A `patient` bus waits out any outage; another gives up and says so."""
+    """`name` is who connects. A `patient` bus waits out any outage; another gives up."""
     if is_nats(address):
         from callboard.bus.nats.bus import NatsBus
 

@@ -19,6 +19,10 @@ class BusError(CallboardError):
     """The bus cannot be used. What was being written may or may not have been stored."""
 
 
+Focus = Callable[[str, str], bool]
+"""Whether this process wants a message, given its receiver and topic."""
+
+
 class ConflictError(Exception):
     """Someone else has appended since. Nothing was written."""
 
@@ -65,9 +69,8 @@ class Delivery:
 
 
 class Bus(ABC):
-    focus: dict[str, int] | None = None
-    """If set, a backend that can choose delivers only these topics, except to `unfocused`."""
-    unfocused: frozenset[str] = frozenset()
+    focus: Focus | None = None
+    """A backend that can choose leaves other messages for other processes."""
 
     def now(self) -> float:
         return time.time()
@@ -116,7 +119,7 @@ class Bus(ABC):
 
     @abstractmethod
     def follow(self, subject: str) -> AbstractAsyncContextManager[asyncio.Event]:
-        """An event that is set soon after a log, or `status.<topic>`, changes; maybe at other times."""
+        """An event set soon after a log, or `status.<topic>`, changes; and maybe at other times."""
 
     @abstractmethod
     async def put_status(self, status: Latest) -> None: ...

@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from callboard.bus.base import Bus, ConflictError, Delivery, Depth, Latest, Outgoing, Record
@@ -188,7 +188,8 @@ class SimulatedBus(Bus):
         finally:
             self.broker.followers[key].remove(changed)
 
-    follow = _following
+    def follow(self, subject: str) -> AbstractAsyncContextManager[asyncio.Event]:
+        return self._following(subject)
 
     async def put_status(self, status: Latest) -> None:
         await self.breathe()

@@ -39,3 +39,9 @@ def missing_extra(extra: str, needed_for: str) -> CallboardError:
         f"{needed_for} needs the '{extra}' extra. "
         f'In a clone of callboard, run: pip install ".[{extra}]"',
     )
+
+
+def describe(error: BaseException) -> str:
+    """An exception as a short line that can be stored."""
+    text = str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}"
+    return text[:2000].encode(errors="replace").decode()

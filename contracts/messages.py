@@ -168,6 +168,7 @@ class ActionEnded(FromAgent, frozen=True, tag="action_ended"):
     """Only where the router has a use for it: to cache it, or because it came late."""
     failure: Failure | None = None
     late: bool = False
+    cache: bool = False
 
 
 class Finished(FromAgent, frozen=True, tag="finished"):

@@ -54,3 +54,13 @@ def requests_subject(task: str) -> str:
 
 def dead_letters_subject(actor: str) -> str:
     return f"dead.{actor}"
+
+
+def parent_of(step: str) -> str | None:
+    """Steps, assignments and joins are named by their parent, a dash and their place in it."""
+    return None if step in (m.TASK, m.SESSION) else step.rpartition("-")[0] or m.TASK
+
+
+def session_task(session: str) -> str:
+    """What stands in `task` for a session's own journal."""
+    return f"\x1fsession {session}"

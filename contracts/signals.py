@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from callboard.contracts.base import Frozen
 
 BreakerState = Literal["closed", "open", "half_open"]
+Health = Literal["ok", "failed", "exhausted"]
 
 
 class Outcome(Frozen, frozen=True):
@@ -12,7 +13,7 @@ class Outcome(Frozen, frozen=True):
     """`agent:NAME`, `model:NAME` or `tool:NAME`."""
     task: str
     time: float
-    result: Literal["ok", "failed", "exhausted"]
+    result: Health
 
 
 class Heartbeat(Frozen, frozen=True, tag="heartbeat"):

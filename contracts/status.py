@@ -4,8 +4,9 @@ from typing import Literal
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import ActionOutcome, Head
+from callboard.contracts.messages import ActionOutcome, Head, Submit
 from callboard.contracts.usage import Usage
+from callboard.contracts.values import digest
 
 TaskState = Literal["running", "waiting", "completed", "failed", "cancelled"]
 QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
@@ -72,6 +73,8 @@ class Status(Frozen, frozen=True, kw_only=True):
     session: str | None = None
     behind: str | None = None
     """The task of its session that it is queued behind."""
+    due: float | None = None
+    """When its next timeout or deadline falls."""
     reviews: list[Question] = []
     receipts: dict[str, Failure | None] = {}
     """Each client's message that has been applied, by id, with the refusal if there was one."""
@@ -85,3 +88,7 @@ class Status(Frozen, frozen=True, kw_only=True):
         if self.purged:
             return PURGED
         return self.result.status + ("+" if self.result.waiting_for or self.reviews else "")
+
+
+def request_digest(request: Submit) -> str:
+    return digest(request.input, request.flow, request.session)

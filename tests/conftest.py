@@ -35,3 +35,11 @@ def nats_url(tmp_path_factory):
     """One server for the whole session. A test that kills its server makes its own."""
     with NatsServer(tmp_path_factory.mktemp("nats")) as server:
         yield server.url
+
+
+@pytest.fixture(params=["sqlite", "nats"])
+def bus(request, tmp_path):
+    """The address of each real bus."""
+    if request.param == "nats":
+        return request.getfixturevalue("nats_url")
+    return str(tmp_path / "store.db")

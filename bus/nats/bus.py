@@ -105,10 +105,15 @@ class NatsBus(Bus):
         after, version = self._status_positions.pop(subject, (0, 0))
         while version < status.version:
             try:
-                after, version = await self._publish(subject, status.data, after, headers), status.version
+                after, version = (
+                    await self._publish(subject, status.data, after, headers),
+                    status.version,
+                )
             except ConflictError:
                 last = await self._last(subject)
-                after, version = (last.record.position, int(last.header("Version"))) if last else (0, 0)
+                after, version = (
+                    (last.record.position, int(last.header("Version"))) if last else (0, 0)
+                )
         self._status_positions[subject] = after, version
         if len(self._status_positions) > REMEMBERED:
             del self._status_positions[next(iter(self._status_positions))]

@@ -198,7 +198,9 @@ class Link:
         return {"num_replicas": replicas, "metadata": {"callboard_format": str(FORMAT_VERSION)}}
 
     async def _on_error(self, error: Exception) -> None:
-        if denied := re.search(r'permissions violation for publish to "([^"]+)"', str(error).lower()):
+        if denied := re.search(
+            r'permissions violation for publish to "([^"]+)"', str(error).lower()
+        ):
             self._denied.add(denied[1])
         if self.client.is_connected or (self.client.is_reconnecting and not self._last_error):
             log.warning("NATS at %s: %s", self._shown, error or repr(error))

@@ -137,7 +137,9 @@ class SqliteBus(Bus):
         sql = "SELECT id, data FROM status WHERE team = ? AND label = ? AND id < ? "
         sql += "ORDER BY id DESC LIMIT ?"
         below = 2**62 if before is None else before
-        rows = [r for label in labels for r in self._db.query(sql, (self._team, label, below, limit))]
+        rows = [
+            r for label in labels for r in self._db.query(sql, (self._team, label, below, limit))
+        ]
         return [Record(*row) for row in sorted(rows, reverse=True)[:limit]]
 
     async def put_blob(self, topic: str, name: str, data: bytes) -> None:
@@ -186,7 +188,7 @@ class SqliteBus(Bus):
         return f"{self._team}.{subject}"
 
     def _wanted(self, actor: str, topic: str) -> bool:
-        return self.focus is None or topic in self.focus or actor in self.unfocused
+        return self.focus is None or self.focus(actor, topic)
 
     async def _execute(self, sql: str, parameters: Sequence[object]) -> None:
         await self._db.write(lambda: self._db.writer.execute(sql, parameters).rowcount)

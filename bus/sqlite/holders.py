@@ -1,4 +1,4 @@
-"""Tells a dead process from a live one at once: each holds a lock that the OS frees at its death."""
+"""Tells a dead process from a live one at once: each holds a lock that the OS frees with it."""
 
 import fcntl
 import secrets

@@ -24,6 +24,7 @@ class Offer(Frozen, frozen=True):
     effect: ToolEffect = "read"
     needs_grant: bool = False
     cache: bool = False
+    stale: bool = False
     untrusted: bool = False
     timeout_seconds: float | None = None
     retries: int = 0
@@ -144,6 +145,8 @@ class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
 
     effect: str
     seconds: float = 0
+    refs: tuple[str, ...] = ()
+    """Those that it made."""
 
 
 class CallMade(Frozen, frozen=True, tag="tool.called.v1"):
@@ -163,6 +166,7 @@ class CallSent(Frozen, frozen=True, tag="tool.sent.v1"):
 class CallGranted(Frozen, frozen=True, tag="tool.granted.v1"):
     call: str
     arguments: dict[str, Json]
+    edited: bool = False
 
 
 class ToolStarted(Frozen, frozen=True, tag="tool.started.v1"):

@@ -154,6 +154,7 @@ class AssignmentClosed(Frozen, frozen=True, tag="assignment.closed.v1"):
     assignment: str
     status: Ending
     failure: Failure | None = None
+    partial: Json = None
 
 
 class LoanRequested(Frozen, frozen=True, tag="budget.requested.v1"):
@@ -173,9 +174,12 @@ class LoanRefused(Frozen, frozen=True, tag="budget.refused.v1"):
 
 class BudgetWarned(Frozen, frozen=True, tag="budget.warned.v1"):
     pool: str
-    """`task`, or the step whose agent has the budget."""
+    """`task`, or the agent whose budget it is."""
     spent: Amount
     limit: Amount
+    assignment: str
+    level: int
+    """Which of the budgets above that assignment, counted from the outermost."""
 
 
 class CallHeard(Frozen, frozen=True, tag="call.heard.v1"):

@@ -142,7 +142,9 @@ async def test_of_racing_appends_exactly_one_wins_even_with_the_same_bytes(backe
 async def test_a_commit_that_conflicts_sends_nothing(bus):
     await bus.commit("journal.clerk.t.0", 0, b"one", [letter(b"said")], Latest("t", 1, "a", b"s1"))
     with pytest.raises(ConflictError):
-        await bus.commit("journal.clerk.t.0", 0, b"two", [letter(b"no")], Latest("t", 2, "a", b"s2"))
+        await bus.commit(
+            "journal.clerk.t.0", 0, b"two", [letter(b"no")], Latest("t", 2, "a", b"s2")
+        )
 
     assert await bus.peek("clerk", "work", 9) == [b"said"]
     assert await bus.get_status("t") == b"s1"

@@ -1,0 +1,47 @@
+"""The references that one run of a tool or function can read and make."""
+
+from typing import Any
+
+import msgspec
+
+from callboard.actors.runtime.post import Post
+from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.packing import encode
+from callboard.contracts.values import REF, as_text, blob_name, plain
+
+
+class TaskRefs:
+    def __init__(self, post: Post, task: str, given: frozenset[str]) -> None:
+        self._post, self._task = post, task
+        self._given = set(given)
+        self.made: dict[str, bytes] = {}
+        """Stored with the entry that records the outcome."""
+
+    async def open(self, ref: str) -> Any:
+        if ref not in self._given:
+            raise ToolError(
+                f"{ref[:64]!r} is not a reference that you were given.", code="unknown_ref"
+            )
+        name = ref.removeprefix("ref:")
+        try:
+            data = self.made.get(name) or await self._post.get_blob(self._task, name)
+        except CallboardError as error:
+            if error.code != "bad_blob":
+                raise
+            raise ToolError(f"{ref} is not stored with this task.", code="unknown_ref") from None
+        self._given.update(REF.findall(data.decode()))
+        return msgspec.json.decode(data)
+
+    async def keep(self, value: Any) -> str:
+        data = encode(plain(value, "The value for a reference"))
+        self.made[name := blob_name(data)] = data
+        self._given.add(ref := f"ref:{name}")
+        return ref
+
+    async def page(self, ref: str, page: int, characters: int) -> str:
+        text = as_text(await self.open(ref))
+        pages = max(1, -(-len(text) // characters))
+        if page > pages:
+            raise ToolError(f"{ref} has only {pages} pages.", code="bad_arguments")
+        part = text[(page - 1) * characters : page * characters]
+        return part if pages == 1 else f"{part}\n[Page {page} of {pages}.]"

@@ -1,0 +1,111 @@
+"""One turn of an assignment: the few things that any part of the agent can do."""
+
+from msgspec.structs import replace
+
+from callboard.actors.agent.effects import Pause, Surroundings
+from callboard.actors.agent.kit import Kit
+from callboard.actors.agent.state import AssignmentState
+from callboard.actors.runtime.turn import Turn
+from callboard.contracts.base import Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.events import assignment as e
+from callboard.contracts.messages import ROUTER, Ending, Finished, FromAgent, Progress, Report
+from callboard.contracts.routing import parent_of
+from callboard.contracts.usage import NOTHING
+from callboard.contracts.values import digest
+
+_AGENT_AT_FAULT = {"timeout", "crashed", "model_unavailable"}
+"""Failures that count towards the agent's breaker. Others may be down to one task's input."""
+
+
+class Shift:
+    def __init__(self, turn: Turn[AssignmentState], kit: Kit) -> None:
+        self.turn, self.kit = turn, kit
+        self.state = turn.state
+        self.record = turn.record
+        self._outbox: list[FromAgent] = []
+
+    def tell(self, body: FromAgent) -> None:
+        self._outbox.append(body)
+
+    def note(self, code: str, message: str) -> None:
+        if (note := Failure(code, message)) not in self.state.notes:
+            self.record(e.Noted(note))
+
+    def halt(self, code: str, message: str, status: Ending = "failed") -> None:
+        if not self.state.halted and not self.state.ended:
+            self.record(e.Halted(status, Failure(code, message)))
+            self.turn.abort = bool(self.state.effects)
+
+    def complete(self, output: Json) -> None:
+        self.turn.witnessed.append((f"agent:{self.kit.name}", "ok"))
+        self._end("completed", output, None)
+
+    def end_as_halted(self, halted: e.Halted) -> None:
+        if halted.failure.code in _AGENT_AT_FAULT:
+            self.turn.witnessed.append((f"agent:{self.kit.name}", "failed"))
+        self._end(halted.status, self.state.last_said or None, halted.failure)
+
+    def _end(self, status: Ending, output: Json, failure: Failure | None) -> None:
+        state = self.state
+        self.record(e.AssignmentEnded(status, failure))
+        actions = {id: call.outcome for id, call in state.calls.items() if call.grants}
+        self.tell(Finished(status, output, failure, tuple(state.notes), actions))
+
+    @property
+    def seconds_left(self) -> float:
+        order = self.state.order
+        left = order.timeout_seconds - self.state.worked_seconds
+        return left if order.deadline is None else min(left, order.deadline - self.turn.now)
+
+    def run_out_of_time(self) -> None:
+        order = self.state.order
+        if (
+            order.deadline
+            and order.deadline - self.turn.now < order.timeout_seconds - self.state.worked_seconds
+        ):
+            self.halt("deadline", "The task passed its deadline.")
+        else:
+            message = f"{self.kit.name} used up its {order.timeout_seconds:g} s of working time."
+            self.halt("timeout", f"{message} Raise its `timeout` if it needs longer.")
+
+    def backoff_seconds(self, failures: int) -> float:
+        """Doubles each time. The jitter comes from the ids, so replay makes the same choice."""
+        backoff, turn = self.kit.definition.spec.backoff, self.turn
+        jitter = int(digest(turn.task, turn.instance, turn.next_effect())[:4], 16) / 2**16
+        longest = max(backoff.first, backoff.longest)
+        base = min(backoff.first * 2.0 ** min(failures - 1, 30), max(backoff.first, longest / 1.5))
+        return round(min(base * (1 + jitter / 2), longest), 3)
+
+    def pause(self, seconds: float, call: str | None = None) -> None:
+        name = self.turn.next_effect()
+        self.record(e.Paused(name, seconds, call))
+        self.turn.effects[name] = Pause(seconds)
+
+    def surroundings(self, *what: Json) -> Surroundings:
+        # The step, not the assignment: a fallback that repeats a call must repeat its key.
+        key = digest(self.turn.task, parent_of(self.turn.instance), *what)
+        return Surroundings(key, self.state.order.metadata, frozenset(self.state.refs))
+
+    def report(self) -> None:
+        """Sends what was told, with the totals. Whatever is not about to be spent goes back."""
+        state = self.state
+        parked = not (state.effects or state.ended or state.halted or state.borrowing)
+        waits = tuple(id for id, call in state.open_calls.items() if call.phase == "sent")
+        if parked and waits and self.turn.events and not self._outbox:
+            self.tell(Progress())
+        if not self._outbox:
+            return
+        calling = any(isinstance(opened, e.ModelRequested) for opened in state.effects.values())
+        if not calling and (spare := state.holding.at_least(NOTHING)) != NOTHING:
+            self.record(e.LoanReturned(spare))
+        report = Report(
+            self.turn.seq,
+            state.usage,
+            state.charged,
+            state.returned,
+            waits if parked else (),
+            state.untrusted,
+        )
+        for body in self._outbox:
+            self.turn.say(ROUTER, self.turn.instance, replace(body, report=report))  # type: ignore[arg-type]

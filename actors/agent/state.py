@@ -1,0 +1,308 @@
+"""What an agent knows about one assignment, and how each event changes it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from callboard.actors.agent.kit import READ_REF
+from callboard.actors.runtime.turn import Evolver
+from callboard.contracts.base import Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.events import assignment as e
+from callboard.contracts.messages import ActionOutcome, Assign
+from callboard.contracts.models import ModelReply
+from callboard.contracts.usage import NOTHING, Amount, Usage, cost
+from callboard.contracts.values import REF, as_text, digest
+
+Phase = Literal["new", "sent", "ready", "running", "ended"]
+"""A call is `sent` while it waits for the router, and `ready` when it may be started."""
+
+
+@dataclass(slots=True)
+class Call:
+    made: e.CallMade
+    arguments: Json
+    occurrence: int
+    """How many calls before it had the same name and arguments."""
+    round: int
+    phase: Phase = "new"
+    grants: int = 0
+    edited: bool = False
+    failures: int = 0
+    outcome: ActionOutcome = "skipped"
+    result: e.CallEnded | None = None
+
+    @property
+    def id(self) -> str:
+        return self.made.call
+
+
+@dataclass(slots=True)
+class Round:
+    reply: ModelReply
+    calls: list[Call] = field(default_factory=list)
+    correction: str | None = None
+
+
+@dataclass(slots=True)
+class AssignmentState:
+    assigned: e.Assigned | None = None
+    halted: e.Halted | None = None
+    ended: bool = False
+    effects: dict[str, Any] = field(default_factory=dict)
+    """The event that opened each effect that is still open."""
+    worked_seconds: float = 0
+    worked_until: float = 0
+    longest_run_seconds: float = 0
+    notes: dict[Failure, None] = field(default_factory=dict)
+    refs: set[str] = field(default_factory=set)
+    untrusted: bool = False
+    last_said: str = ""
+
+    rounds: list[Round] = field(default_factory=list)
+    steps: int = 0
+    corrections: int = 0
+    model_failures: int = 0
+    output_limit: int = 0
+    measured: tuple[int, int] = (0, 0)
+    """The bytes of the last prompt that the next one extends, and the tokens reported for it."""
+    overflows: int = 0
+    """How many calls in a row the server has found too long."""
+    result_characters: int | None = None
+    summary: str = ""
+    summarised: list[Call] = field(default_factory=list)
+
+    calls: dict[str, Call] = field(default_factory=dict)
+    open_calls: dict[str, Call] = field(default_factory=dict)
+    occurrences: dict[str, int] = field(default_factory=dict)
+    given_up: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """For each start of a tool with an unknown outcome: its call, and which grant it used."""
+
+    usage: Usage = field(default_factory=Usage)
+    charged: Amount = NOTHING
+    lent: Amount = NOTHING
+    returned: Amount = NOTHING
+    borrowing: bool = False
+    lost: dict[str, Amount] = field(default_factory=dict)
+
+    @property
+    def order(self) -> Assign:
+        assert self.assigned
+        return self.assigned.order
+
+    @property
+    def brief(self) -> e.Brief:
+        assert self.assigned
+        return self.assigned.brief
+
+    @property
+    def offers(self) -> tuple[e.Offer, ...]:
+        """`read_ref` is offered as soon as there is something to read."""
+        offers = self.brief.offers
+        listed = any(offer.tool.name == READ_REF.tool.name for offer in offers)
+        wanted = self.refs and not listed and not self.order.summary_tokens
+        return (*offers, READ_REF) if wanted else offers
+
+    def offer_for(self, call: Call) -> e.Offer | None:
+        return next((offer for offer in self.offers if offer.tool.name == call.made.name), None)
+
+    @property
+    def holding(self) -> Amount:
+        """What is left of its loans. Negative only if a server reported more than was possible."""
+        return self.lent - self.returned - self.charged
+
+    def close(self, effect: str, seconds: float, time: float) -> Any:
+        """Effects that overlap count once towards working time."""
+        self.worked_seconds += max(0.0, min(seconds, time - self.worked_until))
+        self.worked_until = max(self.worked_until, time if seconds else 0)
+        return self.effects.pop(effect)
+
+    def charge(self, usage: Usage) -> None:
+        self.usage += usage
+        self.charged += cost(self.brief.price, usage.input_tokens, usage.output_tokens)
+
+
+State = AssignmentState
+evolve: Evolver[State] = Evolver()
+
+
+@evolve.on(e.Assigned)
+def _assigned(state: State, event: e.Assigned, time: float) -> None:
+    state.assigned, state.output_limit = event, event.brief.max_output_tokens
+    state.refs.update(REF.findall(as_text(event.order.input)))
+
+
+@evolve.on(e.Borrowed)
+def _borrowed(state: State, event: e.Borrowed, time: float) -> None:
+    state.borrowing = True
+
+
+@evolve.on(e.LoanReceived)
+def _loan_received(state: State, event: e.LoanReceived, time: float) -> None:
+    state.borrowing, state.lent = False, state.lent + event.amount
+
+
+@evolve.on(e.LoanReturned)
+def _loan_returned(state: State, event: e.LoanReturned, time: float) -> None:
+    state.returned += event.amount
+
+
+@evolve.on(e.ModelRequested)
+def _model_requested(state: State, event: e.ModelRequested, time: float) -> None:
+    state.effects[event.effect] = event
+
+
+@evolve.on(e.FunctionStarted)
+def _function_started(state: State, event: e.FunctionStarted, time: float) -> None:
+    state.effects[event.effect] = event
+
+
+@evolve.on(e.ModelAnswered)
+def _model_answered(state: State, event: e.ModelAnswered, time: float) -> None:
+    requested: e.ModelRequested = state.close(event.effect, event.seconds, time)
+    state.charge(event.usage)
+    state.model_failures = 0
+    if requested.purpose == "answer":
+        reply = event.reply
+        state.steps += 1
+        state.rounds.append(Round(reply))
+        state.last_said = reply.text or state.last_said
+        state.measured = (0, 0) if reply.estimated else (requested.input_bytes, reply.input_tokens)
+
+
+@evolve.on(e.ModelFailed)
+def _model_failed(state: State, event: e.ModelFailed, time: float) -> None:
+    requested: e.ModelRequested = state.close(event.effect, event.seconds, time)
+    if event.fault.maybe_billed:
+        state.charged += requested.reserved
+    if event.fault.kind == "overflow":
+        state.overflows += 1
+    else:
+        state.model_failures += 1
+
+
+@evolve.on(e.ModelLost)
+def _model_lost(state: State, event: e.ModelLost, time: float) -> None:
+    state.lost[event.effect] = state.close(event.effect, event.seconds, time).reserved
+    state.charged += state.lost[event.effect]
+    state.last_said = event.partial or state.last_said
+
+
+@evolve.on(e.ModelSettled)
+def _model_settled(state: State, event: e.ModelSettled, time: float) -> None:
+    state.charged -= state.lost.pop(event.effect)
+    state.charge(event.usage)
+
+
+@evolve.on(e.ReplyRefused)
+def _reply_refused(state: State, event: e.ReplyRefused, time: float) -> None:
+    state.rounds[-1].correction = event.correction
+    state.corrections += 1
+
+
+@evolve.on(e.OutputLimitRaised)
+def _limit_raised(state: State, event: e.OutputLimitRaised, time: float) -> None:
+    state.output_limit = event.tokens
+    state.rounds.pop()
+
+
+@evolve.on(e.ResultsShortened)
+def _shortened(state: State, event: e.ResultsShortened, time: float) -> None:
+    state.result_characters, state.overflows, state.measured = event.characters, 0, (0, 0)
+
+
+@evolve.on(e.Compacted)
+def _compacted(state: State, event: e.Compacted, time: float) -> None:
+    state.summarised += [call for round in state.rounds[: event.rounds] for call in round.calls]
+    del state.rounds[: event.rounds]
+    state.summary, state.overflows, state.measured = event.note, 0, (0, 0)
+
+
+@evolve.on(e.Paused)
+def _paused(state: State, event: e.Paused, time: float) -> None:
+    state.effects[event.effect] = event
+    if event.call:
+        state.calls[event.call].phase = "running"
+
+
+@evolve.on(e.Resumed)
+def _resumed(state: State, event: e.Resumed, time: float) -> None:
+    if call := state.close(event.effect, event.seconds, time).call:
+        state.calls[call].phase = "ready"
+
+
+@evolve.on(e.FunctionStopped)
+def _function_stopped(state: State, event: e.FunctionStopped, time: float) -> None:
+    state.close(event.effect, event.seconds, time)
+    state.longest_run_seconds = max(state.longest_run_seconds, event.seconds)
+    state.refs.update(event.refs)
+
+
+@evolve.on(e.CallMade)
+def _call_made(state: State, event: e.CallMade, time: float) -> None:
+    sameness = digest(event.name, event.arguments)
+    call = Call(event, event.arguments, state.occurrences.get(sameness, 0), state.steps)
+    state.occurrences[sameness] = call.occurrence + 1
+    state.calls[call.id] = state.open_calls[call.id] = call
+    if state.rounds:
+        state.rounds[-1].calls.append(call)
+
+
+@evolve.on(e.CallSent)
+def _call_sent(state: State, event: e.CallSent, time: float) -> None:
+    state.calls[event.call].phase = "sent"
+
+
+@evolve.on(e.CallGranted)
+def _call_granted(state: State, event: e.CallGranted, time: float) -> None:
+    call = state.calls[event.call]
+    call.phase, call.arguments, call.grants = "ready", event.arguments, call.grants + 1
+    call.edited |= event.edited
+    call.outcome = "skipped" if call.grants == 1 else "unknown"
+
+
+@evolve.on(e.ToolStarted)
+def _tool_started(state: State, event: e.ToolStarted, time: float) -> None:
+    state.effects[event.effect] = event
+    state.calls[event.call].phase = "running"
+
+
+@evolve.on(e.ToolStopped)
+def _tool_stopped(state: State, event: e.ToolStopped, time: float) -> None:
+    state.close(event.effect, event.seconds, time)
+    call = state.calls[event.call]
+    call.phase = "sent" if event.outcome == "unknown" else "ready"
+    call.failures += event.outcome == "failed"
+    timed_out = event.failure and event.failure.code == "timeout"
+    call.outcome = "unknown" if event.outcome == "lost" or timed_out else event.outcome
+    if event.outcome == "unknown":
+        state.given_up[event.effect] = (call.id, call.grants)
+
+
+@evolve.on(e.ToolSettled)
+def _tool_settled(state: State, event: e.ToolSettled, time: float) -> None:
+    _, grant = state.given_up.pop(event.effect)
+    if (call := state.calls[event.call]).grants == grant:
+        call.outcome = event.outcome
+
+
+@evolve.on(e.CallEnded)
+def _call_ended(state: State, event: e.CallEnded, time: float) -> None:
+    call = state.open_calls.pop(event.call)
+    call.phase, call.result = "ended", event
+    state.refs.update(event.refs, [event.ref] if event.ref else ())
+    state.untrusted |= event.untrusted
+
+
+@evolve.on(e.Noted)
+def _noted(state: State, event: e.Noted, time: float) -> None:
+    state.notes[event.note] = None
+
+
+@evolve.on(e.Halted)
+def _halted(state: State, event: e.Halted, time: float) -> None:
+    state.halted = event
+
+
+@evolve.on(e.AssignmentEnded)
+def _ended(state: State, event: e.AssignmentEnded, time: float) -> None:
+    state.ended = True

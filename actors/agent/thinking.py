@@ -1,0 +1,175 @@
+"""The model loop: reserve, call, and make something of the reply."""
+
+from callboard.actors.agent import calls, outputs, window
+from callboard.actors.agent.effects import CallModel, CutShort
+from callboard.actors.agent.prompts import next_request, summary_request
+from callboard.actors.agent.shift import Shift
+from callboard.actors.models.output import find_json, looks_like_tool_call
+from callboard.actors.runtime.turn import Outcome
+from callboard.contracts.events import assignment as e
+from callboard.contracts.messages import Borrow, Progress
+from callboard.contracts.models import ModelFault, ModelReply
+from callboard.contracts.packing import encode
+from callboard.contracts.usage import NANO, NOTHING, Usage, cost
+from callboard.contracts.values import sha256
+
+MAX_CORRECTIONS = 2
+MAX_CALLS_PER_REPLY = 128
+TEMPLATE_TOKENS = 200
+"""For what a server's chat template, or our own adaptation, adds to the prompt."""
+_FAULT_CODES = {
+    "transient": "model_unavailable",
+    "exhausted": "quota_exhausted",
+    "refused": "content_refused",
+    "bad_output": "invalid_output",
+    "rejected": "model_rejected",
+}
+
+
+def call_model(shift: Shift) -> None:
+    state, turn, brief = shift.state, shift.turn, shift.state.brief
+    if not turn.admits(f"model:{brief.model}", turn.task):
+        message = f"The model '{brief.model}' keeps failing, so its breaker is open."
+        shift.halt("breaker_open", f"{message} See `callboard health`.")
+        return
+    while True:
+        request, shortened = next_request(state), state.result_characters
+        prompt = encode(request)
+        covers = window.rounds_to_summarise(shift, len(prompt))
+        if state.result_characters == shortened:
+            break
+    if state.halted:
+        return
+    if covers:
+        prompt = encode(request := summary_request(state, covers))
+    known_bytes, known_tokens = (0, 0) if covers else state.measured
+    # No tokenizer makes more than one token of a byte.
+    most_input = known_tokens + max(len(prompt) - known_bytes, 0) + TEMPLATE_TOKENS
+    reserved = cost(brief.price, most_input, request.max_output_tokens)
+    if state.order.budget and not state.holding.covers(reserved):
+        wanted = reserved - state.holding.at_most(NOTHING)
+        shift.record(e.Borrowed(wanted))
+        shift.tell(Borrow(wanted))
+        return
+    name = turn.next_effect()
+    purpose: e.CallPurpose = "summary" if covers else "answer"
+    shift.record(
+        e.ModelRequested(name, sha256(prompt)[:32], len(prompt), reserved, purpose, covers)
+    )
+    turn.effects[name] = CallModel(request, shift.seconds_left, broadcast=not covers)
+
+
+def model_call_ended(shift: Shift, requested: e.ModelRequested, outcome: Outcome) -> None:
+    result, seconds = outcome.result, outcome.seconds
+    if isinstance(result, CutShort):
+        shift.record(e.ModelLost(outcome.effect, "aborted", seconds, result.partial))
+        shift.run_out_of_time()  # An abort follows a halt, which stands.
+    elif isinstance(result, ModelFault):
+        shift.record(e.ModelFailed(outcome.effect, result, seconds))
+        if not shift.state.halted and result.kind != "overflow":
+            _retry_or_fail(shift, result)
+    else:
+        shift.record(e.ModelAnswered(outcome.effect, result, _usage(shift, result), seconds))
+        shift.turn.witnessed.append((f"model:{shift.state.brief.model}", "ok"))
+        if requested.purpose == "summary":
+            shift.record(e.Compacted(requested.covers, result.text or "(nothing of note)"))
+            shift.note("compacted", "Its earlier steps were summarised to keep the prompt short.")
+        elif not shift.state.halted:
+            _use(shift, result)
+
+
+def settle_lost_call(shift: Shift, outcome: Outcome) -> None:
+    result = outcome.result
+    if isinstance(result, ModelReply):
+        usage = _usage(shift, result)
+    elif isinstance(result, ModelFault) and not result.maybe_billed:
+        usage = Usage()
+    else:
+        return
+    shift.record(e.ModelSettled(outcome.effect, usage, outcome.seconds))
+    shift.tell(Progress())
+
+
+def _usage(shift: Shift, reply: ModelReply) -> Usage:
+    price = shift.state.brief.price
+    spent = cost(price, reply.input_tokens, reply.output_tokens)
+    return Usage(
+        1, reply.input_tokens, reply.output_tokens, spent.nano_usd / NANO if price else None
+    )
+
+
+def _retry_or_fail(shift: Shift, fault: ModelFault) -> None:
+    failures, breaker = shift.state.model_failures, f"model:{shift.state.brief.model}"
+    if fault.kind == "bad_output" and failures <= MAX_CORRECTIONS:
+        return
+    if fault.kind == "transient" and failures <= shift.kit.spec.retries:
+        seconds = max(shift.backoff_seconds(failures), fault.retry_after_seconds or 0)
+        if seconds < shift.seconds_left:
+            shift.pause(seconds)
+            return
+    # Only a call that retries could not save counts, so that a blip does not open the breaker.
+    if fault.kind in ("transient", "exhausted"):
+        shift.turn.witnessed.append(
+            (breaker, "failed" if fault.kind == "transient" else "exhausted")
+        )
+    tries = f" It was tried {failures} times." if failures > 1 else ""
+    shift.halt(_FAULT_CODES[fault.kind], fault.message + tries)
+
+
+def _use(shift: Shift, reply: ModelReply) -> None:
+    state = shift.state
+    if reply.calls and len(reply.calls) <= MAX_CALLS_PER_REPLY:
+        # With no step left to read their results in, the tools are not run.
+        if _has_steps_left(shift):
+            for asked in reply.calls:
+                calls.make(shift, asked.name, asked.arguments)
+        return
+    if reply.cut_off and not reply.text and state.output_limit == state.brief.max_output_tokens:
+        # Hidden reasoning has used the whole limit.
+        shift.record(e.OutputLimitRaised(state.output_limit * 4))
+        _has_steps_left(shift)
+        return
+    try:
+        output = _output_in(shift, reply)
+    except ValueError as error:
+        if state.corrections >= MAX_CORRECTIONS or state.steps >= shift.kit.spec.max_steps:
+            tries = state.corrections + 1
+            shift.halt("invalid_output", f"No usable reply in {tries} tries. The last: {error}")
+        else:
+            shift.record(e.ReplyRefused(f"That reply cannot be used. {error}"))
+        return
+    if reply.cut_off and not state.order.summary_tokens:
+        shift.note("truncated", f"The reply was cut off at {state.output_limit} tokens.")
+    outputs.deliver(shift, output)
+
+
+def _has_steps_left(shift: Shift) -> bool:
+    limit = shift.kit.spec.max_steps
+    if shift.state.steps >= limit:
+        message = f"{shift.kit.name} made {limit} model calls without an answer."
+        shift.halt("max_steps", f"{message} Raise its `max_steps` if it needs more.")
+    return not shift.state.halted
+
+
+def _output_in(shift: Shift, reply: ModelReply) -> object:
+    """Raises ValueError with words for the model."""
+    state = shift.state
+    if reply.calls:
+        raise ValueError(
+            f"It makes more than {MAX_CALLS_PER_REPLY} tool calls. Make fewer at once."
+        )
+    if not reply.text.strip():
+        raise ValueError("It is empty. Give your answer.")
+    names = [offer.tool.name for offer in state.offers]
+    # Text is never run as a call: it could have been quoted from a page that the agent read.
+    if names and looks_like_tool_call(reply.text, names):
+        raise ValueError("It is a tool call written as text. Make a proper tool call, or answer.")
+    if state.brief.output_schema is None:
+        return reply.text
+    try:
+        return outputs.checked(shift, find_json(reply.text))
+    except ValueError as error:
+        cause = "It was cut off at the output limit, so be briefer" if reply.cut_off else error
+        raise ValueError(
+            f"{str(cause).rstrip('.')}. Reply with JSON that fits the schema."
+        ) from None

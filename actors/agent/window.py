@@ -1,0 +1,54 @@
+"""Keeps a conversation within the model's window, by summaries first and then by shortening."""
+
+from callboard.actors.agent.prompts import shown
+from callboard.actors.agent.shift import Shift
+from callboard.contracts.events import assignment as e
+
+BYTES_PER_TOKEN = 3.5
+SHORTEST_RESULT = 400
+SMALLEST_KNOWN_WINDOW = 4096
+
+
+def rounds_to_summarise(shift: Shift, prompt_bytes: int) -> int:
+    """How many of the oldest rounds must go. It may shorten results or halt instead."""
+    state, keep = shift.state, shift.kit.spec.keep_rounds
+    window = _window(shift, prompt_bytes)
+    room = window - min(state.output_limit, window // 4) if window else None
+    tokens = _tokens(shift, prompt_bytes)
+    if not state.overflows and (room is None or tokens <= room * 0.9):
+        return max(0, len(state.rounds) - keep) if keep else 0
+    lengths = [len(shown(state, call)) for round in state.rounds for call in round.calls]
+    longest = min(max(lengths, default=0), state.result_characters or 2**62)
+    older = len(state.rounds) - 1
+    one_result_is_the_trouble = longest > SHORTEST_RESULT and longest * 4 > prompt_bytes
+    if not state.overflows and older > 0:
+        return older
+    # The request for a summary can overflow too, so each overflow halves what it takes in.
+    if not one_result_is_the_trouble and (part := max(older, 0) >> max(state.overflows - 1, 0)):
+        return part
+    if longest > SHORTEST_RESULT:
+        shift.record(e.ResultsShortened(max(longest // 2, SHORTEST_RESULT)))
+        shift.note("shortened", "Results were shortened to fit the model's window.")
+    elif state.overflows or (window and prompt_bytes / 4 > window):
+        _give_up(shift, prompt_bytes)
+    return 0
+
+
+def _give_up(shift: Shift, prompt_bytes: int) -> None:
+    shift.halt(
+        "context_overflow",
+        f"What {shift.kit.name} must see, about {int(_tokens(shift, prompt_bytes)):,} tokens, does "
+        "not fit its model's window. Give it less, `summarize` the step before, "
+        "or use a larger model.",
+    )
+
+
+def _window(shift: Shift, prompt_bytes: int) -> int | None:
+    if window := shift.kit.model_spec.context_window:
+        return window
+    return shift.kit.listed_window if prompt_bytes > SMALLEST_KNOWN_WINDOW * 2 else None
+
+
+def _tokens(shift: Shift, prompt_bytes: int) -> float:
+    measured_bytes, measured_tokens = shift.state.measured
+    return measured_tokens + (prompt_bytes - measured_bytes) / BYTES_PER_TOKEN

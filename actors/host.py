@@ -1,0 +1,177 @@
+"""Runs some or all of a team's actors in this process."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from callboard.actors.agent.agent import AgentRules
+from callboard.actors.agent.hands import Hands
+from callboard.actors.agent.kit import Kit, open_kit
+from callboard.actors.definition import Definition
+from callboard.actors.models.base import ModelClient
+from callboard.actors.router.router import Router
+from callboard.actors.router.session import Session
+from callboard.actors.runtime.inbox import Handler, Inbox
+from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.presence import HEARTBEAT_SECONDS, Presence
+from callboard.actors.runtime.turn import Behaviour
+from callboard.actors.runtime.worker import Worker
+from callboard.actors.synthesizer import Synthesizer
+from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.watchdog.watchdog import Watchdog
+from callboard.bus.base import BusError
+from callboard.contracts.entries import Entry
+from callboard.contracts.messages import ROUTER, SESSION, SYNTHESIZER, WATCHDOG
+from callboard.contracts.plan import Plan
+from callboard.contracts.routing import LANES
+from callboard.contracts.signals import Abort
+from callboard.observability.logs import log_entry
+from callboard.observability.settings import tracing_enabled
+
+SYSTEM_SLOTS = 256
+AGENT_SLOTS = 64
+LOCAL_MODEL_SLOTS = 2
+"""A local model writes one reply at a time, and waiting for it would count as working time."""
+log = logging.getLogger("callboard.runtime")
+
+
+@dataclass
+class Host:
+    definition: Definition
+    plans: Mapping[str, Plan]
+    post: Post
+    actors: Sequence[str]
+    deps: object = None
+    models: dict[str, ModelClient] = field(default_factory=dict)
+    """Given by tests. Any that is missing is opened as the team declares it."""
+    observe: Callable[[Entry, str], None] = log_entry
+    replica: str = field(default_factory=lambda: secrets.token_hex(4))
+
+    def __post_init__(self) -> None:
+        beat_seconds = min(HEARTBEAT_SECONDS, self.definition.spec.silence / 4)
+        self.presence = Presence(self.post, self.replica, beat_seconds)
+        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        """Resolves if the actors have had to stop."""
+        self._inboxes: dict[str, Inbox] = {}
+        self._hands: dict[str, Hands] = {}
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._pulls: list[asyncio.Task[None]] = []
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Host"]:
+        """On leaving, work in hand is dropped, as in a crash. `drain` first to finish it."""
+        bus = self.post.bus
+        async with AsyncExitStack() as stack:
+            toolbox = Toolbox(self.definition)
+            stack.push_async_callback(toolbox.close)
+            await stack.enter_async_context(bus.listen("breakers", self.presence.hear_breakers))
+            for name in self.actors:
+                self.post.keys.signer(name)
+                handler, slots = await self._open(name, toolbox, stack)
+                self._inboxes[name] = Inbox(handler, slots, self.post, self._spawn)
+            stack.push_async_callback(self._stop)
+            loads = {name: (lambda i=inbox: i.busy) for name, inbox in self._inboxes.items()}
+            self._loads: dict[str, Callable[[], int]] = dict(loads)
+            self._spawn(self.presence.keep_beating(self._loads))
+            self._pulls = [
+                self._spawn(i.pull(lane)) for i in self._inboxes.values() for lane in LANES
+            ]
+            yield self
+
+    async def drain(self, seconds: float, *, only_actions: bool = False) -> None:
+        """Takes no new messages, and gives the work in hand this long to finish."""
+        for inbox in self._inboxes.values():
+            inbox.close()
+        # A cancel must still get through to what is running.
+        for pull, lane in zip(self._pulls, LANES * len(self._inboxes), strict=True):
+            if lane != "control":
+                pull.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self.failure.done() and (self.acting if only_actions else self.busy):
+                    await asyncio.sleep(0.002)
+
+    @property
+    def busy(self) -> int:
+        return sum(inbox.busy for inbox in self._inboxes.values())
+
+    @property
+    def acting(self) -> int:
+        return sum(hands.acting for hands in self._hands.values())
+
+    async def _open(
+        self, name: str, toolbox: Toolbox, stack: AsyncExitStack
+    ) -> tuple[Handler, int]:
+        if name == WATCHDOG:
+            return await self._open_watchdog(stack), SYSTEM_SLOTS
+        if name == ROUTER:
+            router = Router(self.plans, tracing=tracing_enabled(self.definition.env))
+            session = Session()
+            return self._worker(name, lambda i: session if i == SESSION else router), SYSTEM_SLOTS
+        if name == SYNTHESIZER:
+            synthesizer = Synthesizer()
+            return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
+        kit = await open_kit(self.definition, name, toolbox)
+        hands = Hands(kit, await self._model(kit, stack), self.post, self.presence, self.deps)
+        self._hands[name], rules = hands, AgentRules(kit)
+        await stack.enter_async_context(self.post.bus.listen(f"abort.{name}", self._hear_abort))
+        slots = LOCAL_MODEL_SLOTS if kit.model and kit.model_spec.local else AGENT_SLOTS
+        return self._worker(name, lambda _: rules, hands), kit.spec.concurrency or slots
+
+    def _worker(
+        self, name: str, behaviour_of: Callable[[str], Behaviour[Any]], hands: Hands | None = None
+    ) -> Worker:
+        return Worker(
+            name, behaviour_of, self.post, self.presence, self._spawn, self.observe, hands
+        )
+
+    async def _open_watchdog(self, stack: AsyncExitStack) -> Watchdog:
+        watchdog = Watchdog(self.definition, self.post, self.presence)
+        await stack.enter_async_context(self.post.bus.listen("beat", watchdog.hear_heartbeat))
+        await watchdog.announce()  # Before any work, so that a breaker left open is still open.
+        watching = self._spawn(watchdog.keep_watch())
+        stack.callback(watching.cancel)
+        return watchdog
+
+    async def _model(self, kit: Kit, stack: AsyncExitStack) -> ModelClient | None:
+        if kit.model and kit.model not in self.models:
+            from callboard.actors.models.endpoint import Endpoint
+
+            definition = self.definition
+            endpoint = Endpoint(kit.model, kit.model_spec, definition.env, definition.base)
+            stack.push_async_callback(endpoint.close)
+            await endpoint.warm()
+            self.models[kit.model] = endpoint
+        return self.models.get(kit.model or "")
+
+    def _hear_abort(self, sealed: bytes) -> None:
+        signal = self.post.open_signal(sealed)
+        if signal and isinstance(signal.notice, Abort) and signal.sender in self._hands:
+            self._hands[signal.sender].abort(signal.notice.task, signal.notice.step)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        del self._tasks[task]
+        if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+            # What is in hand can no longer be trusted to finish. Others take it over once we stop.
+            self.failure.set_result(error)
+            for other in self._tasks:
+                other.cancel()
+
+    async def _stop(self) -> None:
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(list(self._tasks), timeout=0.1)
+        if not self.failure.done():
+            with suppress(BusError):
+                await self.presence.beat(self._loads, leaving=True)

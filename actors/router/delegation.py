@@ -1,0 +1,125 @@
+"""An agent hands work to another agent, or a question to a person, and waits for the answer."""
+
+from typing import Any
+
+from callboard.actors.router.node import DELEGATE, Node
+from callboard.actors.router.run import Run
+from callboard.actors.router.state import Assignment, TaskState, evolve
+from callboard.actors.router.working import WorkingNode, answer, refuse, working
+from callboard.contracts.errors import Failure
+from callboard.contracts.events import task as e
+from callboard.contracts.messages import Answer, AskHuman, Decide, Delegate
+from callboard.contracts.values import digest
+
+
+def delegate(run: Run, assignment: Assignment, request: Delegate) -> None:
+    state, node = run.state, working(run.state, assignment.step)
+    work = digest(request.agent, request.input)
+    run.record(e.CallHeard(assignment.id, request.call))
+    if refusal := _refusal(state, assignment, request, work):
+        refuse(run, assignment, request.call, *refusal)
+    elif done := state.work_done.get(work):
+        answer(run, assignment, Answer(request.call, done.output, untrusted=state.untrusted))
+    else:
+        step = state.work_under_way.get(work)
+        if step is None:
+            at, step = state.plan.agents[request.agent].step, f"{assignment.id}-{request.call}"
+            run.begin(node, at, DELEGATE, request.input, id=step)
+        run.record(e.Delegated(assignment.id, request.call, step, work))
+
+
+def _refusal(
+    state: TaskState, assignment: Assignment, request: Delegate, work: str
+) -> tuple[str, str] | None:
+    agent, done = request.agent, state.work_done.get(work)
+    if agent not in state.plan.agents[assignment.agent].delegates:
+        return "not_allowed", f"{assignment.agent} may not delegate to {agent}."
+    for waiter in _waiting_on(state, working(state, assignment.step)):
+        if waiter.step.agent == agent and digest(agent, waiter.input) == work:
+            return "circular", (
+                f"{agent} is waiting for you to do this very work, so it cannot be passed back. "
+                "Do it yourself, or answer with what is missing."
+            )
+    if done and done.failure:
+        return "already_failed", (
+            f"{agent} has already failed at this: {done.failure.message} "
+            "Ask for something different, use another agent, or go on without it."
+        )
+    if assignment.hops >= state.plan.max_hops and not done:
+        return "too_deep", (
+            f"Delegation may go {state.plan.max_hops} levels deep, and you are at that limit. "
+            "Do the work yourself."
+        )
+    return None
+
+
+def _waiting_on(state: TaskState, node: WorkingNode) -> list[WorkingNode]:
+    """The step, and every step that cannot end before it does."""
+    found: dict[str, WorkingNode] = {}
+    frontier: list[Node[Any] | None] = [node]
+    while frontier:
+        each = frontier.pop()
+        if isinstance(each, WorkingNode) and each.id not in found:
+            found[each.id] = each
+            waiting = (state.assignments.get(id) for id, _ in each.waiters)
+            frontier += [
+                each.parent,
+                *(state.nodes[a.step] for a in waiting if a and not a.recalled),
+            ]
+    return list(found.values())
+
+
+def answer_waiters(run: Run, node: WorkingNode, ended: e.StepEnded) -> None:
+    failure = ended.failure
+    if ended.status == "cancelled":
+        failure = Failure("cancelled", f"{node.label} was cancelled before it finished.")
+    for id, call in node.waiters:
+        if (waiter := run.state.assignments.get(id)) and not waiter.recalled:
+            answer(run, waiter, Answer(call, ended.output, failure, run.state.untrusted))
+
+
+def remember(state: TaskState, node: WorkingNode, ended: e.StepEnded) -> None:
+    if node.work:
+        del state.work_under_way[node.work]
+        if ended.status != "cancelled":
+            state.work_done[node.work] = ended
+
+
+def ask_person(run: Run, assignment: Assignment, request: AskHuman) -> None:
+    node = working(run.state, assignment.step)
+    run.record(e.CallHeard(assignment.id, request.call))
+    call, agent = (assignment.id, request.call), assignment.agent
+    reason = f"{agent} asks."
+    run.ask(
+        node,
+        "question",
+        "question",
+        request.question,
+        call,
+        reason=reason,
+        agent=agent,
+        input=node.input,
+    )
+
+
+def person_answered(run: Run, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+    assert asked.assignment and asked.call
+    assignment = run.state.assignments[asked.assignment]
+    if decision.decision == "approve":
+        answer(run, assignment, Answer(asked.call, decision.value))
+    else:
+        refuse(
+            run,
+            assignment,
+            asked.call,
+            "rejected",
+            f"{by} did not answer. {decision.reason}".strip(),
+        )
+
+
+@evolve.on(e.Delegated)
+def _delegated(state: TaskState, event: e.Delegated, time: float) -> None:
+    node = working(state, event.step)
+    node.work = event.work
+    node.waiters.append((event.assignment, event.call))
+    state.work_under_way[event.work] = event.step

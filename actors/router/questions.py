@@ -1,0 +1,52 @@
+"""People's decisions: whether each can stand, and which step it goes to."""
+
+from msgspec import UNSET
+
+from callboard.actors.router import actions
+from callboard.actors.router.run import Run
+from callboard.actors.router.state import TaskState, evolve
+from callboard.contracts.decisions import objection
+from callboard.contracts.errors import Failure
+from callboard.contracts.events import task as e
+from callboard.contracts.messages import Decide
+
+
+def hear_decision(run: Run, decision: Decide, by: str, message_id: str) -> None:
+    asked = run.state.questions.get(decision.question)
+    refusal = _refusal(run.state, asked, decision)
+    run.record(e.RequestApplied(message_id, refusal))
+    if refusal or not asked:
+        return
+    run.record(e.QuestionClosed(decision.question, decision.decision, by, decision.reason))
+    if not asked.question.advisory:
+        node = run.state.nodes[asked.step]
+        run.soon(node, lambda: node.decided(run, asked, decision, by))
+
+
+def _refusal(state: TaskState, asked: e.QuestionAsked | None, decision: Decide) -> Failure | None:
+    if asked is None:
+        return Failure(
+            "already_decided",
+            "That question has been decided or withdrawn. The first decision stands.",
+        )
+    edited = decision.decision == "approve" and decision.value is not UNSET
+    if asked.purpose == "approval" and edited and not actions.may_edit(state, asked):
+        return Failure(
+            "bad_decision",
+            "Others have approved these arguments, so they cannot be edited. Approve or reject.",
+        )
+    return objection(asked.question, decision)
+
+
+@evolve.on(e.QuestionAsked)
+def _asked(state: TaskState, event: e.QuestionAsked, time: float) -> None:
+    state.questions[event.question.id] = event
+    if not event.question.advisory:
+        state.nodes[event.step].questions[event.question.id] = None
+
+
+@evolve.on(e.QuestionClosed)
+def _closed(state: TaskState, event: e.QuestionClosed, time: float) -> None:
+    asked = state.questions.pop(event.question)
+    if not asked.question.advisory:
+        del state.nodes[asked.step].questions[event.question]

@@ -1,0 +1,140 @@
+"""Where each message about a task goes, and what the router checks after every one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from callboard.actors.router import (
+    actions,
+    alarms,
+    assignments,
+    budget,
+    delegation,
+    lifecycle,
+    questions,
+    tree,  # noqa: F401 - registers how steps evolve
+)
+from callboard.actors.router.run import Run
+from callboard.actors.router.state import Assignment, TaskState, evolve
+from callboard.actors.router.status import is_waiting, status_of
+from callboard.actors.router.steps.joining import awaiting
+from callboard.actors.runtime.turn import Behaviour, Broken, Input, Turn
+from callboard.contracts import messages as m
+from callboard.contracts.events import task as e
+from callboard.contracts.plan import Plan
+from callboard.contracts.status import Status
+from callboard.contracts.values import digest
+
+STATUS_REFRESH_SECONDS = 2
+_NEWS = {
+    e.TaskOpened,
+    e.TaskQueued,
+    e.TaskAdmitted,
+    e.TaskEnded,
+    e.RequestApplied,
+    e.QuestionAsked,
+    e.QuestionClosed,
+    e.JoinClosed,
+}
+
+
+class Router(Behaviour[TaskState]):
+    def __init__(self, plans: Mapping[str, Plan], *, tracing: bool = False) -> None:
+        self._plans = plans
+        self._tracing = tracing
+
+    def initial(self) -> TaskState:
+        return TaskState()
+
+    def evolve(self, state: TaskState, event: Any, time: float) -> None:
+        evolve(state, event, time)
+        state.updated_at = time
+
+    def is_over(self, state: TaskState) -> bool:
+        return state.ended
+
+    def status(self, state: TaskState, task: str, now: float) -> Status | None:
+        return status_of(state, task, now)
+
+    def trace_id(self, state: TaskState) -> str | None:
+        return state.opened.trace_id if state.opened else None
+
+    def decide(self, turn: Turn[TaskState], input: Input) -> None:
+        run, state = Run(turn), turn.state
+        was_waiting, updated_at = is_waiting(state), state.updated_at
+        alarms.enforce_deadline(run, turn.now)
+        if isinstance(input, m.AgentMessage):
+            self._hear(run, input)
+        elif isinstance(input, Broken):
+            _hear_broken(run, input)
+        run.settle()
+        budget.lend(run)
+        lifecycle.end_if_ready(run, tracing=self._tracing)
+        alarms.arm(run)
+        turn.status_changed = bool(turn.events) and (
+            state.ended
+            or any(type(event) in _NEWS for event in turn.events)
+            or is_waiting(state) != was_waiting
+            or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
+        )
+
+    def _hear(self, run: Run, message: m.AgentMessage) -> None:
+        state = run.state
+        match body := message.body:
+            case m.FromAgent():
+                if assignment := _assignee(state, message.sender, message.step):
+                    _hear_agent(run, assignment, body)
+            case m.Submit():
+                lifecycle.submitted(run, message, body, self._plans)
+            case m.Joined():
+                if node := awaiting(state, message.step):
+                    node.joined(run, body)
+            case m.Overdue():
+                alarms.rang(run, body)
+            case m.Decide():
+                questions.hear_decision(run, body, message.sender, message.id)
+            case m.Cancel():
+                lifecycle.cancelled(run, message, body)
+            case m.Admit() if state.opened:
+                lifecycle.admitted(run, body)
+            case m.Queued() if state.opened and not state.admitted and not state.decided:
+                run.record(e.TaskQueued(body.behind))
+
+
+def _assignee(state: TaskState, sender: str, step: str) -> Assignment | None:
+    """Only the agent that was given an assignment can speak for it."""
+    assignment = state.assignments.get(step) or state.unsettled.get(step)
+    return assignment if assignment and assignment.agent == sender else None
+
+
+def _hear_agent(run: Run, assignment: Assignment, body: m.FromAgent) -> None:
+    budget.hear(run, assignment, body.report)
+    match body:
+        case m.Finished() if assignment.id in run.state.assignments:
+            assignments.finished(run, assignment, body)
+        case m.ActionEnded():
+            actions.ended(run, assignment, body)
+        case _ if assignment.recalled:
+            pass
+        case m.Borrow():
+            run.record(e.LoanRequested(assignment.id, body.amount))
+        case m.Delegate():
+            delegation.delegate(run, assignment, body)
+        case m.AskHuman():
+            delegation.ask_person(run, assignment, body)
+        case m.RequestAction():
+            actions.requested(run, assignment, body)
+
+
+def _hear_broken(run: Run, broken: Broken) -> None:
+    state, failure = run.state, broken.failure
+    assignment = state.assignments.get(broken.step)
+    if failure.code == "internal_error":
+        if not state.opened:
+            run.record(e.TaskOpened(m.Submit(None), broken.sender, digest(run.turn.task), None))
+        lifecycle.stop(run, "failed", failure)
+    elif assignment and assignment.agent == broken.sender:
+        assignments.give_up_on(run, assignment, failure, silent=True)
+    elif broken.sender == m.SYNTHESIZER and (node := awaiting(state, broken.step)):
+        run.fail(node, node.failure(failure.code, failure.message))
+    elif broken.sender == m.WATCHDOG and state.alarm is not None:
+        run.record(e.AlarmRang())

@@ -1,0 +1,62 @@
+"""A task's status, as worked out from the router's state."""
+
+from callboard.actors.router.state import ActionState, TaskState
+from callboard.contracts.messages import VERSION, ActionOutcome
+from callboard.contracts.status import Action, Result, Status, request_digest
+
+
+def is_waiting(state: TaskState) -> bool:
+    """A person must act, and until then nothing else can."""
+    return (
+        any(not asked.question.advisory for asked in state.questions.values())
+        and all(each.parked or each.silent for each in state.assignments.values())
+        and not any(node.expects_news() for node in state.nodes.values())
+    )
+
+
+def status_of(state: TaskState, task: str, now: float) -> Status | None:
+    if not state.opened:
+        return None
+    questions = [asked.question for asked in state.questions.values()]
+    decided = state.decided if state.ended else None
+    cut_short = decided and decided.failure and decided.failure.code in ("cancelled", "deadline")
+    result = Result(
+        id=task,
+        status=decided.status if decided else "waiting" if is_waiting(state) else "running",
+        output=state.partial if cut_short else decided and decided.output,
+        error=decided.failure if decided else None,
+        degraded=[event.note for event in state.degraded],
+        actions=[
+            Action(each.agent, each.request.tool, each.arguments, _outcome(state, each))
+            for each in state.actions
+        ],
+        waiting_for=[question for question in questions if not question.advisory],
+        usage=state.usage,
+        trace_id=state.opened.trace_id,
+    )
+    request = state.opened.request
+    return Status(
+        version=VERSION,
+        task=task,
+        result=result,
+        flow=request.flow,
+        submitter=state.opened.submitter,
+        request_digest=request_digest(request),
+        opened_at=state.opened_at,
+        updated_at=now,
+        session=request.session,
+        behind=state.behind,
+        due=min([*state.timers.values(), *filter(None, [state.deadline])], default=None),
+        reviews=[question for question in questions if question.advisory],
+        receipts=state.receipts,
+        open_assignments=len(state.assignments),
+    )
+
+
+def _outcome(state: TaskState, action: ActionState) -> ActionOutcome:
+    """A call whose assignment has stopped reporting was never granted, or may have happened."""
+    assignment = state.assignments.get(action.request.assignment)
+    if assignment and assignment.recalled and action.outcome == "requested":
+        return "skipped"
+    unheard = assignment and (assignment.silent or state.ended)
+    return "unknown" if unheard and action.outcome == "running" else action.outcome

@@ -1,0 +1,80 @@
+"""One step for each item of a list, a window of them at a time."""
+
+from typing import Any
+
+from callboard.actors.router.node import Node
+from callboard.actors.router.run import Run
+from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.steps.joining import JoiningNode
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.events import task as e
+from callboard.contracts.messages import Joined
+from callboard.contracts.plan import MapStep
+from callboard.contracts.values import as_text
+
+MAX_ITEMS = 100_000
+
+
+class MapNode(JoiningNode[MapStep]):
+    def setup(self) -> None:
+        super().setup()
+        self.listed = e.ItemsListed(self.id, [])
+        self.begun = 0
+
+    def branch_name(self, index: int) -> str:
+        return str(index)
+
+    def results(self, verdict: Joined) -> Json:
+        return verdict.results
+
+    def missing(self, verdict: Joined) -> list[Failure]:
+        notes = [
+            Failure(failure.code, f"Item {index}: {failure.message}", failure.step or self.label)
+            for index, failure in verdict.missing.items()
+            if index < self.begun
+        ]
+        if unbegun := verdict.missing.get(self.begun):
+            message = f"Items {self.begun} to {self.total - 1} never began: {unbegun.message}"
+            notes.append(self.failure(unbegun.code, message))
+        return notes
+
+    def adopt(self, child: Node[Any]) -> None:
+        if child.slot >= 0:
+            self.begun += 1
+            if child.started.kind != "flow":
+                child.names["item"] = self.listed.items[child.slot]
+
+    def hold_names(self, child: Node[Any], output: Json) -> None:
+        """Names inside stay inside."""
+
+    def start(self, run: Run, previous: Json) -> None:
+        items = run.evaluate(self, self.step.items, previous)
+        if not isinstance(items, list):
+            message = (
+                f"`{self.step.items}` must be a list to map over, not {as_text(items)[:80]!r}."
+            )
+            raise CallboardError("bad_expression", message)
+        if len(items) > MAX_ITEMS:
+            message = f"A map takes {MAX_ITEMS:,} items, not {len(items):,}. Use `run --each`."
+            raise CallboardError("too_large", message)
+        run.record(e.ItemsListed(self.id, items))
+        self.open_join(run, len(items))
+        self._fill_window(run)
+
+    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
+        super().child_ended(run, child, ended)
+        if child.slot >= 0 and not self.expects_news():
+            self._fill_window(run)
+
+    def _fill_window(self, run: Run) -> None:
+        while self.begun < self.total and len(self.children) < self.step.concurrency:
+            item = self.listed.items[self.begun]
+            run.begin(self, self.step.body, self.begun, item, names={"item": item})
+
+
+@evolve.on(e.ItemsListed)
+def _listed(state: TaskState, event: e.ItemsListed, time: float) -> None:
+    node = state.nodes[event.step]
+    assert isinstance(node, MapNode)
+    node.listed = event

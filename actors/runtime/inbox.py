@@ -1,0 +1,95 @@
+"""Pulls an actor's three lanes, within its slots, and turns away what it must not act on."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from callboard.actors.runtime.post import Address, BadMessageError, Post, TooNewError
+from callboard.bus.base import Delivery
+from callboard.contracts.errors import Failure
+from callboard.contracts.messages import AgentMessage
+
+CONTROL_BATCH = 64
+TOO_NEW_RETRY_SECONDS = 5.0
+log = logging.getLogger("callboard.runtime")
+
+
+class Handler(Protocol):
+    name: str
+
+    async def handle(self, delivery: Delivery, message: AgentMessage) -> None: ...
+
+    async def handle_broken(
+        self, delivery: Delivery, address: Address, failure: Failure
+    ) -> None: ...
+
+
+class Inbox:
+    """`control` needs no slot. A free slot goes to `resume` before `work`."""
+
+    def __init__(
+        self,
+        handler: Handler,
+        slots: int,
+        post: Post,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
+        self._handler = handler
+        self._slots = slots
+        self._post = post
+        self._spawn = spawn
+        self.busy = 0
+        self._waiting: dict[str, deque[Delivery]] = {"resume": deque(), "work": deque()}
+        """Both lanes are pulled for the same free slots, so one may bring more than fits."""
+        self._has_room = asyncio.Event()
+        self._open = True
+
+    async def pull(self, lane: str) -> None:
+        bus, actor = self._post.bus, self._handler.name
+        while lane == "control":
+            for delivery in await bus.receive(actor, lane, CONTROL_BATCH):
+                self._spawn(self._deliver(delivery))
+        while True:
+            while (room := self._slots - self.busy) <= 0:
+                self._has_room.clear()
+                await self._has_room.wait()
+            self._waiting[lane] += await bus.receive(actor, lane, room)
+            self._fill_slots()
+
+    def close(self) -> None:
+        """Starts nothing more. The bus hands back what is waiting when it closes."""
+        self._open = False
+
+    def _fill_slots(self) -> None:
+        for waiting in self._waiting.values():
+            while self._open and waiting and self.busy < self._slots:
+                self.busy += 1
+                self._spawn(self._deliver_in_slot(waiting.popleft()))
+        if self.busy < self._slots:
+            self._has_room.set()
+
+    async def _deliver_in_slot(self, delivery: Delivery) -> None:
+        await self._deliver(delivery)
+        self.busy -= 1
+        self._fill_slots()
+
+    async def _deliver(self, delivery: Delivery) -> None:
+        try:
+            message = await self._post.open_message(delivery.data, self._handler.name)
+        except TooNewError as error:
+            log.warning("Postponed a message for a newer replica: %s", error)
+            await self._post.bus.postpone(delivery, TOO_NEW_RETRY_SECONDS)
+        except BadMessageError as error:
+            log.warning("Dead letter for %s (%s): %s", delivery.actor, error.code, error)
+            await self._post.bury(delivery, error.code, error.message)
+            if error.address:
+                why = f"A message from {error.address.sender} was unreadable: {error}"
+                await self._handler.handle_broken(
+                    delivery, error.address, Failure("bad_message", why)
+                )
+            else:
+                await self._post.bus.ack(delivery)
+        else:
+            await self._handler.handle(delivery, message)

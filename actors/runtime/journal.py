@@ -1,0 +1,126 @@
+"""One journal as this process knows it: the actor's state, and who owns what."""
+
+import asyncio
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.turn import Behaviour
+from callboard.bus.base import BusError
+from callboard.contracts.entries import Entry, Owner
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import Head
+from callboard.contracts.routing import journal_subject
+from callboard.contracts.values import sha256
+
+EMPTY = Head(0, "")
+
+
+class JournalError(CallboardError):
+    """The journal cannot be trusted, or cannot be read by this release."""
+
+
+@dataclass(slots=True)
+class Claim:
+    """A message that the journal has heard."""
+
+    owner: Owner
+    trace_id: str
+    since: int
+    """The log's position before the first entry written for it."""
+
+
+class Journal:
+    def __init__(
+        self, post: Post, behaviour: Behaviour[Any], actor: str, task: str, instance: str
+    ) -> None:
+        self.behaviour = behaviour
+        self.actor, self.task, self.instance = actor, task, instance
+        self.subject = journal_subject(actor, task, instance)
+        self.lock = asyncio.Lock()
+        self.users = 0
+        self._post = post
+        self._reset()
+
+    def _reset(self) -> None:
+        self.state = self.behaviour.initial()
+        self.head = EMPTY
+        self.position = 0
+        self.claims: dict[str, Claim] = {}
+        self.open_effects: dict[str, str] = {}
+        """The id of the message that owns each."""
+        self.crashes = 0
+        self._stored_state: Any = None
+        """Kept once replicas compete, so that losing a race does not mean reading it all again."""
+
+    @property
+    def contested(self) -> bool:
+        return self._stored_state is not None
+
+    def effects_of(self, message: str) -> tuple[str, ...]:
+        return tuple(effect for effect, owner in self.open_effects.items() if owner == message)
+
+    def advance(self, entry: Entry, head: Head, position: int) -> None:
+        """Takes in a stored entry whose events are already in `state`."""
+        owner = entry.owner
+        if entry.heard:
+            self.claims[owner.message] = Claim(owner, entry.heard.trace_id, self.position)
+        if entry.takeover:
+            self.claims[owner.message].owner = owner
+            self.crashes += 1
+        elif entry.closes:
+            self.crashes = 0
+        for effect in entry.closes:
+            del self.open_effects[effect]
+        for effect in entry.opens:
+            self.open_effects[effect] = owner.message
+        if self.contested:
+            for event in entry.events:
+                self.behaviour.evolve(self._stored_state, event, entry.time)
+        self.head, self.position = head, position
+
+    async def catch_up(self) -> bool:
+        """Whether there was anything new."""
+        records = await self._post.bus.read(self.subject, self.position)
+        for position, sealed in records:
+            entry = await self._open(sealed)
+            expected = (self.task, self.instance, self.head.seq + 1, self.head.hash)
+            if (entry.task, entry.instance, entry.seq, entry.previous) != expected:
+                raise self._damaged(f"entry {self.head.seq + 1} is missing or out of place.")
+            for event in entry.events:
+                self.behaviour.evolve(self.state, event, entry.time)
+            self.advance(entry, Head(entry.seq, sha256(sealed)), position)
+        return bool(records)
+
+    async def rewind(self) -> None:
+        """Forgets a turn that was not stored, and reads on."""
+        if self.contested:
+            self.state = deepcopy(self._stored_state)
+            if await self.catch_up():
+                return
+        self._reset()
+        await self.catch_up()
+        self._stored_state = deepcopy(self.state)
+
+    async def entries_of(self, message: str) -> list[tuple[Entry, Head]]:
+        records = await self._post.bus.read(self.subject, self.claims[message].since)
+        entries = [(await self._open(sealed), sealed) for _, sealed in records]
+        return [
+            (e, Head(e.seq, sha256(sealed))) for e, sealed in entries if e.owner.message == message
+        ]
+
+    async def _open(self, sealed: bytes) -> Entry:
+        try:
+            return await self._post.open_entry(sealed, self.actor)
+        except BusError:
+            raise
+        except CallboardError as error:
+            raise self._damaged(error.message) from None
+
+    def _damaged(self, fault: str) -> JournalError:
+        return JournalError(
+            "bad_journal",
+            f"Cannot use {self.subject}: {fault} `callboard verify` names any damaged entry. "
+            "The task is left as it is.",
+        )

@@ -1,0 +1,154 @@
+"""Private keys and the roster, in a folder or in memory."""
+
+import fcntl
+import os
+import secrets
+import time
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import SYSTEM_ACTORS
+from callboard.contracts.roster import CLIENT_ROLES, OPERATOR, Identity, PublicKey, Roster
+from callboard.contracts.routing import AGENT
+from callboard.contracts.signing import Signer
+from callboard.contracts.values import suggestion
+
+ROSTER_VERSION = 1
+
+
+def founding_roles(agents: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    roles = {OPERATOR: CLIENT_ROLES} | {name: (name,) for name in SYSTEM_ACTORS}
+    return {**roles, **dict.fromkeys(agents, (AGENT,))}
+
+
+class Keyring:
+    """Keys that last as long as this object."""
+
+    def __init__(self, team: str, roster: Roster, signers: Mapping[str, Signer]) -> None:
+        self.team = team
+        self.roster = roster
+        self._signers = dict(signers)
+
+    @classmethod
+    def for_tests(cls, team: str, roles: Mapping[str, tuple[str, ...]]) -> Self:
+        """Anyone can work these keys out from the names."""
+        signers = {name: Signer(team, name, name.encode().ljust(32)[:32]) for name in roles}
+        identities = {n: Identity(roles[n], (PublicKey(s.public_key),)) for n, s in signers.items()}
+        return cls(team, Roster(ROSTER_VERSION, identities), signers)
+
+    def signer(self, name: str) -> Signer:
+        return self._signers[name]
+
+    def refresh(self, *, now: bool = False) -> bool:
+        """Whether the roster has changed."""
+        return False
+
+
+class KeyFolder(Keyring):
+    """`roster.json`, and `keys/NAME.key` for each identity that this machine may act as."""
+
+    def __init__(self, team: str, folder: Path) -> None:
+        super().__init__(team, Roster(ROSTER_VERSION, {}), {})
+        self.folder = folder
+        self._file = folder / "roster.json"
+        self._stamp: tuple[int, int] | None = None
+        self._checked = 0.0
+        self.refresh(now=True)
+
+    def enrol(self, roles: Mapping[str, tuple[str, ...]]) -> None:
+        """Makes keys for those of these identities that the roster lacks."""
+        if roles.keys() <= self.roster.identities.keys():
+            return
+        with self.editing() as identities:
+            for name in roles.keys() - identities.keys():
+                identities[name] = Identity(roles[name], (self.new_key(name),))
+
+    @contextmanager
+    def editing(self) -> Iterator[dict[str, Identity]]:
+        """The identities, to change in place. Other processes wait their turn."""
+        try:
+            (self.folder / "keys").mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / ".gitignore").write_text("*\n")
+            with (self.folder / "keys" / ".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                self.refresh(now=True)
+                identities = dict(self.roster.identities)
+                yield identities
+                roster = Roster(ROSTER_VERSION, dict(sorted(identities.items())))
+                _replace(self._file, msgspec.json.format(msgspec.json.encode(roster)), 0o644)
+        except OSError as error:
+            raise CallboardError(
+                "bad_keys",
+                f"Cannot write keys in {self.folder} ({error.strerror}). "
+                "Set CALLBOARD_HOME to a folder that can be written.",
+            ) from None
+        self.refresh(now=True)
+
+    def new_key(self, name: str) -> PublicKey:
+        seed = secrets.token_bytes(32)
+        _replace(self.key_file(name), b64encode(seed) + b"\n", 0o600)
+        return PublicKey(Signer(self.team, name, seed).public_key)
+
+    def key_file(self, name: str) -> Path:
+        return self.folder / "keys" / f"{name}.key"
+
+    def signer(self, name: str) -> Signer:
+        if name not in self._signers:
+            self._signers[name] = self._load(name)
+        return self._signers[name]
+
+    def _load(self, name: str) -> Signer:
+        identity = self.roster.identities.get(name)
+        if identity is None:
+            hint = suggestion(name, self.roster.identities)
+            raise CallboardError("bad_keys", f"There is no identity {name!r}. {hint}")
+        try:
+            signer = Signer(self.team, name, b64decode(self.key_file(name).read_bytes()))
+        except (OSError, ValueError) as error:
+            raise CallboardError(
+                "bad_keys",
+                f"Cannot read the key of {name!r} from {self.key_file(name)} ({error}). "
+                "Copy it from where the keys were made, or set CALLBOARD_HOME to that folder.",
+            ) from None
+        if not any(k.key == signer.public_key and k.state != "revoked" for k in identity.keys):
+            raise CallboardError(
+                "bad_keys",
+                f"{self.key_file(name)} is not a valid key of {name!r} in {self._file}. "
+                "It has been revoked, or the two files come from different places.",
+            )
+        return signer
+
+    def refresh(self, *, now: bool = False) -> bool:
+        if not now and time.monotonic() - self._checked < 1:
+            return False
+        self._checked = time.monotonic()
+        try:
+            stat = self._file.stat()
+            if self._stamp == (stamp := (stat.st_ino, stat.st_mtime_ns)):
+                return False
+            self.roster = msgspec.json.decode(self._file.read_bytes(), type=Roster)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except (OSError, msgspec.MsgspecError) as error:
+            raise CallboardError(
+                "bad_keys", f"Cannot read {self._file} ({error}). Restore it from a backup."
+            ) from None
+        self._stamp = stamp
+        self._signers.clear()
+        return True
+
+
+def _replace(path: Path, data: bytes, mode: int) -> None:
+    """Whole or not at all, and on disk before anything is signed with it."""
+    draft = path.with_suffix(".new")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

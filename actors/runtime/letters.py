@@ -1,0 +1,65 @@
+"""Turns a turn into the signed bytes to store and send."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from callboard.actors.runtime.journal import Journal
+from callboard.actors.runtime.post import Post
+from callboard.bus.base import Latest, Outgoing
+from callboard.contracts.entries import Entry, message_id, span_id
+from callboard.contracts.messages import VERSION, AgentMessage, Head
+from callboard.contracts.routing import parent_of
+from callboard.contracts.values import sha256
+
+
+@dataclass(slots=True)
+class Parcel:
+    """What must go out for one or more entries."""
+
+    post: Post
+    journal: Journal
+    messages: list[Outgoing] = field(default_factory=list)
+    status: Latest | None = None
+    blobs: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    """By task: a message to or from a session keeps its blobs with its receiver."""
+
+    def seal_entry(self, entry: Entry) -> tuple[bytes, Head]:
+        sealed = self.post.seal(entry.actor, "entry", entry, self.blobs_of(entry.task))
+        return sealed, Head(entry.seq, sha256(sealed))
+
+    def add_messages(self, entry: Entry, head: Head, heard_trace_id: str) -> None:
+        trace_id = self.journal.behaviour.trace_id(self.journal.state) or heard_trace_id
+        for index, said in enumerate(entry.said):
+            task, parent = said.task or entry.task, parent_of(said.step)
+            message = AgentMessage(
+                version=VERSION,
+                id=message_id(entry, index),
+                task=task,
+                step=said.step,
+                sender=entry.actor,
+                receiver=said.receiver,
+                body=said.body,
+                trace_id=trace_id,
+                span_id=span_id(task, said.step),
+                parent_id=parent and span_id(task, parent),
+                cause=entry.owner.message,
+                hops=said.hops,
+                time=entry.time,
+                head=None if said.task else head,
+            )
+            self.messages.append(self.post.outgoing(message, self.blobs_of(task)))
+
+    def add_status(self, head: Head, now: float) -> None:
+        journal = self.journal
+        if status := journal.behaviour.status(journal.state, journal.task, now):
+            status = msgspec.structs.replace(status, head=head)
+            self.status = self.post.latest(status, head.seq, self.blobs_of(journal.task))
+
+    def blobs_of(self, task: str) -> dict[str, bytes]:
+        return self.blobs.setdefault(task, {})
+
+    async def put_blobs(self) -> None:
+        for task, blobs in self.blobs.items():
+            if blobs:
+                await self.post.put_blobs(task, blobs)

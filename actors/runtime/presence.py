@@ -1,0 +1,104 @@
+"""This process's signals: the heartbeats and hints that it sends, and the breakers it hears."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from callboard.actors.runtime.post import Post
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import VERSION, WATCHDOG
+from callboard.contracts.signals import Abort, Breakers, Health, Heartbeat, Notice, Outcome, Signal
+from callboard.contracts.values import key_of
+
+HEARTBEAT_SECONDS = 2.0
+HEARTBEAT_TTL_SECONDS = 600.0
+"""Long, because the outcomes in a heartbeat must outlast the process that saw them."""
+ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
+OUTCOMES_KEPT = 16
+PROBE_SECONDS = 30.0
+
+
+class Presence:
+    def __init__(self, post: Post, replica: str, beat_seconds: float = HEARTBEAT_SECONDS) -> None:
+        self.replica = replica
+        self.trouble: Callable[[str, CallboardError], None] = lambda task, error: None
+        """Told of a task that this process cannot carry on with."""
+        self._post = post
+        self.beat_seconds = beat_seconds
+        self._breakers: Signal | None = None
+        self._probes: dict[str, tuple[str, float]] = {}
+        self._outcomes: dict[str, dict[str, deque[Outcome]]] = defaultdict(dict)
+        self._urgent = asyncio.Event()
+
+    async def signal(self, sender: str, subject: str, notice: Notice, ttl_seconds: float) -> None:
+        now = self._post.bus.now()
+        signal = Signal(VERSION, sender, self.replica, now, now + ttl_seconds, notice)
+        sealed = self._post.seal_signal(signal)
+        await self._post.bus.signal(subject, sealed, ttl_seconds)
+
+    async def hint_abort(self, agent: str, task: str, step: str) -> None:
+        await self.signal(agent, f"abort.{agent}.{key_of(task)}.{step}", Abort(task, step), 60)
+
+    async def keep_beating(self, loads: dict[str, Callable[[], int]]) -> None:
+        while True:
+            self._urgent.clear()
+            await self.beat(loads)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.beat_seconds):
+                    await self._urgent.wait()
+                await asyncio.sleep(0.01)  # Failures come in bursts.
+
+    async def beat(self, loads: dict[str, Callable[[], int]], *, leaving: bool = False) -> None:
+        def one(actor: str) -> Heartbeat:
+            seen = [outcome for recent in self._outcomes[actor].values() for outcome in recent]
+            return Heartbeat(loads[actor](), tuple(seen), leaving)
+
+        await asyncio.gather(
+            *(
+                self.signal(
+                    actor, f"beat.{actor}.{self.replica}", one(actor), HEARTBEAT_TTL_SECONDS
+                )
+                for actor in loads
+            )
+        )
+
+    def witness(self, actor: str, breaker: str, task: str, result: Health) -> None:
+        recent = self._outcomes[actor].get(breaker)
+        if recent is None:
+            recent = self._outcomes[actor][breaker] = deque(maxlen=OUTCOMES_KEPT)
+        recent.append(Outcome(breaker, key_of(task), self._post.bus.now(), result))
+        if result != "ok" or breaker in self._view().states:
+            self._urgent.set()
+
+    def hear_breakers(self, sealed: bytes) -> None:
+        signal = self._post.open_signal(sealed)
+        if not signal or signal.sender != WATCHDOG or not isinstance(signal.notice, Breakers):
+            return
+        if self._breakers is None or signal.time >= self._breakers.time:
+            self._breakers = signal
+            states = signal.notice.states
+            self._probes = {k: v for k, v in self._probes.items() if states.get(k) == "half_open"}
+
+    def admits(self, breaker: str, task: str) -> bool:
+        """A half-open breaker lets one task at a time through each process, as a probe."""
+        view = self._view()
+        if breaker.startswith("silent:"):
+            return breaker.removeprefix("silent:") not in view.silent
+        state = view.states.get(breaker, "closed")
+        if state != "half_open":
+            return state == "closed"
+        now = self._post.bus.now()
+        if self._probes.get(breaker, ("", 0))[1] < now:
+            self._probes[breaker] = (task, now + PROBE_SECONDS)
+        return self._probes[breaker][0] == task
+
+    def _view(self) -> Breakers:
+        """Silence from the watchdog means that every breaker is closed."""
+        signal = self._breakers
+        if signal and signal.expires > self._post.bus.now() and isinstance(signal.notice, Breakers):
+            return signal.notice
+        return _ALL_CLOSED
+
+
+_ALL_CLOSED = Breakers()

@@ -1,0 +1,47 @@
+"""Gathers everything that is stored about a task, as it is stored."""
+
+import asyncio
+import re
+
+from callboard.actors.runtime.post import Post
+from callboard.bus.base import BusError
+from callboard.contracts.entries import SealedRecord
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import ROUTER, TASK, WATCHDOG
+from callboard.contracts.routing import journal_subject
+from callboard.contracts.values import key_of
+
+# Found in the raw bytes, so that one damaged entry does not hide the blobs of a record.
+_BLOB = re.compile(rb'"blob\\?":\\?"([0-9a-f]{32})')
+
+
+async def read_record(post: Post, task: str) -> SealedRecord:
+    """Checks nothing: what is damaged is returned too, for `verify` to name."""
+    record = SealedRecord(post.keys.team, task, await post.bus.get_status(key_of(task)))
+    blobs = set(_BLOB.findall(record.status or b""))
+
+    async def read(actor: str, instance: str) -> set[tuple[str, str]]:
+        stored = [data for _, data in await post.bus.read(journal_subject(actor, task, instance))]
+        record.journals[actor, instance] = stored
+        addressed = set()
+        for sealed in stored:
+            blobs.update(_BLOB.findall(sealed))
+            try:
+                entry = await post.open_entry(sealed, actor)
+            except BusError:
+                raise
+            except CallboardError:
+                continue
+            blobs.update(name.encode() for name in entry.refs)
+            if entry.heard and entry.heard.proof:
+                blobs.update(_BLOB.findall(entry.heard.proof.encode()))
+            addressed |= {(said.receiver, said.step) for said in entry.said}
+        return addressed
+
+    others = sorted(key for key in await read(ROUTER, TASK) if key[0] not in (ROUTER, WATCHDOG))
+    for start in range(0, len(others), 32):
+        await asyncio.gather(*(read(*key) for key in others[start : start + 32]))
+    for name in sorted(blob.decode() for blob in blobs):
+        if (data := await post.bus.get_blob(key_of(task), name)) is not None:
+            record.blobs[name] = data
+    return record

@@ -1,0 +1,344 @@
+"""The turn: hear a message, decide, append, send, perform, and acknowledge last.
+
+A delivery owns the effects that its turns open, and stays unacknowledged until they are closed.
+If its process dies, the redelivery takes over: it closes those effects in an entry of its own,
+the actor decides what to open again, and whatever the earlier entries said is sent again.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from callboard.actors.runtime.journal import Journal, JournalError
+from callboard.actors.runtime.letters import Parcel
+from callboard.actors.runtime.post import Address, Post
+from callboard.actors.runtime.presence import Presence
+from callboard.actors.runtime.turn import (
+    Behaviour,
+    Broken,
+    Input,
+    Interrupted,
+    Outcome,
+    Performer,
+    Turn,
+)
+from callboard.bus.base import ConflictError, Delivery
+from callboard.contracts.entries import Entry, Heard, Owner
+from callboard.contracts.errors import Failure, describe
+from callboard.contracts.messages import (
+    ROUTER,
+    VERSION,
+    AgentMessage,
+    Assign,
+    Cancel,
+    Decide,
+    Submit,
+)
+from callboard.contracts.routing import instance_of
+
+CACHED_JOURNALS = 512
+SLOW_APPEND_SECONDS = 1.0
+log = logging.getLogger("callboard.runtime")
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """A delivery in hand. `done` is set when it has been acknowledged or given up."""
+
+    delivery: Delivery
+    owner: Owner
+    done: asyncio.Event
+
+
+@dataclass(slots=True)
+class Cue:
+    """What a turn is taken on, and how its entry will say so."""
+
+    input: Input
+    heard: Heard | None = None
+    closes: tuple[str, ...] = ()
+    takeover: bool = False
+
+
+class Worker:
+    """Runs one actor's journals in this process."""
+
+    def __init__(
+        self,
+        name: str,
+        behaviour_of: Callable[[str], Behaviour[Any]],
+        post: Post,
+        presence: Presence,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+        observe: Callable[[Entry, str], None],
+        performer: Performer | None = None,
+    ) -> None:
+        self.name = name
+        self._behaviour_of = behaviour_of
+        self._post, self._bus = post, post.bus
+        self._presence = presence
+        self._spawn = spawn
+        self._observe = observe
+        self._performer = performer
+        self._journals: dict[tuple[str, str], Journal] = {}
+        self._leases: dict[tuple[Journal, str], Lease] = {}
+
+    async def handle(self, delivery: Delivery, message: AgentMessage) -> None:
+        """Returns when the delivery has been acknowledged, or has become someone else's."""
+        body, from_client = message.body, message.sender != ROUTER
+        signed = from_client and isinstance(body, _REQUESTS)
+        proof = delivery.data.decode(errors="replace") if signed else None
+        heard = Heard(
+            message.sender,
+            str(body.__struct_config__.tag),
+            message.step,
+            message.trace_id,
+            message.hops,
+            message.head,
+            proof,
+        )
+        await self._handle(delivery, message, Cue(message, heard))
+
+    async def handle_broken(self, delivery: Delivery, address: Address, failure: Failure) -> None:
+        heard = Heard(address.sender, "unreadable", address.step, address.trace_id)
+        await self._handle(
+            delivery, address, Cue(Broken(address.sender, address.step, failure), heard)
+        )
+
+    async def _handle(self, delivery: Delivery, about: AgentMessage | Address, cue: Cue) -> None:
+        owner = Owner(
+            about.id, delivery.lane, delivery.sequence, delivery.count, self._presence.replica
+        )
+        lease = Lease(delivery, owner, asyncio.Event())
+        journal = self._borrow(about.task, instance_of(self.name, about.step))
+        try:
+            async with journal.lock:
+                if self._worth_reading_first(journal, delivery, cue):
+                    await journal.catch_up()
+                while not await self._accept(journal, lease, cue):
+                    pass
+            await lease.done.wait()
+        except JournalError as error:
+            await self._set_aside(journal, lease, error)
+        finally:
+            if self._leases.get((journal, about.id)) is lease:
+                del self._leases[journal, about.id]
+            self._give_back(journal)
+
+    @staticmethod
+    def _worth_reading_first(journal: Journal, delivery: Delivery, cue: Cue) -> bool:
+        """Otherwise the append is the check: if the cached state is stale, it conflicts."""
+        opens_journal = isinstance(cue.input, AgentMessage) and isinstance(cue.input.body, _OPENERS)
+        return delivery.count > 1 or journal.contested or not (journal.head.seq or opens_journal)
+
+    async def _accept(self, journal: Journal, lease: Lease, cue: Cue) -> bool:
+        """False if the journal has moved on, and the delivery must be looked at again."""
+        claim = journal.claims.get(lease.owner.message)
+        if claim is None:
+            if not journal.head.seq and await self._post.is_purged(journal.task):
+                return await self._finish(lease)
+            return await self._take_turn(journal, lease, cue)
+        if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):
+            # A second copy. The first is still in the inbox if there is anything left to do.
+            return await self._finish(lease)
+        if lease.owner.delivery <= claim.owner.delivery:
+            return self._give_up(lease)
+        earlier = self._leases.get((journal, lease.owner.message))
+        if earlier and earlier.owner == claim.owner and not earlier.done.is_set():
+            # The lease lapsed, but the work is still going on here and nobody has taken it over.
+            self._bus.drop(earlier.delivery)
+            earlier.delivery = lease.delivery
+            lease.done.set()
+            return True
+        if earlier:
+            self._give_up(earlier)
+        return await self._take_over(journal, lease)
+
+    async def _take_over(self, journal: Journal, lease: Lease) -> bool:
+        message = lease.owner.message
+        effects, parcel = journal.effects_of(message), Parcel(self._post, journal)
+        for entry, head in await journal.entries_of(message):
+            parcel.add_messages(entry, head, journal.claims[message].trace_id)
+        parcel.add_status(journal.head, self._bus.now())
+        await parcel.put_blobs()
+        await self._bus.announce(parcel.messages, parcel.status, None)
+        if not effects:
+            return await self._finish(lease)
+        cue = Cue(Interrupted(effects, journal.crashes + 1), closes=effects, takeover=True)
+        return await self._take_turn(journal, lease, cue)
+
+    async def _take_turn(self, journal: Journal, lease: Lease, cue: Cue) -> bool:
+        message = lease.owner.message
+        trace_id = cue.heard.trace_id if cue.heard else journal.claims[message].trace_id
+        try:
+            turn = self._decide(journal, cue)
+            entry = self._entry(journal, lease, cue, turn)
+            parcel = Parcel(self._post, journal, blobs={journal.task: turn.blobs})
+            sealed, head = parcel.seal_entry(entry)
+            parcel.add_messages(entry, head, trace_id)
+            if turn.status_changed:
+                parcel.add_status(head, turn.now)
+        except Exception as error:
+            return await self._survive(journal, lease, cue, error)
+        if not (turn.events or turn.said or cue.closes):
+            # With nothing to append, nothing would tell us that our state is stale.
+            if await journal.catch_up():
+                return False
+            return await self._finish(lease) if cue.heard else True
+        owns = not lease.done.is_set()
+        last = owns and not turn.effects and len(journal.effects_of(message)) == len(cue.closes)
+        await parcel.put_blobs()
+        try:
+            ack = lease.delivery if last else None
+            position = await self._bus.commit(
+                journal.subject, journal.position, sealed, parcel.messages, parcel.status, ack
+            )
+        except ConflictError:
+            if journal.contested:
+                await asyncio.sleep(random.random() / 200)
+            await journal.rewind()
+            return False
+        journal.advance(entry, head, position)
+        self._observe(entry, trace_id)
+        for breaker, health in turn.witnessed:
+            self._presence.witness(self.name, breaker, journal.task, health)
+        if last:
+            lease.done.set()
+        elif owns:
+            self._leases[journal, message] = lease
+        await self._set_going(journal, lease, turn)
+        return True
+
+    def _decide(self, journal: Journal, cue: Cue) -> Turn[Any]:
+        turn: Turn[Any] = Turn(
+            journal.state,
+            journal.behaviour.evolve,
+            journal.task,
+            journal.instance,
+            journal.head.seq + 1,
+            self._bus.now(),
+            self._post.keys.roster.roles,
+            self._presence.admits,
+        )
+        journal.behaviour.decide(turn, cue.input)
+        return turn
+
+    def _entry(self, journal: Journal, lease: Lease, cue: Cue, turn: Turn[Any]) -> Entry:
+        return Entry(
+            version=VERSION,
+            task=journal.task,
+            actor=self.name,
+            instance=journal.instance,
+            seq=turn.seq,
+            previous=journal.head.hash,
+            time=turn.now,
+            owner=lease.owner,
+            heard=cue.heard,
+            takeover=cue.takeover,
+            events=tuple(turn.events),
+            said=tuple(turn.said),
+            opens=tuple(turn.effects),
+            closes=cue.closes,
+            refs=tuple(turn.blobs),
+        )
+
+    async def _set_going(self, journal: Journal, lease: Lease, turn: Turn[Any]) -> None:
+        if turn.effects and self._bus.now() - turn.now > SLOW_APPEND_SECONDS:
+            # This process may have been paused for longer than its lease.
+            await self._check_still_owner(journal, lease)
+        if self._performer is None:
+            return
+        for name, effect in turn.effects.items():
+            if name in journal.open_effects:
+                journal.users += 1
+                self._spawn(self._perform(self._performer, journal, lease, name, effect))
+        if turn.abort:
+            self._performer.abort(journal.task, journal.instance)
+            await self._presence.hint_abort(self.name, journal.task, journal.instance)
+
+    async def _check_still_owner(self, journal: Journal, lease: Lease) -> None:
+        await journal.catch_up()
+        if journal.claims[lease.owner.message].owner != lease.owner:
+            self._give_up(lease)
+
+    async def _perform(
+        self, performer: Performer, journal: Journal, lease: Lease, name: str, effect: object
+    ) -> None:
+        started = self._bus.now()
+
+        async def report(result: object) -> None:
+            seconds = round(self._bus.now() - started, 6)
+            async with journal.lock:
+                while claim := journal.claims.get(lease.owner.message):
+                    if claim.owner != lease.owner:
+                        self._give_up(lease)
+                    late = name not in journal.open_effects
+                    cue = Cue(Outcome(name, result, seconds, late), closes=() if late else (name,))
+                    if await self._take_turn(journal, lease, cue):
+                        return
+                self._give_up(lease)  # The task has been purged.
+
+        try:
+            await performer.perform(journal.task, journal.instance, name, effect, report)
+        except JournalError as error:
+            await self._set_aside(journal, lease, error)
+        finally:
+            self._give_back(journal)
+
+    async def _survive(self, journal: Journal, lease: Lease, cue: Cue, error: Exception) -> bool:
+        """A fault in a decision fails its step, not the process with all its other work."""
+        log.error("Could not decide", exc_info=error, extra={"task": journal.task})
+        head = journal.head
+        await journal.rewind()
+        if journal.head != head:
+            return False
+        failure = Failure("internal_error", f"{self.name} could not go on: {describe(error)}")
+        if isinstance(cue.input, Broken):
+            raise JournalError("bad_journal", failure.message)
+        sender, step = (
+            (cue.heard.sender, cue.heard.step) if cue.heard else (self.name, journal.instance)
+        )
+        broken = Cue(Broken(sender, step, failure, cue.closes), cue.heard, cue.closes, cue.takeover)
+        return await self._take_turn(journal, lease, broken)
+
+    async def _set_aside(self, journal: Journal, lease: Lease, error: JournalError) -> None:
+        log.error(error.message, extra={"task": journal.task})
+        self._presence.trouble(journal.task, error)
+        if not lease.done.is_set():
+            lease.done.set()
+            await self._bus.postpone(lease.delivery, 30)
+
+    async def _finish(self, lease: Lease) -> bool:
+        await self._bus.ack(lease.delivery)
+        lease.done.set()
+        return True
+
+    def _give_up(self, lease: Lease) -> bool:
+        """A superseded owner never acknowledges: that would take the message from the new one."""
+        self._bus.drop(lease.delivery)
+        lease.done.set()
+        return True
+
+    def _borrow(self, task: str, instance: str) -> Journal:
+        journal = self._journals.pop((task, instance), None)
+        if journal is None:
+            journal = Journal(self._post, self._behaviour_of(instance), self.name, task, instance)
+        self._journals[task, instance] = journal
+        journal.users += 1
+        return journal
+
+    def _give_back(self, journal: Journal) -> None:
+        journal.users -= 1
+        if not journal.users and (not journal.head.seq or journal.behaviour.is_over(journal.state)):
+            del self._journals[journal.task, journal.instance]
+        if len(self._journals) > CACHED_JOURNALS:
+            oldest = self._journals.pop(key := next(iter(self._journals)))
+            if oldest.users:
+                self._journals[key] = oldest
+
+
+_OPENERS = (Submit, Assign)
+_REQUESTS = (Submit, Decide, Cancel)

@@ -1,0 +1,125 @@
+"""The synthesizer: when enough branches are in, what they decide, and what is missing."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from callboard.actors.runtime.turn import Behaviour, Broken, Input, Turn
+from callboard.contracts.base import Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.events.join import BranchArrived, TimeRanOut, VerdictGiven
+from callboard.contracts.messages import ROUTER, AgentMessage, Branch, CloseJoin, Conflict, Joined
+from callboard.contracts.plan import Join
+from callboard.contracts.values import digest, field_of
+
+
+@dataclass(slots=True)
+class JoinState:
+    arrived: dict[int, BranchArrived] = field(default_factory=dict)
+    succeeded: int = 0
+    expected: int | None = None
+    """Once time has run out: how many branches ended before it did."""
+    over: bool = False
+
+    def __deepcopy__(self, memo: object) -> "JoinState":
+        return JoinState(dict(self.arrived), self.succeeded, self.expected, self.over)
+
+
+class Synthesizer(Behaviour[JoinState]):
+    def initial(self) -> JoinState:
+        return JoinState()
+
+    def evolve(self, state: JoinState, event: Any, time: float) -> None:
+        match event:
+            case BranchArrived():
+                state.arrived[event.index] = event
+                state.succeeded += event.failure is None
+            case TimeRanOut(sent):
+                state.expected = sent
+            case VerdictGiven():
+                state.over = True
+
+    def is_over(self, state: JoinState) -> bool:
+        return state.over
+
+    def decide(self, turn: Turn[JoinState], input: Input) -> None:
+        state = turn.state
+        if state.over:
+            return
+        if isinstance(input, Broken):
+            _give(turn, Joined(failure=input.failure))
+        if not isinstance(input, AgentMessage) or not isinstance(input.body, Branch | CloseJoin):
+            return
+        body = input.body
+        if isinstance(body, Branch):
+            turn.record(BranchArrived(body.index, body.output, body.failure))
+        else:
+            turn.record(TimeRanOut(body.sent))
+        enough = body.join.first and state.succeeded >= (body.join.need or body.total)
+        if enough or len(state.arrived) in (body.total, state.expected):
+            _give(turn, verdict(body.join, body.total, state.arrived, cut_short=enough))
+
+
+def _give(turn: Turn[JoinState], joined: Joined) -> None:
+    turn.record(VerdictGiven())
+    turn.say(ROUTER, turn.instance, joined)
+
+
+def verdict(
+    join: Join, total: int, arrived: dict[int, BranchArrived], *, cut_short: bool
+) -> Joined:
+    outputs = {i: arrived[i].output for i in sorted(arrived) if arrived[i].failure is None}
+    if cut_short:
+        absent = Failure("cancelled", "Not needed: enough other branches finished first.")
+    else:
+        absent = Failure(
+            "timeout", f"Not finished within the join's {join.timeout_seconds or 0:g} s."
+        )
+    missing = {
+        index: (arrived[index].failure if index in arrived else None) or absent
+        for index in range(total)
+        if index not in outputs
+    }
+    results = [outputs.get(index) for index in range(total)]
+    need = total if join.need is None else join.need
+    if len(outputs) < need:
+        return Joined(results, missing, failure=_shortfall(need, len(outputs), missing))
+    fields = [*([join.vote] if join.vote else []), *join.agree_on]
+    ballots = {name: {i: field_of(out, name) for i, out in outputs.items()} for name in fields}
+    conflicts = [
+        Conflict(name, ballots[name]) for name in join.agree_on if not _alike(ballots[name])
+    ]
+    winner = _elected(ballots[join.vote]) if join.vote else next(iter(outputs), None)
+    if join.vote and winner is None and outputs:
+        conflicts.insert(0, Conflict(join.vote, ballots[join.vote]))
+    unanimous = all(map(_alike, ballots.values())) if fields else _alike(outputs)
+    decided = fields and not conflicts
+    return Joined(results, missing, tuple(conflicts), winner if decided else None, unanimous)
+
+
+def _shortfall(need: int, succeeded: int, missing: dict[int, Failure]) -> Failure:
+    summary = f"The join needs {need} of its branches, and {succeeded} succeeded."
+    cause = next(iter(missing.values()), None)
+    if cause is None:
+        return Failure("too_few", summary)
+    return Failure(cause.code, f"{summary} {cause.message}", cause.step)
+
+
+def _mark(value: Json) -> str:
+    """1 and 1.0 are the same vote."""
+    return digest(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _alike(values: dict[int, Json]) -> bool:
+    """A branch that lacks the field has not agreed to anything."""
+    marks = map(_mark, values.values())
+    first = next(marks, None)
+    return all(mark == first for mark in marks) and None not in values.values()
+
+
+def _elected(votes: dict[int, Json]) -> int | None:
+    marks = {index: _mark(vote) for index, vote in votes.items() if vote is not None}
+    leaders = Counter(marks.values()).most_common(2)
+    if not leaders or (len(leaders) == 2 and leaders[0][1] == leaders[1][1]):
+        return None
+    return next(index for index, mark in marks.items() if mark == leaders[0][0])

@@ -1,0 +1,132 @@
+"""The watchdog. It has no journal: its alarms wait in its inbox, postponed until they are due."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from callboard.actors.definition import Definition
+from callboard.actors.runtime.post import Address, Post
+from callboard.actors.runtime.presence import Presence
+from callboard.actors.runtime.records import read_record
+from callboard.actors.threads import in_thread
+from callboard.actors.watchdog.lookout import Lookout
+from callboard.bus.base import BusError, Delivery
+from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.messages import ROUTER, VERSION, WATCHDOG, AgentMessage, Alarm, Overdue
+from callboard.contracts.signals import Breakers
+from callboard.contracts.status import ENDED
+from callboard.contracts.values import digest
+
+LOOK_SECONDS = 0.5
+VIEW_TTL_SECONDS = 10.0
+EXPORT_TRIES = 8
+log = logging.getLogger("callboard.watchdog")
+
+
+class Watchdog:
+    name = WATCHDOG
+
+    def __init__(self, definition: Definition, post: Post, presence: Presence) -> None:
+        self._definition, self._post, self._presence = definition, post, presence
+        self._bus = post.bus
+        self._lookout = Lookout(definition, self._bus.now())
+        self._news = asyncio.Event()
+        self._announced, self._announced_at = Breakers(), 0.0
+        self._own_beat_at = self._bus.now()
+
+    def hear_heartbeat(self, sealed: bytes) -> None:
+        if signal := self._post.open_signal(sealed):
+            now = self._bus.now()
+            if signal.replica == self._presence.replica and signal.sender == WATCHDOG:
+                self._notice_deafness(now)
+                self._own_beat_at = now
+            if self._lookout.hear(signal, now):
+                self._news.set()
+
+    def _notice_deafness(self, now: float) -> None:
+        """If our own heartbeat has not come round, the silence is ours: an outage, or a pause."""
+        if now - self._own_beat_at > 3 * self._presence.beat_seconds:
+            self._lookout.attentive_since = now
+
+    async def keep_watch(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._news.wait()
+            self._news.clear()
+            await self.announce()
+
+    async def announce(self) -> None:
+        now = self._bus.now()
+        self._notice_deafness(now)
+        view, old = self._lookout.view(now), self._announced
+        due = view != Breakers() and now - self._announced_at > VIEW_TTL_SECONDS / 4
+        if view != old or due:
+            for name in sorted(view.states.keys() | old.states.keys()):
+                if (state := view.states.get(name)) != old.states.get(name):
+                    log.warning("The breaker of %s is %s", name, state or "closed")
+            self._announced, self._announced_at = view, now
+            subject = f"breakers.{self._presence.replica}"
+            await self._presence.signal(WATCHDOG, subject, view, VIEW_TTL_SECONDS)
+
+    async def handle(self, delivery: Delivery, message: AgentMessage) -> None:
+        if isinstance(message.body, Alarm):
+            await self._ring_when_due(delivery, message, message.body)
+        elif await self._export(message.task) or delivery.count >= EXPORT_TRIES:
+            await self._bus.ack(delivery)
+        else:
+            await self._bus.postpone(delivery, 2.0**delivery.count)
+
+    async def handle_broken(self, delivery: Delivery, address: Address, failure: Failure) -> None:
+        await self._bus.ack(delivery)
+
+    async def _ring_when_due(self, delivery: Delivery, message: AgentMessage, alarm: Alarm) -> None:
+        now = self._bus.now()
+        if alarm.due > now:
+            await self._bus.postpone(delivery, alarm.due - now)
+            return
+        if not await self._has_ended(message.task):
+            self._notice_deafness(now)
+            roster = self._post.keys.roster.identities
+            agents = [name for name, identity in roster.items() if "agent" in identity.roles]
+            reply = AgentMessage(
+                version=VERSION,
+                id=f"{WATCHDOG}/{digest(message.id)}",
+                task=message.task,
+                step=message.step,
+                sender=WATCHDOG,
+                receiver=ROUTER,
+                body=Overdue(alarm.due, self._lookout.silent(now, agents)),
+                trace_id=message.trace_id,
+                span_id=message.span_id,
+                cause=message.id,
+                time=now,
+            )
+            await self._post.send(reply)
+        await self._bus.ack(delivery)
+
+    async def _has_ended(self, task: str) -> bool:
+        """Most alarms outlive their tasks. This saves the router from reading those journals."""
+        try:
+            status = await self._post.status(task)
+        except BusError:
+            raise
+        except CallboardError:
+            return False
+        return status is not None and status.result.status in ENDED
+
+    async def _export(self, task: str) -> bool:
+        """From the record, once the task has ended, so that no crash leaves a hole in a trace."""
+        sealed = await read_record(self._post, task)
+
+        def export() -> bool:
+            from callboard.observability.export import export_trace
+            from callboard.observability.record import open_record
+
+            return export_trace(open_record(sealed), self._definition.env)
+
+        try:
+            return await in_thread(export)
+        except Exception as error:
+            log.error("Cannot export the trace: %s", error, extra={"task": task})
+            return True

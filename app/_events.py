@@ -1,0 +1,130 @@
+"""A task's events: its router's journal as people read it, with streamed text in between."""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from callboard._desk import Desk
+from callboard.contracts.entries import Event as Stored
+from callboard.contracts.events import task as e
+from callboard.contracts.messages import ROUTER, TASK
+from callboard.contracts.routing import journal_subject
+from callboard.contracts.signals import Signal, Text
+from callboard.contracts.values import key_of
+
+MAX_WAITING_TEXT = 10_000
+
+_SHOWN: dict[type, tuple[str, tuple[str, ...]]] = {
+    e.TaskOpened: ("task.opened", ("submitter", "trace_id")),
+    e.TaskQueued: ("task.queued", ("behind",)),
+    e.StepStarted: ("step.started", ("parent", "kind", "input")),
+    e.Dispatched: ("step.dispatched", ("agent", "attempt")),
+    e.StepEnded: ("step.ended", ("status", "output", "failure")),
+    e.Degraded: ("step.degraded", ("note",)),
+    e.ActionGranted: ("action.started", ("call",)),
+    e.ActionSettled: ("action.ended", ("call", "outcome")),
+    e.QuestionAsked: ("question.asked", ("question",)),
+    e.QuestionClosed: ("question.closed", ("question", "decision", "by", "reason")),
+    e.BudgetWarned: ("budget.warning", ("pool", "spent", "limit")),
+    e.TaskEnded: ("task.ended", ("status",)),
+}
+
+
+@dataclass(frozen=True)
+class Event:
+    """`text` and `text.reset` are not stored, and repeat the `seq` of the event before them."""
+
+    seq: int
+    type: str
+    step: str | None
+    data: dict[str, Any]
+
+
+class _Narrator:
+    def __init__(self) -> None:
+        self.seq = 0
+        self._names: dict[str, str] = {}
+        self._assignments: dict[str, e.Dispatched] = {}
+        self._tools: dict[tuple[str, str], e.ActionRequested] = {}
+        self._streams: dict[str, str] = {}
+        self._closed: set[str] = set()
+        self.heard: list[Signal] = []
+
+    def tell(self, event: Stored, time: float) -> Event | None:
+        self._learn(event)
+        if type(event) not in _SHOWN:
+            return None
+        kind, fields = _SHOWN[type(event)]
+        data = {
+            "time": time,
+            **{name: msgspec.to_builtins(getattr(event, name)) for name in fields},
+        }
+        dispatched = self._assignments.get(getattr(event, "assignment", None) or "")
+        step = getattr(event, "step", None) or (dispatched.step if dispatched else None)
+        if isinstance(event, e.ActionGranted | e.ActionSettled):
+            request = self._tools[event.assignment, event.call]
+            data |= {"tool": request.tool, "arguments": request.arguments}
+        self.seq += 1
+        return Event(
+            self.seq, kind, self._names.get(step or ""), data | ({"id": step} if step else {})
+        )
+
+    def _learn(self, event: Stored) -> None:
+        match event:
+            case e.StepStarted():
+                self._names[event.step] = event.name
+            case e.Dispatched():
+                self._assignments[event.assignment] = event
+            case e.ActionRequested():
+                self._tools[event.assignment, event.call] = event
+            case e.AssignmentClosed() | e.Recalled():
+                self._closed.add(event.assignment)
+
+    def text(self) -> Iterator[Event]:
+        """Text that arrives before the news of its assignment is held back until then."""
+        heard, self.heard = self.heard, []
+        for signal in heard:
+            piece = signal.notice
+            assert isinstance(piece, Text)
+            dispatched = self._assignments.get(piece.step)
+            if dispatched is None:
+                self.heard.append(signal)
+            elif dispatched.agent == signal.sender and piece.step not in self._closed:
+                step, stream = dispatched.step, f"{piece.step} {piece.effect}"
+                if self._streams.setdefault(step, stream) != stream:
+                    self._streams[step] = stream
+                    yield Event(self.seq, "text.reset", self._names[step], {"id": step})
+                yield Event(self.seq, "text", self._names[step], {"id": step, "text": piece.text})
+
+
+async def follow_events(desk: Desk, task: str, after: int) -> AsyncIterator[Event]:
+    subject, narrator, position = journal_subject(ROUTER, task, TASK), _Narrator(), 0
+
+    def hear(sealed: bytes) -> None:
+        signal = desk.post.open_signal(sealed)
+        if signal and isinstance(signal.notice, Text) and len(narrator.heard) < MAX_WAITING_TEXT:
+            narrator.heard.append(signal)
+            changed.set()
+
+    async with desk.following(subject) as changed, desk.bus.listen(f"text.{key_of(task)}", hear):
+        while True:
+            changed.clear()
+            desk.check(task)
+            records = await desk.bus.read(subject, position)
+            for _, sealed in records:
+                entry = await desk.post.open_entry(sealed, ROUTER)
+                for stored in entry.events:
+                    for text in narrator.text():
+                        if narrator.seq >= after:
+                            yield text
+                    event = narrator.tell(stored, entry.time)
+                    if event and event.seq > after:
+                        yield event
+                    if isinstance(stored, e.TaskEnded):
+                        return
+            position = records[-1].position if records else position
+            for text in narrator.text():
+                yield text
+            await changed.wait()

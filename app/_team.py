@@ -1,0 +1,259 @@
+"""A team, and the three ways to use one: connect to it, start it, or run one task."""
+
+import asyncio
+import builtins
+import os
+import resource
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from callboard._client import Client, checked_id, new_id
+from callboard._declare import Agent, Budget, Duration, Keys, Model, Step, Tool, team_data
+from callboard._desk import Desk
+from callboard._shared import SharedActors
+from callboard._teamfile import compile_plans, define, load
+from callboard._teamfile.tree import flows_of
+from callboard.actors.definition import Definition
+from callboard.actors.runtime.keys import KeyFolder, founding_roles
+from callboard.actors.runtime.post import Post
+from callboard.bus.address import open_bus
+from callboard.bus.base import Focus
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import SYSTEM_ACTORS, WATCHDOG
+from callboard.contracts.plan import Plan
+from callboard.contracts.roster import OPERATOR
+from callboard.contracts.status import Result
+from callboard.contracts.values import key_of, suggestion
+from callboard.observability.settings import tracing_enabled
+
+T = TypeVar("T")
+BusAddress = str | os.PathLike[str] | None
+DRAIN_SECONDS = 25.0
+"""Under the 30 s that container runtimes allow between SIGTERM and SIGKILL."""
+EXPORT_SECONDS = 10.0
+
+
+class TeamSettings(TypedDict, total=False):
+    deadline: Duration
+    bus: str
+    max_hops: int
+    silence: Duration
+    backoff: Keys
+    breaker: Keys
+
+
+class Team:
+    """Takes the same keys as the team file. A mistake raises CallboardError."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        agents: Sequence[Agent] = (),
+        flows: Mapping[str, Step] | None = None,
+        models: Mapping[str, Model | Keys] | None = None,
+        tools: Sequence[Callable[..., Any] | Tool] | None = None,
+        budget: Budget | Keys | None = None,
+        **settings: Unpack[TeamSettings],
+    ) -> None:
+        data = team_data(
+            name, agents=agents, flows=flows, models=models, tools=tools, budget=budget, **settings
+        )
+        self._definition = define(data, Path.cwd())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] = "team.yaml") -> Self:
+        return cls._of(load(path))
+
+    @classmethod
+    def _of(cls, definition: Definition) -> Self:
+        team = cls.__new__(cls)
+        team._definition = definition
+        return team
+
+    @property
+    def name(self) -> str:
+        return self._definition.spec.team
+
+    def __repr__(self) -> str:
+        return f"Team({self.name!r})"
+
+    @asynccontextmanager
+    async def connect(
+        self, bus: BusAddress = None, *, identity: str | None = None
+    ) -> AsyncIterator[Client]:
+        """A client for actors that run elsewhere."""
+        identity = self._identity(identity)
+        async with self._post(bus, identity, patient=False) as post:
+            yield Client(Desk(post, identity), flows_of(self._definition.spec))
+
+    @asynccontextmanager
+    async def start(
+        self,
+        bus: BusAddress = None,
+        *,
+        deps: object = None,
+        actors: Sequence[str] | None = None,
+        identity: str | None = None,
+    ) -> AsyncIterator[Client]:
+        """Runs the actors, or only those named, in this process, and gives a client.
+
+        On leaving, work in hand has 25 s to finish; after an exception, only calls that change the
+        world do. Whatever is left carries on when the actors next run.
+        """
+        async with self._start(bus, deps, actors, identity, focus=None) as client:
+            yield client
+
+    async def run(
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        flow: str = "main",
+        session: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        deadline: float | str | None = None,
+        bus: BusAddress = None,
+        deps: object = None,
+    ) -> Result:
+        """Runs one task here, until it ends or waits for a person. A failed task is not raised."""
+        id = new_id() if id is None else id
+        # A task in a session may have to wait for others, so the actors cannot keep to it alone.
+        topic = None if session else key_of(checked_id(id, "A task's id"))
+        start = partial(self._start, bus, deps, None, None)
+        async with self._shared.using(
+            (self._address(bus), builtins.id(deps)), start, topic
+        ) as client:
+            task = await client.submit(
+                input, id=id, flow=flow, session=session, metadata=metadata, deadline=deadline
+            )
+            return await task.result()
+
+    def run_sync(
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        flow: str = "main",
+        session: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        deadline: float | str | None = None,
+        bus: BusAddress = None,
+        deps: object = None,
+    ) -> Result:
+        """`run`, for code with no event loop."""
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            raise CallboardError(
+                "loop_running", "An event loop is running: use `await team.run(...)`."
+            )
+        return run_loop(
+            self.run(
+                input,
+                id=id,
+                flow=flow,
+                session=session,
+                metadata=metadata,
+                deadline=deadline,
+                bus=bus,
+                deps=deps,
+            )
+        )
+
+    @cached_property
+    def _shared(self) -> SharedActors:
+        return SharedActors()
+
+    @cached_property
+    def _plans(self) -> dict[str, Plan]:
+        return compile_plans(self._definition)
+
+    @property
+    def _actors(self) -> list[str]:
+        return [*SYSTEM_ACTORS, *self._definition.spec.agents]
+
+    @property
+    def _home(self) -> Path:
+        home = self._definition.env.get("CALLBOARD_HOME")
+        return Path(home).absolute() if home else self._definition.base / ".callboard"
+
+    def _identity(self, identity: str | None) -> str:
+        return identity or self._definition.env.get("CALLBOARD_IDENTITY") or OPERATOR
+
+    def _address(self, bus: BusAddress) -> str:
+        definition = self._definition
+        if given := os.fspath(bus or "") or definition.env.get("CALLBOARD_BUS"):
+            return given if "://" in given else str(Path(given).absolute())
+        declared = definition.spec.bus
+        if declared:
+            return declared if "://" in declared else str(definition.base / declared)
+        return str(self._home / "store.db")
+
+    def _keys(self) -> KeyFolder:
+        keys = KeyFolder(self.name, self._home)
+        keys.enrol(founding_roles(self._definition.spec.agents))
+        return keys
+
+    @asynccontextmanager
+    async def _post(self, bus: BusAddress, name: str, *, patient: bool) -> AsyncIterator[Post]:
+        keys = await asyncio.to_thread(self._keys)
+        opened = await open_bus(self._address(bus), self.name, name, patient=patient)
+        try:
+            yield Post(opened, keys)
+        finally:
+            await opened.close()
+
+    @asynccontextmanager
+    async def _start(
+        self,
+        bus: BusAddress,
+        deps: object,
+        actors: Sequence[str] | None,
+        identity: str | None,
+        focus: Focus | None,
+    ) -> AsyncIterator[Client]:
+        """With a `focus`, the embedded bus leaves other tasks' messages where they are."""
+        from callboard.actors.host import Host
+
+        for name in actors or ():
+            if name not in self._actors:
+                hint = suggestion(name, self._actors)
+                raise CallboardError("unknown_actor", f"There is no actor {name!r}. {hint}")
+        names, identity = list(dict.fromkeys(actors or self._actors)), self._identity(identity)
+        _allow_many_connections()
+        async with self._post(bus, names[0] if actors else identity, patient=True) as post:
+            post.bus.focus = focus
+            async with Host(self._definition, self._plans, post, names, deps).running() as host:
+                try:
+                    yield Client(Desk(post, identity, host), self._plans)
+                except BaseException:
+                    await host.drain(DRAIN_SECONDS, only_actions=True)
+                    raise
+                if not actors and tracing_enabled(self._definition.env):
+                    await _let_traces_out(post)
+                await host.drain(DRAIN_SECONDS)
+
+
+async def _let_traces_out(post: Post) -> None:
+    """An export that has to wait for its collector stays in the watchdog's inbox for next time."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(EXPORT_SECONDS):
+            while (await post.bus.depth(WATCHDOG, "resume")).ready:
+                await asyncio.sleep(0.01)
+
+
+def _allow_many_connections() -> None:
+    """Each model call in flight is an open file, and some systems allow only 256 at first."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_000 if hard == resource.RLIM_INFINITY else min(10_000, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    import uvloop
+
+    return uvloop.run(main)

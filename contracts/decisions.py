@@ -1,0 +1,36 @@
+"""Whether a decision answers its question. Clients check this first, and the router again."""
+
+from msgspec import UNSET
+
+from callboard.contracts.errors import Failure
+from callboard.contracts.messages import Decide
+from callboard.contracts.status import Question
+
+
+def objection(question: Question, decision: Decide) -> Failure | None:
+    fault = _fault(question, decision)
+    return Failure("bad_decision", fault, question.step) if fault else None
+
+
+def _fault(question: Question, decision: Decide) -> str | None:
+    kind, value = question.kind, decision.value
+    if decision.decision == "retry" and kind != "unknown_outcome":
+        return "Only a call whose outcome is unknown can be retried. Approve or reject this."
+    if decision.decision != "approve":
+        return None
+    if value is UNSET:
+        return {
+            "question": "This needs an answer. Give it as the value, or reject the question.",
+            "unknown_outcome": "Give the call's result as the value if it took effect, "
+            "retry if it did not, or reject to fail the step.",
+        }.get(kind)
+    if kind == "tool" and not isinstance(value, dict):
+        return "The value for a tool call is its edited arguments, as a JSON object."
+    if question.schema is not None:
+        from jsonschema import Draft202012Validator
+        from referencing import Registry
+
+        # An empty registry, so that a schema cannot make this fetch anything.
+        for error in Draft202012Validator(question.schema, registry=Registry()).iter_errors(value):
+            return f"The value does not fit the schema at {error.json_path}: {error.message[:300]}"
+    return None
