@@ -71,9 +71,7 @@ class Client:
     ) -> Task:
         desk = self._desk
         desk.require("submit")
-        if request.flow not in self._flows:
-            hint = suggestion(request.flow, self._flows)
-            raise CallboardError("unknown_flow", f"There is no flow {request.flow[:64]!r}. {hint}")
+        check_flow(request.flow, self._flows)
         if id is None:
             id = new_id()
         elif status := await desk.post.status(checked_id(id, "A task's id")):
@@ -221,6 +219,12 @@ class Client:
 
 def new_id() -> str:
     return secrets.token_hex(6)
+
+
+def check_flow(flow: str, flows: Collection[str]) -> None:
+    if flow not in flows:
+        hint = suggestion(flow, flows)
+        raise CallboardError("unknown_flow", f"There is no flow {flow[:64]!r}. {hint}")
 
 
 def checked_id(text: str, what: str) -> str:

@@ -1,0 +1,5 @@
+"""The `callboard` command."""
+
+from callboard._cli.entry import main
+
+__all__ = ["main"]

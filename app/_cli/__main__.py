@@ -1,0 +1,3 @@
+from callboard._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,54 @@
+"""For commands that rely on actors in other processes, which may not be running."""
+
+import asyncio
+from contextlib import suppress
+
+from callboard._cli import terminal
+from callboard._cli.options import Shared
+from callboard._desk import Desk
+from callboard._task import Task
+from callboard._team import Team
+from callboard.actors.runtime.presence import ALIVE_SECONDS
+from callboard.bus.address import is_nats
+from callboard.contracts.messages import ROUTER
+from callboard.contracts.signals import Heartbeat
+from callboard.contracts.status import ENDED
+from callboard.contracts.values import key_of
+
+TAKE_UP_SECONDS = 1.0
+
+
+async def advise_if_unattended(team: Team, task: Task, shared: Shared) -> None:
+    """Says how to get the task going, unless a router has it in hand."""
+    desk = task._desk
+    if (await task.status()).status in (*ENDED, "waiting"):
+        return
+    # A heartbeat alone is not enough: it outlives a crash, and `run` keeps to its own task.
+    if await _router_beats(desk) and await _is_taken_up(desk, task.id):
+        return
+    if is_nats(team._address(shared.bus)):
+        terminal.say("No actors have taken it up. To start them: ", (shared.command("up"), "cyan"))
+    else:
+        resume = shared.command("resume", task.id)
+        terminal.say("No actors are running it. To carry on: ", (resume, "cyan"))
+
+
+async def _router_beats(desk: Desk) -> bool:
+    heard: list[bytes] = []
+    async with desk.bus.listen(f"beat.{ROUTER}", heard.append):
+        signals = [desk.post.open_signal(sealed) for sealed in heard]
+    return any(
+        isinstance(signal.notice, Heartbeat) and not signal.notice.leaving
+        for signal in signals
+        if signal and signal.time > desk.bus.now() - ALIVE_SECONDS
+    )
+
+
+async def _is_taken_up(desk: Desk, id: str) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(TAKE_UP_SECONDS), desk.following(f"status.{key_of(id)}") as news:
+            while await desk.pending(id, await desk.post.status(id)):
+                await news.wait()
+                news.clear()
+            return True
+    return False

@@ -1,0 +1,100 @@
+"""The table of commands, and what holds for all of them.
+
+A command is a function that returns its exit code, or None for 0. It raises CallboardError for
+whatever the user can put right, and writes with `terminal`: `print` goes to stderr.
+"""
+
+import signal
+import sys
+from collections.abc import Sequence
+from itertools import takewhile
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from callboard._cli import terminal
+from callboard._cli.exits import USAGE, StoppedError
+from callboard.contracts.errors import CallboardError
+
+# Each module is imported only when its command is used, so the summaries have to be here.
+COMMANDS = {
+    "Build": [
+        ("check", "check:check", "Find the team's mistakes, with file and line."),
+    ],
+    "Run": [
+        ("run", "run:run", "Run one task, with every actor in this process."),
+        ("resume", "run:resume", "Carry on with unfinished tasks, in this process."),
+        ("submit", "submit:submit", "Publish a task for actors that run elsewhere."),
+    ],
+    "Look": [
+        ("tasks", "tasks:tasks", "List the tasks."),
+        ("show", "show:show", "Show a task's result and timeline."),
+        ("verify", "verify:verify", "Check the signatures and chains of what is stored."),
+    ],
+    "Decide": [
+        ("approvals", "decide:approvals", "List what people are asked."),
+        ("approve", "decide:approve", "Approve, edit or answer."),
+        ("reject", "decide:reject", "Say no, with a reason."),
+        ("cancel", "decide:cancel", "Stop a task."),
+    ],
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code. Without `argv`, this process is the command's alone."""
+    tokens = list(sys.argv[1:] if argv is None else argv)
+    with terminal.reserved_stdout(for_good=argv is None):
+        try:
+            return _dispatch(tokens)
+        except CycloptsError as error:
+            known = [name for commands in COMMANDS.values() for name, _, _ in commands]
+            help = " ".join(["callboard", *(t for t in tokens[:1] if t in known), "--help"])
+            return _refuse(tokens, CallboardError("usage", f"{error} See `{help}`."))
+        except CallboardError as error:
+            return _refuse(tokens, error)
+        except OSError as error:
+            return _refuse(tokens, CallboardError("os_error", str(error)))
+        except KeyboardInterrupt:
+            return _refuse(tokens, StoppedError(signal.SIGINT))
+
+
+def _dispatch(tokens: list[str]) -> int:
+    command, bound, _ = _app().parse_args(
+        tokens, print_error=False, exit_on_error=False, verbose=False
+    )
+    if command.__module__.startswith("cyclopts"):
+        with terminal.released_stdout():
+            command(*bound.args, **bound.kwargs)
+        return 0
+    from callboard.observability.logs import configure_logs
+
+    configure_logs("text", "WARNING")
+    return command(*bound.args, **bound.kwargs) or 0
+
+
+def _app() -> App:
+    app = App(
+        name="callboard",
+        help="Teams of LLM agents as isolated, event-sourced actors on a message bus.",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+    )
+    for rank, (title, commands) in enumerate(COMMANDS.items()):
+        group = Group(title, sort_key=rank)
+        for place, (name, path, summary) in enumerate(commands):
+            app.command(f"callboard._cli.{path}", name, help=summary, group=group, sort_key=place)
+    app["--help"].group = app["--version"].group = Group("Help", sort_key=len(COMMANDS))
+    return app
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("callboard")
+
+
+def _refuse(tokens: list[str], error: CallboardError) -> int:
+    stopped = isinstance(error, StoppedError)
+    terminal.say("" if stopped else ("Error: ", "bold red"), error.message)
+    if "--json" in takewhile(lambda token: token != "--", tokens):
+        terminal.out_json({"error": {"code": error.code, "message": error.message}})
+    return error.exit_code if isinstance(error, StoppedError) else USAGE

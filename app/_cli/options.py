@@ -1,0 +1,66 @@
+"""The options that every command takes, as its last parameter: `shared: Shared = DEFAULTS`."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Group, Parameter
+
+from callboard.contracts.errors import CallboardError
+
+if TYPE_CHECKING:
+    from callboard._team import Team
+
+DEFAULT_TEAM = "team.yaml"
+
+
+@Parameter(name="*", group=Group("Shared options", sort_key=1))
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    team: Annotated[str, Parameter(alias="-f")] = DEFAULT_TEAM
+    """The team file, or app.py:team for a team written in Python."""
+    bus: str | None = None
+    """A nats:// or tls:// URL, or a SQLite file. Else CALLBOARD_BUS, else the team's own."""
+    json: Annotated[bool, Parameter(show_default=False)] = False
+    """Print JSON alone on stdout."""
+
+    @property
+    def in_python(self) -> bool:
+        named = re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", self.team)
+        return bool(named) and not Path(self.team).is_file()
+
+    def load(self) -> "Team":
+        from callboard._team import Team
+        from callboard.actors.tools.imports import resolve
+
+        if self.team.endswith(".py"):
+            raise CallboardError("usage", f"Name the variable too, as in --team {self.team}:team.")
+        if not self.in_python:
+            return Team.load(self.team)
+        team = resolve(self.team, Path.cwd())
+        if not isinstance(team, Team):
+            kind = type(team).__name__
+            raise CallboardError("bad_reference", f"{self.team} is a {kind}. Name a Team.")
+        return team
+
+    def command(self, name: str, *words: str) -> str:
+        """A command to paste, for the same team and bus. The first word may be any id."""
+        options = [] if self.team == DEFAULT_TEAM else ["-f", self.team]
+        if self.bus:
+            options += ["--bus", re.sub(r"(^|(?<=,))(\w+://)[^/]*@", r"\2***@", self.bus)]
+        if words and words[0].startswith("-"):
+            words = (f"--id={words[0]}", *words[1:])
+        return " ".join(map(_quoted, ["callboard", name, *words, *options]))
+
+
+DEFAULTS = Shared()
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (b for b in word.encode(errors="surrogateescape"))
+    spelt = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in plain)
+    return f"$'{''.join(spelt)}'"

@@ -1,0 +1,160 @@
+"""Shows a task's agents at work, on stderr."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from rich.console import Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from callboard._cli import terminal, words
+from callboard._cli.terminal import Part
+from callboard._events import Event
+from callboard._task import Task
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.status import ENDED, Result
+
+MAX_ROWS = 8
+TAIL_LINES = 4
+TAIL_CHARACTERS = 2000
+CATCH_UP_SECONDS = 2.0
+
+
+@dataclass
+class _Work:
+    agent: str
+    since: float
+    text: str = ""
+
+
+class Progress:
+    """What has happened is printed as lines. A terminal also shows what is going on now."""
+
+    def __init__(self, since: float) -> None:
+        self._since = since
+        """Events from before this belong to an earlier run, and are not told again."""
+        self._working: dict[str, _Work] = {}
+        self._asked: set[str] = set()
+        self._spinner = Spinner("dots", style="cyan")
+        self._console = terminal.err_console()
+        self._animated = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._changed = asyncio.Event()
+        self._following: asyncio.Task[None] | None = None
+
+    @asynccontextmanager
+    async def following(self, task: Task) -> AsyncIterator[None]:
+        self._following = following = asyncio.create_task(self._follow(task))
+        following.add_done_callback(lambda _: self._changed.set())
+        try:
+            yield
+        finally:
+            following.cancel()
+            await asyncio.wait([following])
+
+    async def result(self, task: Task) -> Result:
+        """Waits for the result, and for the events that led to it to be told."""
+        with self._drawing():
+            result = await task.result()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CATCH_UP_SECONDS):
+                    while not self._has_told(result):
+                        self._changed.clear()
+                        await self._changed.wait()
+        return result
+
+    def _has_told(self, result: Result) -> bool:
+        if self._following is None or self._following.done():
+            return True
+        own = {each.id for each in result.waiting_for if each.task == result.id}
+        return result.status not in ENDED and own <= self._asked
+
+    async def _follow(self, task: Task) -> None:
+        # Whoever waits for the result is told of the same trouble, and reports it.
+        with suppress(CallboardError):
+            async for event in task.events():
+                line = self.hear(event)
+                if line and event.data.get("time", self._since) >= self._since:
+                    terminal.say(*line)
+                self._changed.set()
+
+    def hear(self, event: Event) -> list[Part]:
+        """Takes the event in, and gives the line to print for it, if any."""
+        data, work = event.data, self._working.get(event.data.get("id", ""))
+        match event.type:
+            case "step.dispatched":
+                return self._started(data["id"], _Work(data["agent"], data["time"]), work)
+            case "step.ended" if work:
+                return _ended(self._working.pop(data["id"]), event)
+            case "text" if work:
+                return self._wrote(work, data["text"])
+            case "text.reset" if work:
+                work.text = ""
+                return [] if self._animated else [(f"  {work.agent} writes afresh", "dim")]
+            case "question.asked":
+                self._asked.add(data["question"]["id"])
+                if data["question"].get("advisory"):
+                    return [words.mark("waiting"), f"{event.step} is set aside for review"]
+        return _news(event)
+
+    def _started(self, step: str, work: _Work, before: _Work | None) -> list[Part]:
+        self._working[step] = work
+        if before and before.agent != work.agent:
+            return [(f"↳ {work.agent} stands in for {before.agent}", "yellow")]
+        return [] if self._animated else [words.mark("running"), f"{work.agent} started"]
+
+    def _wrote(self, work: _Work, piece: str) -> list[Part]:
+        if self._animated:
+            work.text = (work.text + piece)[-TAIL_CHARACTERS:]
+            return []
+        *lines, work.text = (work.text + piece).split("\n")
+        return ["\n".join(f"  {work.agent} | {line}" for line in lines)] if lines else []
+
+    @contextmanager
+    def _drawing(self) -> Iterator[None]:
+        if not self._animated:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self.drawing, transient=True):
+            yield
+
+    def drawing(self) -> Group:
+        """Called from Rich's thread, hence the copy."""
+        now, working = time.time(), self._working.copy()
+        rows: list[Text] = []
+        for work in islice(working.values(), MAX_ROWS):
+            elapsed = f"  {max(now - max(work.since, self._since), 0):.0f}s"
+            label = terminal.text(" ", (work.agent, "bold"), (elapsed, "dim"))
+            rows.append(Text.assemble(self._spinner.render(now), label))  # type: ignore[arg-type]
+            lines = terminal.text(work.text).wrap(self._console, max(self._console.width - 4, 1))
+            tail = list(lines)[-(TAIL_LINES if len(working) <= 2 else 1) :] if work.text else []
+            rows += [Text(f"  {line.plain}", "dim") for line in tail]
+        if len(working) > MAX_ROWS:
+            rows.append(Text(f"  and {len(working) - MAX_ROWS:,} more", "dim"))
+        return Group(*rows)
+
+
+def _ended(work: _Work, event: Event) -> list[Part]:
+    data, failure = event.data, event.data["failure"]
+    took = words.duration(data["time"] - work.since)
+    gist = failure["code"] if failure else data["status"]
+    gist = words.brief(data["output"], 60) if data["status"] == "completed" else gist
+    return [words.mark(data["status"]), (work.agent, "bold"), (f"  {took}  {gist}", "dim")]
+
+
+def _news(event: Event) -> list[Part]:
+    data = event.data
+    match event.type:
+        case "task.queued":
+            return [f"  Queued behind task {words.name(data['behind'])}, in the same session"]
+        case "action.ended":
+            return [(f"  {event.step} called {data['tool']}: {data['outcome']}", "dim")]
+        case "step.degraded":
+            return [(f"! {event.step or 'The task'} is degraded: {data['note']['code']}", "yellow")]
+        case "budget.warning":
+            return [("! The budget is nearly spent", "yellow")]
+    return []

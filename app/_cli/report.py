@@ -1,0 +1,114 @@
+"""A task's result, and the questions in it, for people."""
+
+import time
+from collections.abc import Callable
+
+from callboard._cli import terminal, words
+from callboard._cli.exits import exit_code
+from callboard._cli.options import Shared
+from callboard.contracts.base import Json
+from callboard.contracts.status import Question, Result
+
+Write = Callable[..., None]
+"""`terminal.say` or `terminal.out`."""
+MAX_LISTED = 20
+MAX_SHOWN_CHARACTERS = 10_000
+
+
+def conclude(result: Result, shared: Shared) -> int:
+    """The output alone on stdout, and the rest on stderr. Returns the exit code."""
+    if shared.json:
+        terminal.out_json(result)
+    elif result.status == "completed":
+        _gap()
+        terminal.out_exact(words.in_full(result.output))
+    _gap()
+    headline(result, terminal.say)
+    particulars(result, shared, terminal.say)
+    field(terminal.say, "Timeline", shared.command("show", result.id), "cyan")
+    return exit_code(result.status)
+
+
+def headline(result: Result, write: Write) -> None:
+    state = "is waiting for a person" if result.status == "waiting" else result.status
+    state = "is running" if state == "running" else state
+    write(words.mark(result.status), (f"Task {words.name(result.id)} {state}", "bold"))
+
+
+def particulars(result: Result, shared: Shared, write: Write) -> None:
+    if result.error:
+        field(write, "Error", words.failure(result.error), "red")
+    _some(write, "Degraded", [words.failure(note) for note in result.degraded], "yellow")
+    actions = [
+        f"{each.agent} called {each.tool} {words.brief(each.arguments, 200)}: {each.outcome}"
+        for each in result.actions
+    ]
+    _some(write, "Actions", actions)
+    field(write, "Usage", words.usage(result.usage))
+    for question in result.waiting_for[:MAX_LISTED]:
+        write()
+        describe(question, write)
+        offer_commands(question, shared, write)
+    if len(result.waiting_for) > MAX_LISTED:
+        more = words.count(len(result.waiting_for) - MAX_LISTED, "more question")
+        write(f"\n… and {more}: {shared.command('approvals')}")
+    if result.waiting_for:
+        write()
+
+
+def describe(question: Question, write: Write) -> None:
+    """All that the decision rests on. Arguments are never shortened: they are what is approved."""
+    write(words.mark("waiting"), (words.brief(question.question, 2000), "bold"))
+    asker = question.agent or question.step
+    kind = question.kind.replace("_", " ") + ", advisory" * question.advisory
+    field(write, "From", f"{asker} in task {words.name(question.task)} ({kind})")
+    if question.reason:
+        field(write, "Why", question.reason)
+    if question.tool:
+        field(write, "Tool", question.tool)
+    if question.arguments is not None:
+        field(write, "Arguments", words.in_full(question.arguments))
+    if question.input is not None:
+        field(write, "Input", shortened(question.input))
+    if question.confidence is not None:
+        field(write, "Confidence", f"{question.confidence:g}")
+    if question.alternatives:
+        field(write, "Alternatives", shortened(question.alternatives))
+    if question.expires_at is not None:
+        field(write, "Expires", f"in {words.duration(question.expires_at - time.time())}")
+
+
+def offer_commands(question: Question, shared: Shared, write: Write) -> None:
+    ways: dict[str, tuple[str, ...]] = {"Approve": ()}
+    if question.kind == "question":
+        ways = {"Answer": ("--value", '"..."')}
+    elif question.kind == "unknown_outcome":
+        ways = {"It happened": ("--value", '"its result"'), "Run again": ("--retry",)}
+    for label, options in ways.items():
+        field(write, label, shared.command("approve", question.id, *options), "cyan")
+    field(write, "Reject", shared.command("reject", question.id), "cyan")
+
+
+def shortened(value: Json) -> str:
+    whole = words.in_full(value)
+    left_out = len(whole) - MAX_SHOWN_CHARACTERS
+    if left_out <= 0:
+        return whole
+    return f"{whole[:MAX_SHOWN_CHARACTERS]}\n… and {left_out:,} more characters, which --json gives"
+
+
+def field(write: Write, label: str, value: str, style: str = "") -> None:
+    """Later lines are indented, so that no value can pass for another field."""
+    write((f"  {label:<13}", "dim"), (value.replace("\n", "\n" + " " * 15), style))
+
+
+def _some(write: Write, label: str, lines: list[str], style: str = "") -> None:
+    if len(lines) > MAX_LISTED:
+        lines = [*lines[:MAX_LISTED], f"… and {len(lines) - MAX_LISTED:,} more, which --json lists"]
+    if lines:
+        field(write, label, "\n".join(lines), style)
+
+
+def _gap() -> None:
+    if terminal.err_console().is_terminal:
+        terminal.say()

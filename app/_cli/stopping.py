@@ -1,0 +1,41 @@
+"""Runs a command's coroutine so that Ctrl-C and SIGTERM stop it in good order."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from callboard._cli import terminal
+from callboard._cli.exits import StoppedError
+from callboard._team import run_loop
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 1.0
+
+
+def run_until_stopped(work: Coroutine[Any, Any, T], advice: Callable[[], str] = str) -> T:
+    """Each signal cancels `work`. Once it has cleaned up, raises StoppedError with the advice."""
+    return run_loop(_stoppable(work, advice))
+
+
+async def _stoppable(work: Coroutine[Any, Any, T], advice: Callable[[], str]) -> T:
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+    heard: list[int] = []
+
+    def stop(number: int) -> None:
+        if not heard:
+            note = "Letting actions that have started finish. Ctrl-C again abandons them."
+            loop.call_later(PATIENCE_SECONDS, terminal.say, note)
+        heard.append(number)
+        task.cancel()
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stop, number)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if heard:
+            raise StoppedError(heard[0], advice()) from None
+        raise

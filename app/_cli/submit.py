@@ -1,0 +1,52 @@
+"""`submit`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from callboard._cli import report, terminal, words
+from callboard._cli.elsewhere import advise_if_unattended
+from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli.request import NO_OPTIONS, TaskOptions
+from callboard._cli.stopping import run_until_stopped
+from callboard.contracts.status import Result
+
+
+def submit(
+    text: str | None = None,
+    /,
+    *,
+    task: TaskOptions = NO_OPTIONS,
+    wait: Annotated[bool, Parameter(show_default=False)] = False,
+    shared: Shared = DEFAULTS,
+) -> int:
+    """Publish a task for actors that run elsewhere, and print its id.
+
+    Parameters
+    ----------
+    text
+        The input, or - to read it from standard input.
+    wait
+        Wait until the task ends or needs a person, and print its result.
+    """
+    team, request = shared.load(), task.read(text)
+    advice = ""
+
+    async def publish() -> Result:
+        nonlocal advice
+        async with team.connect(shared.bus) as client:
+            handle = await request.submit(client)
+            advice = f"The task stands. To wait: {shared.command('show', handle.id, '--wait')}"
+            if wait:
+                terminal.say((f"Task {words.name(handle.id)}", "bold"))
+            await advise_if_unattended(team, handle, shared)
+            return await (handle.result() if wait else handle.status())
+
+    result = run_until_stopped(publish(), lambda: advice)
+    if wait:
+        return report.conclude(result, shared)
+    if shared.json:
+        terminal.out_json(result)
+    else:
+        terminal.out_exact(result.id)
+    return 0

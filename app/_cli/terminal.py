@@ -1,0 +1,141 @@
+"""Results go to stdout and all else to stderr. Whatever is written stays text."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TextIO
+
+import msgspec
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.text import Text
+
+Part = str | tuple[str, str]
+"""Text, alone or with a Rich style."""
+
+# Controls, line separators, marks that reorder what is shown, and halves of characters.
+_UNSAFE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+@dataclass
+class _Streams:
+    out: TextIO
+    err: TextIO
+    consoles: "dict[TextIO, Console]" = field(default_factory=dict)
+
+
+_streams = _Streams(sys.stdout, sys.stderr)
+
+
+@contextmanager
+def reserved_stdout(*, for_good: bool) -> Iterator[None]:
+    """Keeps stdout for results. What a user's code prints goes to stderr.
+
+    `for_good` moves the descriptor too, which covers child processes, C libraries and exit hooks.
+    """
+    global _streams
+    _streams = _Streams(sys.stdout, sys.stderr)
+    if for_good:
+        _streams.out = os.fdopen(os.dup(1), "w", encoding="utf-8", newline="")
+        os.dup2(2, 1)
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def released_stdout() -> AbstractContextManager[object]:
+    return redirect_stdout(_streams.out)
+
+
+def printable(value: str) -> str:
+    """Keeps lines and tabs, and spells out whatever could drive a terminal."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], value.replace("\r\n", "\n"))
+
+
+def text(*parts: Part) -> "Text":
+    from rich.text import Text
+
+    styled = ((part, "") if isinstance(part, str) else part for part in parts)
+    return Text.assemble(*((printable(words), style) for words, style in styled))
+
+
+def say(*parts: Part) -> None:
+    """A line on stderr. It is never broken up, so a command in it can be copied."""
+    err_console().print(text(*parts), soft_wrap=True)
+
+
+def out(*parts: Part) -> None:
+    """A line on stdout."""
+    out_console().print(text(*parts), soft_wrap=True)
+
+
+def out_drawing(drawing: "RenderableType") -> None:
+    """Build it from `text`. Only for a terminal is it fitted to a width."""
+    console = out_console()
+    console.print(drawing, crop=console.is_terminal)
+
+
+def out_exact(value: str) -> None:
+    """A file or a pipe gets every character as it is."""
+    value = printable(value) if _streams.out.isatty() else value
+    _write(value if value.endswith("\n") else value + "\n")
+
+
+def out_json(value: object) -> None:
+    """One line, or indented for a terminal."""
+    data = msgspec.json.encode(value) if not isinstance(value, dict) else _lenient(value)
+    line = msgspec.json.format(data, indent=2 if _streams.out.isatty() else 0).decode()
+    _write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
+
+
+def _lenient(value: dict[str, object]) -> bytes:
+    """An error may quote an argument or a file name that is not valid Unicode."""
+    import json
+
+    return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
+
+
+def out_console() -> "Console":
+    return _console(_streams.out)
+
+
+def err_console() -> "Console":
+    return _console(_streams.err)
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and _streams.err.isatty()
+
+
+def _console(stream: TextIO) -> "Console":
+    from rich.console import Console
+
+    class Quiet(Console):
+        def on_broken_pipe(self) -> None:
+            _discard(stream)
+
+    if stream not in _streams.consoles:
+        width = None if stream.isatty() else 10_000
+        _streams.consoles[stream] = Quiet(
+            file=stream, width=width, markup=False, highlight=False, emoji=False
+        )
+    return _streams.consoles[stream]
+
+
+def _write(value: str) -> None:
+    try:
+        _streams.out.write(value)
+        _streams.out.flush()
+    except BrokenPipeError:
+        _discard(_streams.out)
+
+
+def _discard(stream: TextIO) -> None:
+    """Its reader has gone, as `head` does. The command still ends with its own exit code."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
