@@ -12,6 +12,7 @@ submitted through the world must verify, and have a timeline.
 """
 
 import asyncio
+import contextvars
 import functools
 import inspect
 import json
@@ -41,6 +42,8 @@ from support.model_server import HANG, Calls, echo
 MODEL = {"name": "scripted", "base_url": "http://127.0.0.1:1/v1", "max_output_tokens": 100}
 PRICE = {"input": 1, "output": 2}
 VIRTUAL_LIMIT_SECONDS = 3 * 3600
+this_process = contextvars.ContextVar("this_process")
+"""In a script or a tool: the Process that is calling it."""
 
 
 def virtual(test):
@@ -120,21 +123,25 @@ class ScriptedModel:
 class Process:
     """Some actors, with a connection of their own."""
 
-    def __init__(self, world, actors, models=None):
-        self.world, self.actors, self.models = world, actors, models
+    def __init__(self, world, actors):
+        self.world, self.actors = world, actors
         self.host = self.bus = None
         self.started = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(self._live())
 
     async def _live(self):
         world = self.world
+        this_process.set(self)
         self.bus = await world.open_bus(on_crash=self._die)
         models = dict.fromkeys(world.definition.spec.models, world.model)
-        models = self.models(self) if self.models else models
         post = Post(self.bus, world.keys)
-        self.host = Host(world.definition, world.plans, post, self.actors, world.deps, models)
-        self.host.replica = f"r{len(world.processes)}x{world.processes.index(self)}"
-        self.host.presence.replica = self.host.replica
+        replica = f"r{world.processes.index(self)}"
+        self.host = Host(
+            world.definition, world.plans, post, self.actors, world.deps, models, replica=replica
+        )
+        if not world.address:
+            # Signing heartbeats is most of what a long wait in virtual time costs.
+            self.host.presence.beat_seconds = world.definition.spec.silence / 4
         try:
             async with self.host.running():
                 self.started.set_result(None)
@@ -209,8 +216,8 @@ class World:
     def client_of(self, identity):
         return Client(Desk(self.post, identity), self.plans)
 
-    def spawn(self, *actors, models=None):
-        self.processes.append(process := Process(self, list(actors or self.actors), models))
+    def spawn(self, *actors):
+        self.processes.append(process := Process(self, list(actors or self.actors)))
         return process
 
     async def start(self, *actors):
