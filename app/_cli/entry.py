@@ -18,6 +18,7 @@ from callboard.contracts.errors import CallboardError
 # Each module is imported only when its command is used, so the summaries have to be here.
 COMMANDS = {
     "Build": [
+        ("init", "init:init", "Write a working team."),
         ("check", "check:check", "Find the team's mistakes, with file and line."),
     ],
     "Run": [

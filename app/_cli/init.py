@@ -1,0 +1,126 @@
+"""`callboard init`: writes a team that works."""
+
+import importlib.util
+import json
+import os
+import shlex
+from pathlib import Path
+
+from callboard import _examples
+from callboard._cli import terminal
+from callboard._cli.options import DEFAULTS, Shared
+from callboard.contracts.errors import CallboardError, missing_extra
+from callboard.contracts.values import suggestion
+
+EXAMPLES = Path(_examples.__file__).parent
+FIRST_TASKS = {
+    "starter": "Where is order 17?",
+    "support": "The bakery charged me twice for one breakfast.",
+}
+ENV_EXAMPLE = """\
+# Copy this file to .env and fill it in. Without MODEL, the team runs a model on this machine.
+MODEL=
+OPENAI_API_KEY=
+
+# For any other server that speaks OpenAI's protocol:
+# OPENAI_BASE_URL=http://localhost:11434/v1
+
+# For a smaller local model (0.7 GB), with rougher answers:
+# LOCAL_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+"""
+GITIGNORE = ".callboard/\n.env\n__pycache__/\n"
+# A project often has its own, and the team runs without ours.
+DISPENSABLE = {".env.example", ".gitignore", "README.md", "team.schema.json"}
+
+
+def init(
+    directory: Path = Path(), /, *, example: str = "starter", shared: Shared = DEFAULTS
+) -> None:
+    """Write a working team. No file is ever overwritten.
+
+    Parameters
+    ----------
+    directory
+        The folder to write it in, which is made if need be.
+    example
+        Which team: starter or support.
+    """
+    if shared.team != DEFAULTS.team or shared.bus:
+        raise CallboardError(
+            "usage", "`init` takes a folder and writes team.yaml in it. Leave out --team and --bus."
+        )
+    files = files_of(example)
+    kept = sorted(name for name in files if os.path.lexists(directory / name))
+    if clashes := [name for name in kept if name not in DISPENSABLE]:
+        raise CallboardError(
+            "bad_request",
+            f"{directory.absolute()} already has {', '.join(clashes)}, so nothing was written. "
+            "Name a new folder: callboard init my-team",
+        )
+    new = {name: data for name, data in files.items() if name not in kept}
+    _write(directory, new)
+    if shared.json:
+        terminal.out_json({"folder": str(directory), "written": sorted(new), "kept": kept})
+        return
+    terminal.out(f"Wrote {', '.join(sorted(new))}.")
+    if kept:
+        terminal.out(f"Kept your {', '.join(kept)}.")
+    if ".gitignore" in kept:
+        terminal.out("Make sure that git ignores .env, which will hold your key.")
+    terminal.out(_next_steps(directory, example))
+
+
+def files_of(example: str) -> dict[str, bytes]:
+    """By path. What running an example in a checkout leaves beside it is left out."""
+    from callboard._teamfile import json_schema
+
+    if example not in FIRST_TASKS:
+        hint = suggestion(example, FIRST_TASKS)
+        raise CallboardError("bad_request", f"There is no example {example[:64]!r}. {hint}")
+    folder = EXAMPLES / example
+    paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    return {
+        str(path): (folder / path).read_bytes()
+        for path in paths
+        if not any(part.startswith(".") or part == "__pycache__" for part in path.parts)
+    } | {
+        ".env.example": ENV_EXAMPLE.encode(),
+        ".gitignore": GITIGNORE.encode(),
+        "team.schema.json": json.dumps(json_schema(), indent=2).encode() + b"\n",
+    }
+
+
+def _write(directory: Path, files: dict[str, bytes]) -> None:
+    """All or none, so that a failure does not stand in the way of the next try."""
+    written: list[Path] = []
+    try:
+        for name, data in files.items():
+            path = directory / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                written.append(path)
+                file.write(data)
+    except OSError as error:
+        for path in written:
+            path.unlink()
+        raise CallboardError(
+            "bad_request",
+            f"Cannot write {error.filename or directory} ({error.strerror}). "
+            "Name a folder that you can write in.",
+        ) from None
+
+
+def _next_steps(directory: Path, example: str) -> str:
+    lines = ["", "Next:"]
+    if directory.resolve() != Path.cwd():
+        prefix = "./" if str(directory).startswith("-") else ""
+        lines.append(f"  cd {shlex.quote(prefix + str(directory))}")
+    lines += [f"  callboard run {shlex.quote(FIRST_TASKS[example])}", ""]
+    if model := os.environ.get("MODEL"):
+        return "\n".join([*lines, f"That uses the model {model}, because MODEL is set."])
+    lines.append("For a hosted model, first copy .env.example to .env and fill it in.")
+    download = "" if os.environ.get("LOCAL_MODEL") else ", after a first download of 3.4 GB"
+    lines.append(f"Otherwise the model runs on this machine{download}.")
+    if not importlib.util.find_spec("mistralrs"):
+        lines.append(str(missing_extra("local", "That")))
+    return "\n".join(lines)
