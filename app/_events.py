@@ -1,7 +1,7 @@
 """A task's events: its router's journal as people read it, with streamed text in between."""
 
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -42,13 +42,40 @@ class Event:
     data: dict[str, Any]
 
 
+@dataclass
+class _Draft:
+    """What a listener has of one step's text. Pieces can repeat, overlap or go missing."""
+
+    shown: bool = False
+    length: int = 0
+    call: tuple[str, str] | None = None
+    since: float = 0
+    calls: set[tuple[str, str]] = field(default_factory=set)
+
+    def add(self, piece: Text, time: float) -> Iterator[tuple[str, dict[str, str]]]:
+        if (call := (piece.step, piece.effect)) != self.call:
+            if call in self.calls or time < self.since:
+                return
+            self.calls.add(call)
+            self.call, self.since = call, time
+            yield from self.clear()
+        if piece.offset <= self.length and (new := piece.text[self.length - piece.offset :]):
+            self.shown, self.length = True, self.length + len(new)
+            yield "text", {"text": new}
+
+    def clear(self) -> Iterator[tuple[str, dict[str, str]]]:
+        if self.shown:
+            yield "text.reset", {}
+        self.shown, self.length = False, 0
+
+
 class _Narrator:
-    def __init__(self) -> None:
-        self.seq = 0
+    def __init__(self, after: int) -> None:
+        self.seq, self._after = 0, after
         self._names: dict[str, str] = {}
         self._assignments: dict[str, e.Dispatched] = {}
         self._tools: dict[tuple[str, str], e.ActionRequested] = {}
-        self._streams: dict[str, str] = {}
+        self._drafts: dict[str, _Draft] = {}
         self._closed: set[str] = set()
         self.heard: list[Signal] = []
 
@@ -77,6 +104,8 @@ class _Narrator:
                 self._names[event.step] = event.name
             case e.Dispatched():
                 self._assignments[event.assignment] = event
+                # A listener that resumes may hold some of the text, and gets all of it again.
+                self._drafts.setdefault(event.step, _Draft(shown=self.seq < self._after))
             case e.ActionRequested():
                 self._tools[event.assignment, event.call] = event
             case e.AssignmentClosed() | e.Recalled():
@@ -84,23 +113,29 @@ class _Narrator:
 
     def text(self) -> Iterator[Event]:
         """Text that arrives before the news of its assignment is held back until then."""
+        if self.seq < self._after:
+            return
         heard, self.heard = self.heard, []
-        for signal in heard:
+        for signal in sorted(heard, key=lambda signal: signal.time):
             piece = signal.notice
             assert isinstance(piece, Text)
             dispatched = self._assignments.get(piece.step)
             if dispatched is None:
                 self.heard.append(signal)
             elif dispatched.agent == signal.sender and piece.step not in self._closed:
-                step, stream = dispatched.step, f"{piece.step} {piece.effect}"
-                if self._streams.setdefault(step, stream) != stream:
-                    self._streams[step] = stream
-                    yield Event(self.seq, "text.reset", self._names[step], {"id": step})
-                yield Event(self.seq, "text", self._names[step], {"id": step, "text": piece.text})
+                step = dispatched.step
+                for kind, data in self._drafts[step].add(piece, signal.time):
+                    yield Event(self.seq, kind, self._names[step], {"id": step, **data})
+
+    def reset(self, event: Stored) -> Iterator[Event]:
+        """A fallback replaces what its step has shown, even if it does not stream."""
+        if isinstance(event, e.Dispatched) and event.attempt and self.seq > self._after:
+            for kind, _ in self._drafts[event.step].clear():
+                yield Event(self.seq, kind, self._names[event.step], {"id": event.step})
 
 
 async def follow_events(desk: Desk, task: str, after: int) -> AsyncIterator[Event]:
-    subject, narrator, position = journal_subject(ROUTER, task, TASK), _Narrator(), 0
+    subject, narrator, position = journal_subject(ROUTER, task, TASK), _Narrator(after), 0
 
     def hear(sealed: bytes) -> None:
         signal = desk.post.open_signal(sealed)
@@ -117,11 +152,12 @@ async def follow_events(desk: Desk, task: str, after: int) -> AsyncIterator[Even
                 entry = await desk.post.open_entry(sealed, ROUTER)
                 for stored in entry.events:
                     for text in narrator.text():
-                        if narrator.seq >= after:
-                            yield text
+                        yield text
                     event = narrator.tell(stored, entry.time)
                     if event and event.seq > after:
                         yield event
+                    for reset in narrator.reset(stored):
+                        yield reset
                     if isinstance(stored, e.TaskEnded):
                         return
             position = records[-1].position if records else position

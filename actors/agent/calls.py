@@ -115,6 +115,7 @@ def _start(shift: Shift, call: Call) -> None:
         call.arguments,
         shift.surroundings(offer.tool.name, call.arguments, call.occurrence),
         min(shift.seconds_left, offer.timeout_seconds or shift.seconds_left),
+        shift.result_limit,
         stale_only=offer.stale and not _admitted(shift, offer),
     )
 

@@ -31,6 +31,7 @@ class RunTool:
     arguments: dict[str, Json]
     surroundings: Surroundings
     limit_seconds: float
+    page_characters: int
     stale_only: bool = False
 
 

@@ -109,10 +109,11 @@ class Hands:
             return ModelFault("transient", "Aborted before it was sent.")
         broadcast = Broadcast(self._presence, self._kit.name, task, step, name)
         outcome: object = None
-        async with self._limited(task, step, effect.limit_seconds):
+        async with broadcast, self._limited(task, step, effect.limit_seconds):
             on_text = broadcast.add if effect.broadcast else lambda _: None
             outcome = await self._model.complete(effect.request, on_text)
-        await broadcast.finish()
+        if isinstance(outcome, ModelFault):
+            await broadcast.retract()
         return outcome or CutShort(broadcast.text)
 
     def _context(self, task: str, surroundings: Surroundings, refs: TaskRefs) -> Context:
@@ -136,7 +137,7 @@ class Hands:
             if tool := self._kit.tools.get(name):
                 output = await tool.run(deepcopy(effect.arguments), context)
             elif name == READ_REF.tool.name:
-                page, size = effect.arguments.get("page", 1), self._kit.spec.max_result_chars
+                page, size = effect.arguments.get("page", 1), effect.page_characters
                 output = await refs.page(effect.arguments["ref"], int(page), size)
             else:
                 raise CallboardError("not_allowed", f"{name} has been removed from the team.")

@@ -2,6 +2,8 @@
 
 import re
 
+from callboard.actors.agent.kit import READ_REF
+from callboard.actors.agent.refs import FOOTER_CHARACTERS
 from callboard.actors.agent.state import AssignmentState, Call, Round
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelRequest
@@ -22,15 +24,28 @@ def next_request(state: AssignmentState) -> ModelRequest:
     if brief.instructions:
         messages.append({"role": "system", "content": brief.instructions})
     for exchange in order.history:
-        messages.append({"role": "user", "content": as_text(exchange.input)})
-        messages.append({"role": "assistant", "content": as_text(exchange.output)})
+        messages.append({"role": "user", "content": _earlier(state, exchange.input)})
+        messages.append({"role": "assistant", "content": _earlier(state, exchange.output)})
     messages.append({"role": "user", "content": as_text(order.input)})
     if state.summary:
-        messages.append({"role": "user", "content": _notes(state)})
+        # Some chat templates refuse two turns in a row from one side.
+        messages.append({"role": "assistant", "content": _notes(state)})
+        messages.append({"role": "user", "content": "Carry on."})
     for round in state.rounds:
         messages += _messages_of(state, round)
     tools = tuple(offer.tool for offer in state.offers)
     return ModelRequest(messages, state.output_limit, tools, brief.output_schema)
+
+
+def _earlier(state: AssignmentState, value: Json) -> str:
+    """History may be cut. Otherwise one long message would fail every later task of its session."""
+    whole = as_text(value)
+    text = whole[: state.result_characters]
+    return text if text == whole else f"{text}\n{_shortened(len(text), len(whole))}"
+
+
+def _shortened(kept: int, length: int, more: str = "") -> str:
+    return f"[Shortened: these are the first {kept} of {length} characters.{more}]"
 
 
 def summary_request(state: AssignmentState, rounds: int) -> ModelRequest:
@@ -52,13 +67,13 @@ def _notes(state: AssignmentState) -> str:
     """The summary is the model's work. What must not be lost is added by code, word for word."""
     results = [(call.made.name, call.result) for call in state.summarised if call.result]
     refs = {ref: None for _, result in results for ref in (result.ref, *result.refs) if ref}
-    lines = [f"Your earlier steps, summarised:\n{state.summary}"]
+    lines = [f"My earlier steps, summarised:\n{state.summary}"]
     if any(result.untrusted for _, result in results):
         lines = [_fenced(lines[0])]
     lines += [
         f"Kept from {name}: {as_text(result.kept)}" for name, result in results if result.kept
     ]
-    lines += [f"References that you can still read: {', '.join(refs)}"] if refs else []
+    lines += [f"References that I can still read: {', '.join(refs)}"] if refs else []
     return "\n".join(lines)
 
 
@@ -109,10 +124,14 @@ def shown(state: AssignmentState, call: Call) -> str:
         )
     whole = as_text(result.output)
     text, length = whole[: state.result_characters], result.characters or len(whole)
+    is_page = call.made.name == READ_REF.tool.name
+    if is_page and length <= len(text) + FOOTER_CHARACTERS:
+        text = whole
     notes = []
     if len(text) < length:
-        more = f" Read the rest with read_ref: {result.ref}" if result.ref else ""
-        notes.append(f"[Shortened: these are the first {len(text)} of {length} characters.{more}]")
+        more = f" Read the rest with read_ref: {result.ref}"
+        more = " Pages are shorter from now on, and numbered afresh." if is_page else more
+        notes.append(_shortened(len(text), length, more))
         notes += [f"Kept whole: {as_text(result.kept)}"] if result.kept else []
     if delegate:
         text = as_text({"status": "completed", "output": text if notes else result.output})

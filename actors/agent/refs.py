@@ -9,6 +9,9 @@ from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.packing import encode
 from callboard.contracts.values import REF, as_text, blob_name, plain
 
+FOOTER_CHARACTERS = 32
+"""Room for the line that numbers a page."""
+
 
 class TaskRefs:
     def __init__(self, post: Post, task: str, given: frozenset[str]) -> None:

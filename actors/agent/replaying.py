@@ -26,14 +26,20 @@ class Replay:
         self._new: list[Request] = []
         self._asked = 0
         self._stirred = asyncio.Event()
+        self._waits: list[asyncio.Future[None]] = []
+        self._over = False
 
     async def request(self, name: str, arguments: Any, *, delegate: bool) -> Any:
+        if self._over:
+            # From a `finally` as this run is unwound. The run that gets there for real will ask.
+            raise asyncio.CancelledError
         request = Request(name, plain(arguments, f"The input for {name}"), delegate)
         self._asked += 1
         self._stirred.set()
         if not (recorded := self._unasked.get(_key(request))):
             self._new.append(request)
-            return await asyncio.get_running_loop().create_future()
+            self._waits.append(never := asyncio.get_running_loop().create_future())
+            return await never
         _, answer = recorded.popleft()
         if answer.failure:
             raise ToolError(answer.failure.message, code=answer.failure.code)
@@ -55,6 +61,9 @@ class Replay:
             self._require_the_same_course()
             return Blocked(tuple(self._new))
         finally:
+            self._over = True
+            for wait in self._waits:
+                wait.cancel()
             if not running.done():
                 running.cancel()
                 await asyncio.gather(running, return_exceptions=True)

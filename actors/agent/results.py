@@ -51,14 +51,14 @@ def end(
 
 
 def _for_a_prompt(shift: Shift, call: Call, ended: e.CallEnded, text: str) -> e.CallEnded:
-    spec = shift.kit.spec
+    spec, limit = shift.kit.spec, shift.result_limit
     found = {path: field_of(ended.output, path) for path in spec.keep}
     ended = replace(ended, kept={path: value for path, value in found.items() if value is not None})
-    if len(text) <= spec.max_result_chars or call.made.name == READ_REF.tool.name:
+    if len(text) <= limit or call.made.name == READ_REF.tool.name:
         return ended
     ref = shift.turn.keep(encode(ended.output))
     shift.note("shortened", f"{call.made.name} gave {len(text):,} characters, stored as {ref}.")
-    return replace(ended, output=text[: spec.max_result_chars], ref=ref, characters=len(text))
+    return replace(ended, output=text[:limit], ref=ref, characters=len(text))
 
 
 def _repeats(shift: Shift, call: Call, ended: e.CallEnded) -> int:

@@ -53,6 +53,12 @@ class Shift:
         self.tell(Finished(status, output, failure, tuple(state.notes), actions))
 
     @property
+    def result_limit(self) -> int:
+        """The most characters of one result that a prompt shows."""
+        limit = self.kit.spec.max_result_chars
+        return min(limit, self.state.result_characters or limit)
+
+    @property
     def seconds_left(self) -> float:
         order = self.state.order
         left = order.timeout_seconds - self.state.worked_seconds

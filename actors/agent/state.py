@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from callboard.actors.agent.kit import READ_REF
 from callboard.actors.runtime.turn import Evolver
 from callboard.contracts.base import Json
@@ -10,8 +12,9 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import ActionOutcome, Assign
 from callboard.contracts.models import ModelReply
+from callboard.contracts.packing import encode
 from callboard.contracts.usage import NOTHING, Amount, Usage, cost
-from callboard.contracts.values import REF, as_text, digest
+from callboard.contracts.values import REF, as_text, blob_name, digest
 
 Phase = Literal["new", "sent", "ready", "running", "ended"]
 """A call is `sent` while it waits for the router, and `ready` when it may be started."""
@@ -104,6 +107,16 @@ class AssignmentState:
 
     def offer_for(self, call: Call) -> e.Offer | None:
         return next((offer for offer in self.offers if offer.tool.name == call.made.name), None)
+
+    def unstored_results(self, longer_than: int) -> list[tuple[Call, e.CallEnded]]:
+        """Those in the conversation that would need a ref if they were cut to this length."""
+        return [
+            (call, call.result)
+            for round in self.rounds
+            for call in round.calls
+            if call.result and not call.result.ref and call.made.name != READ_REF.tool.name
+            if len(as_text(call.result.output)) > longer_than
+        ]
 
     @property
     def holding(self) -> Amount:
@@ -208,6 +221,9 @@ def _limit_raised(state: State, event: e.OutputLimitRaised, time: float) -> None
 @evolve.on(e.ResultsShortened)
 def _shortened(state: State, event: e.ResultsShortened, time: float) -> None:
     state.result_characters, state.overflows, state.measured = event.characters, 0, (0, 0)
+    for call, result in state.unstored_results(event.characters):
+        call.result = replace(result, ref=(ref := f"ref:{blob_name(encode(result.output))}"))
+        state.refs.add(ref)
 
 
 @evolve.on(e.Compacted)

@@ -3,6 +3,8 @@
 from callboard.actors.agent.prompts import shown
 from callboard.actors.agent.shift import Shift
 from callboard.contracts.events import assignment as e
+from callboard.contracts.packing import encode
+from callboard.contracts.values import as_text
 
 BYTES_PER_TOKEN = 3.5
 SHORTEST_RESULT = 400
@@ -18,6 +20,7 @@ def rounds_to_summarise(shift: Shift, prompt_bytes: int) -> int:
     if not state.overflows and (room is None or tokens <= room * 0.9):
         return max(0, len(state.rounds) - keep) if keep else 0
     lengths = [len(shown(state, call)) for round in state.rounds for call in round.calls]
+    lengths += [len(as_text(v)) for past in state.order.history for v in (past.input, past.output)]
     longest = min(max(lengths, default=0), state.result_characters or 2**62)
     older = len(state.rounds) - 1
     one_result_is_the_trouble = longest > SHORTEST_RESULT and longest * 4 > prompt_bytes
@@ -27,11 +30,18 @@ def rounds_to_summarise(shift: Shift, prompt_bytes: int) -> int:
     if not one_result_is_the_trouble and (part := max(older, 0) >> max(state.overflows - 1, 0)):
         return part
     if longest > SHORTEST_RESULT:
-        shift.record(e.ResultsShortened(max(longest // 2, SHORTEST_RESULT)))
-        shift.note("shortened", "Results were shortened to fit the model's window.")
+        _shorten(shift, max(longest // 2, SHORTEST_RESULT))
     elif state.overflows or (window and prompt_bytes / 4 > window):
         _give_up(shift, prompt_bytes)
     return 0
+
+
+def _shorten(shift: Shift, characters: int) -> None:
+    for _, result in shift.state.unstored_results(characters):
+        shift.turn.keep(encode(result.output))
+    shift.record(e.ResultsShortened(characters))
+    what = "Results or earlier messages" if shift.state.order.history else "Results"
+    shift.note("shortened", f"{what} were shortened to fit the model's window.")
 
 
 def _give_up(shift: Shift, prompt_bytes: int) -> None:

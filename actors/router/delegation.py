@@ -1,5 +1,6 @@
 """An agent hands work to another agent, or a question to a person, and waits for the answer."""
 
+from functools import partial
 from typing import Any
 
 from callboard.actors.router.node import DELEGATE, Node
@@ -13,9 +14,15 @@ from callboard.contracts.values import digest
 
 
 def delegate(run: Run, assignment: Assignment, request: Delegate) -> None:
+    run.record(e.CallHeard(assignment.id, request.call))
+    _hand_over(run, assignment, request)
+
+
+def _hand_over(run: Run, assignment: Assignment, request: Delegate) -> None:
+    if assignment.recalled:
+        return
     state, node = run.state, working(run.state, assignment.step)
     work = digest(request.agent, request.input)
-    run.record(e.CallHeard(assignment.id, request.call))
     if refusal := _refusal(state, assignment, request, work):
         refuse(run, assignment, request.call, *refusal)
     elif done := state.work_done.get(work):
@@ -34,12 +41,11 @@ def _refusal(
     agent, done = request.agent, state.work_done.get(work)
     if agent not in state.plan.agents[assignment.agent].delegates:
         return "not_allowed", f"{assignment.agent} may not delegate to {agent}."
-    for waiter in _waiting_on(state, working(state, assignment.step)):
-        if waiter.step.agent == agent and digest(agent, waiter.input) == work:
-            return "circular", (
-                f"{agent} is waiting for you to do this very work, so it cannot be passed back. "
-                "Do it yourself, or answer with what is missing."
-            )
+    if _is_passed_back(state, working(state, assignment.step), request.agent, work):
+        return "circular", (
+            f"{agent} is waiting for you to do this very work, so it cannot be passed back. "
+            "Do it yourself, or answer with what is missing."
+        )
     if done and done.failure:
         return "already_failed", (
             f"{agent} has already failed at this: {done.failure.message} "
@@ -51,6 +57,12 @@ def _refusal(
             "Do the work yourself."
         )
     return None
+
+
+def _is_passed_back(state: TaskState, node: WorkingNode, agent: str, work: str) -> bool:
+    """Whether `agent` waits for this step, and would be given this step's work or its own."""
+    theirs = [each for each in _waiting_on(state, node) if each.step.agent == agent]
+    return bool(theirs) and any(digest(agent, each.input) == work for each in (node, *theirs))
 
 
 def _waiting_on(state: TaskState, node: WorkingNode) -> list[WorkingNode]:
@@ -74,7 +86,13 @@ def answer_waiters(run: Run, node: WorkingNode, ended: e.StepEnded) -> None:
     if ended.status == "cancelled":
         failure = Failure("cancelled", f"{node.label} was cancelled before it finished.")
     for id, call in node.waiters:
-        if (waiter := run.state.assignments.get(id)) and not waiter.recalled:
+        if not (waiter := run.state.assignments.get(id)) or waiter.recalled:
+            continue
+        if ended.status == "cancelled" and not node.acted:
+            # Shared work goes down with the step that asked first. This one still wants it.
+            again = partial(_hand_over, run, waiter, Delegate(call, node.step.agent, node.input))
+            run.soon(run.state.nodes[waiter.step], again)
+        else:
             answer(run, waiter, Answer(call, ended.output, failure, run.state.untrusted))
 
 
