@@ -1,18 +1,18 @@
 """`callboard init`: writes a team that works."""
 
+import importlib.resources
 import importlib.util
 import json
 import os
 import shlex
 from pathlib import Path
 
-from callboard import _examples
 from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Shared
 from callboard.contracts.errors import CallboardError, missing_extra
 from callboard.contracts.values import suggestion
 
-EXAMPLES = Path(_examples.__file__).parent
+EXAMPLES = Path(str(importlib.resources.files("callboard._examples")))
 FIRST_TASKS = {
     "starter": "Where is order 17?",
     "support": "The bakery charged me twice for one breakfast.",
