@@ -8,13 +8,13 @@ from callboard.actors.router.state import TaskState, evolve
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import Decide
+from callboard.contracts.messages import AgentMessage, Decide
 
 
-def hear_decision(run: Run, decision: Decide, by: str, message_id: str) -> None:
-    asked = run.state.questions.get(decision.question)
-    refusal = _refusal(run.state, asked, decision)
-    run.record(e.RequestApplied(message_id, refusal))
+def hear_decision(run: Run, message: AgentMessage, decision: Decide) -> None:
+    asked, by = run.state.questions.get(decision.question), message.sender
+    refusal = _refusal(run.state, asked, decision, message.time)
+    run.record(e.RequestApplied(message.id, refusal))
     if refusal or not asked:
         return
     run.record(e.QuestionClosed(decision.question, decision.decision, by, decision.reason))
@@ -23,12 +23,17 @@ def hear_decision(run: Run, decision: Decide, by: str, message_id: str) -> None:
         run.soon(node, lambda: node.decided(run, asked, decision, by))
 
 
-def _refusal(state: TaskState, asked: e.QuestionAsked | None, decision: Decide) -> Failure | None:
+def _refusal(
+    state: TaskState, asked: e.QuestionAsked | None, decision: Decide, sent_at: float
+) -> Failure | None:
     if asked is None:
         return Failure(
             "already_decided",
             "That question has been decided or withdrawn. The first decision stands.",
         )
+    if asked.question.expires_at and sent_at > asked.question.expires_at:
+        # Its alarm has not rung if no actor was running at the time.
+        return Failure("already_decided", "That question timed out before this decision was made.")
     edited = decision.decision == "approve" and decision.value is not UNSET
     if asked.purpose == "approval" and edited and not actions.may_edit(state, asked):
         return Failure(

@@ -91,7 +91,7 @@ class Router(Behaviour[TaskState]):
             case m.Overdue():
                 alarms.rang(run, body)
             case m.Decide():
-                questions.hear_decision(run, body, message.sender, message.id)
+                questions.hear_decision(run, message, body)
             case m.Cancel():
                 lifecycle.cancelled(run, message, body)
             case m.Admit() if state.opened:

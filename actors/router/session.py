@@ -18,7 +18,18 @@ class SessionState:
     queue: dict[str, m.Enqueue] = field(default_factory=dict)
     current: str | None = None
     left: set[str] = field(default_factory=set)
+    skipped: dict[str, str | None] = field(default_factory=dict)
+    """Tasks that left without a turn, each with the one that it was behind."""
+    idle_since: float = 0
     history: tuple[m.Exchange, ...] = ()
+
+    def ahead_of(self, request: m.Enqueue) -> str | None:
+        """The task that must end before this one starts, if there still is one."""
+        ahead, seen = request.after, set()
+        while ahead in self.skipped and ahead not in seen:
+            seen.add(ahead)
+            ahead = self.skipped[ahead]
+        return None if ahead in self.left else ahead
 
 
 class Session(Behaviour[SessionState]):
@@ -29,15 +40,18 @@ class Session(Behaviour[SessionState]):
         match event:
             case SessionJoined(request):
                 state.owner = state.owner or request.submitter
+                if not state.queue:
+                    state.idle_since = time
                 state.queue[request.task] = request
             case SessionTurnGiven(task):
                 del state.queue[task]
                 state.current = task
             case SessionLeft(notice):
-                state.queue.pop(notice.task, None)
+                if queued := state.queue.pop(notice.task, None):
+                    state.skipped[notice.task] = queued.after
                 state.left.add(notice.task)
                 if state.current == notice.task:
-                    state.current = None
+                    state.current, state.idle_since = None, time
                 if notice.exchange:
                     state.history = (*state.history, notice.exchange)[-notice.keep :]
 
@@ -48,30 +62,29 @@ class Session(Behaviour[SessionState]):
         elif isinstance(body, m.Leave):
             turn.record(SessionLeft(body))
         if body and turn.state.queue and not turn.state.current:
-            _give_turn(turn, out_of_patience=isinstance(body, m.Overdue))
+            _give_turn(turn, rang_for=body.due if isinstance(body, m.Overdue) else 0)
 
 
 def _join(turn: Turn[SessionState], request: m.Enqueue) -> None:
     state = turn.state
-    if state.owner not in (None, request.submitter) and not request.trusted:
+    turn.record(SessionJoined(request))
+    if state.owner != request.submitter and not request.trusted:
         turn.record(SessionLeft(m.Leave(request.task, 0)))
         refusal = Failure("forbidden", "That session belongs to someone else. Use another name.")
         turn.say(m.ROUTER, m.TASK, m.Admit(refusal=refusal), task=request.task)
-        return
-    turn.record(SessionJoined(request))
-    if state.current:
+    elif state.current:
         turn.say(m.ROUTER, m.TASK, m.Queued(state.current), task=request.task)
 
 
-def _give_turn(turn: Turn[SessionState], *, out_of_patience: bool) -> None:
+def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
     """Replicas can hear tasks out of order, so each names the one that was submitted before it."""
     state = turn.state
-    ready = [r for r in state.queue.values() if r.after is None or r.after in state.left]
-    if not ready and out_of_patience:
-        waiting = list(state.queue.values())
-        ready = [request for request in waiting if request.after not in state.queue] or waiting
+    waiting, due = list(state.queue.values()), state.idle_since + STRAGGLER_SECONDS
+    ready = [request for request in waiting if state.ahead_of(request) is None]
+    if not ready and rang_for >= due:  # An alarm left from an earlier wait must not end this one.
+        ready = [r for r in waiting if state.ahead_of(r) not in state.queue] or waiting
     if not ready:
-        turn.say(m.WATCHDOG, m.SESSION, m.Alarm(turn.now + STRAGGLER_SECONDS))
+        turn.say(m.WATCHDOG, m.SESSION, m.Alarm(due))
         return
     task = ready[0].task
     turn.record(SessionTurnGiven(task))

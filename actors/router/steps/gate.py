@@ -31,7 +31,8 @@ class GateNode(Node[GateStep]):
         timeout = self.step.timeout_seconds
         due = run.turn.now + timeout if hold and timeout else None
         question = self.step.question or ("May this go on?" if hold else "Was this right?")
-        judged = self.input if field_of(self.input, "confidence") is not None else previous
+        doubts = (field_of(self.input, name) for name in ("confidence", "alternatives"))
+        judged = self.input if any(each is not None for each in doubts) else previous
         confidence = field_of(judged, "confidence")
         run.ask(
             self,

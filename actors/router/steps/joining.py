@@ -60,6 +60,12 @@ class JoiningNode(Node[J]):
     def hold_names(self, child: Node[Any], output: Json) -> None:
         self.bound[child.slot] = child.bindings(output)
 
+    def release_names(self, verdict: Joined) -> None:
+        """A missing branch is null, even if an earlier step or round had given its name a value."""
+        self.names |= dict.fromkeys(map(self.branch_name, verdict.missing))
+        for index in sorted(self.bound.keys() - verdict.missing.keys()):
+            self.names |= self.bound[index]
+
     def open_join(self, run: Run, total: int) -> None:
         run.record(e.JoinOpened(self.id, f"{self.id}-j{self.round + 1}", total))
         if not total:
@@ -84,10 +90,12 @@ class JoiningNode(Node[J]):
     def joined(self, run: Run, verdict: Joined) -> None:
         run.record(e.JoinDecided(self.id, verdict))
         run.clear(self)
-        for note in self.missing(verdict):
+        notes = self.missing(verdict)
+        for note in notes:
             run.degrade(self, note)
         if failure := verdict.failure:
-            run.fail(self, Failure(failure.code, failure.message, failure.step or self.label))
+            step = failure.step or (notes[0].step if notes else self.label)
+            run.fail(self, Failure(failure.code, failure.message, step))
         else:
             self.conclude(run, verdict)
 
@@ -139,6 +147,8 @@ class JoiningNode(Node[J]):
     def _dispute(self, verdict: Joined) -> str:
         return " ".join(
             f"The branches differ on `{each['field']}`: {as_text(each['values'])[:300]}."
+            if any(value is not None for value in each["values"].values())
+            else f"No branch has a `{each['field']}`: is it in their `output` schemas?"
             for each in self._conflicts(verdict)
         )
 
@@ -182,5 +192,4 @@ def _decided(state: TaskState, event: e.JoinDecided, time: float) -> None:
     node = _joining(state, event.step)
     node.verdict = event.verdict
     state.timers.pop(node.id, None)
-    for index in sorted(node.bound.keys() - event.verdict.missing.keys()):
-        node.names |= node.bound[index]
+    node.release_names(event.verdict)

@@ -1,5 +1,6 @@
 """A step repeated until it is good enough, stops improving or has had its rounds."""
 
+import sys
 from typing import Any, Literal
 
 from callboard.actors.router.node import OTHERWISE, Node
@@ -9,6 +10,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import LoopStep
+from callboard.contracts.values import plain
 
 
 class LoopNode(Node[LoopStep]):
@@ -29,6 +31,8 @@ class LoopNode(Node[LoopStep]):
         if ended.status != "completed" or child.slot == OTHERWISE:
             run.pass_on(self, ended)
             return
+        # Joins wrap what they are given, so rounds could grow it past what can be stored.
+        plain(self.output, f"The output of round {rounds}")
         if step.until and run.evaluate(self, step.until, self.output):
             self._stop(run, "met", rounds)
             return
@@ -43,7 +47,7 @@ class LoopNode(Node[LoopStep]):
 
     def _judge(self, run: Run, expression: str) -> None:
         score = run.evaluate(self, expression, self.output)
-        if not isinstance(score, int | float | None):
+        if not isinstance(score, int | float | None) or abs(score or 0) > sys.float_info.max:
             raise CallboardError(
                 "bad_expression", f"The score `{expression}` must be a number, not {score!r:.80}."
             )

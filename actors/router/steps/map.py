@@ -48,6 +48,9 @@ class MapNode(JoiningNode[MapStep]):
     def hold_names(self, child: Node[Any], output: Json) -> None:
         """Names inside stay inside."""
 
+    def release_names(self, verdict: Joined) -> None:
+        """An item has no name."""
+
     def start(self, run: Run, previous: Json) -> None:
         items = run.evaluate(self, self.step.items, previous)
         if not isinstance(items, list):
