@@ -13,7 +13,7 @@ from callboard._desk import Desk, is_pending
 from callboard._task import Task, id_conflict, purged
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import AgentMessage, Decide, Exchange, Fork, Submit
+from callboard.contracts.messages import AgentMessage, Decide, Exchange, Submit
 from callboard.contracts.status import Question, Result, Status, TaskState, request_digest
 from callboard.contracts.team import seconds_of
 from callboard.contracts.values import MAX_ID_CHARACTERS, key_of, plain, suggestion
@@ -211,10 +211,6 @@ class Client:
             if status.result.status == "running" or overdue:
                 ids[status.task] = None
         return list(ids)
-
-    async def _fork(self, id: str | None, request: Submit, fork: Fork) -> Task:
-        self._desk.require("approve")
-        return await self._submit(id, replace(request, fork=fork, after=None))
 
 
 def new_id() -> str:

@@ -30,10 +30,13 @@ class TaskOptions:
     """A JSON object for tools and function agents. No model sees it."""
 
     def read(self, text: str | None) -> "Request":
+        return self.request(_input(text, self.input_file), self.id)
+
+    def request(self, input: Any, id: str | None) -> "Request":
         metadata = None if self.metadata is None else parse_json(self.metadata, "--metadata")
         if not isinstance(metadata, dict | None):
             raise CallboardError("usage", '--metadata is a JSON object, such as {"user": 17}.')
-        return Request(_input(text, self.input_file), self.id, self.flow, self.session, metadata)
+        return Request(input, id, self.flow, self.session, metadata)
 
 
 NO_OPTIONS = TaskOptions()

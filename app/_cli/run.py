@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from callboard._cli import report, terminal, words
 from callboard._cli.asking import ask
+from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
 from callboard._cli.exits import exit_code
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.progress import Progress
@@ -24,7 +25,12 @@ AWAITED_AT_ONCE = 32
 
 
 def run(
-    text: str | None = None, /, *, task: TaskOptions = NO_OPTIONS, shared: Shared = DEFAULTS
+    text: str | None = None,
+    /,
+    *,
+    task: TaskOptions = NO_OPTIONS,
+    batch: BatchOptions = NO_BATCH,
+    shared: Shared = DEFAULTS,
 ) -> int:
     """Run one task, with every actor in this process.
 
@@ -33,6 +39,8 @@ def run(
     text
         The input, or - to read it from standard input.
     """
+    if batch.is_given(text, task):
+        return run_batch(batch, task, shared, here=True, wait=True)
     runner = Runner(shared.load(), shared)
     result = run_until_stopped(runner.run(task.read(text)), runner.advice)
     return report.conclude(result, shared)

@@ -5,6 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from callboard._cli import report, terminal, words
+from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
 from callboard._cli.elsewhere import advise_if_unattended
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.request import NO_OPTIONS, TaskOptions
@@ -17,6 +18,7 @@ def submit(
     /,
     *,
     task: TaskOptions = NO_OPTIONS,
+    batch: BatchOptions = NO_BATCH,
     wait: Annotated[bool, Parameter(show_default=False)] = False,
     shared: Shared = DEFAULTS,
 ) -> int:
@@ -29,6 +31,8 @@ def submit(
     wait
         Wait until the task ends or needs a person, and print its result.
     """
+    if batch.is_given(text, task):
+        return run_batch(batch, task, shared, here=False, wait=wait)
     team, request = shared.load(), task.read(text)
     advice = ""
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 import msgspec
 
 if TYPE_CHECKING:
-    from rich.console import Console, RenderableType
+    from rich.console import Console
     from rich.text import Text
 
 Part = str | tuple[str, str]
@@ -64,6 +65,13 @@ def text(*parts: Part) -> "Text":
     return Text.assemble(*((printable(words), style) for words, style in styled))
 
 
+def wrapped(value: str, width: int) -> list[str]:
+    """Its lines, broken at spaces where it can be done. No word is lost."""
+    lines = printable(value).split("\n")
+    breaker = textwrap.TextWrapper(max(width, 20), break_on_hyphens=False)
+    return [piece for line in lines for piece in breaker.wrap(line) or [""]]
+
+
 def say(*parts: Part) -> None:
     """A line on stderr. It is never broken up, so a command in it can be copied."""
     err_console().print(text(*parts), soft_wrap=True)
@@ -74,22 +82,18 @@ def out(*parts: Part) -> None:
     out_console().print(text(*parts), soft_wrap=True)
 
 
-def out_drawing(drawing: "RenderableType") -> None:
-    """Build it from `text`. Only for a terminal is it fitted to a width."""
-    console = out_console()
-    console.print(drawing, crop=console.is_terminal)
-
-
 def out_exact(value: str) -> None:
     """A file or a pipe gets every character as it is."""
     value = printable(value) if _streams.out.isatty() else value
     _write(value if value.endswith("\n") else value + "\n")
 
 
-def out_json(value: object) -> None:
+def out_json(value: object, *, one_line: bool = False) -> None:
     """One line, or indented for a terminal."""
     data = msgspec.json.encode(value) if not isinstance(value, dict) else _lenient(value)
-    line = msgspec.json.format(data, indent=2 if _streams.out.isatty() else 0).decode()
+    line = msgspec.json.format(
+        data, indent=2 if _streams.out.isatty() and not one_line else 0
+    ).decode()
     _write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
 
 

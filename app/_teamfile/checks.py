@@ -47,6 +47,11 @@ def _check_model(name: str, model: ModelSpec) -> Iterator[Finding]:
             ("models", name),
             f"The model '{name}' needs `name` (hosted) or `local` (runs here), and not empty.",
         )
+    if model.base_url == "":
+        yield Finding(
+            ("models", name, "base_url"),
+            "`base_url` is empty. Set its variable, or remove the key to use the default endpoint.",
+        )
     if model.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", model.api_key_env):
         yield Finding(
             ("models", name, "api_key_env"),

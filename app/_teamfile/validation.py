@@ -70,6 +70,10 @@ def _entry(kind: type[t.Spec], entry: Any) -> Any:
     model = _without_blanks(entry, kind, (None, ""))
     if "name" in model:
         model.pop("local", None)  # So `name: ${MODEL:-}` beside `local` is a switch.
+        if entry.get("base_url") == "":
+            model["base_url"] = (
+                ""  # An error: unset, it would send a private server's prompts away.
+            )
     return model
 
 

@@ -60,7 +60,9 @@ def first_failure(mutant, tests):
         source = package / mutant.file
         source.write_text(source.read_text().replace(mutant.old, mutant.new))
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "--timeout=30", tests]
-        env = os.environ | {"PYTHONPATH": folder}
+        # The oldest server checks a dedupe id before the sequence, which makes one dangerous.
+        oldest = subprocess.check_output([ROOT / "scripts/nats-server", "oldest"], text=True)
+        env = os.environ | {"PYTHONPATH": folder, "NATS_SERVER": oldest.strip()}
         run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     failed = re.search(r"^FAILED \S+::(\S+)", run.stdout, re.MULTILINE)
     return failed and failed[1]

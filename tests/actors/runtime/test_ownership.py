@@ -105,8 +105,9 @@ async def test_a_status_that_was_not_written_is_written_on_redelivery():
         task = await world.submit()
         await until(lambda: first.bus.dead)
         await world.start()
+        await asyncio.sleep(10)
 
-        assert (await world.result(task)).status == "completed"
+        assert (await task.status()).status == "completed"
 
 
 async def pause_in_first_call(world, then):

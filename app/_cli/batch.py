@@ -1,0 +1,147 @@
+"""`--each`, for `run` and `submit`."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from callboard._batch import in_order, latest_attempt, row_ids
+from callboard._cli import terminal, words
+from callboard._cli.exits import exit_code
+from callboard._cli.options import Shared
+from callboard._cli.request import TaskOptions
+from callboard._cli.stopping import run_until_stopped
+from callboard._client import Client, check_flow
+from callboard._rows import read_rows
+from callboard._shared import Topics
+from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.status import Result
+from callboard.contracts.usage import Usage
+from callboard.contracts.values import key_of
+
+DEFAULT_CONCURRENCY = 16
+PLAIN_PROGRESS_SECONDS = 5
+_ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record")
+
+
+@Parameter(name="*", group=Group("Batches", sort_key=0))
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    each: Path | None = None
+    """One task for each row of this CSV or JSON Lines file. Prints one JSON line for each."""
+    concurrency: int | None = None
+    """How many rows at once. The default is 16."""
+    key: str | None = None
+    """The column that names a row. Without it, a row is known by its content."""
+    retry_failed: Annotated[bool, Parameter(show_default=False)] = False
+    """Run the rows that failed again, keeping the steps that they finished."""
+
+    def is_given(self, text: str | None, task: TaskOptions) -> bool:
+        if self.each is None and self != NO_BATCH:
+            raise CallboardError("usage", "--concurrency, --key and --retry-failed go with --each.")
+        if self.each and (text is not None or task.input_file):
+            raise CallboardError("usage", "With --each, the rows are the inputs. Give no other.")
+        if self.concurrency is not None and self.concurrency < 1:
+            raise CallboardError("usage", "--concurrency is 1 or more.")
+        return self.each is not None
+
+
+NO_BATCH = BatchOptions()
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self.states: Counter[str] = Counter()
+        self.degraded = 0
+        self.usage = Usage()
+
+    def add(self, result: Result) -> None:
+        self.states[result.status] += 1
+        self.degraded += bool(result.degraded)
+        self.usage += result.usage
+
+    def __str__(self) -> str:
+        counts = [f"{count:,} {state}" for state, count in sorted(self.states.items())]
+        counts += [f"{self.degraded:,} degraded"] if self.degraded else []
+        return f"{', '.join(counts)}; {words.usage(self.usage)}"
+
+
+def run_batch(
+    batch: BatchOptions, task: TaskOptions, shared: Shared, *, here: bool, wait: bool
+) -> int:
+    assert batch.each
+    team, rows = shared.load(), read_rows(batch.each)
+    ids = row_ids(batch.each, rows, task.id or batch.each.name, batch.key)
+    template, totals = task.request(None, None), _Totals()
+    check_flow(task.flow, team._definition.spec.flows or ["main"])
+    topics = Topics([None] if task.session else map(key_of, ids))
+
+    async def do_row(client: Client, index: int) -> Result:
+        try:
+            handle = await replace(template, input=rows[index].value, id=ids[index]).submit(client)
+            if handle._submitted is None:
+                handle = await latest_attempt(
+                    client,
+                    handle,
+                    retry=batch.retry_failed,
+                    claim=lambda id: topics.update([key_of(id)]),
+                )
+            return await (handle.result() if wait else handle.status())
+        except CallboardError as error:
+            if error.code not in _ROW_ERRORS:
+                raise
+            return Result(id=ids[index], status="failed", error=Failure(error.code, error.message))
+
+    async def do_all() -> None:
+        opening = (
+            team._start(shared.bus, None, None, None, topics.wants)
+            if here
+            else team.connect(shared.bus)
+        )
+        async with opening as client:
+            with _progress(len(rows), totals) as advance:
+
+                async def work(index: int) -> Result:
+                    totals.add(result := await do_row(client, index))
+                    advance()
+                    return result
+
+                at_once = 1 if task.session else batch.concurrency or DEFAULT_CONCURRENCY
+                await in_order(
+                    len(rows), at_once, work, lambda r: terminal.out_json(r, one_line=True)
+                )
+
+    run_until_stopped(do_all(), lambda: "Nothing is lost. Run the same command to do the rest.")
+    terminal.say((words.count(len(rows), "row"), "bold"), f": {totals}")
+    if totals.states["waiting"]:
+        terminal.say(f"See what they wait for: {shared.command('approvals')}")
+    if totals.states["failed"] and not batch.retry_failed:
+        terminal.say("To run the failures again, add --retry-failed.")
+    return exit_code(*+totals.states)
+
+
+@contextmanager
+def _progress(count: int, totals: _Totals) -> Iterator[Callable[[], None]]:
+    console, said_at = terminal.err_console(), time.monotonic()
+
+    def say_now_and_then() -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at > PLAIN_PROGRESS_SECONDS:
+            said_at = time.monotonic()
+            terminal.say(f"{totals.states.total():,} of {count:,}: {totals}")
+
+    if not console.is_terminal or terminal.out_console().is_terminal:
+        # A bar that is redrawn would be torn by the results, if they go to the same screen.
+        yield say_now_and_then
+        return
+    from rich import progress
+
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(*columns, "{task.description}", console=console, transient=True) as bar:
+        row = bar.add_task("", total=count)
+        yield lambda: bar.update(row, advance=1, description=str(totals))
