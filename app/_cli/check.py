@@ -1,5 +1,6 @@
 """`check`."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -7,6 +8,9 @@ from cyclopts import Parameter
 from callboard import _teamfile
 from callboard._cli import terminal, words
 from callboard._cli.options import DEFAULTS, Shared
+from callboard._teamfile.problems import Finding, located
+from callboard.actors.definition import Definition
+from callboard.actors.models.address import address_of, bad_url, missing_key
 
 
 def check(
@@ -23,7 +27,9 @@ def check(
     """
     team = shared.load()
     definition, flows = team._definition, list(team._plans)
-    warnings, agents = _teamfile.check(definition), list(definition.spec.agents)
+    agents = list(definition.spec.agents)
+    unready = located(_unready_models(definition), definition.file, definition.lines)
+    warnings = [*_teamfile.check(definition), *unready]
     for warning in warnings:
         terminal.say((str(warning), "yellow"))
     chart = {"graph": _teamfile.mermaid(definition)} if graph else {}
@@ -37,3 +43,13 @@ def check(
         counts = {"agent": agents, "flow": flows} | ({"warning": warnings} if warnings else {})
         summary = ", ".join(words.count(len(each), noun) for noun, each in counts.items())
         terminal.out(words.mark("completed"), f"Team {team.name} is sound: {summary}.")
+
+
+def _unready_models(definition: Definition) -> Iterator[Finding]:
+    """Only warnings: the machine that checks a team need not be one that runs it."""
+    used, env = set(map(definition.model_of, definition.spec.agents)), definition.env
+    for name, spec in definition.spec.models.items():
+        if name in used and not spec.local:
+            error = bad_url(name, address_of(spec, env)) or missing_key(name, spec, env)
+            if error:
+                yield Finding(("models", name), error.message, "warning")

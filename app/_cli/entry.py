@@ -4,12 +4,14 @@ A command is a function that returns its exit code, or None for 0. It raises Cal
 whatever the user can put right, and writes with `terminal`: `print` goes to stderr.
 """
 
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter, UnknownOptionError
 
 from callboard._cli import terminal
 from callboard._cli.exits import USAGE, StoppedError
@@ -25,6 +27,8 @@ COMMANDS = {
         ("run", "run:run", "Run one task, with every actor in this process."),
         ("resume", "run:resume", "Carry on with unfinished tasks, in this process."),
         ("submit", "submit:submit", "Publish a task for actors that run elsewhere."),
+        ("up", "up:up", "Run one supervised process per actor."),
+        ("actor", "actor:actor", "Run the named actors in this process."),
     ],
     "Look": [
         ("tasks", "tasks:tasks", "List the tasks."),
@@ -38,6 +42,7 @@ COMMANDS = {
         ("cancel", "decide:cancel", "Stop a task."),
     ],
 }
+_HYPHENATED_TEXT = re.compile(r"-\Z|-[^=\s]*\s")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,9 +64,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(tokens: list[str]) -> int:
-    command, bound, _ = _app().parse_args(
-        tokens, print_error=False, exit_on_error=False, verbose=False
-    )
+    parse = partial(_app().parse_args, print_error=False, exit_on_error=False, verbose=False)
+    try:
+        command, bound, _ = parse(tokens)
+    except UnknownOptionError:
+        # Cyclopts takes `-`, and prose that starts with a hyphen, for options.
+        text = next((token for token in tokens if _HYPHENATED_TEXT.match(token)), None)
+        if text is None or "--" in tokens:
+            raise
+        at = tokens.index(text)
+        command, bound, _ = parse([*tokens[:at], *tokens[at + 1 :], "--", text])
     if command.__module__.startswith("cyclopts"):
         with terminal.released_stdout():
             command(*bound.args, **bound.kwargs)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
@@ -9,20 +10,22 @@ from itertools import islice
 
 from rich.console import Group
 from rich.live import Live
-from rich.spinner import Spinner
 from rich.text import Text
 
 from callboard._cli import terminal, words
 from callboard._cli.terminal import Part
 from callboard._events import Event
 from callboard._task import Task
-from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import ENDED, Result
 
 MAX_ROWS = 8
+TOLD_SINGLY = 20
+"""An agent that completes more steps than this, as in a large map, is only counted."""
+COUNT_EVERY = 100
 TAIL_LINES = 4
 TAIL_CHARACTERS = 2000
 CATCH_UP_SECONDS = 2.0
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
 @dataclass
@@ -40,11 +43,10 @@ class Progress:
         """Events from before this belong to an earlier run, and are not told again."""
         self._working: dict[str, _Work] = {}
         self._asked: set[str] = set()
-        self._spinner = Spinner("dots", style="cyan")
+        self._finished: Counter[str] = Counter()
         self._console = terminal.err_console()
         self._animated = self._console.is_terminal and not self._console.is_dumb_terminal
         self._changed = asyncio.Event()
-        self._following: asyncio.Task[None] | None = None
 
     @asynccontextmanager
     async def following(self, task: Task) -> AsyncIterator[None]:
@@ -54,12 +56,12 @@ class Progress:
             yield
         finally:
             following.cancel()
-            await asyncio.wait([following])
+            await asyncio.gather(following, return_exceptions=True)
 
     async def result(self, task: Task) -> Result:
         """Waits for the result, and for the events that led to it to be told."""
         with self._drawing():
-            result = await task.result()
+            result = await self._outcome(task)
             with suppress(TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS):
                     while not self._has_told(result):
@@ -67,20 +69,29 @@ class Progress:
                         await self._changed.wait()
         return result
 
+    async def _outcome(self, task: Task) -> Result:
+        """A task that cannot go on is reported to only one of its readers, so both are watched."""
+        waiting = asyncio.create_task(task.result())
+        try:
+            await asyncio.wait([waiting, self._following], return_when=asyncio.FIRST_COMPLETED)
+            if not waiting.done():
+                self._following.result()
+            return await waiting
+        finally:
+            waiting.cancel()
+
     def _has_told(self, result: Result) -> bool:
-        if self._following is None or self._following.done():
+        if self._following.done():
             return True
         own = {each.id for each in result.waiting_for if each.task == result.id}
         return result.status not in ENDED and own <= self._asked
 
     async def _follow(self, task: Task) -> None:
-        # Whoever waits for the result is told of the same trouble, and reports it.
-        with suppress(CallboardError):
-            async for event in task.events():
-                line = self.hear(event)
-                if line and event.data.get("time", self._since) >= self._since:
-                    terminal.say(*line)
-                self._changed.set()
+        async for event in task.events():
+            line = self.hear(event)
+            if line and event.data.get("time", self._since) >= self._since:
+                terminal.say(*line)
+            self._changed.set()
 
     def hear(self, event: Event) -> list[Part]:
         """Takes the event in, and gives the line to print for it, if any."""
@@ -89,7 +100,7 @@ class Progress:
             case "step.dispatched":
                 return self._started(data["id"], _Work(data["agent"], data["time"]), work)
             case "step.ended" if work:
-                return _ended(self._working.pop(data["id"]), event)
+                return self._ended(self._working.pop(data["id"]), event)
             case "text" if work:
                 return self._wrote(work, data["text"])
             case "text.reset" if work:
@@ -105,7 +116,21 @@ class Progress:
         self._working[step] = work
         if before and before.agent != work.agent:
             return [(f"↳ {work.agent} stands in for {before.agent}", "yellow")]
-        return [] if self._animated else [words.mark("running"), f"{work.agent} started"]
+        if self._animated or self._finished[work.agent] >= TOLD_SINGLY:
+            return []
+        return [words.mark("running"), f"{work.agent} started"]
+
+    def _ended(self, work: _Work, event: Event) -> list[Part]:
+        data, name = event.data, (work.agent, "bold")
+        gist = data["failure"]["code"] if data["failure"] else data["status"]
+        if data["status"] == "completed":
+            self._finished[work.agent] += 1
+            if (done := self._finished[work.agent]) > TOLD_SINGLY:
+                tally = [words.mark("completed"), name, (f"  {done:,} so far", "dim")]
+                return [] if done % COUNT_EVERY else tally
+            gist = words.brief(data["output"], 60)
+        took = words.duration(data["time"] - work.since)
+        return [words.mark(data["status"]), name, (f"  {took}  {gist}", "dim")]
 
     def _wrote(self, work: _Work, piece: str) -> list[Part]:
         if self._animated:
@@ -119,7 +144,12 @@ class Progress:
         if not self._animated:
             yield
             return
-        with Live(console=self._console, get_renderable=self.drawing, transient=True):
+        with Live(
+            console=self._console,
+            get_renderable=self.drawing,
+            transient=True,
+            refresh_per_second=10,
+        ):
             yield
 
     def drawing(self) -> Group:
@@ -129,21 +159,13 @@ class Progress:
         for work in islice(working.values(), MAX_ROWS):
             elapsed = f"  {max(now - max(work.since, self._since), 0):.0f}s"
             label = terminal.text(" ", (work.agent, "bold"), (elapsed, "dim"))
-            rows.append(Text.assemble(self._spinner.render(now), label))  # type: ignore[arg-type]
+            rows.append(Text.assemble((_SPINNER[int(now * 10) % len(_SPINNER)], "cyan"), label))
             lines = terminal.text(work.text).wrap(self._console, max(self._console.width - 4, 1))
             tail = list(lines)[-(TAIL_LINES if len(working) <= 2 else 1) :] if work.text else []
             rows += [Text(f"  {line.plain}", "dim") for line in tail]
         if len(working) > MAX_ROWS:
             rows.append(Text(f"  and {len(working) - MAX_ROWS:,} more", "dim"))
         return Group(*rows)
-
-
-def _ended(work: _Work, event: Event) -> list[Part]:
-    data, failure = event.data, event.data["failure"]
-    took = words.duration(data["time"] - work.since)
-    gist = failure["code"] if failure else data["status"]
-    gist = words.brief(data["output"], 60) if data["status"] == "completed" else gist
-    return [words.mark(data["status"]), (work.agent, "bold"), (f"  {took}  {gist}", "dim")]
 
 
 def _news(event: Event) -> list[Part]:

@@ -11,6 +11,9 @@ from callboard.contracts.status import Question, Result
 
 Write = Callable[..., None]
 """`terminal.say` or `terminal.out`."""
+COMMAND = "cyan"
+"""The style of a command to copy, which is never broken across lines."""
+INDENT = 15
 MAX_LISTED = 20
 MAX_SHOWN_CHARACTERS = 10_000
 
@@ -25,13 +28,13 @@ def conclude(result: Result, shared: Shared) -> int:
     _gap()
     headline(result, terminal.say)
     particulars(result, shared, terminal.say)
-    field(terminal.say, "Timeline", shared.command("show", result.id), "cyan")
+    field(terminal.say, "Timeline", shared.command("show", result.id), COMMAND)
     return exit_code(result.status)
 
 
 def headline(result: Result, write: Write) -> None:
-    state = "is waiting for a person" if result.status == "waiting" else result.status
-    state = "is running" if state == "running" else state
+    ongoing = {"waiting": "is waiting for a person", "running": "is running"}
+    state = ongoing.get(result.status, result.status)
     write(words.mark(result.status), (f"Task {words.name(result.id)} {state}", "bold"))
 
 
@@ -85,8 +88,8 @@ def offer_commands(question: Question, shared: Shared, write: Write) -> None:
     elif question.kind == "unknown_outcome":
         ways = {"It happened": ("--value", '"its result"'), "Run again": ("--retry",)}
     for label, options in ways.items():
-        field(write, label, shared.command("approve", question.id, *options), "cyan")
-    field(write, "Reject", shared.command("reject", question.id), "cyan")
+        field(write, label, shared.command("approve", question.id, *options), COMMAND)
+    field(write, "Reject", shared.command("reject", question.id), COMMAND)
 
 
 def shortened(value: Json) -> str:
@@ -99,7 +102,10 @@ def shortened(value: Json) -> str:
 
 def field(write: Write, label: str, value: str, style: str = "") -> None:
     """Later lines are indented, so that no value can pass for another field."""
-    write((f"  {label:<13}", "dim"), (value.replace("\n", "\n" + " " * 15), style))
+    console = terminal.out_console() if write is terminal.out else terminal.err_console()
+    fitted = console.is_terminal and style != COMMAND
+    lines = terminal.wrapped(value, console.width - INDENT) if fitted else value.split("\n")
+    write((f"  {label}".ljust(INDENT), "dim"), (("\n" + " " * INDENT).join(lines), style))
 
 
 def _some(write: Write, label: str, lines: list[str], style: str = "") -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from callboard._cli import words
-from callboard._cli.terminal import Part
+from callboard._cli.terminal import Part, wrapped
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 
@@ -13,6 +13,7 @@ MAX_CHILDREN = 20
 EDGE = 3
 """How many are kept at each end of a long list."""
 MAX_NOTABLE = 10
+_DECIDED = {"approve": "approved", "reject": "rejected", "retry": "run again"}
 _HEADINGS = ("START", "TOOK", "TOKENS", "COST")
 
 
@@ -21,7 +22,7 @@ class _Row:
     branch: str
     label: list[Part]
     figures: tuple[str, ...] = ()
-    """A row without figures is a note on the one above, and may be as long as it likes."""
+    """A row without figures is a note on the one above."""
 
     @property
     def width(self) -> int:
@@ -29,7 +30,7 @@ class _Row:
 
 
 def draw(root: Node, now: float, width: int) -> Iterator[list[Part]]:
-    rows = [_Row("", [], _HEADINGS), *_Drawer(root, now).rows(root, "", "")]
+    rows = [_Row("", [], _HEADINGS), *_Drawer(root, now, width).rows(root, "", "")]
     measured = [row for row in rows if row.figures]
     columns = [max(len(row.figures[n]) for row in measured) + 2 for n in range(len(_HEADINGS))]
     left = min(max(row.width for row in measured), width - sum(columns))
@@ -40,8 +41,14 @@ def draw(root: Node, now: float, width: int) -> Iterator[list[Part]]:
 
 
 class _Drawer:
-    def __init__(self, root: Node, now: float) -> None:
-        self._start, self._now = root.start, now
+    def __init__(self, root: Node, now: float, width: int) -> None:
+        self._start, self._now, self._width = root.start, now, width
+        self._items = {
+            branch.id: number
+            for node in root.walk()
+            if node.variant == "map"
+            for number, branch in enumerate(_branches(node))
+        }
         failed = [node for node in root.walk() if _is_cause(node)]
         self._first_failure = min(failed, key=lambda node: node.end or now, default=None)
 
@@ -50,10 +57,13 @@ class _Drawer:
         # A step with its one assignment, or the task with its sequence, is one thing to a reader.
         while len(merged[-1].children) == 1 and _says_no_more(merged[-1].children[0], merged[-1]):
             merged += merged[-1].children
-        children = self._kept(merged[-1].children)
-        yield _Row(branch, [words.mark(node.status), *_label(node)], self._figures(node))
-        for note in dict.fromkeys(note for each in merged for note in self._notes(each)):
-            yield _Row(indent + ("│ " if children else "  "), [note])
+        children = self._kept([c for c in merged[-1].children if c.kind != "join" or c.failure])
+        item = f" item {self._items[node.id]}" if node.id in self._items else ""
+        label = [words.mark(node.status), *_label(node), (item, "dim")]
+        yield _Row(branch, label, self._figures(node))
+        for note, style in dict.fromkeys(note for each in merged for note in self._notes(each)):
+            for line in wrapped(note, self._width - len(indent) - 2):
+                yield _Row(indent + ("│ " if children else "  "), [(line, style)])
         for number, child in enumerate(children, 1):
             fork, rail = ("└─ ", "   ") if number == len(children) else ("├─ ", "│  ")
             if isinstance(child, Node):
@@ -95,8 +105,8 @@ class _Drawer:
             yield f"degraded: {note.code}", "yellow"
         if decision := node.details.get("decision"):
             by, reason = node.details.get("by"), node.details.get("reason")
-            said = f"{decision}{f' by {by}' if by else ''}{f': {reason}' if reason else ''}"
-            yield words.brief(said, 300), ""
+            said = _DECIDED.get(decision, decision) + (f" by {by}" if by else "")
+            yield words.brief(f"{said}: {reason}" if reason else said, 300), ""
 
 
 def _label(node: Node) -> list[Part]:
@@ -119,6 +129,12 @@ def _label(node: Node) -> list[Part]:
         remarks.append(node.status)
     style = "bold" if node.kind in ("task", "step", "assignment") else ""
     return [(name, style), (f" {', '.join(remarks)}" if remarks else "", "dim")]
+
+
+def _branches(map: Node) -> list[Node]:
+    """In the items' order. Steps after them are the join's arbiter and merger."""
+    total = next((c.details["branches"] for c in map.children if c.kind == "join"), None)
+    return [child for child in map.children if child.kind == "step"][:total]
 
 
 def _says_no_more(child: Node, parent: Node) -> bool:
