@@ -52,7 +52,7 @@ class Link:
     def __init__(self, address: str, *, patient: bool) -> None:
         self.client = Client()
         self._address = address
-        self._shown = re.sub(r"//[^/@,]*@", "//", address)
+        self._shown = re.sub(r"//(?:(?!://).)*@", "//", address)
         self._patient = patient
         self._last_error: Exception | None = None
         self._denied: set[str] = set()
