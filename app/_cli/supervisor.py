@@ -1,0 +1,200 @@
+"""Keeps child processes running, and leaves none behind.
+
+A child's stdin is a socket to its supervisor. Through it the child says that it is ready, or why it
+cannot run; and when it closes, which the system sees to even after SIGKILL, the child stops.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from callboard.contracts.errors import CallboardError
+
+SUPERVISED = "CALLBOARD_SUPERVISED"
+FIRST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 30.0
+STEADY_SECONDS = 30.0
+"""A child that has been ready for this long is no longer in a crash loop."""
+STOP_SECONDS = 28.0
+"""A little more than an actor takes to drain."""
+log = logging.getLogger("callboard.up")
+
+
+class Report(msgspec.Struct):
+    """What a child says: `ready`, or the code and message of an error."""
+
+    code: str
+    message: str = ""
+
+
+@dataclass
+class Child:
+    name: str
+    command: Sequence[str]
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    folder: Path | None = None
+    probe: Callable[[], Awaitable[None]] | None = None
+    """Returns when a child that cannot report for itself is ready."""
+    advice: str = "Its own output is above."
+    ready: asyncio.Event = field(default_factory=asyncio.Event)
+    """Stays set across restarts."""
+
+
+@dataclass
+class _Life:
+    ready_at: float | None = None
+    error: CallboardError | None = None
+    status: int = 0
+
+    @property
+    def ending(self) -> str:
+        if self.status < 0:
+            return f"was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"exited with status {self.status}"
+
+
+def next_pause(last_pause: float, ready_seconds: float) -> float:
+    if not last_pause or ready_seconds >= STEADY_SECONDS:
+        return FIRST_PAUSE_SECONDS
+    return min(2 * last_pause, LONGEST_PAUSE_SECONDS)
+
+
+def tethered(*command: str) -> list[str]:
+    """For a program that knows nothing of the socket: a shell ends it when the socket closes."""
+    watch = 'exec 3<&0 </dev/null; (read -r _ <&3; kill 0) & exec "$@" 3<&-'
+    return ["/bin/sh", "-c", watch, "sh", *command]
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        """Resolves if a child exits without ever having been ready: a restart would not help."""
+        self._processes: set[asyncio.subprocess.Process] = set()
+        self._hurried = False
+
+    @asynccontextmanager
+    async def running(self, children: Sequence[Child]) -> AsyncIterator[None]:
+        """On leaving, every one of these children has ended."""
+        keepers = [asyncio.create_task(self._keep(child)) for child in children]
+        try:
+            yield
+        finally:
+            for keeper in keepers:
+                keeper.cancel()
+            await asyncio.gather(*keepers, return_exceptions=True)
+
+    def hurry(self) -> None:
+        """Kills every child that is taking its time to stop."""
+        self._hurried = True
+        for process in self._processes:
+            _send(process, signal.SIGKILL)
+
+    async def _keep(self, child: Child) -> None:
+        pause = 0.0
+        try:
+            while True:
+                life = await self._live(child)
+                if life.status >= 0 and not child.ready.is_set():
+                    why = f"{child.name} {life.ending} before it was ready. {child.advice}"
+                    raise life.error or CallboardError("start_failed", why)
+                pause = next_pause(pause, time.monotonic() - (life.ready_at or time.monotonic()))
+                facts = {"process": child.name, "error": life.error, "restart_seconds": pause}
+                log.warning("%s %s", child.name, life.ending, extra={"facts": facts})
+                await asyncio.sleep(pause)
+        except Exception as error:
+            if not self.failure.done():
+                self.failure.set_result(error)
+
+    async def _live(self, child: Child) -> _Life:
+        life = _Life()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            # A session of its own keeps Ctrl-C from it: the supervisor chooses who stops first.
+            process = await asyncio.create_subprocess_exec(
+                *child.command,
+                stdin=theirs.fileno(),
+                env=child.env,
+                cwd=child.folder,
+                start_new_session=True,
+            )
+            self._processes.add(process)
+            theirs.close()
+            ours.setblocking(False)
+            hearing = asyncio.create_task(_hear(child, life, process.pid, ours))
+            try:
+                life.status = await process.wait()
+                await asyncio.wait([hearing], timeout=0.1)  # Its last words may be unread.
+            finally:
+                hearing.cancel()
+                await self._end(process)
+        return life
+
+    async def _end(self, process: asyncio.subprocess.Process) -> None:
+        _send(process, signal.SIGKILL if self._hurried else signal.SIGTERM)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), STOP_SECONDS)
+        _send(process, signal.SIGKILL)
+        await process.wait()
+        self._processes.discard(process)
+
+
+async def _hear(child: Child, life: _Life, pid: int, line: socket.socket) -> None:
+    def ready() -> None:
+        life.ready_at = time.monotonic()
+        child.ready.set()
+        log.info("%s is ready", child.name, extra={"facts": {"process": child.name, "pid": pid}})
+
+    if child.probe:
+        await child.probe()
+        return ready()
+    unread = b""
+    while data := await asyncio.get_running_loop().sock_recv(line, 65536):
+        *lines, unread = (unread + data).split(b"\n")
+        for report in (msgspec.json.decode(each, type=Report) for each in lines):
+            if report.code == "ready":
+                ready()
+            else:
+                life.error = CallboardError(report.code, report.message)
+    return None
+
+
+def _send(process: asyncio.subprocess.Process, number: int) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            process.send_signal(number)
+
+
+class Line:
+    """The child's end of the socket."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=os.dup(0))
+        # Tools that start programs must not hand it on.
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+
+    @classmethod
+    def to_supervisor(cls) -> "Line | None":
+        return cls() if os.environ.pop(SUPERVISED, None) else None
+
+    def report(self, code: str, message: str = "") -> None:
+        with suppress(OSError):
+            self._socket.sendall(msgspec.json.encode(Report(code, message)) + b"\n")
+
+    def when_closed(self, then: Callable[[], None]) -> None:
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+
+        def closed() -> None:
+            loop.remove_reader(descriptor)
+            then()
+
+        loop.add_reader(descriptor, closed)
