@@ -45,8 +45,8 @@ agents:
 
   writer:
     instructions: >-
-      You are a bank's support agent. Reply to the customer: one kind sentence about
-      their problem, then every step of the policy. Add nothing.
+      You are a bank's support agent. Reply to the customer in three short sentences.
+      Say sorry, then give the policy's facts. Add nothing.
 
   checker:
     python: agents.py:check_reply
