@@ -43,7 +43,7 @@ def particulars(result: Result, shared: Shared, write: Write) -> None:
         field(write, "Error", words.failure(result.error), "red")
     _some(write, "Degraded", [words.failure(note) for note in result.degraded], "yellow")
     actions = [
-        f"{each.agent} called {each.tool} {words.brief(each.arguments, 200)}: {each.outcome}"
+        f"{each.agent} → {each.tool} {words.brief(each.arguments, 200)}: {each.outcome}"
         for each in result.actions
     ]
     _some(write, "Actions", actions)

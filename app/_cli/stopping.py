@@ -24,6 +24,8 @@ async def _stoppable(work: Coroutine[Any, Any, T], advice: Callable[[], str]) ->
     heard: list[int] = []
 
     def stop(number: int) -> None:
+        if number == signal.SIGINT and terminal.is_interactive():
+            terminal.say()  # The terminal has echoed ^C.
         if not heard:
             note = "Letting actions that have started finish. Ctrl-C again abandons them."
             loop.call_later(PATIENCE_SECONDS, terminal.say, note)

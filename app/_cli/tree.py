@@ -105,7 +105,7 @@ class _Drawer:
             yield f"degraded: {note.code}", "yellow"
         if decision := node.details.get("decision"):
             by, reason = node.details.get("by"), node.details.get("reason")
-            said = _DECIDED.get(decision, decision) + (f" by {by}" if by else "")
+            said = _DECIDED.get(decision, str(decision)) + (f" by {by}" if by else "")
             yield words.brief(f"{said}: {reason}" if reason else said, 300), ""
 
 

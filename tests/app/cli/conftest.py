@@ -39,14 +39,12 @@ team: {name}
 backoff: {{first: 0.01}}
 models:
   default: {{name: scripted, base_url: "{url}", price: {{input: 1000, output: 1000}}}}
-  streaming: {{name: scripted, base_url: "{url}", stream: true}}
 tools:
   refund: {{python: desk.py:refund, approval: human}}
 agents:
   first: {{instructions: first}}
   second: {{instructions: second}}
   covered: {{instructions: covered, fallback: [same], retries: 0}}
-  writer: {{instructions: writer, model: streaming}}
   clerk: {{instructions: clerk, tools: [refund]}}
   same: {{python: desk.py:same}}
   loud: {{python: desk.py:loud}}
@@ -58,7 +56,6 @@ flows:
   loud: loud
   labelled: labelled
   covered: covered
-  writer: writer
   refund: clerk
   gated: [{{gate: blocking}}, same]
   many: [{{map: "range(60) | list", do: picky, join: {{need: 50}}}}]
