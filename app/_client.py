@@ -154,6 +154,9 @@ class Client:
         if refusal := objection(question, decision):
             raise CallboardError(refusal.code, refusal.message)
 
+        if question.expires_at is not None and question.expires_at <= desk.bus.now():
+            raise CallboardError("already_decided", "It is too late: this question has timed out.")
+
         def is_first(earlier: list[AgentMessage]) -> bool:
             rivals = [
                 m for m in earlier if isinstance(m.body, Decide) and m.body.question == question.id

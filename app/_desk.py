@@ -123,11 +123,13 @@ class Desk:
         """Raises if the actors here cannot finish the task, so that no wait is endless."""
         if self.host and self.host.failure.done():
             raise self.host.failure.result()
-        if trouble := self._troubles.pop(task, None):
+        if trouble := self._troubles.get(task):
             raise trouble
 
     def _hear_trouble(self, task: str, error: CallboardError) -> None:
         self._troubles[task] = error
+        # Forgotten before the actors try again, by when a backup may have been restored.
+        asyncio.get_running_loop().call_later(20, self._troubles.pop, task, None)
         self._wake_all()
 
     def _wake_all(self) -> None:

@@ -15,6 +15,7 @@ from callboard.contracts.values import MAX_VALUE_BYTES, plain
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_ROWS = 1_000_000
+_TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 
 
@@ -63,9 +64,9 @@ def _json_lines(text: str) -> list[Row]:
         try:
             rows.append(Row(number, plain(msgspec.json.decode(line), "The row")))
         except (msgspec.DecodeError, RecursionError, CallboardError) as error:
-            raise _BadRowsError(
-                number, f"{error}. Put one whole JSON value on each line."
-            ) from None
+            cause = "This starts one JSON list" if line.strip() == "[" else error
+            cure = "Put one whole JSON value on each line, and nothing else."
+            raise _BadRowsError(number, f"{cause}. {cure}") from None
     if len(rows) == 1 and isinstance(rows[0].value, list):
         raise _BadRowsError(1, "This is one JSON list. Put each item on a line of its own.")
     return rows
@@ -79,6 +80,8 @@ def _table(text: str) -> list[Row]:
     header = next((line for line in text.split("\n", 1000) if line.strip(' ,;\t|"')), "")
     if header.lstrip().startswith("{"):
         raise _BadRowsError(1, "This looks like JSON. If it is JSON Lines, name the file .jsonl.")
+    if re.match(r"```|# \w+", header):
+        raise _BadRowsError(1, "This is a comment or a code fence. Start with the columns' names.")
     unquoted = re.sub(r'"[^"]*"', "", header)
     candidates = [separator for separator in _SEPARATORS if separator in unquoted]
     if not candidates:
@@ -99,6 +102,8 @@ def _table(text: str) -> list[Row]:
 
 def _single_column(text: str) -> list[Row]:
     """A spreadsheet quotes only its own separator, so the others may stand bare in the cells."""
+    if re.match(r"\s*[^\n]+\n\s*\n\S[^\n]*\n\S", text):
+        raise _BadRowsError(1, "This looks like a title. Remove it, or the empty line below it.")
     readings = {}
     for separator in ",;\t":
         try:
@@ -113,7 +118,7 @@ def _single_column(text: str) -> list[Row]:
             raise _BadRowsError(
                 records[0].line,
                 f"This line has one column, but those below have {_SEPARATORS[separator]}. "
-                "If it is a title, remove it. If there is only one column, put its cells in quotes.",
+                "If it is a title, remove it. If there is one column, put its cells in quotes.",
             )
     whole = [records for records in readings.values() if all(len(r.value) == 1 for r in records)]
     return _rows(whole[0] if whole else next(iter(readings.values())))
@@ -143,6 +148,9 @@ def _rows(records: list[Row]) -> list[Row]:
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise _BadRowsError(header.line, f"Two columns are named {twice[0]!r}. Rename one.")
     named = max(index for index, name in enumerate(names) if name) + 1
+    if body and named > 1 and _TOTAL.fullmatch(next(c for c in body[-1].value if c.strip())):
+        cure = "Remove it; or, if it is a real row, move it up."
+        raise _BadRowsError(body[-1].line, f"This looks like a row of totals. {cure}")
     rows = []
     for line, cells in body:
         if [cell.strip() for cell in cells] == names:

@@ -243,6 +243,8 @@ class Enqueue(Frozen, frozen=True, tag="enqueue"):
 
 class Queued(Frozen, frozen=True, tag="queued"):
     behind: str
+    serial: int = 0
+    """The highest is the newest."""
 
 
 class Admit(Frozen, frozen=True, tag="admit"):

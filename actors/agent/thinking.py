@@ -164,6 +164,9 @@ def _output_in(shift: Shift, reply: ModelReply) -> object:
     # Text is never run as a call: it could have been quoted from a page that the agent read.
     if names and looks_like_tool_call(reply.text, names):
         raise ValueError("It is a tool call written as text. Make a proper tool call, or answer.")
+    if (tokens := state.order.summary_tokens) and reply.output_tokens > tokens:
+        # The limit was raised for hidden reasoning, so the server has not held the text to it.
+        return reply.text[: 3 * tokens]
     if state.brief.output_schema is None:
         return reply.text
     try:

@@ -112,7 +112,7 @@ def _opened(state: TaskState, event: e.TaskOpened, time: float) -> None:
 
 @evolve.on(e.TaskQueued)
 def _queued(state: TaskState, event: e.TaskQueued, time: float) -> None:
-    state.behind = event.behind
+    state.behind, state.queued_serial = event.behind, event.serial
 
 
 @evolve.on(e.TaskAdmitted)

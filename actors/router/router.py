@@ -97,7 +97,8 @@ class Router(Behaviour[TaskState]):
             case m.Admit() if state.opened:
                 lifecycle.admitted(run, body)
             case m.Queued() if state.opened and not state.admitted and not state.decided:
-                run.record(e.TaskQueued(body.behind))
+                if body.serial > state.queued_serial:
+                    run.record(e.TaskQueued(body.behind, body.serial))
 
 
 def _assignee(state: TaskState, sender: str, step: str) -> Assignment | None:

@@ -73,7 +73,7 @@ def _join(turn: Turn[SessionState], request: m.Enqueue) -> None:
         refusal = Failure("forbidden", "That session belongs to someone else. Use another name.")
         turn.say(m.ROUTER, m.TASK, m.Admit(refusal=refusal), task=request.task)
     elif state.current:
-        turn.say(m.ROUTER, m.TASK, m.Queued(state.current), task=request.task)
+        turn.say(m.ROUTER, m.TASK, m.Queued(state.current, turn.seq), task=request.task)
 
 
 def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
@@ -90,4 +90,4 @@ def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
     turn.record(SessionTurnGiven(task))
     turn.say(m.ROUTER, m.TASK, m.Admit(state.history), task=task)
     for waiting_task in state.queue:
-        turn.say(m.ROUTER, m.TASK, m.Queued(task), task=waiting_task)
+        turn.say(m.ROUTER, m.TASK, m.Queued(task, turn.seq), task=waiting_task)

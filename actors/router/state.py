@@ -70,6 +70,7 @@ class TaskState:
     opened_at: float = 0
     updated_at: float = 0
     behind: str | None = None
+    queued_serial: int = 0
     admitted: bool = False
     history: tuple[Exchange, ...] = ()
     cancels: list[e.CancelRequested] = field(default_factory=list)

@@ -33,6 +33,7 @@ COMMANDS = {
     "Look": [
         ("tasks", "tasks:tasks", "List the tasks."),
         ("show", "show:show", "Show a task's result and timeline."),
+        ("health", "health:health", "Show actors, queues, breakers and dead letters."),
         ("verify", "verify:verify", "Check the signatures and chains of what is stored."),
     ],
     "Decide": [

@@ -29,6 +29,7 @@ class TaskOpened(Frozen, frozen=True, tag="task.opened.v1"):
 
 class TaskQueued(Frozen, frozen=True, tag="task.queued.v1"):
     behind: str
+    serial: int = 0
 
 
 class TaskAdmitted(Frozen, frozen=True, tag="task.admitted.v1"):

@@ -139,7 +139,7 @@ class Process:
         self.host = Host(
             world.definition, world.plans, post, self.actors, world.deps, models, replica=replica
         )
-        if not world.address:
+        if not world.address and world.slow_heartbeats:
             # Signing heartbeats is most of what a long wait in virtual time costs.
             self.host.presence.beat_seconds = world.definition.spec.silence / 4
         try:
@@ -164,6 +164,8 @@ class Process:
 
 
 class World:
+    slow_heartbeats = True
+
     def __init__(
         self, team, script=echo, *, bus=None, start=True, deps=None, broker=None, base=None
     ):

@@ -43,10 +43,12 @@ class JoiningNode(Node[J]):
     def collecting(self) -> bool:
         return not self.closed and self.verdict is None
 
+    @property
+    def has_enough(self) -> bool:
+        return self.step.join.first and self.succeeded >= (self.step.join.need or self.total)
+
     def expects_news(self) -> bool:
-        join = self.step.join
-        enough = join.first and self.succeeded >= (join.need or self.total)
-        return self.verdict is None and (self.closed or enough or self.sent == self.total)
+        return self.verdict is None and (self.closed or self.has_enough or self.sent == self.total)
 
     def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot < 0:
@@ -77,6 +79,8 @@ class JoiningNode(Node[J]):
         if child.slot >= 0:
             branch = Branch(self.step.join, self.total, child.slot, ended.output, ended.failure)
             run.turn.say(SYNTHESIZER, self.join_id, branch)
+            if self.has_enough:
+                run.clear(self)  # Not left to the verdict: until then, a loser could still act.
         elif child.slot == ARBITER and ended.status == "completed":
             self._merge(run, ended.output, decided=True)
         else:

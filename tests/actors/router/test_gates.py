@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import Decide
 from support.flows import after, ending, notes, team
 from support.world import World, until, virtual
 
@@ -89,11 +90,15 @@ async def test_with_no_actor_running_a_decision_counts_only_if_made_in_time(deci
         held = await world.run()
         await world.stop()
         await asyncio.sleep(decided_at)
-        task = await world.client.approve(held.id)
+        # As a client in another language would: ours refuses a late decision itself.
+        decision = Decide(held.waiting_for[0].id, "approve")
+        await world.post.send(world.client._desk.message(held.id, decision, held.trace_id))
         await asyncio.sleep(60)
+        with pytest.raises(CallboardError, match="too late"):
+            await world.client.approve(held.id)
         await world.start()
 
-        assert (await world.result(task)).status == status
+        assert (await world.result(world.client.task(held.id))).status == status
 
 
 @virtual

@@ -1,0 +1,114 @@
+"""How a team is doing: its actors, queues, breakers, dead letters and overdue tasks."""
+
+import asyncio
+from collections.abc import Sequence
+
+import msgspec
+
+from callboard._client import Client
+from callboard.actors.definition import Definition
+from callboard.actors.runtime.presence import ALIVE_SECONDS
+from callboard.actors.watchdog.lookout import Lookout
+from callboard.contracts.base import Frozen
+from callboard.contracts.messages import WATCHDOG
+from callboard.contracts.routing import LANES, dead_letters_subject
+from callboard.contracts.signals import Breakers, BreakerState, DeadLetter, Heartbeat, Signal
+
+LATEST_DEAD_LETTERS = 20
+UNFINISHED_EXAMINED = 1000
+LATE_SECONDS = 5.0
+
+
+class ActorHealth(Frozen, frozen=True, omit_defaults=False):
+    name: str
+    replicas: int
+    busy: int
+    queued: int
+    """Messages that no replica has taken yet."""
+    dead_letters: int
+    last_seen: float | None
+
+
+class OverdueTask(Frozen, frozen=True, omit_defaults=False):
+    id: str
+    seconds: float
+    reason: str
+
+
+class Health(Frozen, frozen=True, omit_defaults=False):
+    ok: bool
+    """False if work waits for an actor with no replica, a breaker is open or a task is overdue."""
+    actors: list[ActorHealth]
+    breakers: dict[str, BreakerState]
+    """Those that are not closed."""
+    dead_letters: list[DeadLetter]
+    overdue: list[OverdueTask]
+
+
+async def health_of(client: Client, definition: Definition, actors: Sequence[str]) -> Health:
+    signals = await _current_signals(client)
+    now = client._desk.bus.now()
+    seen = await asyncio.gather(*(_actor(client, name, signals, now) for name in actors))
+    letters = sorted((letter for _, own in seen for letter in own), key=lambda letter: -letter.time)
+    rows, breakers = [row for row, _ in seen], _breakers(definition, signals, now)
+    overdue = await _overdue(
+        client, definition, {row.name for row in rows if not row.replicas}, now
+    )
+    stuck = any(row.queued and not row.replicas for row in rows if row.name != WATCHDOG)
+    ok = not (stuck or overdue or "open" in breakers.values())
+    return Health(ok, rows, breakers, letters[:LATEST_DEAD_LETTERS], overdue)
+
+
+async def _current_signals(client: Client) -> list[Signal]:
+    post, heard = client._desk.post, list[bytes]()
+    async with post.bus.listen("beat", heard.append), post.bus.listen("breakers", heard.append):
+        signals = [signal for sealed in heard if (signal := post.open_signal(sealed))]
+    return sorted(signals, key=lambda signal: signal.time)
+
+
+async def _actor(
+    client: Client, name: str, signals: list[Signal], now: float
+) -> tuple[ActorHealth, list[DeadLetter]]:
+    bus = client._desk.bus
+    beats = {
+        signal.replica: (signal.time, signal.notice)
+        for signal in signals
+        if signal.sender == name and isinstance(signal.notice, Heartbeat)
+    }
+    alive = [
+        beat for time, beat in beats.values() if not beat.leaving and now - time < ALIVE_SECONDS
+    ]
+    queued = sum([(await bus.depth(name, lane)).ready for lane in LANES])
+    records = await bus.read(dead_letters_subject(name))
+    letters = [msgspec.json.decode(r.data, type=DeadLetter) for r in records[-LATEST_DEAD_LETTERS:]]
+    last_seen = max((time for time, _ in beats.values()), default=None)
+    busy = sum(beat.busy for beat in alive)
+    return ActorHealth(name, len(alive), busy, queued, len(records), last_seen), letters
+
+
+def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict[str, BreakerState]:
+    """The watchdog's word; or, with none running, what the next one will work out."""
+    for signal in reversed(signals):
+        if signal.sender == WATCHDOG and isinstance(signal.notice, Breakers):
+            return signal.notice.states
+    lookout = Lookout(definition, now)
+    for signal in signals:
+        lookout.hear(signal, now)
+    return lookout.view(now).states
+
+
+async def _overdue(
+    client: Client, definition: Definition, absent: set[str], now: float
+) -> list[OverdueTask]:
+    """A task that is only slow is not overdue. One that nothing can move is."""
+    found, silence = [], definition.spec.silence
+    async for status in client._statuses(["running", "running+", "waiting+"], UNFINISHED_EXAMINED):
+        idle = now - status.updated_at
+        if status.due is not None and now - status.due > LATE_SECONDS:
+            found.append(
+                OverdueTask(status.task, now - status.due, "Its deadline or a timeout has passed.")
+            )
+        elif status.result.status == "running" and not status.behind and idle > silence and absent:
+            reason = f"No progress, and no replica of {', '.join(sorted(absent))}."
+            found.append(OverdueTask(status.task, idle, reason))
+    return found

@@ -1,0 +1,68 @@
+import asyncio
+
+from callboard._health import health_of
+from callboard.contracts.models import ModelFault
+from support.model_server import HANG
+from support.wire import put
+from support.world import World, until, virtual
+
+TEAM = {"agents": {"a": {"concurrency": 1, "retries": 0}}}
+
+
+async def health(world):
+    found = await health_of(world.client, world.definition, world.actors)
+    return found, {actor.name: actor for actor in found.actors}
+
+
+async def test_health_counts_replicas_queues_and_dead_letters(bus):
+    async with World(TEAM, lambda _: HANG, bus=bus) as world:
+        second = await world.start("a")
+        for _ in range(5):
+            await world.submit()
+        await put(world, "router", b"nonsense")
+
+        async def settled():
+            found, actors = await health(world)
+            return (actors["a"].busy, len(found.dead_letters)) == (2, 1)
+
+        await until(settled)
+        found, actors = await health(world)
+        assert (found.ok, actors["a"].replicas, actors["a"].queued) == (True, 2, 3)
+        assert (actors["router"].dead_letters, found.dead_letters[0].code) == (1, "malformed")
+
+        await world.stop()
+
+        async def gone():
+            return not any(actor.replicas for actor in (await health(world))[0].actors)
+
+        await until(gone)
+        assert second.task.done()
+        assert not (await health(world))[0].ok
+
+
+@virtual
+async def test_health_shows_an_open_breaker_even_with_no_watchdog_running():
+    async with World(TEAM, lambda _: ModelFault("exhausted", "No credit.")) as world:
+        await world.run()
+        await asyncio.sleep(1)
+        assert (await health(world))[0].breakers == {"model:default": "open"}
+
+        await world.stop()
+        await asyncio.sleep(20)
+        found, _ = await health(world)
+        assert (found.ok, found.breakers) == (False, {"model:default": "open"})
+
+
+@virtual
+async def test_a_task_is_overdue_only_when_nothing_can_move_it(monkeypatch):
+    monkeypatch.setattr(World, "slow_heartbeats", False)
+    async with World(TEAM, lambda _: HANG) as world:
+        late, stuck = await world.submit(deadline=400), await world.submit()
+        await asyncio.sleep(300.5)
+        assert (await health(world))[0].overdue == []
+
+        await world.stop()
+        await asyncio.sleep(200)
+        reasons = {task.id: task.reason for task in (await health(world))[0].overdue}
+        assert "deadline" in reasons[late.id]
+        assert "no replica of a" in reasons[stuck.id]
