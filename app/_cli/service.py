@@ -42,7 +42,7 @@ class StopSignals:
 
     async def outlasted_by(self, wanted: Awaitable[object], failure: asyncio.Future[Any]) -> bool:
         """Waits for `wanted`. False if a signal comes first; raises a failure that does."""
-        waiting = asyncio.ensure_future(wanted)
+        waiting: asyncio.Future[Any] = asyncio.ensure_future(wanted)
         try:
             await asyncio.wait([waiting, self.heard, failure], return_when=asyncio.FIRST_COMPLETED)
         finally:
