@@ -84,6 +84,11 @@ class Definition:
     def approval_of(self, tool_name: str) -> ApprovalSpec | None:
         return self.tool_spec(tool_name).approval
 
+    def blame(self, error: CallboardError, *keys: str) -> CallboardError:
+        """The error, starting with the file and line of the entry that caused it."""
+        line = self.lines.get(keys)
+        return CallboardError(error.code, f"{self.file}:{line}: {error}") if line else error
+
     def model_of(self, agent_name: str) -> str | None:
         """The agent's key in `models`, or None for a function agent."""
         agent = self.spec.agents[agent_name]

@@ -25,6 +25,7 @@ from callboard.actors.tools.toolbox import Toolbox
 from callboard.actors.watchdog.watchdog import Watchdog
 from callboard.bus.base import BusError
 from callboard.contracts.entries import Entry
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, SESSION, SYNTHESIZER, WATCHDOG
 from callboard.contracts.plan import Plan
 from callboard.contracts.routing import LANES
@@ -144,7 +145,10 @@ class Host:
             definition = self.definition
             endpoint = Endpoint(kit.model, kit.model_spec, definition.env, definition.base)
             stack.push_async_callback(endpoint.close)
-            await endpoint.warm()
+            try:
+                await endpoint.warm()
+            except CallboardError as error:
+                raise definition.blame(error, "models", kit.model) from None
             self.models[kit.model] = endpoint
         return self.models.get(kit.model or "")
 

@@ -71,6 +71,21 @@ class ToolKeys(ToolSettings, total=False):
     builtin: str
     python: Function
     roots: Sequence[str]
+    hosts: Sequence[str]
+    provider: Literal["searxng", "brave"]
+    url: str
+    api_key_env: str
+    max_bytes: int
+    max_results: int
+    max_rows: int
+    max_memory_mb: int
+    collection: str
+    notes: str
+    embeddings: Keys
+    mcp: Sequence[str] | str
+    allow: Sequence[str]
+    env: Mapping[str, str]
+    headers: Mapping[str, str]
 
 
 class Tool:

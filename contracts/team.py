@@ -109,6 +109,13 @@ Names = Annotated[list[Name], BeforeValidator(_listed, json_schema_input_type=Na
 Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 
+class EmbeddingsSpec(Spec):
+    name: str | None = Field(default=None, description="A model at an embeddings endpoint.")
+    local: str | None = Field(default=None, description="A model that runs here.")
+    base_url: str | None = None
+    api_key_env: str | None = None
+
+
 class ToolSpec(Spec):
     builtin: str | None = None
     python: Function | None = None
@@ -123,6 +130,21 @@ class ToolSpec(Spec):
     )
     breaker: BreakerSpec | None = None
     roots: Texts | None = None
+    hosts: Texts | None = None
+    provider: Literal["searxng", "brave"] | None = None
+    url: str | None = Field(default=None, description="A database's, or a search server's.")
+    api_key_env: str | None = None
+    max_bytes: Count | None = None
+    max_results: Count | None = None
+    max_rows: Count | None = None
+    max_memory_mb: Count | None = None
+    collection: str | None = Field(default=None, description="A name, or `task` for one per task.")
+    notes: str | None = Field(default=None, description="A folder to load into the collection.")
+    embeddings: EmbeddingsSpec | None = None
+    mcp: list[str] | str | None = Field(default=None, description="A server's command, or its URL.")
+    allow: Texts | None = Field(default=None, description="Which of the server's tools to offer.")
+    env: dict[str, str] | None = Field(default=None, description="The server's environment.")
+    headers: dict[str, str] | None = None
 
 
 class AgentSpec(Spec):

@@ -33,8 +33,28 @@ def _lazy(module: str, function: str) -> Factory:
     return lambda *given: getattr(import_module(f"{__package__}.{module}"), function)(*given)
 
 
+_MEMORY = ("collection", "url", "notes", "embeddings")
 BUILTINS: dict[str, Builtin] = {
     "read_file": Builtin("read", _lazy("files", "open_read_file"), ("roots",), ("roots",)),
+    "list_files": Builtin("read", _lazy("files", "open_list_files"), ("roots",), ("roots",)),
+    "write_file": Builtin("idempotent", _lazy("files", "open_write_file"), ("roots",), ("roots",)),
+    "http_get": Builtin(
+        "read", _lazy("web.fetch", "open_http_get"), ("hosts", "max_bytes"), ("hosts",)
+    ),
+    "web_search": Builtin(
+        "read",
+        _lazy("web.search", "open_web_search"),
+        ("provider", "url", "api_key_env", "max_results"),
+        ("provider",),
+    ),
+    "sql_query": Builtin("read", _lazy("sql", "open_sql_query"), ("url", "max_rows"), ("url",)),
+    "run_python": Builtin("read", _lazy("sandbox", "open_run_python"), ("max_memory_mb",)),
+    "recall": Builtin(
+        "read", _lazy("memory.tools", "open_recall"), (*_MEMORY, "max_results"), ("collection",)
+    ),
+    "remember": Builtin(
+        "idempotent", _lazy("memory.tools", "open_remember"), _MEMORY, ("collection",)
+    ),
     "read_ref": Builtin("read"),
     "ask_human": Builtin("read"),
 }

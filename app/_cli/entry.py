@@ -36,6 +36,10 @@ COMMANDS = {
         ("health", "health:health", "Show actors, queues, breakers and dead letters."),
         ("verify", "verify:verify", "Check the signatures and chains of what is stored."),
     ],
+    "Operate": [
+        ("export", "export:export", "Print a task's audit trail, or send its trace again."),
+        ("keys", "keys:keys", "Manage identities, and write NATS permissions."),
+    ],
     "Decide": [
         ("approvals", "decide:approvals", "List what people are asked."),
         ("approve", "decide:approve", "Approve, edit or answer."),

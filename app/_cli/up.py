@@ -38,7 +38,7 @@ def _check_keys(team: Team) -> None:
         if not spec.local and (
             mistake := missing_key(model, spec, env) or bad_url(model, address_of(spec, env))
         ):
-            raise mistake
+            raise definition.blame(mistake, "models", model)
 
 
 async def _supervise(team: Team, shared: Shared) -> int:
