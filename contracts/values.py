@@ -57,6 +57,8 @@ def _too_deep(what: str) -> CallboardError:
 def _jsonable(value: object) -> Json:
     from pydantic_core import to_jsonable_python
 
+    if isinstance(value, tuple | frozenset):  # msgspec asks about these only as keys.
+        raise TypeError(f"a {type(value).__name__} cannot be an object's key")
     return to_jsonable_python(value)
 
 

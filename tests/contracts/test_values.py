@@ -86,3 +86,8 @@ def test_a_key_is_one_safe_token_that_no_other_id_can_spell(id):
 def test_the_documented_key_is_the_real_one():
     page = (Path(__file__).parents[2] / "docs/wire.md").read_text()
     assert f"`order 17` is `{key_of('order 17')}`" in page
+
+
+def test_a_key_that_json_cannot_hold_is_named():
+    with pytest.raises(CallboardError, match="key"):
+        plain({(1, 2): 3}, "It")
