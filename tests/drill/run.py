@@ -1,0 +1,182 @@
+"""One drill: set the stage, feed tasks through the storm, and gather the evidence."""
+
+import asyncio
+import json
+import random
+import shutil
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from drill.evidence import Evidence, StoredAnswer
+from drill.fleet import GROUPS, Fleet
+from drill.outside import BUDGET, Ledger, Model, draw_task, investigate, nonce_in, team_file
+from drill.storm import Storm, durable_cluster, until
+
+from callboard import Team
+from callboard.actors.runtime.records import read_record
+from callboard.bus.base import BusError
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.events import assignment as e
+from callboard.contracts.status import ENDED
+from callboard.observability.record import open_record
+from callboard.observability.verify import verify
+from support.model_server import ModelServer
+
+FAULT_EVERY_SECONDS = 0.7
+BACKLOG = 80
+"""With this many tasks open, the drill slows down to the machine's pace."""
+PATIENCE_SECONDS = 120
+"""After the storm, tasks are lost if none has ended for this long."""
+
+
+def drill(folder, *, tasks, faults, seed, bus, oldest, say):
+    evidence = Evidence(BUDGET)
+    with ExitStack() as stack:
+        cluster, address = None, str(folder / "store.db")
+        if bus == "nats":
+            cluster = stack.enter_context(durable_cluster(folder, oldest=oldest))
+            address = cluster.url
+            assert all(node.monitor("jsz")["config"]["sync_always"] for node in cluster.nodes)
+            say(f"Three nodes of nats-server {cluster.nodes[0].monitor('varz')['version']}")
+        model = stack.enter_context(ModelServer(Model(random.Random(seed), evidence.calls).answer))
+        (folder / "team.yaml").write_text(json.dumps(team_file(model.url), indent=2))
+        shutil.copy(Path(__file__).with_name("bank.py"), folder)
+        fleet = stack.enter_context(Fleet(folder, address))
+        run = Run(evidence, fleet, Ledger(folder / "ledger.jsonl"), cluster, seed, say)
+        asyncio.run(run.play(Team.load(folder / "team.yaml"), address, tasks, faults))
+    return evidence
+
+
+class Run:
+    def __init__(self, evidence, fleet, ledger, cluster, seed, say):
+        self._evidence, self._fleet, self._ledger, self._say = evidence, fleet, ledger, say
+        self._clustered = cluster is not None
+        self._rng = random.Random(f"tasks {seed}")
+        self._storm = Storm(
+            random.Random(f"faults {seed}"), fleet, ledger, cluster, evidence.faults
+        )
+        self._users = []
+
+    async def play(self, team, address, tasks, faults):
+        fleet = self._fleet
+        async with team.connect(address) as self._client:
+            async with asyncio.TaskGroup() as self._group:
+                keepers = [self._group.create_task(fleet.keep_running(each)) for each in GROUPS]
+                await until(lambda: len(fleet.working()) == len(GROUPS) or fleet.exits, 120)
+                if fleet.exits:
+                    raise RuntimeError(f"An actor did not start. {fleet.exits[0]}")
+                await self._rage(tasks, faults)
+                await self._let_settle()
+                for each in keepers + self._users:
+                    each.cancel()
+            fleet.kill_all()
+            self._say("Reading the journals")
+            await self._gather()
+
+    def _open(self):
+        return sum(not user.done() for user in self._users)
+
+    async def _rage(self, tasks, faults):
+        leader_kills = _spread(max(1, faults // 25), faults, offset=0.25)
+        cluster_kills = _spread(max(1, faults // 60), faults, offset=0.75)
+        async with asyncio.TaskGroup() as outages:
+            for number in range(faults):
+                await until(lambda: self._open() < BACKLOG, 10)
+                while len(self._users) < tasks * (number + 1) / faults:
+                    id = f"t{len(self._users)}"
+                    using = self._use(id, *draw_task(self._rng, id))
+                    self._users.append(self._group.create_task(using))
+                await asyncio.sleep(FAULT_EVERY_SECONDS)
+                await self._storm.strike_actor(number)
+                if self._clustered and number in leader_kills:
+                    outages.create_task(self._storm.kill_leader())
+                if self._clustered and number in cluster_kills:
+                    outages.create_task(self._storm.kill_servers())
+                if number % 10 == 9:
+                    self._say(f"{number + 1} faults, {len(self._users)} tasks, {self._open()} open")
+
+    async def _let_settle(self):
+        while waiting := self._open():
+            if not await until(lambda: self._open() < waiting, PATIENCE_SECONDS):
+                return
+        # A process that is still stopped may yet pay, or call the model.
+        while any(each.stopped_at for each in self._fleet.processes):
+            await asyncio.sleep(0.1)
+        woke = max((s.ended for each in self._fleet.processes for s in each.stops), default=0)
+        await asyncio.sleep(woke + 3 - time.time())
+
+    async def _use(self, id, flow, output):
+        """Sees a task to its end. Nothing here sends an accepted task again."""
+        client = self._client
+        task = await _insist(lambda: client.submit(id, id=id, flow=flow))
+        self._evidence.accepted[id] = output
+        while (result := await _insist(task.result)).status not in ENDED:
+            await self._decide(result.waiting_for[0])
+        while (await _insist(lambda: client._desk.post.status(id))).open_assignments:
+            await asyncio.sleep(0.5)
+
+    async def _decide(self, question):
+        order = question.arguments["order"]
+        word = await investigate(order, self._ledger, self._fleet.processes)
+        answer = {"retry": True} if word == "retry" else {"value": "paid"}
+        self._evidence.decisions[question.id] = order, word
+        try:
+            await _insist(lambda: self._client.approve(question.id, **answer))
+        except CallboardError as error:
+            if error.code != "already_decided":
+                raise
+            # A late outcome withdrew the question, or an outage came between logging our decision
+            # and sending it. A new handle on the task sends what is logged.
+            await _insist(self._client.task(question.task).result)
+
+    async def _gather(self):
+        evidence, ids = self._evidence, list(self._evidence.accepted)
+        for start in range(0, len(ids), 16):
+            await asyncio.gather(*map(self._read, ids[start : start + 16]))
+        evidence.payments = self._ledger.refresh().payments
+        evidence.tool_starts = self._ledger.starts
+        evidence.stops = [stop for each in self._fleet.processes for stop in each.stops]
+        evidence.exits = self._fleet.exits
+
+    async def _read(self, id):
+        evidence, post = self._evidence, self._client._desk.post
+        sealed = await _insist(lambda: read_record(post, id))
+        evidence.journal_faults += [f"{id}: {fault}" for fault in verify(sealed, post.keys.roster)]
+        record = open_record(sealed)
+        if status := record.status:
+            evidence.results[id] = status.result
+            if status.result.status in ENDED and status.open_assignments:
+                evidence.unsettled.append(id)
+        for journal in record.journals.values():
+            _take_note(evidence, journal)
+
+
+def _take_note(evidence, journal):
+    requests = 0
+    for entry in journal:
+        evidence.journals.update(entries=1, takeovers=int(entry.takeover))
+        for event in entry.events:
+            match event:
+                case e.ModelRequested():
+                    requests += 1
+                case e.ModelAnswered(reply=reply):
+                    evidence.answers.append(StoredAnswer(nonce_in(reply), entry.time, requests))
+                    requests = 0
+                case e.ToolStopped(outcome="unknown"):
+                    evidence.journals["unknown"] += 1
+
+
+def _spread(count, over, offset):
+    return {int((n + offset) * over / count) for n in range(count)}
+
+
+async def _insist(request):
+    """Tries again while the bus is down, as its error advises."""
+    for _ in range(10):
+        try:
+            return await request()
+        except BusError as error:
+            if error.code != "bus_unreachable":
+                raise
+    return await request()
