@@ -109,12 +109,14 @@ def _start(shift: Shift, call: Call) -> None:
         shift.run_out_of_time()
         return
     offer, name = _offer(shift, call), shift.turn.next_effect()
+    # The task's deadline is a cancel, and that never cuts an action short.
+    left = shift.seconds_left if offer.effect == "read" else shift.working_seconds_left
     shift.record(e.ToolStarted(name, call.id))
     shift.turn.effects[name] = RunTool(
         offer,
         call.arguments,
         shift.surroundings(offer.tool.name, call.arguments, call.occurrence),
-        min(shift.seconds_left, offer.timeout_seconds or shift.seconds_left),
+        min(left, offer.timeout_seconds or left),
         shift.result_limit,
         stale_only=offer.stale and not _admitted(shift, offer),
     )

@@ -20,6 +20,7 @@ from callboard.actors.agent.effects import (
     RunTool,
     Surroundings,
 )
+from callboard.actors.agent.exceptions import raised_by
 from callboard.actors.agent.kit import READ_REF, Kit
 from callboard.actors.agent.refs import TaskRefs
 from callboard.actors.agent.replaying import Replay
@@ -36,16 +37,6 @@ from callboard.contracts.values import digest, plain
 Report = Callable[[Any], Awaitable[None]]
 CLEAN_UP_SECONDS = 2.0
 REMEMBERED = 1024
-_BAD_INPUT = (
-    ValueError,
-    LookupError,
-    TypeError,
-    ArithmeticError,
-    AttributeError,
-    AssertionError,
-    FileNotFoundError,
-)
-"""Exceptions that trying again would not cure, and that say nothing about other tasks."""
 log = logging.getLogger("callboard.agent")
 
 
@@ -230,9 +221,7 @@ async def _caught(work: Callable[[], Awaitable[object]], code: str, task: str) -
         return Raised(Failure(error.code, describe(error)))
     except (Exception, SystemExit) as error:
         log.info("A function raised", exc_info=error, extra={"task": task})
-        timed_out = isinstance(error, TimeoutError) and code == "tool_error"
-        failure = Failure("timeout" if timed_out else code, describe(error))
-        return Raised(failure, outage=not isinstance(error, _BAD_INPUT))
+        return raised_by(error, code)
 
 
 def _remember(recent: dict[Any, Any], key: object, value: object) -> None:

@@ -59,17 +59,17 @@ class Shift:
         return min(limit, self.state.result_characters or limit)
 
     @property
+    def working_seconds_left(self) -> float:
+        return self.state.order.timeout_seconds - self.state.worked_seconds
+
+    @property
     def seconds_left(self) -> float:
-        order = self.state.order
-        left = order.timeout_seconds - self.state.worked_seconds
+        order, left = self.state.order, self.working_seconds_left
         return left if order.deadline is None else min(left, order.deadline - self.turn.now)
 
     def run_out_of_time(self) -> None:
         order = self.state.order
-        if (
-            order.deadline
-            and order.deadline - self.turn.now < order.timeout_seconds - self.state.worked_seconds
-        ):
+        if self.seconds_left < self.working_seconds_left:
             self.halt("deadline", "The task passed its deadline.")
         else:
             message = f"{self.kit.name} used up its {order.timeout_seconds:g} s of working time."

@@ -30,7 +30,7 @@ def call_model(shift: Shift) -> None:
     state, turn, brief = shift.state, shift.turn, shift.state.brief
     if not turn.admits(f"model:{brief.model}", turn.task):
         message = f"The model '{brief.model}' keeps failing, so its breaker is open."
-        shift.halt("breaker_open", f"{message} See `callboard health`.")
+        shift.halt("breaker_open", f"{message} It is tried again after its `cooldown`.")
         return
     while True:
         request, shortened = next_request(state), state.result_characters

@@ -57,7 +57,8 @@ class AgentNode(WorkingNode):
         if not last and not run.turn.admits(f"silent:{agent}", run.turn.task):
             return assignments.unavailable(run, agent)
         if not run.turn.admits(f"agent:{agent}", run.turn.task):
-            message = f"{agent} keeps failing, so its breaker is open. See `callboard health`."
+            message = f"{agent} keeps failing, so its breaker is open. "
+            message += "It is tried again after its `cooldown`."
             return self.failure("breaker_open", message)
         return None
 

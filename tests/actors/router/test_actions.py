@@ -295,3 +295,41 @@ async def test_a_cached_tool_runs_once_per_task_across_its_agents():
     async with World(team | {"flows": {"main": ["clerk", "second"]}}, PAY) as world:
         assert [(await world.run()).output for _ in range(2)] == ["paid", "paid"]
         assert len(bank.ledger) == 2
+
+
+class ReadTimeout(Exception):  # noqa: N818 - as HTTP libraries name it
+    pass
+
+
+def wrapped(cause):
+    error = RuntimeError("The payment failed.")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (ReadTimeout(), "unknown"),
+        (wrapped(ConnectionResetError()), "unknown"),
+        (wrapped(ConnectionRefusedError()), "failed"),
+        (ValueError("No such order."), "failed"),
+    ],
+)
+@virtual
+async def test_a_request_that_got_no_answer_is_not_reported_as_a_failure(error, outcome):
+    def pay(order):
+        raise error
+
+    async with World(
+        {"agents": {"a": {"tools": ["pay"]}}, "tools": {"pay": {"python": pay}}}, PAY
+    ) as world:
+        assert outcomes(await world.run()) == [outcome]
+
+
+@virtual
+async def test_a_deadline_does_not_cut_an_action_short():
+    async with World(Bank(seconds=4).team() | {"deadline": 2}, PAY) as world:
+        result = await world.run()
+
+        assert (result.error.code, outcomes(result)) == ("deadline", ["done"])
