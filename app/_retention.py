@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.records import read_record
 from callboard.contracts.messages import ROUTER
-from callboard.contracts.routing import journal_subject, requests_subject
+from callboard.contracts.routing import journal_subject, requests_subject, tombstone_subject
 from callboard.contracts.status import ENDED, Result, Status
 from callboard.contracts.values import key_of
 
@@ -30,7 +30,9 @@ async def purge_task(post: Post, status: Status) -> None:
         receipts={},
         purged=True,
     )
-    await post.bus.put_status(post.latest(tombstone, _LAST_VERSION - 1, {})._replace(label=PURGING))
+    purging = post.latest(tombstone, _LAST_VERSION - 1, {})._replace(label=PURGING)
+    await post.bus.append(tombstone_subject(task), None, purging.data)
+    await post.bus.put_status(purging)
     # The router's journal goes last, because it is what names the others.
     journals = sorted((await read_record(post, task)).journals, key=lambda key: key[0] == ROUTER)
     subjects = [journal_subject(actor, task, instance) for actor, instance in journals]

@@ -13,6 +13,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 from callboard._client import Client, checked_id, new_id
 from callboard._declare import Agent, Budget, Duration, Keys, Model, Step, Tool, team_data
 from callboard._desk import Desk
+from callboard._identities.credentials import with_credentials
 from callboard._shared import SharedActors
 from callboard._teamfile import compile_plans, define, load
 from callboard._teamfile.tree import flows_of
@@ -200,7 +201,11 @@ class Team:
     @asynccontextmanager
     async def _post(self, bus: BusAddress, name: str, *, patient: bool) -> AsyncIterator[Post]:
         keys = await asyncio.to_thread(self._keys)
-        opened = await open_bus(self._address(bus), self.name, name, patient=patient)
+        if keys.is_export:
+            keys.signer(name)  # The wrong folder is named here, and not by a refusal from NATS.
+        address = self._address(bus)
+        env = with_credentials(self._definition.env, address, keys)
+        opened = await open_bus(address, self.name, name, patient=patient, env=env)
         try:
             yield Post(opened, keys)
         finally:

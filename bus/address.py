@@ -1,5 +1,7 @@
 """Opens the backend that an address names."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from callboard.bus.base import Bus, BusError
@@ -9,12 +11,17 @@ def is_nats(address: str) -> bool:
     return address.startswith(("nats://", "tls://"))
 
 
-async def open_bus(address: str, team: str, name: str, *, patient: bool) -> Bus:
-    """`name` is who connects. A `patient` bus waits out any outage; another gives up."""
+async def open_bus(
+    address: str, team: str, name: str, *, patient: bool, env: Mapping[str, str] = os.environ
+) -> Bus:
+    """`name` is who connects, with the credentials in `env`.
+
+    A `patient` bus waits out any outage; another gives up.
+    """
     if is_nats(address):
         from callboard.bus.nats.bus import NatsBus
 
-        return await NatsBus.open(address, team, name, patient=patient)
+        return await NatsBus.open(address, team, name, patient=patient, env=env)
     if "://" in address:
         raise BusError(
             "bad_bus",

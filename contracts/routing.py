@@ -52,6 +52,11 @@ def requests_subject(task: str) -> str:
     return f"requests.{key_of(task)}"
 
 
+def tombstone_subject(task: str) -> str:
+    """Apart from the statuses, because the right to read one of those is the right to read all."""
+    return f"tombstone.{key_of(task)}"
+
+
 def dead_letters_subject(actor: str) -> str:
     return f"dead.{actor}"
 

@@ -7,6 +7,7 @@ import time
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from typing import Self
 
@@ -20,11 +21,17 @@ from callboard.contracts.signing import Signer
 from callboard.contracts.values import suggestion
 
 ROSTER_VERSION = 1
+EXPORT_MARK = "exported"
+"""The file that marks a folder as one identity's copy, in which no key is ever made."""
 
 
 def founding_roles(agents: Iterable[str]) -> dict[str, tuple[str, ...]]:
     roles = {OPERATOR: CLIENT_ROLES} | {name: (name,) for name in SYSTEM_ACTORS}
     return {**roles, **dict.fromkeys(agents, (AGENT,))}
+
+
+def is_revoked(identity: Identity) -> bool:
+    return all(key.state == "revoked" for key in identity.keys)
 
 
 class Keyring:
@@ -59,19 +66,35 @@ class KeyFolder(Keyring):
         self._file = folder / "roster.json"
         self._stamp: tuple[int, int] | None = None
         self._checked = 0.0
+        self._successors: dict[str, bytes] = {}
+        self.is_export = os.path.exists(folder / EXPORT_MARK)
         self.refresh(now=True)
 
     def enrol(self, roles: Mapping[str, tuple[str, ...]]) -> None:
         """Makes keys for those of these identities that the roster lacks."""
-        if roles.keys() <= self.roster.identities.keys():
-            return
-        with self.editing() as identities:
-            for name in roles.keys() - identities.keys():
-                identities[name] = Identity(roles[name], (self.new_key(name),))
+        if not roles.keys() <= self.roster.identities.keys():
+            with self.editing() as identities:
+                for name in roles.keys() - identities.keys():
+                    identities[name] = Identity(roles[name], (self.new_key(name),))
+        for name, wanted in roles.items():
+            if name != OPERATOR and self.roster.roles(name) != wanted:
+                raise CallboardError(
+                    "name_taken",
+                    f"The agent {name!r} has the name of a client in {self._file}, and would "
+                    "sign as that client. Give the agent another name.",
+                )
 
     @contextmanager
     def editing(self) -> Iterator[dict[str, Identity]]:
         """The identities, to change in place. Other processes wait their turn."""
+        if self.is_export:
+            raise CallboardError(
+                "bad_keys",
+                f"{self.folder} is an exported copy, so no identity or agent can be added or "
+                "changed in it. Do that where the keys were made, then run `callboard keys "
+                "export` again.",
+            )
+        self._successors.clear()
         try:
             (self.folder / "keys").mkdir(0o700, parents=True, exist_ok=True)
             (self.folder / ".gitignore").write_text("*\n")
@@ -81,7 +104,10 @@ class KeyFolder(Keyring):
                 identities = dict(self.roster.identities)
                 yield identities
                 roster = Roster(ROSTER_VERSION, dict(sorted(identities.items())))
-                _replace(self._file, msgspec.json.format(msgspec.json.encode(roster)), 0o644)
+                write_whole(self._file, roster_bytes(roster), 0o644)
+                # Only now, so that no running process signs with a key that the roster lacks.
+                for name, text in self._successors.items():
+                    write_whole(self.key_file(name), text, 0o600)
         except OSError as error:
             raise CallboardError(
                 "bad_keys",
@@ -91,23 +117,43 @@ class KeyFolder(Keyring):
         self.refresh(now=True)
 
     def new_key(self, name: str) -> PublicKey:
+        """Only while `editing`."""
         seed = secrets.token_bytes(32)
-        _replace(self.key_file(name), b64encode(seed) + b"\n", 0o600)
+        if name in self.roster.identities:
+            self._successors[name] = b64encode(seed) + b"\n"
+        else:
+            write_whole(self.key_file(name), b64encode(seed) + b"\n", 0o600)
         return PublicKey(Signer(self.team, name, seed).public_key)
 
     def key_file(self, name: str) -> Path:
         return self.folder / "keys" / f"{name}.key"
 
     def signer(self, name: str) -> Signer:
-        if name not in self._signers:
-            self._signers[name] = self._load(name)
-        return self._signers[name]
+        if name in self._signers:
+            return self._signers[name]
+        signer, key = self._load(name)
+        if key is None and self.refresh(now=True):
+            signer, key = self._load(name)
+        if key is None or key.state == "revoked" or (key.until or inf) < time.time():
+            raise CallboardError(
+                "bad_keys",
+                f"{self.key_file(name)} is not a valid key of {name!r} in {self._file}. "
+                "It has been replaced or revoked, or the two files come from different places.",
+            )
+        if key.state == "active":  # A retired key's successor may arrive at any moment.
+            self._signers[name] = signer
+        return signer
 
-    def _load(self, name: str) -> Signer:
+    def _load(self, name: str) -> tuple[Signer, PublicKey | None]:
         identity = self.roster.identities.get(name)
         if identity is None:
             hint = suggestion(name, self.roster.identities)
             raise CallboardError("bad_keys", f"There is no identity {name!r}. {hint}")
+        if is_revoked(identity):
+            raise CallboardError(
+                "revoked_key",
+                f"{name!r} has been revoked. `callboard keys rotate {name}` gives it a new key.",
+            )
         try:
             signer = Signer(self.team, name, b64decode(self.key_file(name).read_bytes()))
         except (OSError, ValueError) as error:
@@ -116,13 +162,7 @@ class KeyFolder(Keyring):
                 f"Cannot read the key of {name!r} from {self.key_file(name)} ({error}). "
                 "Copy it from where the keys were made, or set CALLBOARD_HOME to that folder.",
             ) from None
-        if not any(k.key == signer.public_key and k.state != "revoked" for k in identity.keys):
-            raise CallboardError(
-                "bad_keys",
-                f"{self.key_file(name)} is not a valid key of {name!r} in {self._file}. "
-                "It has been revoked, or the two files come from different places.",
-            )
-        return signer
+        return signer, next((k for k in identity.keys if k.key == signer.public_key), None)
 
     def refresh(self, *, now: bool = False) -> bool:
         if not now and time.monotonic() - self._checked < 1:
@@ -144,9 +184,13 @@ class KeyFolder(Keyring):
         return True
 
 
-def _replace(path: Path, data: bytes, mode: int) -> None:
+def roster_bytes(roster: Roster) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(roster))
+
+
+def write_whole(path: Path, data: bytes, mode: int) -> None:
     """Whole or not at all, and on disk before anything is signed with it."""
-    draft = path.with_suffix(".new")
+    draft = path.with_name(f"{path.name}.new")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
         file.write(data)
         file.flush()

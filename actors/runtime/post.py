@@ -13,7 +13,7 @@ from callboard.contracts.errors import CallboardError, describe
 from callboard.contracts.messages import ROUTER, VERSION, AgentMessage
 from callboard.contracts.packing import checked_blob, encode, pack, read_preamble, unpack
 from callboard.contracts.roster import PublicKey
-from callboard.contracts.routing import dead_letters_subject, lane_of, may_send
+from callboard.contracts.routing import dead_letters_subject, lane_of, may_send, tombstone_subject
 from callboard.contracts.signals import DeadLetter, Signal
 from callboard.contracts.signing import Envelope, Purpose, read_envelope, signing_key
 from callboard.contracts.status import Status
@@ -138,11 +138,8 @@ class Post:
         return await self.open_status(sealed) if sealed else None
 
     async def is_purged(self, task: str) -> bool:
-        sealed = await self.bus.get_status(key_of(task))
-        # `purged` is a status's last field, so nearly all can be passed over unopened.
-        if sealed is None or not sealed.endswith(b'"purged":true}}'):
-            return False
-        return (await self.open_status(sealed)).purged
+        stored = await self.bus.read_last(tombstone_subject(task))
+        return stored is not None and (await self.open_status(stored.data)).purged
 
     def open_signal(self, sealed: bytes) -> Signal | None:
         """None unless it is authentic and current."""

@@ -49,8 +49,12 @@ def read_text(path: Path) -> str:
 
 
 def read_env(base: Path) -> dict[str, str]:
-    """The process's environment, over the `.env` in that folder."""
-    path = base / ".env"
+    """The process's environment, over the `.env` in CALLBOARD_HOME, or else in that folder.
+
+    Never both: an actor that runs from its own folder does not load the whole team's secrets.
+    """
+    home = os.environ.get("CALLBOARD_HOME")
+    path = Path(home, ".env") if home and os.path.isfile(Path(home, ".env")) else base / ".env"
     if not path.is_file():
         return dict(os.environ)
     from dotenv.main import resolve_variables
@@ -67,6 +71,10 @@ def read_env(base: Path) -> dict[str, str]:
             pairs.append((entry.key, entry.value))
     values = resolve_variables(pairs, override=False)
     return {name: value for name, value in values.items() if value is not None} | dict(os.environ)
+
+
+def variables_in(text: str) -> set[str]:
+    return {found[1] for found in _VARIABLE.finditer(text) if found[1]}
 
 
 def read_yaml(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[Where, int]]:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from base64 import b64decode
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 from callboard.bus.base import Bus, ConflictError, Delivery, Depth, Latest, Outgoing, Record
 from callboard.bus.nats.lanes import LEASE_SECONDS, Lane
 from callboard.bus.nats.layout import Layout
-from callboard.bus.nats.link import Link, Reply, error_code, refusal
+from callboard.bus.nats.link import REQUEST_SECONDS, Link, Reply, error_code, refusal
 
 CHUNK_BYTES = 512 * 1024
 REMEMBERED = 10_000
@@ -40,8 +40,10 @@ class NatsBus(Bus):
         self._upkeep = asyncio.create_task(self._keep_up())
 
     @classmethod
-    async def open(cls, address: str, team: str, name: str, *, patient: bool) -> Self:
-        link = Link(address, patient=patient)
+    async def open(
+        cls, address: str, team: str, name: str, *, patient: bool, env: Mapping[str, str]
+    ) -> Self:
+        link = Link(address, patient=patient, env=env)
         await link.connect(name)
         return cls(link, team)
 
@@ -163,6 +165,10 @@ class NatsBus(Bus):
                 raise refusal(reply)
 
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
+        if self._link.client.is_connected:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2 * REQUEST_SECONDS):
+                    await self._link.ensure(self._layout.stream(f"signal.{subject}"))
         await self._link.tell(self._layout.subject(f"signal.{subject}"), data)
 
     @asynccontextmanager

@@ -1,6 +1,7 @@
 """Which streams there are, and the subjects in each.
 
-The right to read a message by subject covers a whole stream, so each actor has its own two.
+The right to read a message by subject covers a whole stream, so each actor has its own two,
+and each kind of signal has one: streamed text is not for everyone who hears a breaker.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ class Layout:
     def stream(self, tail: str) -> Stream:
         """The configuration of the stream that holds this subject."""
         kind, second, *_ = tail.split(".", 2)
-        family = f"{kind}.{second}" if kind in ("inbox", "journal") else kind
+        family = f"{kind}.{second}" if kind in ("inbox", "journal", "signal") else kind
         if family not in self._streams:
             self._streams[family] = self._configure(kind, family)
         return self._streams[family]

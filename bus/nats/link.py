@@ -7,6 +7,7 @@ import random
 import re
 import ssl
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -48,20 +49,36 @@ def refusal(reply: Reply) -> BusError:
     return BusError("bus_unusable", f"NATS refused a request: {description}. See its log.")
 
 
+def _forbidden(action: str) -> BusError:
+    if missing := re.search(r"API\.(STREAM|CONSUMER)\.CREATE\.(.+)", action):
+        return BusError(
+            "not_provisioned",
+            f"NATS has no {missing[1].lower()} {missing[2]}, and this user may not create it. "
+            "Run `callboard keys provision` where the keys were made.",
+        )
+    return BusError(
+        "bus_forbidden",
+        f"NATS does not let this user {action}. Use the credentials of an identity whose role "
+        "allows it, or write the permissions again with `callboard keys export`.",
+    )
+
+
 class Link:
-    def __init__(self, address: str, *, patient: bool) -> None:
+    def __init__(self, address: str, *, patient: bool, env: Mapping[str, str] = os.environ) -> None:
         self.client = Client()
+        self._env = env
         self._address = address
         self._shown = re.sub(r"//(?:(?!://).)*@", "//", address)
         self._patient = patient
         self._last_error: Exception | None = None
         self._denied: set[str] = set()
+        self._deaf = False
         self._streams: set[str] = set()
         self._making = asyncio.Lock()
 
     async def connect(self, name: str) -> None:
         servers = [server.strip() for server in self._address.split(",")]
-        authority = os.environ.get("CALLBOARD_NATS_CA")
+        authority = self._env.get("CALLBOARD_NATS_CA")
         options: dict[str, Any] = {
             "name": f"callboard {name}",
             "inbox_prefix": f"_INBOX.{name}",
@@ -71,9 +88,10 @@ class Link:
             "reconnect_time_wait": 0.25,
             "ping_interval": 5,
             "pending_size": 64 * 2**20,
-            "user": os.environ.get("CALLBOARD_NATS_USER"),
-            "password": os.environ.get("CALLBOARD_NATS_PASSWORD"),
-            "user_credentials": os.environ.get("CALLBOARD_NATS_CREDS"),
+            "user": self._env.get("CALLBOARD_NATS_USER"),
+            "password": self._env.get("CALLBOARD_NATS_PASSWORD"),
+            "user_credentials": self._env.get("CALLBOARD_NATS_CREDS"),
+            "nkeys_seed_str": self._env.get("CALLBOARD_NATS_NKEY") or None,
         }
         try:
             if servers[0].startswith("tls://"):
@@ -135,12 +153,8 @@ class Link:
             reply = await self._try(subject, data, headers)
             if reply and error_code(reply) not in (*_TRY_AGAIN, STREAM_NOT_FOUND if stream else -2):
                 return reply, tries > 0
-            if subject.lower() in self._denied:
-                raise BusError(
-                    "bus_forbidden",
-                    f"NATS does not let this user publish to {subject}. Use this actor's own "
-                    "credentials, or write the permissions again with `callboard keys`.",
-                )
+            if subject.lower() in self._denied or self._deaf:
+                raise _forbidden("hear its replies" if self._deaf else f"publish to {subject}")
             if not self._patient and time.monotonic() - started > PATIENCE_SECONDS:
                 raise BusError(
                     "bus_unreachable",
@@ -170,7 +184,8 @@ class Link:
         return reply
 
     async def ensure(self, stream: Reply) -> None:
-        name = stream["name"]
+        if (name := stream["name"]) in self._streams:
+            return
         async with self._making:
             if name in self._streams:
                 return
@@ -194,7 +209,7 @@ class Link:
 
     def _settings(self) -> Reply:
         clustered = bool(self.client._server_info.get("cluster"))
-        replicas = int(os.environ.get("CALLBOARD_NATS_REPLICAS") or (3 if clustered else 1))
+        replicas = int(self._env.get("CALLBOARD_NATS_REPLICAS") or (3 if clustered else 1))
         return {"num_replicas": replicas, "metadata": {"callboard_format": str(FORMAT_VERSION)}}
 
     async def _on_error(self, error: Exception) -> None:
@@ -202,10 +217,11 @@ class Link:
             r'permissions violation for publish to "([^"]+)"', str(error).lower()
         ):
             self._denied.add(denied[1])
+        self._deaf |= 'violation for subscription to "_inbox.' in str(error).lower()
         if self.client.is_connected or (self.client.is_reconnecting and not self._last_error):
             log.warning("NATS at %s: %s", self._shown, error or repr(error))
         self._last_error = error
 
     async def _on_reconnect(self) -> None:
-        self._last_error = None
+        self._last_error, self._deaf = None, False
         log.info("Reconnected to NATS at %s", self._shown)

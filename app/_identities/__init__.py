@@ -1,0 +1,1 @@
+"""Identities: their keys, tokens and NATS users, and a folder of secrets for each."""

@@ -1,0 +1,50 @@
+"""NATS credentials. They are nkeys, so that the server's configuration holds no secret."""
+
+import hashlib
+import secrets
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from pathlib import Path
+
+from callboard.actors.runtime.keys import KeyFolder, write_whole
+from callboard.bus.address import is_nats
+from callboard.contracts.errors import CallboardError
+
+ADMIN = "nats-admin"
+"""The hyphen keeps it apart from every identity's name."""
+NKEY = "CALLBOARD_NATS_NKEY"
+_CREDENTIALS = (NKEY, "CALLBOARD_NATS_USER", "CALLBOARD_NATS_CREDS")
+
+
+def nkey_seed(key_file: Path) -> str:
+    """Derived one way from a private key, so that replacing that key replaces both."""
+    import nkeys  # type: ignore[import-untyped]
+
+    try:
+        secret = b64decode(key_file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CallboardError("bad_keys", f"Cannot read {key_file} ({error}).") from None
+    if len(secret) != 32:
+        raise CallboardError("bad_keys", f"{key_file} is damaged. Restore it from a backup.")
+    derived = hashlib.blake2b(b"callboard/1 nats user", key=secret, digest_size=32).digest()
+    return str(nkeys.encode_seed(derived, nkeys.PREFIX_BYTE_USER).decode())
+
+
+def public_nkey(seed: str) -> str:
+    import nkeys
+
+    return str(nkeys.from_seed(bytearray(seed.encode())).public_key.decode())
+
+
+def make_admin(keys: KeyFolder) -> None:
+    """Only while `keys.editing`."""
+    if not (file := keys.key_file(ADMIN)).exists():
+        write_whole(file, b64encode(secrets.token_bytes(32)) + b"\n", 0o600)
+
+
+def with_credentials(env: Mapping[str, str], address: str, keys: KeyFolder) -> Mapping[str, str]:
+    """The folder in which the keys were made connects as the admin, unless told otherwise."""
+    given = "@" in address or any(map(env.get, _CREDENTIALS))
+    if given or not is_nats(address) or not keys.key_file(ADMIN).is_file():
+        return env
+    return {**env, NKEY: nkey_seed(keys.key_file(ADMIN))}

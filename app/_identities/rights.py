@@ -1,0 +1,72 @@
+"""What each role needs of NATS, and nothing more."""
+
+from collections.abc import Sequence
+
+from callboard.bus.nats.permissions import Rights
+from callboard.contracts.messages import ROUTER, SYNTHESIZER, WATCHDOG
+from callboard.contracts.routing import AGENT, LANES, dead_letters_subject
+
+_LOGS = ("status", "blob", "requests", "sessions", "dead", "tombstone")
+_SIGNALS = ("beat", "breakers", "abort", "text")
+
+
+def every_subject(actors: Sequence[str]) -> list[str]:
+    own = [f"{kind}.{actor}.>" for actor in actors for kind in ("inbox", "journal")]
+    return [*own, *(f"{log}.>" for log in _LOGS), *(f"signal.{kind}.>" for kind in _SIGNALS)]
+
+
+def rights_of(team: str, name: str, roles: Sequence[str], actors: Sequence[str]) -> Rights:
+    rights = Rights(team, name)
+    rights.read("blob.>")
+    if name in actors:
+        _of_every_actor(rights, name)
+    else:
+        _of_every_client(rights)
+    if {AGENT, SYNTHESIZER, ROUTER} & set(roles):
+        rights.write(f"journal.{name}.>")
+        rights.read(f"journal.{name}.>", "tombstone.>")
+    if AGENT in roles:
+        rights.write(f"signal.abort.{name}.>", f"signal.text.*.{name}.>")
+        rights.listen(f"abort.{name}")
+    if ROUTER in roles:
+        rights.write("status.>", *(f"inbox.{actor}.*.{ROUTER}" for actor in actors))
+        rights.read("status.>")
+    if WATCHDOG in roles:
+        rights.write("signal.breakers.>")
+        rights.listen("beat")
+        rights.read("status.>", *_journals(actors))  # Traces are made from whole records.
+    if {"submit", "approve"} & set(roles):
+        rights.write(f"inbox.{ROUTER}.*.{name}", "requests.>", "blob.>")
+    if "submit" in roles:
+        rights.write("sessions.>")
+        rights.read("sessions.>", "dead.>")  # A dead letter is how it learns of a refusal.
+    if "read" in roles:
+        _of_a_reader(rights, actors)
+    return rights
+
+
+def _of_every_actor(rights: Rights, name: str) -> None:
+    for lane in LANES:
+        rights.receive(name, lane)
+    rights.write(f"inbox.{ROUTER}.*.{name}", f"signal.beat.{name}.>", "blob.>")
+    rights.write(dead_letters_subject(name))
+    rights.listen("breakers")
+
+
+def _of_every_client(rights: Rights) -> None:
+    rights.follow("status.>")
+    rights.read("requests.>")
+    rights.listen(f"beat.{ROUTER}")
+
+
+def _of_a_reader(rights: Rights, actors: Sequence[str]) -> None:
+    rights.read(f"inbox.{ROUTER}.>", "dead.>", *_journals(actors))
+    rights.follow(f"journal.{ROUTER}.>")
+    rights.listen("beat", "breakers", "text")
+    for actor in actors:
+        for lane in LANES:
+            rights.measure(actor, lane)
+
+
+def _journals(actors: Sequence[str]) -> list[str]:
+    return [f"journal.{actor}.>" for actor in actors if actor != WATCHDOG]

@@ -1,0 +1,296 @@
+"""A real nats-server, with the configuration that `keys export` wrote."""
+
+import asyncio
+import json
+import signal
+from contextlib import asynccontextmanager, contextmanager
+
+import nats
+import pytest
+from dotenv import dotenv_values
+
+from callboard import CallboardError
+from callboard.bus.address import open_bus
+from callboard.bus.base import Outgoing
+from support.cli import Cli
+from support.model_server import ModelServer, calls
+from support.processes import SYSTEM, Site, until
+from support.servers import NatsServer, nats_binary
+
+AGENTS = ("clerk", "auditor", "scout")
+LARGE = "lantern " * 200_000
+
+
+class ExportedServer(NatsServer):
+    def start(self):
+        monitor = self._monitor.partition(":")[2]
+        self._launch(self.binary, "--config", self.config, "--http_port", monitor)
+        self._wait_until(lambda: self.monitor("healthz?js-enabled-only=true"))
+
+    def violations(self):
+        return [line for line in self.log.read_text().splitlines() if "Violation" in line]
+
+
+def script(request):
+    agent, last = request["messages"][0]["content"], request["messages"][-1]
+    if agent == "clerk" and last["role"] == "user":
+        return calls(("auditor", {"task": "Check it."}), ("refund", {"order": "17"}))
+    return f"{agent} is done"
+
+
+class Secured:
+    def __init__(self, site, server):
+        self.site, self.server, self.cli = site, server, Cli(site.folder)
+        self.out = site.folder / "out"
+        server.config = self.out / "nats-server.conf"
+        (site.folder / "tools.py").write_text(
+            'def refund(order: str) -> str:\n    """Pay back."""\n    return "paid"\n\n\n'
+            "def scout(text):\n    return text\n"
+        )
+        (site.folder / ".env").write_text("MODEL_KEY=sesame\n")
+        site.model |= {"stream": True, "api_key_env": "MODEL_KEY", "max_output_tokens": 50}
+        site.write(
+            {
+                "clerk": {"delegates": ["auditor"], "tools": ["refund"]},
+                "auditor": {},
+                "scout": {"python": "tools.py:scout"},
+            },
+            [{"parallel": [{"agent": "clerk", "input": "Order 17"}, "scout"]}],
+            tools={"refund": {"python": "tools.py:refund", "approval": "human"}},
+            budget={"tokens": 100_000},
+            bus=server.url,
+        )
+        for name, role in {"shop": "submit", "ann": "approve", "eve": "read"}.items():
+            self.keys("add", name, "--role", role)
+        self.keys("export", "out")
+
+    def keys(self, *arguments):
+        ran = self.cli("keys", *arguments)
+        assert ran.code == 0, ran.err
+
+    def start(self, name, *arguments):
+        self.site.env["CALLBOARD_HOME"] = str(self.out / name)
+        return self.site.start(*arguments)
+
+    def env(self, name):
+        return dotenv_values(self.out / name / ".env")
+
+    @asynccontextmanager
+    async def bus(self, name, called=None):
+        opened = await open_bus(
+            self.server.url, self.site.name, called or name, patient=True, env=self.env(name)
+        )
+        try:
+            yield opened
+        finally:
+            await opened.close()
+
+
+@contextmanager
+def securing(folder, model_url, binary=None):
+    with Site(folder / "team", model_url) as site:
+        secured = Secured(site, ExportedServer(folder / "nats", binary=binary))
+        with secured.server:
+            yield secured
+
+
+@pytest.fixture
+def unprovisioned(tmp_path):
+    with securing(tmp_path, "http://127.0.0.1:1/v1") as secured:
+        yield secured
+
+
+@pytest.fixture
+def secured(unprovisioned):
+    unprovisioned.keys("provision")
+    return unprovisioned
+
+
+def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monkeypatch):
+    with ModelServer(script) as model, securing(tmp_path, model.url) as secured:
+        site, cli = secured.site, secured.cli
+        with (site.folder / ".env").open("a") as env:
+            env.write("OTEL_TRACES_EXPORTER=console\n")
+        secured.keys("export", "out")
+        secured.keys("provision")
+        secured.server.stop()  # What was provisioned must outlast this.
+        secured.server.start()
+        (site.folder / ".env").unlink()
+        (site.folder / ".callboard/keys").rename(tmp_path / "keys-in-the-safe")
+        (site.folder / "large.txt").write_text(LARGE)
+        actors = {name: secured.start(name, "actor", name) for name in (*SYSTEM, *AGENTS)}
+        for actor in actors.values():
+            actor.wait_for("Ready")
+
+        def acting_as(name, *arguments):
+            monkeypatch.setenv("CALLBOARD_HOME", str(secured.out / name))
+            return cli(*arguments, "--json").json
+
+        asked = acting_as(
+            "shop", "submit", "--input-file", "large.txt", "--id", "t", "--session", "s", "--wait"
+        )
+        assert asked["status"] == "waiting", asked
+        (question,) = acting_as("ann", "approvals")
+        acting_as("ann", "approve", question["id"])
+        result = acting_as("eve", "show", "t", "--wait")
+
+        assert result["output"] == {"clerk": "clerk is done", "scout": LARGE}
+        assert [action["outcome"] for action in result["actions"]] == ["done"]
+        assert result["usage"]["model_calls"] == 3
+        assert {headers["Authorization"] for headers in model.headers} == {"Bearer sesame"}
+        assert [task["id"] for task in acting_as("eve", "tasks")] == ["t"]
+        assert acting_as("eve", "verify")["ok"] and acting_as("eve", "health")["ok"]
+
+        async def last_event_and_text():
+            async with site.team().connect() as client:
+                events, text = [event async for event in client.task("t").events()], []
+                async with client._desk.bus.listen("text.t", text.append):
+                    return events[-1].type, bool(text)
+
+        assert asyncio.run(last_event_and_text()) == ("task.ended", True)
+        watchdog = actors["watchdog"]
+        until(lambda: result["trace_id"] in watchdog.stdout + watchdog.stderr, "the trace")
+
+        acting_as("shop", "submit", "small", "--id", "u", "--wait")
+        acting_as("shop", "cancel", "u")
+        assert acting_as("eve", "show", "u", "--wait")["status"] == "cancelled"
+        for actor in actors.values():
+            actor.send(signal.SIGTERM)
+        assert [actor.wait() for actor in actors.values()] == [0] * len(actors)
+        assert secured.server.violations() == []
+
+
+@asynccontextmanager
+async def plain_client(secured, name):
+    """Any NATS client, with that identity's credentials. Yields it, and what it was refused."""
+    refusals = asyncio.Queue()
+    client = await nats.connect(
+        secured.server.url,
+        nkeys_seed_str=secured.env(name)["CALLBOARD_NATS_NKEY"],
+        inbox_prefix=f"_INBOX.{name}",
+        error_cb=refusals.put,
+    )
+    try:
+        yield client, refusals
+    finally:
+        await client.close()
+
+
+async def assert_refused(secured, name, publish=(), subscribe=()):
+    async with plain_client(secured, name) as (client, refusals):
+        for subject in publish:
+            await client.publish(subject, b"{}", reply=client.new_inbox())
+        for subject in subscribe:
+            await client.subscribe(subject)
+        for subject in (*publish, *subscribe):
+            refusal = str(await asyncio.wait_for(refusals.get(), 10)).lower()
+            assert "permissions violation" in refusal and f'"{subject.lower()}"' in refusal
+
+
+@pytest.mark.parametrize("oldest", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_an_agent_cannot_read_anothers_data_or_publish_as_another(tmp_path, oldest):
+    async def check(secured):
+        ours, stream = f"callboard.{secured.site.name}", f"callboard-{secured.site.name}"
+        async with secured.bus("router") as router, secured.bus("clerk") as clerk:
+            await router.send(Outgoing("clerk", "work", "router", "t", b"for the clerk"))
+            await clerk.append("journal.clerk.t.1", 0, b"the clerk's own")
+            others = [f"{stream}-{each}" for each in ("inbox-clerk", "journal-clerk")]
+            private = (
+                "status",
+                "requests",
+                "dead",
+                "signal-text",
+                "journal-router",
+                "inbox-router",
+            )
+            await assert_refused(
+                secured,
+                "scout",
+                publish=[
+                    *(f"$JS.API.STREAM.MSG.GET.{stream}-{each}" for each in private),
+                    *(
+                        f"$JS.API.{call}.{each}"
+                        for each in others
+                        for call in ("STREAM.MSG.GET", "DIRECT.GET", "STREAM.INFO")
+                    ),
+                    *(
+                        f"$JS.API.{call}.{each}"
+                        for each in (*others, f"{stream}-journal-scout", "new")
+                        for call in (
+                            *("CONSUMER.CREATE", "STREAM.CREATE", "STREAM.UPDATE"),
+                            *("STREAM.SNAPSHOT", "STREAM.PURGE", "STREAM.DELETE"),
+                        )
+                    ),
+                    f"$JS.API.CONSUMER.CREATE.{stream}-inbox-scout.work",
+                    f"$JS.API.CONSUMER.MSG.NEXT.{stream}-inbox-clerk.work",
+                    f"$JS.ACK.{stream}-inbox-clerk.work.1.1.1.1.0",
+                    f"$JS.ACK.{stream}-inbox-clerk.work.{stream}-inbox-scout.work.1.1.0",
+                    f"{ours}.inbox.router.resume.clerk",
+                    f"{ours}.inbox.router.resume.ann",
+                    f"{ours}.inbox.clerk.work.router",
+                    f"{ours}.inbox.clerk.work.scout",
+                    f"{ours}.journal.clerk.t.1",
+                    f"{ours}.status.t",
+                    f"{ours}.tombstone.t",
+                    f"{ours}.signal.beat.clerk.1",
+                    f"{ours}.signal.breakers.1",
+                    "_INBOX.clerk.reply",
+                ],
+                subscribe=[
+                    *(">", "_INBOX.>", "_INBOX.clerk.>", "$JS.>", f"{ours}.changed.>"),
+                    *(f"{ours}.{kind}.clerk.>" for kind in ("inbox", "journal")),
+                    f"{ours}.signal.text.>",
+                ],
+            )
+            (delivery,) = await clerk.receive("clerk", "work", 10)
+            assert delivery.data == b"for the clerk"
+            assert [r.data for r in await clerk.read("journal.clerk.t.1")] == [b"the clerk's own"]
+
+        journal = f"$JS.API.STREAM.MSG.GET.{stream}-journal-clerk"
+        await assert_refused(secured, "shop", [journal, f"{ours}.inbox.router.resume.ann"])
+        await assert_refused(secured, "ann", [journal, f"{ours}.status.t"])
+        await assert_refused(
+            secured, "eve", [f"{ours}.inbox.router.work.eve", f"{ours}.blob.t.x.0"]
+        )
+
+    with securing(tmp_path, "http://127.0.0.1:1/v1", nats_binary(oldest=oldest)) as secured:
+        secured.keys("provision")
+        asyncio.run(check(secured))
+
+
+def test_a_missing_stream_is_an_error_that_names_the_cure(unprovisioned):
+    actor = unprovisioned.start("router", "actor", "router")
+    assert actor.wait() == 2
+    assert "callboard keys provision" in actor.stderr
+
+
+def test_credentials_under_another_name_are_an_error_and_not_a_hang(secured):
+    async def read():
+        async with secured.bus("scout", called="clerk") as bus:
+            await bus.read("journal.scout.t.1")
+
+    with pytest.raises(CallboardError, match="hear its replies"):
+        asyncio.run(read())
+
+
+def test_a_revoked_client_cannot_connect_once_the_server_has_reloaded(secured):
+    async def connects(env):
+        try:
+            bus = await open_bus(
+                secured.server.url, secured.site.name, "ann", patient=False, env=env
+            )
+        except CallboardError as error:
+            assert error.code == "bus_unreachable"
+            return False
+        await bus.close()
+        return True
+
+    kept = secured.env("ann")
+    assert asyncio.run(connects(kept)) and not asyncio.run(connects({}))
+
+    secured.keys("revoke", "ann")
+    secured.keys("export", "out")
+    secured.server.process.send_signal(signal.SIGHUP)
+    until(lambda: "Reloaded server configuration" in secured.server.log.read_text())
+    assert not asyncio.run(connects(kept))
+    assert json.loads(secured.cli("tasks", "--json").out) == []  # As the admin.
