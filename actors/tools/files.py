@@ -1,90 +1,32 @@
-"""The built-in file tools, and the rule that keeps them inside their roots."""
+"""The built-in file tools."""
 
+import errno
 import os
 import re
-from collections.abc import Iterator
+import shutil
+import uuid
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
-from difflib import get_close_matches
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.python import bind_function
+from callboard.actors.tools.roots import Roots
 from callboard.contracts.errors import ToolError
 from callboard.contracts.values import key_of
 
 MAX_FILE_BYTES = 16 * 2**20
-_MAX_PATH_CHARACTERS = 1024
-_MAX_FILES_SEARCHED = 2000
-_MAX_FILES_LISTED = 10
+MAX_ENTRIES = 10_000
 _TASK_ID = re.compile(r"\{\{\s*task_id\s*\}\}")
-_PRIVATE = re.compile(r"\.callboard|\.env(\..*)?", re.IGNORECASE)
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_UNFINISHED = ".callboard-unfinished-"
 
 
 def for_task(text: str, task_id: str) -> str:
     """A root, or a description that names one, with `{{ task_id }}` filled in."""
     return _TASK_ID.sub(key_of(task_id), text)
-
-
-@dataclass(frozen=True)
-class Roots:
-    """The files that one tool may touch for one task."""
-
-    base: Path
-    names: tuple[str, ...]
-
-    def locate(self, path: str) -> Path:
-        """Where the path really leads. Raises ToolError if the tool may not go there."""
-        if len(path) > _MAX_PATH_CHARACTERS or "\0" in path:
-            raise ToolError("That is not a file's path.")
-        target = self._real(path)
-        if self._is_private(target):
-            raise ToolError(f"'{path}' is private to the team, and no tool may use it.")
-        if not self._holds(target):
-            raise ToolError(
-                f"'{path}' is outside what this tool may use. "
-                f"Give a path that starts with {' or '.join(self.names)}.{self.hint(path)}"
-            )
-        return target
-
-    def hint(self, path: str) -> str:
-        """The nearest file that the tool may use, or else a few of them."""
-        files = sorted(filter(self._allows, islice(self._files(), _MAX_FILES_SEARCHED)))
-        same_name = [each for each in files if Path(each).name == Path(path).name]
-        if nearest := same_name or get_close_matches(path, files, n=1):
-            return f" Did you mean '{nearest[0]}'?"
-        return f" Files there include: {', '.join(files[:_MAX_FILES_LISTED])}." if files else ""
-
-    def _files(self) -> Iterator[str]:
-        for root in self.names:
-            for folder, folders, files in os.walk(self.base / root):
-                folders[:] = sorted(each for each in folders if not each.startswith("."))
-                inside = Path(root) / Path(folder).relative_to(self.base / root)
-                yield from (str(inside / name) for name in files)
-
-    def _real(self, path: str) -> Path:
-        # realpath gives up at a loop of links and returns the rest unresolved. Then look again.
-        once = os.path.realpath(self.base / path)
-        if os.path.realpath(once) != once:
-            raise ToolError(f"'{path}' leads through a loop of links.")
-        return Path(once)
-
-    def _allows(self, path: str) -> bool:
-        target = Path(os.path.realpath(self.base / path))
-        return self._holds(target) and not self._is_private(target)
-
-    def _holds(self, target: Path) -> bool:
-        return any(target.is_relative_to(self._real(root)) for root in self.names)
-
-    def _is_private(self, target: Path) -> bool:
-        parts = Path(os.path.relpath(target, self._real("."))).parts
-        # Either of the team's own may be a link to somewhere with an innocent name.
-        return any(map(_PRIVATE.fullmatch, parts)) or any(
-            target.is_relative_to(self._real(name)) for name in (".env", ".callboard")
-        )
 
 
 def read_text(roots: Roots, path: str) -> str:
@@ -101,13 +43,110 @@ def read_text(roots: Roots, path: str) -> str:
         raise ToolError(f"'{path}' cannot be read: {error.strerror}.") from None
 
 
-async def open_read_file(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+def list_folder(roots: Roots, path: str) -> list[str]:
+    """Paths that the other file tools accept. `.` stands for all the roots."""
+    if Path(path) == Path() and not roots.holds(roots.real(path)):
+        return sorted({entry for name in roots.names for entry in _entries(roots, name)})
+    return sorted(_entries(roots, path))
+
+
+def _entries(roots: Roots, path: str) -> list[str]:
+    target = roots.locate(path)
+    try:
+        if target in roots.folders and not target.exists():
+            return []  # A task's workspace appears with its first file.
+        if target.is_file():
+            return [path]
+        if not target.is_dir():
+            raise ToolError(f"There is no folder '{path}'.{roots.hint(path)}")
+        with os.scandir(target) as scan:
+            found = list(islice(scan, MAX_ENTRIES + 1))
+    except OSError as error:
+        raise ToolError(f"'{path}' cannot be listed: {error.strerror}.") from None
+    if len(found) > MAX_ENTRIES:
+        raise ToolError(f"'{path}' has more than {MAX_ENTRIES:,} entries, too many to list.")
+    return [
+        # A name on disk need not be valid text, but a result must be.
+        f"{Path(path, each.name)}{'/' * os.path.isdir(each)}".encode(errors="replace").decode()
+        for each in found
+        if roots.allows(each.path) and not each.name.startswith(_UNFINISHED)
+    ]
+
+
+def write_text(roots: Roots, path: str, text: str) -> str:
+    target, data = roots.locate_for_writing(path), text.encode()
+    if len(data) > MAX_FILE_BYTES:
+        raise ToolError(f"The text is {len(data):,} bytes, and this tool writes up to 16 MiB.")
+    try:
+        taken = target.exists() or target in roots.folders
+        if path.endswith("/") or (taken and not target.is_file()):
+            raise ToolError(f"'{path}' is not a file. Give a path that ends in a file's name.")
+        # A rename would replace it regardless.
+        if taken and not os.access(target, os.W_OK):
+            raise ToolError(f"'{path}' is read-only.")
+        _replace(target, data)
+    except (FileExistsError, NotADirectoryError):
+        raise ToolError(f"'{path}' cannot be written: one of its folders is a file.") from None
+    except OSError as error:
+        fault = OSError if error.errno in _DISK_FAULTS else ToolError
+        raise fault(f"'{path}' cannot be written: {error.strerror}.") from None
+    return f"Wrote {len(data):,} bytes to {path}."
+
+
+def _replace(target: Path, data: bytes) -> None:
+    """Readers, and whoever looks after a power cut, find the old file or the whole new one."""
+    missing = list(takewhile(lambda folder: not folder.exists(), target.parents))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{_UNFINISHED}{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    for changed in (target, *missing):
+        descriptor = os.open(changed.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _scope(definition: Definition, name: str, path: str, context: Context) -> tuple[Roots, str]:
+    names = definition.tool_spec(name).roots or []
+    roots = Roots(definition, tuple(for_task(each, context.task_id) for each in names))
+    return roots, for_task(path, context.task_id)
+
+
+def _about(definition: Definition, name: str, default: str) -> str:
     spec = definition.tool_spec(name)
-    names = spec.roots or []
+    return (
+        f"{spec.description or default} The path must start with {' or '.join(spec.roots or ())}."
+    )
 
+
+async def open_read_file(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
     def read_file(path: str, context: Context) -> str:
-        roots = Roots(definition.base, tuple(for_task(each, context.task_id) for each in names))
-        return read_text(roots, for_task(path, context.task_id))
+        return read_text(*_scope(definition, name, path, context))
 
-    scope = f"The path must start with {' or '.join(names)}."
-    return [bind_function(name, read_file, f"{spec.description or 'Read a text file.'} {scope}")]
+    return [bind_function(name, read_file, _about(definition, name, "Read a text file."))]
+
+
+async def open_list_files(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+    def list_files(context: Context, path: str = ".") -> list[str]:
+        return list_folder(*_scope(definition, name, path, context))
+
+    about = _about(definition, name, "List what is in a folder. Folders end in /.")
+    return [bind_function(name, list_files, about)]
+
+
+async def open_write_file(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+    def write_file(path: str, text: str, context: Context) -> str:
+        return write_text(*_scope(definition, name, path, context), text)
+
+    about = _about(definition, name, "Create or replace a text file. Missing folders are made.")
+    return [bind_function(name, write_file, about)]

@@ -1,0 +1,153 @@
+"""The built-in `http_get`."""
+
+import asyncio
+import re
+import socket
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+import aiohttp
+
+from callboard.actors.definition import Definition
+from callboard.actors.threads import in_thread
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.limits import own_limit_seconds
+from callboard.actors.tools.python import bind_function
+from callboard.actors.tools.web.client import (
+    DEFAULT_SECONDS,
+    cause_of,
+    is_outage,
+    new_session,
+    read_body,
+)
+from callboard.actors.tools.web.hosts import Hosts, Target, is_public
+from callboard.contracts.errors import CallboardError, ToolError, missing_extra
+
+DEFAULT_MAX_BYTES = 2 * 2**20
+MAX_REDIRECTS = 5
+_REDIRECTS = (301, 302, 303, 307, 308)
+_HTML = ("text/html", "application/xhtml+xml")
+_TEXT = re.compile(r"text/.+|application/(.+[+-])?(json|ndjson|xml|yaml|toml|javascript)")
+
+
+@dataclass(frozen=True)
+class _Page:
+    url: str
+    kind: str
+    charset: str | None
+    body: bytes
+
+
+class _Gate:
+    """Makes the sockets for one request, so it judges the very address that is connected to."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._verdicts: list[bool] = []
+
+    def __call__(self, info: aiohttp.AddrInfoType) -> socket.socket:
+        family, kind, protocol, _, address = info
+        self._verdicts.append(self._target.named or is_public(str(address[0])))
+        if not self._verdicts[-1]:
+            raise PermissionError("not a public address")
+        return socket.socket(family, kind, protocol)
+
+    @property
+    def refused_all(self) -> bool:
+        return bool(self._verdicts) and not any(self._verdicts)
+
+
+def _down(target: Target, cause: str) -> Exception:
+    """Only a named host's failure is an outage. Else any dead link could open the breaker."""
+    fault = ConnectionError if target.named else ToolError
+    return fault(f"{target.host} could not be read: {cause}.")
+
+
+async def _fetch(hosts: Hosts, url: str, max_bytes: int, seconds: float) -> str:
+    target = hosts.admit(url)
+    try:
+        async with asyncio.timeout(seconds):
+            for _ in range(MAX_REDIRECTS + 1):
+                answer = await _request(target, max_bytes)
+                if isinstance(answer, _Page):
+                    break
+                target = hosts.admit(answer, after=target.url)
+            else:
+                raise ToolError(f"The page redirects more than {MAX_REDIRECTS} times.")
+            page = answer
+            return await in_thread(lambda: _text_of(page))
+    except TimeoutError:
+        raise _down(target, f"it took more than {seconds:g} s") from None
+
+
+async def _request(target: Target, max_bytes: int) -> _Page | str:
+    """The page, or where it redirects to. Each request has a connection of its own."""
+    gate = _Gate(target)
+    try:
+        async with (
+            new_session(aiohttp.TCPConnector(socket_factory=gate)) as session,
+            session.get(target.url, allow_redirects=False) as response,
+        ):
+            if response.status in _REDIRECTS and "Location" in response.headers:
+                return response.headers["Location"]
+            if is_outage(response.status):
+                raise _down(target, f"it answered HTTP {response.status}")
+            if response.status >= 300:
+                raise ToolError(f"{target.host} answered HTTP {response.status} for that URL.")
+            kind = response.content_type if "Content-Type" in response.headers else "text/plain"
+            if not _TEXT.fullmatch(kind):
+                raise ToolError(f"That URL holds {kind[:80]}, and this tool reads only text.")
+            body = await read_body(response, max_bytes)
+            return _Page(str(target.url), kind, response.charset, body)
+    except aiohttp.InvalidURL:
+        raise ToolError("The URL has no valid host and port.") from None
+    except aiohttp.ClientError as error:
+        if gate.refused_all:
+            raise ToolError(
+                f"{target.host} is at a private address. "
+                "This tool may reach one only if `hosts` lists that host by name."
+            ) from None
+        raise _down(target, cause_of(error)) from None
+
+
+def _text_of(page: _Page) -> str:
+    import trafilatura
+    from trafilatura.utils import detect_encoding
+
+    # Decoded here: given bytes, trafilatura would unpack an archive, past our limit on size.
+    charset = page.charset or next(iter(detect_encoding(page.body)), "utf-8")
+    try:
+        text = page.body.decode(charset, errors="replace").removeprefix("\ufeff")
+    except (LookupError, UnicodeError):
+        raise ToolError(f"The page is in an unknown encoding, {charset[:40]!r}.") from None
+    if page.kind not in _HTML:
+        return text
+    main = trafilatura.extract(
+        text, page.url, output_format="markdown", include_links=True, include_comments=False
+    )
+    if found := main or trafilatura.html2txt(text):
+        return found
+    raise ToolError("The page has no text. It may need JavaScript, which this tool does not run.")
+
+
+async def open_http_get(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+    try:
+        await in_thread(lambda: import_module("trafilatura"))
+    except ImportError:
+        raise missing_extra("web", f"The tool '{name}'") from None
+    spec = definition.tool_spec(name)
+    try:
+        hosts = Hosts(spec.hosts or ())
+    except CallboardError as error:
+        raise definition.blame(error, "tools", name, "hosts") from None
+    seconds = own_limit_seconds(spec, DEFAULT_SECONDS)
+
+    async def http_get(url: str) -> str:
+        return await _fetch(hosts, url, spec.max_bytes or DEFAULT_MAX_BYTES, seconds)
+
+    about = (
+        spec.description or "Fetch an http or https URL. A web page comes back as its main text."
+    )
+    tool = bind_function(name, http_get, f"{about} It may reach: {hosts}.")
+    return [replace(tool, untrusted=True)]
