@@ -67,6 +67,10 @@ def _approvers(
     if submit.fork and request.tool in submit.fork.acted:
         approvers = approvers if HUMAN in approvers else (*approvers, HUMAN)
         reason = f"{request.tool} has already run for {submit.fork.of}, of which this is a fork."
+    earlier = run.state.doubted.get(digest(request.source, request.tool, request.arguments), ())
+    if rule.effect == "once" and any(action.outcome == "unknown" for action in earlier):
+        approvers = approvers if HUMAN in approvers else (*approvers, HUMAN)
+        reason = "This very call was made before in this task, and may have taken effect."
     return approvers, reason if approvers else ""
 
 
@@ -233,7 +237,11 @@ def _granted(state: TaskState, event: e.ActionGranted, time: float) -> None:
 
 @evolve.on(e.ActionSettled)
 def _settled(state: TaskState, event: e.ActionSettled, time: float) -> None:
-    _action(state, event.assignment, event.call).outcome = event.outcome
+    action = _action(state, event.assignment, event.call)
+    action.outcome, request = event.outcome, action.request
+    if event.outcome == "unknown":
+        work = digest(request.source, request.tool, action.arguments)
+        state.doubted.setdefault(work, []).append(action)
 
 
 @evolve.on(e.ResultCached)

@@ -96,6 +96,8 @@ class TaskState:
     borrowers: dict[str, Amount] = field(default_factory=dict)
     actions: list[ActionState] = field(default_factory=list)
     """Those that can change the world, which the result lists."""
+    doubted: dict[str, list[ActionState]] = field(default_factory=dict)
+    """Calls whose outcome has ever been unknown, by their tool and arguments."""
     cached: dict[str, e.ResultCached] = field(default_factory=dict)
     work_under_way: dict[str, str] = field(default_factory=dict)
     work_done: dict[str, e.StepEnded] = field(default_factory=dict)

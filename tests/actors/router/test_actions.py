@@ -333,3 +333,16 @@ async def test_a_deadline_does_not_cut_an_action_short():
         result = await world.run()
 
         assert (result.error.code, outcomes(result)) == ("deadline", ["done"])
+
+
+@virtual
+async def test_a_call_whose_outcome_is_unknown_is_not_made_again_by_another_step_unasked():
+    bank = Bank()
+    team = bank.team(others={"boss": {"instructions": "boss", "delegates": ["clerk"]}}, timeout=1)
+    boss = in_turn(calls(("clerk", {"task": "pay"})), calls(("clerk", {"task": "try again"})), "no")
+    async with World(team | {"flows": {"main": "boss"}}, by_agent(boss=boss, clerk=PAY)) as world:
+        asked_again = await world.reject(await world.run())
+
+        assert [question.kind for question in asked_again.waiting_for] == ["tool"]
+        assert outcomes(await world.reject(asked_again)) == ["unknown", "rejected"]
+        assert bank.ledger == ["17"]
