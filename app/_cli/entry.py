@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(tokens: list[str]) -> int:
-    parse = partial(_app().parse_args, print_error=False, exit_on_error=False, verbose=False)
+    parse = partial(_app(tokens).parse_args, print_error=False, exit_on_error=False, verbose=False)
     try:
         command, bound, _ = parse(tokens)
     except UnknownOptionError:
@@ -89,7 +89,7 @@ def _dispatch(tokens: list[str]) -> int:
     return command(*bound.args, **bound.kwargs) or 0
 
 
-def _app() -> App:
+def _app(tokens: list[str]) -> App:
     app = App(
         name="callboard",
         help="Teams of LLM agents as isolated, event-sourced actors on a message bus.",
@@ -99,7 +99,9 @@ def _app() -> App:
     for rank, (title, commands) in enumerate(COMMANDS.items()):
         group = Group(title, sort_key=rank)
         for place, (name, path, summary) in enumerate(commands):
-            app.command(f"callboard._cli.{path}", name, help=summary, group=group, sort_key=place)
+            # A summary given here would replace the command's own, longer description.
+            help = None if tokens[:1] == [name] else summary
+            app.command(f"callboard._cli.{path}", name, help=help, group=group, sort_key=place)
     app["--help"].group = app["--version"].group = Group("Help", sort_key=len(COMMANDS))
     return app
 

@@ -101,3 +101,7 @@ def test_light_commands_import_nothing_heavy(cli, words, spared):
     assert ran.code == 0
     assert "cyclopts" in imported
     assert spared not in imported
+
+
+def test_a_commands_help_has_its_whole_description(cli):
+    assert "Exits 1 if" in cli.process("health", "--help").out
