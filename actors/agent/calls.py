@@ -124,14 +124,29 @@ def _start(shift: Shift, call: Call) -> None:
 
 def granted(shift: Shift, grant: Grant) -> None:
     call = shift.state.open_calls.get(grant.call)
-    if call and call.phase == "sent":
-        offer = _offer(shift, call)
-        asked = shift.kit.parameters(offer).check(call.made.arguments)
-        edited = grant.arguments != asked
-        if edited and _checked(shift, call, offer, grant.arguments) is None:
-            shift.tell(ActionEnded(call.id, call.grants + 1, "skipped"))
-        else:
-            shift.record(e.CallGranted(call.id, grant.arguments, edited))
+    if not call or call.phase != "sent":
+        return
+    offer = _offer(shift, call)
+    shape = shift.kit.parameters(offer)
+    try:
+        asked, again = shape.check(call.made.arguments), shape.check(call.made.arguments)
+    except ValueError:  # The tool has changed while the call waited.
+        asked = again = None
+    if grant.arguments == asked:
+        # The tool validates what it is given, and a second pass could alter what was approved.
+        shift.record(e.CallGranted(call.id, call.made.arguments, edited=False))
+    elif _checked(shift, call, offer, grant.arguments) is None:
+        shift.tell(ActionEnded(call.id, call.grants + 1, "skipped"))
+    else:
+        edited = _was_edited(grant.arguments, asked, again)
+        shift.record(e.CallGranted(call.id, grant.arguments, edited))
+
+
+def _was_edited(given: Json, asked: Json, again: Json) -> bool:
+    """A default that is new each time, such as an id or the time, is not a person's edit."""
+    if all(isinstance(each, dict) for each in (given, asked, again)):
+        return any(_was_edited(given.get(k), asked.get(k), again.get(k)) for k in given | asked)
+    return bool(asked == again and given != asked)
 
 
 def answered(shift: Shift, answer: Answer) -> None:

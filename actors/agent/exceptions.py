@@ -17,9 +17,20 @@ _BAD_INPUT = (
     FileNotFoundError,
 )
 """Trying again would not cure these, and they say nothing about other tasks."""
-_NO_ANSWER = ("Timeout", "ConnectionReset", "ConnectionAborted", "Disconnected", "RemoteProtocol")
+_NO_ANSWER = (
+    "Timeout",
+    "ConnectionReset",
+    "ConnectionAborted",
+    "BrokenPipe",
+    "Disconnected",
+    "RemoteProtocol",
+    "IncompleteRead",
+    "ReadError",
+)
 """Matched in class names, since HTTP libraries have their own and share no base class."""
 _MAX_CAUSES = 10
+_MAX_GROUPS = 5
+"""A member can have its own group as its context, so the search needs an end."""
 
 
 def raised_by(error: BaseException, code: str) -> Raised:
@@ -37,9 +48,11 @@ def _got_no_answer(error: BaseException) -> bool:
     return any(word in name for name in names for word in _NO_ANSWER)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(_MAX_CAUSES):
+def _causes(error: BaseException | None, depth: int = _MAX_GROUPS) -> Iterator[BaseException]:
+    for _ in range(_MAX_CAUSES if depth else 0):
         if error is None:
             return
         yield error
+        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+            yield from _causes(member, depth - 1)
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)

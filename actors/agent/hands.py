@@ -215,11 +215,11 @@ def _outcome_of(running: asyncio.Task[object], code: str) -> object:
 async def _caught(work: Callable[[], Awaitable[object]], code: str, task: str) -> object:
     try:
         return await work()
-    except BusError:
+    except (BusError, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
         raise
     except CallboardError as error:
         return Raised(Failure(error.code, describe(error)))
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # Also sys.exit(), and a panic in a library written in Rust.
         log.info("A function raised", exc_info=error, extra={"task": task})
         return raised_by(error, code)
 

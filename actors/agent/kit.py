@@ -98,7 +98,7 @@ class Kit:
             return self.tools[offer.tool.name].parameters
         if offer.kind == "delegate" and not offer.bare_input:
             return self.definition.shape(self.definition.spec.agents[offer.source].accepts or _TASK)
-        own = next((each for each in self.offers if each.tool.name == offer.tool.name), READ_REF)
+        own = next((each for each in self.offers if each.tool.name == offer.tool.name), offer)
         return self.definition.shape(own.tool.parameters)
 
     def brief(self, order: Assign, task: str) -> Brief:

@@ -47,7 +47,7 @@ class Replay:
 
     async def run(self, function: Callable[[], Awaitable[object]]) -> object:
         """The function's output, or Blocked."""
-        running = asyncio.ensure_future(function())
+        running = asyncio.ensure_future(_without_exit(function))
         running.add_done_callback(lambda _: self._stirred.set())
         try:
             while not (running.done() or self._new):
@@ -92,6 +92,13 @@ class Replay:
                 f"Run again, the function {instead} without asking for {_shown(skipped)}, as it "
                 "did before. It must ask the same each time: put clocks, chance and I/O in tools.",
             )
+
+
+async def _without_exit(function: Callable[[], Awaitable[object]]) -> object:
+    try:
+        return await function()
+    except SystemExit as error:  # Out of a task, it would stop the event loop.
+        raise RuntimeError(repr(error)) from error
 
 
 def _key(request: Request) -> str:
