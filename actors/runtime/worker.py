@@ -41,6 +41,7 @@ from callboard.contracts.routing import instance_of
 
 CACHED_JOURNALS = 512
 SLOW_APPEND_SECONDS = 1.0
+LOOKS_AFTER_A_PAUSE = 5
 log = logging.getLogger("callboard.runtime")
 
 
@@ -246,9 +247,8 @@ class Worker:
         )
 
     async def _set_going(self, journal: Journal, lease: Lease, turn: Turn[Any]) -> None:
-        if turn.effects and self._bus.now() - turn.now > SLOW_APPEND_SECONDS:
-            # This process may have been paused for longer than its lease.
-            await self._check_still_owner(journal, lease)
+        if turn.effects:
+            await self._check_still_owner(journal, lease, turn.now)
         if self._performer is None:
             return
         for name, effect in turn.effects.items():
@@ -259,8 +259,13 @@ class Worker:
             self._performer.abort(journal.task, journal.instance)
             await self._presence.hint_abort(self.name, journal.task, journal.instance)
 
-    async def _check_still_owner(self, journal: Journal, lease: Lease) -> None:
-        await journal.catch_up()
+    async def _check_still_owner(self, journal: Journal, lease: Lease, known_at: float) -> None:
+        """If that took long, this process may have been paused past its lease. So may a look."""
+        for _ in range(LOOKS_AFTER_A_PAUSE):
+            if self._bus.now() - known_at <= SLOW_APPEND_SECONDS:
+                break
+            known_at = self._bus.now()
+            await journal.catch_up()
         if journal.claims[lease.owner.message].owner != lease.owner:
             self._give_up(lease)
 

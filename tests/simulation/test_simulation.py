@@ -19,6 +19,10 @@ def test_the_promises_hold_for_hundreds_of_seeds(first):
         simulate(seed)
 
 
+def test_a_process_paused_again_while_checking_its_lease_buys_nothing_twice():
+    simulate(1791)
+
+
 def test_a_seed_always_runs_the_same_way():
     stories = [[simulate(seed).story() for seed in (1, 2, 3)] for _ in range(2)]
 
