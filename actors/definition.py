@@ -70,7 +70,7 @@ class Definition:
             raise CallboardError("unknown_tool", f"There is no tool '{tool_name}'. {hint}")
         declared = self.spec.tools.get(tool_name) or ToolSpec()
         if declared.python is None:
-            if declared.builtin is None and tool_name in BUILTINS:
+            if declared.builtin is None and declared.mcp is None and tool_name in BUILTINS:
                 return declared.model_copy(update={"builtin": tool_name})
             return declared
         given = {k: v for k, v in declared if k in declared.model_fields_set and v is not None}
@@ -83,6 +83,20 @@ class Definition:
 
     def approval_of(self, tool_name: str) -> ApprovalSpec | None:
         return self.tool_spec(tool_name).approval
+
+    def helpers_of(self, agent_name: str) -> dict[str, tuple[str, ...]]:
+        """Each agent that can end up working for this one, with the shortest way there.
+
+        Those are its delegates, and their delegates and fallbacks in turn.
+        """
+        agents = self.spec.agents
+        ways: dict[str, tuple[str, ...]] = {}
+        frontier: list[tuple[str, ...]] = [(name,) for name in agents[agent_name].delegates]
+        for way in frontier:
+            if (name := way[-1]) in agents and name not in ways:
+                ways[name] = way
+                frontier += [(*way, n) for n in (*agents[name].delegates, *agents[name].fallback)]
+        return ways
 
     def blame(self, error: CallboardError, *keys: str) -> CallboardError:
         """The error, starting with the file and line of the entry that caused it."""

@@ -12,6 +12,7 @@ from callboard.actors.definition import Definition
 from callboard.actors.tools.base import BoundTool, Shape
 from callboard.actors.tools.toolbox import Toolbox, builtin_of
 from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.assignment import Brief, Offer
 from callboard.contracts.messages import Assign
 from callboard.contracts.models import ToolOffer
@@ -160,7 +161,23 @@ async def open_kit(definition: Definition, name: str, toolbox: Toolbox) -> Kit:
                 kit.tools[tool.name] = tool
                 kit.offers.append(_tool_offer(definition, source, tool))
     kit.offers += [_delegate_offer(definition, delegate) for delegate in kit.spec.delegates]
+    _refuse_clashes(kit)
     return kit
+
+
+def _refuse_clashes(kit: Kit) -> None:
+    """A server names its own tools. Renaming one would slip it past a `when` that tests `tool`."""
+    sources = {READ_REF.tool.name: READ_REF.source}
+    for offer in kit.offers:
+        name = offer.tool.name
+        if name in sources and offer.tool != READ_REF.tool:
+            message = (
+                f"'{kit.name}' would be offered two things called '{name}', from "
+                f"'{sources[name]}' and from '{offer.source}'. Leave one out with `allow`, "
+                "rename the other, or give them to different agents."
+            )
+            raise kit.definition.blame(CallboardError("name_clash", message), "agents", kit.name)
+        sources[name] = offer.source
 
 
 def _tool_offer(definition: Definition, source: str, tool: BoundTool) -> Offer:

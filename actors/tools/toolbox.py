@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, TypeAlias
 
 from callboard.actors.tools.base import BoundTool
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, missing_extra
 from callboard.contracts.plan import ToolEffect
 
 if TYPE_CHECKING:
@@ -88,10 +88,19 @@ class Toolbox:
 
             function = self._definition.function(spec.python)
             return [bind_function(tool_name, function, spec.description)]
+        if spec.mcp is not None:
+            return await self._bind_server(tool_name)
         builtin = BUILTINS.get(spec.builtin or "")
         if builtin is None or builtin.factory is None:
             raise CallboardError("unknown_tool", f"The tool '{tool_name}' has nothing to open.")
         return await builtin.factory(tool_name, self._definition, self._resources)
+
+    async def _bind_server(self, tool_name: str) -> list[BoundTool]:
+        try:
+            from callboard.actors.tools.mcp_tools import open_server
+        except ImportError:
+            raise missing_extra("mcp", f"The tool '{tool_name}'") from None
+        return await open_server(tool_name, self._definition, self._resources)
 
     async def close(self) -> None:
         self._open.clear()
