@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from callboard import _teamfile
-from callboard._cli import terminal, words
+from callboard._cli import matrix, terminal, words
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._teamfile.problems import Finding, located
 from callboard.actors.definition import Definition
@@ -16,14 +16,17 @@ from callboard.actors.models.address import address_of, bad_url, missing_key
 def check(
     *,
     graph: Annotated[bool, Parameter(show_default=False)] = False,
+    permissions: Annotated[bool, Parameter(show_default=False)] = False,
     shared: Shared = DEFAULTS,
 ) -> None:
-    """Find the team's mistakes, with file and line. No model is called.
+    """Find the team's mistakes, with file and line. No model is called, and no server started.
 
     Parameters
     ----------
     graph
         Print the flows as a Mermaid chart.
+    permissions
+        Print which agent can use which tool, what each tool reaches, and who approves.
     """
     team = shared.load()
     definition, flows = team._definition, list(team._plans)
@@ -33,11 +36,14 @@ def check(
     for warning in warnings:
         terminal.say((str(warning), "yellow"))
     chart = {"graph": _teamfile.mermaid(definition)} if graph else {}
+    rights = {"permissions": _teamfile.permissions(definition)} if permissions else {}
     if shared.json:
-        terminal.out_json(
-            {"team": team.name, "agents": agents, "flows": flows, "warnings": warnings, **chart}
-        )
-    elif graph:
+        summed_up = {"team": team.name, "agents": agents, "flows": flows, "warnings": warnings}
+        terminal.out_json({**summed_up, **chart, **rights})
+        return
+    if permissions:
+        matrix.show(rights["permissions"])
+    if graph:
         terminal.out_exact(chart["graph"])
     else:
         counts = {"agent": agents, "flow": flows} | ({"warning": warnings} if warnings else {})

@@ -6,6 +6,7 @@ from callboard._teamfile.graph import mermaid
 from callboard._teamfile.loading import define, load, load_with_warnings
 from callboard._teamfile.plans import compile_plans
 from callboard._teamfile.problems import Problem
+from callboard._teamfile.rights import permissions
 
 __all__ = [
     "Problem",
@@ -16,4 +17,5 @@ __all__ = [
     "load",
     "load_with_warnings",
     "mermaid",
+    "permissions",
 ]

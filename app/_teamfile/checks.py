@@ -1,6 +1,5 @@
 """Finds the mistakes in a team's models, tools and agents that its schema cannot."""
 
-import re
 from collections.abc import Iterator
 
 from callboard._teamfile.flow_checks import (
@@ -10,9 +9,10 @@ from callboard._teamfile.flow_checks import (
     check_unreserved,
 )
 from callboard._teamfile.problems import Finding, Problem, located
+from callboard._teamfile.tool_checks import check_key_name, check_settings
 from callboard._teamfile.tree import Where
 from callboard.actors.definition import DEFAULT_MODEL, Definition
-from callboard.actors.tools.files import for_task
+from callboard.actors.tools.mcp_settings import offered_name
 from callboard.actors.tools.python import bind_agent, bind_function
 from callboard.actors.tools.toolbox import BUILTINS
 from callboard.contracts.errors import CallboardError
@@ -52,11 +52,7 @@ def _check_model(name: str, model: ModelSpec) -> Iterator[Finding]:
             ("models", name, "base_url"),
             "`base_url` is empty. Set its variable, or remove the key to use the default endpoint.",
         )
-    if model.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", model.api_key_env):
-        yield Finding(
-            ("models", name, "api_key_env"),
-            "`api_key_env` is the name of a variable, such as OPENAI_API_KEY, and not the key.",
-        )
+    yield from check_key_name(("models", name), model.api_key_env)
 
 
 def _check_tool(definition: Definition, name: str) -> Iterator[Finding]:
@@ -68,15 +64,17 @@ def _check_tool(definition: Definition, name: str) -> Iterator[Finding]:
     except CallboardError as error:
         yield Finding((*where, "python"), error.message)
         return
-    if tool.python is not None and tool.builtin:
-        yield Finding(where, f"The tool '{name}' has both `python` and `builtin`. Keep one.")
+    kinds = [key for key in ("python", "builtin", "mcp") if getattr(tool, key) is not None]
+    if len(kinds) > 1:
+        cause = f"The tool '{name}' has both `{kinds[0]}` and `{kinds[1]}`. Keep one."
+        yield Finding(where, cause)
     elif tool.builtin:
         yield from check_known((*where, "builtin"), "built-in tool", tool.builtin, BUILTINS)
-    elif tool.python is None:
-        hint = suggestion(name, BUILTINS)
-        yield Finding(where, f"'{name}' is not built in, and has no `python` or `builtin`. {hint}")
-    if tool.python is not None or tool.builtin in BUILTINS:
-        yield from _check_settings(where, tool)
+    elif not kinds:
+        cause = f"'{name}' is not built in, and has no `python`, `mcp` or `builtin`."
+        yield Finding(where, f"{cause} {suggestion(name, BUILTINS)}")
+    if tool.python is not None or tool.mcp is not None or tool.builtin in BUILTINS:
+        yield from check_settings(where, tool)
         yield from _check_effect(definition, name, tool)
     if tool.approval:
         for n, approver in enumerate(tool.approval.by):
@@ -85,20 +83,6 @@ def _check_tool(definition: Definition, name: str) -> Iterator[Finding]:
         yield from check_expression(
             (*where, "approval", "when"), tool.approval.when, APPROVAL_NAMES
         )
-
-
-def _check_settings(where: Where, tool: ToolSpec) -> Iterator[Finding]:
-    builtin = BUILTINS.get(tool.builtin or "")
-    for key in sorted(tool.model_fields_set - set(builtin.keys if builtin else ())):
-        if takers := [name for name, each in BUILTINS.items() if key in each.keys]:
-            yield Finding((*where, key), f"`{key}` is only for {', '.join(takers)}. Remove it.")
-    for key in builtin.required if builtin else ():
-        if not getattr(tool, key):
-            yield Finding(where, f"{tool.builtin} needs `{key}`, which says what it may reach.")
-    for n, root in enumerate(tool.roots or ()):
-        if not root.strip() or re.search(r"\{[{%]|\\|\x00", for_task(root, "id")):
-            cause = "A root is a path, with / between folders and no template but {{ task_id }}."
-            yield Finding((*where, "roots", n), cause)
 
 
 def _check_effect(definition: Definition, name: str, tool: ToolSpec) -> Iterator[Finding]:
@@ -133,6 +117,7 @@ def _check_agent(definition: Definition, name: str, agent: AgentSpec) -> Iterato
             yield Finding((*where, key), f"'{twice}' is listed twice. Keep only one.")
     for n, tool in enumerate(agent.tools):
         yield from _check_use(definition, (*where, "tools", n), name, tool)
+    yield from _check_clashes(definition, name, agent)
     for n, delegate in enumerate(agent.delegates):
         yield from check_known((*where, "delegates", n), "agent", delegate, agents)
         if delegate in agent.tools:
@@ -197,6 +182,32 @@ def _check_use(definition: Definition, where: Where, agent: str, tool: str) -> I
         return  # Reported at the tool.
     if approval and agent in approval.by:
         yield Finding(where, f"'{agent}' would approve its own use of '{tool}'. Name another.")
+    for reviewer in approval.by if approval else ():
+        if reviewer == agent or reviewer not in definition.spec.agents:
+            continue
+        if way := definition.helpers_of(reviewer).get(agent):
+            yield Finding(
+                where,
+                f"'{reviewer}' approves '{agent}' using '{tool}', but can also hand it work "
+                f"({' > '.join((reviewer, *way))}), so either could approve its own call through "
+                "the other. Name a reviewer that does not delegate to it.",
+            )
+
+
+def _check_clashes(definition: Definition, name: str, agent: AgentSpec) -> Iterator[Finding]:
+    """As far as `allow` tells. The rest is found when the servers start."""
+    declared = definition.spec.tools
+    servers = [tool for tool in agent.tools if tool in declared and declared[tool].mcp]
+    taken = {each: each for each in ("read_ref", *agent.tools) if each not in servers}
+    taken |= {each: each for each in agent.delegates}
+    for server in dict.fromkeys(servers):
+        for offered in map(offered_name, declared[server].allow or ()):
+            if taken.setdefault(offered, server) != server:
+                yield Finding(
+                    ("agents", name, "tools"),
+                    f"'{name}' would be offered two things called '{offered}', from "
+                    f"'{taken[offered]}' and from '{server}'. Leave one out, or rename it.",
+                )
 
 
 def _check_prices(definition: Definition) -> Iterator[Finding]:

@@ -24,6 +24,7 @@ _PARTS: dict[object, type[t.Spec]] = {
     "breaker": t.BreakerSpec,
     "backoff": t.BackoffSpec,
     "approval": t.ApprovalSpec,
+    "embeddings": t.EmbeddingsSpec,
     "join": t.JoinSpec,
     **_STEPS,
 }
@@ -31,6 +32,7 @@ _UNIONS = {
     "python": "file.py:name or module:name",
     "output": "file.py:Name, a JSON Schema or `report`",
     "accepts": "file.py:Name or a JSON Schema",
+    "mcp": "a URL, or a command as a list of texts, with numbers in quotes",
     "need": "a number from 1 up, or `all`",
 }
 _EXPECTED = {

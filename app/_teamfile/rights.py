@@ -1,0 +1,106 @@
+"""Who can use what, on whose word, as the team is declared."""
+
+import re
+import shlex
+
+from callboard.actors.definition import Definition
+from callboard.actors.tools.mcp_settings import HIDDEN, Secrets
+from callboard.contracts.base import Frozen
+from callboard.contracts.plan import HUMAN, ToolEffect
+from callboard.contracts.team import ToolSpec
+
+
+class Approval(Frozen, frozen=True, omit_defaults=False):
+    by: list[str]
+    when: str | None
+
+
+class ToolRights(Frozen, frozen=True, omit_defaults=False):
+    kind: str
+    """`python`, `mcp`, or the built-in's name."""
+    effect: ToolEffect
+    resources: dict[str, list[str]]
+    approval: Approval | None
+
+
+class AgentRights(Frozen, frozen=True, omit_defaults=False):
+    tools: list[str]
+    delegates: list[str]
+    fallback: list[str]
+    through_delegates: dict[str, tuple[str, ...]]
+    """The tools that it lacks but can have used, each with the shortest chain of agents to it."""
+    approves: list[str]
+
+
+class Permissions(Frozen, frozen=True, omit_defaults=False):
+    agents: dict[str, AgentRights]
+    tools: dict[str, ToolRights]
+
+
+def permissions(definition: Definition) -> Permissions:
+    spec = definition.spec
+    names = dict.fromkeys(
+        [*spec.tools, *(t for agent in spec.agents.values() for t in agent.tools)]
+    )
+    tools = {name: _tool(definition, name) for name in names}
+    return Permissions({name: _agent(definition, name, tools) for name in spec.agents}, tools)
+
+
+def _agent(definition: Definition, name: str, tools: dict[str, ToolRights]) -> AgentRights:
+    agents, reached = definition.spec.agents, dict[str, tuple[str, ...]]()
+    agent = agents[name]
+    for helper, way in definition.helpers_of(name).items():
+        for tool in agents[helper].tools:
+            if tool not in agent.tools:
+                reached.setdefault(tool, way)
+    approves = [tool for tool, each in tools.items() if each.approval and name in each.approval.by]
+    return AgentRights(agent.tools, agent.delegates, agent.fallback, reached, approves)
+
+
+def _tool(definition: Definition, name: str) -> ToolRights:
+    spec = definition.tool_spec(name)
+    kind = spec.builtin or ("python" if spec.mcp is None else "mcp")
+    approval = Approval(spec.approval.by, spec.approval.when) if spec.approval else None
+    return ToolRights(kind, definition.effect_of(name), _resources(spec), approval)
+
+
+def _resources(spec: ToolSpec) -> dict[str, list[str]]:
+    address = "server" if spec.builtin == "web_search" else "database"
+    function = spec.python and getattr(spec.python, "__qualname__", spec.python)
+    found = {
+        "function": function and (function if isinstance(function, str) else "a callable"),
+        "roots": spec.roots,
+        "hosts": spec.hosts,
+        "provider": spec.provider,
+        "collection": spec.collection,
+        "notes": spec.notes,
+        address: spec.url and _without_secrets(spec.url),
+        "embeddings": spec.embeddings and _without_secrets(spec.embeddings.base_url or ""),
+        "asks": HUMAN if spec.builtin == "ask_human" else None,
+    }
+    if spec.mcp is not None:
+        found |= {"server": _server(spec), "allow": spec.allow or "*"}
+        found |= {"env": list(spec.env or ()), "headers": list(spec.headers or ())}
+    return {key: [each] if isinstance(each, str) else each for key, each in found.items() if each}
+
+
+def _server(spec: ToolSpec) -> str:
+    if isinstance(spec.mcp, str):
+        # Hosted servers put keys in the path too.
+        return "/".join(_without_secrets(spec.mcp).split("/")[:3])
+    words = Secrets(spec).hide(spec.mcp)
+    return shlex.join(_without_secrets(word) if "://" in word else word for word in words)
+
+
+def _without_secrets(url: str) -> str:
+    """As text, because a password with a bare `/`, `?` or `@` misleads a URL parser."""
+    scheme, mark, rest = url.partition("://")
+    if not mark:
+        return HIDDEN if "=" in url else url
+    login, at, place = rest.rpartition("@")
+    if "?" in login and "=" in login:
+        return f"{scheme}://{HIDDEN}"
+    user = f"{login.partition(':')[0]}:{HIDDEN}" if ":" in login else login
+    if scheme.lower().startswith("http") and at:
+        user = HIDDEN
+    return f"{scheme}://{user}{at}{re.split(r'[?#;]', place)[0]}"
