@@ -84,6 +84,8 @@ class Assign(Frozen, frozen=True, tag="assign"):
     summary_tokens: int | None = None
     review: bool = False
     """The input is a tool call to approve or reject."""
+    untrusted: bool = False
+    """The task has read outsiders' text, so a reference in the input may hold some."""
 
 
 class Loan(Frozen, frozen=True, tag="loan"):

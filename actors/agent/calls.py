@@ -152,7 +152,9 @@ def _was_edited(given: Json, asked: Json, again: Json) -> bool:
 def answered(shift: Shift, answer: Answer) -> None:
     call = shift.state.open_calls.get(answer.call)
     if call and call.phase == "sent":
-        untrusted = answer.untrusted or (_offer(shift, call).untrusted and not answer.failure)
+        # A failure before any grant is the router's refusal. One after it is the tool's own words.
+        from_the_tool = call.grants > 0 or not answer.failure
+        untrusted = answer.untrusted or (_offer(shift, call).untrusted and from_the_tool)
         results.end(shift, call, answer.output, answer.failure, untrusted=untrusted)
 
 

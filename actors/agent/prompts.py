@@ -68,11 +68,11 @@ def _notes(state: AssignmentState) -> str:
     results = [(call.made.name, call.result) for call in state.summarised if call.result]
     refs = {ref: None for _, result in results for ref in (result.ref, *result.refs) if ref}
     lines = [f"My earlier steps, summarised:\n{state.summary}"]
-    if any(result.untrusted for _, result in results):
-        lines = [_fenced(lines[0])]
     lines += [
         f"Kept from {name}: {as_text(result.kept)}" for name, result in results if result.kept
     ]
+    if any(result.untrusted for _, result in results):
+        lines = [_fenced("\n".join(lines))]
     lines += [f"References that I can still read: {', '.join(refs)}"] if refs else []
     return "\n".join(lines)
 
@@ -132,7 +132,9 @@ def shown(state: AssignmentState, call: Call) -> str:
         more = f" Read the rest with read_ref: {result.ref}"
         more = " Pages are shorter from now on, and numbered afresh." if is_page else more
         notes.append(_shortened(len(text), length, more))
-        notes += [f"Kept whole: {as_text(result.kept)}"] if result.kept else []
+        if result.kept:
+            kept = f"Kept whole: {as_text(result.kept)}"
+            notes.append(_fenced(kept) if result.untrusted else kept)
     if delegate:
         text = as_text({"status": "completed", "output": text if notes else result.output})
     if result.stale:

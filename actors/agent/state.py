@@ -142,6 +142,7 @@ evolve: Evolver[State] = Evolver()
 def _assigned(state: State, event: e.Assigned, time: float) -> None:
     state.assigned, state.output_limit = event, event.brief.max_output_tokens
     state.refs.update(REF.findall(as_text(event.order.input)))
+    state.untrusted = event.order.untrusted
 
 
 @evolve.on(e.Borrowed)

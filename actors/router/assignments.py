@@ -30,6 +30,7 @@ def dispatch(run: Run, node: WorkingNode, agent: str, attempt: int) -> None:
         stands_in_for=node.step.agent if attempt else None,
         summary_tokens=node.step.summary_tokens,
         review=node.slot == REVIEWER,
+        untrusted=state.untrusted,
     )
     run.turn.say(agent, id, order, node.hops)
 
