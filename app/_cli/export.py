@@ -1,0 +1,87 @@
+"""`export`."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from callboard._cli import terminal, words
+from callboard._cli.exits import FAILED, OK
+from callboard._cli.options import DEFAULTS, Shared
+from callboard._team import run_loop
+from callboard.actors.runtime.records import read_record
+from callboard.contracts.entries import SealedRecord
+from callboard.contracts.errors import CallboardError
+from callboard.observability.audit import audit, damage
+from callboard.observability.record import open_record
+from callboard.observability.settings import tracing_enabled
+from callboard.observability.timeline import timeline
+from callboard.observability.verify import Fault, verify
+
+
+def export(
+    id: str, *, format: Literal["audit", "otlp"] = "audit", shared: Shared = DEFAULTS
+) -> int:
+    """Print a task's audit trail, or send its trace again. Its record is verified first.
+
+    Parameters
+    ----------
+    id
+        The task.
+    format
+        `audit` prints JSON Lines. `otlp` sends the spans where the OTEL_* variables say.
+    """
+    team = shared.load()
+
+    async def read() -> tuple[SealedRecord, list[Fault]]:
+        async with team.connect(shared.bus) as client:
+            task, post = client.task(id), client._desk.post
+            record = await read_record(post, id)
+            if record.status is None and not any(record.journals.values()):
+                await task._submission()  # Raises unless the task is still in the router's inbox.
+                return record, []
+            return record, verify(record, post.keys.roster)
+
+    record, faults = run_loop(read())
+    for fault in faults:
+        terminal.say(words.mark("failed"), words.name(str(fault)))
+    if format == "audit":
+        _print_audit(record, faults)
+    elif not faults:
+        _send(record, team._definition.env, as_json=shared.json)
+    elif shared.json:
+        terminal.out_json({"id": id, "sent": False, "faults": faults})
+    if faults:
+        effect = "Do not rely on this trail" if format == "audit" else "Nothing was sent"
+        terminal.say((f"The record of task {words.name(id)} is damaged. {effect}.", "bold red"))
+    return FAILED if faults else OK
+
+
+def _print_audit(record: SealedRecord, faults: list[Fault]) -> None:
+    lines = damage(record.task, faults)
+    try:
+        lines += audit(open_record(record))
+    except (CallboardError, LookupError, TypeError):
+        # A damaged record may be past reading. The lines about its damage are then all there is.
+        if not faults:
+            raise
+    for line in lines:
+        terminal.out_json(line, one_line=True)
+
+
+def _send(sealed: SealedRecord, env: Mapping[str, str], *, as_json: bool) -> None:
+    from callboard.observability.export import send_trace
+
+    record = open_record(sealed)
+    timeline(record)  # Raises if there is nothing to send.
+    if not tracing_enabled(env):
+        raise CallboardError(
+            "no_exporter",
+            "There is nowhere to send the trace. Set OTEL_EXPORTER_OTLP_ENDPOINT, such as "
+            "http://127.0.0.1:4318, or OTEL_TRACES_EXPORTER, and leave OTEL_SDK_DISABLED unset.",
+        )
+    # A trace that was asked for by name is wanted, whatever the rate of sampling.
+    send_trace(record, {**env, "OTEL_TRACES_SAMPLER": "always_on"})
+    trace_id = record.opened.trace_id if record.opened else ""
+    if as_json:
+        terminal.out_json({"id": record.task, "sent": True, "trace_id": trace_id})
+    else:
+        terminal.out(words.mark("completed"), f"Sent trace {trace_id}.")
