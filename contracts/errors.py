@@ -1,5 +1,7 @@
 """Errors that are raised, and failures that are stored."""
 
+from contextlib import suppress
+
 from callboard.contracts.base import Frozen
 
 
@@ -43,5 +45,7 @@ def missing_extra(extra: str, needed_for: str) -> CallboardError:
 
 def describe(error: BaseException) -> str:
     """An exception as a short line that can be stored."""
-    text = str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}"
+    text = type(error).__name__
+    with suppress(Exception):  # Its __str__ is a user's code too.
+        text = str(error) if isinstance(error, CallboardError) else f"{text}: {error}"
     return text[:2000].encode(errors="replace").decode()

@@ -159,6 +159,8 @@ class RequestAction(FromAgent, frozen=True, tag="request_action"):
     source: str
     """The team file's name for the tool. One MCP server is the source of several."""
     arguments: dict[str, Json]
+    parameters: dict[str, Json] | None = None
+    """Their schema, so that a person's edit can be checked before it uses up their decision."""
 
 
 class ActionEnded(FromAgent, frozen=True, tag="action_ended"):

@@ -71,7 +71,8 @@ def _open(shift: Shift, call: Call) -> None:
     elif offer.kind == "human":
         shift.tell(AskHuman(call.id, arguments["question"]))
     else:
-        shift.tell(RequestAction(call.id, offer.tool.name, offer.source, arguments))
+        tool = offer.tool
+        shift.tell(RequestAction(call.id, tool.name, offer.source, arguments, tool.parameters))
 
 
 def _checked(shift: Shift, call: Call, offer: e.Offer, arguments: Json) -> Json:

@@ -29,7 +29,6 @@ from callboard.actors.context import Context
 from callboard.actors.models.base import ModelClient
 from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.presence import Presence
-from callboard.bus.base import BusError
 from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.models import ModelFault
 from callboard.contracts.values import digest, plain
@@ -207,15 +206,16 @@ async def _abandon(running: asyncio.Task[object]) -> None:
 
 
 def _outcome_of(running: asyncio.Task[object], code: str) -> object:
-    return (
-        Raised(Failure(code, "It cancelled itself.")) if running.cancelled() else running.result()
-    )
+    if not running.cancelled():
+        return running.result()
+    # Nothing says how far it got, so for a `once` tool this is an unknown outcome.
+    return Raised(Failure("timeout" if code == "tool_error" else code, "It cancelled itself."))
 
 
 async def _caught(work: Callable[[], Awaitable[object]], code: str, task: str) -> object:
     try:
         return await work()
-    except (BusError, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
+    except (asyncio.CancelledError, KeyboardInterrupt):
         raise
     except CallboardError as error:
         return Raised(Failure(error.code, describe(error)))

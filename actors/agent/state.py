@@ -285,7 +285,8 @@ def _tool_started(state: State, event: e.ToolStarted, time: float) -> None:
 
 @evolve.on(e.ToolStopped)
 def _tool_stopped(state: State, event: e.ToolStopped, time: float) -> None:
-    state.close(event.effect, event.seconds, time)
+    # If a call that hung used up the working time, a person's answer about it could not be used.
+    state.close(event.effect, 0 if event.outcome == "unknown" else event.seconds, time)
     call = state.calls[event.call]
     call.phase = "sent" if event.outcome == "unknown" else "ready"
     call.failures += event.outcome == "failed"

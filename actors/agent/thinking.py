@@ -71,6 +71,10 @@ def model_call_ended(shift: Shift, requested: e.ModelRequested, outcome: Outcome
     else:
         shift.record(e.ModelAnswered(outcome.effect, result, _usage(shift, result), seconds))
         shift.turn.witnessed.append((f"model:{shift.state.brief.model}", "ok"))
+        used = result.input_tokens + result.output_tokens
+        if shift.state.order.budget and used > requested.reserved.tokens:
+            message = f"The server reported {used:,} tokens for a call that can use at most "
+            shift.note("over_reservation", f"{message}{requested.reserved.tokens:,}.")
         if requested.purpose == "summary":
             shift.record(e.Compacted(requested.covers, result.text or "(nothing of note)"))
             shift.note("compacted", "Its earlier steps were summarised to keep the prompt short.")

@@ -9,6 +9,7 @@ from callboard.actors.router.node import REVIEWER, Node
 from callboard.actors.router.run import Run
 from callboard.actors.router.state import ActionState, Assignment, TaskState, evolve
 from callboard.actors.router.working import WorkingNode, answer, refuse, working
+from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import (
@@ -40,7 +41,7 @@ def requested(run: Run, assignment: Assignment, request: RequestAction) -> None:
             assignment.id, call, request.tool, request.source, request.arguments, approvers, reason
         )
     )
-    _advance(run, assignment, assignment.actions[call])
+    _advance(run, assignment, assignment.actions[call], request.parameters)
 
 
 def _approvers(
@@ -74,7 +75,7 @@ def _approvers(
     return approvers, reason if approvers else ""
 
 
-def _advance(run: Run, assignment: Assignment, action: ActionState) -> None:
+def _advance(run: Run, assignment: Assignment, action: ActionState, schema: Json = None) -> None:
     """Asks the next approver, or grants the call if none is left."""
     request, node = action.request, working(run.state, assignment.step)
     if action.approvals == len(request.approvers):
@@ -95,6 +96,7 @@ def _advance(run: Run, assignment: Assignment, action: ActionState) -> None:
             call,
             reason=request.reason,
             input=node.input,
+            schema=schema,
             **subject,
         )
     elif approver == assignment.agent or node.hops > run.state.plan.max_hops:

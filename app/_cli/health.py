@@ -7,6 +7,7 @@ from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._health import ActorHealth, Health, health_of
 from callboard._team import run_loop
+from callboard.contracts.messages import WATCHDOG
 
 
 def health(*, shared: Shared = DEFAULTS) -> int:
@@ -38,6 +39,9 @@ def _draw(found: Health) -> None:
         style = "" if actor.replicas else "red" if actor.queued else "dim"
         terminal.out((f"{actor.name:<{width}}  {counts}  {_last_seen(actor)}", style))
     terminal.out()
+    for actor in found.actors:
+        if actor.queued and not actor.replicas and actor.name != WATCHDOG:
+            terminal.out((f"Work waits for {actor.name}, which is not running.", "red"))
     for name, state in sorted(found.breakers.items()):
         terminal.out(
             (

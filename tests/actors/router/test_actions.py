@@ -3,10 +3,12 @@
 import asyncio
 import json
 import threading
+from urllib.error import HTTPError
 
 import pytest
 
 from callboard import CallboardError, Context
+from callboard.bus.base import BusError
 from support.model_server import calls
 from support.world import World, by_agent, in_turn, this_process, tool_results, until, virtual
 
@@ -233,11 +235,13 @@ async def test_edited_arguments_are_checked_used_and_told_to_the_model():
     bank = Bank()
     async with World(bank.team(approval="human"), PAY) as world:
         good = await world.approve(await world.run(), {"order": "18"})
-        bad = await world.approve(await world.run(), {"nonsense": 1})
+        waiting = await world.run()
+        with pytest.raises(CallboardError, match="does not fit the schema"):
+            await world.approve(waiting, {"nonsense": 1})
 
         assert (bank.ledger, good.actions[0].arguments) == (["18"], {"order": "18"})
         assert "changed the arguments" in good.output
-        assert (outcomes(bad), bad.degraded[0].code) == (["skipped"], "bad_arguments")
+        assert (await world.approve(waiting)).output == "paid"
 
 
 @virtual
@@ -313,6 +317,10 @@ def wrapped(cause):
         (ReadTimeout(), "unknown"),
         (wrapped(ConnectionResetError()), "unknown"),
         (wrapped(ConnectionRefusedError()), "failed"),
+        (HTTPError("url", 504, "Gateway Timeout", None, None), "unknown"),
+        (HTTPError("url", 404, "Not Found", None, None), "failed"),
+        (asyncio.CancelledError(), "unknown"),
+        (BusError("bus_unreachable", "Another team's bus."), "failed"),
         (ValueError("No such order."), "failed"),
     ],
 )
@@ -346,3 +354,9 @@ async def test_a_call_whose_outcome_is_unknown_is_not_made_again_by_another_step
         assert [question.kind for question in asked_again.waiting_for] == ["tool"]
         assert outcomes(await world.reject(asked_again)) == ["unknown", "rejected"]
         assert bank.ledger == ["17"]
+
+
+@virtual
+async def test_a_call_that_hung_for_all_the_agents_time_can_still_be_answered():
+    async with World(Bank(seconds=500).team({"timeout": 30}), PAY) as world:
+        assert (await world.approve(await world.run(), "It went through.")).status == "completed"

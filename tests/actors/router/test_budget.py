@@ -179,3 +179,10 @@ async def test_a_small_budget_is_usable_without_setting_an_output_limit():
 async def test_a_usd_budget_needs_a_price():
     with pytest.raises(CallboardError, match="price"):
         World({"agents": {"a": {}}, "budget": {"usd": 1}, "model": {"price": None}})
+
+
+@virtual
+async def test_a_server_that_passes_what_was_reserved_is_noted():
+    reply = ModelReply("ok", output_tokens=5000)
+    async with World(looping() | {"budget": {"tokens": 2000}}, lambda _: reply) as world:
+        assert [note.code for note in (await world.run()).degraded] == ["over_reservation"]

@@ -263,3 +263,20 @@ async def test_paging_and_acting_on_one_thing_after_another_are_not_loops(look, 
     async with World(looking(look, effect=effect), searching(lambda n: {"key": n})) as world:
         assert (await world.run()).error.code == "max_steps"
         assert not any("Warning" in text for text in tool_results(world.model.requests[-1]))
+
+
+class NoSuchOrderError(Exception):
+    def __str__(self):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("error", "last"), [(NoSuchOrderError(), "agent_error"), (ConnectionError(), "breaker_open")]
+)
+@virtual
+async def test_bad_rows_do_not_open_a_breaker_but_an_outage_does(error, last):
+    def look_up(row):
+        raise error
+
+    async with World({"agents": {"a": {"python": look_up}}}) as world:
+        assert (await codes(world, 5))[-1] == last
