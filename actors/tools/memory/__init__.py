@@ -1,0 +1,1 @@
+"""A knowledge base that agents search by meaning, and add to."""

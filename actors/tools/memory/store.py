@@ -1,0 +1,182 @@
+"""Where passages and their vectors are kept: SQLite with sqlite-vec, or PostgreSQL with pgvector.
+
+Both run the same statements. Every method blocks, and is one transaction on its own connection.
+A passage's id comes from its content, so any write can be repeated, or raced by another process.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from callboard.actors.tools.database import PostgresAddress
+from callboard.actors.tools.memory.embeddings import Vector
+from callboard.actors.tools.memory.notes import Passage
+from callboard.contracts.errors import ToolError
+
+WAIT_MILLISECONDS = 30_000
+Run: TypeAlias = Callable[[str, Sequence[Any]], list[Any]]
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS callboard_collections (
+        name text PRIMARY KEY, model text NOT NULL, dimensions integer NOT NULL)""",
+    """CREATE TABLE IF NOT EXISTS callboard_passages (
+        collection text NOT NULL, id text NOT NULL, source text, text text NOT NULL,
+        embedding {vector} NOT NULL, PRIMARY KEY (collection, id))""",
+)
+
+
+class Store(ABC):
+    _vector: str
+    """SQL that makes a vector of a JSON parameter."""
+    _distance: str
+    """The function for cosine distance."""
+
+    @abstractmethod
+    def _transaction(self, *, writes: bool = False) -> AbstractContextManager[Run]:
+        """Raises ConnectionError for any failure of the database."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Makes the tables, if nobody has."""
+
+    def exists(self, collection: str, model: str) -> bool:
+        """Raises if the collection was made with another model."""
+        with self._transaction() as run:
+            return _check(run, collection, model)
+
+    def missing(self, collection: str, passages: list[Passage]) -> list[Passage]:
+        held = "SELECT 1 FROM callboard_passages WHERE collection = ? AND id = ?"
+        with self._transaction() as run:
+            return [each for each in passages if not run(held, [collection, each.id])]
+
+    def note_ids(self, collection: str) -> set[str]:
+        notes = "SELECT id FROM callboard_passages WHERE collection = ? AND source IS NOT NULL"
+        with self._transaction() as run:
+            return {id for (id,) in run(notes, [collection])}
+
+    def add(
+        self, collection: str, model: str, passages: list[Passage], vectors: list[Vector]
+    ) -> None:
+        with self._transaction(writes=True) as run:
+            run(
+                "INSERT INTO callboard_collections VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+                [collection, model, len(vectors[0])],
+            )
+            _check(run, collection, model, len(vectors[0]))
+            # Always in the same order, so that two writers cannot deadlock.
+            for passage, vector in sorted(
+                zip(passages, vectors, strict=True), key=lambda p: p[0].id
+            ):
+                run(
+                    f"INSERT INTO callboard_passages VALUES (?, ?, ?, ?, {self._vector}) "
+                    "ON CONFLICT DO NOTHING",
+                    [collection, passage.id, passage.source, passage.text, json.dumps(vector)],
+                )
+
+    def remove(self, collection: str, ids: Collection[str]) -> None:
+        with self._transaction(writes=True) as run:
+            for id in sorted(ids):
+                run(
+                    "DELETE FROM callboard_passages WHERE collection = ? AND id = ?",
+                    [collection, id],
+                )
+
+    def nearest(
+        self, collection: str, model: str, vector: Vector, count: int
+    ) -> list[tuple[Passage, float]]:
+        """The closest passages first, each with its cosine similarity. The search is exact."""
+        with self._transaction() as run:
+            _check(run, collection, model, len(vector))
+            rows = run(
+                f"SELECT text, source, {self._distance}(embedding, {self._vector}) AS distance "
+                "FROM callboard_passages WHERE collection = ? ORDER BY distance, id LIMIT ?",
+                [json.dumps(vector), collection, count],
+            )
+        return [(Passage(text, source), 1 - distance) for text, source, distance in rows]
+
+
+def _check(run: Run, collection: str, model: str, dimensions: int | None = None) -> bool:
+    rows = run("SELECT model, dimensions FROM callboard_collections WHERE name = ?", [collection])
+    for its_model, its_dimensions in rows:
+        if its_model != model or dimensions not in (None, its_dimensions):
+            now = f"{model} ({dimensions} dimensions)" if dimensions else model
+            raise ToolError(
+                f"The collection '{collection}' was embedded with {its_model} ({its_dimensions} "
+                f"dimensions), and cannot be compared with {now}. "
+                "Set `embeddings` back, or name a new `collection`.",
+                code="embeddings_mismatch",
+            )
+    return bool(rows)
+
+
+class SqliteStore(Store):
+    """Through APSW, because many builds of Python's own sqlite3 cannot load an extension."""
+
+    _vector, _distance = "vec_f32(?)", "vec_distance_cosine"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def prepare(self) -> None:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._transaction(writes=True) as run:
+            for table in _TABLES:
+                run(table.format(vector="blob"), [])
+
+    @contextmanager
+    def _transaction(self, *, writes: bool = False) -> Iterator[Run]:
+        import apsw
+        import sqlite_vec  # type: ignore[import-untyped]
+
+        try:
+            with closing(apsw.Connection(str(self._path))) as connection:
+                connection.set_busy_timeout(WAIT_MILLISECONDS)
+                connection.enable_load_extension(True)
+                connection.load_extension(sqlite_vec.loadable_path())
+                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                yield lambda sql, values: connection.execute(sql, values).fetchall()
+                connection.execute("COMMIT")
+        except apsw.Error as error:
+            raise ConnectionError(f"Cannot use {self._path}: {error}.") from None
+
+
+class PostgresStore(Store):
+    _vector, _distance = "?::vector", "cosine_distance"
+
+    def __init__(self, address: PostgresAddress) -> None:
+        self._address = address
+
+    def prepare(self) -> None:
+        with self._transaction(writes=True) as run:
+            # Looking first lets a role that may create nothing use tables that exist.
+            if run("SELECT to_regclass('callboard_passages')", [])[0][0]:
+                return
+            # IF NOT EXISTS does not hold against a rival that has yet to commit.
+            run("SELECT pg_advisory_xact_lock(hashtext('callboard_passages'))", [])
+            try:
+                run("CREATE EXTENSION IF NOT EXISTS vector", [])
+            except Exception as error:
+                raise ConnectionError(
+                    f"PostgreSQL has no pgvector here: {str(error).splitlines()[0]}. Install it, "
+                    "and have a superuser run CREATE EXTENSION vector in this database."
+                ) from None
+            for table in _TABLES:
+                run(table.format(vector="vector"), [])
+
+    @contextmanager
+    def _transaction(self, *, writes: bool = False) -> Iterator[Run]:
+        import psycopg
+
+        def run(sql: str, values: Sequence[Any]) -> list[Any]:
+            cursor = connection.execute(sql.replace("?", "%s"), values)
+            return cursor.fetchall() if cursor.description else []
+
+        try:
+            with self._address.connect() as connection:
+                run(f"SET LOCAL statement_timeout = {WAIT_MILLISECONDS}", [])
+                yield run
+        except psycopg.Error as error:
+            cause = error.diag.message_primary or error
+            raise ConnectionError(f"PostgreSQL failed: {cause}.") from None
