@@ -18,6 +18,7 @@ from callboard.actors.runtime.keys import (
     write_whole,
 )
 from callboard.bus.address import is_nats
+from callboard.bus.nats.permissions import API_PREFIX, accounts
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import SYSTEM_ACTORS
 
@@ -90,6 +91,7 @@ class Export:
     def _write_secrets(self, name: str) -> None:
         key, home = self.keys.key_file(name), self.folder / name
         variables = variables_of(self.definition, name) | {NKEY: nkey_seed(key)}
+        variables["CALLBOARD_NATS_API_PREFIX"] = API_PREFIX
         if name not in self._actors:
             variables["CALLBOARD_IDENTITY"] = name
         # A password in the address is someone else's way in.
@@ -106,13 +108,10 @@ class Export:
         _put(self.folder / name / ".env", f'# {_NOTICE}CALLBOARD_IDENTITY="{name}"\n')
 
     def _users(self, names: list[str]) -> str:
-        users = [f"# {ADMIN}\n{json.dumps({'nkey': self._nkey(ADMIN)})}"]
-        for name in names:
-            rights = rights_of(self.keys.team, name, self.keys.roster.roles(name), self._actors)
-            user = {"nkey": self._nkey(name), "permissions": rights.as_permissions()}
-            users.append(f"# {name}\n{json.dumps(user, indent=2)}")
-        listed = "\n".join(users)
-        return f"# {_NOTICE}authorization {{ users: [\n{listed}\n] }}\n"
+        team, roles = self.keys.team, self.keys.roster.roles
+        users = {self._nkey(n): rights_of(team, n, roles(n), self._actors) for n in names}
+        settings = accounts(team, self._nkey(ADMIN), users)
+        return f"# {_NOTICE}accounts: {json.dumps(settings, indent=2)}\n"
 
     def _nkey(self, name: str) -> str:
         return public_nkey(nkey_seed(self.keys.key_file(name)))

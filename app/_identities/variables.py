@@ -66,7 +66,11 @@ def _key_variables(definition: Definition, entry: tuple[str, str]) -> list[str]:
     kind, name = entry
     if kind == "tools":
         tool = definition.tool_spec(name)
-        named = [tool.api_key_env, tool.embeddings.api_key_env if tool.embeddings else None]
+        search = "BRAVE_API_KEY" if tool.provider == "brave" else None
+        named = [
+            tool.api_key_env or search,
+            tool.embeddings.api_key_env if tool.embeddings else None,
+        ]
         if tool.embeddings and tool.embeddings.name and not tool.embeddings.base_url:
             named += [_BASE_URL, tool.embeddings.api_key_env or "OPENAI_API_KEY"]
     elif (model := definition.spec.models[name]).local:
@@ -91,7 +95,13 @@ def _uses(definition: Definition) -> Iterator[_Use]:
             elif where[2] == "base_url":
                 yield _Use(variable, (where[0], where[1]), _endpoint(env.get(variable, "")))
             else:
-                yield _Use(variable, (where[0], where[1]))
+                yield _Use(variable, (where[0], where[1]), _blanked(env.get(variable, "")))
+
+
+def _blanked(value: str) -> str:
+    """A URL stays one, because the team file's checks run in every process."""
+    scheme = re.match(r"[A-Za-z][\w+]*://", value)
+    return f"{scheme[0]}{WITHHELD}.invalid" if scheme else value and WITHHELD
 
 
 def _endpoint(value: str) -> str:

@@ -79,7 +79,8 @@ class Lane:
             self._healthy = True
         self._owed, self._expires = limit, time.monotonic() + PULL_SECONDS + 0.5
         request = b'{"batch":%d,"expires":%d}' % (limit, PULL_SECONDS * 10**9)
-        await self._link.tell(f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer}", request, self._replies)
+        subject = f"{self._link.api_prefix}.CONSUMER.MSG.NEXT.{self._consumer}"
+        await self._link.tell(subject, request, self._replies)
 
     async def _hear(self, message: Msg) -> None:
         if message.reply:

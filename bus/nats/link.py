@@ -67,6 +67,7 @@ class Link:
     def __init__(self, address: str, *, patient: bool, env: Mapping[str, str] = os.environ) -> None:
         self.client = Client()
         self._env = env
+        self.api_prefix = env.get("CALLBOARD_NATS_API_PREFIX") or "$JS.API"
         self._address = address
         self._shown = re.sub(r"//(?:(?!://).)*@", "//", address)
         self._patient = patient
@@ -180,7 +181,8 @@ class Link:
         return msgspec.json.decode(answer.data, type=dict)
 
     async def api(self, call: str, request: Reply, stream: Reply | None = None) -> Reply:
-        reply, _ = await self.ask(f"$JS.API.{call}", msgspec.json.encode(request), stream=stream)
+        subject = f"{self.api_prefix}.{call}"
+        reply, _ = await self.ask(subject, msgspec.json.encode(request), stream=stream)
         return reply
 
     async def ensure(self, stream: Reply) -> None:

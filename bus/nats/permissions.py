@@ -2,22 +2,33 @@
 
 Whoever may create a stream or a consumer can point it at anyone's data. So no right given here
 includes that, and `provision` is for an administrator.
+
+NATS does not check a request's reply subject against its sender's permissions, so the server's
+answer could be steered into another's stream, or into a call that purges it. So each user is alone
+in an account that imports only its own subjects, and answers can go nowhere else.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from callboard.bus.nats.lanes import Lane
 from callboard.bus.nats.layout import Layout
 from callboard.bus.nats.link import Link
+
+Settings = dict[str, Any]
+API_PREFIX = "JS.callboard.API"
+"""Where users find JetStream. In their own accounts, `$JS.API` answers that there is none."""
 
 
 class Rights:
     """What one user may do. Subjects are the bus's own, and may hold wildcards."""
 
     def __init__(self, team: str, user: str) -> None:
+        self.name = f"{_team_account(team)}-{user}"
         self._layout = Layout(team)
         self._publish: set[str] = set()
-        self._subscribe = {f"_INBOX.{user}.>"}
+        self._subscribe: set[str] = set()
+        self._replies = f"_INBOX.{user}.>"
 
     def write(self, *subjects: str) -> None:
         for subject in subjects:
@@ -26,7 +37,9 @@ class Rights:
 
     def read(self, *subjects: str) -> None:
         """NATS has no narrower right: this opens the whole stream that holds the subject."""
-        self._publish |= {f"$JS.API.STREAM.MSG.GET.{self._use(subject)}" for subject in subjects}
+        self._publish |= {
+            f"{API_PREFIX}.STREAM.MSG.GET.{self._use(subject)}" for subject in subjects
+        }
 
     def follow(self, *subjects: str) -> None:
         self.read(*subjects)
@@ -38,22 +51,53 @@ class Rights:
         self._subscribe |= set(map(self._layout.subject, subjects))
 
     def measure(self, actor: str, lane: str) -> None:
-        self._publish.add(f"$JS.API.CONSUMER.INFO.{self._consumer(actor, lane)}")
+        self._publish.add(f"{API_PREFIX}.CONSUMER.INFO.{self._consumer(actor, lane)}")
 
     def receive(self, actor: str, lane: str) -> None:
         self.measure(actor, lane)
         consumer = self._consumer(actor, lane)
         self._publish |= {
-            f"$JS.API.CONSUMER.MSG.NEXT.{consumer}",
+            f"{API_PREFIX}.CONSUMER.MSG.NEXT.{consumer}",
             f"$JS.ACK.{consumer}.>",
             # The longer form, spelt out so that it cannot match the shorter one of another stream.
             f"$JS.ACK.*.*.{consumer}.*.*.*.*.>",
         }
 
-    def as_permissions(self) -> dict[str, dict[str, list[str]]]:
-        # To NATS, an empty list of what is allowed allows everything.
-        publish = {"allow": sorted(self._publish)} if self._publish else {"deny": [">"]}
-        return {"publish": publish, "subscribe": {"allow": sorted(self._subscribe)}}
+    def account(self, nkey: str, everyone: Sequence["Rights"]) -> Settings:
+        """The imports confine the user. The permissions make a refusal an error, not silence."""
+        publish, subscribe = sorted(self._publish), _widest(self._subscribe)
+        permissions = {
+            # To NATS, an empty list of what is allowed allows everything.
+            "publish": {"allow": publish} if publish else {"deny": [">"]},
+            "subscribe": {"allow": [self._replies, *subscribe]},
+        }
+        owner = _team_account(self._layout.team)
+        imports: list[Settings] = [{"stream": {"account": owner, "subject": s}} for s in subscribe]
+        for subject in publish:
+            there = subject.replace(API_PREFIX, "$JS.API")
+            renamed = {"to": subject} if there != subject else {}
+            imports.append({"service": {"account": owner, "subject": there}, **renamed})
+        # NATS does not pass on what came in through a service, so signals go straight across.
+        imports += [
+            {"stream": {"account": other.name, "subject": subject}}
+            for other in everyone
+            for subject in other._signals
+            if self._hears(subject) and other is not self
+        ]
+        exports = [
+            {"stream": subject, "accounts": listeners}
+            for subject in self._signals
+            if (listeners := [o.name for o in everyone if o._hears(subject) and o is not self])
+        ]
+        user = {"nkey": nkey, "permissions": permissions}
+        return {"users": [user], "imports": imports, "exports": exports}
+
+    @property
+    def _signals(self) -> list[str]:
+        return sorted(s for s in self._publish if s.startswith(self._layout.subject("signal.")))
+
+    def _hears(self, subject: str) -> bool:
+        return any(subject.startswith(each.removesuffix(">")) for each in self._subscribe)
 
     def _consumer(self, actor: str, lane: str) -> str:
         return f"{self._use(f'inbox.{actor}')}.{lane}"
@@ -61,8 +105,32 @@ class Rights:
     def _use(self, subject: str) -> str:
         """The subject's stream, whose format is checked before any use."""
         stream = str(self._layout.stream(subject)["name"])
-        self._publish.add(f"$JS.API.STREAM.INFO.{stream}")
+        self._publish.add(f"{API_PREFIX}.STREAM.INFO.{stream}")
         return stream
+
+
+def accounts(team: str, admin_nkey: str, users: Mapping[str, Rights]) -> Settings:
+    """`users` are by nkey. The team's account holds the streams, and only the admin."""
+    everything, everyone = Layout(team).subject(">"), list(users.values())
+    exports: list[Settings] = [
+        {"service": "$JS.API.>", "response_type": "stream"},
+        {"service": "$JS.ACK.>"},
+        {"service": everything},
+        {"stream": everything},
+    ]
+    own: Settings = {"jetstream": "enabled", "users": [{"nkey": admin_nkey}]}
+    own["exports"] = [export | {"accounts": [r.name for r in everyone]} for export in exports]
+    theirs = {rights.name: rights.account(nkey, everyone) for nkey, rights in users.items()}
+    return {_team_account(team): own, **theirs}
+
+
+def _team_account(team: str) -> str:
+    return f"callboard-{team}"
+
+
+def _widest(subjects: set[str]) -> list[str]:
+    """Without those that another covers: each import would deliver its own copy."""
+    return sorted(s for s in subjects if not any(s != o and s.startswith(o[:-1]) for o in subjects))
 
 
 async def provision(

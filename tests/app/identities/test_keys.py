@@ -25,11 +25,12 @@ SECRETIVE = """
       dear: {name: dear}
     tools:
       orders: {builtin: sql_query, url: "${ORDERS_URL}"}
-      web_search: {provider: brave, api_key_env: SEARCH_KEY}
+      web_search: {provider: brave}
+      clock: {mcp: "${CLOCK_URL}", headers: {Authorization: "Bearer ${CLOCK_KEY}"}}
       read_file: {roots: [notes]}
     agents:
       clerk: {model: cheap, instructions: Serve., tools: [orders]}
-      scout: {model: dear, instructions: Look., tools: [web_search, read_file]}
+      scout: {model: dear, instructions: Look., tools: [web_search, read_file, clock]}
     flows:
       main: [clerk, scout]
 """
@@ -40,7 +41,9 @@ SECRETS = """
     CHEAP_KEY=secret-cheap
     OPENAI_API_KEY=secret-dear
     ORDERS_URL=postgresql://me:secret-orders@127.0.0.1:1/orders
-    SEARCH_KEY=secret-search
+    BRAVE_API_KEY=secret-search
+    CLOCK_URL=http://127.0.0.1:1/secret-clock
+    CLOCK_KEY=secret-clock
     OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:1
     OTEL_EXPORTER_OTLP_HEADERS=key=secret-traces
     UNRELATED=secret-unrelated
@@ -205,10 +208,21 @@ def test_a_token_stands_for_its_identity_until_that_is_revoked(cli):
 def test_each_exported_folder_holds_only_its_own_secrets(secretive, monkeypatch):
     assert secretive("keys", "export", "out").code == 0
     out, origin = secretive.folder / "out", secretive.folder / ".callboard/keys"
-    words = ["bus", "login", "query", "cheap", "dear", "orders", "search", "traces", "unrelated"]
+    words = [
+        "bus",
+        "login",
+        "query",
+        "cheap",
+        "dear",
+        "orders",
+        "search",
+        "clock",
+        "traces",
+        "unrelated",
+    ]
     allowed = {
         "clerk": ["login", "query", "cheap", "orders"],
-        "scout": ["dear", "search"],
+        "scout": ["dear", "search", "clock"],
         "watchdog": ["traces"],
     }
     private = {file.stem: file.read_text().strip() for file in origin.glob("*.key")}
@@ -241,7 +255,8 @@ def test_exporting_again_changes_only_what_the_roster_has(secretive):
     secretive("keys", "export", "out")
     now = files_in(secretive.folder / "out")
     assert first.keys() - now.keys() == {"ann/keys/ann.key"}
-    assert "NKEY" not in now["ann/.env"] and "# ann" not in now["nats-users.conf"]
+    assert "NKEY" not in now["ann/.env"] and "shop-ann" not in now["nats-users.conf"]
+    assert "shop-ann" in first["nats-users.conf"]
     assert now["clerk/.env"] == first["clerk/.env"] and "revoked" in now["router/roster.json"]
 
 

@@ -12,6 +12,7 @@ from dotenv import dotenv_values
 from callboard import CallboardError
 from callboard.bus.address import open_bus
 from callboard.bus.base import Outgoing
+from callboard.bus.nats.permissions import API_PREFIX
 from support.cli import Cli
 from support.model_server import ModelServer, calls
 from support.processes import SYSTEM, Site, until
@@ -207,22 +208,22 @@ def test_an_agent_cannot_read_anothers_data_or_publish_as_another(tmp_path, olde
                 secured,
                 "scout",
                 publish=[
-                    *(f"$JS.API.STREAM.MSG.GET.{stream}-{each}" for each in private),
+                    *(f"{API_PREFIX}.STREAM.MSG.GET.{stream}-{each}" for each in private),
                     *(
-                        f"$JS.API.{call}.{each}"
+                        f"{API_PREFIX}.{call}.{each}"
                         for each in others
                         for call in ("STREAM.MSG.GET", "DIRECT.GET", "STREAM.INFO")
                     ),
                     *(
-                        f"$JS.API.{call}.{each}"
+                        f"{API_PREFIX}.{call}.{each}"
                         for each in (*others, f"{stream}-journal-scout", "new")
                         for call in (
                             *("CONSUMER.CREATE", "STREAM.CREATE", "STREAM.UPDATE"),
                             *("STREAM.SNAPSHOT", "STREAM.PURGE", "STREAM.DELETE"),
                         )
                     ),
-                    f"$JS.API.CONSUMER.CREATE.{stream}-inbox-scout.work",
-                    f"$JS.API.CONSUMER.MSG.NEXT.{stream}-inbox-clerk.work",
+                    f"{API_PREFIX}.CONSUMER.CREATE.{stream}-inbox-scout.work",
+                    f"{API_PREFIX}.CONSUMER.MSG.NEXT.{stream}-inbox-clerk.work",
                     f"$JS.ACK.{stream}-inbox-clerk.work.1.1.1.1.0",
                     f"$JS.ACK.{stream}-inbox-clerk.work.{stream}-inbox-scout.work.1.1.0",
                     f"{ours}.inbox.router.resume.clerk",
@@ -235,6 +236,7 @@ def test_an_agent_cannot_read_anothers_data_or_publish_as_another(tmp_path, olde
                     f"{ours}.signal.beat.clerk.1",
                     f"{ours}.signal.breakers.1",
                     "_INBOX.clerk.reply",
+                    f"$JS.API.STREAM.MSG.GET.{stream}-journal-clerk",
                 ],
                 subscribe=[
                     *(">", "_INBOX.>", "_INBOX.clerk.>", "$JS.>", f"{ours}.changed.>"),
@@ -246,7 +248,7 @@ def test_an_agent_cannot_read_anothers_data_or_publish_as_another(tmp_path, olde
             assert delivery.data == b"for the clerk"
             assert [r.data for r in await clerk.read("journal.clerk.t.1")] == [b"the clerk's own"]
 
-        journal = f"$JS.API.STREAM.MSG.GET.{stream}-journal-clerk"
+        journal = f"{API_PREFIX}.STREAM.MSG.GET.{stream}-journal-clerk"
         await assert_refused(secured, "shop", [journal, f"{ours}.inbox.router.resume.ann"])
         await assert_refused(secured, "ann", [journal, f"{ours}.status.t"])
         await assert_refused(
@@ -256,6 +258,69 @@ def test_an_agent_cannot_read_anothers_data_or_publish_as_another(tmp_path, olde
     with securing(tmp_path, "http://127.0.0.1:1/v1", nats_binary(oldest=oldest)) as secured:
         secured.keys("provision")
         asyncio.run(check(secured))
+
+
+@pytest.mark.parametrize("oldest", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_servers_answers_cannot_be_steered_to_anothers_subjects(tmp_path, oldest):
+    async def check(secured):
+        ours, stream = f"callboard.{secured.site.name}", f"callboard-{secured.site.name}"
+        requests = {
+            f"{API_PREFIX}.STREAM.INFO.{stream}-journal-scout": b"",
+            f"{ours}.journal.scout.t.1": b"an entry",
+            # With nothing to deliver, this is answered with no body, which as a purge means all.
+            f"{API_PREFIX}.CONSUMER.MSG.NEXT.{stream}-inbox-scout.work": b'{"no_wait":true}',
+        }
+        purges = [f"{api}.STREAM.PURGE.{stream}-journal-clerk" for api in (API_PREFIX, "$JS.API")]
+        async with secured.bus("clerk") as clerk, plain_client(secured, "scout") as (scout, _):
+            await clerk.append("journal.clerk.t.1", 0, b"own")
+            for reply in (f"{ours}.journal.clerk.t.1", *purges):
+                for subject, body in requests.items():
+                    await scout.publish(subject, body, reply=reply)
+                    await scout.request(subject, body, timeout=10)  # Answered after the other.
+                assert [record.data for record in await clerk.read("journal.clerk.t.1")] == [b"own"]
+
+    with securing(tmp_path, "http://127.0.0.1:1/v1", nats_binary(oldest=oldest)) as secured:
+        secured.keys("provision")
+        asyncio.run(check(secured))
+
+
+def test_acks_signals_and_notices_of_change_cross_between_accounts(secured):
+    async def check():
+        async with (
+            secured.bus("router") as router,
+            secured.bus("clerk") as clerk,
+            secured.bus("eve") as eve,
+            asyncio.timeout(30),
+        ):
+            await router.send(Outgoing("clerk", "work", "router", "t", b"work"))
+            await clerk.postpone((await clerk.receive("clerk", "work", 1))[0], 0)
+            (again,) = await clerk.receive("clerk", "work", 1)
+            assert again.count == 2
+            await clerk.ack(again)
+            while tuple(await eve.depth("clerk", "work")) != (0, 0):
+                await asyncio.sleep(0.01)
+
+            heard = asyncio.Queue()
+            # Not `follow`, which also wakes by itself.
+            changes = eve._subscribed("changed.journal.router.t.task", heard.put_nowait)
+            async with changes, eve.listen("text.t", heard.put_nowait):
+                await clerk.signal("text.t.clerk.1.0", b"a piece", 10)
+                assert await heard.get() == b"a piece"
+                await router.append("journal.router.t.task", 0, b"an entry")
+                assert await heard.get() == b""
+
+            async with secured.bus("watchdog") as watchdog, secured.bus("clerk") as replica:
+                for speaker, subject, listener, prefix in [
+                    (clerk, "beat.clerk.1", watchdog, "beat"),
+                    (router, "beat.router.1", eve, "beat.router"),
+                    (watchdog, "breakers.1", clerk, "breakers"),
+                    (clerk, "abort.clerk.t.1", replica, "abort.clerk"),
+                ]:
+                    async with listener.listen(prefix, heard.put_nowait):
+                        await speaker.signal(subject, subject.encode(), 10)
+                        assert await heard.get() == subject.encode()
+
+    asyncio.run(check())
 
 
 def test_a_missing_stream_is_an_error_that_names_the_cure(unprovisioned):
