@@ -40,6 +40,9 @@ EXPORT_SECONDS = 10.0
 class TeamSettings(TypedDict, total=False):
     deadline: Duration
     bus: str
+    screen: str
+    limits: Keys
+    webhook: Keys
     max_hops: int
     silence: Duration
     backoff: Keys

@@ -140,5 +140,6 @@ class Plan(Frozen, frozen=True):
     budget: Amount | None = None
     warn_at: float = 0.8
     deadline_seconds: float | None = None
+    screen: str | None = None
     history: int = 0
     """How many earlier exchanges a session must keep for this team."""

@@ -283,6 +283,17 @@ StepSpec: TypeAlias = Annotated[AnyStep, Discriminator(_step_kind), BeforeValida
 """A name is short for `{agent: name}`, and a list for `{do: list}`."""
 
 
+class LimitsSpec(Spec):
+    requests_per_minute: Count = Field(default=600, description="For each identity and gateway.")
+    body_bytes: Count = 2**20
+    queue_depth: Count = Field(default=10_000, description="Above this, new tasks are refused.")
+
+
+class WebhookSpec(Spec):
+    url: str
+    secret_env: str = Field(description="The name of the variable with the signing secret.")
+
+
 class TeamSpec(Spec):
     team: Name
     models: dict[Name, ModelSpec] = {}
@@ -292,6 +303,9 @@ class TeamSpec(Spec):
     budget: BudgetSpec | None = Field(default=None, description="For each task.")
     deadline: Duration | None = Field(default=None, description="For each task, waiting included.")
     bus: str | None = None
+    screen: Name | None = Field(default=None, description="An agent that can refuse any input.")
+    limits: LimitsSpec = Field(default=LimitsSpec.model_construct(), description="For the gateway.")
+    webhook: WebhookSpec | None = None
     max_hops: Count = Field(default=8, description="How deep delegation may go.")
     silence: Duration = Field(default=120, description="After this, a silent agent is unavailable.")
     backoff: BackoffSpec = BackoffSpec.model_construct()

@@ -38,6 +38,8 @@ COMMANDS = {
     ],
     "Operate": [
         ("export", "export:export", "Print a task's audit trail, or send its trace again."),
+        ("serve", "serve:serve", "Serve the HTTP gateway and the console."),
+        ("purge", "purge:purge", "Remove finished tasks, and free their space."),
         ("keys", "keys:keys", "Manage identities, and write NATS permissions."),
     ],
     "Decide": [

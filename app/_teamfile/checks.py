@@ -36,6 +36,8 @@ def check(definition: Definition) -> list[Problem]:
         findings += _check_tool(definition, name)
     for name, agent in spec.agents.items():
         findings += _check_agent(definition, name, agent)
+    if spec.screen:
+        findings += check_known(("screen",), "agent", spec.screen, spec.agents)
     findings += check_flows(definition)
     findings += _check_prices(definition)
     return located(findings, definition.file, definition.lines)

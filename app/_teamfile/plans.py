@@ -48,6 +48,7 @@ class _Compiler:
     def plan(self, flow: str) -> p.Plan:
         spec = self.definition.spec
         root = self._store(self._flow(flow))
+        self.reached += [spec.screen] if spec.screen else []
         agents: dict[str, p.AgentRule] = {}
         tools: dict[str, p.ToolRule] = {}
         for name in self.reached:  # The list grows as each agent brings in others.
@@ -67,6 +68,7 @@ class _Compiler:
             budget=_amount(spec.budget),
             warn_at=(spec.budget or t.BudgetSpec()).warn_at,
             deadline_seconds=spec.deadline,
+            screen=spec.screen,
             history=max(agent.history for agent in spec.agents.values()),
         )
 

@@ -13,8 +13,9 @@ Where: TypeAlias = tuple[object, ...]
 
 def flows_of(spec: t.TeamSpec) -> dict[str, t.AnyStep]:
     """The team's flows, with the one that a team of one agent need not write."""
-    if not spec.flows and len(spec.agents) == 1:
-        return {MAIN: t.AgentStepSpec(agent=next(iter(spec.agents)))}
+    workers = [name for name in spec.agents if name != spec.screen]
+    if not spec.flows and len(workers) == 1:
+        return {MAIN: t.AgentStepSpec(agent=workers[0])}
     return spec.flows
 
 

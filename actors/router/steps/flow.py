@@ -1,9 +1,13 @@
-"""A whole flow, which sees only its input and shows only its output."""
+"""A whole flow, which sees only its input and shows only its output. A task's is screened first."""
 
-from callboard.actors.router.node import Node
+from typing import Any
+
+from callboard.actors.router.node import REVIEWER, Node
 from callboard.actors.router.run import Run
 from callboard.contracts.base import Json
+from callboard.contracts.events import task as e
 from callboard.contracts.plan import FlowStep
+from callboard.contracts.values import field_of
 
 
 class FlowNode(Node[FlowStep]):
@@ -14,4 +18,23 @@ class FlowNode(Node[FlowStep]):
         return {self.step.name: output} if self.step.name else {}
 
     def start(self, run: Run, previous: Json) -> None:
-        run.begin(self, self.step.body, 0, self.input)
+        plan = run.state.plan
+        if self.parent is None and plan.screen:
+            run.begin(
+                self, plan.agents[plan.screen].step, REVIEWER, self.input, id=f"{self.id}-screen"
+            )
+        else:
+            run.begin(self, self.step.body, 0, self.input)
+
+    def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
+        if child.slot != REVIEWER:
+            super().absorb(child, ended)
+
+    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
+        if child.slot != REVIEWER or ended.failure:
+            run.pass_on(self, ended)
+        elif field_of(ended.output, "approve") is True:
+            run.begin(self, self.step.body, 0, self.input)
+        else:
+            message = f"The input was refused. {field_of(ended.output, 'reason') or ''}"
+            run.fail(self, child.failure("refused", message.strip()))
