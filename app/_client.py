@@ -4,6 +4,7 @@ import re
 import secrets
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from copy import copy
 from typing import Any, Literal, get_args
 
 from msgspec import UNSET
@@ -11,12 +12,15 @@ from msgspec.structs import replace
 
 from callboard._desk import Desk, is_pending
 from callboard._task import Task, id_conflict, purged
+from callboard.actors.runtime.post import Post
+from callboard.bus.base import Outgoing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import AgentMessage, Decide, Exchange, Submit
+from callboard.contracts.routing import session_log_subject
 from callboard.contracts.status import Question, Result, Status, TaskState, request_digest
 from callboard.contracts.team import seconds_of
-from callboard.contracts.values import MAX_ID_CHARACTERS, key_of, plain, suggestion
+from callboard.contracts.values import MAX_ID_CHARACTERS, plain, suggestion
 
 PAGE = 200
 _TRACEPARENT = re.compile(
@@ -78,7 +82,7 @@ class Client:
             if status.purged or status.request_digest != request_digest(request):
                 raise purged(id) if status.purged else id_conflict(id)
             return Task(desk, id)
-        session_log = None if request.session is None else f"sessions.{key_of(request.session)}"
+        session_log = None if request.session is None else session_log_subject(request.session)
         if session_log and (last := await desk.bus.read_last(session_log)):
             request = _following(request, last.data.decode(errors="replace"), id)
         message, known = desk.message(id, request, *_trace(traceparent)), False
@@ -98,6 +102,12 @@ class Client:
         if session_log:
             await desk.bus.append(session_log, None, id.encode())
         return Task(desk, id, message)
+
+    def _acting_as(self, identity: str) -> "Client":
+        """Signs as another identity, over this one's connection."""
+        desk = copy(self._desk)  # Shallow, so that its waits hear of the actors' troubles too.
+        desk.identity, desk.post = identity, _Relay(desk.post, self._desk.identity)
+        return Client(desk, self._flows)
 
     def task(self, id: str) -> Task:
         return Task(self._desk, checked_id(id, "A task's id"))
@@ -214,6 +224,20 @@ class Client:
             if status.result.status == "running" or overdue:
                 ids[status.task] = None
         return list(ids)
+
+
+class _Relay(Post):
+    """NATS lets a connection publish only under its own name, whoever signed the message."""
+
+    def __init__(self, post: Post, carrier: str) -> None:
+        super().__init__(post.bus, post.keys)
+        self._carrier = carrier
+
+    def outgoing(self, message: AgentMessage, blobs: dict[str, bytes]) -> Outgoing:
+        return super().outgoing(message, blobs)._replace(sender=self._carrier)
+
+    async def forward(self, message: AgentMessage, sealed: bytes, by: str) -> None:
+        await super().forward(message, sealed, self._carrier)
 
 
 def new_id() -> str:

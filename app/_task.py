@@ -103,9 +103,18 @@ class Task:
         for message in await self._desk.pending(self.id, None) or await self._desk.queued(1000):
             if message.task == self.id and isinstance(message.body, Submit):
                 return message
-        raise CallboardError(
-            "unknown_task", f"There is no task {self.id!r}. `callboard tasks` lists them."
-        )
+        raise unknown_task(self.id)
+
+    async def _standing(self) -> Status | None:
+        """Its status; before a router has opened it, the one that its request implies."""
+        if status := await self._desk.post.status(self.id):
+            return status
+        try:
+            return implied_status(await self._submission())
+        except CallboardError as error:
+            if error.code != "unknown_task":
+                raise
+        return await self._desk.post.status(self.id)  # It may have left the inbox meanwhile.
 
     async def _outcome(self, status: Status) -> Result | None:
         result = status.result
@@ -139,6 +148,26 @@ class Task:
                     "It and this client must use the same roster: see CALLBOARD_HOME.",
                 )
         return records[-1].position if records else after
+
+
+def implied_status(submission: AgentMessage) -> Status:
+    request = submission.body
+    assert isinstance(request, Submit)
+    return Status(
+        version=submission.version,
+        task=submission.task,
+        result=Result(id=submission.task, status="running", trace_id=submission.trace_id),
+        flow=request.flow,
+        submitter=submission.sender,
+        request_digest=request_digest(request),
+        opened_at=submission.time,
+        updated_at=submission.time,
+        session=request.session,
+    )
+
+
+def unknown_task(id: str) -> CallboardError:
+    return CallboardError("unknown_task", f"There is no task {id!r}. `callboard tasks` lists them.")
 
 
 def id_conflict(id: str) -> CallboardError:

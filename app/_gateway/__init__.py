@@ -1,0 +1,1 @@
+"""The HTTP gateway. It holds no state but rate limits, so any replica serves any task."""

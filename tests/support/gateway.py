@@ -1,0 +1,90 @@
+"""The gateway on a real uvicorn on loopback, in the test's own event loop.
+
+    async with Gateway(tmp_path, {"agents": {"a": {"instructions": "A"}}}) as gateway:
+        reply = await gateway.http("alice").post("/v1/tasks", json={"input": "hi"})
+        gateway.url, gateway.tokens["operator"], gateway.client, gateway.model.requests
+
+A team is the team file as a dict; `team` and `models` are filled in, and `model` adds settings to
+the default model, which is a ModelServer with this script. The identities are operator, alice and
+bob (submit), boss (approve) and auditor (read). A second Gateway on the same folder, with no team,
+is a replica. With `actors=False` it only connects.
+"""
+
+import json
+import uuid
+from contextlib import AsyncExitStack
+
+import httpx2
+
+from callboard import Team
+from callboard._gateway.app import create_app
+from callboard._gateway.server import listen, serving, url_of
+from callboard._identities import changes
+from support.model_server import ModelServer, echo
+
+ROLES = {"alice": ["submit"], "bob": ["submit"], "boss": ["approve"], "auditor": ["read"]}
+
+
+class Gateway:
+    def __init__(self, folder, team=None, script=echo, *, bus=None, actors=True):
+        self.folder, self.bus = folder, bus
+        self._data, self._script, self._actors = team, script, actors
+        self._stack, self._clients = AsyncExitStack(), {}
+
+    async def __aenter__(self):
+        async with AsyncExitStack() as stack:
+            if self._data:
+                self.model = stack.enter_context(ModelServer(self._script))
+                write_team(self.folder, self._data, self.model.url)
+            self.team = Team.load(self.folder / "team.yaml")
+            self.keys = self.team._keys()
+            self.tokens = issue_tokens(self.keys)
+            opening = self.team.start if self._actors else self.team.connect
+            self.client = await stack.enter_async_context(opening(self.bus))
+            if host := self.client._desk.host:
+                stack.push_async_callback(host.drain, 0)
+            self.app = create_app(self.team, self.client)
+            listener = stack.enter_context(listen("127.0.0.1", 0))
+            self.url = url_of(listener)
+            await stack.enter_async_context(serving(self.app, listener, grace_seconds=0))
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *error):
+        await self._stack.__aexit__(*error)
+
+    def http(self, identity="operator"):
+        """An async HTTP client with that identity's token, or with none for None."""
+        if identity not in self._clients:
+            headers = {"Authorization": f"Bearer {self.tokens[identity]}"} if identity else {}
+            client = httpx2.AsyncClient(
+                base_url=self.url, headers=headers, timeout=60, trust_env=False
+            )
+            self._stack.push_async_callback(client.aclose)
+            self._clients[identity] = client
+        return self._clients[identity]
+
+
+def write_team(folder, team, model_url):
+    model = {"name": "scripted", "base_url": model_url, "price": {"input": 1, "output": 2}}
+    data = {"team": f"t{uuid.uuid4().hex}", "models": {"default": model | team.get("model", {})}}
+    data |= {key: value for key, value in team.items() if key != "model"}
+    (folder / "team.yaml").write_text(json.dumps(data))
+
+
+def issue_tokens(keys):
+    for name in ROLES.keys() - keys.roster.identities.keys():
+        changes.add_client(keys, name, ROLES[name])
+    return {name: changes.issue_token(keys, name) for name in ["operator", *ROLES]}
+
+
+async def read_events(reply):
+    """The events of a streamed reply, as dicts of `id`, `event` and `data`; comments as `""`."""
+    fields = {}
+    async for line in reply.aiter_lines():
+        if line:
+            name, _, value = line.partition(":")
+            fields[name] = json.loads(value) if name == "data" else value.strip()
+        elif fields:
+            yield fields
+            fields = {}
