@@ -36,6 +36,12 @@ class Definition:
     )
     _tools: dict[str, ToolSpec] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    @property
+    def home(self) -> Path:
+        """Where the keys and the default stores are."""
+        home = self.env.get("CALLBOARD_HOME")
+        return Path(home).absolute() if home else self.base / ".callboard"
+
     def function(self, ref: Function) -> Callable[..., Any]:
         """What `file.py:name` or `module:name` refers to. A function stands for itself."""
         found = resolve(ref, self.base) if isinstance(ref, str) else ref

@@ -1,40 +1,118 @@
 """Removes finished tasks. A tombstone stays, so that a late duplicate cannot start one again."""
 
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
 from msgspec.structs import replace
 
+from callboard._client import Client
+from callboard.actors.router.session import Session
+from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.records import read_record
-from callboard.contracts.messages import ROUTER
-from callboard.contracts.routing import journal_subject, requests_subject, tombstone_subject
+from callboard.bus.base import ConflictError
+from callboard.contracts import routing
+from callboard.contracts.entries import SealedRecord
+from callboard.contracts.messages import ROUTER, SESSION
+from callboard.contracts.signals import DeadLetter
 from callboard.contracts.status import ENDED, Result, Status
 from callboard.contracts.values import key_of
 
 PURGING = "purging"
 """The label of a tombstone whose task may not be fully erased. The next purge finishes it."""
+AT_ONCE = 32
 _LAST_VERSION = 2**53
+_ERASING = b'"This journal is being purged."'
 
 
-def may_purge(status: Status, before: float) -> bool:
-    return (
-        status.result.status in ENDED and not status.open_assignments and status.updated_at < before
-    )
+@dataclass
+class Purged:
+    tasks: int = 0
+    bytes: int = 0
+    """Of their journals, statuses and blobs."""
+    kept: int = 0
+    """Old and finished, but with an agent that has not reported or a review that is open."""
 
 
-async def purge_task(post: Post, status: Status) -> None:
+async def purge(client: Client, actors: Sequence[str], before: float, *, dry_run: bool) -> Purged:
+    post, totals, batch = client._desk.post, Purged(), list[Status]()
+    client._desk.require("approve")
+
+    async def remove(status: Status) -> None:
+        record = await (
+            read_record(post, status.task) if dry_run else purge_task(post, status, before)
+        )
+        parts = [record.status or b"", *record.blobs.values()]
+        parts += [entry for entries in record.journals.values() for entry in entries]
+        totals.tasks, totals.bytes = totals.tasks + 1, totals.bytes + sum(map(len, parts))
+
+    labels = [PURGING, *ENDED, *(f"{state}+" for state in ENDED)]
+    async for status in client._statuses(labels, 2**62):
+        if not status.purged and status.updated_at >= before:
+            continue
+        if status.open_assignments or status.reviews:
+            totals.kept += 1
+            continue
+        batch.append(status)
+        if len(batch) == AT_ONCE:
+            await asyncio.gather(*map(remove, batch))
+            batch.clear()
+    await asyncio.gather(*map(remove, batch))
+    for actor in () if dry_run else actors:
+        await _purge_dead_letters(post, actor, before)
+    return totals
+
+
+async def purge_task(post: Post, status: Status, before: float = float("inf")) -> SealedRecord:
+    """Returns what was removed."""
     task, result = status.task, status.result
+    record = await read_record(post, task)
     tombstone = replace(
         status,
         result=Result(id=task, status=result.status, usage=result.usage, trace_id=result.trace_id),
-        session=None,
         reviews=[],
         receipts={},
         purged=True,
     )
     purging = post.latest(tombstone, _LAST_VERSION - 1, {})._replace(label=PURGING)
-    await post.bus.append(tombstone_subject(task), None, purging.data)
+    await post.bus.append(routing.tombstone_subject(task), None, purging.data)
     await post.bus.put_status(purging)
     # The router's journal goes last, because it is what names the others.
-    journals = sorted((await read_record(post, task)).journals, key=lambda key: key[0] == ROUTER)
-    subjects = [journal_subject(actor, task, instance) for actor, instance in journals]
-    await post.bus.erase(key_of(task), [requests_subject(task), *subjects])
-    await post.bus.put_status(post.latest(tombstone, _LAST_VERSION, {}))
+    others = [routing.journal_subject(a, task, i) for a, i in record.journals if a != ROUTER]
+    own = [routing.journal_subject(a, task, i) for a, i in record.journals if a == ROUTER]
+    await post.bus.erase(key_of(task), [routing.requests_subject(task), *others, *own])
+    if status.session is not None:
+        await _purge_session(post, status.session, before)
+    await post.bus.put_status(post.latest(replace(tombstone, session=None), _LAST_VERSION, {}))
+    return record
+
+
+async def _purge_session(post: Post, session: str, before: float) -> None:
+    """A session's journal holds its history. It goes once the session has been idle as long."""
+    task = routing.session_task(session)
+    journal = Journal(post, Session(), ROUTER, task, SESSION)
+    last = await post.bus.read_last(journal.subject)
+    if last is None:
+        return
+    if last.data != _ERASING:
+        try:
+            await journal.catch_up()
+            busy = journal.state.current or journal.state.queue
+            if busy or journal.position != last.position:
+                return
+            if (await post.open_entry(last.data, ROUTER)).time >= before:
+                return
+            # No router can read past this, so none can queue a task in what is about to go.
+            await post.bus.append(journal.subject, journal.position, _ERASING)
+        except (ConflictError, JournalError):
+            return
+    await post.bus.erase(key_of(task), [routing.session_log_subject(session), journal.subject])
+
+
+async def _purge_dead_letters(post: Post, actor: str, before: float) -> None:
+    subject = routing.dead_letters_subject(actor)
+    last = await post.bus.read_last(subject)
+    if last and msgspec.json.decode(last.data, type=DeadLetter).time < before:
+        await post.bus.erase("_none", [subject])

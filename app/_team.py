@@ -181,8 +181,7 @@ class Team:
 
     @property
     def _home(self) -> Path:
-        home = self._definition.env.get("CALLBOARD_HOME")
-        return Path(home).absolute() if home else self._definition.base / ".callboard"
+        return self._definition.home
 
     def _identity(self, identity: str | None) -> str:
         return identity or self._definition.env.get("CALLBOARD_IDENTITY") or OPERATOR

@@ -57,6 +57,11 @@ def tombstone_subject(task: str) -> str:
     return f"tombstone.{key_of(task)}"
 
 
+def session_log_subject(session: str) -> str:
+    """Clients note each submission here, so that the next can name the one before it."""
+    return f"sessions.{key_of(session)}"
+
+
 def dead_letters_subject(actor: str) -> str:
     return f"dead.{actor}"
 

@@ -3,10 +3,8 @@
 import re
 from dataclasses import dataclass, field
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from callboard.actors.definition import Definition
 from callboard.contracts.errors import CallboardError, missing_extra
 
 if TYPE_CHECKING:
@@ -26,11 +24,6 @@ def require(extra: str, needed_for: str, *modules: str) -> None:
 
 def bad_tool(name: str, problem: str) -> CallboardError:
     return CallboardError("bad_tool", f"The tool '{name}' {problem}")
-
-
-def home_of(definition: Definition) -> Path:
-    home = definition.env.get("CALLBOARD_HOME")
-    return Path(home).absolute() if home else definition.base / ".callboard"
 
 
 def is_postgres(url: str) -> bool:

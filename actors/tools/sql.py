@@ -19,7 +19,7 @@ from typing import Any, Protocol, TypeAlias
 from callboard.actors.definition import Definition
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.database import PostgresAddress, bad_tool, home_of, is_postgres, require
+from callboard.actors.tools.database import PostgresAddress, bad_tool, is_postgres, require
 from callboard.actors.tools.python import bind_function
 from callboard.bus.sqlite.database import APPLICATION_ID
 from callboard.contracts.base import Json
@@ -301,7 +301,7 @@ def _sqlite_file(name: str, url: str, definition: Definition) -> Path:
         # Perhaps a connection string of another form, so it is not repeated.
         raise bad_tool(name, "has a url that is neither a file nor postgresql://host/database.")
     path = (definition.base / url.removeprefix("sqlite:///")).resolve()
-    if path.is_relative_to(home_of(definition).resolve()) or ".callboard" in path.parts:
+    if path.is_relative_to(definition.home.resolve()) or ".callboard" in path.parts:
         raise _own_store(name)
     if not path.is_file():
         raise bad_tool(name, f"finds no database at {path}. Its url is relative to the team file.")

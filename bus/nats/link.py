@@ -222,7 +222,9 @@ class Link:
         self._deaf |= 'violation for subscription to "_inbox.' in str(error).lower()
         if self.client.is_connected or (self.client.is_reconnecting and not self._last_error):
             log.warning("NATS at %s: %s", self._shown, error or repr(error))
-        self._last_error = error
+        # A server that refuses a password then hangs up, and the refusal is the real cause.
+        if self.client.is_connected or "authorization" not in str(self._last_error).lower():
+            self._last_error = error
 
     async def _on_reconnect(self) -> None:
         self._last_error, self._deaf = None, False

@@ -39,6 +39,7 @@ class SqliteBus(Bus):
     async def open(cls, path: Path, team: str) -> Self:
         bus = cls(await asyncio.to_thread(Database, path), team)
         await bus._inboxes.free_the_dead()
+        await bus._inboxes.free_strangers()
         return bus
 
     async def close(self) -> None:

@@ -27,6 +27,9 @@ class Holder:
             dead.append(path.stem)
         return dead
 
+    def is_known(self, name: str) -> bool:
+        return (self._folder / f"{name}.lock").exists()
+
     def forget(self, name: str) -> None:
         (self._folder / f"{name}.lock").unlink(missing_ok=True)
 

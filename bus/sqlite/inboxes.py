@@ -93,6 +93,12 @@ class Inboxes:
         for name in self._holder.dead_peers():
             await self._free(name)
 
+    async def free_strangers(self) -> None:
+        """A store that was copied or restored names holders that were never here."""
+        for (name,) in self._db.query("SELECT DISTINCT holder FROM inbox WHERE holder IS NOT NULL"):
+            if not self._holder.is_known(name):
+                await self._free(name)
+
     async def close(self) -> None:
         self._pulls.clear()
         try:

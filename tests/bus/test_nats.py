@@ -268,3 +268,17 @@ async def test_one_of_three_racing_appends_wins_on_a_cluster(team, tmp_path, old
         for bus in buses:
             assert await bus.read(LOG) == winners
             await bus.close()
+
+
+async def test_a_stream_of_a_later_format_is_refused_untouched(nats_url, team):
+    client = await nats.connect(nats_url)
+    streams, name = client.jetstream(), f"callboard-{team}-journal-clerk"
+    subjects, metadata = [f"callboard.{team}.journal.clerk.>"], {"callboard_format": "2"}
+    await streams.add_stream(name=name, subjects=subjects, metadata=metadata)
+    bus = await open_bus(nats_url, team, "test", patient=False)
+
+    with pytest.raises(BusError, match="Upgrade callboard"):
+        await bus.append("journal.clerk.t.0", 0, b"entry")
+    assert (await streams.stream_info(name)).state.messages == 0
+    await bus.close()
+    await client.close()

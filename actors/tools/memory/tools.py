@@ -9,7 +9,7 @@ from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.database import PostgresAddress, bad_tool, home_of, is_postgres, require
+from callboard.actors.tools.database import PostgresAddress, bad_tool, is_postgres, require
 from callboard.actors.tools.memory.embeddings import Embedder, open_embedder
 from callboard.actors.tools.memory.notes import Passage, read_notes, split
 from callboard.actors.tools.memory.store import PostgresStore, SqliteStore, Store
@@ -79,7 +79,7 @@ def _open_store(name: str, definition: Definition) -> Store:
     store = (
         PostgresStore(PostgresAddress.parse(name, url))
         if url
-        else SqliteStore(home_of(definition) / "memory.db")
+        else SqliteStore(definition.home / "memory.db")
     )
     store.prepare()
     return store

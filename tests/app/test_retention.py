@@ -1,0 +1,132 @@
+"""Purge, backup and restore."""
+
+import asyncio
+import secrets
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from callboard import CallboardError
+from callboard._retention import purge
+from support.model_server import HANG, echo
+from support.servers import NatsServer
+from support.wire import dead_letters, put
+from support.world import World, by_agent, system, until, virtual
+
+TEAM = {
+    "agents": {"a": {"instructions": "a", "history": 3}, "b": {"instructions": "b"}},
+    "flows": {
+        "main": ["a", "b"],
+        "gated": [{"gate": "blocking"}, "a"],
+        "reviewed": [{"gate": "advisory"}, "a"],
+    },
+}
+
+
+async def purge_all(world, age=0, dry_run=False):
+    return await purge(world.client, world.actors, world.bus.now() - age, dry_run=dry_run)
+
+
+def stored_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.fixture(params=["sqlite", "nats"])
+def store(request, tmp_path):
+    """A bus of its own, and the folder that holds all its data."""
+    (folder := tmp_path / "data").mkdir()
+    if request.param == "sqlite":
+        yield str(folder / "store.db"), folder, None
+    else:
+        with NatsServer(folder) as server:
+            yield server.url, folder, server
+
+
+async def test_purge_frees_the_space_and_leaves_unfinished_tasks_whole(store):
+    address, folder, _ = store
+    async with World(TEAM, bus=address) as world:
+        waiting = await world.run("wait", flow="gated")
+        reviewed = await world.run("look", flow="reviewed")
+        for _ in range(4):
+            await world.run(secrets.token_hex(1_000_000))
+        await world.stop()
+        full = stored_bytes(folder)
+
+        assert (await purge_all(world, age=3600)).tasks == 0
+        dry = await purge_all(world, dry_run=True)
+        assert (dry.tasks, dry.kept, len(await world.client.tasks())) == (4, 1, 6)
+        assert await purge_all(world) == dry
+        assert {result.id for result in await world.client.tasks()} == {waiting.id, reviewed.id}
+
+        await world.start()
+        assert (await world.approve(waiting)).output == "a(wait)"
+    await until(lambda: stored_bytes(folder) < full / 4)
+
+
+@virtual
+async def test_a_sessions_history_goes_only_once_the_session_is_idle_and_old():
+    async with World(TEAM) as world:
+        await world.run("a secret", session="chat")
+        await asyncio.sleep(100)
+        held = await world.run("later", session="chat", flow="gated")
+        await purge_all(world, age=50)
+        await world.approve(held)
+        assert "a secret" in str(world.model.requests[-1])
+
+        await put(world, "router", b"a secret")
+        await asyncio.sleep(100)
+        await purge_all(world, age=50)
+        assert "secret" not in str((world.broker.logs, world.broker.statuses, world.broker.blobs))
+        assert await dead_letters(world, "router") == []
+        assert (await world.run("anew", session="chat")).output == "b(a(anew))"
+
+
+@virtual
+async def test_a_purge_that_was_interrupted_is_finished_by_the_next():
+    async with World(TEAM) as world:
+        await world.run("a secret", session="chat")
+        await asyncio.sleep(1)
+        erase = world.bus.erase
+
+        async def fail_on_the_session(topic, subjects):
+            if subjects[0].startswith("sessions."):
+                raise ConnectionError
+            await erase(topic, subjects)
+
+        world.bus.erase = fail_on_the_session
+        with pytest.raises(ConnectionError):
+            await purge_all(world)
+        world.bus.erase = erase
+        await purge_all(world, age=3600)
+
+        assert "secret" not in str(world.broker.logs)
+        with pytest.raises(CallboardError, match="purged"):
+            await world.client.task("task0").status()
+
+
+async def test_a_backup_taken_mid_task_restores_and_carries_on(store, tmp_path):
+    address, folder, server = store
+    backup = tmp_path / "backup"
+    async with World(TEAM, by_agent(b=HANG), bus=address) as world:
+        waiting = await world.run("wait", flow="gated")
+        running = await world.submit()
+        await until(lambda: len(world.model.requests) == 2)
+        if server is None:
+            backup.mkdir()
+            with closing(sqlite3.connect(address)) as database:
+                database.execute("VACUUM INTO ?", (str(backup / "store.db"),))
+    if server:
+        server.stop()
+        shutil.copytree(folder, backup)
+    shutil.rmtree(folder)
+    shutil.copytree(backup, folder)
+    if server:
+        server.start()
+
+    world.model.script, world.processes = echo, []
+    async with world:
+        assert (await world.result(world.client.task(running.id))).output == "b(a(go))"
+        assert (await world.approve(waiting)).output == "a(wait)"
+        assert [system(request) for request in world.model.requests] == list("abba")
