@@ -44,8 +44,10 @@ def main():
     # The drill makes its own keys and servers, and must not pick up those of a real team.
     for name in [name for name in os.environ if name.startswith("CALLBOARD_")]:
         del os.environ[name]
+    # asyncio turns SIGINT into a cancellation, which cannot fall inside the start of a process.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     folder = Path(tempfile.mkdtemp(prefix="callboard-drill-"))
     say(f"Seed {options.seed}, on {options.bus}, in {folder}")
     try:

@@ -35,8 +35,10 @@ def drill(folder, *, tasks, faults, seed, bus, oldest, say):
     with ExitStack() as stack:
         cluster, address = None, str(folder / "store.db")
         if bus == "nats":
-            cluster = stack.enter_context(durable_cluster(folder, oldest=oldest))
-            address = cluster.url
+            cluster = durable_cluster(folder, oldest=oldest)
+            for node in cluster.nodes:
+                stack.callback(node.kill)  # Even one that is interrupted while it starts.
+            address = stack.enter_context(cluster).url
             assert all(node.monitor("jsz")["config"]["sync_always"] for node in cluster.nodes)
             say(f"Three nodes of nats-server {cluster.nodes[0].monitor('varz')['version']}")
         model = stack.enter_context(ModelServer(Model(random.Random(seed), evidence.calls).answer))
