@@ -112,9 +112,7 @@ def run_batch(
                     return result
 
                 at_once = 1 if task.session else batch.concurrency or DEFAULT_CONCURRENCY
-                await in_order(
-                    len(rows), at_once, work, lambda r: terminal.out_json(r, one_line=True)
-                )
+                await in_order(len(rows), at_once, work, _print)
 
     run_until_stopped(do_all(), lambda: "Nothing is lost. Run the same command to do the rest.")
     terminal.say((words.count(len(rows), "row"), "bold"), f": {totals}")
@@ -123,6 +121,14 @@ def run_batch(
     if totals.states["failed"] and not batch.retry_failed:
         terminal.say("To run the failures again, add --retry-failed.")
     return exit_code(*+totals.states)
+
+
+def _print(result: Result) -> None:
+    line = terminal.json_text(result)
+    if terminal.out_console().is_terminal and terminal.err_console().is_terminal:
+        terminal.say(line)  # One screen: through the bar's console, or it would tear the bar.
+    else:
+        terminal.out_exact(line)
 
 
 @contextmanager
@@ -135,8 +141,7 @@ def _progress(count: int, totals: _Totals) -> Iterator[Callable[[], None]]:
             said_at = time.monotonic()
             terminal.say(f"{totals.states.total():,} of {count:,}: {totals}")
 
-    if not console.is_terminal or terminal.out_console().is_terminal:
-        # A bar that is redrawn would be torn by the results, if they go to the same screen.
+    if not console.is_terminal:
         yield say_now_and_then
         return
     from rich import progress

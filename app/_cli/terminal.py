@@ -88,13 +88,15 @@ def out_exact(value: str) -> None:
     _write(value if value.endswith("\n") else value + "\n")
 
 
-def out_json(value: object, *, one_line: bool = False) -> None:
+def out_json(value: object) -> None:
     """One line, or indented for a terminal."""
+    _write(json_text(value, indent=2 if _streams.out.isatty() else 0) + "\n")
+
+
+def json_text(value: object, indent: int = 0) -> str:
     data = msgspec.json.encode(value) if not isinstance(value, dict) else _lenient(value)
-    line = msgspec.json.format(
-        data, indent=2 if _streams.out.isatty() and not one_line else 0
-    ).decode()
-    _write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
+    text = msgspec.json.format(data, indent=indent).decode()
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _lenient(value: dict[str, object]) -> bytes:

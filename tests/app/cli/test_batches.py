@@ -132,3 +132,10 @@ def test_killed_half_way_a_batch_repeats_only_the_calls_in_flight(cli, model, co
     asked = Counter(map(user, model.requests))
     assert max(asked.values()) <= 2
     assert asked.total() <= count + 16
+
+
+def test_a_terminal_gets_a_progress_bar_beneath_the_results(cli):
+    with cli.terminal("run", "--each", "rows.csv") as screen:
+        screen.expect('"output": "a(three)"')
+        screen.expect("3/3")
+        screen.expect("3 completed")
