@@ -110,7 +110,11 @@ class Host:
         if name == WATCHDOG:
             return await self._open_watchdog(stack), SYSTEM_SLOTS
         if name == ROUTER:
-            router = Router(self.plans, tracing=tracing_enabled(self.definition.env))
+            router = Router(
+                self.plans,
+                tracing=tracing_enabled(self.definition.env),
+                on_ending=self.presence.tally.expect_end,
+            )
             session = Session()
             return self._worker(name, lambda i: session if i == SESSION else router), SYSTEM_SLOTS
         if name == SYNTHESIZER:
@@ -127,8 +131,12 @@ class Host:
         self, name: str, behaviour_of: Callable[[str], Behaviour[Any]], hands: Hands | None = None
     ) -> Worker:
         return Worker(
-            name, behaviour_of, self.post, self.presence, self._spawn, self.observe, hands
+            name, behaviour_of, self.post, self.presence, self._spawn, self._appended, hands
         )
+
+    def _appended(self, entry: Entry, trace_id: str) -> None:
+        self.presence.tally.add(entry)
+        self.observe(entry, trace_id)
 
     async def _open_watchdog(self, stack: AsyncExitStack) -> Watchdog:
         watchdog = Watchdog(self.definition, self.post, self.presence)

@@ -16,10 +16,22 @@ class Outcome(Frozen, frozen=True):
     result: Health
 
 
+class Count(Frozen, frozen=True):
+    """A replica's total since it started. Its actor is whoever signed the heartbeat."""
+
+    metric: str
+    labels: tuple[str, ...]
+    value: float
+    buckets: tuple[int, ...] = ()
+    """For a histogram, whose sum is `value`: how many fell in each bucket."""
+
+
 class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
     busy: int = 0
     outcomes: tuple[Outcome, ...] = ()
     leaving: bool = False
+    counts: tuple[Count, ...] = ()
+    started: float = 0
 
 
 class Breakers(Frozen, frozen=True, tag="breakers"):

@@ -85,6 +85,11 @@ def stop(run: Run, status: m.Ending, failure: Failure) -> None:
         run.record(e.TaskDecided(status, failure=failure))
 
 
+def known_flow(state: TaskState) -> str | None:
+    """None if the team has no such flow: the name is then any text that a submitter chose."""
+    return state.opening.request.flow if state.opening.plan else None
+
+
 def end_if_ready(run: Run, *, tracing: bool) -> None:
     state, turn = run.state, run.turn
     if not state.decided or state.ended:

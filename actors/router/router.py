@@ -1,6 +1,6 @@
 """Where each message about a task goes, and what the router checks after every one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from callboard.actors.router import (
@@ -38,7 +38,15 @@ _NEWS = {
 
 
 class Router(Behaviour[TaskState]):
-    def __init__(self, plans: Mapping[str, Plan], *, tracing: bool = False) -> None:
+    def __init__(
+        self,
+        plans: Mapping[str, Plan],
+        *,
+        tracing: bool = False,
+        on_ending: Callable[[str, str | None, float], None] = lambda task, flow, opened_at: None,
+    ) -> None:
+        """`on_ending` hears what a task's last entry leaves out, before that entry is stored."""
+        self._on_ending = on_ending
         self._plans = plans
         self._tracing = tracing
 
@@ -60,7 +68,7 @@ class Router(Behaviour[TaskState]):
 
     def decide(self, turn: Turn[TaskState], input: Input) -> None:
         run, state = Run(turn), turn.state
-        was_waiting, updated_at = is_waiting(state), state.updated_at
+        was_waiting, had_ended, updated_at = is_waiting(state), state.ended, state.updated_at
         alarms.enforce_deadline(run, turn.now)
         if isinstance(input, m.AgentMessage):
             self._hear(run, input)
@@ -70,6 +78,8 @@ class Router(Behaviour[TaskState]):
         budget.lend(run)
         lifecycle.end_if_ready(run, tracing=self._tracing)
         alarms.arm(run)
+        if state.ended and not had_ended:
+            self._on_ending(turn.task, lifecycle.known_flow(state), state.opened_at)
         turn.status_changed = bool(turn.events) and (
             state.ended
             or any(type(event) in _NEWS for event in turn.events)

@@ -10,6 +10,7 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import VERSION, WATCHDOG
 from callboard.contracts.signals import Abort, Breakers, Health, Heartbeat, Notice, Outcome, Signal
 from callboard.contracts.values import key_of
+from callboard.observability.metrics import Tally
 
 HEARTBEAT_SECONDS = 2.0
 HEARTBEAT_TTL_SECONDS = 600.0
@@ -24,6 +25,8 @@ class Presence:
         self.replica = replica
         self.trouble: Callable[[str, CallboardError], None] = lambda task, error: None
         """Told of a task that this process cannot carry on with."""
+        self.tally = Tally()
+        self._started = post.bus.now()
         self._post = post
         self.beat_seconds = beat_seconds
         self._breakers: Signal | None = None
@@ -52,7 +55,8 @@ class Presence:
     async def beat(self, loads: dict[str, Callable[[], int]], *, leaving: bool = False) -> None:
         def one(actor: str) -> Heartbeat:
             seen = [outcome for recent in self._outcomes[actor].values() for outcome in recent]
-            return Heartbeat(loads[actor](), tuple(seen), leaving)
+            counts = self.tally.counts(actor)
+            return Heartbeat(loads[actor](), tuple(seen), leaving, counts, self._started)
 
         await asyncio.gather(
             *(
