@@ -64,7 +64,7 @@ def _print_audit(record: SealedRecord, faults: list[Fault]) -> None:
         if not faults:
             raise
     for line in lines:
-        terminal.out_json(line, one_line=True)
+        terminal.out_exact(terminal.json_text(line))
 
 
 def _send(sealed: SealedRecord, env: Mapping[str, str], *, as_json: bool) -> None:
