@@ -13,6 +13,7 @@ from callboard.actors.agent.hands import Hands
 from callboard.actors.agent.kit import Kit, open_kit
 from callboard.actors.definition import Definition
 from callboard.actors.models.base import ModelClient
+from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.router import Router
 from callboard.actors.router.session import Session
 from callboard.actors.runtime.inbox import Handler, Inbox
@@ -22,15 +23,18 @@ from callboard.actors.runtime.turn import Behaviour
 from callboard.actors.runtime.worker import Worker
 from callboard.actors.synthesizer import Synthesizer
 from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.watchdog.reporter import Reporter
 from callboard.actors.watchdog.watchdog import Watchdog
 from callboard.bus.base import BusError
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import ROUTER, SESSION, SYNTHESIZER, WATCHDOG
+from callboard.contracts.messages import BREAKERS, ROUTER, SESSION, SYNTHESIZER, WATCHDOG
 from callboard.contracts.plan import Plan
-from callboard.contracts.routing import LANES
+from callboard.contracts.routing import BREAKERS_TASK, LANES
 from callboard.contracts.signals import Abort
+from callboard.contracts.values import key_of
 from callboard.observability.logs import log_entry
+from callboard.observability.metrics_settings import metrics_settings
 from callboard.observability.settings import tracing_enabled
 
 SYSTEM_SLOTS = 256
@@ -61,11 +65,16 @@ class Host:
         self._hands: dict[str, Hands] = {}
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._pulls: list[asyncio.Task[None]] = []
+        self._watchdog: Watchdog | None = None
+        self._reporter: Reporter | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Host"]:
         """On leaving, work in hand is dropped, as in a crash. `drain` first to finish it."""
         bus = self.post.bus
+        if wants := bus.focus:
+            breakers = key_of(BREAKERS_TASK)
+            bus.focus = lambda actor, topic: topic == breakers or wants(actor, topic)
         async with AsyncExitStack() as stack:
             toolbox = Toolbox(self.definition)
             stack.push_async_callback(toolbox.close)
@@ -96,6 +105,14 @@ class Host:
                 while not self.failure.done() and (self.acting if only_actions else self.busy):
                     await asyncio.sleep(0.002)
 
+    async def let_notices_out(self) -> None:
+        """For a process that runs every actor: waits until its traces and notices are in hand."""
+        if self._watchdog and self.definition.spec.webhook:
+            await self.presence.beat(self._loads)
+            await self._watchdog.catch_up()
+        while (await self.post.bus.depth(WATCHDOG, "resume")).ready:
+            await asyncio.sleep(0.01)
+
     @property
     def busy(self) -> int:
         return sum(inbox.busy for inbox in self._inboxes.values())
@@ -113,10 +130,11 @@ class Host:
             router = Router(
                 self.plans,
                 tracing=tracing_enabled(self.definition.env),
+                webhook=self.definition.spec.webhook is not None,
                 on_ending=self.presence.tally.expect_end,
             )
-            session = Session()
-            return self._worker(name, lambda i: session if i == SESSION else router), SYSTEM_SLOTS
+            others: dict[str, Behaviour[Any]] = {SESSION: Session(), BREAKERS: BreakerLog()}
+            return self._worker(name, lambda instance: others.get(instance, router)), SYSTEM_SLOTS
         if name == SYNTHESIZER:
             synthesizer = Synthesizer()
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
@@ -139,7 +157,10 @@ class Host:
         self.observe(entry, trace_id)
 
     async def _open_watchdog(self, stack: AsyncExitStack) -> Watchdog:
-        watchdog = Watchdog(self.definition, self.post, self.presence)
+        watchdog = self._watchdog = Watchdog(self.definition, self.post, self.presence)
+        if settings := metrics_settings(self.definition.env):
+            self._reporter = Reporter(settings, self.definition, self.plans, self.post)
+            stack.callback(self._spawn(self._reporter.keep_reporting()).cancel)
         await stack.enter_async_context(self.post.bus.listen("beat", watchdog.hear_heartbeat))
         await watchdog.announce()  # Before any work, so that a breaker left open is still open.
         watching = self._spawn(watchdog.keep_watch())
@@ -187,3 +208,5 @@ class Host:
         if not self.failure.done():
             with suppress(BusError):
                 await self.presence.beat(self._loads, leaving=True)
+                if self._reporter:
+                    await self._reporter.flush()

@@ -23,7 +23,7 @@ from callboard.actors.runtime.post import Post
 from callboard.bus.address import open_bus
 from callboard.bus.base import Focus
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import SYSTEM_ACTORS, WATCHDOG
+from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.plan import Plan
 from callboard.contracts.roster import OPERATOR
 from callboard.contracts.status import Result
@@ -239,17 +239,12 @@ class Team:
                 except BaseException:
                     await host.drain(DRAIN_SECONDS, only_actions=True)
                     raise
-                if not actors and tracing_enabled(self._definition.env):
-                    await _let_traces_out(post)
+                definition = self._definition
+                if not actors and (definition.spec.webhook or tracing_enabled(definition.env)):
+                    # What has to wait for its receiver stays in the watchdog's inbox for next time.
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(host.let_notices_out(), EXPORT_SECONDS)
                 await host.drain(DRAIN_SECONDS)
-
-
-async def _let_traces_out(post: Post) -> None:
-    """An export that has to wait for its collector stays in the watchdog's inbox for next time."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(EXPORT_SECONDS):
-            while (await post.bus.depth(WATCHDOG, "resume")).ready:
-                await asyncio.sleep(0.01)
 
 
 def _allow_many_connections() -> None:

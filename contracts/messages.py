@@ -13,6 +13,8 @@ VERSION = 1
 ROUTER, SYNTHESIZER, WATCHDOG = SYSTEM_ACTORS = ("router", "synthesizer", "watchdog")
 TASK, SESSION = "task", "session"
 """The `step` of a message about a whole task, and of one for a session's journal."""
+BREAKERS = "breakers"
+"""The `step` of a message about a breaker."""
 
 Ending = Literal["completed", "failed", "cancelled"]
 ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "rejected", "skipped"]
@@ -234,6 +236,17 @@ class ExportTrace(Frozen, frozen=True, tag="export_trace"):
     pass
 
 
+class BreakerOpened(Frozen, frozen=True, tag="breaker_opened"):
+    breaker: str
+
+
+class Notify(Frozen, frozen=True, tag="notify"):
+    """For the team's webhook."""
+
+    event: str
+    data: dict[str, Json]
+
+
 # Between a task's journal and its session's, both the router's.
 
 
@@ -284,6 +297,8 @@ Body: TypeAlias = (
     | Alarm
     | Overdue
     | ExportTrace
+    | BreakerOpened
+    | Notify
     | Enqueue
     | Queued
     | Admit

@@ -9,17 +9,19 @@ from callboard.contracts.values import key_of
 Lane = Literal["control", "resume", "work"]
 LANES: tuple[Lane, ...] = ("control", "resume", "work")
 AGENT = "agent"
+BREAKERS_TASK = "\x1fbreakers"
+"""What stands in `task` for the router's journal of breakers that have opened."""
 
 _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     ("submit", m.ROUTER): (m.Submit, m.Cancel),
     ("approve", m.ROUTER): (m.Decide, m.Cancel),
     (AGENT, m.ROUTER): (m.FromAgent,),
     (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
-    (m.WATCHDOG, m.ROUTER): (m.Overdue,),
+    (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),
     (m.ROUTER, m.ROUTER): (m.Enqueue, m.Queued, m.Admit, m.Leave),
     (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Cancel),
     (m.ROUTER, m.SYNTHESIZER): (m.Branch, m.CloseJoin),
-    (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace),
+    (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace, m.Notify),
 }
 
 
@@ -32,7 +34,7 @@ def may_send(roster: Roster, message: m.AgentMessage) -> bool:
 
 
 def lane_of(body: m.Body) -> Lane:
-    if isinstance(body, m.Cancel | m.Stop | m.Overdue):
+    if isinstance(body, m.Cancel | m.Stop | m.Overdue | m.BreakerOpened):
         return "control"
     if isinstance(body, m.Submit | m.Assign | m.Alarm | m.Branch | m.CloseJoin):
         return "work"
@@ -41,7 +43,7 @@ def lane_of(body: m.Body) -> Lane:
 
 def instance_of(receiver: str, step: str) -> str:
     """The router keeps one journal per task, and other actors one per step."""
-    return m.TASK if receiver == m.ROUTER and step != m.SESSION else step
+    return m.TASK if receiver == m.ROUTER and step not in (m.SESSION, m.BREAKERS) else step
 
 
 def journal_subject(actor: str, task: str, instance: str) -> str:
@@ -68,7 +70,7 @@ def dead_letters_subject(actor: str) -> str:
 
 def parent_of(step: str) -> str | None:
     """Steps, assignments and joins are named by their parent, a dash and their place in it."""
-    return None if step in (m.TASK, m.SESSION) else step.rpartition("-")[0] or m.TASK
+    return None if step in (m.TASK, m.SESSION, m.BREAKERS) else step.rpartition("-")[0] or m.TASK
 
 
 def session_task(session: str) -> str:

@@ -10,6 +10,7 @@ from callboard.actors.router import (
     budget,
     delegation,
     lifecycle,
+    notices,
     questions,
     tree,  # noqa: F401 - registers how steps evolve
 )
@@ -43,12 +44,13 @@ class Router(Behaviour[TaskState]):
         plans: Mapping[str, Plan],
         *,
         tracing: bool = False,
+        webhook: bool = False,
         on_ending: Callable[[str, str | None, float], None] = lambda task, flow, opened_at: None,
     ) -> None:
         """`on_ending` hears what a task's last entry leaves out, before that entry is stored."""
         self._on_ending = on_ending
         self._plans = plans
-        self._tracing = tracing
+        self._tracing, self._webhook = tracing, webhook
 
     def initial(self) -> TaskState:
         return TaskState()
@@ -78,6 +80,8 @@ class Router(Behaviour[TaskState]):
         budget.lend(run)
         lifecycle.end_if_ready(run, tracing=self._tracing)
         alarms.arm(run)
+        if self._webhook:
+            notices.notify(turn, was_waiting=was_waiting)
         if state.ended and not had_ended:
             self._on_ending(turn.task, lifecycle.known_flow(state), state.opened_at)
         turn.status_changed = bool(turn.events) and (

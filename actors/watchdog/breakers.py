@@ -12,6 +12,8 @@ class Breaker:
     opened_at: float | None = None
     recent: dict[str, bool] = field(default_factory=dict)
     """Whether each of the latest tasks last failed. A task counts once, however often it fails."""
+    tripped_at: float = 0
+    """When it last went from closed to open. A failed probe does not move this."""
 
     def state(self, now: float) -> BreakerState:
         if self.opened_at is None:
@@ -30,5 +32,5 @@ class Breaker:
         if len(self.recent) > self.spec.window:
             del self.recent[next(iter(self.recent))]
         if outcome.result == "exhausted" or sum(self.recent.values()) >= self.spec.failures:
-            self.opened_at = outcome.time
+            self.opened_at = self.tripped_at = outcome.time
             self.recent.clear()

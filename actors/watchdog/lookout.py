@@ -50,6 +50,10 @@ class Lookout:
             {k: state for k, state in states.items() if state != "closed"}, self.silent(now)
         )
 
+    def tripped_at(self, breaker: str) -> float:
+        """By a witness's clock, so replicas that heard the same outcomes agree on it."""
+        return self._breakers[breaker].tripped_at
+
     def _spec(self, witness: str, outcome: Outcome) -> BreakerSpec | None:
         """An agent is believed only about itself, its own model and its own tools."""
         definition, team = self._definition, self._definition.spec

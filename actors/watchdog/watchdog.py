@@ -10,9 +10,22 @@ from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.records import read_record
 from callboard.actors.threads import in_thread
 from callboard.actors.watchdog.lookout import Lookout
+from callboard.actors.watchdog.webhook import Webhook
 from callboard.bus.base import BusError, Delivery
+from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError, Failure
-from callboard.contracts.messages import ROUTER, VERSION, WATCHDOG, AgentMessage, Alarm, Overdue
+from callboard.contracts.messages import (
+    BREAKERS,
+    ROUTER,
+    VERSION,
+    WATCHDOG,
+    AgentMessage,
+    Alarm,
+    BreakerOpened,
+    Notify,
+    Overdue,
+)
+from callboard.contracts.routing import BREAKERS_TASK
 from callboard.contracts.signals import Breakers
 from callboard.contracts.status import ENDED
 from callboard.contracts.values import digest
@@ -20,6 +33,7 @@ from callboard.contracts.values import digest
 LOOK_SECONDS = 0.5
 VIEW_TTL_SECONDS = 10.0
 EXPORT_TRIES = 8
+PEEKED = 1000
 log = logging.getLogger("callboard.watchdog")
 
 
@@ -30,6 +44,9 @@ class Watchdog:
         self._definition, self._post, self._presence = definition, post, presence
         self._bus = post.bus
         self._lookout = Lookout(definition, self._bus.now())
+        self._webhook = Webhook(definition, post)
+        self._reported: dict[str, float] = {}
+        """When each breaker tripped, for the last opening that the router was told of."""
         self._news = asyncio.Event()
         self._announced, self._announced_at = Breakers(), 0.0
         self._own_beat_at = self._bus.now()
@@ -68,10 +85,43 @@ class Watchdog:
             self._announced, self._announced_at = view, now
             subject = f"breakers.{self._presence.replica}"
             await self._presence.signal(WATCHDOG, subject, view, VIEW_TTL_SECONDS)
+        if self._definition.spec.webhook:
+            for name in view.states:
+                await self._report_opening(name, self._lookout.tripped_at(name))
+
+    async def _report_opening(self, breaker: str, time: float) -> None:
+        if self._reported.get(breaker) != time:
+            opening = digest(breaker, time)
+            report = AgentMessage(
+                version=VERSION,
+                id=f"{WATCHDOG}/{opening}",
+                task=BREAKERS_TASK,
+                step=BREAKERS,
+                sender=WATCHDOG,
+                receiver=ROUTER,
+                body=BreakerOpened(breaker),
+                trace_id=opening,
+                span_id=span_id(BREAKERS_TASK, BREAKERS),
+                time=self._bus.now(),
+            )
+            await self._post.send(report)
+            self._reported[breaker] = time
+
+    async def catch_up(self) -> None:
+        """Acts on the heartbeats sent so far. Returns when the router has passed on any news."""
+        async with self._bus.listen("beat", self.hear_heartbeat):
+            await self.announce()
+        ids = [digest(*opening).encode() for opening in self._reported.items()]
+        while ids:
+            waiting = b"".join(await self._bus.peek(ROUTER, "control", PEEKED))
+            ids = [id for id in ids if id in waiting]
+            await asyncio.sleep(0.01)
 
     async def handle(self, delivery: Delivery, message: AgentMessage) -> None:
         if isinstance(message.body, Alarm):
             await self._ring_when_due(delivery, message, message.body)
+        elif isinstance(message.body, Notify):
+            await self._webhook.deliver(delivery, message, message.body)
         elif await self._export(message.task) or delivery.count >= EXPORT_TRIES:
             await self._bus.ack(delivery)
         else:

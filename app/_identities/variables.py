@@ -20,6 +20,7 @@ _PRIVATE_KEYS = {
     "models": ("base_url", "options"),
     "tools": ("url", "mcp", "env", "headers", "embeddings"),
 }
+_WEBHOOK = ("webhook", "url")
 _FOR_EVERYONE = ("CALLBOARD_NATS_CA",)
 
 
@@ -55,6 +56,8 @@ def _escaped(value: str) -> str:
 
 
 def _entries_of(definition: Definition, name: str) -> set[tuple[str, str]]:
+    if name == WATCHDOG and definition.spec.webhook:
+        return {_WEBHOOK}
     if name not in definition.spec.agents:
         return set()
     model = definition.model_of(name)
@@ -64,6 +67,8 @@ def _entries_of(definition: Definition, name: str) -> set[tuple[str, str]]:
 
 def _key_variables(definition: Definition, entry: tuple[str, str]) -> list[str]:
     kind, name = entry
+    if entry == _WEBHOOK and definition.spec.webhook:
+        return [definition.spec.webhook.secret_env]
     if kind == "tools":
         tool = definition.tool_spec(name)
         search = "BRAVE_API_KEY" if tool.provider == "brave" else None
@@ -90,6 +95,8 @@ def _uses(definition: Definition) -> Iterator[_Use]:
         for variable in variables_in(text):
             if where == ("bus",):
                 yield _Use(variable, ("bus", ""))
+            elif where == _WEBHOOK:
+                yield _Use(variable, _WEBHOOK, _blanked(env.get(variable, "")))
             elif len(where) < 3 or where[2] not in _PRIVATE_KEYS.get(where[0], ()):
                 yield _Use(variable, None)
             elif where[2] == "base_url":

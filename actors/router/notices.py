@@ -1,0 +1,71 @@
+"""What the webhook is told. A notice is said in the entry that it is about, so none is lost.
+
+Notices carry ids, codes and counts, and never prompts, arguments or results.
+"""
+
+from collections.abc import Iterator
+
+from callboard.actors.router.lifecycle import known_flow
+from callboard.actors.router.state import TaskState
+from callboard.actors.router.status import is_waiting
+from callboard.actors.runtime.turn import Behaviour, Input, Turn
+from callboard.contracts import messages as m
+from callboard.contracts.base import Json
+from callboard.contracts.events import task as e
+from callboard.contracts.usage import NANO, UNLIMITED, Amount
+
+
+def notify(turn: Turn[TaskState], *, was_waiting: bool) -> None:
+    state = turn.state
+    for kind, facts in _news(turn, was_waiting):
+        about = {"task": turn.task, "flow": known_flow(state), "trace_id": state.opening.trace_id}
+        turn.say(m.WATCHDOG, m.TASK, m.Notify(kind, about | facts))
+
+
+def _news(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, dict[str, Json]]]:
+    state, asked_anew = turn.state, False
+    for event in turn.events:
+        match event:
+            case e.BudgetWarned():
+                amounts = {"spent": _amount(event.spent), "limit": _amount(event.limit)}
+                yield "budget.warning", {"budget": event.pool, **amounts}
+            case e.TaskEnded():
+                yield f"task.{event.status}", _ending(state)
+            case e.QuestionAsked():
+                asked_anew |= not event.question.advisory
+    if not state.decided and is_waiting(state) and (asked_anew or not was_waiting):
+        questions = [asked.question for asked in state.questions.values()]
+        waiting_for = [
+            {"id": q.id, "kind": q.kind, "agent": q.agent, "tool": q.tool}
+            for q in questions
+            if not q.advisory
+        ]
+        yield "task.waiting", {"waiting_for": waiting_for}
+
+
+def _ending(state: TaskState) -> dict[str, Json]:
+    failure, usage = state.decided and state.decided.failure, state.usage
+    return {
+        "error": failure.code if failure else None,
+        "degraded": sorted({event.note.code for event in state.degraded}),
+        "tokens": usage.input_tokens + usage.output_tokens,
+        "usd": usage.usd,
+    }
+
+
+def _amount(amount: Amount) -> dict[str, Json]:
+    return {
+        "tokens": amount.tokens if amount.tokens < UNLIMITED else None,
+        "usd": amount.nano_usd / NANO if amount.nano_usd < UNLIMITED else None,
+    }
+
+
+class BreakerLog(Behaviour[None]):
+    """Every watchdog replica reports an opening, under one id. This journal passes on the first."""
+
+    def initial(self) -> None:
+        return None
+
+    def decide(self, turn: Turn[None], input: Input) -> None:
+        if isinstance(input, m.AgentMessage) and isinstance(body := input.body, m.BreakerOpened):
+            turn.say(m.WATCHDOG, m.BREAKERS, m.Notify("breaker.opened", {"breaker": body.breaker}))
