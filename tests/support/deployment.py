@@ -12,6 +12,7 @@ from support.processes import Process
 from support.servers import ROOT, nats_binary
 
 DEPLOY = ROOT / "deploy"
+ALERTS = DEPLOY / "prometheus/alerts.yml"
 loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
