@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.presence import ALIVE_SECONDS
-from callboard.bus.base import Bus
+from callboard.bus.base import Bus, BusError
 from callboard.contracts.messages import WATCHDOG
 from callboard.contracts.routing import LANES, dead_letters_subject
 from callboard.contracts.signals import Breakers, Heartbeat, Signal
@@ -78,7 +78,11 @@ async def _waiting(post: Post) -> int:
 
 
 async def _inbox(bus: Bus, actor: str, now: float) -> list[Sample]:
-    queued = sum([(await bus.depth(actor, lane)).ready for lane in LANES])
+    try:
+        queued = sum([(await bus.depth(actor, lane)).ready for lane in LANES])
+    except BusError:
+        # The roster keeps agents that have left the team, and NATS refuses their inboxes.
+        return []
     letters = len(await bus.read(dead_letters_subject(actor)))
     return [
         Sample(metrics.QUEUE_DEPTH, {"actor": actor}, queued, now),

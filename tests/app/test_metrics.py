@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from callboard import CallboardError
 from callboard._metrics import exposition
+from callboard.bus.base import BusError
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts.events.assignment import ModelAnswered
 from callboard.contracts.messages import Submit
@@ -93,6 +94,22 @@ async def test_a_missing_agent_shows_as_a_queue_with_no_replica():
 
     assert (total("queue_depth", actor="a"), total("replicas", actor="a")) == (1, 0)
     assert total("dead_letters", actor="a") == 0
+
+
+@virtual
+async def test_an_inbox_that_is_refused_does_not_spoil_the_scrape():
+    async with World(TEAM) as world:
+        depth = world.bus.depth
+
+        async def refusing(actor, lane):
+            if actor == "a":
+                raise BusError("not_provisioned", "NATS has no such stream.")
+            return await depth(actor, lane)
+
+        world.bus.depth = refusing
+        total = await scrape(world)
+
+    assert (total("queue_depth", actor="a"), total("queue_depth", actor="router")) == (None, 0)
 
 
 @virtual
