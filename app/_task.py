@@ -105,16 +105,20 @@ class Task:
                 return message
         raise unknown_task(self.id)
 
-    async def _standing(self) -> Status | None:
-        """Its status; before a router has opened it, the one that its request implies."""
-        if status := await self._desk.post.status(self.id):
+    async def _standing(self, *, search: bool = True) -> Status | None:
+        """Its status; before a router has opened it, the one that its request implies.
+
+        `search` looks through the router's inbox too, for a request that was not logged.
+        """
+        desk = self._desk
+        if status := await desk.post.status(self.id):
             return status
-        try:
-            return implied_status(await self._submission())
-        except CallboardError as error:
-            if error.code != "unknown_task":
-                raise
-        return await self._desk.post.status(self.id)  # It may have left the inbox meanwhile.
+        requests = await desk.pending(self.id, None)
+        for message in requests or (await desk.queued(1000) if search else []):
+            if message.task == self.id and isinstance(message.body, Submit):
+                return implied_status(message)
+        # It may have left the inbox meanwhile.
+        return await desk.post.status(self.id) if search else None
 
     async def _outcome(self, status: Status) -> Result | None:
         result = status.result

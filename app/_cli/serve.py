@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from importlib.util import find_spec
 
 from callboard._cli.exits import FAILED, OK
@@ -40,12 +39,14 @@ class _Service:
         self._ready = False
 
     async def run(self) -> int:
-        serving = asyncio.create_task(self._serve())
+        patience = asyncio.timeout(None)
+        serving = asyncio.create_task(self._serve(patience))
         self._signals = signals = StopSignals(hurry=serving.cancel)
         # There is nothing to drain yet, and a start may be waiting for a bus or a download.
         signals.heard.add_done_callback(lambda _: self._ready or serving.cancel())
         await asyncio.wait([serving])
-        if error := None if serving.cancelled() else serving.exception():
+        error = None if serving.cancelled() else serving.exception()
+        if error and not patience.expired():
             if not self._ready:
                 raise error
             log.error("The gateway had to stop. No task is lost. Cause: %s", describe(error))
@@ -53,7 +54,7 @@ class _Service:
         log.info("Stopped")
         return 128 + signals.hurried_by if signals.hurried_by else OK
 
-    async def _serve(self) -> None:
+    async def _serve(self, patience: asyncio.Timeout) -> None:
         from callboard._gateway.app import create_app
         from callboard._gateway.server import listen, serving, url_of
 
@@ -61,14 +62,14 @@ class _Service:
         opening = team.connect if is_nats(team._address(bus)) else team.start
         # The port first, so that a second `serve` fails before its actors take any work.
         with listen(*self._address) as listener:
-            async with opening(bus) as client:
+            async with patience, opening(bus) as client:
                 host = client._desk.host
+                client._desk.require("read")  # Whoever asks, it is the gateway that reads.
                 async with serving(create_app(team, client), listener):
                     self._announce(url_of(listener))
                     await self._signals.wait(host.failure if host else asyncio.Future())
-                    deadline = time.monotonic() + DRAIN_SECONDS
-                if host:
-                    await host.drain(max(0, deadline - time.monotonic()))
+                    # Requests and then actors drain, within one allowance.
+                    patience.reschedule(asyncio.get_running_loop().time() + DRAIN_SECONDS)
 
     def _announce(self, url: str) -> None:
         self._ready = True

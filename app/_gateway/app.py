@@ -1,21 +1,67 @@
-"""Puts the gateway together."""
+"""Puts the gateway together, and answers the probes that need no token."""
 
 import asyncio
+from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 
 from callboard._client import Client
-from callboard._gateway.errors import handle_errors
-from callboard._gateway.limits import BodyLimit, RateLimit
+from callboard._console.routes import router as console
+from callboard._gateway import chat, tasks
+from callboard._gateway.errors import RefusalError, handle_errors, json_response
+from callboard._gateway.limits import BodyLimit, QueueLimit, RateLimit
+from callboard._gateway.shapes import SCHEMAS, described
+from callboard._metrics import exposition
 from callboard._team import Team
+from callboard.bus.base import BusError
+from callboard.contracts.messages import ROUTER
+
+PROBE_SECONDS = 3.0
+probes = APIRouter()
+
+
+class _Gateway(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(SCHEMAS)
+        return document
 
 
 def create_app(team: Team, client: Client) -> FastAPI:
-    limits = team._definition.spec.limits
-    app = FastAPI(title=f"callboard: {team.name}", docs_url=None, redoc_url=None)
+    spec = team._definition.spec
+    # FastAPI's pages of documentation load their scripts from a CDN.
+    app = _Gateway(title="callboard", version=version("callboard"), docs_url=None, redoc_url=None)
     app.state.team, app.state.client = team, client
-    app.state.rate = RateLimit(limits.requests_per_minute)
+    app.state.rate = RateLimit(spec.limits.requests_per_minute)
+    app.state.queue = QueueLimit(client._desk.bus, [ROUTER, *spec.agents], spec.limits.queue_depth)
+    # The first is set when the gateway is told to stop, and the second when its grace is over.
     app.state.closing, app.state.closed = asyncio.Event(), asyncio.Event()
     handle_errors(app)
-    app.add_middleware(BodyLimit, limit=limits.body_bytes)
+    app.add_middleware(tasks.EncodedIds)
+    app.add_middleware(BodyLimit, limit=spec.limits.body_bytes)
+    for router in (tasks.router, chat.router, probes, console):
+        app.include_router(router)
     return app
+
+
+@probes.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """The team's metrics, for Prometheus."""
+    text = await exposition(request.app.state.client)
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@probes.get("/healthz", **described({200: ("It can serve", dict[str, str])}))
+async def healthz(request: Request) -> Response:
+    """Whether the bus answers, and any actors in this process still run."""
+    desk = request.app.state.client._desk
+    if desk.host and desk.host.failure.done():
+        raise RefusalError(503, "actors_stopped", "The actors have stopped. The log says why.")
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            await desk.bus.get_status("_probe")
+    except (BusError, TimeoutError):
+        raise RefusalError(503, "bus_unavailable", "The bus does not answer.") from None
+    return json_response({"status": "ok"})

@@ -1,13 +1,19 @@
 """The team file's `limits`: rate, body size and queue depth."""
 
-from math import ceil
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from math import ceil, inf
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from callboard._gateway.errors import RefusalError
+from callboard.bus.base import Bus
 
 QUEUE_RETRY_SECONDS = 5
+MEASURE_SECONDS = 1.0
 
 
 class RateLimit:
@@ -31,6 +37,41 @@ class RateLimit:
                 {"Retry-After": str(seconds)},
             )
         self._buckets[identity] = (left - 1, now)
+
+
+class QueueLimit:
+    """Counts the work that no actor has taken yet. Well under the limit, an estimate will do."""
+
+    def __init__(self, bus: Bus, actors: Sequence[str], limit: int) -> None:
+        self._bus, self._actors, self.limit = bus, actors, limit
+        self._measured, self._measured_at = 0, -inf
+        self._entered = self._left = self._left_when_measured = 0
+        self._measuring = asyncio.Lock()
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[bool]:
+        """Whether there is room. It is held meanwhile, so that a burst cannot share one place."""
+        asked_at = time.monotonic()
+        async with self._measuring:
+            oldest = asked_at if self._is_full else asked_at - MEASURE_SECONDS
+            if self._measured_at < oldest:
+                await self._measure()
+            has_room = not self._is_full
+        self._entered += has_room
+        try:
+            yield has_room
+        finally:
+            self._left += has_room
+
+    @property
+    def _is_full(self) -> bool:
+        return self._measured + self._entered - self._left_when_measured >= self.limit
+
+    async def _measure(self) -> None:
+        now, left = time.monotonic(), self._left
+        depths = await asyncio.gather(*(self._bus.depth(name, "work") for name in self._actors))
+        self._measured = sum(depth.ready for depth in depths)
+        self._measured_at, self._left_when_measured = now, left
 
 
 def queue_full(limit: int) -> RefusalError:

@@ -12,7 +12,7 @@ is a replica. With `actors=False` it only connects.
 
 import json
 import uuid
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import httpx2
 
@@ -23,6 +23,16 @@ from callboard._identities import changes
 from support.model_server import ModelServer, echo
 
 ROLES = {"alice": ["submit"], "bob": ["submit"], "boss": ["approve"], "auditor": ["read"]}
+
+
+class _LeftError(Exception):
+    pass
+
+
+def _leave_at_once(kind, *_):
+    """After an exception, a team does not wait for its model calls."""
+    if kind is None:
+        raise _LeftError
 
 
 class Gateway:
@@ -40,9 +50,9 @@ class Gateway:
             self.keys = self.team._keys()
             self.tokens = issue_tokens(self.keys)
             opening = self.team.start if self._actors else self.team.connect
+            stack.enter_context(suppress(_LeftError))
             self.client = await stack.enter_async_context(opening(self.bus))
-            if host := self.client._desk.host:
-                stack.push_async_callback(host.drain, 0)
+            stack.push(_leave_at_once)
             self.app = create_app(self.team, self.client)
             listener = stack.enter_context(listen("127.0.0.1", 0))
             self.url = url_of(listener)
@@ -52,6 +62,17 @@ class Gateway:
 
     async def __aexit__(self, *error):
         await self._stack.__aexit__(*error)
+
+    async def submit(self, input="hi", *, by="operator", headers=None, **fields):
+        return await self.http(by).post(
+            "/v1/tasks", json={"input": input, **fields}, headers=headers
+        )
+
+    async def run(self, input="hi", **options):
+        """Submits over HTTP, and gives the Result once the task ends or waits."""
+        reply = await self.submit(input, **options)
+        assert reply.status_code == 202, reply.text
+        return await self.client.task(reply.json()["id"]).result()
 
     def http(self, identity="operator"):
         """An async HTTP client with that identity's token, or with none for None."""
@@ -76,6 +97,10 @@ def issue_tokens(keys):
     for name in ROLES.keys() - keys.roster.identities.keys():
         changes.add_client(keys, name, ROLES[name])
     return {name: changes.issue_token(keys, name) for name in ["operator", *ROLES]}
+
+
+def refusal(reply):
+    return reply.status_code, reply.json()["error"]["code"]
 
 
 async def read_events(reply):

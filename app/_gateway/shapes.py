@@ -1,0 +1,103 @@
+"""Bodies: how they are read, and how OpenAPI describes them. Both come from the same structs."""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from fastapi import Request
+from msgspec import UNSET, UnsetType
+
+from callboard.contracts.base import Frozen, Json
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.status import Result, Status
+from callboard.contracts.values import MAX_VALUE_DEPTH
+
+T = TypeVar("T")
+_REFERENCE = "#/components/schemas/{name}"
+SCHEMAS: dict[str, Any] = {}
+"""Every type that `described` has referred to."""
+
+
+class NewTask(Frozen, frozen=True, forbid_unknown_fields=True):
+    """A known `id` carries on with that task, and never starts it twice."""
+
+    input: Json
+    flow: str | None = None
+    id: str | None = None
+    session: str | None = None
+    metadata: dict[str, Json] | None = None
+    deadline: float | str | None = None
+
+
+class Decision(Frozen, frozen=True, forbid_unknown_fields=True):
+    """`value` is the edit or the answer. Null is a value: leave it out to give none."""
+
+    decision: Literal["approve", "reject", "retry"]
+    value: Json | UnsetType = UNSET
+    reason: str | None = None
+
+
+class Cancellation(Frozen, frozen=True, forbid_unknown_fields=True):
+    reason: str | None = None
+
+
+class ListedTask(Result, frozen=True, kw_only=True, omit_defaults=False):
+    flow: str
+    submitter: str
+    session: str | None
+    opened_at: float
+    updated_at: float
+
+    @classmethod
+    def of(cls, status: Status) -> "ListedTask":
+        return cls(
+            **msgspec.structs.asdict(status.result),
+            flow=status.flow,
+            submitter=status.submitter,
+            session=status.session,
+            opened_at=status.opened_at,
+            updated_at=status.updated_at,
+        )
+
+
+class Problem(Frozen, frozen=True):
+    code: str
+    message: str
+
+
+class Refusal(Frozen, frozen=True):
+    error: Problem
+
+
+async def body_of(request: Request, kind: type[T]) -> T:
+    """Read after the token is checked, and as JSON whatever the Content-Type says."""
+    try:
+        return msgspec.json.decode((await request.body()).decode("utf-8-sig") or "{}", type=kind)
+    except msgspec.ValidationError as error:
+        raise CallboardError(
+            "bad_request", f"{str(error)[:300]}. /openapi.json describes the body."
+        ) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise CallboardError("not_json", f"The body must be JSON, in UTF-8: {error}.") from None
+    except RecursionError:
+        raise CallboardError(
+            "too_deep", f"The body is nested more than {MAX_VALUE_DEPTH} levels deep. Flatten it."
+        ) from None
+
+
+def described(answers: dict[int, tuple[str, object]], body: object = None) -> dict[str, Any]:
+    """A route's arguments for OpenAPI. An answer's type is None for server-sent events."""
+    responses: dict[int | str, object] = {
+        status: {"description": meaning, **_content(kind)}
+        for status, (meaning, kind) in answers.items()
+    }
+    responses["default"] = {"description": "An error", **_content(Refusal)}
+    extra = {"requestBody": {"required": body is not Cancellation, **_content(body)}}
+    return {"responses": responses, "openapi_extra": extra if body else None}
+
+
+def _content(kind: object) -> dict[str, object]:
+    if kind is None:
+        return {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
+    (schema,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+    SCHEMAS.update(components)
+    return {"content": {"application/json": {"schema": schema}}}
