@@ -16,8 +16,8 @@ from callboard.actors.runtime.post import Post
 from callboard.bus.base import Outgoing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import AgentMessage, Decide, Exchange, Submit
-from callboard.contracts.routing import session_log_subject
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Decide, Exchange, Submit
+from callboard.contracts.routing import instance_of, session_log_subject
 from callboard.contracts.status import Question, Result, Status, TaskState, request_digest
 from callboard.contracts.team import seconds_of
 from callboard.contracts.values import MAX_ID_CHARACTERS, plain, suggestion
@@ -218,7 +218,8 @@ class Client:
 
     async def _unfinished(self) -> list[str]:
         """The tasks that actors could carry on with now."""
-        ids = {m.task: None for m in await self._desk.queued(100_000) if m.step != "session"}
+        queued = await self._desk.queued(100_000)
+        ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
         async for status in self._statuses(["running", "running+", "waiting+"], sys.maxsize):
             overdue = status.due is not None and status.due <= self._desk.bus.now()
             if status.result.status == "running" or overdue:

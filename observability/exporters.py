@@ -39,9 +39,9 @@ def _otlp_http(env: Env) -> SpanExporter:
         certificate_file=otlp_setting(env, "CERTIFICATE"),
         client_key_file=otlp_setting(env, "CLIENT_KEY"),
         client_certificate_file=otlp_setting(env, "CLIENT_CERTIFICATE"),
-        headers=_headers(env),
-        timeout=_timeout("OTEL_EXPORTER_OTLP_TIMEOUT", otlp_setting(env, "TIMEOUT")),
-        compression=Compression.Gzip if _gzips(env) else Compression.NoCompression,
+        headers=otlp_headers(env),
+        timeout=timeout_seconds("OTEL_EXPORTER_OTLP_TIMEOUT", otlp_setting(env, "TIMEOUT")),
+        compression=Compression.Gzip if uses_gzip(env) else Compression.NoCompression,
     )
 
 
@@ -60,9 +60,9 @@ def _otlp_grpc(env: Env) -> SpanExporter:
         credentials=grpc.ssl_channel_credentials(
             pem("CERTIFICATE"), pem("CLIENT_KEY"), pem("CLIENT_CERTIFICATE")
         ),
-        headers=_headers(env),
-        timeout=_timeout("OTEL_EXPORTER_OTLP_TIMEOUT", otlp_setting(env, "TIMEOUT")),
-        compression=grpc.Compression.Gzip if _gzips(env) else grpc.Compression.NoCompression,
+        headers=otlp_headers(env),
+        timeout=timeout_seconds("OTEL_EXPORTER_OTLP_TIMEOUT", otlp_setting(env, "TIMEOUT")),
+        compression=grpc.Compression.Gzip if uses_gzip(env) else grpc.Compression.NoCompression,
     )
 
 
@@ -72,7 +72,9 @@ def _zipkin(env: Env) -> SpanExporter:
     except ImportError:
         raise missing_extra("zipkin", "OTEL_TRACES_EXPORTER=zipkin") from None
 
-    timeout = _timeout("OTEL_EXPORTER_ZIPKIN_TIMEOUT", env.get("OTEL_EXPORTER_ZIPKIN_TIMEOUT"))
+    timeout = timeout_seconds(
+        "OTEL_EXPORTER_ZIPKIN_TIMEOUT", env.get("OTEL_EXPORTER_ZIPKIN_TIMEOUT")
+    )
     endpoint = env.get("OTEL_EXPORTER_ZIPKIN_ENDPOINT") or None
     return ZipkinExporter(endpoint=endpoint, timeout=max(round(timeout), 1))
 
@@ -81,17 +83,17 @@ def _console(env: Env) -> SpanExporter:
     return ConsoleSpanExporter(out=sys.stderr, formatter=lambda s: s.to_json(indent=None) + "\n")
 
 
-def _headers(env: Env) -> dict[str, str]:
+def otlp_headers(env: Env) -> dict[str, str]:
     headers = pairs("OTEL_EXPORTER_OTLP_HEADERS", otlp_setting(env, "HEADERS"))
     return {name.lower(): value for name, value in headers.items()}
 
 
-def _gzips(env: Env) -> bool:
+def uses_gzip(env: Env) -> bool:
     method = otlp_setting(env, "COMPRESSION") or "none"
     return choice("OTEL_EXPORTER_OTLP_COMPRESSION", method, ("gzip", "none")) == "gzip"
 
 
-def _timeout(variable: str, text: str | None) -> float:
+def timeout_seconds(variable: str, text: str | None) -> float:
     """The standard says milliseconds, and Python's own exporters read seconds. Both are in use."""
     value = number(variable, text, DEFAULT_TIMEOUT_SECONDS) or DEFAULT_TIMEOUT_SECONDS
     return value if value < 100 else value / 1000

@@ -12,7 +12,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from callboard.contracts.errors import CallboardError
-from callboard.observability.exporters import GRPC_PORT, _gzips, _headers, _timeout
+from callboard.observability.exporters import GRPC_PORT, otlp_headers, timeout_seconds, uses_gzip
 from callboard.observability.metrics import BUCKET_SECONDS, Metric, Sample, by_metric
 from callboard.observability.metrics_settings import MetricsSettings
 from callboard.observability.settings import Env, choice, is_true, otlp_setting, pairs
@@ -90,7 +90,7 @@ def _resource(team: str, env: Env) -> Resource:
 def _otlp(settings: MetricsSettings) -> otel.MetricExporter:
     env = settings.env
     address = otlp_setting(env, "ENDPOINT") or ""
-    timeout = _timeout("OTEL_EXPORTER_OTLP_TIMEOUT", otlp_setting(env, "TIMEOUT"))
+    timeout = timeout_seconds("OTEL_EXPORTER_OTLP_TIMEOUT", otlp_setting(env, "TIMEOUT"))
     timeout = timeout if settings.asked_for else min(timeout, UNASKED_TIMEOUT_SECONDS)
     on_grpc_port = urlsplit("//" + address.split("//")[-1]).port == GRPC_PORT
     protocol = otlp_setting(env, "PROTOCOL") or ("grpc" if on_grpc_port else "http/protobuf")
@@ -109,9 +109,9 @@ def _otlp_http(env: Env, url: str, timeout: float) -> otel.MetricExporter:
         certificate_file=otlp_setting(env, "CERTIFICATE"),
         client_key_file=otlp_setting(env, "CLIENT_KEY"),
         client_certificate_file=otlp_setting(env, "CLIENT_CERTIFICATE"),
-        headers=_headers(env),
+        headers=otlp_headers(env),
         timeout=timeout,
-        compression=Compression.Gzip if _gzips(env) else Compression.NoCompression,
+        compression=Compression.Gzip if uses_gzip(env) else Compression.NoCompression,
     )
 
 
@@ -124,9 +124,9 @@ def _otlp_grpc(env: Env, address: str, timeout: float) -> otel.MetricExporter:
         endpoint=address,
         insecure=address.startswith("http://") or is_true(otlp_setting(env, "INSECURE")),
         credentials=grpc.ssl_channel_credentials(*(p and Path(p).read_bytes() for p in paths)),
-        headers=_headers(env),
+        headers=otlp_headers(env),
         timeout=timeout,
-        compression=grpc.Compression.Gzip if _gzips(env) else grpc.Compression.NoCompression,
+        compression=grpc.Compression.Gzip if uses_gzip(env) else grpc.Compression.NoCompression,
     )
 
 

@@ -49,7 +49,7 @@ def create_app(team: Team, client: Client) -> FastAPI:
 @probes.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """The team's metrics, for Prometheus."""
-    text = await exposition(request.app.state.client)
+    text = await exposition(request.app.state.client, request.app.state.team._actors)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
