@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, Iterator, Mapping
 
 from callboard._desk import Desk
 from callboard._events import follow_events
-from callboard.actors.router.node import OTHERWISE
-from callboard.actors.router.run import ROLE_NAMES, ROOT
+from callboard.actors.router.node import OTHERWISE, ROLE_NAMES
+from callboard.actors.router.run import ROOT
 from callboard.contracts import plan as p
 from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.messages import ROUTER, TASK

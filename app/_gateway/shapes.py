@@ -1,5 +1,6 @@
 """Bodies: how they are read, and how OpenAPI describes them. Both come from the same structs."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -84,7 +85,7 @@ async def body_of(request: Request, kind: type[T]) -> T:
         ) from None
 
 
-def described(answers: dict[int, tuple[str, object]], body: object = None) -> dict[str, Any]:
+def described(answers: Mapping[int, tuple[str, object]], body: object = None) -> dict[str, Any]:
     """A route's arguments for OpenAPI. An answer's type is None for server-sent events."""
     responses: dict[int | str, object] = {
         status: {"description": meaning, **_content(kind)}
