@@ -3,6 +3,7 @@ import { createHash, createPrivateKey, createPublicKey, randomBytes, sign, verif
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
+import { checkServerIdentity } from "node:tls";
 
 import { jetstreamManager } from "@nats-io/jetstream";
 import { connect, nkeyAuthenticator } from "@nats-io/transport-node";
@@ -25,6 +26,16 @@ function privateKey(base64) {
 function publicKey(base64) {
   const x = Buffer.from(base64, "base64").toString("base64url");
   return createPublicKey({ key: { kty: "OKP", crv: "Ed25519", x }, format: "jwk" });
+}
+
+/** Left to itself, the library checks a server that is given by its IP address as "localhost". */
+function tlsOptions(bus, caFile) {
+  const hosts = bus.split(",").map((url) => new URL(url).hostname);
+  const check = (_, certificate) => {
+    const errors = hosts.map((host) => checkServerIdentity(host, certificate));
+    return errors.every(Boolean) ? errors[0] : undefined;
+  };
+  return { caFile, checkServerIdentity: check };
 }
 
 export class Client {
@@ -52,7 +63,7 @@ export class Client {
       servers: bus.split(","),
       inboxPrefix: `_INBOX.${name}`,
       ...(nkey && { authenticator: nkeyAuthenticator(Buffer.from(nkey)) }),
-      ...(bus.startsWith("tls://") && { tls: { caFile: env.CALLBOARD_NATS_CA } }),
+      ...(bus.startsWith("tls://") && { tls: tlsOptions(bus, env.CALLBOARD_NATS_CA) }),
     });
     client.#manager = await jetstreamManager(client.#connection, {
       apiPrefix: env.CALLBOARD_NATS_API_PREFIX ?? "$JS.API",

@@ -16,12 +16,13 @@ from support.deployment import (
     answers,
     keys,
     loopback,
+    program,
     start_actors,
     start_as,
     start_nats,
 )
 from support.model_server import ModelServer
-from support.processes import Site, until
+from support.processes import Process, Site, until
 from support.servers import free_port
 
 pytestmark = [pytest.mark.full, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(300)]
@@ -115,3 +116,8 @@ def test_actors_with_their_own_permissions_work_over_tls_and_outlast_a_node(clus
 
     assert run("after") == "clerk(after)"
     assert start_as(site, "operator", "verify", "--json").result()["ok"]
+    node = Process([program("node-client"), site.name, "n", "from node"], site.folder, site.env)
+    try:
+        assert node.result()["output"] == "clerk(from node)"
+    finally:
+        node.kill()
