@@ -1,0 +1,49 @@
+// The token travels in a header only, and is forgotten when the tab closes.
+
+const KEY = "callboard.token";
+export const token = {
+  get: () => sessionStorage.getItem(KEY),
+  set: (value) => sessionStorage.setItem(KEY, value),
+  forget: () => sessionStorage.removeItem(KEY),
+};
+
+export class Refusal extends Error {
+  constructor(status, { code = "", message = `The gateway answered ${status}.` } = {}) {
+    super(message);
+    Object.assign(this, { status, code });
+  }
+}
+
+/** Keeps integers beyond 2^53 as written: an order number must not change by being looked at. */
+export const parse = (text) =>
+  JSON.parse(text, (_, value, context) => {
+    const rounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
+    return rounded && context ? JSON.rawJSON(context.source) : value;
+  });
+
+export async function request(path, { headers, ...options } = {}) {
+  const authorized = { ...headers, Authorization: `Bearer ${token.get()}` };
+  const response = await fetch(path, { ...options, headers: authorized }).catch((error) => {
+    throw error.name === "AbortError" ? error : new Error("The gateway cannot be reached.");
+  });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => ({}));
+  const refusal = new Refusal(response.status, body.error);
+  if (response.status === 401) dispatchEvent(new CustomEvent("refused", { detail: refusal }));
+  throw refusal;
+}
+
+export function url(path, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value);
+  return given.length ? `${path}?${new URLSearchParams(given)}` : path;
+}
+
+export const get = async (path, query, signal) =>
+  parse(await (await request(url(path, query), { signal })).text());
+
+export async function post(path, body) {
+  const headers = { "Content-Type": "application/json" };
+  return parse(await (await request(path, { method: "POST", headers, body: JSON.stringify(body) })).text());
+}
+
+export const taskPath = (id) => `v1/tasks/${encodeURIComponent(id)}`;

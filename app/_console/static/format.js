@@ -1,0 +1,42 @@
+export const count = (number) => number.toLocaleString("en-US");
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const tokens = (usage) => usage.input_tokens + usage.output_tokens;
+
+export function usd(amount) {
+  if (amount === null) return "no price";
+  if (amount > 0 && amount < 0.0001) return "<$0.0001";
+  return `$${amount.toFixed(amount === 0 || amount >= 1 ? 2 : 4)}`;
+}
+
+export function duration(seconds) {
+  if (seconds < 0.9995) return `${Math.round(Math.max(seconds, 0) * 1000)} ms`;
+  if (seconds < 60) return `${seconds.toFixed(1)} s`;
+  const [size, unit, part, partUnit] =
+    seconds < 3600 ? [60, "m", 1, "s"] : seconds < 86400 ? [3600, "h", 60, "m"] : [86400, "d", 3600, "h"];
+  return `${Math.floor(seconds / size)}${unit} ${Math.floor((seconds % size) / part)}${partUnit}`;
+}
+
+export function ago(time) {
+  const minutes = Math.floor((Date.now() / 1000 - time) / 60);
+  if (minutes < 1) return "just now";
+  if (minutes < 60) return `${minutes} min ago`;
+  return minutes < 1440 ? `${Math.floor(minutes / 60)} h ago` : moment(time);
+}
+
+export const moment = (time) =>
+  new Date(time * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+export const words = (name) => name.replaceAll("_", " ");
+
+/** Spells out characters that hide or reorder text, so that a reviewer sees what a tool gets. */
+export const unmasked = (text) =>
+  text.replace(/[\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff]|[\u{e0000}-\u{e007f}]/gu, (found) =>
+    found.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16)}`).join(""));
+
+export const json = (value) => unmasked(JSON.stringify(value, null, 2));
+
+export const asText = (value) => (typeof value === "string" ? unmasked(value) : json(value));
+
+export const taskLink = (id) => `#/task?${new URLSearchParams({ id })}`;

@@ -1,0 +1,83 @@
+// Actors, queues, breakers, dead letters and spend.
+
+import { get } from "./api.js";
+import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
+import { ago, count, duration, moment, plural, taskLink, usd, words } from "./format.js";
+import { poll } from "./live.js";
+
+const RANGES = { hour: "Last hour", day: "Last 24 hours", month: "Last 30 days" };
+const ACTORS = [
+  ["Actor", (actor) => actor.name, ".text"],
+  ["Replicas", (a) => badge(a.replicas ? "completed" : a.queued ? "failed" : "skipped", a.replicas ? `${a.replicas} up` : "none")],
+  ["Busy", (actor) => count(actor.busy), ".num"],
+  ["Queued", (actor) => count(actor.queued), ".num"],
+  ["Dead letters", (actor) => count(actor.dead_letters), ".num.wide"],
+  ["Seen", (actor) => (actor.last_seen ? ago(actor.last_seen) : ""), ".num.wide"],
+];
+
+export function healthPage(page, { signal }) {
+  const verdict = h("span", { role: "status" });
+  const [chart, parts] = [h("div"), h("div.columns")];
+  const range = h("select", { "aria-label": "Range", onchange: () => refreshSpend() },
+    Object.entries(RANGES).map(([value, label]) => h("option", { value, selected: value === "day" }, label)));
+  page.append(h("div.heading", null, h("h1", null, "Health", verdict), range), panel("Spend", chart), parts);
+
+  const refreshSpend = poll(async () => {
+    render(chart, spend(await get("console/api/spend", { range: range.value }, signal)));
+  }, 30, signal);
+
+  poll(async () => {
+    const health = await get("console/api/health", {}, signal);
+    render(verdict, health.ok ? badge("completed", "healthy") : badge("failed", "needs attention"));
+    render(parts,
+      h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors))),
+      h("div.stack", null, breakers(health), overdue(health), deadLetters(health)));
+  }, 4, signal);
+}
+
+function spend({ periods, partial }) {
+  const sum = (name) => periods.reduce((total, period) => total + period[name], 0);
+  const [measure, show] = sum("usd") > 0 ? ["usd", usd] : ["tokens", (n) => plural(n, "token")];
+  const peak = Math.max(...periods.map((period) => period[measure]));
+  const bar = (period) => {
+    const title = `${moment(period.start)}: ${show(period[measure])}, ${plural(period.tasks, "task")}`;
+    return h("span", { title, role: "img", "aria-label": title, "aria-hidden": !period.tasks && "true" },
+      h("i", { "--length": `${peak ? (period[measure] / peak) * 100 : 0}%` }));
+  };
+  return [
+    h("div.totals", null, facts([
+      ["cost", usd(sum("usd"))],
+      ["tokens", count(sum("tokens"))],
+      ["tasks", count(sum("tasks"))],
+      ["failed", count(sum("failed"))],
+      ["tasks without a price", sum("unpriced") ? count(sum("unpriced")) : null],
+    ])),
+    h("div.axis", null, h("span"), h("span", null, show(peak))),
+    h("div.chart", null, periods.map(bar)),
+    h("div.axis", null, h("span", null, moment(periods[0].start)), h("span", null, "now")),
+    partial && h("p.muted", null, `Only the latest ${count(sum("tasks"))} tasks are counted. /metrics counts all.`),
+  ];
+}
+
+function breakers(health) {
+  const rows = Object.entries(health.breakers);
+  const state = ([, name]) => badge(name === "open" ? "failed" : "waiting", words(name));
+  const columns = [["Breaker", ([name]) => name, ".text"], ["State", state]];
+  return panel("Breakers", rows.length ? table(columns, rows) : empty("All closed."));
+}
+
+const overdue = ({ overdue: tasks }) =>
+  tasks.length > 0 && panel("Overdue tasks", table([
+    ["Task", ({ id }) => h("a.mono", { href: taskLink(id) }, id), ".id"],
+    ["Why", ({ reason }) => reason, ".text"],
+    ["By", ({ seconds }) => duration(seconds), ".num"],
+  ], tasks));
+
+function deadLetters({ dead_letters: letters }) {
+  const letter = ({ actor, time, code, reason, message }) =>
+    h("details", { "data-key": `${actor} ${time} ${code}` },
+      h("summary", null, h("b", null, actor), " ", h("code", null, code), " ", ago(time)),
+      h("p", null, reason),
+      block(message, "The message"));
+  return panel("Dead letters", letters.length ? letters.map(letter) : empty("None."));
+}

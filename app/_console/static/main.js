@@ -1,0 +1,96 @@
+// Signing in, the top bar, and which page the address's fragment names.
+
+import { get, token } from "./api.js";
+import { field, h, render } from "./dom.js";
+import { healthPage } from "./health.js";
+import { inboxPage } from "./inbox.js";
+import { poll } from "./live.js";
+import { taskPage } from "./task.js";
+import { tasksPage } from "./tasks.js";
+
+const PAGES = new Map([
+  ["tasks", { title: "Tasks", show: tasksPage }],
+  ["task", { title: "Task", show: taskPage, under: "tasks" }],
+  ["inbox", { title: "Inbox", show: inboxPage, role: "approve" }],
+  ["health", { title: "Health", show: healthPage, role: "read" }],
+]);
+const page = document.getElementById("page");
+const bar = document.getElementById("bar");
+let me = null;
+let waiting = 0;
+let leaving = new AbortController();
+let signedIn = new AbortController();
+
+function address() {
+  const [, name, query] = location.hash.match(/^#\/(\w+)\??(.*)$/) ?? [];
+  return { name: PAGES.has(name) ? name : "tasks", query: new URLSearchParams(query) };
+}
+
+function drawBar() {
+  const { name } = address();
+  const { title, under = name } = PAGES.get(name);
+  const links = [...PAGES]
+    .filter(([, each]) => !each.under && (!each.role || me.roles.includes(each.role)))
+    .map(([to, each]) =>
+      h("a", { href: `#/${to}`, "aria-current": to === under && "page" },
+        each.title, to === "inbox" && waiting > 0 && h("span.count", null, waiting)));
+  document.title = `${waiting ? `(${waiting}) ` : ""}${title} · ${me.team} · callboard`;
+  render(bar,
+    h("span.brand", null, h("img", { src: "console/static/icon.svg", alt: "callboard" }), h("b", null, me.team)),
+    h("nav", { "aria-label": "Pages" }, links),
+    h("span.who.wide", null, me.identity),
+    h("button.quiet", { onclick: () => (token.forget(), location.reload()) }, "Sign out"));
+}
+
+function navigate() {
+  if (!me) return;
+  leaving.abort();
+  leaving = new AbortController();
+  const { name, query } = address();
+  drawBar();
+  page.replaceChildren();
+  page.focus({ preventScroll: true });
+  PAGES.get(name).show(page, { me, query, signal: leaving.signal });
+}
+
+async function enter() {
+  me = await get("console/api/me");
+  navigate();
+  if (!me.roles.includes("approve")) return;
+  const { signal } = (signedIn = new AbortController());
+  const countQuestions = async () => {
+    waiting = (await get("v1/approvals", {}, signal)).length;
+    drawBar();
+  };
+  addEventListener("questions", poll(countQuestions, 5, signal, { whileHidden: true }), { signal });
+}
+
+function askForToken(reason = "") {
+  me = null;
+  leaving.abort();
+  signedIn.abort();
+  const input = h("input", { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" });
+  const problem = h("p.problem", { role: "alert" }, reason);
+  const onsubmit = (event) => {
+    event.preventDefault();
+    token.set(input.value.trim());
+    enter().catch((error) => (problem.textContent = error.message));
+  };
+  bar.replaceChildren();
+  page.replaceChildren(
+    h("form.panel.signin", { onsubmit },
+      h("h1.brand", null, h("img", { src: "console/static/icon.svg", alt: "" }), "callboard"),
+      field("Token", input),
+      h("p.muted", null, h("code", null, "callboard keys token operator"), " prints one. It is kept until this tab closes."),
+      h("button.primary", null, "Sign in"),
+      problem));
+  input.focus();
+}
+
+addEventListener("hashchange", navigate);
+addEventListener("refused", ({ detail }) => {
+  token.forget();
+  if (me) askForToken(detail.message);
+});
+if (token.get()) enter().catch((error) => askForToken(error.message));
+else askForToken();

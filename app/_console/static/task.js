@@ -1,0 +1,152 @@
+// One task, live.
+
+import { get, post, taskPath, url } from "./api.js";
+import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
+import { count, duration, moment, plural, tokens, unmasked, usd } from "./format.js";
+import { graph } from "./graph.js";
+import { inspector } from "./inspector.js";
+import { follow, poll } from "./live.js";
+import { waterfall } from "./waterfall.js";
+
+const WIDTHS = [40, 200, 1000, 5000];
+const MAX_DRAFTS = 4;
+const DRAFT_CHARACTERS = 20_000;
+
+export function taskPage(page, { me, query, signal }) {
+  const id = query.get("id") ?? "";
+  const drafts = new Map();
+  const [top, flow, streams, main, details] = [1, 2, 3, 4, 5].map(() => h("div.stack"));
+  let [task, selected, width, problem] = [null, "task", 0, ""];
+  page.append(top, flow, h("div.columns", null, main, h("div.stack.side", null, streams, details)));
+
+  function select(node) {
+    selected = node;
+    draw();
+    inspect();
+    details.scrollIntoView({ block: "nearest" });
+  }
+
+  async function cancel() {
+    if (!confirm("Cancel this task? What its tools have done stays done.")) return;
+    problem = await post(`${taskPath(id)}/cancel`, {}).then(() => "", (error) => error.message);
+    refresh();
+  }
+
+  function draw() {
+    const widen = width < WIDTHS.length - 1 && (() => ((width += 1), refresh()));
+    const view = { selected, select, widen };
+    render(top, heading(id, task, me, cancel), notices(id, task, me, view), problem && h("p.problem", { role: "alert" }, problem));
+    if (!task.rows) return render(main, empty("Stored, and waiting for a router to take it up."));
+    render(flow, task.graph && panel("Flow", graph(task.graph, view)));
+    render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(task), usage(task));
+  }
+
+  function drawDrafts() {
+    render(streams, [...drafts].slice(0, MAX_DRAFTS).map(([step, { name, text }]) =>
+      h("section.panel", { "data-key": step, "data-state": "running" },
+        h("h2", null, `${name} is writing`),
+        h("div.draft", null, block(text, `Text from ${name}`, "prose")))));
+  }
+
+  function hear({ type, step, data }) {
+    if (type === "text") {
+      const text = ((drafts.get(data.id)?.text ?? "") + data.text).slice(-DRAFT_CHARACTERS);
+      drafts.set(data.id, { name: step, text });
+    } else if (type === "task.ended") drafts.clear();
+    else if (type === "text.reset" || type === "step.ended") drafts.delete(data.id);
+    if (type.startsWith("question.")) dispatchEvent(new Event("questions"));
+    if (!type.startsWith("text")) refresh();
+    drawDrafts();
+  }
+
+  const inspect = poll(async () => {
+    if (!task?.rows) return false;
+    const node = await get("console/api/node", { task: id, node: selected }, signal);
+    if (node.id === selected) render(details, inspector(id, node));
+    return node.end === null && node.kind !== "task";
+  }, 2, signal);
+
+  const refresh = poll(async () => {
+    const before = task;
+    try {
+      task = await get("console/api/task", { id, width: WIDTHS[width] }, signal);
+    } catch (error) {
+      if (![400, 404, 410].includes(error.status)) throw error;
+      render(top, h("p.problem", { role: "alert" }, error.message));
+      return false;
+    }
+    if (!before && !ended(task)) follow(id, hear, signal);
+    if (!before?.rows && task.status === "failed") selected = task.first_failure?.node ?? selected;
+    if (before?.status !== task.status || !before.rows) inspect();
+    draw();
+    return !ended(task);
+  }, 1.5, signal);
+}
+
+const ended = (task) => ["completed", "failed", "cancelled"].includes(task.status);
+
+function heading(id, task, me, cancel) {
+  const [root] = task.rows ?? [];
+  const trace = me.jaeger && task.trace_id && `${me.jaeger}/trace/${encodeURIComponent(task.trace_id)}`;
+  return h("div", { "data-key": "heading" },
+    h("div.heading", null,
+      h("h1", null, h("bdi.mono", null, id), h("span", { role: "status" }, badge(task.status))),
+      trace && h("a.button", { href: trace, target: "_blank", rel: "noreferrer" }, "Open in Jaeger"),
+      !ended(task) && me.roles.includes("submit") && h("button.danger", { onclick: cancel }, "Cancel task")),
+    root && facts([
+      ["flow", task.flow],
+      ["submitted", `${moment(root.start)} by ${task.about.submitter}`],
+      ["session", task.about.session],
+      ["queued behind", task.status === "queued" ? task.about.behind : null],
+      ["time", duration((root.end ?? task.now) - root.start)],
+      ["model calls", count(task.usage.model_calls)],
+      ["tokens", count(tokens(task.usage))],
+      ["cost", usd(task.usage.usd)],
+    ]));
+}
+
+function notices(id, { error, first_failure: first, questions = [] }, me, { select }) {
+  const notice = (state, ...body) => h("div.notice", { "data-key": state, "data-state": state }, body);
+  const cause = first?.why && first.why.message !== error?.message && ` ${first.why.message}`;
+  return [
+    (error || first) && notice(error ? "failed" : "degraded",
+      h("div", null,
+        error && h("p", null, h("code", null, error.code), " ", error.message),
+        first && h("p", null, "First step to fail: ", h("b", null, first.name), ".", cause)),
+      first && h("button", { onclick: () => select(first.node) }, "Inspect")),
+    questions.length > 0 && notice("waiting",
+      h("p", null, h("b", null, "Waiting for a person. "), questions[0],
+        questions.length > 1 && ` And ${plural(questions.length - 1, "other question")}.`),
+      me.roles.includes("approve") && h("a.button", { href: url("#/inbox", { task: id }) }, "Review")),
+  ];
+}
+
+const rest = ({ count: all, items }) =>
+  all > items.length && h("p.muted", null, `And ${count(all - items.length)} more.`);
+
+const degraded = (task, { select }) =>
+  task.degraded.count > 0 && panel("Degraded",
+    table([
+      ["Step", (note) => h("button.link", { onclick: () => select(note.node) }, note.step)],
+      ["Why", (note) => [h("code", null, note.code), " ", note.message], ".text"],
+    ], task.degraded.items),
+    rest(task.degraded));
+
+const actions = (task) =>
+  task.actions.count > 0 && panel("Actions",
+    table([
+      ["Agent", (action) => action.agent, ".wide"],
+      ["Call", (action) => [h("b", null, action.tool), " ", h("code", null, unmasked(action.arguments))], ".text"],
+      ["Outcome", (action) => badge(action.outcome)],
+    ], task.actions.items),
+    rest(task.actions));
+
+const usage = (task) =>
+  task.usage.model_calls > 0 && panel("Usage by agent",
+    table([
+      ["Agent", ([name]) => name, ".text"],
+      ["Calls", ([, used]) => count(used.model_calls), ".num"],
+      ["In", ([, used]) => count(used.input_tokens), ".num"],
+      ["Out", ([, used]) => count(used.output_tokens), ".num"],
+      ["Cost", ([, used]) => usd(used.usd), ".num"],
+    ], Object.entries(task.agents).filter(([, used]) => used.model_calls > 0)));

@@ -1,0 +1,323 @@
+"""The console in Chromium, against a real gateway and real actors."""
+
+import asyncio
+import json
+import os
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+from playwright.async_api import async_playwright, expect
+
+from callboard.bus.base import Outgoing
+from support.gateway import Gateway
+from support.model_server import calls, echo, raw
+
+pytestmark = pytest.mark.full
+expect.set_options(timeout=30_000)
+
+FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
+HOSTILE = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>' + "W" * 300
+ORDER = 2**53 + 1
+TOOLS = '''
+import asyncio
+
+async def ship() -> str:
+    """Never says what happened."""
+    await asyncio.Future()
+
+def refund(order: int, note: str) -> str:
+    """Pay money back."""
+    return f"refunded {order}: {note}"
+'''
+TEAM = {
+    "tools": {
+        "refund": {"python": "tools.py:refund", "effect": "once", "approval": "human"},
+        "ship": {"python": "tools.py:ship", "effect": "once", "timeout": 0.1},
+    },
+    "agents": {
+        "clerk": {"instructions": "CLERK", "tools": ["refund"]},
+        "shipper": {"instructions": "SHIPPER", "tools": ["ship"]},
+        "writer": {"instructions": "WRITER"},
+        "broken": {"instructions": "BROKEN", "retries": 0},
+        "asker": {"instructions": "ASKER", "tools": ["ask_human"]},
+    },
+    "flows": {
+        "main": ["clerk", "writer"],
+        "gated": [{"gate": "blocking"}],
+        "failing": [{"parallel": ["writer", "broken"], "join": {"need": 1}}, "broken"],
+        "asking": ["asker"],
+        "shipping": ["shipper"],
+        "writing": ["writer"],
+    },
+}
+
+
+def script(request):
+    system, last = request["messages"][0]["content"], request["messages"][-1]
+    if last["role"] == "tool":
+        return last["content"]
+    if system.startswith("CLERK"):
+        return calls(("refund", {"order": ORDER, "note": last["content"]}))
+    if system.startswith("SHIPPER"):
+        return calls(("ship", {}))
+    if system.startswith("ASKER"):
+        return calls(("ask_human", {"question": last["content"]}))
+    return raw(400, {"error": {"message": HOSTILE}}) if system == "BROKEN" else echo(request)
+
+
+@pytest.fixture
+async def gateway(tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS)
+    async with Gateway(tmp_path, TEAM, script) as gateway:
+        yield gateway
+
+
+@pytest.fixture
+async def page():
+    """Fails the test on any console error, unless the test takes it out of `page.errors`."""
+    path = os.environ.get("CHROMIUM_BIN") or shutil.which("chromium")
+    assert path, "No Chromium. Run scripts/test --full, or set CHROMIUM_BIN."
+    async with async_playwright() as playwright:
+        flags = [f"--disable-{flag}" for flag in FLAGS]
+        browser = await playwright.chromium.launch(executable_path=path, args=flags)
+        page = await browser.new_page()
+        page.errors = []
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+        page.on("console", lambda m: m.type == "error" and page.errors.append(m.text))
+        yield page
+        await browser.close()
+    assert page.errors == []
+
+
+async def sign_in(page, gateway, where="", identity="operator"):
+    await page.goto(f"{gateway.url}/#/{where}")
+    await expect(page.get_by_label("Token")).to_be_focused()
+    await page.keyboard.insert_text(gateway.tokens[identity])
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("navigation")).to_be_visible()
+
+
+async def settle(gateway, input, **options):
+    return await (await gateway.client.submit(input, **options)).result()
+
+
+async def tab_to(page, target):
+    await expect(target).to_be_visible()
+    for _ in range(60):
+        await page.keyboard.press("Tab")
+        if await target.evaluate("element => element === document.activeElement"):
+            return
+    pytest.fail(f"Tab never reaches {target}.")
+
+
+async def press(page, role, name):
+    await tab_to(page, page.get_by_role(role, name=name, exact=True))
+    await page.keyboard.press("Enter")
+
+
+def status(page):
+    return page.locator("h1 .badge")
+
+
+async def test_a_task_is_submitted_watched_edited_and_approved_by_keyboard_alone(gateway, page):
+    addresses = []
+    page.on("request", lambda request: addresses.append(request.url))
+    await sign_in(page, gateway)
+    await tab_to(page, page.get_by_label("Input"))
+    await page.keyboard.type("It broke")
+    await press(page, "button", "Submit")
+
+    await expect(status(page)).to_have_text("waiting")
+    await expect(page.locator(".box small")).to_have_text(["waiting", "not reached"])
+    id = await page.locator("h1 bdi").inner_text()
+    await press(page, "link", "Review")
+    arguments = page.get_by_label("Arguments")
+    await tab_to(page, arguments)
+    edited = (await arguments.input_value()).replace("It broke", "Checked")
+    await page.keyboard.press("ControlOrMeta+a")
+    await page.keyboard.insert_text(edited)
+    await press(page, "button", "Approve")
+    await expect(page.locator(".outcome")).to_have_text("Approved.")
+    await press(page, "link", id)
+
+    await expect(status(page)).to_have_text("completed")
+    await expect(page.get_by_role("group", name="output")).to_contain_text(f"{ORDER}: Checked")
+    await tab_to(page, page.locator(".box").first)
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("group", name="instructions")).to_contain_text("CLERK")
+    await expect(page.locator(".box").first).to_be_focused()
+    await expect(page.get_by_role("region", name="Actions")).to_contain_text("done")
+    assert all(url.startswith(gateway.url) for url in addresses)
+    assert not any(gateway.tokens["operator"] in url for url in addresses)
+
+
+async def test_hostile_text_stays_text_and_no_page_scrolls_sideways_on_a_phone(gateway, page):
+    id = "<b>a/b?c#d</b>" + "W" * 60
+    await settle(gateway, HOSTILE, id=id)
+    await settle(gateway, HOSTILE, id="failed", flow="failing")
+    await settle(gateway, HOSTILE, id="asked", flow="asking")
+    await gateway.client._desk.bus.send(Outgoing("writer", "work", "router", "x", HOSTILE.encode()))
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await sign_in(page, gateway)
+
+    async def check(text):
+        await expect(page.locator("main")).to_contain_text(text)
+        assert await page.locator("main img, main script").count() == 0
+        assert await page.evaluate("() => window.hacked") is None
+        assert await page.evaluate("() => document.documentElement.scrollWidth") <= 360
+
+    await check(HOSTILE[:100])
+    await page.get_by_role("link", name=id).click()
+    await check(HOSTILE)
+    await page.goto(f"{gateway.url}/#/task?id=failed")
+    await check("First step to fail: broken")
+    await check(HOSTILE)
+    await expect(page.get_by_role("region", name="Degraded")).to_contain_text("broken")
+    await page.get_by_role("link", name="Inbox").click()
+    await expect(page.get_by_role("heading", name=HOSTILE)).to_be_visible()
+    await check(HOSTILE)
+    await page.get_by_role("link", name="Health").click()
+    await page.get_by_role("region", name="Dead letters").locator("summary").click()
+    await check(HOSTILE)
+    await check("tokens")
+
+
+async def test_a_refresh_keeps_what_is_typed_and_moves_no_question(gateway, page):
+    for id in ("first", "second"):
+        await settle(gateway, f"{id} draft", id=id, flow="gated")
+    await sign_in(page, gateway, "inbox", "boss")
+    first, second = (page.get_by_role("article").nth(n) for n in (0, 1))
+    await second.get_by_label("Value to pass on").fill("half a sente")
+    place = await second.get_by_role("button", name="Approve").bounding_box()
+
+    await gateway.client.approve("first")
+    await settle(gateway, "third draft", id="third", flow="gated")
+    await expect(page.get_by_role("article")).to_have_count(3)
+    await expect(first).to_contain_text("Decided elsewhere")
+
+    await expect(first.get_by_role("button", name="Approve")).to_be_disabled()
+    assert await second.get_by_role("button", name="Approve").bounding_box() == place
+    await page.keyboard.type("nce")
+    await second.get_by_role("link", name="second").click()
+    await expect(status(page)).to_have_text("waiting")
+    await page.get_by_role("link", name="Review").click()
+    await page.get_by_role("button", name="Approve").click()
+    await expect(page.locator(".outcome")).to_have_text("Approved.")
+    assert (await gateway.client.task("second").result()).output == "half a sentence"
+
+
+async def test_a_reviewer_answers_rejects_with_a_reason_and_cancels(gateway, page):
+    await settle(gateway, "Which size?", id="asked", flow="asking")
+    await settle(gateway, {"amount": 5}, id="gated", flow="gated")
+    await settle(gateway, "unwanted", id="unwanted", flow="gated")
+    await sign_in(page, gateway, "inbox")
+    asked, gated = (page.get_by_role("article").nth(n) for n in (0, 1))
+
+    await asked.get_by_label("Answer").fill("Large")
+    await asked.get_by_role("button", name="Send answer").click()
+    await gated.get_by_label("Value to pass on").fill("{amount")
+    await gated.get_by_role("button", name="Approve").click()
+    await expect(gated).to_contain_text("This is not JSON")
+    await gated.get_by_label("Reason").fill("Too much")
+    await gated.get_by_role("button", name="Reject").click()
+    await expect(page.locator(".outcome")).to_have_text(["Answered.", "Rejected.", ""])
+    await page.get_by_role("link", name="unwanted").click()
+    page.on("dialog", lambda dialog: dialog.accept())
+    await page.get_by_role("button", name="Cancel task").click()
+
+    await expect(status(page)).to_have_text("cancelled")
+    assert "Large" in (await gateway.client.task("asked").result()).output
+    assert "Too much" in (await gateway.client.task("gated").result()).error.message
+
+
+async def test_an_unknown_outcome_is_run_again_and_then_given_its_result(gateway, page):
+    await settle(gateway, "Ship it", id="t", flow="shipping")
+    await sign_in(page, gateway, "inbox")
+    await page.get_by_role("button", name="run it again").click()
+    again = page.get_by_role("article").nth(1)
+    await again.get_by_label("Result, if it took effect").fill("Parcel 7")
+    await again.get_by_role("button", name="It took effect").click()
+
+    await expect(page.locator(".outcome")).to_have_text(["It will run again.", "Recorded."])
+    assert "Parcel 7" in (await gateway.client.task("t").result()).output
+    await page.get_by_role("button", name="Clear decided").click()
+    await expect(page.get_by_text("Nothing is waiting for a person.")).to_be_visible()
+
+
+async def test_tasks_are_paged_and_filtered_after_a_wrong_token_is_refused(gateway, page):
+    await settle(gateway, "oldest", id="oldest", flow="gated")
+    await asyncio.gather(*(settle(gateway, "hi", flow="writing") for _ in range(30)))
+    await page.goto(gateway.url)
+    await page.get_by_label("Token").fill("wrong")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("form .problem")).to_contain_text("unknown or revoked")
+    await page.get_by_label("Token").fill(gateway.tokens["auditor"])
+    await page.keyboard.press("Enter")
+    links = page.locator("tbody a")
+
+    await expect(links).to_have_count(30)
+    await page.get_by_role("button", name="Older").click()
+    await expect(links).to_have_text(["oldest"])
+    await page.get_by_label("Status").select_option("failed")
+    await expect(page.get_by_text("No task matches.")).to_be_visible()
+    await page.get_by_label("Status").select_option("waiting")
+    await page.reload()
+    await expect(links).to_have_text(["oldest"])
+    await expect(page.get_by_role("button", name="Submit")).to_have_count(0)
+    assert "401" in page.errors.pop()
+
+
+@asynccontextmanager
+async def dictated_model(pieces):
+    """Streams what is put on the queue: text, None to end the answer, or False to break off."""
+
+    async def answer(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+
+        async def send(delta, finish=None):
+            chunk = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+        while piece := await pieces.get():
+            await send({"content": piece})
+        if piece is None:
+            await send({}, "stop")
+            await response.write(b"data: [DONE]\n\n")
+        else:
+            request.transport.abort()
+        return response
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", answer)
+    runner = web.AppRunner(app, shutdown_timeout=0.01)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    finally:
+        await runner.cleanup()
+
+
+async def test_text_appears_as_it_is_written_and_a_retry_replaces_it(tmp_path, page):
+    pieces = asyncio.Queue()
+    async with dictated_model(pieces) as url:
+        team = {"model": {"base_url": url, "stream": True}, "agents": {"w": {"instructions": "W"}}}
+        async with Gateway(tmp_path, team) as gateway:
+            await gateway.client.submit("hi", id="t")
+            async with page.expect_response("**/events"):
+                await sign_in(page, gateway, "task?id=t")
+            draft = page.get_by_role("group", name="Text from")
+
+            pieces.put_nowait("A <i>false</i> start")
+            await expect(draft).to_have_text("A <i>false</i> start")
+            for piece in (False, "The answer"):
+                pieces.put_nowait(piece)
+            await expect(draft).to_have_text("The answer")
+            pieces.put_nowait(None)
+
+            await expect(page.get_by_role("group", name="output")).to_have_text("The answer")
+            await expect(draft).to_have_count(0)
+            await page.goto("about:blank")

@@ -1,0 +1,155 @@
+import pytest
+
+from callboard._console.outline import MAX_CHARACTERS
+from support.gateway import Gateway
+from support.model_server import HANG, calls, echo, raw
+
+AGENTS = {name: {"instructions": name.upper(), "retries": 0} for name in ("a", "b", "c", "broken")}
+
+
+def script(request):
+    broken = request["messages"][0]["content"] == "BROKEN"
+    return raw(400, {"error": {"message": "no such model"}}) if broken else echo(request)
+
+
+def gateway_for(folder, flow, **options):
+    return Gateway(folder, {"agents": AGENTS, "flows": {"main": flow}}, script, **options)
+
+
+async def run(gateway, input="hi"):
+    await (await gateway.client.submit(input, id="t")).result()
+    return await read(gateway, "task", id="t")
+
+
+async def read(gateway, route, identity="operator", **query):
+    reply = await gateway.http(identity).get(f"/console/api/{route}", params=query)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def leaves(box):
+    return [leaf for child in box["children"] for leaf in leaves(child)] or [box]
+
+
+async def test_every_data_route_enforces_roles(tmp_path):
+    async with gateway_for(tmp_path, ["a"]) as gateway:
+        await gateway.http("alice").post("/v1/tasks", json={"input": "hi", "id": "t"})
+        await gateway.client.task("t").result()
+        routes = ["me", "task?id=t", "node?task=t&node=task", "health", "spend"]
+
+        async def codes(who):
+            return [(await gateway.http(who).get(f"/console/api/{r}")).status_code for r in routes]
+
+        assert await codes(None) == [401] * 5
+        assert await codes("alice") == [200, 200, 200, 403, 403]
+        assert await codes("bob") == [200, 404, 404, 403, 403]
+        assert await codes("boss") == [200, 200, 200, 403, 403]
+        assert await codes("auditor") == [200] * 5
+
+        step = (await read(gateway, "task", id="t"))["rows"][1]["id"]
+        own = await read(gateway, "node", "alice", task="t", node=step)
+        audited = await read(gateway, "node", "auditor", task="t", node=step)
+        assert list(own["values"]) == ["input", "output"]
+        assert audited["values"]["instructions"]["text"] == "A"
+
+
+async def test_the_page_needs_no_token_and_only_its_own_files_are_served(tmp_path):
+    async with gateway_for(tmp_path, ["a"], actors=False) as gateway:
+        http = gateway.http(None)
+        policy = (await http.get("/")).headers["content-security-policy"]
+
+        assert "default-src 'none'" in policy
+        assert "unsafe" not in policy
+        assert (await http.get("/console/static/main.js")).status_code == 200
+        assert (await http.get("/console/static/..%2Froutes.py")).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("setting", "link"), [("http://127.0.0.1:16686/", "http://127.0.0.1:16686"), ("data:,", None)]
+)
+async def test_only_a_web_address_becomes_the_jaeger_link(tmp_path, monkeypatch, setting, link):
+    monkeypatch.setenv("CALLBOARD_JAEGER_URL", setting)
+    async with gateway_for(tmp_path, ["a"], actors=False) as gateway:
+        assert (await read(gateway, "me"))["jaeger"] == link
+
+
+async def test_a_task_that_no_router_has_opened_is_queued(tmp_path):
+    async with gateway_for(tmp_path, ["a"], actors=False) as gateway:
+        await gateway.client.submit("hi", id="t")
+
+        assert (await read(gateway, "task", id="t"))["status"] == "queued"
+
+
+async def test_the_graph_tells_steps_passed_over_from_steps_not_yet_reached(tmp_path):
+    route = {"route": "input", "cases": {"hi": "a", "bye": "b"}, "else": "a"}
+    async with gateway_for(tmp_path, [route, {"gate": "blocking"}, "c"]) as gateway:
+        task = await run(gateway)
+
+    assert [
+        (box["edge"], box["name"] or box["kind"], box["state"]) for box in leaves(task["graph"])
+    ] == [
+        ("hi", "a", "completed"),
+        ("bye", "b", "skipped"),
+        ("else", "a", "skipped"),
+        ("", "gate", "waiting"),
+        ("", "c", "pending"),
+    ]
+
+
+async def test_the_first_failure_is_the_cause_and_not_a_step_around_it(tmp_path):
+    async with gateway_for(tmp_path, ["a", {"parallel": ["b", ["c", "broken"]]}]) as gateway:
+        task = await run(gateway)
+
+    assert (task["status"], task["first_failure"]["name"]) == ("failed", "broken")
+    assert task["agents"]["a"]["model_calls"] == 1
+
+
+async def test_a_wide_map_is_bounded_and_counts_what_it_leaves_out(tmp_path):
+    async with gateway_for(tmp_path, [{"map": "input", "do": {"value": "{{ item }}"}}]) as gateway:
+        task = await run(gateway, list(range(100)))
+
+    listed = [row for row in task["rows"] if row.get("variant") == "value"]
+    assert len(listed) <= 40
+    assert len(listed) + sum(row.get("more", 0) for row in task["rows"]) >= 100
+    assert leaves(task["graph"])[0]["runs"] == {"completed": 100}
+
+
+async def test_a_huge_value_is_cut_unless_asked_for_whole(tmp_path):
+    huge = "x" * (MAX_CHARACTERS + 1)
+    async with gateway_for(tmp_path, [{"value": 2**63 - 1}]) as gateway:
+        task = await run(gateway, huge)
+        cut = (await read(gateway, "node", task="t", node="task"))["values"]
+        whole = (await read(gateway, "node", task="t", node="task", whole=True))["values"]
+
+    assert "xxx" not in str(task)
+    assert cut["input"] == {"text": huge[:-1], "json": False, "cut": True}
+    assert whole["input"] == {"text": huge, "json": False, "cut": False}
+    assert cut["output"]["text"] == str(2**63 - 1)
+
+
+async def test_an_action_is_shown_as_done_while_its_task_runs_on(tmp_path):
+    (tmp_path / "tools.py").write_text("def pay() -> str:\n    'Pay.'\n    return 'paid'\n")
+    team = {
+        "tools": {"pay": {"python": "tools.py:pay", "approval": "human"}},
+        "agents": {"a": {"instructions": "A", "tools": ["pay"]}},
+    }
+    answers = iter([calls(("pay", {})), HANG])
+    async with Gateway(tmp_path, team, lambda _: next(answers)) as gateway:
+        await run(gateway)
+        await gateway.client.approve("t")
+        await gateway.model.arrived(2)
+
+        while (task := await read(gateway, "task", id="t"))["actions"]["items"][0][
+            "outcome"
+        ] != "done":
+            assert task["status"] == "running"
+
+
+async def test_spend_adds_up_to_what_the_tasks_used(tmp_path):
+    async with gateway_for(tmp_path, ["a", "b"]) as gateway:
+        used = [(await (await gateway.client.submit(n)).result()).usage for n in ("one", "two")]
+        periods = (await read(gateway, "spend", range="hour"))["periods"]
+
+    assert sum(period["tasks"] for period in periods) == 2
+    assert sum(p["tokens"] for p in periods) == sum(u.input_tokens + u.output_tokens for u in used)
+    assert sum(period["usd"] for period in periods) == pytest.approx(sum(u.usd for u in used))
