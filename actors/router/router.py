@@ -26,6 +26,9 @@ from callboard.contracts.status import Status
 from callboard.contracts.values import digest
 
 STATUS_REFRESH_SECONDS = 2
+PROMPTLY_LISTED_ACTIONS = 50
+"""A status holds every action, so writing one for each would grow with the square of them."""
+_ACTION_NEWS = {e.ActionGranted, e.ActionSettled}
 _NEWS = {
     e.TaskOpened,
     e.TaskQueued,
@@ -84,9 +87,11 @@ class Router(Behaviour[TaskState]):
             notices.notify(turn, was_waiting=was_waiting)
         if state.ended and not had_ended:
             self._on_ending(turn.task, lifecycle.known_flow(state), state.opened_at)
+        few_actions = len(state.actions) <= PROMPTLY_LISTED_ACTIONS
         turn.status_changed = bool(turn.events) and (
             state.ended
             or any(type(event) in _NEWS for event in turn.events)
+            or (few_actions and any(type(event) in _ACTION_NEWS for event in turn.events))
             or is_waiting(state) != was_waiting
             or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
         )

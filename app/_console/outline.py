@@ -97,7 +97,7 @@ def first_failure(root: Node) -> Node | None:
 
 
 def _result(record: TaskRecord) -> Result | None:
-    """From the journal: the status record is not written again each time an action settles."""
+    """From the journal: the status record of a running task can lag behind it."""
     router = Router({})
     state = router.initial()
     for entry in record.router:

@@ -9,7 +9,7 @@ import pytest
 
 from callboard import CallboardError, Context
 from callboard.bus.base import BusError
-from support.model_server import calls
+from support.model_server import HANG, calls
 from support.world import World, by_agent, in_turn, this_process, tool_results, until, virtual
 
 SYSTEM = ("router", "synthesizer", "watchdog")
@@ -360,3 +360,14 @@ async def test_a_call_whose_outcome_is_unknown_is_not_made_again_by_another_step
 async def test_a_call_that_hung_for_all_the_agents_time_can_still_be_answered():
     async with World(Bank(seconds=500).team({"timeout": 30}), PAY) as world:
         assert (await world.approve(await world.run(), "It went through.")).status == "completed"
+
+
+@virtual
+async def test_a_running_tasks_status_shows_how_its_actions_stand():
+    async with World(
+        Bank(seconds=0.1).team(), in_turn(calls(("pay", {"order": "1"})), HANG)
+    ) as world:
+        task = await world.submit()
+        await asyncio.sleep(0.5)
+
+        assert outcomes(await task.status()) == ["done"]
