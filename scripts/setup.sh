@@ -69,5 +69,6 @@ conda_program() {
     micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
       "$1=$2" >&2 || die "Could not install $1 $2 from conda-forge. The cause is above."
   fi
+  [ -x "$prefix/bin/$3" ] || die "conda-forge's $1 $2 has no program $3."
   echo "$prefix/bin/$3"
 }

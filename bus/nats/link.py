@@ -63,6 +63,11 @@ def _forbidden(action: str) -> BusError:
     )
 
 
+def _is_not_tls_noise(record: logging.LogRecord) -> bool:
+    """asyncio warns of this whenever a connection that nats-py upgraded to TLS closes."""
+    return "eof_received() has no effect" not in str(record.msg)
+
+
 class Link:
     def __init__(self, address: str, *, patient: bool, env: Mapping[str, str] = os.environ) -> None:
         self.client = Client()
@@ -96,6 +101,7 @@ class Link:
         }
         try:
             if servers[0].startswith("tls://"):
+                logging.getLogger("asyncio").addFilter(_is_not_tls_noise)
                 options["tls"] = ssl.create_default_context(cafile=authority)
             await self.client.connect(servers, **options)
         except (errors.Error, OSError, ValueError) as error:
