@@ -54,6 +54,7 @@ class Host:
     models: dict[str, ModelClient] = field(default_factory=dict)
     """Given by tests. Any that is missing is opened as the team declares it."""
     observe: Callable[[Entry, str], None] = log_entry
+    toolbox: Toolbox | None = None
     replica: str = field(default_factory=lambda: secrets.token_hex(4))
 
     def __post_init__(self) -> None:
@@ -76,7 +77,7 @@ class Host:
             breakers = key_of(BREAKERS_TASK)
             bus.focus = lambda actor, topic: topic == breakers or wants(actor, topic)
         async with AsyncExitStack() as stack:
-            toolbox = Toolbox(self.definition)
+            toolbox = self.toolbox or Toolbox(self.definition)
             stack.push_async_callback(toolbox.close)
             await stack.enter_async_context(bus.listen("breakers", self.presence.hear_breakers))
             for name in self.actors:

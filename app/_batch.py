@@ -54,7 +54,7 @@ async def latest_attempt(
     client: Client, task: Task, *, retry: bool, claim: Callable[[str], None]
 ) -> Task:
     """Follows a failed row's forks. With `retry`, forks the last one if it failed too."""
-    from callboard._forks import fork_failed
+    from callboard._forks import fork_task
 
     first, attempt = task.id, 0
     while (await task.status()).status == "failed":
@@ -65,7 +65,7 @@ async def latest_attempt(
         except CallboardError as error:
             if error.code != "unknown_task":
                 raise
-            return await fork_failed(client, task.id, id) if retry else task
+            return await fork_task(client, task.id, id) if retry else task
         task = client.task(id)
     return task
 

@@ -1,24 +1,36 @@
 """Starts a new task from an earlier one, keeping the steps that it finished."""
 
+from itertools import takewhile
+
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from callboard._client import Client
 from callboard._task import Task
 from callboard.actors.router.node import REVIEWER
 from callboard.actors.runtime.records import read_record
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Fork, Kept
-from callboard.contracts.values import digest
+from callboard.contracts.values import digest, plain, suggestion
 from callboard.observability.record import TaskRecord, open_record
 from callboard.observability.verify import verify
 
 
-async def fork_failed(client: Client, of: str, id: str) -> Task:
-    """The rest runs with today's team. Repeating a `once` tool needs a person's approval."""
+async def fork_task(
+    client: Client, of: str, id: str, from_step: str | None = None, output: Json = UNSET
+) -> Task:
+    """Keeps what came before `from_step`, or else all that was finished.
+
+    The rest runs with today's team. Repeating a `once` tool needs a person's approval.
+    """
     post = client._desk.post
     client._desk.require("approve")
     sealed = await read_record(post, of)
+    if id == of or not sealed.status:
+        message = "A fork needs an id of its own." if id == of else f"There is no task {of!r}."
+        raise CallboardError("id_conflict" if id == of else "unknown_task", message)
     # What is kept skips gates and approvals, so it must be what the router really recorded.
     if faults := verify(sealed, post.keys.roster):
         raise CallboardError("bad_record", f"Task {of!r} cannot be forked: {faults[0]}")
@@ -29,8 +41,46 @@ async def fork_failed(client: Client, of: str, id: str) -> Task:
         name for entries in record.journals.values() for entry in entries for name in entry.refs
     }
     await post.put_blobs(id, {name: record.blobs[name] for name in refs})
-    fork = Fork(of, _finished_steps(record), _once_tools_started(record, record.opened))
+    kept = _finished_steps(record)
+    if from_step is not None:
+        kept = _before(record, kept, from_step, output)
+    fork = Fork(of, kept, _once_tools_started(record, record.opened))
     return await client._submit(id, replace(record.opened.request, fork=fork, after=None))
+
+
+def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) -> dict[str, Kept]:
+    events = [event for entry in record.router for event in entry.events]
+    starts = [event for event in events if isinstance(event, e.StepStarted)]
+    named = [start for start in starts if name in (start.name, start.step)]
+    if not named:
+        hint = suggestion(name, {start.name for start in starts})
+        raise CallboardError("unknown_step", f"No step {name!r} ran in that task. {hint}")
+    if len(named) > 1:
+        ids = ", ".join(start.step for start in named[:20])
+        raise CallboardError("unknown_step", f"{name} ran {len(named)} times. Name one: {ids}.")
+    [chosen] = named
+    earlier = takewhile(
+        lambda x: not (isinstance(x, e.StepEnded) and x.step == chosen.step), events
+    )
+    # A branch that ran beside it does not depend on it. Those around and inside it do.
+    before = {
+        event.step: kept[event.step]
+        for event in earlier
+        if isinstance(event, e.StepStarted)
+        and event.step in kept
+        and not f"{event.step}-".startswith(f"{chosen.step}-")
+        and not chosen.step.startswith(f"{event.step}-")
+    }
+    if output is UNSET:
+        return before
+    if chosen.kind not in ("agent", "gate", "value"):
+        message = f"{name} is a {chosen.kind} step. Give a value for an agent, gate or value in it."
+        raise CallboardError("unknown_step", message)
+    note = Failure(
+        "corrected", f"A person gave this output, in a fork of {record.task}.", chosen.name
+    )
+    corrected = Kept(chosen.name, digest(chosen.input), plain(output, "The value"), (note,))
+    return before | {chosen.step: corrected}
 
 
 def _finished_steps(record: TaskRecord) -> dict[str, Kept]:

@@ -62,7 +62,7 @@ class Broker:
 class SimulatedBus(Bus):
     """One process's connection. With `on_crash` set, faults can kill or pause that process."""
 
-    def __init__(self, broker: Broker, on_crash: Callable[[], None] | None = None) -> None:
+    def __init__(self, broker: Broker, on_crash: Callable[[], object] | None = None) -> None:
         self.broker = broker
         self.dead = False
         self._on_crash = on_crash

@@ -24,8 +24,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     virtual = True
 
-    def __init__(self) -> None:
+    def __init__(self, start_seconds: float = 0) -> None:
         self._clock = _Selector()
+        self._clock.now = start_seconds
         super().__init__(self._clock)
 
     def time(self) -> float:

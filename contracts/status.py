@@ -91,4 +91,5 @@ class Status(Frozen, frozen=True, kw_only=True):
 
 
 def request_digest(request: Submit) -> str:
-    return digest(request.input, request.flow, request.session)
+    asked = (request.input, request.flow, request.session)
+    return digest(*asked, request.fork) if request.fork else digest(*asked)

@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,8 @@ from callboard.contracts.values import digest, plain
 Report = Callable[[Any], Awaitable[None]]
 CLEAN_UP_SECONDS = 2.0
 REMEMBERED = 1024
+performing: ContextVar[tuple[str, str]] = ContextVar("performing")
+"""The agent and assignment that the current effect is for, which a scripted world needs."""
 log = logging.getLogger("callboard.agent")
 
 
@@ -60,6 +63,7 @@ class Hands:
                 timer.reschedule(0)
 
     async def perform(self, task: str, step: str, name: str, effect: Any, report: Report) -> None:
+        performing.set((self._kit.name, step))
         match effect:
             case CallModel():
                 await report(await self._call_model(task, step, name, effect))

@@ -36,8 +36,12 @@ COMMANDS = {
         ("health", "health:health", "Show actors, queues, breakers and dead letters."),
         ("verify", "verify:verify", "Check the signatures and chains of what is stored."),
     ],
+    "Improve": [
+        ("replay", "replay:replay", "Run today's team on a record's answers."),
+        ("fork", "fork:fork", "Run a task again from one of its steps."),
+    ],
     "Operate": [
-        ("export", "export:export", "Print a task's audit trail, or send its trace again."),
+        ("export", "export:export", "Print a task's record or audit trail, or send its trace."),
         ("serve", "serve:serve", "Serve the HTTP gateway and the console."),
         ("purge", "purge:purge", "Remove finished tasks, and free their space."),
         ("keys", "keys:keys", "Manage identities, and write NATS permissions."),

@@ -12,22 +12,24 @@ from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.observability.audit import audit, damage
 from callboard.observability.record import open_record
+from callboard.observability.record_file import write_record
 from callboard.observability.settings import tracing_enabled
 from callboard.observability.timeline import timeline
 from callboard.observability.verify import Fault, verify
 
 
 def export(
-    id: str, *, format: Literal["audit", "otlp"] = "audit", shared: Shared = DEFAULTS
+    id: str, *, format: Literal["record", "audit", "otlp"] = "audit", shared: Shared = DEFAULTS
 ) -> int:
-    """Print a task's audit trail, or send its trace again. Its record is verified first.
+    """Print a task's record or audit trail, or send its trace again. It is verified first.
 
     Parameters
     ----------
     id
         The task.
     format
-        `audit` prints JSON Lines. `otlp` sends the spans where the OTEL_* variables say.
+        `record` prints one file that `verify` and `replay` read. `audit` prints JSON Lines.
+        `otlp` sends the spans where the OTEL_* variables say.
     """
     team = shared.load()
 
@@ -45,6 +47,8 @@ def export(
         terminal.say(words.mark("failed"), words.name(str(fault)))
     if format == "audit":
         _print_audit(record, faults)
+    elif format == "record" and not faults:
+        terminal.out_exact(write_record(record, team._keys().roster))
     elif not faults:
         _send(record, team._definition.env, as_json=shared.json)
     elif shared.json:

@@ -1,5 +1,7 @@
 """`verify`."""
 
+import os
+from pathlib import Path
 from typing import get_args
 
 import msgspec
@@ -13,7 +15,9 @@ from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.records import read_record
 from callboard.bus.base import BusError
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import ROUTER
 from callboard.contracts.status import TaskState
+from callboard.observability.record_file import read_record_file
 from callboard.observability.verify import Fault
 from callboard.observability.verify import verify as faults_in
 
@@ -31,12 +35,13 @@ def verify(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
     Parameters
     ----------
     id
-        Only this task.
+        Only this task, or this exported record.
     """
-    team = shared.load()
 
     async def check() -> list[Checked]:
-        async with team.connect(shared.bus) as client:
+        if id and os.path.isfile(id) and id.lower().endswith(".json"):
+            return [_check_file(Path(id))]
+        async with shared.load().connect(shared.bus) as client:
             return await _check_all(client) if id is None else [await _check_one(client, id)]
 
     checked = run_loop(check())
@@ -54,6 +59,14 @@ def verify(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
         return FAILED
     terminal.out(words.mark("completed"), f"No faults in {extent}.")
     return OK
+
+
+def _check_file(path: Path) -> Checked:
+    record, roster = read_record_file(path)
+    router = roster.identities.get(ROUTER)
+    keys = ", ".join(key.key for key in router.keys) if router else "none"
+    terminal.say(f"Checked against the keys in the file. Compare its router's with yours: {keys}")
+    return Checked(record.task, sum(map(len, record.journals.values())), faults_in(record, roster))
 
 
 async def _check_one(client: Client, id: str) -> Checked:

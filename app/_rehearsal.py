@@ -1,0 +1,196 @@
+"""A team's real actors on the simulated bus, with the outside world played by someone else."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from callboard._client import Client
+from callboard._desk import Desk
+from callboard._task import Task
+from callboard._teamfile import compile_plans
+from callboard.actors.agent.hands import performing
+from callboard.actors.context import Context
+from callboard.actors.definition import Definition
+from callboard.actors.host import Host
+from callboard.actors.runtime.keys import Keyring, founding_roles
+from callboard.actors.runtime.post import Post
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.toolbox import Toolbox
+from callboard.bus.simulated import Broker, SimulatedBus
+from callboard.bus.virtual_time import VirtualLoop
+from callboard.contracts.base import Json
+from callboard.contracts.entries import Entry
+from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.messages import SYSTEM_ACTORS
+from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.roster import OPERATOR
+from callboard.contracts.status import ENDED, Result
+
+PATIENCE_SECONDS = 7 * 86400
+
+
+class Outside(Protocol):
+    """An exception from `model` or `person` ends the rehearsal. One from `tool` is the tool's."""
+
+    async def model(
+        self, agent: str, step: str, request: ModelRequest
+    ) -> ModelReply | ModelFault: ...
+
+    async def tool(
+        self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context
+    ) -> object: ...
+
+    async def person(self, asked: QuestionAsked) -> bool:
+        """Decides through `Rehearsal.client`, or returns False to leave the question open."""
+
+    def stand_ins(self, source: str) -> list[BoundTool] | None:
+        """What to offer for this entry of `tools` without opening it. None opens it."""
+
+
+class Rehearsal:
+    def __init__(
+        self,
+        definition: Definition,
+        outside: Outside,
+        deps: object = None,
+        roles: Mapping[str, tuple[str, ...]] | None = None,
+    ) -> None:
+        # Nothing leaves the process: no trace, no metric and no webhook.
+        env = {
+            name: value for name, value in definition.env.items() if not name.startswith("OTEL_")
+        }
+        spec = definition.spec.model_copy(update={"webhook": None})
+        self.definition = replace(definition, spec=spec, env=env)
+        self.silent: set[str] = set()
+        self._outside, self._deps = outside, deps
+        self._plans = compile_plans(self.definition)
+        self._keys = Keyring.for_tests(spec.team, {**(roles or {}), **founding_roles(spec.agents)})
+        self._broker = Broker()
+        self._asked: dict[str, QuestionAsked] = {}
+        self._starts = 0
+        self.seconds = 0.0
+
+    def play(self, submit: Callable[[], Awaitable[Task]]) -> Result:
+        """Until the task ends, or waits for a person who does not answer."""
+
+        def run() -> Result:
+            with asyncio.Runner(loop_factory=partial(VirtualLoop, self.seconds)) as runner:
+                try:
+                    return runner.run(self._play(submit))
+                finally:
+                    self.seconds = runner.get_loop().time()
+
+        # In a thread, so that it can be called while another event loop is running.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(run).result()
+
+    def client(self, identity: str = OPERATOR) -> Client:
+        return Client(Desk(self.post, identity), self._plans)
+
+    def kill(self) -> None:
+        """Every actor dies now, and is started again."""
+        self._bus.kill()
+
+    def abandon(self, error: Exception) -> None:
+        if not self._abandoned.done():
+            self._abandoned.set_exception(error)
+
+    async def _play(self, submit: Callable[[], Awaitable[Task]]) -> Result:
+        self.post = Post(SimulatedBus(self._broker), self._keys)
+        self._abandoned: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        attending = asyncio.create_task(self._attend(submit))
+        parts = [self._abandoned, asyncio.create_task(self._keep_alive()), attending]
+        done, _ = await asyncio.wait(parts, timeout=PATIENCE_SECONDS, return_when="FIRST_COMPLETED")
+        for part in parts:
+            part.cancel()
+        await asyncio.wait(parts)
+        if not done:
+            raise TimeoutError("The task had not ended after a week of virtual time.")
+        result: Result = next(part for part in parts if part in done).result()
+        return result
+
+    async def _attend(self, submit: Callable[[], Awaitable[Task]]) -> Result:
+        task = await submit()
+        while (result := await task.result()).status not in ENDED:
+            for question in result.waiting_for:
+                if await self._outside.person(self._asked[question.id]):
+                    break
+            else:
+                expiry = min(
+                    (q.expires_at for q in result.waiting_for if q.expires_at), default=None
+                )
+                if expiry is None:
+                    break
+                await asyncio.sleep(expiry - self.post.bus.now() + 0.001)
+        return result
+
+    async def _keep_alive(self) -> None:
+        while True:
+            life = asyncio.create_task(self._live())
+            try:
+                await asyncio.wait([life])
+            finally:
+                life.cancel()
+                await asyncio.wait([life])
+            if not life.cancelled():
+                raise life.result()
+
+    async def _live(self) -> BaseException:
+        """Ends by being cancelled, as a kill does, or with what stopped the actors."""
+        life = asyncio.current_task()
+        assert life
+        self._bus = SimulatedBus(self._broker, on_crash=life.cancel)
+        async with self._host().running() as host:
+            return await asyncio.shield(host.failure)
+
+    def _host(self) -> Host:
+        spec = self.definition.spec
+        self._starts += 1
+        host = Host(
+            self.definition,
+            self._plans,
+            Post(self._bus, self._keys),
+            [*SYSTEM_ACTORS, *(name for name in spec.agents if name not in self.silent)],
+            self._deps,
+            models=dict.fromkeys(spec.models, _Model(self._outside)),
+            toolbox=_Tools(self.definition, self._outside),
+            observe=self._observe,
+            replica=f"r{self._starts}",
+        )
+        host.presence.beat_seconds = spec.silence / 4  # Or signing them is most of a long wait.
+        return host
+
+    def _observe(self, entry: Entry, trace_id: str) -> None:
+        for event in entry.events:
+            if isinstance(event, QuestionAsked):
+                self._asked[event.question.id] = event
+
+
+class _Model:
+    def __init__(self, outside: Outside) -> None:
+        self._outside = outside
+
+    async def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> ModelReply | ModelFault:
+        return await self._outside.model(*performing.get(), request)
+
+    async def close(self) -> None:
+        pass
+
+
+class _Tools(Toolbox):
+    def __init__(self, definition: Definition, outside: Outside) -> None:
+        super().__init__(definition)
+        self._outside = outside
+
+    async def _bind(self, tool_name: str) -> list[BoundTool]:
+        tools = self._outside.stand_ins(tool_name)
+        tools = await super()._bind(tool_name) if tools is None else tools
+        return [replace(tool, run=partial(self._run, tool)) for tool in tools]
+
+    async def _run(self, tool: BoundTool, arguments: dict[str, Json], context: Context) -> object:
+        return await self._outside.tool(performing.get()[1], tool, arguments, context)

@@ -1,0 +1,7 @@
+"""Tests a whole team in milliseconds: scripted models, tools and people, in virtual time."""
+
+from callboard._replay import Difference, replay
+from callboard.testing._script import approve, call, outage, reject, retry
+from callboard.testing._stage import Stage
+
+__all__ = ["Difference", "Stage", "approve", "call", "outage", "reject", "replay", "retry"]

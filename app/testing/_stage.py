@@ -1,0 +1,182 @@
+"""A team with its outside world scripted."""
+
+import asyncio
+import inspect
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
+
+from callboard._rehearsal import Rehearsal
+from callboard._task import Task
+from callboard._team import Team
+from callboard.actors.context import Context
+from callboard.actors.tools.base import BoundTool
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.roster import OPERATOR
+from callboard.contracts.status import Question, Result
+from callboard.contracts.team import seconds_of
+from callboard.contracts.values import as_text, suggestion
+from callboard.testing._script import Decision, reply_from
+
+Messages = list[dict[str, Any]]
+
+
+class _Lines:
+    """Used in order. A function is never used up: it answers every time from then on."""
+
+    def __init__(self, lines: tuple[object, ...] = (), seconds: float = 0) -> None:
+        self.left, self.seconds = list(lines), seconds
+
+    async def next(self, *arguments: Any, **named: Any) -> object:
+        if not callable(self.left[0]):
+            return self.left.pop(0)
+        line = self.left[0](*arguments, **named)
+        return await line if inspect.isawaitable(line) else line
+
+
+class Stage:
+    """Runs the team's real actors, with no key, server or file of its own."""
+
+    def __init__(self, team: Team | str | os.PathLike[str] = "team.yaml", *, deps: object = None):
+        self._definition = (team if isinstance(team, Team) else Team.load(team))._definition
+        self._world = _World()
+        self._rehearsal = self._world.rehearsal = Rehearsal(self._definition, self._world, deps)
+        self._tasks = 0
+
+    def model(self, agent: str, *replies: object, takes: float | str = 0) -> Self:
+        """Text, JSON, `call(...)`, a list of calls, `outage()`, or a function of the messages."""
+        names = [name for name in self._definition.spec.agents if self._definition.model_of(name)]
+        self._world.replies[_known(agent, names)] = _Lines(replies, seconds_of(takes))
+        return self
+
+    def tool(self, name: str, *results: object, takes: float | str = 0) -> Self:
+        """Values, exceptions to raise, or a function of the arguments. Others run for real."""
+        self._world.results[_known(name, self._tools)] = _Lines(results, seconds_of(takes))
+        return self
+
+    def person(self, *decisions: Decision | Callable[[Question], Decision | None]) -> Self:
+        """With no decision left, the task is returned as `waiting`, or its question times out."""
+        self._world.decisions = _Lines(decisions)
+        return self
+
+    def kill(self, *, during: str, times: int = 1) -> Self:
+        """Kills every actor in this agent's model call, or just after this tool has acted."""
+        self._world.kills[_known(during, [*self._definition.spec.agents, *self._tools])] += times
+        return self
+
+    def silence(self, agent: str) -> Self:
+        """The agent has no replica from now on."""
+        self._rehearsal.silent.add(_known(agent, self._definition.spec.agents))
+        return self
+
+    def run(
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        flow: str = "main",
+        session: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        deadline: float | str | None = None,
+    ) -> Result:
+        """As `Team.run`. A known id carries on with that task."""
+        self._tasks += 1
+
+        async def submit() -> Task:
+            return await self._rehearsal.client().submit(
+                input,
+                id=id or f"task-{self._tasks}",
+                flow=flow,
+                session=session,
+                metadata=metadata,
+                deadline=deadline,
+            )
+
+        return self._rehearsal.play(submit)
+
+    def prompts(self, agent: str) -> list[Messages]:
+        """The messages of each call that the agent has made to its model."""
+        return self._world.prompts[_known(agent, self._definition.spec.agents)]
+
+    def calls(self, tool: str) -> list[dict[str, Any]]:
+        """The arguments of each start of the tool."""
+        return self._world.calls[_known(tool, self._tools)]
+
+    @property
+    def seconds(self) -> float:
+        """The virtual time that has passed."""
+        return self._rehearsal.seconds
+
+    @property
+    def _tools(self) -> set[str]:
+        return {tool for agent in self._definition.spec.agents.values() for tool in agent.tools}
+
+
+def _known(name: str, valid: Collection[str]) -> str:
+    if name not in valid:
+        raise CallboardError("usage", f"{name!r} cannot be used here. {suggestion(name, valid)}")
+    return name
+
+
+class _World:
+    rehearsal: Rehearsal
+
+    def __init__(self) -> None:
+        self.replies: dict[str, _Lines] = defaultdict(_Lines)
+        self.results: dict[str, _Lines] = {}
+        self.decisions = _Lines()
+        self.kills: Counter[str] = Counter()
+        self.prompts: dict[str, list[Messages]] = defaultdict(list)
+        self.calls: dict[str, list[dict[str, Json]]] = defaultdict(list)
+
+    async def model(self, agent: str, step: str, request: ModelRequest) -> ModelReply | ModelFault:
+        self.prompts[agent].append(request.messages)
+        await self._die_if_told(agent)
+        lines = self.replies[agent]
+        if not lines.left:
+            last = as_text(request.messages[-1]["content"])[:300]
+            raise AssertionError(f"{agent} has no scripted reply left for: {last}")
+        await asyncio.sleep(lines.seconds)
+        return reply_from(await lines.next(request.messages), request)
+
+    async def tool(
+        self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context
+    ) -> object:
+        self.calls[tool.name].append(arguments)
+        lines = self.results.get(tool.name)
+        if lines is None:
+            result = await tool.run(arguments, context)
+        elif lines.left:
+            await asyncio.sleep(lines.seconds)
+            result = await lines.next(**arguments)
+        else:
+            result = AssertionError(f"{tool.name} has no scripted result left for: {arguments}")
+            self.rehearsal.abandon(result)
+        await self._die_if_told(tool.name)
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    async def person(self, asked: QuestionAsked) -> bool:
+        decision = await self.decisions.next(asked.question) if self.decisions.left else None
+        if not isinstance(decision, Decision):
+            return False
+        client = self.rehearsal.client(OPERATOR)
+        await client._decide(asked.question.id, decision.verdict, decision.value, decision.reason)
+        return True
+
+    def stand_ins(self, source: str) -> list[BoundTool] | None:
+        if self.rehearsal.definition.tool_spec(source).mcp is not None:
+            message = f"{source} is an MCP server, which cannot run in virtual time."
+            raise CallboardError("usage", f"{message} Test this team with Team.run.")
+        return None
+
+    async def _die_if_told(self, name: str) -> None:
+        if self.kills[name]:
+            self.kills[name] -= 1
+            self.rehearsal.kill()
+            await asyncio.Event().wait()

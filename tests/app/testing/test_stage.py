@@ -1,0 +1,95 @@
+import subprocess
+import sys
+
+import pytest
+
+from callboard import Agent, CallboardError, Model, Team, tool
+from callboard.testing import Stage, approve, call, outage, reject, retry
+
+MODEL = Model("some-model")
+
+
+@tool(effect="once", approval="human")
+def refund(order: str) -> str:
+    """Pay money back."""
+    raise AssertionError("A scripted tool is not run.")
+
+
+@tool(effect="read")
+def look(order: str) -> str:
+    return f"order {order}"
+
+
+@pytest.fixture
+def shop(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    spare = Agent("spare", python=lambda text: "From the rules.")
+    clerk = Agent("clerk", model=MODEL, tools=[refund, look], fallback=[spare], timeout="1h")
+    yield Stage(Team("shop", agents=[clerk], flows={"main": clerk}))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_script_plays_models_tools_and_people(shop):
+    shop.model("clerk", [call("look", order="17"), call("refund", order="17")], "Refunded.")
+    shop.tool("refund", "paid").person(approve({"order": "18"}))
+    result = shop.run("Broken.")
+
+    assert (result.output, shop.calls("refund")) == ("Refunded.", [{"order": "18"}])
+    assert shop.prompts("clerk")[1][-2]["content"] == "order 17"
+
+
+def test_a_task_that_waits_can_be_carried_on(shop):
+    shop.model("clerk", call("refund", order="17"), lambda messages: messages[-1]["content"])
+    assert shop.run("Broken.", id="t").status == "waiting"
+
+    assert "No receipt." in shop.person(reject("No receipt.")).run("Broken.", id="t").output
+
+
+def test_a_kill_during_a_once_tool_asks_a_person(shop):
+    kinds = []
+    shop.model("clerk", call("refund", order="17"), "Done.").tool("refund", lambda order: "paid")
+    shop.kill(during="refund").kill(during="clerk", times=2)
+    shop.person(approve(), lambda question: kinds.append(question.kind) or retry())
+
+    assert shop.run("Broken.").output == "Done."
+    assert (kinds, len(shop.calls("refund")), len(shop.prompts("clerk"))) == (
+        ["unknown_outcome"],
+        2,
+        4,
+    )
+
+
+def test_outages_failures_and_hours_take_no_real_time(shop):
+    shop.model("clerk", outage(retry_after=600), call("look", order="1"), "Late.", takes="20m")
+    result = shop.tool("look", ValueError("No such order.")).run("Broken.")
+
+    assert (result.output, [note.code for note in result.degraded]) == (
+        "From the rules.",
+        ["tool_error", "timeout"],
+    )
+    assert 3600 <= shop.seconds < 3610
+
+
+async def test_a_silent_agent_falls_back_even_inside_an_event_loop(shop):
+    assert shop.silence("clerk").run("Broken.").degraded[0].code == "unavailable"
+
+
+def test_a_script_that_runs_out_or_names_nothing_fails_the_test(shop):
+    with pytest.raises(CallboardError, match="Did you mean 'clerk'"):
+        shop.model("clark", "Hi.")
+    with pytest.raises(AssertionError, match="no scripted reply left for: Broken"):
+        shop.run("Broken.")
+
+
+def test_a_tool_whose_script_runs_out_fails_the_test(shop):
+    with pytest.raises(AssertionError, match="look has no scripted result"):
+        shop.model("clerk", call("look", order="1"), "Done.").tool("look").run("Broken.")
+
+
+def test_the_fixture_finds_the_team_beside_a_users_tests(tmp_path):
+    (tmp_path / "team.yaml").write_text("team: t\nmodels: {default: {name: m}}\nagents: {a: {}}\n")
+    test = "def test_it(stage):\n    assert stage.model('a', 'Hi.').run('x').output == 'Hi.'\n"
+    (tmp_path / "test_team.py").write_text(test)
+
+    ran = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True)
+    assert b"1 passed" in ran.stdout
