@@ -20,6 +20,14 @@ find_python() {
   die "callboard needs Python 3.11 or newer, and PATH has none. See https://www.python.org/downloads/"
 }
 
+# Debian's python3 comes without pip. pip runs from its own wheel, which apt fetches without root.
+uv_without_pip() (
+  rm -rf "$tools/uv" "$tools/pip" && mkdir -p "$tools/pip" && cd "$tools/pip" &&
+    apt-get -qq download python3-pip-whl && dpkg-deb -x python3-pip-whl_*.deb . &&
+    "$1" "$(echo usr/share/python-wheels/pip-*.whl)/pip" install --quiet \
+      --disable-pip-version-check --target "$tools/uv" uv
+)
+
 find_uv() {
   local python uv=$tools/uv/bin/uv
   if uv --version >/dev/null 2>&1; then
@@ -32,8 +40,9 @@ find_uv() {
     if "$python" -m venv --clear "$tools/uv" >/dev/null 2>&1; then
       "$tools/uv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2
     else
-      "$python" "$root/scripts/fetch_uv.py" "$tools/uv" >&2
-    fi || die "Could not install uv. Check the network, or install it: https://docs.astral.sh/uv/"
+      uv_without_pip "$python" >&2
+    fi || die "Could not install uv. Check the network; install Python's venv module" \
+      "(python3-venv); or install uv itself: https://docs.astral.sh/uv/"
   fi
   echo "$uv"
 }
