@@ -16,7 +16,10 @@ EXAMPLES = Path(str(importlib.resources.files("callboard._examples")))
 FIRST_TASKS = {
     "starter": "Where is order 17?",
     "support": "The bakery charged me twice for one breakfast.",
+    "panel": "Keep login sessions for 90 days instead of 1, to halve the load of logins.",
+    "risk": "Report the ten riskiest entities.",
 }
+PREPARATIONS = {"risk": "python generate.py"}
 ENV_EXAMPLE = """\
 # Copy this file to .env and fill it in. Without MODEL, the team runs a model on this machine.
 MODEL=
@@ -43,7 +46,7 @@ def init(
     directory
         The folder to write it in, which is made if need be.
     example
-        Which team: starter or support.
+        Which team: starter, support, risk or panel.
     """
     if shared.team != DEFAULTS.team or shared.bus:
         raise CallboardError(
@@ -115,6 +118,8 @@ def _next_steps(directory: Path, example: str) -> str:
     if directory.resolve() != Path.cwd():
         prefix = "./" if str(directory).startswith("-") else ""
         lines.append(f"  cd {shlex.quote(prefix + str(directory))}")
+    if example in PREPARATIONS:
+        lines.append(f"  {PREPARATIONS[example]}")
     lines += [f"  callboard run {shlex.quote(FIRST_TASKS[example])}", ""]
     if model := os.environ.get("MODEL"):
         return "\n".join([*lines, f"That uses the model {model}, because MODEL is set."])

@@ -1,0 +1,63 @@
+# yaml-language-server: $schema=team.schema.json
+team: panel
+
+models:
+  default:
+    name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
+    local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}  # otherwise this one, run here
+    max_output_tokens: ${MAX_OUTPUT_TOKENS:-400}
+    options: {temperature: 0}
+
+agents:
+  security:
+    instructions: >-
+      Review the proposed change for security alone. Give a one-sentence reason and a verdict.
+      If you are shown other reviews, answer them, and change your verdict only for a better reason.
+    output: &review
+      type: object
+      properties:
+        reason: {type: string}
+        verdict: {enum: [approve, revise, reject]}
+      required: [reason, verdict]
+      additionalProperties: false
+
+  reliability:
+    instructions: >-
+      Review the proposed change for reliability alone. Give a one-sentence reason and a verdict.
+      If you are shown other reviews, answer them, and change your verdict only for a better reason.
+    output: *review
+
+  cost:
+    instructions: >-
+      Review the proposed change for cost alone. Give a one-sentence reason and a verdict.
+      If you are shown other reviews, answer them, and change your verdict only for a better reason.
+    output: *review
+
+  comparer:
+    python: agents.py:compare
+
+  arbiter:
+    instructions: >-
+      The reviewers' vote is tied. Weigh their reasons, then give a one-sentence reason and the
+      final verdict.
+    output: *review
+
+flows:
+  main:
+    # Each reviewer sees the proposal and nothing of the others.
+    - parallel: [security, reliability, cost]
+      join: {need: 2, merge: comparer}
+    - route: "'contradiction' if comparer.contradiction else 'agreement'"
+      as: decision
+      cases:
+        agreement: {value: "{{ comparer.reviews.values() | first }}"}
+        contradiction:
+          debate: [security, reliability, cost]
+          input: {proposal: "{{ input }}", reviews: "{{ comparer.reviews }}"}
+          max_rounds: 2
+          join: {need: 2, vote: verdict, arbiter: arbiter}
+    - value:
+        verdict: "{{ decision.verdict }}"
+        reason: "{{ decision.reason }}"
+        contradiction: "{{ comparer.contradiction }}"
+        settled_by: "{{ 'arbiter' if arbiter else 'vote' if comparer.contradiction else 'agreement' }}"
