@@ -16,10 +16,17 @@ EXAMPLES = Path(str(importlib.resources.files("callboard._examples")))
 FIRST_TASKS = {
     "starter": "Where is order 17?",
     "support": "The bakery charged me twice for one breakfast.",
+    "research": "Should our office replace its boiler with a heat pump?",
+    "newsroom": "Write an article on the closure of the river bridge.",
     "panel": "Keep login sessions for 90 days instead of 1, to halve the load of logins.",
     "risk": "Report the ten riskiest entities.",
 }
 PREPARATIONS = {"risk": "python generate.py"}
+NEEDS = {
+    "research": "This team searches through SEARXNG_URL, and has a second model: see README.md.",
+    "newsroom": "This team needs the 'memory' extra: see README.md.",
+    "risk": "This team needs the 'sql' extra.",
+}
 ENV_EXAMPLE = """\
 # Copy this file to .env and fill it in. Without MODEL, the team runs a model on this machine.
 MODEL=
@@ -46,7 +53,7 @@ def init(
     directory
         The folder to write it in, which is made if need be.
     example
-        Which team: starter, support, risk or panel.
+        Which team: starter, support, research, newsroom, risk or panel.
     """
     if shared.team != DEFAULTS.team or shared.bus:
         raise CallboardError(
@@ -114,7 +121,7 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
 
 
 def _next_steps(directory: Path, example: str) -> str:
-    lines = ["", "Next:"]
+    lines = [*([NEEDS[example]] if example in NEEDS else []), "", "Next:"]
     if directory.resolve() != Path.cwd():
         prefix = "./" if str(directory).startswith("-") else ""
         lines.append(f"  cd {shlex.quote(prefix + str(directory))}")

@@ -1,0 +1,72 @@
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from callboard import Team
+from callboard._cli import main
+from support.model_server import ModelServer, calls
+
+HIT = {"title": "Heat pumps", "url": "https://example.org/pumps", "content": "They give 3.2 units."}
+
+
+def relay(request):
+    """Each agent uses its tools, and then repeats what they gave it."""
+    messages = request["messages"]
+    if messages[-1]["role"] == "tool":
+        return "\n".join(each["content"] for each in messages if each["role"] == "tool")
+    offered = {tool["function"]["name"] for tool in request["tools"]}
+    question = messages[-1]["content"]
+    if "searcher" in offered:
+        return calls(("searcher", {"task": question}), ("reader", {"task": question}))
+    if "search" in offered:
+        return calls(("search", {"query": question}))
+    return calls(("list_files", {}), ("read_file", {"path": "notes/heat_pump_quote.md"}))
+
+
+@pytest.fixture
+async def research(tmp_path, monkeypatch):
+    """Each run starts its actors afresh, as `callboard run` does."""
+    main(["init", str(tmp_path), "--example", "research"])
+    statuses = []
+
+    async def searxng(_):
+        return web.json_response({"results": [HIT]}, status=statuses[-1])
+
+    async def run(question, search_status=200):
+        statuses.append(search_status)
+        return await Team.load(tmp_path / "team.yaml").run(question), models.requests
+
+    app = web.Application()
+    app.router.add_route("*", "/search", searxng)
+    async with TestServer(app) as search:
+        with ModelServer(relay) as models:
+            monkeypatch.setenv("MODEL", "large")
+            monkeypatch.setenv("HELPER_MODEL", "small")
+            monkeypatch.setenv("OPENAI_BASE_URL", models.url)
+            monkeypatch.setenv("OPENAI_API_KEY", "test-key")
+            monkeypatch.setenv("SEARXNG_URL", str(search.make_url("")))
+            yield run
+
+
+async def test_a_coordinator_on_one_model_merges_what_helpers_on_another_find(research):
+    result, requests = await research("heat pump cost")
+
+    assert (result.status, result.degraded) == ("completed", [])
+    assert HIT["url"] in result.output
+    assert "18,000" in result.output
+    used = {(each["tools"][0]["function"]["name"], each["model"]) for each in requests}
+    assert used == {("searcher", "large"), ("search", "small"), ("list_files", "small")}
+
+
+async def test_when_search_is_down_only_a_similar_query_gets_cached_results(research):
+    await research("heat pump cost")
+
+    similar, _ = await research("cost of heat pump", search_status=503)
+    other, _ = await research("solar panels", search_status=503)
+
+    assert similar.status == other.status == "completed"
+    assert HIT["content"] in similar.output
+    assert any("These are cached results" in note.message for note in similar.degraded)
+    assert HIT["content"] not in other.output
+    assert "18,000" in other.output, "the notes are still used"
+    assert any("no results are cached" in note.message for note in other.degraded)
