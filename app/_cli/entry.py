@@ -39,6 +39,7 @@ COMMANDS = {
     "Improve": [
         ("replay", "replay:replay", "Run today's team on a record's answers."),
         ("fork", "fork:fork", "Run a task again from one of its steps."),
+        ("eval", "eval:evaluate", "Measure the team on a file of cases."),
     ],
     "Operate": [
         ("export", "export:export", "Print a task's record or audit trail, or send its trace."),

@@ -1,0 +1,214 @@
+"""`eval`."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from callboard._cli import terminal, words
+from callboard._cli.exits import FAILED, OK
+from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli.stopping import run_until_stopped
+from callboard._evals.adding import add_case, case_of
+from callboard._evals.cases import Case, Suite, read_suite
+from callboard._evals.figures import table_of
+from callboard._evals.report import Report, Run, Trial, read_baseline, regressions
+from callboard._evals.running import run_cases
+from callboard._evals.targets import Target, agent_target, check_cases, flow_target
+from callboard._evals.world import STUB_RESULT, World
+from callboard._team import _allow_many_connections
+from callboard.actors.definition import Definition
+from callboard.contracts.errors import CallboardError
+
+MAX_LISTED = 20
+PROGRESS_SECONDS = 5
+Count = Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1000))]
+Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    flow: list[str] | None = None
+    """The flow to run, in place of the file's. Repeat it to compare flows side by side."""
+    agent: list[str] | None = None
+    """An agent to run alone. It can be repeated, and stand beside --flow."""
+    input_column: str | None = None
+    """The column that has the input. The default is `input`."""
+    repeats: Count = 1
+    """How many times to run each case."""
+    concurrency: Count | None = None
+    """How many runs at once. The default is 4, or 1 with a local model."""
+    allow_actions: Annotated[bool, Parameter(show_default=False)] = False
+    """Really run the tools that are not `read`."""
+    save: Path | None = None
+    """Write the report here as JSON, to use as a baseline."""
+    baseline: Path | None = None
+    """List the cases that do worse than in this saved report, and exit 1 if there are any."""
+    min_accuracy: Share | None = None
+    """Exit 1 if the accuracy is under this share, such as 0.9."""
+    html: Path | None = None
+    """Write the report here as one page with plots."""
+    add: str | None = None
+    """Run nothing, but add this finished task to the file as a case."""
+
+
+NO_OPTIONS = EvalOptions()
+
+
+def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared = DEFAULTS) -> int:
+    """Run cases on the team's real models, and report how often it is right and at what cost.
+
+    The team's own store is not used, and tools that are not `read` are not run.
+
+    Parameters
+    ----------
+    file
+        The cases, in YAML, CSV or JSON Lines.
+    """
+    if options.add is not None:
+        return _add(file, options.add, shared)
+    definition = shared.load()._definition
+    suite = read_suite(file, definition.env, options.input_column)
+    cases, targets = suite.cases, _targets(definition, suite, options)
+    check_cases(cases, targets, definition)
+    _check_outputs(options, {file, Path(cases[0].file), Path(shared.team)})
+    labels, names = [target.label for target in targets], [case.name for case in cases]
+    baseline = read_baseline(options.baseline, labels, names) if options.baseline else None
+
+    _allow_many_connections()
+    world = World(definition, allow_actions=options.allow_actions)
+    progress = _progress(len(cases) * len(targets) * options.repeats)
+    runs = run_until_stopped(
+        run_cases(world, cases, targets, options.repeats, options.concurrency, progress)
+    )
+    report = Report(
+        team=definition.spec.team,
+        file=file.name,
+        repeats=options.repeats,
+        runs=runs,
+        regressed=None if baseline is None else regressions(runs, baseline),
+        notes=_notes(cases, runs),
+    )
+    if shared.json:
+        terminal.out_json(report)
+    else:
+        _print(report)
+    _write(report, options)
+    short = [run.target for run in runs if run.summary.accuracy < (options.min_accuracy or 0)]
+    if short:
+        terminal.say(f"Under --min-accuracy {options.min_accuracy}: {', '.join(short)}.")
+    return FAILED if report.regressed or short else OK
+
+
+def _add(file: Path, id: str, shared: Shared) -> int:
+    team = shared.load()
+
+    async def add() -> None:
+        async with team.connect(shared.bus) as client:
+            add_case(file, *await case_of(client, id), team._definition.env)
+
+    run_until_stopped(add())
+    if shared.json:
+        terminal.out_json({"added": id, "file": str(file)})
+    else:
+        terminal.out(f"Added {words.name(id)} to {file}. Edit its `expect` to the right answer.")
+    return OK
+
+
+def _targets(definition: Definition, suite: Suite, options: EvalOptions) -> list[Target]:
+    flows, agents = options.flow or [], options.agent or []
+    if not flows and not agents:
+        flows, agents = ([], [suite.agent]) if suite.agent else ([suite.flow or "main"], [])
+    return [
+        *(flow_target(definition, name) for name in dict.fromkeys(flows)),
+        *(agent_target(definition, name) for name in dict.fromkeys(agents)),
+    ]
+
+
+def _check_outputs(options: EvalOptions, inputs: set[Path]) -> None:
+    """Before any model is paid."""
+    taken = {path.resolve() for path in inputs}
+    for path in filter(None, (options.save, options.html)):
+        if path.resolve() in taken:
+            raise CallboardError("usage", f"The report would overwrite {path}. Name another file.")
+        if path.is_dir() or not path.parent.is_dir():
+            raise CallboardError(
+                "usage", f"Cannot write {path}. Name a file in a folder that exists."
+            )
+        taken.add(path.resolve())
+
+
+def _write(report: Report, options: EvalOptions) -> None:
+    save, baseline = options.save, options.baseline
+    if save and baseline and report.regressed and save.resolve() == baseline.resolve():
+        terminal.say(f"{save} is kept. To accept what regressed, use --save without --baseline.")
+    elif save:
+        save.write_text(terminal.json_text(report, indent=2) + "\n", encoding="utf-8")
+    if options.html:
+        from callboard._evals.page import page_of
+
+        options.html.write_text(page_of(report), encoding="utf-8")
+
+
+def _progress(total: int) -> Callable[[Trial], None]:
+    done, passed, said_at = 0, 0, time.monotonic()
+
+    def count(trial: Trial) -> None:
+        nonlocal done, passed, said_at
+        done, passed = done + 1, passed + trial.passed
+        if time.monotonic() - said_at > PROGRESS_SECONDS:
+            said_at = time.monotonic()
+            terminal.say(f"{done:,} of {total:,} run, {passed:,} passed")
+
+    return count
+
+
+def _notes(cases: Sequence[Case], runs: Sequence[Run]) -> list[str]:
+    notes = []
+    if stubbed := sorted({name for run in runs for name in run.summary.stubbed}):
+        notes.append(
+            f"Not run, and answered with '{STUB_RESULT}': {', '.join(stubbed)}. "
+            "Give a result under `tools`, or really run them with --allow-actions."
+        )
+    specs = [case.spec for case in cases]
+    if bare := sum(not (s.expect or s.check or s.python or s.judge) for s in specs):
+        notes.append(f"Nothing is expected of {words.count(bare, 'case')}, except to complete.")
+    if judged := sum(spec.judge is not None for spec in specs):
+        notes.append(f"The accuracy includes {words.count(judged, 'model-judged case')}.")
+    return notes
+
+
+def _print(report: Report) -> None:
+    for run in report.runs:
+        failed = {name: [t for t in trials if not t.passed] for name, trials in run.cases.items()}
+        failures = [(name, trials) for name, trials in failed.items() if trials]
+        for name, trials in failures[:MAX_LISTED]:
+            how_often = f", {len(trials)} of {report.repeats} runs" * (report.repeats > 1)
+            title = (words.brief(name), "bold")
+            terminal.out(words.mark("failed"), title, (f" ({run.target}{how_often})", "dim"))
+            for miss in trials[0].misses:
+                terminal.out(f"    {words.brief(miss, 400)}")
+        if len(failures) > MAX_LISTED:
+            terminal.out(f"... and {len(failures) - MAX_LISTED:,} more, in --json and --html.")
+        if failures:
+            terminal.out()
+    rows = [["", *(run.target for run in report.runs)]]
+    rows += [[label, *cells] for label, cells in table_of(report)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        terminal.out((line.rstrip(), "" if row[0] else "bold"))
+    for note in report.notes:
+        terminal.out((note, "yellow"))
+    if report.regressed is not None:
+        terminal.out()
+        terminal.out((f"{words.count(len(report.regressed), 'case')} regressed.", "bold"))
+        for each in report.regressed:
+            change = f"{each.before:.0%} before, {each.now:.0%} now"
+            terminal.out(
+                words.mark("failed"), f"{words.brief(each.case)} ({each.target}): {change}"
+            )

@@ -1,0 +1,1 @@
+"""Runs cases on a team, and measures how well it does."""

@@ -1,0 +1,215 @@
+"""Reads cases from YAML, CSV or JSON Lines. Every mistake has its file and line."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import UNSET
+
+from callboard._rows import read_rows
+from callboard._teamfile.problems import Finding, Problem, located, refusal
+from callboard._teamfile.source import read_yaml
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.values import as_text, digest, suggestion
+
+YAML_SUFFIXES = (".yaml", ".yml")
+LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+Verdict: TypeAlias = Literal["approve", "reject"]
+Decision: TypeAlias = Verdict | dict[Verdict, Any]
+
+
+class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+S = TypeVar("S", bound=_Strict)
+
+
+class Judge(_Strict, frozen=True):
+    agent: str
+    question: str
+
+
+class Faults(_Strict, frozen=True):
+    models: list[str] = []
+    tools: list[str] = []
+
+
+class CaseSpec(_Strict, frozen=True):
+    name: str | int | None = None
+    input: Any = UNSET
+    metadata: dict[str, Any] = {}
+    expect: dict[str, Any] = {}
+    check: str | list[str] = []
+    python: str | None = None
+    judge: Judge | None = None
+    tools: dict[str, Any] = {}
+    faults: Faults = Faults()
+    person: Decision | list[Decision] | None = None
+
+
+class _FileSpec(_Strict, frozen=True):
+    cases: str | list[Any]
+    flow: str | None = None
+    agent: str | None = None
+    defaults: dict[str, Any] = {}
+    input_column: str = "input"
+    expect_columns: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    spec: CaseSpec
+    file: str
+    line: int | None
+    from_cells: bool = False
+    """What it expects was a spreadsheet's text, which may stand for a number or a boolean."""
+
+    @property
+    def checks(self) -> list[str]:
+        return _listed(self.spec.check)
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: list[Case]
+    flow: str | None = None
+    agent: str | None = None
+
+
+def bad_eval(*problems: Problem) -> CallboardError:
+    return CallboardError("bad_eval", refusal(*dict.fromkeys(problems)).message)
+
+
+def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = None) -> Suite:
+    if path.suffix.lower() not in YAML_SUFFIXES:
+        return Suite(_named(_rows(path, input_column or "input", {}, CaseSpec())))
+    data, lines = read_document(path, env)
+
+    def place(*where: object) -> tuple[str, int | None]:
+        return str(path), located([Finding(where, "")], path, lines)[0].line
+
+    def parsed(value: Json, kind: type[S], *where: object) -> S:
+        try:
+            return _converted(value, kind)
+        except _MisfitError as misfit:
+            raise bad_eval(Problem(*place(*where, *misfit.keys), misfit.cause)) from None
+
+    file = parsed(data, _FileSpec)
+    defaults = parsed(file.defaults, CaseSpec, "defaults")
+    if file.flow and file.agent:
+        raise bad_eval(Problem(*place("agent"), "Give `flow` or `agent`, and not both."))
+    if {"name", "input"} & file.defaults.keys():
+        raise bad_eval(Problem(*place("defaults"), "Each case has its own `name` and `input`."))
+    if not file.cases:
+        raise bad_eval(Problem(*place("cases"), "There are no cases. Add one, with an `input`."))
+    if isinstance(file.cases, str):
+        column = input_column or file.input_column
+        cases = _rows(path.parent / file.cases, column, file.expect_columns, defaults)
+    else:
+        cases = [
+            Case("", _over(defaults, parsed(each, CaseSpec, "cases", n), each), *place("cases", n))
+            for n, each in enumerate(file.cases)
+        ]
+    return Suite(_named(cases), file.flow, file.agent)
+
+
+def read_document(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[tuple[object, ...], int]]:
+    if not path.is_file():
+        raise bad_eval(Problem(str(path), None, "There is no such file."))
+    try:
+        return read_yaml(path, env)
+    except CallboardError as error:
+        message = error.message.replace("`team` and `agents`", "`cases`")
+        raise CallboardError("bad_eval", message) from None
+
+
+class _MisfitError(Exception):
+    def __init__(self, cause: str, *keys: object) -> None:
+        self.cause, self.keys = cause, keys
+
+
+def _converted(value: Json, kind: type[S]) -> S:
+    keys = kind.__struct_fields__
+    if not isinstance(value, dict):
+        raise _MisfitError(f"This must be a mapping, with keys from: {', '.join(keys)}.")
+    for key in value:
+        if key not in keys:
+            raise _MisfitError(f"There is no key '{key}'. {suggestion(str(key), keys)}", key)
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$.")
+        key = next((each for each in keys if path.startswith(each)), None)
+        raise _MisfitError(f"In `{path[:-1]}`: {cause}." if path else f"{cause}.", key) from None
+
+
+def _listed(check: str | list[str]) -> list[str]:
+    return [check] if isinstance(check, str) else check
+
+
+def _over(defaults: CaseSpec, own: CaseSpec, given: Mapping[str, Json]) -> CaseSpec:
+    merged = {key: getattr(own, key) for key in given} | {
+        "expect": defaults.expect | own.expect,
+        "tools": defaults.tools | own.tools,
+        "check": [*_listed(defaults.check), *_listed(own.check)],
+    }
+    return msgspec.structs.replace(defaults, **merged)
+
+
+def _rows(path: Path, column: str, expected: Mapping[str, str], defaults: CaseSpec) -> list[Case]:
+    from_cells, cases = path.suffix.lower() not in LINES_SUFFIXES, []
+    for line, row in read_rows(path):
+        try:
+            given = _keys_of(row, column, expected, from_cells)
+            spec = _over(defaults, _converted(given, CaseSpec), given)
+        except _MisfitError as misfit:
+            raise bad_eval(Problem(str(path), line, misfit.cause)) from None
+        cases.append(Case("", spec, str(path), line, from_cells))
+    return cases
+
+
+def _keys_of(
+    row: Json, column: str, expected: Mapping[str, str], from_cells: bool
+) -> dict[str, Json]:
+    if not isinstance(row, dict):
+        raise _MisfitError('Each line is an object, such as {"input": "Hello"}.')
+    for needed in (column, *expected.values()):
+        if needed not in row:
+            cure = " Name the input's with --input-column." * (needed == column)
+            raise _MisfitError(f"There is no column '{needed}'. {suggestion(needed, row)}{cure}")
+    filled = {key: cell for key, cell in row.items() if not from_cells or cell.strip()}
+    keys = ("name", "check") if from_cells else CaseSpec.__struct_fields__
+    given = {key: filled[key] for key in keys if key in filled and key != column}
+    paths = {key[len("expect.") :]: key for key in row if key.startswith("expect.")} | {**expected}
+    if not isinstance(own := given.get("expect", {}), dict):
+        raise _MisfitError('`expect` is an object, such as {"intent": "refund"}.')
+    expect = own | {path: filled[key] for path, key in paths.items() if key in filled}
+    return given | {"input": row[column], "expect": expect}
+
+
+def _named(cases: list[Case]) -> list[Case]:
+    """A name does not depend on a case's place in the file, so baselines survive edits."""
+    named: dict[str, Case] = {}
+    seen: Counter[str] = Counter()
+    for case in cases:
+        spec = case.spec
+        if spec.input is UNSET:
+            raise bad_eval(Problem(case.file, case.line, "This case needs an `input`."))
+        if spec.name is None:
+            name = " ".join(as_text(spec.input).split())
+            name = name if len(name) <= 60 else f"{name[:50]}… {digest(spec.input)[:8]}"
+            seen[name] += 1
+            name += f" ({seen[name]})" * (seen[name] > 1)
+        else:
+            name = str(spec.name)
+        if name in named:
+            cause = f"The name '{name}' is already on line {named[name].line}. Change one."
+            raise bad_eval(Problem(case.file, case.line, cause))
+        named[name] = Case(name, spec, case.file, case.line, case.from_cells)
+    return list(named.values())

@@ -1,0 +1,109 @@
+"""Runs every case on every target, and grades each run."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+
+from callboard._evals import grading
+from callboard._evals.cases import Case, CaseSpec, Judge
+from callboard._evals.report import Run, Trial, summarise
+from callboard._evals.targets import Target, agent_target
+from callboard._evals.world import World
+from callboard.contracts.errors import describe
+from callboard.contracts.usage import Usage
+from callboard.contracts.values import as_text
+
+DEFAULT_CONCURRENCY = 4
+
+
+async def run_cases(
+    world: World,
+    cases: Sequence[Case],
+    targets: Sequence[Target],
+    repeats: int,
+    concurrency: int | None,
+    on_trial: Callable[[Trial], None],
+) -> list[Run]:
+    judging = {case.spec.judge.agent for case in cases if case.spec.judge}
+    judges = {name: agent_target(world.definition, name) for name in judging}
+    trials = {target.label: {case.name: list[Trial]() for case in cases} for target in targets}
+    # Targets take turns, so that a slow hour at the provider falls on all of them alike.
+    jobs = ((target, case) for _ in range(repeats) for case in cases for target in targets)
+
+    async def work() -> None:
+        for target, case in jobs:
+            trial = await _trial(world, target, case, judges)
+            trials[target.label][case.name].append(trial)
+            on_trial(trial)
+
+    async with world.open([*targets, *judges.values()], cases):
+        count = concurrency or (1 if _is_local(world, targets) else DEFAULT_CONCURRENCY)
+        count = min(count, repeats * len(cases) * len(targets))
+        workers = [asyncio.create_task(work()) for _ in range(count)]
+        try:
+            await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.wait(workers)
+        for worker in workers:
+            if not worker.cancelled():
+                worker.result()
+    return [Run(label, summarise(each, repeats), each) for label, each in trials.items()]
+
+
+def _is_local(world: World, targets: Sequence[Target]) -> bool:
+    """A local model writes one reply at a time, so a queue for it would count as latency."""
+    definition = world.definition
+    models = (definition.model_of(name) for target in targets for name in target.plan.agents)
+    return any(model and definition.spec.models[model].local for model in models)
+
+
+async def _trial(world: World, target: Target, case: Case, judges: dict[str, Target]) -> Trial:
+    played = await world.play(target, case.spec)
+    result, record, judge = played.result, played.record, case.spec.judge
+    names = grading.names_of(case, result, record, target.step_names)
+    misses = [f"`person` was refused: {played.refused}"] if played.refused else []
+    misses += grading.misses(case, result, names)
+    if case.spec.python:
+        misses += await _python_misses(world, case.spec.python, names)
+    verdict, judge_usage = None, Usage()
+    if judge and result.status == "completed":
+        verdict, judge_usage, said = await _judged(world, judges[judge.agent], judge, names)
+        if not verdict:
+            what = "The judge gave no verdict on" if verdict is None else "Model-judged no to"
+            misses.append(f"{what} '{judge.question}': {said[:300]}")
+    return Trial(
+        passed=not misses,
+        misses=misses,
+        status=result.status,
+        output=result.output,
+        seconds=played.seconds,
+        usage=result.usage,
+        schema=grading.schema_counts(record),
+        claims=grading.claims(case, names, not misses),
+        person=grading.needed_person(record),
+        fallback=grading.needed_fallback(record),
+        stubbed=played.stubbed,
+        model_judged=verdict,
+        judge_usage=judge_usage,
+    )
+
+
+async def _python_misses(world: World, reference: str, names: grading.Names) -> list[str]:
+    try:
+        verdict = await asyncio.to_thread(world.definition.function(reference), deepcopy(names))
+        verdict = await verdict if inspect.isawaitable(verdict) else verdict
+        return [] if verdict else [f"{reference} returned {verdict!r}."]
+    except Exception as error:
+        return [f"{reference} raised {describe(error)}"]
+
+
+async def _judged(
+    world: World, target: Target, judge: Judge, names: grading.Names
+) -> tuple[bool | None, Usage, str]:
+    asked = {"question": judge.question, "input": names["input"], "output": names["output"]}
+    result = (await world.play(target, CaseSpec(input=asked))).result
+    said = result.error.message if result.error else as_text(result.output)
+    return grading.verdict_in(result.output), result.usage, said

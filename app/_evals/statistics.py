@@ -1,0 +1,55 @@
+"""The figures of a report. None stands for a figure that has nothing to be measured on."""
+
+from collections.abc import Sequence
+from math import ceil, comb, sqrt
+from statistics import fmean
+
+from callboard.contracts.base import Frozen
+
+Z_95 = 1.959964
+BINS = 10
+
+
+class Bin(Frozen, frozen=True):
+    count: int
+    confidence: float
+    accuracy: float
+
+
+class Calibration(Frozen, frozen=True):
+    count: int
+    ece: float
+    brier: float
+    bins: list[Bin]
+
+
+def wilson(successes: float, count: int) -> tuple[float, float]:
+    """The 95% score interval for a share."""
+    spread = Z_95 * sqrt(successes * (count - successes) / count + Z_95**2 / 4)
+    centre, scale = successes + Z_95**2 / 2, count + Z_95**2
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+
+
+def pass_power(passes: Sequence[int], repeats: int, k: int) -> float:
+    """The chance that k runs of a case all pass, estimated without bias from each case's passes."""
+    return fmean(comb(passed, k) / comb(repeats, k) for passed in passes)
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    """By nearest rank, so it is always a value that was seen."""
+    return sorted(values)[max(1, ceil(percent * len(values) / 100)) - 1]
+
+
+def calibration(claims: Sequence[tuple[float, bool]]) -> Calibration | None:
+    """Each claim is a confidence, and whether its answer was right."""
+    if not claims:
+        return None
+    groups: dict[int, list[tuple[float, bool]]] = {}
+    for claim in sorted(claims):
+        groups.setdefault(min(int(claim[0] * BINS), BINS - 1), []).append(claim)
+    bins = [
+        Bin(len(group), fmean(said for said, _ in group), fmean(right for _, right in group))
+        for group in groups.values()
+    ]
+    ece = sum(each.count * abs(each.confidence - each.accuracy) for each in bins) / len(claims)
+    return Calibration(len(claims), ece, fmean((said - right) ** 2 for said, right in claims), bins)
