@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from msgspec import UNSET
 
-from callboard._cli import report, terminal
+from callboard._cli import report
 from callboard._cli.elsewhere import advise_if_unattended
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.request import parse_json
@@ -52,10 +52,4 @@ def fork(
             return await (task.result() if wait else task.status())
 
     result = run_until_stopped(submit())
-    if wait:
-        return report.conclude(result, shared)
-    if shared.json:
-        terminal.out_json(result)
-    else:
-        terminal.out_exact(result.id)
-    return 0
+    return report.conclude(result, shared) if wait else report.accepted(result, shared)

@@ -32,6 +32,15 @@ def conclude(result: Result, shared: Shared) -> int:
     return exit_code(result.status)
 
 
+def accepted(result: Result, shared: Shared) -> int:
+    """For a task that was submitted and not waited for: its id alone on stdout."""
+    if shared.json:
+        terminal.out_json(result)
+    else:
+        terminal.out_exact(result.id)
+    return 0
+
+
 def headline(result: Result, write: Write) -> None:
     ongoing = {"waiting": "is waiting for a person", "running": "is running"}
     state = ongoing.get(result.status, result.status)

@@ -47,10 +47,4 @@ def submit(
             return await (handle.result() if wait else handle.status())
 
     result = run_until_stopped(publish(), lambda: advice)
-    if wait:
-        return report.conclude(result, shared)
-    if shared.json:
-        terminal.out_json(result)
-    else:
-        terminal.out_exact(result.id)
-    return 0
+    return report.conclude(result, shared) if wait else report.accepted(result, shared)
