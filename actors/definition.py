@@ -1,7 +1,7 @@
 """A team as it was declared, and the answers that follow from the declaration."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,11 @@ class Definition:
         """Where the keys and the default stores are."""
         home = self.env.get("CALLBOARD_HOME")
         return Path(home).absolute() if home else self.base / ".callboard"
+
+    def muted(self) -> "Definition":
+        """The same team for a trial run: it sends no trace, metric or webhook."""
+        env = {name: value for name, value in self.env.items() if not name.startswith("OTEL_")}
+        return replace(self, spec=self.spec.model_copy(update={"webhook": None}), env=env)
 
     def function(self, ref: Function) -> Callable[..., Any]:
         """What `file.py:name` or `module:name` refers to. A function stands for itself."""

@@ -58,12 +58,7 @@ class Rehearsal:
         deps: object = None,
         roles: Mapping[str, tuple[str, ...]] | None = None,
     ) -> None:
-        # Nothing leaves the process: no trace, no metric and no webhook.
-        env = {
-            name: value for name, value in definition.env.items() if not name.startswith("OTEL_")
-        }
-        spec = definition.spec.model_copy(update={"webhook": None})
-        self.definition = replace(definition, spec=spec, env=env)
+        self.definition, spec = definition.muted(), definition.spec
         self.silent: set[str] = set()
         self._outside, self._deps = outside, deps
         self._plans = compile_plans(self.definition)

@@ -61,9 +61,7 @@ class World:
     """What runs share, since it is slow to open: the models' connections, and the tools."""
 
     def __init__(self, definition: Definition, *, allow_actions: bool) -> None:
-        env = {name: v for name, v in definition.env.items() if not name.startswith("OTEL_")}
-        spec = definition.spec.model_copy(update={"webhook": None})
-        self.definition = replace(definition, spec=spec, env=env)
+        self.definition, spec = definition.muted(), definition.spec
         self.allow_actions = allow_actions
         self.toolbox = Toolbox(self.definition)
         self._keys = Keyring.for_tests(spec.team, founding_roles(spec.agents))
