@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from callboard._desk import Desk, is_pending
+from callboard._desk import Desk
 from callboard._events import Event, follow_events
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, AgentMessage, Cancel, Submit
@@ -80,10 +80,11 @@ class Task:
         desk, status = self._desk, await self._status()
         if status and status.result.status in ENDED:
             return
-        submitter = status.submitter if status else (await self._submission()).sender
-        desk.require("submit" if submitter == desk.identity and desk.may("submit") else "approve")
-        trace_id = status.result.trace_id if status else (await self._submission()).trace_id
-        await desk.request(desk.message(self.id, Cancel(reason), trace_id), lambda _: True)
+        status = status or implied_status(await self._submission())
+        own = status.submitter == desk.identity and desk.may("submit")
+        desk.require("submit" if own else "approve")
+        message = desk.message(self.id, Cancel(reason), status.result.trace_id)
+        await desk.request(message, lambda _: True)
 
     async def _status(self) -> Status | None:
         status = await self._desk.post.status(self.id)
@@ -97,13 +98,17 @@ class Task:
 
     async def _submission(self) -> AgentMessage:
         """The request of a task that the router has not opened yet."""
-        if self._submitted:
-            return self._submitted
+        if message := self._submitted or await self._find_submission(search=True):
+            return message
+        raise unknown_task(self.id)
+
+    async def _find_submission(self, *, search: bool) -> AgentMessage | None:
+        requests = await self._desk.pending(self.id, None)
         # A client in another language may have published it without logging the request.
-        for message in await self._desk.pending(self.id, None) or await self._desk.queued(1000):
+        for message in requests or (await self._desk.queued(1000) if search else []):
             if message.task == self.id and isinstance(message.body, Submit):
                 return message
-        raise unknown_task(self.id)
+        return None
 
     async def _standing(self, *, search: bool = True) -> Status | None:
         """Its status; before a router has opened it, the one that its request implies.
@@ -113,10 +118,8 @@ class Task:
         desk = self._desk
         if status := await desk.post.status(self.id):
             return status
-        requests = await desk.pending(self.id, None)
-        for message in requests or (await desk.queued(1000) if search else []):
-            if message.task == self.id and isinstance(message.body, Submit):
-                return implied_status(message)
+        if message := await self._find_submission(search=search):
+            return implied_status(message)
         # It may have left the inbox meanwhile.
         return await desk.post.status(self.id) if search else None
 
@@ -138,7 +141,7 @@ class Task:
         """Whether a waiting task will stay so: no decision is on its way, and no timeout is due."""
         if status.due is not None and status.due <= self._desk.bus.now():
             return False
-        return not any(is_pending(m, status) for m in await self._desk.pending(status.task, status))
+        return not await self._desk.pending(status.task, status)
 
     async def _raise_if_turned_away(self, after: int) -> int:
         submitted = await self._submission()

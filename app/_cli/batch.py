@@ -19,6 +19,7 @@ from callboard._cli.stopping import run_until_stopped
 from callboard._client import Client, check_flow
 from callboard._rows import read_rows
 from callboard._shared import Topics
+from callboard._teamfile.tree import flows_of
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
@@ -78,7 +79,7 @@ def run_batch(
     team, rows = shared.load(), read_rows(batch.each)
     ids = row_ids(batch.each, rows, task.id or batch.each.name, batch.key)
     template, totals = task.request(None, None), _Totals()
-    check_flow(task.flow, team._definition.spec.flows or ["main"])
+    check_flow(task.flow, flows_of(team._definition.spec))
     topics = Topics([None] if task.session else map(key_of, ids))
 
     async def do_row(client: Client, index: int) -> Result:
