@@ -1,0 +1,1 @@
+"""callboard beside its peers, and at scale. See docs/benchmarks.md."""

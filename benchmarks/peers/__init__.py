@@ -1,0 +1,1 @@
+"""One module for each system. Each runs in an environment of its own."""

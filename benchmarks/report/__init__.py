@@ -1,0 +1,1 @@
+"""Turns the results into Markdown and a chart."""

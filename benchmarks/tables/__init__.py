@@ -1,0 +1,1 @@
+"""What is measured. Each table is a function that plans its rows."""
