@@ -8,7 +8,7 @@ from callboard.actors.runtime.turn import Behaviour, Broken, Input, Turn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events.join import BranchArrived, TimeRanOut, VerdictGiven
-from callboard.contracts.messages import ROUTER, AgentMessage, Branch, CloseJoin, Conflict, Joined
+from callboard.contracts.messages import ROUTER, AgentMessage, Branches, CloseJoin, Conflict, Joined
 from callboard.contracts.plan import Join
 from callboard.contracts.values import digest, field_of
 
@@ -46,18 +46,24 @@ class Synthesizer(Behaviour[JoinState]):
         state = turn.state
         if state.over:
             return
-        if isinstance(input, Broken):
-            _give(turn, Joined(failure=input.failure))
-        if not isinstance(input, AgentMessage) or not isinstance(input.body, Branch | CloseJoin):
-            return
-        body = input.body
-        if isinstance(body, Branch):
-            turn.record(BranchArrived(body.index, body.output, body.failure))
-        else:
-            turn.record(TimeRanOut(body.sent))
-        enough = body.join.first and state.succeeded >= (body.join.need or body.total)
-        if enough or len(state.arrived) in (body.total, state.expected):
-            _give(turn, verdict(body.join, body.total, state.arrived, cut_short=enough))
+        match input:
+            case AgentMessage(body=Branches(join, total, ended)):
+                for branch in ended:
+                    if not state.over:
+                        turn.record(BranchArrived(branch.index, branch.output, branch.failure))
+                        _conclude_if_ready(turn, join, total)
+            case AgentMessage(body=CloseJoin(join, total, sent)):
+                turn.record(TimeRanOut(sent))
+                _conclude_if_ready(turn, join, total)
+            case Broken(failure=failure):
+                _give(turn, Joined(failure=failure))
+
+
+def _conclude_if_ready(turn: Turn[JoinState], join: Join, total: int) -> None:
+    state = turn.state
+    enough = join.first and state.succeeded >= (join.need or total)
+    if enough or len(state.arrived) in (total, state.expected):
+        _give(turn, verdict(join, total, state.arrived, cut_short=enough))
 
 
 def _give(turn: Turn[JoinState], joined: Joined) -> None:

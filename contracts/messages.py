@@ -189,12 +189,18 @@ class Finished(FromAgent, frozen=True, tag="finished"):
 # Between the router and the synthesizer. Each message restates the join, since any may come first.
 
 
-class Branch(Frozen, frozen=True, tag="branch"):
-    join: Join
-    total: int
+class Branch(Frozen, frozen=True):
     index: int
     output: Json = None
     failure: Failure | None = None
+
+
+class Branches(Frozen, frozen=True, tag="branches"):
+    """Some of a join's branches, in the order in which they ended."""
+
+    join: Join
+    total: int
+    ended: tuple[Branch, ...]
 
 
 class CloseJoin(Frozen, frozen=True, tag="close_join"):
@@ -291,7 +297,7 @@ Body: TypeAlias = (
     | RequestAction
     | ActionEnded
     | Finished
-    | Branch
+    | Branches
     | CloseJoin
     | Joined
     | Alarm

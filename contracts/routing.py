@@ -20,25 +20,25 @@ _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),
     (m.ROUTER, m.ROUTER): (m.Enqueue, m.Queued, m.Admit, m.Leave),
     (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Cancel),
-    (m.ROUTER, m.SYNTHESIZER): (m.Branch, m.CloseJoin),
+    (m.ROUTER, m.SYNTHESIZER): (m.Branches, m.CloseJoin),
     (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace, m.Notify),
+}
+_LANES: dict[type, Lane] = {
+    **dict.fromkeys((m.Cancel, m.Stop, m.Overdue, m.BreakerOpened), "control"),
+    **dict.fromkeys((m.Submit, m.Assign, m.Alarm, m.Branches, m.CloseJoin), "work"),
 }
 
 
 def may_send(roster: Roster, message: m.AgentMessage) -> bool:
     receiver = message.receiver if message.receiver in m.SYSTEM_ACTORS else AGENT
-    return any(
-        isinstance(message.body, _ALLOWED.get((role, receiver), ()))
-        for role in roster.roles(message.sender)
-    )
+    for role in roster.roles(message.sender):
+        if isinstance(message.body, _ALLOWED.get((role, receiver), ())):
+            return True
+    return False
 
 
 def lane_of(body: m.Body) -> Lane:
-    if isinstance(body, m.Cancel | m.Stop | m.Overdue | m.BreakerOpened):
-        return "control"
-    if isinstance(body, m.Submit | m.Assign | m.Alarm | m.Branch | m.CloseJoin):
-        return "work"
-    return "resume"
+    return _LANES.get(type(body), "resume")
 
 
 def instance_of(receiver: str, step: str) -> str:

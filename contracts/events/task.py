@@ -121,6 +121,10 @@ class JoinOpened(Frozen, frozen=True, tag="join.opened.v1"):
     total: int
 
 
+class BranchesSent(Frozen, frozen=True, tag="join.branches_sent.v1"):
+    step: str
+
+
 class JoinClosed(Frozen, frozen=True, tag="join.closed.v1"):
     step: str
 
@@ -275,6 +279,7 @@ TaskEvent: TypeAlias = (
     | RoundJudged
     | LoopStopped
     | JoinOpened
+    | BranchesSent
     | JoinClosed
     | JoinDecided
     | Dispatched

@@ -10,18 +10,21 @@ from callboard.actors.router.state import TaskState, evolve
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import SYNTHESIZER, Branch, CloseJoin, Decide, Joined
+from callboard.contracts.messages import SYNTHESIZER, Branch, Branches, CloseJoin, Decide, Joined
 from callboard.contracts.plan import HUMAN, DebateStep, MapStep, ParallelStep
 from callboard.contracts.values import as_text
 
 J = TypeVar("J", ParallelStep, MapStep, DebateStep)
+BRANCHES_PER_MESSAGE = 32
 
 
 class JoiningNode(Node[J]):
     def setup(self) -> None:
         self.join_id = ""
         self.round = -1
-        self.total = self.sent = self.succeeded = 0
+        self.total = self.ended = self.succeeded = 0
+        self.unsent: list[Branch] = []
+        """Held until they can change the verdict, or fill a message."""
         self.closed = False
         self.verdict: Joined | None = None
         self.bound: dict[int, dict[str, Json]] = {}
@@ -48,13 +51,14 @@ class JoiningNode(Node[J]):
         return self.step.join.first and self.succeeded >= (self.step.join.need or self.total)
 
     def expects_news(self) -> bool:
-        return self.verdict is None and (self.closed or self.has_enough or self.sent == self.total)
+        return self.verdict is None and (self.closed or self.has_enough or self.ended == self.total)
 
     def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot < 0:
             super().absorb(child, ended)
-        elif self.collecting:
-            self.sent += 1
+        elif self.collecting and ended.status != "cancelled":
+            self.ended += 1
+            self.unsent.append(Branch(child.slot, ended.output, ended.failure))
             if ended.status == "completed":
                 self.succeeded += 1
                 self.hold_names(child, ended.output)
@@ -77,8 +81,8 @@ class JoiningNode(Node[J]):
 
     def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot >= 0:
-            branch = Branch(self.step.join, self.total, child.slot, ended.output, ended.failure)
-            run.turn.say(SYNTHESIZER, self.join_id, branch)
+            if self.expects_news() or len(self.unsent) >= BRANCHES_PER_MESSAGE:
+                self._send_branches(run)
             if self.has_enough:
                 run.clear(self)  # Not left to the verdict: until then, a loser could still act.
         elif child.slot == ARBITER and ended.status == "completed":
@@ -86,10 +90,17 @@ class JoiningNode(Node[J]):
         else:
             run.pass_on(self, ended)
 
+    def _send_branches(self, run: Run) -> None:
+        if self.unsent:
+            branches = Branches(self.step.join, self.total, tuple(self.unsent))
+            run.turn.say(SYNTHESIZER, self.join_id, branches)
+            run.record(e.BranchesSent(self.id))
+
     def timed_out(self, run: Run) -> None:
         run.record(e.JoinClosed(self.id))
         run.clear(self)
-        run.turn.say(SYNTHESIZER, self.join_id, CloseJoin(self.step.join, self.total, self.sent))
+        self._send_branches(run)
+        run.turn.say(SYNTHESIZER, self.join_id, CloseJoin(self.step.join, self.total, self.ended))
 
     def joined(self, run: Run, verdict: Joined) -> None:
         run.record(e.JoinDecided(self.id, verdict))
@@ -183,7 +194,12 @@ def _joining(state: TaskState, step: str) -> JoiningNode[Any]:
 def _opened(state: TaskState, event: e.JoinOpened, time: float) -> None:
     node = _joining(state, event.step)
     node.join_id, node.total, node.round = event.join, event.total, node.round + 1
-    node.sent, node.succeeded, node.closed, node.verdict, node.bound = 0, 0, False, None, {}
+    node.ended, node.succeeded, node.closed, node.verdict, node.bound = 0, 0, False, None, {}
+
+
+@evolve.on(e.BranchesSent)
+def _sent(state: TaskState, event: e.BranchesSent, time: float) -> None:
+    _joining(state, event.step).unsent = []
 
 
 @evolve.on(e.JoinClosed)
@@ -194,6 +210,6 @@ def _closed(state: TaskState, event: e.JoinClosed, time: float) -> None:
 @evolve.on(e.JoinDecided)
 def _decided(state: TaskState, event: e.JoinDecided, time: float) -> None:
     node = _joining(state, event.step)
-    node.verdict = event.verdict
+    node.verdict, node.unsent = event.verdict, []
     state.timers.pop(node.id, None)
     node.release_names(event.verdict)

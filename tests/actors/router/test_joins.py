@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from callboard.contracts.events.join import BranchArrived
+from callboard.contracts.messages import SYNTHESIZER
 from support.flows import after, ending, notes, run_flow, team
 from support.model_server import HANG
 from support.world import World, by_agent, system, virtual
@@ -286,3 +288,17 @@ async def test_the_merger_gets_a_votes_decision_and_is_known_by_its_name():
     flow = [sides("x", "y", "y", vote="side", merge="same"), {"value": "{{ same.decision }}"}]
 
     assert (await run_flow(flow)).output == {"side": "y", "n": 1}
+
+
+@pytest.mark.parametrize(("items", "batches"), [(8, [8]), (70, [32, 32, 6])])
+@virtual
+async def test_the_synthesizer_hears_of_branches_in_batches(items, batches):
+    async with World(team({"map": "input", "do": "a", "concurrency": 1})) as world:
+        result = await world.run(list(range(items)))
+        record = await world.record(result.id)
+
+    entries = [
+        e for (actor, _), log in record.journals.items() if actor == SYNTHESIZER for e in log
+    ]
+    assert [sum(isinstance(e, BranchArrived) for e in each.events) for each in entries] == batches
+    assert result.output == [f"A({n})" for n in range(items)]
