@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import os
-import resource
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
@@ -14,6 +13,7 @@ from callboard._client import Client, checked_id, new_id
 from callboard._declare import Agent, Budget, Duration, Keys, Model, Step, Tool, team_data
 from callboard._desk import Desk
 from callboard._identities.credentials import with_credentials
+from callboard._process import prepare_process
 from callboard._shared import SharedActors
 from callboard._teamfile import compile_plans, define, load
 from callboard._teamfile.tree import flows_of
@@ -230,7 +230,7 @@ class Team:
                 hint = suggestion(name, self._actors)
                 raise CallboardError("unknown_actor", f"There is no actor {name!r}. {hint}")
         names, identity = list(dict.fromkeys(actors or self._actors)), self._identity(identity)
-        _allow_many_connections()
+        prepare_process()
         async with self._post(bus, names[0] if actors else identity, patient=True) as post:
             post.bus.focus = focus
             async with Host(self._definition, self._plans, post, names, deps).running() as host:
@@ -245,14 +245,6 @@ class Team:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(host.let_notices_out(), EXPORT_SECONDS)
                 await host.drain(DRAIN_SECONDS)
-
-
-def _allow_many_connections() -> None:
-    """Each model call in flight is an open file, and some systems allow only 256 at first."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10_000 if hard == resource.RLIM_INFINITY else min(10_000, hard)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:

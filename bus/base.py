@@ -50,6 +50,11 @@ class Latest(NamedTuple):
     data: bytes
 
 
+def is_flagged(label: str) -> bool:
+    """Few statuses are, and they are sought often: listing them must not cost a read of all."""
+    return label.endswith("+")
+
+
 class Depth(NamedTuple):
     ready: int
     held: int

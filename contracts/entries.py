@@ -1,6 +1,7 @@
 """Journal entries: one for each turn that an actor takes."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TypeAlias
 
 from callboard.contracts.base import Frozen
@@ -68,9 +69,10 @@ class Entry(Frozen, frozen=True, kw_only=True):
 
 
 def message_id(entry: Entry, index: int) -> str:
-    return f"{entry.actor}/{digest(entry.task)[:8]}/{entry.instance}/{entry.seq}.{index}"
+    return f"{entry.actor}/{span_id(entry.task)[:8]}/{entry.instance}/{entry.seq}.{index}"
 
 
+@lru_cache(maxsize=1024)
 def span_id(task: str, *place: str) -> str:
     """The same wherever and whenever it is worked out. `place` is a step, then maybe an effect."""
     return digest(task, *place)[:16]

@@ -4,8 +4,9 @@ from base64 import b64decode, b64encode
 from typing import Literal
 
 import msgspec
+from nacl.bindings import crypto_sign, crypto_sign_BYTES, crypto_sign_seed_keypair
 from nacl.exceptions import CryptoError
-from nacl.signing import SigningKey, VerifyKey
+from nacl.signing import VerifyKey
 
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import PublicKey, Roster
@@ -31,14 +32,14 @@ class Signer:
     def __init__(self, team: str, name: str, seed: bytes) -> None:
         self.team = team
         self.name = name
-        self._key = SigningKey(seed)
-        self.public_key = b64encode(bytes(self._key.verify_key)).decode()
+        public, self._secret = crypto_sign_seed_keypair(seed)
+        self.public_key = b64encode(public).decode()
 
     def seal(self, purpose: Purpose, payload: bytes) -> bytes:
-        signature = self._key.sign(_signed_bytes(self.team, purpose, payload)).signature
+        signed = crypto_sign(_signed_bytes(self.team, purpose, payload), self._secret)
         return b'{"signer":"%b","signature":"%b","payload":%b}' % (
             self.name.encode(),
-            b64encode(signature),
+            b64encode(signed[:crypto_sign_BYTES]),
             payload,
         )
 

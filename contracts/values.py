@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 
 import msgspec
 
@@ -80,6 +81,7 @@ def blob_name(data: bytes) -> str:
     return sha256(data)[:32]
 
 
+@lru_cache(maxsize=1024)
 def key_of(identifier: str) -> str:
     """A task's or session's id as one token that is safe in a subject, path or URL."""
     if _PLAIN_ID.fullmatch(identifier):

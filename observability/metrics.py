@@ -14,6 +14,7 @@ from callboard.contracts.entries import Entry
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS
+from callboard.contracts.recent import Recent
 from callboard.contracts.signals import Count, Heartbeat, Signal
 from callboard.contracts.status import ENDED
 from callboard.contracts.usage import Usage
@@ -85,13 +86,11 @@ class Tally:
     def __init__(self) -> None:
         self._totals: dict[str, dict[_Key, float]] = defaultdict(lambda: defaultdict(float))
         self._buckets: dict[_Key, list[int]] = defaultdict(lambda: list(_EMPTY))
-        self._endings: dict[str, tuple[str, float]] = {}
+        self._endings: Recent[str, tuple[str, float]] = Recent(ENDINGS_REMEMBERED)
 
     def expect_end(self, task: str, flow: str | None, opened_at: float) -> None:
         """Counts nothing yet: another replica may be the one to store this task's end."""
-        self._endings[task] = (flow or UNKNOWN_FLOW, opened_at)
-        if len(self._endings) > ENDINGS_REMEMBERED:
-            del self._endings[next(iter(self._endings))]
+        self._endings.remember(task, (flow or UNKNOWN_FLOW, opened_at))
 
     def add(self, entry: Entry) -> None:
         """Call once for each entry that this process has appended."""

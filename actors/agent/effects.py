@@ -1,6 +1,6 @@
 """What an agent can set going, and what can come of it. The journal has these facts as events."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
@@ -8,16 +8,14 @@ from callboard.contracts.events.assignment import CallEnded, Offer
 from callboard.contracts.models import ModelRequest
 
 
-@dataclass(frozen=True, slots=True)
-class CallModel:
+class CallModel(Struct, frozen=True):
     request: ModelRequest
     limit_seconds: float
     broadcast: bool
     """Whether listeners should see the text as it comes."""
 
 
-@dataclass(frozen=True, slots=True)
-class Surroundings:
+class Surroundings(Struct, frozen=True):
     """What a user's function is told."""
 
     idempotency_key: str
@@ -25,8 +23,7 @@ class Surroundings:
     refs: frozenset[str]
 
 
-@dataclass(frozen=True, slots=True)
-class RunTool:
+class RunTool(Struct, frozen=True):
     offer: Offer
     arguments: dict[str, Json]
     surroundings: Surroundings
@@ -35,8 +32,7 @@ class RunTool:
     stale_only: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     """One `ask` or `call` of a function agent."""
 
     name: str
@@ -44,8 +40,7 @@ class Request:
     delegate: bool
 
 
-@dataclass(frozen=True, slots=True)
-class RunFunction:
+class RunFunction(Struct, frozen=True):
     input: Json
     answered: tuple[tuple[Request, CallEnded], ...]
     surroundings: Surroundings
@@ -53,35 +48,30 @@ class RunFunction:
     longest_run_seconds: float
 
 
-@dataclass(frozen=True, slots=True)
-class Pause:
+class Pause(Struct, frozen=True):
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
-class Returned:
+class Returned(Struct, frozen=True):
     output: Json
-    blobs: dict[str, bytes] = field(default_factory=dict)
+    blobs: dict[str, bytes] = {}
     stale: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Raised:
+class Raised(Struct, frozen=True):
     failure: Failure
     outage: bool = False
     """The fault is in what the function depends on, not in what it was given."""
 
 
-@dataclass(frozen=True, slots=True)
-class Blocked:
+class Blocked(Struct, frozen=True):
     """A function agent cannot go on until these are answered."""
 
     requests: tuple[Request, ...]
-    blobs: dict[str, bytes] = field(default_factory=dict)
+    blobs: dict[str, bytes] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class CutShort:
+class CutShort(Struct, frozen=True):
     """By its time limit, or by an abort."""
 
     partial: str = ""

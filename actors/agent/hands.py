@@ -32,6 +32,7 @@ from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.presence import Presence
 from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.models import ModelFault
+from callboard.contracts.recent import Recent
 from callboard.contracts.values import digest, plain
 
 Report = Callable[[Any], Awaitable[None]]
@@ -50,14 +51,14 @@ class Hands:
         self._post, self._presence = post, presence
         self._deps = deps
         self._timers: dict[tuple[str, str], set[asyncio.Timeout]] = defaultdict(set)
-        self._aborted: dict[tuple[str, str], None] = {}
-        self._last_results: dict[str, Returned] = {}
+        self._aborted: Recent[tuple[str, str], None] = Recent(REMEMBERED)
+        self._last_results: Recent[str, Returned] = Recent(REMEMBERED)
         self.acting = 0
         """How many calls that change the world are under way. Stopping should wait for them."""
 
     def abort(self, task: str, step: str) -> None:
         # Remembered, since the hint can overtake the start of the effect that it is about.
-        _remember(self._aborted, (task, step), None)
+        self._aborted.remember((task, step), None)
         for timer in self._timers.get((task, step), ()):
             if not timer.expired():
                 timer.reschedule(0)
@@ -122,7 +123,7 @@ class Hands:
                 "breaker_open", f"{name} keeps failing, and has no earlier result for this."
             )
             last = self._last_results.get(memo)
-            await report(replace(last, stale=True) if last else Raised(down))
+            await report(Returned(last.output, last.blobs, stale=True) if last else Raised(down))
             return
         refs = TaskRefs(self._post, task, effect.surroundings.refs)
         context = self._context(task, effect.surroundings, refs)
@@ -143,7 +144,7 @@ class Hands:
                 # It has acted. Calling that a failure would invite the model to act again.
                 return Returned(f"Done, but the result is lost. {error}")
             if memo:
-                _remember(self._last_results, memo, returned)
+                self._last_results.remember(memo, returned)
             return returned
 
         acts = offer.effect != "read"
@@ -226,10 +227,3 @@ async def _caught(work: Callable[[], Awaitable[object]], code: str, task: str) -
     except BaseException as error:  # Also sys.exit(), and a panic in a library written in Rust.
         log.info("A function raised", exc_info=error, extra={"task": task})
         return raised_by(error, code)
-
-
-def _remember(recent: dict[Any, Any], key: object, value: object) -> None:
-    recent.pop(key, None)
-    recent[key] = value
-    if len(recent) > REMEMBERED:
-        del recent[next(iter(recent))]

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import unquote, urlsplit
 
 from callboard.contracts.errors import CallboardError
@@ -19,12 +20,12 @@ class Address:
     key_env: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
-    @property
+    @cached_property
     def chat_url(self) -> str:
         _, mark, query = self.base_url.partition("?")
         return f"{self.shown.rstrip('/')}/chat/completions{mark}{query}"
 
-    @property
+    @cached_property
     def authorization(self) -> str | None:
         if self.key:
             return f"Bearer {self.key}"

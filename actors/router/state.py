@@ -116,8 +116,9 @@ class TaskState:
     def deadline(self) -> float | None:
         if not self.opened or not self.opened.plan:
             return None
-        limits = (self.opened.request.deadline_seconds, self.opened.plan.deadline_seconds)
-        return min((self.opened_at + limit for limit in limits if limit), default=None)
+        asked, planned = self.opened.request.deadline_seconds, self.opened.plan.deadline_seconds
+        seconds = min(asked, planned) if asked and planned else asked or planned
+        return self.opened_at + seconds if seconds else None
 
 
 evolve: Evolver[TaskState] = Evolver()

@@ -1,7 +1,5 @@
 """Turns a turn into the signed bytes to store and send."""
 
-from dataclasses import dataclass, field
-
 import msgspec
 
 from callboard.actors.runtime.journal import Journal
@@ -13,16 +11,15 @@ from callboard.contracts.routing import parent_of
 from callboard.contracts.values import sha256
 
 
-@dataclass(slots=True)
-class Parcel:
+class Parcel(msgspec.Struct):
     """What must go out for one or more entries."""
 
     post: Post
     journal: Journal
-    messages: list[Outgoing] = field(default_factory=list)
-    status: Latest | None = None
-    blobs: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    blobs: dict[str, dict[str, bytes]] = {}
     """By task: a message to or from a session keeps its blobs with its receiver."""
+    messages: list[Outgoing] = []
+    status: Latest | None = None
 
     def seal_entry(self, entry: Entry) -> tuple[bytes, Head]:
         sealed = self.post.seal(entry.actor, "entry", entry, self.blobs_of(entry.task))

@@ -1,6 +1,7 @@
 """Seals what goes onto the bus, and checks what comes off it."""
 
 import re
+from hashlib import sha256
 from typing import TypeVar
 
 import msgspec
@@ -12,7 +13,8 @@ from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError, describe
 from callboard.contracts.messages import ROUTER, VERSION, AgentMessage
 from callboard.contracts.packing import checked_blob, encode, pack, read_preamble, unpack
-from callboard.contracts.roster import PublicKey
+from callboard.contracts.recent import Recent
+from callboard.contracts.roster import PublicKey, Roster
 from callboard.contracts.routing import dead_letters_subject, lane_of, may_send, tombstone_subject
 from callboard.contracts.signals import DeadLetter, Signal
 from callboard.contracts.signing import Envelope, Purpose, read_envelope, signing_key
@@ -20,7 +22,7 @@ from callboard.contracts.status import Status
 from callboard.contracts.values import MAX_ID_CHARACTERS, key_of
 
 T = TypeVar("T")
-REMEMBERED_SEALS = 512
+REMEMBERED_SEALS = 8192
 _STEP = re.compile(r"[a-z0-9-]{1,1000}")
 _TRACE_ID = re.compile(r"[0-9a-f]{32}")
 _UNREADABLE = (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError)
@@ -58,8 +60,8 @@ class Post:
     def __init__(self, bus: Bus, keys: Keyring) -> None:
         self.bus = bus
         self.keys = keys
-        self._ours: dict[bytes, Purpose] = {}
-        """What this process has just sealed. It need not check its own signature on that."""
+        self._ours: Recent[bytes, tuple[Purpose, Roster]] = Recent(REMEMBERED_SEALS)
+        """Hashes of what this process has sealed. It need not check its own signature on that."""
 
     def seal(self, signer: str, purpose: Purpose, value: Frozen, blobs: dict[str, bytes]) -> bytes:
         return self._seal(signer, purpose, pack(value, blobs))
@@ -68,13 +70,10 @@ class Post:
         return self._seal(signal.sender, "signal", encode(signal))
 
     def _seal(self, signer: str, purpose: Purpose, payload: bytes) -> bytes:
-        if self.keys.refresh():
-            self._ours.clear()
+        self.keys.refresh()
         sealed = self.keys.signer(signer).seal(purpose, payload)
         if purpose != "entry":
-            self._ours[sealed] = purpose
-            if len(self._ours) > REMEMBERED_SEALS:
-                del self._ours[next(iter(self._ours))]
+            self._ours.remember(sha256(sealed).digest(), (purpose, self.keys.roster))
         return sealed
 
     def outgoing(self, message: AgentMessage, blobs: dict[str, bytes]) -> Outgoing:
@@ -164,9 +163,9 @@ class Post:
 
     def _verify(self, purpose: Purpose, sealed: bytes) -> tuple[Envelope, PublicKey | None]:
         envelope = read_envelope(sealed)
-        if self.keys.refresh():
-            self._ours.clear()
-        if self._ours.pop(sealed, None) == purpose:
+        self.keys.refresh()
+        # Under a changed roster, the key that we signed with may have been revoked.
+        if self._ours.get(sha256(sealed).digest()) == (purpose, self.keys.roster):
             return envelope, None
         try:
             return envelope, signing_key(self.keys.roster, self.keys.team, purpose, envelope)

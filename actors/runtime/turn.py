@@ -1,8 +1,9 @@
 """What an actor is: functions without I/O, and the turn in which they record what they decide."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from callboard.contracts.entries import Event, Said
 from callboard.contracts.errors import Failure
@@ -15,8 +16,7 @@ S = TypeVar("S")
 E = TypeVar("E")
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """An effect has ended. It is `late` if it was given up meanwhile: then nothing may start."""
 
     effect: str
@@ -25,8 +25,7 @@ class Outcome:
     late: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Interrupted:
+class Interrupted(Struct, frozen=True):
     """The owner of these effects is gone. Each may or may not have happened."""
 
     effects: tuple[str, ...]
@@ -34,8 +33,7 @@ class Interrupted:
     """Takeovers since an effect last ended, this one included."""
 
 
-@dataclass(frozen=True, slots=True)
-class Broken:
+class Broken(Struct, frozen=True):
     """Something authentic about this step could not be used, so the step must fail."""
 
     sender: str
@@ -47,8 +45,7 @@ class Broken:
 Input: TypeAlias = AgentMessage | Outcome | Interrupted | Broken
 
 
-@dataclass(slots=True)
-class Turn(Generic[S]):
+class Turn(Struct, Generic[S]):
     """Nothing recorded here is acted on until it has been stored as one entry.
 
     An event changes `state` at once, so that one decision can build on another. If the entry is
@@ -64,11 +61,11 @@ class Turn(Generic[S]):
     roles: Callable[[str], tuple[str, ...]]
     admits: Callable[[str, str], bool]
     """Whether a breaker lets a task through, as this process last heard."""
-    events: list[Event] = field(default_factory=list)
-    said: list[Said] = field(default_factory=list)
-    effects: dict[str, Any] = field(default_factory=dict)
-    blobs: dict[str, bytes] = field(default_factory=dict)
-    witnessed: list[tuple[str, Health]] = field(default_factory=list)
+    events: list[Event] = []
+    said: list[Said] = []
+    effects: dict[str, Any] = {}
+    blobs: dict[str, bytes] = {}
+    witnessed: list[tuple[str, Health]] = []
     """How things went, for the breakers with these names."""
     status_changed: bool = False
     abort: bool = False

@@ -8,6 +8,7 @@ the actor decides what to open again, and whatever the earlier entries said is s
 import asyncio
 import logging
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ from callboard.contracts.messages import (
 )
 from callboard.contracts.routing import instance_of
 
-CACHED_JOURNALS = 512
+CACHED_JOURNALS = 2048
 SLOW_APPEND_SECONDS = 1.0
 LOOKS_AFTER_A_PAUSE = 5
 log = logging.getLogger("callboard.runtime")
@@ -84,7 +85,7 @@ class Worker:
         self._spawn = spawn
         self._observe = observe
         self._performer = performer
-        self._journals: dict[tuple[str, str], Journal] = {}
+        self._journals: OrderedDict[tuple[str, str], Journal] = OrderedDict()
         self._leases: dict[tuple[Journal, str], Lease] = {}
 
     async def handle(self, delivery: Delivery, message: AgentMessage) -> None:
@@ -176,15 +177,16 @@ class Worker:
         trace_id = cue.heard.trace_id if cue.heard else journal.claims[message].trace_id
         try:
             turn = self._decide(journal, cue)
-            entry = self._entry(journal, lease, cue, turn)
-            parcel = Parcel(self._post, journal, blobs={journal.task: turn.blobs})
-            sealed, head = parcel.seal_entry(entry)
-            parcel.add_messages(entry, head, trace_id)
-            if turn.status_changed:
-                parcel.add_status(head, turn.now)
+            if decided := bool(turn.events or turn.said or cue.closes):
+                entry = self._entry(journal, lease, cue, turn)
+                parcel = Parcel(self._post, journal, {journal.task: turn.blobs})
+                sealed, head = parcel.seal_entry(entry)
+                parcel.add_messages(entry, head, trace_id)
+                if turn.status_changed:
+                    parcel.add_status(head, turn.now)
         except Exception as error:
             return await self._survive(journal, lease, cue, error)
-        if not (turn.events or turn.said or cue.closes):
+        if not decided:
             # With nothing to append, nothing would tell us that our state is stale.
             if await journal.catch_up():
                 return False
@@ -340,7 +342,7 @@ class Worker:
         if not journal.users and (not journal.head.seq or journal.behaviour.is_over(journal.state)):
             del self._journals[journal.task, journal.instance]
         if len(self._journals) > CACHED_JOURNALS:
-            oldest = self._journals.pop(key := next(iter(self._journals)))
+            key, oldest = self._journals.popitem(last=False)
             if oldest.users:
                 self._journals[key] = oldest
 

@@ -6,7 +6,7 @@ from callboard.bus.nats.permissions import Rights
 from callboard.contracts.messages import ROUTER, SYNTHESIZER, WATCHDOG
 from callboard.contracts.routing import AGENT, LANES, dead_letters_subject
 
-_LOGS = ("status", "blob", "requests", "sessions", "dead", "tombstone")
+_LOGS = ("status", "flagged", "blob", "requests", "sessions", "dead", "tombstone")
 _SIGNALS = ("beat", "breakers", "abort", "text")
 
 
@@ -31,10 +31,13 @@ def rights_of(team: str, name: str, roles: Sequence[str], actors: Sequence[str])
     if ROUTER in roles:
         rights.write("status.>", *(f"inbox.{actor}.*.{ROUTER}" for actor in actors))
         rights.read("status.>")
+        rights.write("flagged.>")
+        rights.remove("flagged.>")
     if WATCHDOG in roles:
         rights.write("signal.breakers.>")
         rights.listen("beat")
-        rights.read("status.>", *_journals(actors))  # Traces are made from whole records.
+        rights.read("status.>", "flagged.>")
+        rights.read(*_journals(actors))  # Traces are made from whole records.
     if {"submit", "approve"} & set(roles):
         rights.write(f"inbox.{ROUTER}.*.{name}", "requests.>", "blob.>")
     if "submit" in roles:
@@ -55,7 +58,7 @@ def _of_every_actor(rights: Rights, name: str) -> None:
 
 def _of_every_client(rights: Rights) -> None:
     rights.follow("status.>")
-    rights.read("requests.>")
+    rights.read("requests.>", "flagged.>")
     rights.listen(f"beat.{ROUTER}")
 
 

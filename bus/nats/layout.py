@@ -35,7 +35,7 @@ class Layout:
         }
         if kind == "inbox":
             stream["retention"] = "workqueue"
-        if kind in ("status", "blob", "signal"):
+        if kind in ("status", "flagged", "blob", "signal"):
             stream["max_msgs_per_subject"] = 1
         if kind == "signal":
             stream |= {"storage": "memory", "max_age": SIGNAL_AGE_SECONDS * 10**9}

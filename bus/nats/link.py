@@ -16,6 +16,7 @@ from nats import errors
 from nats.aio.client import Client
 
 from callboard.bus.base import BusError
+from callboard.bus.nats.requests import Requests
 
 OLDEST_SERVER = (2, 10, 27)
 FORMAT_VERSION = 1
@@ -29,6 +30,7 @@ _NO_SPACE = {10028, 10047, 10077}
 _TRY_AGAIN = {10005, 10008, 10009, 10023, 10040, 10118, 10158}
 
 Reply = dict[str, Any]
+_replies: msgspec.json.Decoder[Reply] = msgspec.json.Decoder(dict)
 log = logging.getLogger("callboard.bus")
 
 
@@ -71,6 +73,7 @@ def _is_not_tls_noise(record: logging.LogRecord) -> bool:
 class Link:
     def __init__(self, address: str, *, patient: bool, env: Mapping[str, str] = os.environ) -> None:
         self.client = Client()
+        self._requests = Requests(self.client)
         self._env = env
         self.api_prefix = env.get("CALLBOARD_NATS_API_PREFIX") or "$JS.API"
         self._address = address
@@ -114,6 +117,7 @@ class Link:
         self.client.options["max_reconnect_attempts"] = -1
         try:
             self._check_server()
+            await self._requests.open()
         except BusError:
             await self.close()
             raise
@@ -177,14 +181,14 @@ class Link:
         if not self.client.is_connected:
             return None
         try:
-            answer = await self.client.request(subject, data, REQUEST_SECONDS, headers=headers)
+            answer = await self._requests.send(subject, data, headers, REQUEST_SECONDS)
         except errors.MaxPayloadError:
             raise BusError(
                 "bus_unusable", "NATS's max_payload is too small. Set it to 1 MiB or more."
             ) from None
         except (errors.Error, OSError):
             return None
-        return msgspec.json.decode(answer.data, type=dict)
+        return _replies.decode(answer) if answer else None
 
     async def api(self, call: str, request: Reply, stream: Reply | None = None) -> Reply:
         subject = f"{self.api_prefix}.{call}"

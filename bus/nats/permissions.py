@@ -41,6 +41,10 @@ class Rights:
             f"{API_PREFIX}.STREAM.MSG.GET.{self._use(subject)}" for subject in subjects
         }
 
+    def remove(self, subject: str) -> None:
+        """This too covers the whole stream."""
+        self._publish.add(f"{API_PREFIX}.STREAM.PURGE.{self._use(subject)}")
+
     def follow(self, *subjects: str) -> None:
         self.read(*subjects)
         self._subscribe |= {self._layout.subject(f"changed.{subject}") for subject in subjects}

@@ -195,14 +195,14 @@ class SqliteBus(Bus):
         await self._db.write(lambda: self._db.writer.execute(sql, parameters).rowcount)
 
     def _append(self, subject: str, after: int | None, data: bytes) -> int:
-        cursor = self._db.writer.execute(
-            "INSERT INTO logs (subject, data) SELECT :subject, :data WHERE :after IS NULL "
-            "OR :after = coalesce((SELECT max(id) FROM logs WHERE subject = :subject), 0)",
-            {"subject": self._ours(subject), "data": data, "after": after},
-        )
-        if not cursor.rowcount or not cursor.lastrowid:
+        # Two statements: as one, SQLite would copy the row through a temporary table.
+        execute, ours = self._db.writer.execute, self._ours(subject)
+        [(last,)] = execute("SELECT max(id) FROM logs WHERE subject = ?", (ours,))
+        if after not in (None, last or 0):
             raise ConflictError(subject)
-        return cursor.lastrowid
+        return (
+            execute("INSERT INTO logs (subject, data) VALUES (?, ?)", (ours, data)).lastrowid or 0
+        )
 
     def _announce(
         self, messages: Sequence[Outgoing], status: Latest | None, ack: Delivery | None
@@ -210,14 +210,16 @@ class SqliteBus(Bus):
         for message in messages:
             self._inboxes.insert(message)
         if status:
-            self._db.writer.execute(
-                "INSERT OR REPLACE INTO status (team, topic, version, label, data) "
-                "SELECT :team, :topic, :version, :label, :data WHERE NOT EXISTS (SELECT 1 "
-                "FROM status WHERE team = :team AND topic = :topic AND version >= :version)",
-                {"team": self._team, **status._asdict()},
-            )
+            self._put_status(status)
         if ack:
             self._inboxes.delete(ack)
+
+    def _put_status(self, status: Latest) -> None:
+        execute = self._db.writer.execute
+        as_new = "SELECT 1 FROM status WHERE team = ? AND topic = ? AND version >= ?"
+        if not execute(as_new, (self._team, status.topic, status.version)).fetchall():
+            sql = "INSERT OR REPLACE INTO status (team, topic, version, label, data) "
+            execute(sql + "VALUES (?, ?, ?, ?, ?)", (self._team, *status))
 
     def _wake(self, subject: str, status: Latest | None = None) -> None:
         for changed in self._followers.get(subject, ()):

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import random
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ from callboard.bus.base import BusError, ConflictError
 T = TypeVar("T")
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x63627264
+QUICK_COMMIT_SECONDS = 0.001
+FEW_WRITES = 8
 
 SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -91,7 +94,8 @@ class Database:
     """Writes that arrive together share one transaction and one fsync.
 
     Statements run on the event loop, where they take microseconds; a thread would wait for the
-    interpreter lock after each one. Only the commit, which waits for the disk, leaves the loop.
+    interpreter lock after each one. Only the commit, which waits for the disk, leaves the loop,
+    and not even that while the disk answers sooner than a thread would wake.
     """
 
     def __init__(self, path: Path) -> None:
@@ -112,6 +116,8 @@ class Database:
         self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
         self._flusher: asyncio.Task[None] | None = None
         self._disk = ThreadPoolExecutor(1, "callboard-commit")
+        self._commit_seconds = 2 * QUICK_COMMIT_SECONDS
+        """A running mean, of small commits."""
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Sees only what is committed."""
@@ -171,7 +177,11 @@ class Database:
                 except ConflictError as conflict:
                     results.append(conflict)
             settle = self.before_commit()
-            await asyncio.get_running_loop().run_in_executor(self._disk, self.writer.commit)
+            if self._commit_seconds < QUICK_COMMIT_SECONDS and len(batch) <= FEW_WRITES:
+                self._commit(len(batch))
+            else:
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(self._disk, self._commit, len(batch))
         except sqlite3.Error as error:
             if batch is None:
                 batch, self._waiting = self._waiting, []
@@ -187,6 +197,12 @@ class Database:
                 done.set_exception(result)
             else:
                 done.set_result(result)
+
+    def _commit(self, writes: int) -> None:
+        started = time.perf_counter()
+        self.writer.commit()
+        if writes <= FEW_WRITES:
+            self._commit_seconds += (time.perf_counter() - started - self._commit_seconds) / 8
 
     async def _begin(self) -> None:
         while True:

@@ -257,3 +257,18 @@ async def test_a_killed_process_loses_its_message_to_another(backend, bus):
         holder.kill()
 
     assert [(d.data, d.count) for d in await receive(bus, 1)] == [(b"job", 2)]
+
+
+async def test_flagged_statuses_are_listed_while_they_stand_whoever_replaces_them(backend, bus):
+    other = await backend.connect()
+    for n in range(40):
+        await bus.put_status(Latest(f"t{n}", 2, "open+", b"%d" % n))
+    for n in range(1, 36):
+        await other.put_status(Latest(f"t{n}", 3, "shut", b"shut"))
+    await other.put_status(Latest("t37", 3, "open+", b"again"))
+    await other.put_status(Latest("t38", 3, "ajar+", b"ajar"))
+    await bus.put_status(Latest("t1", 1, "open+", b"late"))
+
+    page = await bus.list_status(["open+"], 2)
+    rest = await bus.list_status(["open+"], 99, before=page[-1].position)
+    assert [r.data for r in page + rest] == [b"again", b"39", b"36", b"0"]

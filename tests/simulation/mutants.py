@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-WORKER, NATS = "actors/runtime/worker.py", "bus/nats/bus.py"
+WORKER, NATS = "actors/runtime/worker.py", "bus/nats/streams.py"
 RUNTIME = "tests/actors/runtime"
 BUDGET, ACTIONS = "tests/actors/router/test_budget.py", "tests/actors/router/test_actions.py"
 
