@@ -18,7 +18,7 @@ x-administrator: &administrator
     CALLBOARD_BUS: nats://nats:4222
     OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
     MODEL: ${MODEL:?copy .env.example to .env and name a model}
-    MAX_OUTPUT_TOKENS: ${MAX_OUTPUT_TOKENS:-120}
+    MAX_OUTPUT_TOKENS: ${MAX_OUTPUT_TOKENS:-200}
     OPENAI_API_KEY: ${OPENAI_API_KEY:-}
     OPENAI_BASE_URL: ${OPENAI_BASE_URL:-https://api.openai.com/v1}
 
@@ -116,6 +116,16 @@ services:
     command: [callboard, actor, classifier]
     volumes: [{<<: *identity, volume: {subpath: classifier, nocopy: true}}]
 
+  understudy:
+    <<: *service
+    command: [callboard, actor, understudy]
+    volumes: [{<<: *identity, volume: {subpath: understudy, nocopy: true}}]
+
+  rules:
+    <<: *service
+    command: [callboard, actor, rules]
+    volumes: [{<<: *identity, volume: {subpath: rules, nocopy: true}}]
+
   librarian:
     <<: *service
     command: [callboard, actor, librarian]
@@ -135,6 +145,17 @@ services:
     <<: *service
     command: [callboard, actor, quoter]
     volumes: [{<<: *identity, volume: {subpath: quoter, nocopy: true}}]
+
+  cashier:
+    <<: *service
+    command: [callboard, actor, cashier]
+    tmpfs: [/tmp, /team/refunds]  # the example's make-believe ledger, lost on restart
+    volumes: [{<<: *identity, volume: {subpath: cashier, nocopy: true}}]
+
+  generalist:
+    <<: *service
+    command: [callboard, actor, generalist]
+    volumes: [{<<: *identity, volume: {subpath: generalist, nocopy: true}}]
 
 volumes:
   keys:         # every private key, and the roster: back it up
