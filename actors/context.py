@@ -1,15 +1,17 @@
 """What a user's function can know and do while it runs."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from callboard.contracts.errors import CallboardError
 
+Pending = Coroutine[Any, Any, Any]
+
 
 class Leader(Protocol):
-    async def request(self, name: str, arguments: Any, *, delegate: bool) -> Any: ...
+    def request(self, name: str, arguments: Any, *, delegate: bool) -> Pending: ...
 
 
 class Refs(Protocol):
@@ -35,13 +37,13 @@ class Context:
     _refs: Refs | None = None
     _leader: Leader | None = None
 
-    async def ask(self, agent: str, input: Any) -> Any:
+    def ask(self, agent: str, input: Any) -> Pending:
         """A delegate's output, which is recorded. Raises ToolError if the delegate fails."""
-        return await self._lead().request(agent, input, delegate=True)
+        return self._lead().request(agent, input, delegate=True)
 
-    async def call(self, tool: str, /, **arguments: Any) -> Any:
+    def call(self, tool: str, /, **arguments: Any) -> Pending:
         """A tool's result, which is recorded. Raises ToolError if it fails or is rejected."""
-        return await self._lead().request(tool, arguments, delegate=False)
+        return self._lead().request(tool, arguments, delegate=False)
 
     async def read_ref(self, ref: str) -> Any:
         """The whole value behind a reference that this assignment was given."""

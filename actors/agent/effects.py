@@ -56,6 +56,8 @@ class Returned(Struct, frozen=True):
     output: Json
     blobs: dict[str, bytes] = {}
     stale: bool = False
+    dropped: tuple[str, ...] = ()
+    """The tools and delegates that a function agent asked for, and returned without."""
 
 
 class Raised(Struct, frozen=True):

@@ -163,7 +163,8 @@ class Hands:
             output = await replay.run(lambda: function(effect.input, context))
             if isinstance(output, Blocked):
                 return Blocked(output.requests, refs.made)
-            return Returned(plain(output, f"The output of {self._kit.name}"), refs.made)
+            output = plain(output, f"The output of {self._kit.name}")
+            return Returned(output, refs.made, dropped=tuple(replay.unanswered))
 
         await self._run(task, step, run, context, effect.limit_seconds, report, code="agent_error")
 

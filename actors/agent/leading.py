@@ -36,7 +36,10 @@ def function_ended(shift: Shift, outcome: Outcome) -> None:
         case Blocked(requests):
             for request in requests:
                 calls.make(shift, request.name, request.arguments, delegate=request.delegate)
-        case Returned(output):
+        case Returned(output, dropped=dropped):
+            for name in dropped:
+                message = f"{shift.kit.name} returned without awaiting {name}, which did not run."
+                shift.note("not_awaited", message)
             try:
                 outputs.deliver(shift, outputs.checked(shift, output))
             except ValueError as error:

@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from callboard.actors.agent.effects import Blocked, Request, RunFunction
+from callboard.actors.context import Pending
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.events.assignment import CallEnded
 from callboard.contracts.values import as_text, digest, plain
@@ -28,8 +29,14 @@ class Replay:
         self._stirred = asyncio.Event()
         self._waits: list[asyncio.Future[None]] = []
         self._over = False
+        self.unanswered: list[str] = []
 
-    async def request(self, name: str, arguments: Any, *, delegate: bool) -> Any:
+    def request(self, name: str, arguments: Any, *, delegate: bool) -> Pending:
+        # Noted before it is awaited, since it may never be.
+        self.unanswered.append(name)
+        return self._answer(name, arguments, delegate)
+
+    async def _answer(self, name: str, arguments: Any, delegate: bool) -> Any:
         if self._over:
             # From a `finally` as this run is unwound. The run that gets there for real will ask.
             raise asyncio.CancelledError
@@ -41,6 +48,7 @@ class Replay:
             self._waits.append(never := asyncio.get_running_loop().create_future())
             return await never
         _, answer = recorded.popleft()
+        self.unanswered.remove(name)
         if answer.failure:
             raise ToolError(answer.failure.message, code=answer.failure.code)
         return deepcopy(answer.output)

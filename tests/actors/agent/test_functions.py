@@ -180,3 +180,19 @@ async def test_a_function_that_changes_course_fails_with_a_clear_error(then):
     assert error.code == "nondeterministic"
     assert "aide(run 0)" in error.message
     assert len(world.model.requests) == 1
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("handled", [lambda request: request, asyncio.ensure_future])
+@virtual
+async def test_a_request_that_is_not_awaited_shows_in_the_result(handled):
+    async def lead(input, context: Context):
+        answer = await context.ask("aide", "first")
+        handled(context.ask("aide", "second"))
+        return answer
+
+    async with World(team(lead)) as world:
+        result = await world.run()
+
+    assert (result.output, [note.code for note in result.degraded]) == ("A(first)", ["not_awaited"])
+    assert len(world.model.requests) == 1
