@@ -40,7 +40,7 @@ class Task:
             }
             still_open = [each for each in status.result.waiting_for if each.id not in decided]
             return msgspec.structs.replace(status.result, status="running", waiting_for=still_open)
-        return Result(id=self.id, status="running", trace_id=(await self._submission()).trace_id)
+        return (await self._known()).result
 
     async def result(self) -> Result:
         """Returns when the task ends, or can go no further without a person.
@@ -58,7 +58,7 @@ class Task:
                 if status and (result := await self._outcome(status)):
                     return result
                 if status is None:
-                    await self._submission()
+                    await self._known()
                 if status and not status.behind:
                     await changed.wait()
                     continue
@@ -80,7 +80,7 @@ class Task:
         desk, status = self._desk, await self._status()
         if status and status.result.status in ENDED:
             return
-        status = status or implied_status(await self._submission())
+        status = status or await self._known()
         own = status.submitter == desk.identity and desk.may("submit")
         desk.require("submit" if own else "approve")
         message = desk.message(self.id, Cancel(reason), status.result.trace_id)
@@ -96,10 +96,10 @@ class Task:
             raise id_conflict(self.id)
         return status
 
-    async def _submission(self) -> AgentMessage:
-        """The request of a task that the router has not opened yet."""
-        if message := self._submitted or await self._find_submission(search=True):
-            return message
+    async def _known(self) -> Status:
+        """For a task that had no status just now."""
+        if status := implied_status(self._submitted) if self._submitted else await self._standing():
+            return status
         raise unknown_task(self.id)
 
     async def _find_submission(self, *, search: bool) -> AgentMessage | None:
@@ -144,7 +144,9 @@ class Task:
         return not await self._desk.pending(status.task, status)
 
     async def _raise_if_turned_away(self, after: int) -> int:
-        submitted = await self._submission()
+        submitted = self._submitted or await self._find_submission(search=True)
+        if submitted is None:
+            return after
         records = await self._desk.bus.read(dead_letters_subject(ROUTER), after)
         for _, data in records:
             letter = msgspec.json.decode(data, type=DeadLetter)

@@ -38,7 +38,7 @@ def export(
             task, post = client.task(id), client._desk.post
             record = await read_record(post, id)
             if record.status is None and not any(record.journals.values()):
-                await task._submission()  # Raises unless the task is still in the router's inbox.
+                await task._known()  # Raises unless the task is still in the router's inbox.
                 return record, []
             return record, verify(record, post.keys.roster)
 

@@ -17,8 +17,7 @@ from callboard._client import Client, check_flow, checked_id, new_id
 from callboard._shared import Topics
 from callboard._task import Task
 from callboard._team import Team
-from callboard.contracts.messages import Submit
-from callboard.contracts.status import ENDED, Result, Status
+from callboard.contracts.status import ENDED, Result
 from callboard.contracts.values import key_of
 
 AWAITED_AT_ONCE = 32
@@ -92,8 +91,8 @@ class Runner:
             status = await task._status()
             if status and status.result.status in ENDED and not status.open_assignments:
                 return status.result
-            opening = status or (await task._submission()).body
-        in_session = isinstance(opening, Status | Submit) and opening.session
+            opening = status or await task._known()
+        in_session = opening.session
         async with self.actors(None if in_session else id) as client:
             return await self._attend(client, client.task(id))
 

@@ -74,7 +74,7 @@ async def _check_one(client: Client, id: str) -> Checked:
     record = await read_record(post, id)
     entries = sum(map(len, record.journals.values()))
     if record.status is None and not entries:
-        await task._submission()  # Raises unless the task is still in the router's inbox.
+        await task._known()  # Raises unless the task is still in the router's inbox.
         return Checked(id, 0, [])
     return Checked(id, entries, faults_in(record, post.keys.roster))
 

@@ -240,3 +240,20 @@ async def test_late_duplicates_cannot_start_a_purged_task_again(bus):
         assert await world.bus.read("journal.a.task0.0-0-a0") == []
         with pytest.raises(CallboardError, match="purged"):
             await world.client.submit("x", id=task.id)
+
+
+@virtual
+async def test_a_task_that_the_router_opens_between_two_looks_is_not_unknown(monkeypatch):
+    async with World(ONE, start=False) as world:
+        submission = message("operator", "router", m.Submit("go"), task="t")
+        await put(world, "router", sealed(world, "operator", submission))
+        peek = world.bus.peek
+
+        async def peek_too_late(*arguments):
+            if not world.processes:
+                await world.start()
+                await until(lambda: world.post.status("t"))
+            return await peek(*arguments)
+
+        monkeypatch.setattr(world.bus, "peek", peek_too_late)
+        assert (await world.client.task("t").result()).output == "a(go)"
