@@ -8,7 +8,6 @@ the actor decides what to open again, and whatever the earlier entries said is s
 import asyncio
 import logging
 import random
-from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.letters import Parcel
 from callboard.actors.runtime.post import Address, Post
 from callboard.actors.runtime.presence import Presence
+from callboard.actors.runtime.shelf import Shelf
 from callboard.actors.runtime.turn import (
     Behaviour,
     Broken,
@@ -40,9 +40,10 @@ from callboard.contracts.messages import (
 )
 from callboard.contracts.routing import instance_of
 
-CACHED_JOURNALS = 2048
 SLOW_APPEND_SECONDS = 1.0
 LOOKS_AFTER_A_PAUSE = 5
+_OPENERS = (Submit, Assign)
+_REQUESTS = (Submit, Decide, Cancel)
 log = logging.getLogger("callboard.runtime")
 
 
@@ -79,13 +80,12 @@ class Worker:
         performer: Performer | None = None,
     ) -> None:
         self.name = name
-        self._behaviour_of = behaviour_of
         self._post, self._bus = post, post.bus
         self._presence = presence
         self._spawn = spawn
         self._observe = observe
         self._performer = performer
-        self._journals: OrderedDict[tuple[str, str], Journal] = OrderedDict()
+        self._shelf = Shelf(lambda task, at: Journal(post, behaviour_of(at), name, task, at))
         self._leases: dict[tuple[Journal, str], Lease] = {}
 
     async def handle(self, delivery: Delivery, message: AgentMessage) -> None:
@@ -115,7 +115,7 @@ class Worker:
             about.id, delivery.lane, delivery.sequence, delivery.count, self._presence.replica
         )
         lease = Lease(delivery, owner, asyncio.Event())
-        journal = self._borrow(about.task, instance_of(self.name, about.step))
+        journal = self._shelf.borrow(about.task, instance_of(self.name, about.step))
         try:
             async with journal.lock:
                 if self._worth_reading_first(journal, delivery, cue):
@@ -128,7 +128,7 @@ class Worker:
         finally:
             if self._leases.get((journal, about.id)) is lease:
                 del self._leases[journal, about.id]
-            self._give_back(journal)
+            self._shelf.give_back(journal)
 
     @staticmethod
     def _worth_reading_first(journal: Journal, delivery: Delivery, cue: Cue) -> bool:
@@ -255,7 +255,7 @@ class Worker:
             return
         for name, effect in turn.effects.items():
             if name in journal.open_effects:
-                journal.users += 1
+                self._shelf.borrow(journal.task, journal.instance)
                 self._spawn(self._perform(self._performer, journal, lease, name, effect))
         if turn.abort:
             self._performer.abort(journal.task, journal.instance)
@@ -293,7 +293,7 @@ class Worker:
         except JournalError as error:
             await self._set_aside(journal, lease, error)
         finally:
-            self._give_back(journal)
+            self._shelf.give_back(journal)
 
     async def _survive(self, journal: Journal, lease: Lease, cue: Cue, error: Exception) -> bool:
         """A fault in a decision fails its step, not the process with all its other work."""
@@ -328,24 +328,3 @@ class Worker:
         self._bus.drop(lease.delivery)
         lease.done.set()
         return True
-
-    def _borrow(self, task: str, instance: str) -> Journal:
-        journal = self._journals.pop((task, instance), None)
-        if journal is None:
-            journal = Journal(self._post, self._behaviour_of(instance), self.name, task, instance)
-        self._journals[task, instance] = journal
-        journal.users += 1
-        return journal
-
-    def _give_back(self, journal: Journal) -> None:
-        journal.users -= 1
-        if not journal.users and (not journal.head.seq or journal.behaviour.is_over(journal.state)):
-            del self._journals[journal.task, journal.instance]
-        if len(self._journals) > CACHED_JOURNALS:
-            key, oldest = self._journals.popitem(last=False)
-            if oldest.users:
-                self._journals[key] = oldest
-
-
-_OPENERS = (Submit, Assign)
-_REQUESTS = (Submit, Decide, Cancel)
