@@ -1,7 +1,6 @@
 """Measures callboard beside its peers. docs/benchmarks.md explains the tables."""
 
 import argparse
-import json
 import resource
 import subprocess
 import sys
@@ -11,10 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.environments import HOME
+from benchmarks.report.page import publish, render
 from benchmarks.results import Results, circumstances
 from benchmarks.servers import ROOT
 from benchmarks.sites import Bench, Row
-from benchmarks.tables import peers
+from benchmarks.tables import kill, peers, scale, traffic
 
 TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "chain5": partial(peers.speed, "chain5"),
@@ -22,8 +22,15 @@ TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "tool1": partial(peers.speed, "tool1"),
     "nats": peers.nats,
     "start": peers.start,
+    "commands": scale.commands,
+    "kill": kill.kill,
     "conversation": peers.conversation,
     "in_flight": peers.in_flight,
+    "replicas": scale.replicas,
+    "traffic": traffic.traffic,
+    "map": scale.mapping,
+    "finished": scale.finished,
+    "waiting": scale.waiting,
 }
 
 
@@ -35,6 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help="tiny sizes, only to see that it works")
     add("--in-place", action="store_true", help="use this Python's packages, and install no peer")
     add("--results", type=Path, metavar="FILE", help="by default benchmarks/results.json")
+    add("--report", action="store_true", help="measure nothing: write the results into the page")
+    add("--page", type=Path, default=ROOT / "docs/benchmarks.md", help="the page for --report")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.tables if name not in TABLES]:
         parser.error(f"there is no table {unknown[0]!r}. Choose from {', '.join(TABLES)}.")
@@ -62,12 +71,19 @@ def measure(bench: Bench, plan: dict[str, list[Row]], path: Path) -> list[str]:
                 failed.append(name)
                 print(error, file=sys.stderr)
             results.save(path)
-            print(json.dumps(Results.load(path).cases(table, system).get(case)), flush=True)
+        print(f"\n{render(table, results)}\n", flush=True)
+    if not bench.quick:
+        print(render("targets", results))
     return failed
 
 
 def main() -> str | None:
     arguments = parse_arguments()
+    if arguments.report:
+        if not arguments.results.exists():
+            return f"There are no results in {arguments.results}. Run scripts/benchmark first."
+        publish(Results.load(arguments.results), arguments.page)
+        return None
     bench, only = Bench(arguments.quick, arguments.in_place), arguments.only or peers.PEERS
     plan = {
         name: rows

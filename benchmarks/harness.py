@@ -97,7 +97,11 @@ class Driver:
         for run, output in zip(ids, outputs, strict=True):
             if output is not None:
                 check(self._setup.workload, run, output)
-        return {"done_at": time.monotonic(), "waiting": outputs.count(None)}
+        return {
+            "done_at": time.monotonic(),
+            "waiting": outputs.count(None),
+            **self._peer.counters(),
+        }
 
     async def _run(self) -> None:
         self._runs += 1

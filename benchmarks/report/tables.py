@@ -1,0 +1,133 @@
+"""The measurements, one Markdown table each."""
+
+from collections.abc import Iterator
+
+from benchmarks.report.markdown import NAMES, NOT_MEASURED, cell, table
+from benchmarks.results import Results
+from benchmarks.sites import Figures
+
+_KILLS = {
+    "model": "model call 3 of 5",
+    "tool": "the tool",
+    "once": "a `once` tool",
+    "idempotent": "an `idempotent` tool",
+}
+
+
+def _rows(results: Results, name: str) -> list[tuple[str, str, Figures]]:
+    rows = sorted(results.rows(name), key=lambda row: list(NAMES).index(row[0]))
+    return [(NAMES[system], case, figures) for system, case, figures in rows]
+
+
+def _sizes(results: Results, name: str) -> Iterator[tuple[str, Figures]]:
+    for system, _, figures in _rows(results, name):
+        yield from ((system, figures[size]) for size in ("small", "large"))
+
+
+def _range(level: Figures) -> str:
+    return f"{cell(level['slowest_window'])} to {cell(level['fastest_window'])}"
+
+
+def machine(results: Results) -> str:
+    lines = [
+        f"- {time} UTC, commit `{run['commit']}`{', with `--quick`' if run['quick'] else ''}: "
+        f"{run['cores']} cores of {run['cpu']}, {run['memory_gb']:.0f} GB, "
+        f"{cell(run['fsync_ms'])} ms for an fsync. {run['system']}, Python {run['python']}, "
+        f"SQLite {run['sqlite']}, nats-server {run['nats']}, "
+        f"{', '.join(f'`{pin}`' for pin in run['peers'])}."
+        for time, run in results.runs.items()
+    ]
+    if len(lines) > 1:
+        lines.append(f"\nThe rows come from these {len(lines)} runs. The results file says which.")
+    return "\n".join(lines) or NOT_MEASURED
+
+
+def speed(workload: str, results: Results) -> str:
+    header = [workload, "Runs/s, 64 at once", "Range", "Median ms", "CPU ms a step", "Peak MB"]
+    header += ["Runs/s, 1 at once", "Median ms", "CPU ms a step"]
+    rows = []
+    for system, _, row in _rows(results, workload):
+        many, one = row["at_64"], row["at_1"]
+        busy = [many["runs_per_s"], _range(many), many["median_ms"], many["cpu_ms_per_step"]]
+        alone = [one["runs_per_s"], one["median_ms"], one["cpu_ms_per_step"]]
+        rows.append([system, *busy, row["peak_mb"], *alone])
+    return table(header, rows)
+
+
+def nats(results: Results) -> str:
+    header = ["chain5, 64 at once", "Runs/s", "Range", "Median ms", "CPU ms a step"]
+    keys = ("median_ms", "cpu_ms_per_step", "server_cpu_ms_per_step")
+    levels = [(system, row["at_64"]) for system, _, row in _rows(results, "nats")]
+    rows = ([name, at["runs_per_s"], _range(at), *(at[key] for key in keys)] for name, at in levels)
+    return table([*header, "Of that, in servers"], rows)
+
+
+def start(results: Results) -> str:
+    rows = ([system, row["seconds"]] for system, _, row in _rows(results, "start"))
+    return table(["System", "Start to first result, s"], rows)
+
+
+def commands(results: Results) -> str:
+    rows = (
+        [f"`callboard {command}`", row["seconds"], row["imports_sdk"]]
+        for _, command, row in results.rows("commands")
+    )
+    return table(["Command", "Seconds", "Imports the SDK"], rows)
+
+
+def kill(results: Results) -> str:
+    found = _rows(results, "kill")
+    resumes = {system: row["resumes"] for system, case, row in found if case == "unattended"}
+    header = ["System", "Resumes by itself", "Killed in", "Runs", "Restart to all done, s"]
+    rows = []
+    for system, case, row in found:
+        if case in _KILLS:
+            repeated = cell(row["repeated"])
+            if case == "idempotent":
+                repeated += f", {row['new_keys']} with a new key"
+            timing = [row["runs"], row["seconds"], repeated, row["waiting"]]
+            rows.append([system, resumes.get(system, "not measured"), _KILLS[case], *timing])
+    return table([*header, "Calls repeated", "Left waiting for a person"], rows)
+
+
+def conversation(results: Results) -> str:
+    rows = (
+        [system, row["calls"], row["result_bytes"] / 1000, row["bytes"] / 1000, row["seconds"]]
+        for system, _, row in _rows(results, "conversation")
+    )
+    return table(["System", "Tool calls", "Results, KB", "Stored, KB", "Seconds"], rows)
+
+
+def in_flight(results: Results) -> str:
+    header = ["System", "Calls", "Most in flight", "Wall time, s", "Calls repeated", "Leases lost"]
+    keys = ("calls", "most_in_flight", "seconds", "repeated")
+    rows = (
+        [system, *(row[key] for key in keys), row.get("takeovers", "")]
+        for system, _, row in _rows(results, "in_flight")
+    )
+    return table(header, rows)
+
+
+def replicas(results: Results) -> str:
+    rows = (
+        [system, row["replicas"], row["tasks_per_s"], row["ideal_per_s"]]
+        for system, row in _sizes(results, "replicas")
+    )
+    return table(["System", "Replicas", "Tasks/s", "The most that the cap allows"], rows)
+
+
+def mapping(results: Results) -> str:
+    rows = ([row["items"], row["ms_per_item"]] for _, row in _sizes(results, "map"))
+    return table(["Items", "ms an item"], rows)
+
+
+def finished(results: Results) -> str:
+    rows = ([row["tasks"], row["mb"], row["tasks_per_s"]] for _, row in _sizes(results, "finished"))
+    return table(["Finished tasks", "Memory, MB", "Tasks/s on the way there"], rows)
+
+
+def waiting(results: Results) -> str:
+    header = ["Waiting tasks", "Memory, MB", "Restart, s", "`show`, s", "Idle CPU, % of a core"]
+    keys = ("tasks", "mb", "restart_seconds", "show_seconds", "idle_cpu_percent", "tasks_per_s")
+    rows = ([row[key] for key in keys] for _, row in _sizes(results, "waiting"))
+    return table([*header, "Tasks/s on the way there"], rows)

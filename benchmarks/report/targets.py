@@ -1,0 +1,128 @@
+"""What callboard aims for, judged from the results."""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.report.markdown import NAMES, cell, table
+from benchmarks.results import Results
+
+WORKLOADS = ("chain5", "fan8", "tool1")
+_WORDS = {
+    "at least": operator.ge,
+    "over": operator.gt,
+    "at most": operator.le,
+    "under": operator.lt,
+}
+
+
+class Target(NamedTuple):
+    work: str
+    comparison: str
+    bound: float
+    unit: str
+    values: Callable[[], list[float]]
+    """All must be within the bound. Raises KeyError if one is not measured."""
+
+
+def _figure(results: Results, name: str, system: str, case: str, path: str) -> float:
+    found = results.tables[name][system][case]
+    if results.runs[found["run"]]["quick"]:
+        raise KeyError(name)  # Its sizes are not those that the target names.
+    *parts, last = path.split(".")
+    for part in parts:
+        found = found[part]
+    return float(found[last])
+
+
+def _short(system: str) -> str:
+    return NAMES[system].partition(",")[0]
+
+
+def _beside_peers(results: Results) -> Iterator[Target]:
+    figure = partial(_figure, results)
+
+    def ratios(path: str, peer: str) -> list[float]:
+        return [figure(w, "callboard", w, path) / figure(w, peer, w, path) for w in WORKLOADS]
+
+    def ratio(name: str, system: str, peer: str, path: str) -> list[float]:
+        return [figure(name, system, "chain5", path) / figure(name, peer, "chain5", path)]
+
+    each, rate = ", ".join(WORKLOADS), "at_64.runs_per_s"
+    for peer in ("langgraph", "dbos", "openai_agents", "pydantic_ai"):
+        reach = ("at least", 3) if peer == "langgraph" else ("over", 1)
+        work = f"Runs/s at 64 against {_short(peer)}: {each}"
+        yield Target(work, *reach, "times", partial(ratios, rate, peer))
+    for peer in ("langgraph", "dbos"):
+        work = f"Median latency at 1 against {_short(peer)}: {each}"
+        yield Target(work, "under", 1, "times", partial(ratios, "at_1.median_ms", peer))
+    on_nats = partial(ratio, "nats", "callboard:nats", "temporal", rate)
+    yield Target("chain5 on NATS against Temporal's dev server", "at least", 5, "times", on_nats)
+    start = partial(ratio, "start", "callboard", "sdk", "seconds")
+    yield Target("Start to first result against the SDK alone", "at most", 1.25, "times", start)
+    memory = partial(ratios, "peak_mb", "langgraph")
+    yield Target(f"Memory at 64 against LangGraph: {each}", "at most", 1, "times", memory)
+
+
+def _at_scale(results: Results) -> Iterator[Target]:
+    figure, buses = partial(_figure, results), ("callboard", "callboard:nats_always")
+
+    def growth(name: str, case: str, *keys: str, system: str = "callboard") -> list[float]:
+        size = partial(figure, name, system, case)
+        return [size(f"large.{key}") / size(f"small.{key}") for key in keys]
+
+    def stored(case: str) -> float:
+        return figure("conversation", "callboard", case, "bytes")
+
+    def flight(system: str, key: str) -> float:
+        return figure("in_flight", system, "chain1", key)
+
+    def importers() -> list[float]:
+        commands = ("--help", "tasks", "submit")
+        return [sum(figure("commands", "callboard", each, "imports_sdk") for each in commands)]
+
+    def replicas() -> list[float]:
+        return [growth("replicas", "capped", "tasks_per_s", system=bus)[0] for bus in buses]
+
+    yield Target("Of `--help`, `tasks` and `submit`, import the SDK", "at most", 0, "", importers)
+    work = "Memory at 100,000 finished tasks against 10,000"
+    yield Target(work, "at most", 1.1, "times", partial(growth, "finished", "function", "mb"))
+    work = "Stored by a conversation of 100 tool calls"
+    yield Target(work, "under", 600, "KB", lambda: [stored("short") / 1000])
+    work = "Stored by 1,000 tool calls against 100"
+    yield Target(work, "at most", 11, "times", lambda: [stored("long") / stored("short")])
+    work = "Time for an item of a `map` of 10,000 against 1,000"
+    yield Target(work, "at most", 1.3, "times", partial(growth, "map", "function", "ms_per_item"))
+    work = "100,000 waiting tasks against 10,000: memory, restart, `show`"
+    costs = partial(growth, "waiting", "gate", "mb", "restart_seconds", "show_seconds")
+    yield Target(work, "at most", 1.5, "times", costs)
+    work = "Idle CPU with 100,000 waiting"
+    idle = partial(figure, "waiting", "callboard", "gate", "large.idle_cpu_percent")
+    yield Target(work, "at most", 2, "% of a core", lambda: [idle()])
+    yield Target(
+        "1,000 calls in flight, leases lost and calls repeated: SQLite, NATS",
+        *("at most", 0, ""),
+        lambda: [flight(bus, "takeovers") + flight(bus, "repeated") for bus in buses],
+    )
+    yield Target(
+        "1,000 calls in flight, wall time against the SDK alone: SQLite, NATS",
+        *("at most", 1.5, "times"),
+        lambda: [flight(bus, "seconds") / flight("sdk", "seconds") for bus in buses],
+    )
+    yield Target("Four replicas against one: SQLite, NATS", "at least", 3.5, "times", replicas)
+
+
+def targets(results: Results) -> str:
+    rows = []
+    for work, comparison, bound, unit, values in (*_beside_peers(results), *_at_scale(results)):
+        reach = f"{comparison} {bound:g} {unit}".strip()
+        try:
+            measured = values()
+        except KeyError:
+            rows.append([work, reach, "", "not measured"])
+            continue
+        met = [_WORDS[comparison](value, bound) for value in measured]
+        verdict = "yes" if all(met) else f"**{sum(met)} of {len(met)}**" if any(met) else "**no**"
+        rows.append([work, reach, ", ".join(map(cell, measured)), verdict])
+    return table(["Work", "Reach", "Measured", "Met"], rows)
