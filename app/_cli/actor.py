@@ -32,7 +32,7 @@ def actor(names: list[str], /, *, shared: Shared = DEFAULTS) -> int:
     except CallboardError as error:
         if line is None:
             raise
-        line.report(error.code, error.message)  # Many children may share one mistake.
+        line.report(error)  # Many children may share one mistake.
         return USAGE
 
 
@@ -63,7 +63,7 @@ class _Service:
             host, self._ready = client._desk.host, True
             assert host
             if self._line:
-                self._line.report("ready")
+                self._line.report(error=None)
             else:
                 log.info("Ready", extra={"facts": self._facts})
             await self._signals.wait(host.failure)
@@ -79,5 +79,5 @@ class _Service:
             "The actors had to stop. What they held will be taken over. Cause: %s",
             describe(error),
             exc_info=None if known else error,
-            extra={"facts": {**self._facts, "error": getattr(error, "code", "internal")}},
+            extra={"facts": {**self._facts, "error": getattr(error, "code", "internal_error")}},
         )

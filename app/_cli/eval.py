@@ -19,7 +19,7 @@ from callboard._evals.report import Report, Run, Trial, read_baseline, regressio
 from callboard._evals.running import run_cases
 from callboard._evals.targets import Target, agent_target, check_cases, flow_target
 from callboard._evals.world import STUB_RESULT, World
-from callboard._team import _allow_many_connections
+from callboard._process import prepare_process
 from callboard.actors.definition import Definition
 from callboard.contracts.errors import CallboardError
 
@@ -79,7 +79,7 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
     labels, names = [target.label for target in targets], [case.name for case in cases]
     baseline = read_baseline(options.baseline, labels, names) if options.baseline else None
 
-    _allow_many_connections()
+    prepare_process()
     world = World(definition, allow_actions=options.allow_actions)
     progress = _progress(len(cases) * len(targets) * options.repeats)
     runs = run_until_stopped(

@@ -63,7 +63,7 @@ def init(
     kept = sorted(name for name in files if os.path.lexists(directory / name))
     if clashes := [name for name in kept if name not in DISPENSABLE]:
         raise CallboardError(
-            "bad_request",
+            "bad_folder",
             f"{directory.absolute()} already has {', '.join(clashes)}, so nothing was written. "
             "Name a new folder: callboard init my-team",
         )
@@ -86,7 +86,7 @@ def files_of(example: str) -> dict[str, bytes]:
 
     if example not in FIRST_TASKS:
         hint = suggestion(example, FIRST_TASKS)
-        raise CallboardError("bad_request", f"There is no example {example[:64]!r}. {hint}")
+        raise CallboardError("usage", f"There is no example {example[:64]!r}. {hint}")
     folder = EXAMPLES / example
     paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     return {
@@ -114,7 +114,7 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
         for path in written:
             path.unlink()
         raise CallboardError(
-            "bad_request",
+            "bad_folder",
             f"Cannot write {error.filename or directory} ({error.strerror}). "
             "Name a folder that you can write in.",
         ) from None

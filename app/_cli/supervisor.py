@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, Failure
 
 SUPERVISED = "CALLBOARD_SUPERVISED"
 FIRST_PAUSE_SECONDS = 0.25
@@ -30,10 +30,9 @@ log = logging.getLogger("callboard.up")
 
 
 class Report(msgspec.Struct):
-    """What a child says: `ready`, or the code and message of an error."""
+    """What a child says: the error that stops it, or with none, that it is ready."""
 
-    code: str
-    message: str = ""
+    error: Failure | None
 
 
 @dataclass
@@ -160,10 +159,10 @@ async def _hear(child: Child, life: _Life, pid: int, line: socket.socket) -> Non
     while data := await asyncio.get_running_loop().sock_recv(line, 65536):
         *lines, unread = (unread + data).split(b"\n")
         for report in (msgspec.json.decode(each, type=Report) for each in lines):
-            if report.code == "ready":
-                ready()
+            if report.error:
+                life.error = CallboardError(report.error.code, report.error.message)
             else:
-                life.error = CallboardError(report.code, report.message)
+                ready()
     return None
 
 
@@ -186,9 +185,10 @@ class Line:
     def to_supervisor(cls) -> "Line | None":
         return cls() if os.environ.pop(SUPERVISED, None) else None
 
-    def report(self, code: str, message: str = "") -> None:
+    def report(self, error: CallboardError | None) -> None:
+        report = Report(Failure(error.code, error.message) if error else None)
         with suppress(OSError):
-            self._socket.sendall(msgspec.json.encode(Report(code, message)) + b"\n")
+            self._socket.sendall(msgspec.json.encode(report) + b"\n")
 
     def when_closed(self, then: Callable[[], None]) -> None:
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()

@@ -63,5 +63,5 @@ async def healthz(request: Request) -> Response:
         async with asyncio.timeout(PROBE_SECONDS):
             await desk.bus.get_status("_probe")
     except (BusError, TimeoutError):
-        raise RefusalError(503, "bus_unavailable", "The bus does not answer.") from None
+        raise RefusalError(503, "bus_unreachable", "The bus does not answer.") from None
     return json_response({"status": "ok"})

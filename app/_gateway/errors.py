@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from http import HTTPStatus
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -23,6 +22,7 @@ _STATUSES = {
     413: ("too_large",),
 }
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes}
+_ROUTING_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
 class RefusalError(HTTPException):
@@ -64,15 +64,14 @@ def refusal_of(error: Exception) -> RefusalError:
             log.error("A request could not be served: %s", error, extra={"facts": {"error": code}})
             return RefusalError(503, code, "The gateway cannot do this now. Its log says why.")
         case HTTPException(status_code=status):
-            return RefusalError(
-                status, HTTPStatus(status).name.lower(), error.detail, error.headers
-            )
+            code = _ROUTING_CODES.get(status, "bad_request")
+            return RefusalError(status, code, error.detail, error.headers)
         case RequestValidationError():
             faults = (f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
             return RefusalError(400, "bad_request", " ".join(faults))
         case ClientDisconnect():
             return RefusalError(400, "bad_request", "The body was cut short.")
-    return RefusalError(500, "internal", "The gateway failed. Its log says why.")
+    return RefusalError(500, "internal_error", "The gateway failed. Its log says why.")
 
 
 def handle_errors(app: FastAPI) -> None:

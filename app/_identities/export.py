@@ -71,7 +71,7 @@ class Export:
         folder, definition = self.folder.resolve(), self.definition
         if folder.exists() and not (folder / USERS_FILE).exists() and any(folder.iterdir()):
             raise CallboardError(
-                "not_empty",
+                "bad_folder",
                 f"{self.folder} holds other files. Name a new folder, or an earlier export.",
             )
         for tool in definition.spec.tools:

@@ -107,7 +107,7 @@ def test_on_nats_it_signs_for_the_identities_whose_keys_it_is_given(cli, tmp_pat
             assert "Violation" not in server.log.read_text()
 
             server.kill()
-            assert refusal(http.get("/healthz")) == (503, "bus_unavailable")
+            assert refusal(http.get("/healthz")) == (503, "bus_unreachable")
 
 
 @pytest.mark.full

@@ -110,7 +110,7 @@ def test_a_client_has_only_the_roles_it_was_given(cli, monkeypatch):
         (("rotate", "clerk", "--grace", "soon"), "usage"),
         (("revoke", "nobody"), "unknown_identity"),
         (("token", "clerk"), "not_a_client"),
-        (("export", "."), "not_empty"),
+        (("export", "."), "bad_folder"),
         (("provision",), "bad_bus"),
     ],
 )
