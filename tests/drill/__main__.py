@@ -23,7 +23,7 @@ def count(text):
 
 
 def read_options():
-    parser = argparse.ArgumentParser("scripts/drill", description="See docs/drill.md.")
+    parser = argparse.ArgumentParser("scripts/drill", description="See docs/guarantees.md.")
     parser.add_argument("--tasks", type=count, default=1000, help="default: 1000")
     parser.add_argument("--faults", type=count, default=200, help="kills and stops; default: 200")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: random")
