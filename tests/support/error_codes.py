@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = ("app", "actors", "bus", "contracts", "observability")
 # The local model's server answers our own client, in OpenAI's codes. No user sees those.
 _UNSEEN = {f"callboard.actors.models.local.{name}" for name in ("chat", "engine", "server")}
+_SANDBOX = "callboard.actors.tools.sandbox"
+"""Its own functions' `code` is Python's."""
 _FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -63,7 +65,8 @@ def _given_codes(module: str) -> Iterator[ast.expr]:
 
 def _signatures(called: ast.expr, module: str) -> list[list[str]]:
     if isinstance(called, ast.Name):
-        return [_parameters(*found)] if (found := _definition(called.id, module)) else []
+        found = _definition(called.id, module)
+        return [_parameters(*found)] if found and not found[1].startswith(_SANDBOX) else []
     return [] if _name(called) == "__init__" else _by_name().get(_name(called), [])
 
 
@@ -71,7 +74,7 @@ def _signatures(called: ast.expr, module: str) -> list[list[str]]:
 def _by_name() -> dict[str, list[list[str]]]:
     """What `something.name(...)` may call."""
     found = {}
-    for module in source_trees():
+    for module in (each for each in source_trees() if not each.startswith(_SANDBOX)):
         for node in _nodes(module):
             if isinstance(node, _FUNCTION | ast.ClassDef):
                 found.setdefault(node.name, []).append(_parameters(node, module))
