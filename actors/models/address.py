@@ -1,5 +1,6 @@
 """Where a model's calls go, and which key may go with them."""
 
+import re
 from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,10 +34,21 @@ class Address:
         return f"Basic {b64encode(unquote(login).encode()).decode()}" if login else None
 
     @property
+    def is_http(self) -> bool:
+        try:
+            parts = urlsplit(self.base_url)
+            return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        except ValueError:
+            return False
+
+    @cached_property
     def shown(self) -> str:
         """The URL without its password or query, either of which can be a secret."""
-        scheme, slashes, rest = self.base_url.partition("?")[0].rpartition("://")
-        return scheme + slashes + rest.rpartition("@")[2]
+        if self.is_http:
+            parts = urlsplit(self.base_url)
+            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        # It may be a password's / or ? that made it unreadable, so all up to an @ is left out.
+        return re.sub(r"^(\w+://)?.*@", r"\1", self.base_url, flags=re.DOTALL).partition("?")[0]
 
 
 def address_of(spec: ModelSpec, env: Mapping[str, str]) -> Address:
@@ -74,12 +86,8 @@ def missing_key(name: str, spec: ModelSpec, env: Mapping[str, str]) -> Callboard
 
 
 def bad_url(name: str, address: Address) -> CallboardError | None:
-    try:
-        parts = urlsplit(address.base_url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return None
-    except ValueError:
-        pass
+    if address.is_http:
+        return None
     return CallboardError(
         "bad_model_url",
         f"Model {name!r} has the address {address.shown!r}, which is not an HTTP URL. "
