@@ -47,8 +47,10 @@ BUILTINS: dict[str, Builtin] = {
         ("provider", "url", "api_key_env", "max_results"),
         ("provider",),
     ),
-    "sql_query": Builtin("read", _lazy("sql", "open_sql_query"), ("url", "max_rows"), ("url",)),
-    "run_python": Builtin("read", _lazy("sandbox", "open_run_python"), ("max_memory_mb",)),
+    "sql_query": Builtin(
+        "read", _lazy("sql.tool", "open_sql_query"), ("url", "max_rows"), ("url",)
+    ),
+    "run_python": Builtin("read", _lazy("sandbox.tool", "open_run_python"), ("max_memory_mb",)),
     "recall": Builtin(
         "read", _lazy("memory.tools", "open_recall"), (*_MEMORY, "max_results"), ("collection",)
     ),

@@ -12,7 +12,7 @@ import msgspec
 from callboard.actors.definition import Definition
 from callboard.actors.models.address import Address, address_of, bad_url, missing_key
 from callboard.actors.threads import in_thread
-from callboard.actors.tools.database import bad_tool, require
+from callboard.actors.tools.builtin import bad_tool, require
 from callboard.contracts.errors import ToolError
 from callboard.contracts.team import EmbeddingsSpec, ModelSpec
 from callboard.contracts.values import suggestion
@@ -36,7 +36,7 @@ class Embedder(Protocol):
 class LocalEmbedder:
     def __init__(self, tool_name: str, name: str) -> None:
         """Blocks, and downloads the model on first use."""
-        require("memory", f"The tool '{tool_name}'", "fastembed")
+        require(tool_name, "memory", "fastembed")
         self.name = name
         with _loading:
             if name not in (known := _local_models()):

@@ -2,6 +2,7 @@
 
 Both run the same statements. Every method blocks, and is one transaction on its own connection.
 A passage's id comes from its content, so any write can be repeated, or raced by another process.
+Every format keeps `name` and `format` in `callboard_collections`, so any release can read those.
 """
 
 import json
@@ -11,16 +12,18 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from callboard.actors.tools.database import PostgresAddress
 from callboard.actors.tools.memory.embeddings import Vector
 from callboard.actors.tools.memory.notes import Passage
+from callboard.actors.tools.postgres import PostgresAddress
 from callboard.contracts.errors import ToolError
 
+FORMAT_VERSION = 1
 WAIT_MILLISECONDS = 30_000
 Run: TypeAlias = Callable[[str, Sequence[Any]], list[Any]]
 _TABLES = (
     """CREATE TABLE IF NOT EXISTS callboard_collections (
-        name text PRIMARY KEY, model text NOT NULL, dimensions integer NOT NULL)""",
+        name text PRIMARY KEY, format integer NOT NULL,
+        model text NOT NULL, dimensions integer NOT NULL)""",
     """CREATE TABLE IF NOT EXISTS callboard_passages (
         collection text NOT NULL, id text NOT NULL, source text, text text NOT NULL,
         embedding {vector} NOT NULL, PRIMARY KEY (collection, id))""",
@@ -42,7 +45,7 @@ class Store(ABC):
         """Makes the tables, if nobody has."""
 
     def exists(self, collection: str, model: str) -> bool:
-        """Raises if the collection was made with another model."""
+        """Raises if the collection was made by a later release, or with another model."""
         with self._transaction() as run:
             return _check(run, collection, model)
 
@@ -61,8 +64,8 @@ class Store(ABC):
     ) -> None:
         with self._transaction(writes=True) as run:
             run(
-                "INSERT INTO callboard_collections VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
-                [collection, model, len(vectors[0])],
+                "INSERT INTO callboard_collections VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                [collection, FORMAT_VERSION, model, len(vectors[0])],
             )
             _check(run, collection, model, len(vectors[0]))
             # Always in the same order, so that two writers cannot deadlock.
@@ -98,6 +101,7 @@ class Store(ABC):
 
 
 def _check(run: Run, collection: str, model: str, dimensions: int | None = None) -> bool:
+    _check_format(run, collection)
     rows = run("SELECT model, dimensions FROM callboard_collections WHERE name = ?", [collection])
     for its_model, its_dimensions in rows:
         if its_model != model or dimensions not in (None, its_dimensions):
@@ -109,6 +113,16 @@ def _check(run: Run, collection: str, model: str, dimensions: int | None = None)
                 code="embeddings_mismatch",
             )
     return bool(rows)
+
+
+def _check_format(run: Run, collection: str) -> None:
+    for (version,) in run("SELECT format FROM callboard_collections WHERE name = ?", [collection]):
+        if version > FORMAT_VERSION:
+            raise ToolError(
+                f"The collection '{collection}' has format {version}, and this release reads up "
+                f"to {FORMAT_VERSION}. Upgrade callboard. The collection is unchanged.",
+                code="store_too_new",
+            )
 
 
 class SqliteStore(Store):

@@ -9,10 +9,11 @@ from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.database import PostgresAddress, bad_tool, is_postgres, require
+from callboard.actors.tools.builtin import bad_tool, require
 from callboard.actors.tools.memory.embeddings import Embedder, open_embedder
 from callboard.actors.tools.memory.notes import Passage, read_notes, split
 from callboard.actors.tools.memory.store import PostgresStore, SqliteStore, Store
+from callboard.actors.tools.postgres import PostgresAddress, is_postgres
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError
@@ -75,7 +76,7 @@ def _open_store(name: str, definition: Definition) -> Store:
     url = definition.tool_spec(name).url
     if url and not is_postgres(url):
         raise bad_tool(name, "takes only a postgresql:// url. Leave it out to use SQLite.")
-    require("memory", f"The tool '{name}'", *(["psycopg"] if url else ["apsw", "sqlite_vec"]))
+    require(name, "memory", *(["psycopg"] if url else ["apsw", "sqlite_vec"]))
     store = (
         PostgresStore(PostgresAddress.parse(name, url))
         if url

@@ -5,14 +5,13 @@ import re
 import socket
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
-from importlib import import_module
 
 import aiohttp
 
 from callboard.actors.definition import Definition
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.limits import own_limit_seconds
+from callboard.actors.tools.builtin import own_limit_seconds, require
 from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.web.client import (
     DEFAULT_SECONDS,
@@ -22,7 +21,7 @@ from callboard.actors.tools.web.client import (
     read_body,
 )
 from callboard.actors.tools.web.hosts import Hosts, Target, is_public
-from callboard.contracts.errors import CallboardError, ToolError, missing_extra
+from callboard.contracts.errors import CallboardError, ToolError
 
 DEFAULT_MAX_BYTES = 2 * 2**20
 MAX_REDIRECTS = 5
@@ -35,7 +34,8 @@ _TEXT = re.compile(r"text/.+|application/(.+[+-])?(json|ndjson|xml|yaml|toml|jav
 class _Page:
     url: str
     kind: str
-    charset: str | None
+    content_type: str | None
+    """The whole header, which may name a charset."""
     body: bytes
 
 
@@ -99,7 +99,7 @@ async def _request(target: Target, max_bytes: int) -> _Page | str:
             if not _TEXT.fullmatch(kind):
                 raise ToolError(f"That URL holds {kind[:80]}, and this tool reads only text.")
             body = await read_body(response, max_bytes)
-            return _Page(str(target.url), kind, response.charset, body)
+            return _Page(str(target.url), kind, response.headers.get("Content-Type"), body)
     except aiohttp.InvalidURL:
         raise ToolError("The URL has no valid host and port.") from None
     except aiohttp.ClientError as error:
@@ -113,14 +113,10 @@ async def _request(target: Target, max_bytes: int) -> _Page | str:
 
 def _text_of(page: _Page) -> str:
     import trafilatura
-    from trafilatura.utils import detect_encoding
+    from w3lib.encoding import html_to_unicode
 
     # Decoded here: given bytes, trafilatura would unpack an archive, past our limit on size.
-    charset = page.charset or next(iter(detect_encoding(page.body)), "utf-8")
-    try:
-        text = page.body.decode(charset, errors="replace").removeprefix("\ufeff")
-    except (LookupError, UnicodeError):
-        raise ToolError(f"The page is in an unknown encoding, {charset[:40]!r}.") from None
+    _, text = html_to_unicode(page.content_type, page.body)
     if page.kind not in _HTML:
         return text
     main = trafilatura.extract(
@@ -132,10 +128,7 @@ def _text_of(page: _Page) -> str:
 
 
 async def open_http_get(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
-    try:
-        await in_thread(lambda: import_module("trafilatura"))
-    except ImportError:
-        raise missing_extra("web", f"The tool '{name}'") from None
+    await in_thread(lambda: require(name, "web", "trafilatura", "w3lib"))
     spec = definition.tool_spec(name)
     try:
         hosts = Hosts(spec.hosts or ())

@@ -13,7 +13,7 @@ from yarl import URL
 
 from callboard.actors.definition import Definition
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.limits import own_limit_seconds
+from callboard.actors.tools.builtin import own_limit_seconds
 from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.web.client import (
     DEFAULT_SECONDS,

@@ -1,8 +1,10 @@
 import asyncio
 import json
 import re
+import sqlite3
 import sys
 import zlib
+from contextlib import closing
 
 import pytest
 from aiohttp import web
@@ -221,6 +223,29 @@ async def test_another_embedding_model_is_a_clear_error(library, endpoint, colle
         with pytest.raises(CallboardError, match=r"256 dimensions.*8 dimensions"):
             await use("cup")
         endpoint.dimensions = 256
+    assert await library.texts() == ["kettle"]
+
+
+@pytest.mark.parametrize("collection", ["facts", "task"])
+async def test_a_collection_of_a_later_format_is_refused_and_unchanged(library, url, collection):
+    def change(sql):
+        if url:
+            return execute(url, sql)
+        with closing(sqlite3.connect(library.base / ".callboard/memory.db")) as connection:
+            return connection.executescript(sql)
+
+    library.settings["collection"] = collection
+    await library.remember("kettle")
+    change("UPDATE callboard_collections SET format = format + 1")
+    change("ALTER TABLE callboard_collections RENAME model TO embedder")
+
+    for use in (library.recall, library.remember):
+        with pytest.raises(CallboardError, match=r"has format 2.*up to 1\. Upgrade") as raised:
+            await use("cup")
+        assert raised.value.code == "store_too_new"
+
+    change("UPDATE callboard_collections SET format = 1")
+    change("ALTER TABLE callboard_collections RENAME embedder TO model")
     assert await library.texts() == ["kettle"]
 
 

@@ -1,20 +1,23 @@
 import asyncio
 import os
+import subprocess
 import sys
+import tracemalloc
 from contextlib import asynccontextmanager
 
 import pytest
+import uvloop
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
-from callboard.actors.tools.sandbox import MODULES
+from callboard.actors.tools.sandbox.tool import MODULES
 from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.events.assignment import ToolStarted
 from callboard.contracts.team import TeamSpec
 from callboard.contracts.values import plain
 from support.model_server import calls
-from support.world import World, in_turn, tool_results
+from support.world import World, in_turn, tool_results, until
 
 
 @asynccontextmanager
@@ -31,6 +34,18 @@ async def sandbox(**settings):
 async def run(code, **settings):
     async with sandbox(**settings) as python:
         return plain(await python(code), "The result")
+
+
+def parents():
+    """Of every process but the `ps` that lists them."""
+    with subprocess.Popen(["ps", "-A", "-o", "pid=,ppid="], stdout=subprocess.PIPE) as ps:
+        pairs = [tuple(map(int, line.split())) for line in ps.stdout]
+    return {pid: parent for pid, parent in pairs if pid != ps.pid}
+
+
+def descendants(pid):
+    tree = parents()
+    return {each for each, parent in tree.items() if pid in (parent, tree.get(parent))}
 
 
 async def test_the_value_and_what_was_printed_come_back():
@@ -103,12 +118,46 @@ async def test_code_has_no_files_environment_or_memory_of_earlier_calls(tmp_path
 
 
 async def test_endless_code_neither_blocks_the_loop_nor_outlives_a_cancel():
+    before = descendants(os.getpid())
     async with sandbox(timeout=3600) as python:
-        # More than there are workers, so that one that lived on would starve the last call.
+        call = asyncio.ensure_future(python("while True: pass"))
+        await until(lambda: len(descendants(os.getpid()) - before) == 2)
+        started = descendants(os.getpid()) - before
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        assert not started & parents().keys()
+
+
+async def test_a_call_that_is_cancelled_as_it_starts_gives_up_its_place():
+    async with sandbox(timeout=3600) as python:
         for _ in range(os.cpu_count() + 1):
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(python("while True: pass"), 0.05)
+                await asyncio.wait_for(python("while True: pass"), 0.01)
         assert (await python("1"))["value"] == 1
+
+
+async def test_a_huge_value_or_error_never_enters_the_agents_process():
+    async with sandbox(timeout=100) as python:
+        tracemalloc.start()
+        try:
+            for code in ("list(range(500_000))", "raise ValueError('x' * 10**7)"):
+                with pytest.raises(ToolError, match=r"longer than|ValueError"):
+                    await python(code)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak < 2**21
+
+
+async def test_a_sandbox_that_cannot_start_is_an_outage_with_its_cause(tmp_path, monkeypatch):
+    monkeypatch.setenv("MONTY_BIN", str(tmp_path / "no_monty"))
+    with pytest.raises(ConnectionError, match=r"status 1\. .*no_monty"):
+        await run("1")
+
+
+def test_it_runs_on_uvloop():
+    assert uvloop.run(run("6 * 7"))["value"] == 42
 
 
 async def test_endless_code_is_the_codes_fault_and_is_not_retried(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
-from callboard.actors.tools.sql import MAX_VALUE_CHARACTERS
+from callboard.actors.tools.sql.results import MAX_VALUE_CHARACTERS
 from callboard.actors.tools.toolbox import Toolbox
 from callboard.bus.address import open_bus
 from callboard.contracts.errors import CallboardError, ToolError
@@ -231,7 +231,7 @@ async def test_long_values_and_large_results_are_cut_and_say_so(shop):
 
 
 async def test_a_query_past_its_time_limit_is_stopped_in_the_database(shop):
-    with pytest.raises(ToolError, match=r"limit of 1 s") as raised:
+    with pytest.raises(ToolError, match=r"limit of 0\.8 s") as raised:
         await shop.query(ENDLESS + "SELECT count(*) FROM orders, n", timeout=1)
     assert raised.value.code == "timeout"
     await until(lambda: not shop.is_being_read())

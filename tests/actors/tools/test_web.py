@@ -3,10 +3,12 @@
 import asyncio
 import gzip
 import socket
+import ssl
 import sys
 import threading
 
 import pytest
+import trustme
 from aiohttp import web
 
 from callboard.actors.context import Context
@@ -53,21 +55,29 @@ class Net:
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (each, port)) for each in addresses]
 
 
+@pytest.fixture(scope="module")
+def authority():
+    return trustme.CA()
+
+
 @pytest.fixture(autouse=True)
-async def net(monkeypatch):
+async def net(monkeypatch, authority):
     # Another kind of loop would connect without going through `socket`.
     assert isinstance(asyncio.get_running_loop(), asyncio.SelectorEventLoop)
     net, connect = Net(), socket.socket.connect
     runner = web.ServerRunner(web.Server(net.handle, handler_cancellation=True))
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
-    (own,) = runner.addresses
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("site.test").configure_cert(tls)
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+    plain, secure = runner.addresses
 
     def fenced(sock, address):
         net.connected.append(address[:2])
         if sock.family != socket.AF_INET:
             raise ConnectionRefusedError
-        connect(sock, own)
+        connect(sock, secure if address[1] == 443 else plain)
 
     monkeypatch.setattr(socket.socket, "connect", fenced)
     monkeypatch.setattr(socket, "getaddrinfo", net.resolve)
@@ -216,6 +226,38 @@ async def test_other_text_comes_as_it_is_and_the_rest_is_refused(net):
     assert await get("http://site.test/a") == '{"a": "<é>"}'
     with pytest.raises(ToolError, match="application/pdf"):
         await get("http://site.test/b")
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "encoding"),
+    [
+        ("text/html; charset=windows-1252", "", "cp1252"),
+        ("text/html", '<meta charset="iso-8859-1">', "cp1252"),
+        ("text/html; charset=no-such-thing", "", "utf-8"),
+        ("text/html; charset=hex", "", "utf-8"),
+        ("text/html; charset=iso-8859-1", "", "utf-8-sig"),
+        ("text/plain", "", "utf-16"),
+    ],
+)
+async def test_a_page_is_decoded_as_a_browser_would(net, kind, start, encoding):
+    page = PAGE.replace("<html>", f"<html>{start}").replace("twelve", "€12")
+    net.serve("/", body=page.encode(encoding), headers={"Content-Type": kind})
+    assert "The café keeps €12 lanterns" in await get("http://site.test")
+
+
+async def test_https_is_read_only_from_the_host_that_the_certificate_names(
+    net, authority, monkeypatch
+):
+    # aiohttp reads the system's authorities once, when it is imported.
+    authority.configure_trust(trusting := ssl.create_default_context())
+    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)
+    net.redirect("/", "https://site.test/safe")
+
+    assert await get("http://site.test", ["*"]) == "hello"
+    assert [request.secure for request in net.requests] == [False, True]
+    with pytest.raises(ConnectionError, match="TLS"):
+        await get("https://other.test", ["other.test"])
+    assert len(net.requests) == 2
 
 
 async def test_size_is_limited_after_decompression(net):

@@ -1,29 +1,16 @@
-"""What the tools that use a database share: where it is, and how to connect without telling."""
+"""Where a tool's PostgreSQL database is, and how to connect without showing its password."""
 
 import re
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from callboard.contracts.errors import CallboardError, missing_extra
+from callboard.actors.tools.builtin import bad_tool
 
 if TYPE_CHECKING:
     import psycopg
 
 CONNECT_SECONDS = 10
 _POSTGRES = re.compile(r"postgres(ql)?(\+\w+)?://")
-
-
-def require(extra: str, needed_for: str, *modules: str) -> None:
-    try:
-        for module in modules:
-            import_module(module)
-    except ImportError:
-        raise missing_extra(extra, needed_for) from None
-
-
-def bad_tool(name: str, problem: str) -> CallboardError:
-    return CallboardError("bad_tool", f"The tool '{name}' {problem}")
 
 
 def is_postgres(url: str) -> bool:

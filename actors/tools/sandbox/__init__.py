@@ -1,0 +1,1 @@
+"""Runs a model's Python code where it can reach nothing."""
