@@ -11,21 +11,24 @@ from callboard.contracts.entries import Entry, message_id
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
-from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Assign, Decide
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Assign, Body, Decide
 from callboard.contracts.routing import parent_of
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import field_of
-from callboard.observability.record import TaskRecord, open_payload
-from callboard.observability.timeline import Node, timeline
+from callboard.observability.nodes import Node
+from callboard.observability.record import MESSAGES, TaskRecord, open_payload
+from callboard.observability.timeline import timeline
 from callboard.observability.verify import Fault
 
+VERSION = 1
+"""Of a line's form. It rises if a field goes or changes its meaning, not if one is added."""
 Kind = Literal["message", "model_call", "tool_call", "refusal", "decision", "damage"]
-_MESSAGES = msgspec.json.Decoder(AgentMessage)
 
 
 class Line(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     """Every line has every field, so that the trail loads as one table."""
 
+    version: int = VERSION
     time: str | None
     task: str
     step: str | None = None
@@ -77,9 +80,7 @@ class _Trail:
             for entry in entries:
                 yield from self._from_outside(entry)
                 for index, said in enumerate(entry.said):
-                    body = msgspec.to_builtins(said.body, str_keys=True)
-                    name = said.body.__struct_config__.tag
-                    body.pop(said.body.__struct_config__.tag_field)
+                    name, body = said.body.__struct_config__.tag, _fields_of(said.body)
                     details = {"id": message_id(entry, index), "receiver": said.receiver}
                     what = {"arguments": body, "outcome": "sent", "details": details}
                     yield self._line(entry.time, said.step, "message", actor, name, **what)
@@ -91,10 +92,8 @@ class _Trail:
             return
         if heard.sender != ROUTER and (heard.sender, heard.step) in self._record.journals:
             return
-        body = None
-        if message := self._proven(entry):
-            body = msgspec.to_builtins(message.body)
-            body.pop(message.body.__struct_config__.tag_field)
+        message = self._proven(entry)
+        body = _fields_of(message.body) if message else None
         details = {"id": entry.owner.message, "receiver": entry.actor}
         what = {"arguments": body, "outcome": "received", "details": details}
         yield self._line(entry.time, heard.step, "message", heard.sender, heard.kind, **what)
@@ -103,7 +102,7 @@ class _Trail:
         if not entry.heard or not entry.heard.proof:
             return None
         envelope = read_envelope(entry.heard.proof.encode())
-        return open_payload(envelope, self._record.blobs, _MESSAGES)
+        return open_payload(envelope, self._record.blobs, MESSAGES)
 
     def calls(self) -> Iterator[Line]:
         refused = set(self._refused_calls())
@@ -233,6 +232,12 @@ class _Trail:
             name=name,
             **rest,
         )
+
+
+def _fields_of(body: Body) -> Json:
+    fields = msgspec.to_builtins(body, str_keys=True)
+    del fields[body.__struct_config__.tag_field]
+    return fields
 
 
 def _duration(node: Node) -> float | None:

@@ -7,20 +7,12 @@ from functools import cache, partial
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.trace.sampling import Decision, TraceIdRatioBased
 
 from callboard.contracts.errors import CallboardError
-from callboard.observability.exporters import make_exporter
+from callboard.observability.exporters import deliver, resource, span_exporter
 from callboard.observability.record import TaskRecord
-from callboard.observability.settings import (
-    Env,
-    captures_content,
-    choice,
-    exporter_names,
-    number,
-    pairs,
-)
+from callboard.observability.settings import Env, captures_content, choice, exporter_names, number
 from callboard.observability.spans import spans_of, trace_number
 
 BATCH_SPANS = 512
@@ -64,27 +56,17 @@ def send_trace(record: TaskRecord, env: Env) -> None:
 
 
 def _send(name: str, batches: list[list[ReadableSpan]], env: Env) -> None:
-    try:
-        exporter = make_exporter(name, env)
-        try:
-            if all(exporter.export(batch) is SpanExportResult.SUCCESS for batch in batches):
-                return
-        finally:
-            exporter.shutdown()
-        why = "the collector did not take it"
-    except (OSError, ValueError) as error:
-        # Its text may quote the endpoint, password and all.
-        why = type(error).__name__
-    raise CallboardError(
-        "export_failed",
-        f"Could not send the trace over {name} ({why}). Check that the collector is running, "
-        f"and the OTEL_EXPORTER_{name.upper()}_* variables.",
-    )
+    if why := deliver(partial(span_exporter, name, env), batches):
+        raise CallboardError(
+            "export_failed",
+            f"Could not send the trace over {name} ({why}). Check that the collector is running, "
+            f"and the OTEL_EXPORTER_{name.upper()}_* variables.",
+        )
 
 
 def _batches(spans: Iterable[ReadableSpan], env: Env) -> Iterator[list[ReadableSpan]]:
     """Each is of one service, because Zipkin's exporter names a batch after its first span."""
-    most = _number(env, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", BATCH_SPANS)
+    most = number(env, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", BATCH_SPANS)
     by_service: dict[object, list[ReadableSpan]] = defaultdict(list)
     for span in spans:
         by_service[span.resource.attributes["service.name"]].append(span)
@@ -102,18 +84,16 @@ def _batches(spans: Iterable[ReadableSpan], env: Env) -> Iterator[list[ReadableS
 
 
 def _resource(team: str, env: Env, actor: str) -> Resource:
-    attributes = {"service.name": actor, "service.namespace": team, "callboard.actor": actor}
-    attributes |= pairs("OTEL_RESOURCE_ATTRIBUTES", env.get("OTEL_RESOURCE_ATTRIBUTES"))
-    if service := env.get("OTEL_SERVICE_NAME", "").strip():
-        attributes["service.name"] = service
-    return Resource(attributes)
+    return resource(
+        env, {"service.name": actor, "service.namespace": team, "callboard.actor": actor}
+    )
 
 
 def _content_characters(env: Env) -> int:
     if not captures_content(env):
         return 0
-    general = _number(env, "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", CONTENT_CHARACTERS)
-    return int(_number(env, "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", general))
+    general = number(env, "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", CONTENT_CHARACTERS)
+    return int(number(env, "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", general))
 
 
 def _is_sampled(trace_id: int, env: Env) -> bool:
@@ -121,9 +101,5 @@ def _is_sampled(trace_id: int, env: Env) -> bool:
     name = env.get("OTEL_TRACES_SAMPLER", "").strip().lower() or "always_on"
     if not choice("OTEL_TRACES_SAMPLER", name, _SAMPLERS).endswith("traceidratio"):
         return name.endswith("always_on")
-    sampler = TraceIdRatioBased(min(_number(env, "OTEL_TRACES_SAMPLER_ARG", 1), 1))
+    sampler = TraceIdRatioBased(min(number(env, "OTEL_TRACES_SAMPLER_ARG", 1), 1))
     return sampler.should_sample(None, trace_id, "").decision is not Decision.DROP
-
-
-def _number(env: Env, variable: str, default: float) -> float:
-    return number(variable, env.get(variable), default)

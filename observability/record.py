@@ -9,7 +9,7 @@ import msgspec
 from callboard.contracts.entries import Entry, SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import TaskOpened
-from callboard.contracts.messages import ROUTER, TASK, VERSION
+from callboard.contracts.messages import ROUTER, TASK, VERSION, AgentMessage
 from callboard.contracts.packing import read_preamble, unpack
 from callboard.contracts.signing import Envelope, read_envelope
 from callboard.contracts.status import Status
@@ -20,6 +20,7 @@ JournalKey = tuple[str, str]
 
 ROUTER_JOURNAL: JournalKey = (ROUTER, TASK)
 ENTRIES = msgspec.json.Decoder(Entry)
+MESSAGES = msgspec.json.Decoder(AgentMessage)
 STATUSES = msgspec.json.Decoder(Status)
 
 
@@ -49,10 +50,11 @@ def open_record(sealed: SealedRecord) -> TaskRecord:
         try:
             return open_payload(read_envelope(data), sealed.blobs, decoder)
         except CallboardError as error:
+            message = f"Cannot read {where} of task {sealed.task!r}. {error.message}"
+            if error.code == "too_new":
+                raise CallboardError("too_new", message) from None
             raise CallboardError(
-                "bad_record",
-                f"Cannot read {where} of task {sealed.task!r}. {error.message} "
-                "`callboard verify` names everything that is damaged.",
+                "bad_record", f"{message} `callboard verify` names everything that is damaged."
             ) from None
 
     journals = {

@@ -2,29 +2,31 @@
 
 import re
 from collections.abc import Collection, Mapping
+from typing import Literal
 from urllib.parse import unquote
 
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.values import suggestion
 
 Env = Mapping[str, str]
+Signal = Literal["traces", "metrics"]
 
 
 def is_true(value: str | None) -> bool:
     return (value or "").strip().lower() == "true"
 
 
-def otlp_setting(env: Env, name: str) -> str | None:
-    """The variable for traces, else the one for all signals. An empty one counts as unset."""
-    specific, general = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
-    return env.get(specific, "").strip() or env.get(general, "").strip() or None
+def otlp_variable(env: Env, signal: Signal, name: str) -> str:
+    """The signal's own variable if that is set, else the one for all signals."""
+    own = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}"
+    return own if env.get(own, "").strip() else f"OTEL_EXPORTER_OTLP_{name}"
 
 
-def exporter_names(env: Env) -> list[str]:
+def exporter_names(env: Env, signal: Signal = "traces") -> list[str]:
     if is_true(env.get("OTEL_SDK_DISABLED")):
         return []
-    names = env.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
-    if not names and otlp_setting(env, "ENDPOINT"):
+    names = env.get(f"OTEL_{signal.upper()}_EXPORTER", "").lower().replace(",", " ").split()
+    if not names and env.get(otlp_variable(env, signal, "ENDPOINT"), "").strip():
         return ["otlp"]
     return [name for name in dict.fromkeys(names) if name != "none"]
 
@@ -44,17 +46,17 @@ def choice(variable: str, value: str, valid: Collection[str]) -> str:
     return value
 
 
-def number(variable: str, text: str | None, default: float) -> float:
-    if not text:
+def number(env: Env, variable: str, default: float) -> float:
+    if not (text := env.get(variable, "").strip()):
         return default
-    if not re.fullmatch(r"\s*(\d{1,15}\.?\d*|\.\d+)\s*", text):
+    if not re.fullmatch(r"\d{1,15}\.?\d*|\.\d+", text):
         raise CallboardError("bad_setting", f"{variable} is {text!r}. Give a number, 0 or more.")
     return float(text)
 
 
-def pairs(variable: str, text: str | None) -> dict[str, str]:
+def pairs(env: Env, variable: str) -> dict[str, str]:
     """The error does not quote the text, which may hold a key."""
-    parts = [part.partition("=") for part in (text or "").split(",") if part.strip()]
+    parts = [part.partition("=") for part in env.get(variable, "").split(",") if part.strip()]
     found = {name.strip(): unquote(value).strip() for name, _, value in parts}
     if not all(equals for _, equals, _ in parts) or not "".join(found.values()).isprintable():
         raise CallboardError("bad_setting", f"{variable} must read name=value,name=value.")

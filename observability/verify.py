@@ -18,7 +18,7 @@ from callboard.contracts.base import Frozen
 from callboard.contracts.entries import Entry, SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import TaskEnded
-from callboard.contracts.messages import ROUTER, WATCHDOG, AgentMessage, Head
+from callboard.contracts.messages import ROUTER, WATCHDOG, Head
 from callboard.contracts.packing import checked_blob
 from callboard.contracts.roster import Roster
 from callboard.contracts.signing import Envelope, Purpose, read_envelope, signing_key
@@ -26,6 +26,7 @@ from callboard.contracts.status import ENDED, Status
 from callboard.contracts.values import blob_name, sha256
 from callboard.observability.record import (
     ENTRIES,
+    MESSAGES,
     ROUTER_JOURNAL,
     STATUSES,
     JournalKey,
@@ -33,7 +34,6 @@ from callboard.observability.record import (
 )
 
 T = TypeVar("T")
-_MESSAGES = msgspec.json.Decoder(AgentMessage)
 _CLIENT_KINDS = ("submit", "decide", "cancel")
 
 
@@ -134,7 +134,7 @@ class _Checker:
         try:
             envelope = read_envelope(heard.proof.encode())
             self._check_signature(envelope, "message", heard.sender)
-            message = open_payload(envelope, self._sealed.blobs, _MESSAGES)
+            message = open_payload(envelope, self._sealed.blobs, MESSAGES)
         except CallboardError as error:
             raise CallboardError("bad_proof", f"{whose} does not verify. {error}") from None
         signed = message.task, message.id, message.body.__struct_config__.tag

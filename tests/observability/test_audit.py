@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from callboard.observability.audit import audit
+from callboard.observability.timeline import timeline
 from support.model_server import HANG, calls
 from support.world import World, by_agent, in_turn, until, user, virtual
 
@@ -38,6 +39,7 @@ async def test_the_trail_has_every_call_refusal_and_decision_and_sums_to_the_usa
         result = await world.approve(await world.run(), reason="Fine.")
         lines = audit(await world.record(result.id))
 
+    assert {line.version for line in lines} == {1}
     assert [line.time for line in lines] == sorted(line.time for line in lines)
     assert [
         (n.step, n.caller, n.name, n.arguments, n.outcome) for n in of_kind(lines, "tool_call")
@@ -95,3 +97,32 @@ async def test_a_lost_call_a_cancellation_and_a_refused_budget_are_in_the_trail(
     assert [line.outcome for line in of_kind(lines, "model_call")] == ["lost", "cancelled"]
     assert [(n.caller, n.outcome) for n in of_kind(lines, "decision")] == [("operator", "cancel")]
     assert [(n.caller, n.name) for n in of_kind(costly, "refusal")] == [("a", "budget")]
+
+
+async def odd(number):
+    if number % 2 == 0:
+        raise ValueError("even")
+    return number
+
+
+@pytest.mark.parametrize(
+    ("step", "input", "branches", "missing"),
+    [
+        ({"parallel": ["a", "b"]}, 1, 2, 0),
+        ({"map": "input", "do": "a", "concurrency": 2, "join": {"need": 3}}, [1, 2, 3, 5], 4, 1),
+    ],
+)
+@virtual
+async def test_a_join_shows_each_branch_once_however_they_were_batched(
+    step, input, branches, missing
+):
+    team = {"agents": {"a": {"python": odd}, "b": {"python": odd}}, "flows": {"main": step}}
+    async with World(team) as world:
+        record = await world.record((await world.run(input)).id)
+
+    sent = [line for line in audit(record) if line.name == "branches"]
+    ended = [branch["index"] for line in sent for branch in line.arguments["ended"]]
+    (join,) = [node for node in timeline(record).walk() if node.kind == "join"]
+    assert sorted(ended) == list(range(branches))
+    assert {line.step for line in sent} <= step.keys()
+    assert (join.status, join.details) == ("completed", {"branches": branches, "missing": missing})

@@ -4,9 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import pytest
@@ -18,6 +16,7 @@ from callboard.contracts.errors import CallboardError
 from callboard.observability.export import export_trace, send_trace
 from callboard.observability.record import open_record
 from callboard.observability.settings import tracing_enabled
+from support.receiver import receiving
 from support.scribe import EPOCH, TRACE_ID, Scribe, eventful_task
 
 CAPTURE = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
@@ -36,29 +35,18 @@ def record():
     return open_record(eventful_task().sealed)
 
 
-class Receiver(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        zipped = self.headers["Content-Encoding"] == "gzip"
-        self.server.requests.append((self.path, self.headers))
-        self.server.bodies.append(gzip.decompress(body) if zipped else body)
-        self.send_response(self.server.status)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def collector():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
-        server.requests, server.bodies, server.status = [], [], 200
-        server.url = f"http://127.0.0.1:{server.server_port}"
+    with receiving() as server:
         server.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": server.url}
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
-        server.shutdown()
+
+
+def bodies_at(collector):
+    return [
+        gzip.decompress(post.body) if post.headers["Content-Encoding"] == "gzip" else post.body
+        for post in collector.posts
+    ]
 
 
 def decoded(bodies):
@@ -75,7 +63,7 @@ def decoded(bodies):
 def test_a_task_is_one_connected_trace_with_the_stored_ids_and_times(collector, record):
     assert export_trace(record, collector.env)
 
-    spans = {span.span_id.hex(): span for span, _ in decoded(collector.bodies)}
+    spans = {span.span_id.hex(): span for span, _ in decoded(bodies_at(collector))}
     task, agent = spans.pop(span_id("t1", "task")), spans.pop(span_id("t1", "0-0-a0"))
     assert (task.name, task.parent_span_id) == ("invoke_workflow main", b"")
     assert (agent.name, agent.parent_span_id) == ("invoke_agent clerk", task.span_id)
@@ -92,7 +80,7 @@ def test_a_task_is_one_connected_trace_with_the_stored_ids_and_times(collector, 
 def test_spans_carry_tokens_once_with_cost_model_status_hash_and_confidence(collector, record):
     export_trace(record, collector.env)
 
-    spans = {a["callboard.id"]: (span, a) for span, a in decoded(collector.bodies)}
+    spans = {a["callboard.id"]: (span, a) for span, a in decoded(bodies_at(collector))}
     assert sum(a.get("gen_ai.usage.input_tokens", 0) for _, a in spans.values()) == 200
     assert spans["0-0-a0/e3"][1].items() >= {
         ("service.name", "clerk"),
@@ -115,30 +103,30 @@ def test_spans_carry_tokens_once_with_cost_model_status_hash_and_confidence(coll
 def test_a_task_joins_its_callers_trace_if_it_names_a_valid_span(collector, given, parent):
     export_trace(open_record(eventful_task(parent_span_id=given).sealed), collector.env)
 
-    assert decoded(collector.bodies)[0][0].parent_span_id.hex() == parent
+    assert decoded(bodies_at(collector))[0][0].parent_span_id.hex() == parent
 
 
 def test_text_leaves_only_on_request(collector, record):
     export_trace(record, collector.env)
-    assert collector.bodies
-    assert b"secret" not in b"".join(collector.bodies)
+    assert bodies_at(collector)
+    assert b"secret" not in b"".join(bodies_at(collector))
 
     export_trace(record, collector.env | CAPTURE)
     for text in ("question", "instructions", "answer", "argument", "result", "output", "fault"):
-        assert f"secret {text}".encode() in b"".join(collector.bodies)
+        assert f"secret {text}".encode() in b"".join(bodies_at(collector))
 
 
 def test_long_text_is_cut_inside_messages_that_are_still_json(collector):
     export_trace(open_record(eventful_task(input="é" * 10**6).sealed), collector.env | CAPTURE)
 
-    (message,) = json.loads(decoded(collector.bodies)[0][1]["gen_ai.input.messages"])
+    (message,) = json.loads(decoded(bodies_at(collector))[0][1]["gen_ai.input.messages"])
     assert message["parts"] == [{"type": "text", "content": "é" * 16_384}]
 
 
 def test_an_unfinished_task_can_be_sent_as_far_as_it_has_got(collector):
     export_trace(open_record(Scribe().open().begin().sealed), collector.env)
 
-    ends = [(s.end_time_unix_nano, a["callboard.status"]) for s, a in decoded(collector.bodies)]
+    ends = [(s.end_time_unix_nano, a["callboard.status"]) for s, a in decoded(bodies_at(collector))]
     assert ends == [((EPOCH + 2) * 10**9, "running")] * 3
 
 
@@ -153,10 +141,10 @@ def test_the_standard_variables_are_read_from_the_given_mapping(collector, recor
     }
     assert export_trace(record, collector.env | env)
 
-    sent = {(p, h["authorization"], h["content-encoding"]) for p, h in collector.requests}
+    sent = {(p, h["authorization"], h["content-encoding"]) for p, h, _ in collector.posts}
     assert sent == {("/ingest", "Basic a2V5==", "gzip")}
-    assert [len(decoded([body])) for body in collector.bodies] == [4, 4, 1]
-    assert {(a["service.name"], a["region"]) for _, a in decoded(collector.bodies)} == {
+    assert [len(decoded([body])) for body in bodies_at(collector)] == [4, 4, 1]
+    assert {(a["service.name"], a["region"]) for _, a in decoded(bodies_at(collector))} == {
         ("shop", "north")
     }
 
@@ -185,7 +173,7 @@ def test_over_zipkin_each_actor_is_still_its_own_service(collector, record):
     env = {"OTEL_TRACES_EXPORTER": "zipkin", "OTEL_EXPORTER_ZIPKIN_ENDPOINT": collector.url}
     assert export_trace(record, env)
 
-    spans = [span for body in collector.bodies for span in json.loads(body)]
+    spans = [span for body in bodies_at(collector) for span in json.loads(body)]
     assert [span["localEndpoint"]["serviceName"] for span in spans] == ["router"] + ["clerk"] * 8
 
 
@@ -213,7 +201,7 @@ def test_a_dead_collector_is_a_failure_to_retry_and_stops_no_other_exporter(way,
 
 
 def test_a_collector_that_refuses_is_a_failure(collector, record):
-    collector.status = 401
+    collector.status_for = lambda _: 401
 
     assert not export_trace(record, collector.env)
 
@@ -223,7 +211,7 @@ def test_sampling_follows_from_the_trace_id(collector, record, rate, sent):
     env = {"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": rate}
 
     assert export_trace(record, collector.env | env)
-    assert bool(collector.bodies) == sent
+    assert bool(bodies_at(collector)) == sent
 
 
 @pytest.mark.parametrize(
@@ -232,6 +220,7 @@ def test_sampling_follows_from_the_trace_id(collector, record, rate, sent):
         ("OTEL_TRACES_EXPORTER", "otpl", "Did you mean 'otlp'"),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "PROTOCOL is 'http/json'"),
         ("OTEL_EXPORTER_OTLP_TIMEOUT", "5s", "Give a number"),
+        ("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT", "5s", "OTLP_TRACES_TIMEOUT is '5s'"),
         ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer secret", "must read name=value"),
     ],
 )
