@@ -67,6 +67,10 @@ install_python() {
   echo "$wanted" >"$stamp"
 }
 
+install_for_tests() {
+  install_python test --editable . --requirement pyproject.toml --all-extras --group dev
+}
+
 # conda_program NAME VERSION PROGRAM: prints the path of a program from conda-forge.
 conda_program() {
   local prefix=$tools/$1-$2
