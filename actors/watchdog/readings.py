@@ -17,10 +17,7 @@ WAITING_TASKS_COUNTED = 10_000
 _STATE_NUMBERS = {"closed": 0, "half_open": 1, "open": 2}
 
 
-async def read_metrics(
-    post: Post, actors: Sequence[str], flows: Collection[str], *, inboxes: bool = True
-) -> list[Sample]:
-    """`inboxes` adds queue depths and dead letters, which take the rights of the `read` role."""
+async def read_metrics(post: Post, actors: Sequence[str], flows: Collection[str]) -> list[Sample]:
     bus, heard = post.bus, list[bytes]()
     async with bus.listen("beat", heard.append), bus.listen("breakers", heard.append):
         signals = [signal for sealed in heard if (signal := post.open_signal(sealed))]
@@ -28,7 +25,7 @@ async def read_metrics(
     now = bus.now()
     samples = [*_from_heartbeats(signals, actors, flows, now), *_breakers(signals, now)]
     samples.append(Sample(metrics.WAITING_APPROVALS, {}, await _waiting(post), now))
-    for pair in await asyncio.gather(*(_inbox(bus, actor, now) for actor in actors if inboxes)):
+    for pair in await asyncio.gather(*(_inbox(bus, actor, now) for actor in actors)):
         samples += pair
     return samples
 

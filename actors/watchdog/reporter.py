@@ -6,7 +6,6 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from callboard.actors.definition import Definition
-from callboard.actors.runtime.keys import KeyFolder
 from callboard.actors.runtime.post import Post
 from callboard.actors.threads import in_thread
 from callboard.actors.watchdog.readings import read_metrics
@@ -39,17 +38,14 @@ class Reporter:
 
     async def _report(self) -> None:
         """Totals are cumulative, so the next report makes up for one that fails."""
-        keys = self._post.keys
-        # NATS lets a watchdog with exported credentials look at no inbox but its own.
-        inboxes = not (isinstance(keys, KeyFolder) and keys.is_export)
 
         def send() -> None:
             from callboard.observability.metrics_export import send_metrics
 
-            send_metrics(keys.team, samples, self._settings)
+            send_metrics(self._post.keys.team, samples, self._settings)
 
         try:
-            samples = await read_metrics(self._post, self._actors, self._flows, inboxes=inboxes)
+            samples = await read_metrics(self._post, self._actors, self._flows)
             await in_thread(send)
         except CallboardError as error:
             # An endpoint for all signals is often a Jaeger, which takes only traces.

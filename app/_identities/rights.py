@@ -38,6 +38,7 @@ def rights_of(team: str, name: str, roles: Sequence[str], actors: Sequence[str])
         rights.listen("beat")
         rights.read("status.>", "flagged.>")
         rights.read(*_journals(actors))  # Traces are made from whole records.
+        _to_measure_inboxes(rights, actors)
     if {"submit", "approve"} & set(roles):
         rights.write(f"inbox.{ROUTER}.*.{name}", "requests.>", "blob.>")
     if "submit" in roles:
@@ -63,9 +64,14 @@ def _of_every_client(rights: Rights) -> None:
 
 
 def _of_a_reader(rights: Rights, actors: Sequence[str]) -> None:
-    rights.read(f"inbox.{ROUTER}.>", "dead.>", *_journals(actors))
+    rights.read(f"inbox.{ROUTER}.>", *_journals(actors))
     rights.follow(f"journal.{ROUTER}.>")
     rights.listen("beat", "breakers", "text")
+    _to_measure_inboxes(rights, actors)
+
+
+def _to_measure_inboxes(rights: Rights, actors: Sequence[str]) -> None:
+    rights.read("dead.>")
     for actor in actors:
         for lane in LANES:
             rights.measure(actor, lane)
