@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from callboard._client import Client
+from callboard._listing import examine
 from callboard.actors.definition import Definition
 from callboard.actors.runtime.presence import ALIVE_SECONDS
 from callboard.actors.watchdog.lookout import Lookout
@@ -13,9 +14,10 @@ from callboard.contracts.base import Frozen
 from callboard.contracts.messages import WATCHDOG
 from callboard.contracts.routing import LANES, dead_letters_subject
 from callboard.contracts.signals import Breakers, BreakerState, DeadLetter, Heartbeat, Signal
+from callboard.contracts.status import Status
 
 LATEST_DEAD_LETTERS = 20
-UNFINISHED_EXAMINED = 1000
+STATUSES_EXAMINED = 1000
 LATE_SECONDS = 5.0
 
 
@@ -100,15 +102,21 @@ def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict
 async def _overdue(
     client: Client, definition: Definition, absent: set[str], now: float
 ) -> list[OverdueTask]:
+    found: dict[str, OverdueTask] = {}
+    # Apart, because tasks with questions have an index, which finds them however old they are.
+    for labels in (["running"], ["running+", "waiting+"]):
+        async for _, status in examine(client._desk.post, labels, STATUSES_EXAMINED):
+            if status and (task := _as_overdue(status, definition.spec.silence, absent, now)):
+                found[task.id] = task
+    return list(found.values())
+
+
+def _as_overdue(status: Status, silence: float, absent: set[str], now: float) -> OverdueTask | None:
     """A task that is only slow is not overdue. One that nothing can move is."""
-    found, silence = [], definition.spec.silence
-    async for status in client._statuses(["running", "running+", "waiting+"], UNFINISHED_EXAMINED):
-        idle = now - status.updated_at
-        if status.due is not None and now - status.due > LATE_SECONDS:
-            found.append(
-                OverdueTask(status.task, now - status.due, "Its deadline or a timeout has passed.")
-            )
-        elif status.result.status == "running" and not status.behind and idle > silence and absent:
-            reason = f"No progress, and no replica of {', '.join(sorted(absent))}."
-            found.append(OverdueTask(status.task, idle, reason))
-    return found
+    if status.due is not None and now - status.due > LATE_SECONDS:
+        return OverdueTask(status.task, now - status.due, "Its deadline or a timeout has passed.")
+    idle = now - status.updated_at
+    if status.result.status == "running" and not status.behind and idle > silence and absent:
+        reason = f"No progress, and no replica of {', '.join(sorted(absent))}."
+        return OverdueTask(status.task, idle, reason)
+    return None

@@ -8,25 +8,17 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric as Family
 
 from callboard._client import Client
-from callboard.actors.runtime.keys import is_revoked
 from callboard.actors.watchdog.readings import read_metrics
-from callboard.contracts.messages import SYSTEM_ACTORS
-from callboard.contracts.routing import AGENT
 from callboard.observability.metrics import BUCKET_SECONDS, Sample, by_metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [*(str(float(seconds)) for seconds in BUCKET_SECONDS), "+Inf"]
 
 
-async def exposition(client: Client, actors: Sequence[str] | None = None) -> bytes:
-    """Needs the `read` role. Without `actors`, it covers all that the roster has."""
+async def exposition(client: Client, actors: Sequence[str]) -> bytes:
     desk = client._desk
     desk.require("read")
-    identities = desk.post.keys.roster.identities
-    agents = [
-        name for name, one in identities.items() if AGENT in one.roles and not is_revoked(one)
-    ]
-    samples = await read_metrics(desk.post, actors or [*SYSTEM_ACTORS, *agents], client._flows)
+    samples = await read_metrics(desk.post, actors, client._flows)
     return generate_latest(_Scrape(desk.post.keys.team, samples))
 
 

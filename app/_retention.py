@@ -1,13 +1,15 @@
 """Removes finished tasks. A tombstone stays, so that a late duplicate cannot start one again."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from callboard._client import Client
+from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.session import Session
 from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.post import Post
@@ -15,7 +17,7 @@ from callboard.actors.runtime.records import read_record
 from callboard.bus.base import ConflictError
 from callboard.contracts import routing
 from callboard.contracts.entries import SealedRecord
-from callboard.contracts.messages import ROUTER, SESSION
+from callboard.contracts.messages import BREAKERS, ROUTER, SESSION
 from callboard.contracts.signals import DeadLetter
 from callboard.contracts.status import ENDED, Result, Status
 from callboard.contracts.values import key_of
@@ -60,8 +62,10 @@ async def purge(client: Client, actors: Sequence[str], before: float, *, dry_run
             await asyncio.gather(*map(remove, batch))
             batch.clear()
     await asyncio.gather(*map(remove, batch))
-    for actor in () if dry_run else actors:
-        await _purge_dead_letters(post, actor, before)
+    if not dry_run:
+        await _purge_breakers(post, before)
+        for actor in actors:
+            await _purge_dead_letters(post, actor, before)
     return totals
 
 
@@ -91,24 +95,36 @@ async def purge_task(post: Post, status: Status, before: float = float("inf")) -
 
 async def _purge_session(post: Post, session: str, before: float) -> None:
     """A session's journal holds its history. It goes once the session has been idle as long."""
-    task = routing.session_task(session)
-    journal = Journal(post, Session(), ROUTER, task, SESSION)
+    journal = Journal(post, Session(), ROUTER, routing.session_task(session), SESSION)
+    if await _close_if_idle(post, journal, before, lambda state: state.current or state.queue):
+        subjects = [routing.session_log_subject(session), journal.subject]
+        await post.bus.erase(key_of(journal.task), subjects)
+
+
+async def _purge_breakers(post: Post, before: float) -> None:
+    journal = Journal(post, BreakerLog(), ROUTER, routing.BREAKERS_TASK, BREAKERS)
+    if await _close_if_idle(post, journal, before, lambda _: False):
+        await post.bus.erase(key_of(journal.task), [journal.subject])
+
+
+async def _close_if_idle(
+    post: Post, journal: Journal, before: float, is_busy: Callable[[Any], object]
+) -> bool:
+    """Whether the journal is now closed, by this purge or by one that was interrupted."""
     last = await post.bus.read_last(journal.subject)
-    if last is None:
-        return
-    if last.data != _ERASING:
-        try:
-            await journal.catch_up()
-            busy = journal.state.current or journal.state.queue
-            if busy or journal.position != last.position:
-                return
-            if (await post.open_entry(last.data, ROUTER)).time >= before:
-                return
-            # No router can read past this, so none can queue a task in what is about to go.
-            await post.bus.append(journal.subject, journal.position, _ERASING)
-        except (ConflictError, JournalError):
-            return
-    await post.bus.erase(key_of(task), [routing.session_log_subject(session), journal.subject])
+    if last is None or last.data == _ERASING:
+        return last is not None
+    try:
+        await journal.catch_up()
+        if is_busy(journal.state) or journal.position != last.position:
+            return False
+        if (await post.open_entry(last.data, ROUTER)).time >= before:
+            return False
+        # No router can read past this, so none can add to what is about to go.
+        await post.bus.append(journal.subject, journal.position, _ERASING)
+    except (ConflictError, JournalError):
+        return False
+    return True
 
 
 async def _purge_dead_letters(post: Post, actor: str, before: float) -> None:

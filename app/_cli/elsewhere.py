@@ -24,13 +24,23 @@ async def advise_if_unattended(team: Team, task: Task, shared: Shared) -> None:
     if (await task.status()).status in (*ENDED, "waiting"):
         return
     # A heartbeat alone is not enough: it outlives a crash, and `run` keeps to its own task.
-    if await _router_beats(desk) and await _is_taken_up(desk, task.id):
+    beats = await _router_beats(desk)
+    if beats and await _is_taken_up(desk, task.id):
         return
     if is_nats(team._address(shared.bus)):
-        terminal.say("No actors have taken it up. To start them: ", (shared.command("up"), "cyan"))
+        terminal.say(*_advice_on_nats(shared, beats=beats))
     else:
         resume = shared.command("resume", task.id)
         terminal.say("No actors are running it. To carry on: ", (resume, "cyan"))
+
+
+def _advice_on_nats(shared: Shared, *, beats: bool) -> tuple[terminal.Part, ...]:
+    """While NATS elects a leader, running actors can neither take work nor be heard."""
+    if beats:
+        cause = "It is stored, and not taken up yet: the router may be busy, or NATS electing a "
+        return f"{cause}leader. To look: ", (shared.command("health"), "cyan")
+    cause = "No actors have been heard from lately. It is stored. If they are not running: "
+    return cause, (shared.command("up"), "cyan")
 
 
 async def _router_beats(desk: Desk) -> bool:

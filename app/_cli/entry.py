@@ -54,12 +54,15 @@ COMMANDS = {
         ("cancel", "decide:cancel", "Stop a task."),
     ],
 }
+_HAVE_SUBCOMMANDS = ("keys",)
+_SHARED_WITH_A_VALUE = ("-f", "--team", "--bus")
+_SHARED_ALONE = re.compile(r"--json|(--team=|--bus=|-f).+", re.DOTALL)
 _HYPHENATED_TEXT = re.compile(r"-\Z|-[^=\s]*\s")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code. Without `argv`, this process is the command's alone."""
-    tokens = list(sys.argv[1:] if argv is None else argv)
+    tokens = _command_first(list(sys.argv[1:] if argv is None else argv))
     with terminal.reserved_stdout(for_good=argv is None):
         try:
             return _dispatch(tokens)
@@ -73,6 +76,22 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _refuse(tokens, CallboardError("os_error", str(error)))
         except KeyboardInterrupt:
             return _refuse(tokens, StoppedError(signal.SIGINT))
+
+
+def _command_first(tokens: list[str]) -> list[str]:
+    """Cyclopts wants the shared options after the command, and people put them anywhere."""
+    names: list[str] = []
+    options: list[str] = []
+    while tokens and (not names or names[-1] in _HAVE_SUBCOMMANDS):
+        taken = 2 if tokens[0] in _SHARED_WITH_A_VALUE else 1
+        if taken == 2 or _SHARED_ALONE.fullmatch(tokens[0]):
+            options += tokens[:taken]
+        elif tokens[0].startswith("-"):
+            break
+        else:
+            names.append(tokens[0])
+        tokens = tokens[taken:]
+    return [*names, *options, *tokens]
 
 
 def _dispatch(tokens: list[str]) -> int:

@@ -5,10 +5,11 @@ import importlib.util
 import json
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from callboard._cli import terminal
-from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli.options import DEFAULT_TEAM, DEFAULTS, Shared
 from callboard.contracts.errors import CallboardError, missing_extra
 from callboard.contracts.values import suggestion
 
@@ -55,11 +56,11 @@ def init(
     example
         Which team: starter, support, research, newsroom, risk or panel.
     """
-    if shared.team != DEFAULTS.team or shared.bus:
-        raise CallboardError(
-            "usage", "`init` takes a folder and writes team.yaml in it. Leave out --team and --bus."
-        )
-    files = files_of(example)
+    if shared.in_python or shared.team.endswith(".py"):
+        raise CallboardError("usage", "`init` writes YAML. Give --team a name such as team.yaml.")
+    team_file = directory / shared.team
+    directory, files = team_file.parent, files_of(example)
+    files[team_file.name] = files.pop(DEFAULT_TEAM)
     kept = sorted(name for name in files if os.path.lexists(directory / name))
     if clashes := [name for name in kept if name not in DISPENSABLE]:
         raise CallboardError(
@@ -77,7 +78,7 @@ def init(
         terminal.out(f"Kept your {', '.join(kept)}.")
     if ".gitignore" in kept:
         terminal.out("Make sure that git ignores .env, which will hold your key.")
-    terminal.out(_next_steps(directory, example))
+    terminal.out(_next_steps(directory, example, replace(shared, team=team_file.name)))
 
 
 def files_of(example: str) -> dict[str, bytes]:
@@ -120,14 +121,14 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
         ) from None
 
 
-def _next_steps(directory: Path, example: str) -> str:
+def _next_steps(directory: Path, example: str, shared: Shared) -> str:
     lines = [*([NEEDS[example]] if example in NEEDS else []), "", "Next:"]
     if directory.resolve() != Path.cwd():
         prefix = "./" if str(directory).startswith("-") else ""
         lines.append(f"  cd {shlex.quote(prefix + str(directory))}")
     if example in PREPARATIONS:
         lines.append(f"  {PREPARATIONS[example]}")
-    lines += [f"  callboard run {shlex.quote(FIRST_TASKS[example])}", ""]
+    lines += [f"  {shared.command('run', FIRST_TASKS[example])}", ""]
     if model := os.environ.get("MODEL"):
         return "\n".join([*lines, f"That uses the model {model}, because MODEL is set."])
     lines.append("For a hosted model, first copy .env.example to .env and fill it in.")

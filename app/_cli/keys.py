@@ -105,6 +105,8 @@ def export(
 ) -> None:
     """Write a folder of its own secrets for each identity, and nats-server's configuration.
 
+    The folder `gateway` is for `serve`. It also holds the key of each client that has a token.
+
     Parameters
     ----------
     listen

@@ -8,7 +8,7 @@ from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
 
 
-def replay(file: Path, *, shared: Shared = DEFAULTS) -> int:
+def replay(file: Path, /, *, shared: Shared = DEFAULTS) -> int:
     """Run today's team on a record's answers, and show the first thing that it asks differently.
 
     No model or tool is called. Function agents run.

@@ -4,14 +4,11 @@ import asyncio
 import logging
 from importlib.util import find_spec
 
-from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._cli.service import StopSignals, start_logs
+from callboard._cli.service import Service, start_logs
 from callboard._team import DRAIN_SECONDS, Team, run_loop
 from callboard.bus.address import is_nats
-from callboard.contracts.errors import describe, missing_extra
-
-log = logging.getLogger("callboard.gateway")
+from callboard.contracts.errors import missing_extra
 
 
 def serve(*, host: str = "127.0.0.1", port: int = 8000, shared: Shared = DEFAULTS) -> int:
@@ -30,29 +27,24 @@ def serve(*, host: str = "127.0.0.1", port: int = 8000, shared: Shared = DEFAULT
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise missing_extra("serve", "`callboard serve`")
     start_logs(shared)
-    return run_loop(_Service(shared.load(), shared, host, port).run())
+    return run_loop(_Gateway(shared.load(), shared, host, port).run())
 
 
-class _Service:
+class _Gateway(Service):
+    log = logging.getLogger("callboard.gateway")
+    failure_notice = "The gateway had to stop. No task is lost."
+
     def __init__(self, team: Team, shared: Shared, host: str, port: int) -> None:
+        super().__init__()
         self._team, self._shared, self._address = team, shared, (host, port)
-        self._ready = False
 
-    async def run(self) -> int:
+    async def serve(self) -> None:
         patience = asyncio.timeout(None)
-        serving = asyncio.create_task(self._serve(patience))
-        self._signals = signals = StopSignals(hurry=serving.cancel)
-        # There is nothing to drain yet, and a start may be waiting for a bus or a download.
-        signals.heard.add_done_callback(lambda _: self._ready or serving.cancel())
-        await asyncio.wait([serving])
-        error = None if serving.cancelled() else serving.exception()
-        if error and not patience.expired():
-            if not self._ready:
-                raise error
-            log.error("The gateway had to stop. No task is lost. Cause: %s", describe(error))
-            return FAILED
-        log.info("Stopped")
-        return 128 + signals.hurried_by if signals.hurried_by else OK
+        try:
+            await self._serve(patience)
+        except Exception:
+            if not patience.expired():
+                raise
 
     async def _serve(self, patience: asyncio.Timeout) -> None:
         from callboard._gateway.app import create_app
@@ -67,11 +59,12 @@ class _Service:
                 client._desk.require("read")  # Whoever asks, it is the gateway that reads.
                 async with serving(create_app(team, client), listener):
                     self._announce(url_of(listener))
-                    await self._signals.wait(host.failure if host else asyncio.Future())
+                    await self.signals.wait(host.failure if host else asyncio.Future())
                     # Requests and then actors drain, within one allowance.
                     patience.reschedule(asyncio.get_running_loop().time() + DRAIN_SECONDS)
 
     def _announce(self, url: str) -> None:
-        self._ready = True
+        self.ready = True
         command = self._shared.command("keys", "token", "operator")
-        log.info("Serving on %s. For a token, run: %s", url, command, extra={"facts": {"url": url}})
+        facts = {"facts": {"url": url}}
+        self.log.info("Serving on %s. For a token, run: %s", url, command, extra=facts)

@@ -1,12 +1,16 @@
-"""What `up` and `actor` share: they run until they are told to stop, and speak in log lines."""
+"""What `up`, `actor` and `serve` share: they run until told to stop, and speak in log lines."""
 
 import asyncio
+import logging
 import signal
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import Shared
+from callboard.contracts.errors import CallboardError, describe
 from callboard.observability.logs import configure_logs
 
 
@@ -28,6 +32,10 @@ class StopSignals:
             numbers.append(signal.SIGHUP)
         for number in numbers:
             loop.add_signal_handler(number, self._hear, number)
+
+    @property
+    def exit_code(self) -> int:
+        return 128 + self.hurried_by if self.hurried_by else OK
 
     def stop(self) -> None:
         if not self.heard.done():
@@ -53,3 +61,42 @@ class StopSignals:
 
     async def wait(self, failure: asyncio.Future[Any]) -> None:
         await self.outlasted_by(asyncio.Future(), failure)
+
+
+class Service(ABC):
+    """A failure before it is ready is the command's error. One after that is logged."""
+
+    log: logging.Logger
+    failure_notice: str
+
+    def __init__(self, **facts: object) -> None:
+        self.facts = facts
+        self.ready = False
+
+    @abstractmethod
+    async def serve(self) -> None:
+        """Sets `ready`, waits on `signals`, and drains."""
+
+    async def run(self) -> int:
+        serving = asyncio.create_task(self.serve())
+        self.signals = StopSignals(hurry=serving.cancel)
+        # There is nothing to drain yet, and a start may be waiting for a bus or a download.
+        self.signals.heard.add_done_callback(lambda _: self.ready or serving.cancel())
+        await asyncio.wait([serving])
+        if error := None if serving.cancelled() else serving.exception():
+            if not self.ready:
+                raise error
+            self._report(error)
+            return FAILED
+        self.log.info("Stopped", extra={"facts": self.facts})
+        return self.signals.exit_code
+
+    def _report(self, error: BaseException) -> None:
+        code = error.code if isinstance(error, CallboardError) else None
+        self.log.error(
+            "%s Cause: %s",
+            self.failure_notice,
+            describe(error),
+            exc_info=None if code else error,
+            extra={"facts": {**self.facts, "error": code or "internal_error"}},
+        )

@@ -19,7 +19,7 @@ import msgspec
 
 from callboard.contracts.errors import CallboardError, Failure
 
-SUPERVISED = "CALLBOARD_SUPERVISED"
+SUPERVISED = "_CALLBOARD_SUPERVISED"
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 30.0
 STEADY_SECONDS = 30.0

@@ -6,7 +6,6 @@ import sys
 from contextlib import AsyncExitStack
 
 from callboard._cli import terminal
-from callboard._cli.exits import OK
 from callboard._cli.local_nats import server_needed
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.service import StopSignals, start_logs
@@ -61,7 +60,7 @@ async def _supervise(team: Team, shared: Shared) -> int:
                 await signals.wait(supervisor.failure)
         log.info("Stopping. Work in hand may finish; Ctrl-C again stops at once")
     log.info("Every process has stopped")
-    return 128 + signals.hurried_by if signals.hurried_by else OK
+    return signals.exit_code
 
 
 async def _all_ready(children: tuple[Child, ...]) -> None:

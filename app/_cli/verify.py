@@ -2,21 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 
 from callboard._cli import terminal, words
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._client import PAGE, Client
+from callboard._client import Client
+from callboard._listing import PAGE, labels_of
 from callboard._team import run_loop
 from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.records import read_record
 from callboard.bus.base import BusError
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER
-from callboard.contracts.status import TaskState
 from callboard.observability.record_file import read_record_file
 from callboard.observability.verify import Fault
 from callboard.observability.verify import verify as faults_in
@@ -38,13 +37,7 @@ def verify(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
         Only this task, or this exported record.
     """
 
-    async def check() -> list[Checked]:
-        if id and os.path.isfile(id) and id.lower().endswith(".json"):
-            return [_check_file(Path(id))]
-        async with shared.load().connect(shared.bus) as client:
-            return await _check_all(client) if id is None else [await _check_one(client, id)]
-
-    checked = run_loop(check())
+    checked = run_loop(_check(id, shared))
     faults = [(task.id, fault) for task in checked for fault in task.faults]
     if shared.json:
         terminal.out_json({"ok": not faults, "tasks": checked})
@@ -59,6 +52,20 @@ def verify(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
         return FAILED
     terminal.out(words.mark("completed"), f"No faults in {extent}.")
     return OK
+
+
+async def _check(id: str | None, shared: Shared) -> list[Checked]:
+    file = Path(id) if id and os.path.isfile(id) else None
+    if file and file.suffix.lower() == ".json":
+        return [_check_file(file)]
+    try:
+        async with shared.load().connect(shared.bus) as client:
+            return await _check_all(client) if id is None else [await _check_one(client, id)]
+    except CallboardError as error:
+        # A task may be named after a file, so the task comes first.
+        if file and error.code in ("unknown_task", "bad_team"):
+            return [_check_file(file)]
+        raise
 
 
 def _check_file(path: Path) -> Checked:
@@ -81,9 +88,8 @@ async def _check_one(client: Client, id: str) -> Checked:
 
 async def _check_all(client: Client) -> list[Checked]:
     post, before = client._desk.post, None
-    labels = [state + mark for state in get_args(TaskState) for mark in ("", "+")]
     checked: list[Checked] = []
-    while page := await post.bus.list_status(labels, PAGE, before):
+    while page := await post.bus.list_status(labels_of(), PAGE, before):
         checked += [await _check_listed(client, post, record.data) for record in page]
         before = page[-1].position
     return checked

@@ -1,10 +1,9 @@
 """The console's page, and the data that it needs beyond `/v1`. The page itself holds no data."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
@@ -13,9 +12,10 @@ from fastapi.responses import FileResponse
 from callboard._console.outline import BRIEF_CHARACTERS, MAX_CHARACTERS, MAX_ROWS, detail, outline
 from callboard._console.spend import periods_until, tally
 from callboard._gateway.auth import Bearer, Caller
+from callboard._gateway.errors import json_response
 from callboard._health import health_of
+from callboard._listing import examine, labels_of
 from callboard.actors.runtime.records import read_record
-from callboard.contracts.status import TaskState
 from callboard.observability.record import TaskRecord, open_record
 
 SPEND_TASKS_EXAMINED = 10_000
@@ -50,10 +50,11 @@ async def static(name: str) -> Response:
 
 @router.get("/console/api/me")
 async def me(caller: Caller, request: Request) -> Response:
-    jaeger = os.environ.get("CALLBOARD_JAEGER_URL", "").rstrip("/")
+    team = request.app.state.team
+    jaeger = team._definition.env.get("CALLBOARD_JAEGER_URL", "").rstrip("/")
     return _json(
         {
-            "team": request.app.state.team.name,
+            "team": team.name,
             "identity": caller.identity,
             "roles": caller.roles,
             "flows": list(caller.client._flows),
@@ -97,11 +98,11 @@ async def spend(caller: Caller, range: Literal["hour", "day", "month"] = "day") 
     caller.require("read")
     seconds, count = _PERIODS[range]
     periods, examined = periods_until(caller.client._desk.bus.now(), seconds, count), 0
-    labels = [state + mark for state in get_args(TaskState) for mark in ("", "+")]
-    async for status in caller.client._statuses(labels, SPEND_TASKS_EXAMINED):
-        if status.updated_at < periods[0].start:
+    async for _, status in examine(caller.client._desk.post, labels_of(), SPEND_TASKS_EXAMINED):
+        if status and status.updated_at < periods[0].start:
             break
-        tally(periods, seconds, status)
+        if status:
+            tally(periods, seconds, status)
         examined += 1
     return _json({"periods": periods, "partial": examined == SPEND_TASKS_EXAMINED})
 
@@ -120,4 +121,4 @@ async def _view(
 
 def _json(value: object) -> Response:
     headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-    return Response(msgspec.json.encode(value), media_type="application/json", headers=headers)
+    return json_response(value, headers=headers)

@@ -13,7 +13,7 @@ from callboard._gateway import chat, tasks
 from callboard._gateway.errors import RefusalError, handle_errors, json_response
 from callboard._gateway.limits import BodyLimit, QueueLimit, RateLimit
 from callboard._gateway.shapes import SCHEMAS, described
-from callboard._metrics import exposition
+from callboard._metrics import CONTENT_TYPE, exposition
 from callboard._team import Team
 from callboard.bus.base import BusError
 from callboard.contracts.messages import ROUTER
@@ -50,7 +50,7 @@ def create_app(team: Team, client: Client) -> FastAPI:
 async def metrics(request: Request) -> Response:
     """The team's metrics, for Prometheus."""
     text = await exposition(request.app.state.client, request.app.state.team._actors)
-    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(text, media_type=CONTENT_TYPE)
 
 
 @probes.get("/healthz", **described({200: ("It can serve", dict[str, str])}))

@@ -5,16 +5,14 @@ A positive cursor is a position among the statuses. A negative one counts unopen
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import get_args
 
-from callboard._client import PAGE
 from callboard._desk import Desk
+from callboard._listing import PAGE, examine, labels_of
 from callboard._task import implied_status
 from callboard.contracts.messages import Submit
 from callboard.contracts.status import Status, TaskState
 from callboard.contracts.values import key_of
 
-_MARKS = ("", "+")
 MOST_UNOPENED = 1000
 MOST_EXAMINED = 2000
 """A filter that matches little gives a short page and a cursor, and not a long wait."""
@@ -31,17 +29,17 @@ async def page_of(
     cursor, examined = before, 0
     async with aclosing(_tasks(desk, state, before, min(limit + 1, PAGE))) as tasks:
         async for position, status in tasks:
-            if len(found) == limit or examined == MOST_EXAMINED:
+            if (status and len(found) == limit) or examined == MOST_EXAMINED:
                 return list(found.values()), cursor
-            if wanted(status):
+            if status and wanted(status):
                 found[status.task] = status
             cursor, examined = position, examined + 1
     return list(found.values()), None
 
 
 async def _tasks(
-    desk: Desk, state: TaskState | None, before: int | None, size: int
-) -> AsyncGenerator[tuple[int, Status]]:
+    desk: Desk, state: TaskState | None, before: int | None, first_page: int
+) -> AsyncGenerator[tuple[int, Status | None]]:
     if before is None or before < 0:
         queued = await desk.queued(MOST_UNOPENED) if state in (None, "running") else []
         submissions = [each for each in reversed(queued) if isinstance(each.body, Submit)]
@@ -49,13 +47,5 @@ async def _tasks(
             if not await desk.bus.get_status(key_of(submission.task)):
                 yield -count, implied_status(submission)
         before = None
-    labels = [
-        each + mark for each in ([state] if state else get_args(TaskState)) for mark in _MARKS
-    ]
-    while True:
-        records = await desk.bus.list_status(labels, size, before)
-        for record in records:
-            yield record.position, await desk.post.open_status(record.data)
-        if len(records) < size:
-            return
-        before, size = records[-1].position, PAGE
+    async for each in examine(desk.post, labels_of(state), MOST_EXAMINED + 1, before, first_page):
+        yield each

@@ -85,10 +85,13 @@ async def body_of(request: Request, kind: type[T]) -> T:
         ) from None
 
 
-def described(answers: Mapping[int, tuple[str, object]], body: object = None) -> dict[str, Any]:
+def described(
+    answers: Mapping[int, tuple[str, object]], body: object = None, *, header: str | None = None
+) -> dict[str, Any]:
     """A route's arguments for OpenAPI. An answer's type is None for server-sent events."""
+    headers = {"headers": {header: {"schema": {"type": "string"}}}} if header else {}
     responses: dict[int | str, object] = {
-        status: {"description": meaning, **_content(kind)}
+        status: {"description": meaning, **headers, **_content(kind)}
         for status, (meaning, kind) in answers.items()
     }
     responses["default"] = {"description": "An error", **_content(Refusal)}

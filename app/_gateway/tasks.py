@@ -51,7 +51,9 @@ Id = Annotated[str, Depends(_decoded)]
 @router.post(
     "/tasks",
     status_code=202,
-    **described({202: ("Stored", Result), 200: ("The id was known", Result)}, NewTask),
+    **described(
+        {202: ("Stored", Result), 200: ("The id was known", Result)}, NewTask, header="Location"
+    ),
 )
 async def submit(request: Request, caller: Caller) -> Response:
     """Submit a task. A `traceparent` header makes it part of the caller's trace."""
@@ -61,7 +63,7 @@ async def submit(request: Request, caller: Caller) -> Response:
     return json_response(await task.status(), 202 if is_new else 200, location)
 
 
-@router.get("/tasks", **described({200: ("One page", list[ListedTask])}))
+@router.get("/tasks", **described({200: ("One page", list[ListedTask])}, header="X-Next-Before"))
 async def tasks(
     caller: Caller,
     status: TaskState | None = None,

@@ -21,9 +21,12 @@ from callboard.bus.address import is_nats
 from callboard.bus.nats.permissions import API_PREFIX, accounts
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import SYSTEM_ACTORS
+from callboard.contracts.roster import CLIENT_ROLES, Identity
 
 SERVER_FILE = "nats-server.conf"
 USERS_FILE = "nats-users.conf"
+GATEWAY = "gateway"
+"""The client that `serve` connects as. It signs for each client whose token it has checked."""
 _NOTICE = "Written by `callboard keys export`, which replaces any change made here.\n"
 
 
@@ -41,13 +44,15 @@ class Export:
         self._check_folder()
         with self.keys.editing() as identities:
             make_admin(self.keys)
+            if GATEWAY not in identities:
+                identities[GATEWAY] = Identity(CLIENT_ROLES, (self.keys.new_key(GATEWAY),))
             names = [
                 name
                 for name, identity in sorted(identities.items())
                 if not is_revoked(identity) and (is_client(identity) or name in self._actors)
             ]
-            for name in names:
-                self.keys.signer(name)
+        for name in names:
+            self.keys.signer(name)
         _make_folder(self.folder)
         _put(self.folder / USERS_FILE, self._users(names))
         _put(self.folder / SERVER_FILE, self._server())
@@ -89,8 +94,11 @@ class Export:
         _put(home / "roster.json", roster_bytes(self.keys.roster).decode())
 
     def _write_secrets(self, name: str) -> None:
-        key, home = self.keys.key_file(name), self.folder / name
-        variables = variables_of(self.definition, name) | {NKEY: nkey_seed(key)}
+        env, home = self.definition.env, self.folder / name
+        variables = variables_of(self.definition, name)
+        variables[NKEY] = nkey_seed(self.keys.key_file(name))
+        if self._is_gateway(name) and (jaeger := env.get("CALLBOARD_JAEGER_URL")):
+            variables["CALLBOARD_JAEGER_URL"] = jaeger
         variables["CALLBOARD_NATS_API_PREFIX"] = API_PREFIX
         if name not in self._actors:
             variables["CALLBOARD_IDENTITY"] = name
@@ -98,12 +106,27 @@ class Export:
         variables["CALLBOARD_BUS"] = (
             re.sub(r"//(?:(?!://).)*@", "//", self.bus) if is_nats(self.bus) else self.bus
         )
-        _make_folder(home / "keys")
-        _put(home / "keys" / key.name, key.read_text())
+        self._write_keys(name, [name, *(self._token_holders if self._is_gateway(name) else ())])
         _put(home / ".env", f"# {_NOTICE}{as_dotenv(variables)}")
 
+    def _is_gateway(self, name: str) -> bool:
+        """An agent or a lesser client of that name is given no key but its own."""
+        return name == GATEWAY and self.keys.roster.roles(name) == CLIENT_ROLES
+
+    @property
+    def _token_holders(self) -> list[str]:
+        return [name for name, each in self.keys.roster.identities.items() if each.token_hashes]
+
+    def _write_keys(self, name: str, owners: list[str]) -> None:
+        folder, files = self.folder / name / "keys", [self.keys.key_file(each) for each in owners]
+        _make_folder(folder)
+        for file in files:
+            _put(folder / file.name, file.read_text())
+        for stale in set(folder.glob("*.key")) - {folder / file.name for file in files}:
+            stale.unlink()
+
     def _withdraw_secrets(self, name: str) -> None:
-        (self.folder / name / "keys" / self.keys.key_file(name).name).unlink(missing_ok=True)
+        self._write_keys(name, [])
         # Emptied and not removed, or a process started here would read the team's own.
         _put(self.folder / name / ".env", f'# {_NOTICE}CALLBOARD_IDENTITY="{name}"\n')
 

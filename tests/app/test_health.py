@@ -66,3 +66,17 @@ async def test_a_task_is_overdue_only_when_nothing_can_move_it(monkeypatch):
         reasons = {task.id: task.reason for task in (await health(world))[0].overdue}
         assert "deadline" in reasons[late.id]
         assert "no replica of a" in reasons[stuck.id]
+
+
+@virtual
+async def test_an_old_question_is_seen_to_be_overdue_behind_many_finished_tasks(monkeypatch):
+    monkeypatch.setattr("callboard._health.STATUSES_EXAMINED", 3)
+    flows = {"main": "a", "gated": [{"gate": "blocking", "timeout": 400}, "a"]}
+    async with World(TEAM | {"flows": flows}) as world:
+        asking = await world.run(flow="gated")
+        for _ in range(5):
+            await world.run()
+        await world.stop()
+        await asyncio.sleep(500)
+
+        assert [task.id for task in (await health(world))[0].overdue] == [asking.id]

@@ -24,7 +24,7 @@ async def scrape(world):
     for process in world.processes:
         if not process.task.done():
             await process.host.presence.beat(process.host._loads)
-    text = (await exposition(world.client)).decode()
+    text = (await exposition(world.client, world.actors)).decode()
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
     assert {sample.labels["team"] for sample in samples} == {world.name}
     assert len({(s.name, *s.labels.items()) for s in samples}) == len(samples)
@@ -121,14 +121,14 @@ async def test_the_names_of_unknown_flows_do_not_become_labels():
         await asyncio.sleep(1)
 
         assert (await scrape(world))("tasks_total", flow="(unknown)", status="failed") == 3
-        assert b"made-up" not in await exposition(world.client)
+        assert b"made-up" not in await exposition(world.client, world.actors)
 
 
 @virtual
 async def test_metrics_need_the_read_role():
     async with World(TEAM) as world:
         with pytest.raises(CallboardError, match="lacks the role 'read'"):
-            await exposition(world.client_of("alice"))
+            await exposition(world.client_of("alice"), world.actors)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,7 @@
 """Purge, backup and restore."""
 
 import asyncio
+import base64
 import secrets
 import shutil
 import sqlite3
@@ -10,6 +11,8 @@ import pytest
 
 from callboard import CallboardError
 from callboard._retention import purge
+from callboard.actors.watchdog import webhook
+from callboard.contracts.models import ModelFault
 from support.model_server import HANG, echo
 from support.servers import NatsServer
 from support.wire import dead_letters, put
@@ -104,6 +107,38 @@ async def test_a_purge_that_was_interrupted_is_finished_by_the_next():
         assert "secret" not in str(world.broker.logs)
         with pytest.raises(CallboardError, match="purged"):
             await world.client.task("task0").status()
+
+
+@virtual
+async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_are_told(monkeypatch):
+    told = []
+
+    async def post(url, headers, body):
+        if b"breaker.opened" in body and b"model:default" in body:
+            told.append(headers["webhook-id"])
+
+    def journals():
+        return [name for name, log in world.broker.logs.items() if "breakers" in str(name) and log]
+
+    monkeypatch.setattr(webhook, "post_once", post)
+    monkeypatch.setenv("HOOK_SECRET", "whsec_" + base64.b64encode(bytes(24)).decode())
+    hook = {"url": "http://127.0.0.1:1/hook", "secret_env": "HOOK_SECRET"}
+    async with World(TEAM | {"webhook": hook}, lambda _: ModelFault("exhausted", "No.")) as world:
+        await world.run()
+        await asyncio.sleep(1000)
+        await purge_all(world, age=2000)
+        assert journals()
+        await purge_all(world, age=500)
+        assert not journals()
+
+        world.model.script = echo
+        await world.run()
+        await asyncio.sleep(10)
+        world.model.script = lambda _: ModelFault("exhausted", "No.")
+        await world.run()
+        await asyncio.sleep(10)
+
+    assert len(told) == len(set(told)) == 2
 
 
 async def test_a_backup_taken_mid_task_restores_and_carries_on(store, tmp_path):

@@ -100,7 +100,7 @@ def test_light_commands_import_nothing_heavy(cli, words, spared):
 
     assert ran.code == 0
     assert "cyclopts" in imported
-    assert spared not in imported
+    assert not imported & {spared, "openai"}
 
 
 def test_a_commands_help_has_its_whole_description(cli):

@@ -111,3 +111,11 @@ def test_a_databases_password_is_in_no_error_log_or_record(cli, monkeypatch):
     assert "connect" in ran[0].json["error"]["message"].lower()
     stored = [file.read_bytes() for file in cli.folder.glob(".callboard/**/*") if file.is_file()]
     assert "hunter2" not in repr([ran, stored])
+
+
+def test_verify_reads_a_record_whatever_its_file_is_called(cli):
+    cli("run", "hello", "--flow", "same", "--id", "desk.py")
+    cli.write("kept", cli("export", "desk.py", "--format", "record").out)
+
+    for name in ("desk.py", "kept"):
+        assert [task["id"] for task in cli("verify", name, "--json").json["tasks"]] == ["desk.py"]

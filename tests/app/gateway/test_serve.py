@@ -1,5 +1,4 @@
 import re
-import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -74,13 +73,11 @@ def test_a_port_in_use_and_a_missing_extra_are_explained(cli, monkeypatch):
 def test_on_nats_it_signs_for_the_identities_whose_keys_it_is_given(cli, tmp_path):
     server, out = ExportedServer(tmp_path / "nats"), tmp_path / "out"
     server.config = out / "nats-server.conf"
-    cli("keys", "add", "gateway", "--role", "submit", "approve", "read")
     for name, role in {"shop": "submit", "ann": "approve", "keyless": "submit"}.items():
         cli("keys", "add", name, "--role", role)
     shop, ann, keyless = (bearer(cli, name) for name in ("shop", "ann", "keyless"))
     assert cli("keys", "export", "out", "--bus", server.url).code == 0
-    for name in ("shop", "ann"):
-        shutil.copy(out / name / "keys" / f"{name}.key", out / "gateway" / "keys")
+    (out / "gateway" / "keys" / "keyless.key").unlink()
 
     with server:
         assert cli("keys", "provision", "--bus", server.url).code == 0

@@ -165,7 +165,7 @@ async def test_probes_need_no_token_and_health_is_really_checked(gateway, monkey
         raise BusError("bus_error", "Gone.")
 
     monkeypatch.setattr(desk.bus, "get_status", broken)
-    assert refusal(await http.get("/healthz")) == (503, "bus_unavailable")
+    assert refusal(await http.get("/healthz")) == (503, "bus_unreachable")
     desk.host.failure.set_result(RuntimeError())
     assert refusal(await http.get("/healthz")) == (503, "actors_stopped")
 

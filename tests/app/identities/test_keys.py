@@ -280,3 +280,46 @@ def test_an_exported_folder_makes_no_keys_and_runs_no_other_actor(cli, monkeypat
 def test_an_exported_value_reads_back_as_it_was(cli, value):
     (cli.folder / ".env").write_text(as_dotenv({"SOME_VALUE": value}))
     assert read_env(cli.folder)["SOME_VALUE"] == value
+
+
+def test_the_gateways_folder_has_the_keys_of_the_clients_with_tokens_and_no_others(cli):
+    def held():
+        cli("keys", "export", "out")
+        return {file.stem: file.read_text() for file in (cli.folder / "out/gateway/keys").iterdir()}
+
+    for name in ("shop", "ann"):
+        cli("keys", "add", name, "--role", "submit")
+    cli("keys", "token", "shop")
+    first = held()
+    assert first.keys() == {"gateway", "shop"}
+
+    cli("keys", "rotate", "shop")
+    assert held()["shop"] == team_of(cli)._keys().key_file("shop").read_text() != first["shop"]
+    cli("keys", "revoke", "shop")
+    assert held().keys() == {"gateway"}
+    cli("keys", "token", "ann")
+    cli("keys", "revoke", "gateway")
+    assert held() == {}
+
+
+def test_an_agent_that_is_called_gateway_gets_no_clients_key(cli):
+    cli.write("team.yaml", TEAM.replace("clerk:", "gateway:").replace("[clerk", "[gateway"))
+    cli("keys", "token", "operator")
+
+    assert cli("keys", "export", "out").code == 0
+    assert [file.stem for file in (cli.folder / "out/gateway/keys").iterdir()] == ["gateway"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "-f add --json keys add ann --role read",
+        "keys -f add --bus keys --json add ann --role read",
+        "--team=add keys --json add ann --role read",
+        "keys add ann --role read -f add --json",
+    ],
+)
+def test_shared_options_go_before_between_or_after_a_commands_names(cli, words):
+    (cli.folder / "team.yaml").rename(cli.folder / "add")
+
+    assert cli(*words.split()).json["roles"] == ["read"]
