@@ -1,7 +1,6 @@
 import datetime
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import pydantic
 import pytest
@@ -81,11 +80,6 @@ def test_a_key_is_one_safe_token_that_no_other_id_can_spell(id):
 
     assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", key)
     assert key == id or key_of(key) != key
-
-
-def test_the_documented_key_is_the_real_one():
-    page = (Path(__file__).parents[2] / "docs/wire.md").read_text()
-    assert f"`order 17` is `{key_of('order 17')}`" in page
 
 
 def test_a_key_that_json_cannot_hold_is_named():

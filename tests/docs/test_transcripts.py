@@ -12,6 +12,7 @@ from support.model_server import ModelServer, calls
 from support.servers import free_port, nats_binary
 
 WAITING = 3
+"""The exit code of a command that is shown asking a question. Every other must give 0."""
 
 
 def shop(request):
@@ -29,8 +30,11 @@ def shop(request):
     return calls(("find_order", {"number": number}))
 
 
-def follow(page, folder, leave_out=()):
-    """Saves the page's files and types its commands. Returns what the model was asked."""
+def follow(page, folder):
+    """Saves the page's files and types its `console` blocks. Returns what the model was asked.
+
+    `sh` blocks are not typed: they install callboard, or run these tests.
+    """
     nats, gateway = f"127.0.0.1:{free_port()}", free_port()
 
     def on_free_ports(text):
@@ -49,7 +53,7 @@ def follow(page, folder, leave_out=()):
             for block in blocks(ROOT / page):
                 if block.file:
                     shell.save(block.file, block.text)
-                elif block.language == "console" and block.heading not in leave_out:
+                elif block.language == "console":
                     for command, shown in block.commands:
                         code = shell.type(on_free_ports(command), [*map(on_free_ports, shown)])
                         asks = any(line.startswith("? ") for line in shown)
@@ -64,15 +68,10 @@ def test_the_readmes_task_survives_kill_9_with_one_payment_and_no_repeated_call(
     assert len(asked) == len(set(asked)) == 3
 
 
-@pytest.mark.parametrize(
-    "leave_out",
-    [
-        pytest.param(("separate-processes-on-nats", "the-console"), id="on SQLite"),
-        pytest.param((), id="to the end", marks=pytest.mark.full),
-    ],
-)
-def test_the_tutorial_works_as_typed(tmp_path, leave_out):
-    follow("docs/tutorial.md", tmp_path / "empty", leave_out)
+@pytest.mark.full
+@pytest.mark.timeout(300)
+def test_the_tutorial_works_as_typed(tmp_path):
+    follow("docs/tutorial.md", tmp_path / "empty")
 
     assert (tmp_path / "empty/shop/ledger.txt").read_text() == "paid 1999 for order 17\n"
 

@@ -14,6 +14,7 @@ import pytest
 from nats.js.errors import NotFoundError
 
 from callboard import Team
+from callboard.contracts.values import key_of
 
 PAGE = (Path(__file__).parents[2] / "docs/wire.md").read_text()
 [SOURCE] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -65,6 +66,10 @@ def test_the_documented_client_needs_only_nats_and_nacl():
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported.add((getattr(node, "module", None) or node.names[0].name).split(".")[0])
     assert imported - sys.stdlib_module_names == {"nats", "nacl"}
+
+
+def test_the_documented_key_is_the_real_one():
+    assert f"`order 17` is `{key_of('order 17')}`" in PAGE
 
 
 @pytest.mark.parametrize("task", ["ticket-17", 'order 17 > *.é,"payload":'])
@@ -121,6 +126,14 @@ async def test_a_waiting_task_can_be_decided_or_cancelled(wire):
     assert (kept["result"]["output"], kept["receipts"]) == ("EDITED", {sent: None})
     dropped = await reaches(wire, "dropped", "cancelled")
     assert "Not needed." in dropped["result"]["error"]["message"]
+
+
+async def test_the_client_joins_a_known_task_but_never_takes_its_result_for_another_input(wire):
+    first = await wire.run("t", "first")
+
+    assert await wire.run("t", "first") == first
+    with pytest.raises(ValueError, match="id_conflict"):
+        await wire.run("t", "second")
 
 
 async def test_a_known_id_with_another_input_is_refused_in_the_receipts(wire):
