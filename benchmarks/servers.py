@@ -109,6 +109,12 @@ def temporal(database: Path) -> Iterator[Server]:
         yield Server(address, [process.pid])
 
 
+def nats_streams(monitor: str) -> list[dict[str, Any]]:
+    """Those on disk, with their `config` and `state`."""
+    [account] = get_json(monitor, "/jsz?streams=true&config=true")["account_details"]
+    return [each for each in account["stream_detail"] if each["config"]["storage"] == "file"]
+
+
 def nats_version() -> str:
     return subprocess.check_output([_program("nats-server"), "--version"], text=True).split()[-1]
 

@@ -29,17 +29,21 @@ def _range(level: Figures) -> str:
 
 
 def machine(results: Results) -> str:
-    lines = [
-        f"- {time} UTC, commit `{run['commit']}`{', with `--quick`' if run['quick'] else ''}: "
-        f"{run['cores']} cores of {run['cpu']}, {run['memory_gb']:.0f} GB, "
-        f"{cell(run['fsync_ms'])} ms for an fsync. {run['system']}, Python {run['python']}, "
-        f"SQLite {run['sqlite']}, nats-server {run['nats']}, "
-        f"{', '.join(f'`{pin}`' for pin in run['peers'])}."
-        for time, run in results.runs.items()
-    ]
-    if len(lines) > 1:
-        lines.append(f"\nThe rows come from these {len(lines)} runs. The results file says which.")
-    return "\n".join(lines) or NOT_MEASURED
+    setups: dict[str, list[str]] = {}
+    for time, run in sorted(results.runs.items()):
+        setup = (
+            f"{run['cores']} cores of {run['cpu']}, {run['memory_gb']:.0f} GB. {run['system']}, "
+            f"Python {run['python']}, SQLite {run['sqlite']}, nats-server {run['nats']}, "
+            f"{', '.join(f'`{pin}`' for pin in run['peers'])}."
+        )
+        setups.setdefault(setup, []).append(
+            f"- {time} UTC, commit `{run['commit']}`{', with `--quick`' if run['quick'] else ''}. "
+            f"An fsync took {cell(run['fsync_ms'])} ms."
+        )
+    parts = [part for setup, runs in setups.items() for part in (setup, "\n".join(runs))]
+    if len(results.runs) > 1:
+        parts.append("The results file says which run each row comes from.")
+    return "\n\n".join(parts) or NOT_MEASURED
 
 
 def speed(workload: str, results: Results) -> str:

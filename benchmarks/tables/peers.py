@@ -5,6 +5,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks.environments import REQUIREMENTS
+from benchmarks.servers import nats_streams
 from benchmarks.sites import Bench, Figures, Row
 from benchmarks.workloads import RESULT_BYTES
 
@@ -15,7 +16,12 @@ NATS_SETUPS = ["nats", "nats_always", "nats_cluster", "nats_cluster_always"]
 def _speed(bench: Bench, system: str, workload: str, levels: list[int]) -> Figures:
     seconds, windows = (0.1, 1) if bench.quick else (1.5, 3)
     with bench.site(system) as site:
-        return site.measure(workload, "speed", levels=levels, seconds=seconds, windows=windows)
+        figures = site.measure(workload, "speed", levels=levels, seconds=seconds, windows=windows)
+        nodes = site.server.monitors
+        replicas = {each["config"]["num_replicas"] for url in nodes for each in nats_streams(url)}
+    if nodes and replicas != {len(nodes)}:
+        raise RuntimeError(f"The streams have {replicas} replicas on {len(nodes)} servers.")
+    return figures
 
 
 def speed(workload: str, bench: Bench) -> Iterator[Row]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.servers import get_json
+from benchmarks.servers import get_json, nats_streams
 from benchmarks.sites import Bench, Figures, Row
 
 
@@ -30,12 +30,10 @@ def _counters(monitor: str) -> Counter[str]:
         messages=server["in_msgs"] + server["out_msgs"],
         wire_bytes=server["in_bytes"] + server["out_bytes"],
     )
-    [account] = get_json(monitor, "/jsz?streams=true&config=true")["account_details"]
-    for stream in account["stream_detail"]:
+    for stream in nats_streams(monitor):
         state, kind = stream["state"], stream["config"]["subjects"][0].split(".")[2]
-        if stream["config"]["storage"] == "file":
-            counters["writes"] += state["last_seq"]
-            counters["appends"] += state["last_seq"] if kind == "journal" else 0
-            counters["stored_bytes"] += state["bytes"]
-            counters["subjects"] += state.get("num_subjects", 0)
+        counters["writes"] += state["last_seq"]
+        counters["appends"] += state["last_seq"] if kind == "journal" else 0
+        counters["stored_bytes"] += state["bytes"]
+        counters["subjects"] += state.get("num_subjects", 0)
     return counters
