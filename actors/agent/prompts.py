@@ -32,7 +32,8 @@ def next_request(state: AssignmentState) -> ModelRequest:
         messages.append({"role": "assistant", "content": _notes(state)})
         messages.append({"role": "user", "content": "Carry on."})
     for round in state.rounds:
-        messages += _messages_of(state, round)
+        round.messages = round.messages or _messages_of(state, round)
+        messages += round.messages
     tools = tuple(offer.tool for offer in state.offers)
     return ModelRequest(messages, state.output_limit, tools, brief.output_schema)
 

@@ -44,6 +44,8 @@ class Round:
     reply: ModelReply
     calls: list[Call] = field(default_factory=list)
     correction: str | None = None
+    messages: list[dict[str, Json]] | None = None
+    """As the last prompt showed it. Every later prompt shows it again."""
 
 
 @dataclass(slots=True)
@@ -225,6 +227,8 @@ def _shortened(state: State, event: e.ResultsShortened, time: float) -> None:
     for call, result in state.unstored_results(event.characters):
         call.result = replace(result, ref=(ref := f"ref:{blob_name(encode(result.output))}"))
         state.refs.add(ref)
+    for round in state.rounds:
+        round.messages = None
 
 
 @evolve.on(e.Compacted)
