@@ -45,14 +45,6 @@ services:
       - |
         callboard keys export /secrets --listen 0.0.0.0:4222 --store /data
         cp /secrets/nats-server.conf /secrets/nats-users.conf /nats-config
-        # The gateway connects as the operator, and signs as the client whose token it checked.
-        cd /secrets
-        for key in */keys/*.key; do
-          name=$${key%%/*}
-          if [ $$name != operator ] && grep -q ^CALLBOARD_IDENTITY= $$name/.env; then
-            cp $$key operator/keys
-          fi
-        done
     volumes: ["keys:/keys", "secrets:/secrets", "nats-config:/nats-config"]
 
   # The exported configuration has each identity's permissions, and `sync_interval: always`.
@@ -86,7 +78,7 @@ services:
     <<: *service
     command: [callboard, serve, --host, 0.0.0.0, --port, "8000"]
     ports: ["127.0.0.1:8000:8000"]
-    volumes: [{<<: *identity, volume: {subpath: operator, nocopy: true}}]
+    volumes: [{<<: *identity, volume: {subpath: gateway, nocopy: true}}]
     healthcheck:
       test:
         - CMD

@@ -168,8 +168,8 @@ def test_the_services_own_commands_answer_a_task_from_the_gateway(tmp_path):
         settings = tmp_path.glob("secrets/*/.env")
         holders = {file.parent.name for file in settings if MODEL_KEY in file.read_text()}
         assert holders == {"classifier", "understudy", "writer", "generalist"}
-        at_the_gateway = {file.stem for file in tmp_path.glob("secrets/operator/keys/*")}
-        assert at_the_gateway == {"operator", "shop"}
+        at_the_gateway = {file.stem for file in tmp_path.glob("secrets/gateway/keys/*")}
+        assert at_the_gateway == {"gateway", "shop"}
         with loopback.open(f"http://127.0.0.1:{compose.ports[8222]}/varz") as response:
             assert json.load(response)["jetstream"]["config"]["sync_always"]
 
