@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Coroutine, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol
 
 from callboard.contracts.errors import CallboardError
@@ -25,6 +25,7 @@ class Context:
     """Given to any function, agent or tool, that has a parameter of this type."""
 
     task_id: str
+    _: KW_ONLY
     agent: str = ""
     idempotency_key: str = ""
     """The same each time that this one call is repeated."""

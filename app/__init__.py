@@ -10,16 +10,19 @@ if TYPE_CHECKING:
     from callboard._task import Task
     from callboard._team import Team
     from callboard.actors.context import Context
-    from callboard.contracts.errors import CallboardError, ToolError
-    from callboard.contracts.status import Question, Result
+    from callboard.contracts.errors import CallboardError, Failure, ToolError
+    from callboard.contracts.status import Action, Question, Result
+    from callboard.contracts.usage import Usage
 
 __all__ = [
+    "Action",
     "Agent",
     "Budget",
     "CallboardError",
     "Client",
     "Context",
     "Event",
+    "Failure",
     "Join",
     "Model",
     "Question",
@@ -28,6 +31,7 @@ __all__ = [
     "Team",
     "Tool",
     "ToolError",
+    "Usage",
     "tool",
 ]
 
@@ -39,8 +43,9 @@ _HOMES = {
     "_task": ["Task"],
     "_team": ["Team"],
     "actors.context": ["Context"],
-    "contracts.errors": ["CallboardError", "ToolError"],
-    "contracts.status": ["Question", "Result"],
+    "contracts.errors": ["CallboardError", "Failure", "ToolError"],
+    "contracts.status": ["Action", "Question", "Result"],
+    "contracts.usage": ["Usage"],
 }
 
 if not TYPE_CHECKING:

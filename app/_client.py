@@ -18,7 +18,14 @@ from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Decide, Exchange, Submit
 from callboard.contracts.routing import instance_of, session_log_subject
-from callboard.contracts.status import Question, Result, Status, TaskState, request_digest
+from callboard.contracts.status import (
+    Question,
+    Result,
+    Status,
+    TaskState,
+    labels_of,
+    request_digest,
+)
 from callboard.contracts.team import seconds_of
 from callboard.contracts.values import MAX_ID_CHARACTERS, plain, suggestion
 
@@ -119,8 +126,7 @@ class Client:
             for m in reversed(await self._desk.queued(limit)):
                 if isinstance(m.body, Submit) and not await self._desk.post.status(m.task):
                     found[m.task] = Result(id=m.task, status="running", trace_id=m.trace_id)
-        states = [status] if status else get_args(TaskState)
-        async for each in self._statuses([s + mark for s in states for mark in ("", "+")], limit):
+        async for each in self._statuses(labels_of(status), limit):
             found[each.task] = each.result
         return list(found.values())[:limit]
 

@@ -93,7 +93,7 @@ class Tool:
 
     def __init__(self, name: str, **settings: Unpack[ToolKeys]) -> None:
         self.name = name
-        self.settings = settings
+        self._settings = settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,7 +239,7 @@ class _Collector:
             given = Tool(_name_of(given), python=given)
         if not isinstance(given, Tool):
             return given
-        keys = self.tool_keys(given.settings)
+        keys = self.tool_keys(given._settings)
         if self.tools.setdefault(given.name, keys) != keys:
             raise _bad(
                 f"Two different tools are called '{given.name}'. "

@@ -12,6 +12,7 @@ from callboard.contracts.events import task as e
 from callboard.contracts.messages import ROUTER, TASK
 from callboard.contracts.routing import journal_subject
 from callboard.contracts.signals import Signal, Text
+from callboard.contracts.usage import Amount
 from callboard.contracts.values import key_of
 
 MAX_WAITING_TEXT = 10_000
@@ -21,15 +22,16 @@ _SHOWN: dict[type, tuple[str, tuple[str, ...]]] = {
     e.TaskQueued: ("task.queued", ("behind",)),
     e.StepStarted: ("step.started", ("parent", "kind", "input")),
     e.Dispatched: ("step.dispatched", ("agent", "attempt")),
-    e.StepEnded: ("step.ended", ("status", "output", "failure")),
+    e.StepEnded: ("step.ended", ("status", "output", "error")),
     e.Degraded: ("step.degraded", ("note",)),
     e.ActionGranted: ("action.started", ("call",)),
     e.ActionSettled: ("action.ended", ("call", "outcome")),
     e.QuestionAsked: ("question.asked", ("question",)),
-    e.QuestionClosed: ("question.closed", ("question", "decision", "by", "reason")),
-    e.BudgetWarned: ("budget.warning", ("pool", "spent", "limit")),
+    e.QuestionClosed: ("question.closed", ("question_id", "decision", "by", "reason")),
+    e.BudgetWarned: ("budget.warning", ("budget", "spent", "limit")),
     e.TaskEnded: ("task.ended", ("status",)),
 }
+_STORED_AS = {"error": "failure", "question_id": "question", "budget": "pool"}
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,7 @@ class _Narrator:
         if type(event) not in _SHOWN:
             return None
         kind, fields = _SHOWN[type(event)]
-        data = {
-            "time": time,
-            **{name: msgspec.to_builtins(getattr(event, name)) for name in fields},
-        }
+        data = {"time": time, **{name: _shown(event, name) for name in fields}}
         dispatched = self._assignments.get(getattr(event, "assignment", None) or "")
         step = getattr(event, "step", None) or (dispatched.step if dispatched else None)
         if isinstance(event, e.ActionGranted | e.ActionSettled):
@@ -132,6 +131,11 @@ class _Narrator:
         if isinstance(event, e.Dispatched) and event.attempt and self.seq > self._after:
             for kind, _ in self._drafts[event.step].clear():
                 yield Event(self.seq, kind, self._names[event.step], {"id": event.step})
+
+
+def _shown(event: Stored, name: str) -> Any:
+    value = getattr(event, _STORED_AS.get(name, name))
+    return value.shown() if isinstance(value, Amount) else msgspec.to_builtins(value)
 
 
 async def follow_events(desk: Desk, task: str, after: int) -> AsyncIterator[Event]:

@@ -2,15 +2,13 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
-from typing import get_args
 
 import msgspec
 
 from callboard._retention import PURGING
 from callboard.actors.runtime.post import Post
 from callboard.bus.base import is_flagged
-from callboard.bus.sqlite.bus import SqliteBus
-from callboard.contracts.status import PURGED, Status, TaskState
+from callboard.contracts.status import PURGED, Status, labels_of
 
 PAGE = 200
 
@@ -27,14 +25,6 @@ class _Gist(msgspec.Struct):
     payload: Payload
 
 
-def labels_of(state: TaskState | None = None) -> list[str]:
-    """Of tasks in that state, or in any."""
-    if state == "waiting":
-        return ["waiting+"]  # It always has a question.
-    states = [state] if state else get_args(TaskState)
-    return [each + mark for each in states for mark in ("", "+")]
-
-
 async def examine(
     post: Post, labels: Sequence[str], most: int, before: int | None = None, first_page: int = PAGE
 ) -> AsyncGenerator[tuple[int, Status | None]]:
@@ -43,7 +33,7 @@ async def examine(
     Only SQLite finds every label by an index. Asked for a rare one, NATS would read back through
     all that it has ever stored, so it is asked for every label, and those passed over count too.
     """
-    indexed = isinstance(post.bus, SqliteBus) or all(map(is_flagged, labels))
+    indexed = post.bus.indexes_every_label or all(map(is_flagged, labels))
     sought = labels if indexed else [*labels_of(), PURGED, PURGING]
     size = min(first_page, most)
     while size:

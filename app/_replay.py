@@ -34,13 +34,15 @@ _CONNECTING = ("sql_query", "recall", "remember", "web_search")
 class Difference(AssertionError):  # noqa: N818 - a finding, not a fault
     """Today's team does not do what the record shows."""
 
-    def __init__(self, step: str, what: str, recorded: object = None, today: object = None) -> None:
+    def __init__(
+        self, step: str, message: str, recorded: object = None, today: object = None
+    ) -> None:
         lines = difflib.unified_diff(
             _lines(recorded), _lines(today), "recorded", "today", lineterm=""
         )
-        self.step, self.what = step, what
+        self.step, self.message = step, message
         self.diff = "\n".join(line[:300] for line in list(lines)[:MAX_DIFF_LINES])
-        super().__init__(f"{step}: {what}\n{self.diff}".rstrip())
+        super().__init__(f"{step}: {message}\n{self.diff}".rstrip())
 
 
 def _lines(value: object) -> list[str]:

@@ -76,6 +76,8 @@ class Delivery:
 class Bus(ABC):
     focus: Focus | None = None
     """A backend that can choose leaves other messages for other processes."""
+    indexes_every_label = False
+    """If not, listing a rare label that is not flagged reads every status."""
 
     def now(self) -> float:
         return time.time()

@@ -59,3 +59,14 @@ class ModelFault(Frozen, frozen=True):
     retry_after_seconds: float | None = None
     maybe_billed: bool = False
     """The server may have done the work, so the call counts against budgets in full."""
+
+
+FAULT_CODES = {
+    "transient": "model_unavailable",
+    "exhausted": "quota_exhausted",
+    "refused": "content_refused",
+    "bad_output": "invalid_output",
+    "rejected": "model_rejected",
+    "overflow": "context_overflow",
+}
+"""The error code for each kind of ModelFault."""

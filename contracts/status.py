@@ -1,6 +1,6 @@
 """The status record: all that a client needs to know of a task, without reading its journals."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
@@ -88,6 +88,14 @@ class Status(Frozen, frozen=True, kw_only=True):
         if self.purged:
             return PURGED
         return self.result.status + ("+" if self.result.waiting_for or self.reviews else "")
+
+
+def labels_of(state: TaskState | None = None) -> list[str]:
+    """Of tasks in that state, or in any."""
+    if state == "waiting":
+        return ["waiting+"]  # It always has a question.
+    states = [state] if state else get_args(TaskState)
+    return [each + mark for each in states for mark in ("", "+")]
 
 
 def request_digest(request: Submit) -> str:

@@ -23,13 +23,14 @@ class Usage(Frozen, frozen=True, omit_defaults=False):
             None if self.usd is None or other.usd is None else round(self.usd + other.usd, 9),
         )
 
-    def since(self, earlier: "Usage") -> "Usage":
-        return Usage(
-            self.model_calls - earlier.model_calls,
-            self.input_tokens - earlier.input_tokens,
-            self.output_tokens - earlier.output_tokens,
-            None if self.usd is None or earlier.usd is None else self.usd - earlier.usd,
-        )
+
+def used_since(earlier: Usage, now: Usage) -> Usage:
+    return Usage(
+        now.model_calls - earlier.model_calls,
+        now.input_tokens - earlier.input_tokens,
+        now.output_tokens - earlier.output_tokens,
+        None if now.usd is None or earlier.usd is None else now.usd - earlier.usd,
+    )
 
 
 class Amount(Frozen, frozen=True):
@@ -55,6 +56,13 @@ class Amount(Frozen, frozen=True):
 
     def scaled(self, factor: float) -> "Amount":
         return Amount(int(self.tokens * factor), int(self.nano_usd * factor))
+
+    def shown(self) -> dict[str, float | None]:
+        """In the team file's words. None is no limit."""
+        return {
+            "tokens": self.tokens if self.tokens < UNLIMITED else None,
+            "usd": self.nano_usd / NANO if self.nano_usd < UNLIMITED else None,
+        }
 
 
 NOTHING = Amount()

@@ -7,6 +7,7 @@ from callboard.contracts.entries import Entry, Event, span_id
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import Finished
+from callboard.contracts.models import FAULT_CODES
 from callboard.contracts.values import digest
 from callboard.observability.nodes import Kind, Node, State
 
@@ -72,7 +73,7 @@ class _Reader:
                 node.details |= {"cut_off": reply.cut_off, "estimated": reply.estimated}
                 node.details["repairs"] = list(reply.repairs)
             case e.ModelFailed(fault=fault):
-                failure = Failure(fault.kind, fault.message)
+                failure = Failure(FAULT_CODES[fault.kind], fault.message)
                 self._stop(event.effect, time, event.seconds, "failed", failure)
             case e.ModelLost(reason="aborted"):
                 self._stop(event.effect, time, event.seconds, "cancelled")

@@ -112,8 +112,14 @@ class Hands:
         return outcome or CutShort(broadcast.text)
 
     def _context(self, task: str, surroundings: Surroundings, refs: TaskRefs) -> Context:
-        key, metadata = surroundings.idempotency_key, deepcopy(surroundings.metadata)
-        return Context(task, self._kit.name, key, metadata, self._deps, _refs=refs)
+        return Context(
+            task,
+            agent=self._kit.name,
+            idempotency_key=surroundings.idempotency_key,
+            metadata=deepcopy(surroundings.metadata),
+            deps=self._deps,
+            _refs=refs,
+        )
 
     async def _run_tool(self, task: str, step: str, effect: RunTool, report: Report) -> None:
         offer, name = effect.offer, effect.offer.tool.name

@@ -8,7 +8,7 @@ from callboard.actors.models.output import find_json, looks_like_tool_call
 from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import Borrow, Progress
-from callboard.contracts.models import ModelFault, ModelReply
+from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply
 from callboard.contracts.packing import encode
 from callboard.contracts.usage import NANO, NOTHING, Usage, cost
 from callboard.contracts.values import sha256
@@ -17,13 +17,6 @@ MAX_CORRECTIONS = 2
 MAX_CALLS_PER_REPLY = 128
 TEMPLATE_TOKENS = 200
 """For what a server's chat template, or our own adaptation, adds to the prompt."""
-_FAULT_CODES = {
-    "transient": "model_unavailable",
-    "exhausted": "quota_exhausted",
-    "refused": "content_refused",
-    "bad_output": "invalid_output",
-    "rejected": "model_rejected",
-}
 
 
 def call_model(shift: Shift) -> None:
@@ -117,7 +110,7 @@ def _retry_or_fail(shift: Shift, fault: ModelFault) -> None:
             (breaker, "failed" if fault.kind == "transient" else "exhausted")
         )
     tries = f" It was tried {failures} times." if failures > 1 else ""
-    shift.halt(_FAULT_CODES[fault.kind], fault.message + tries)
+    shift.halt(FAULT_CODES[fault.kind], fault.message + tries)
 
 
 def _use(shift: Shift, reply: ModelReply) -> None:

@@ -9,7 +9,7 @@ from callboard.actors.router.state import Assignment, Pool, TaskState, evolve
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Loan, Report, Stop
-from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Amount
+from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Amount, used_since
 
 TASK_POOL = "task"
 
@@ -95,7 +95,7 @@ def _assignment(state: TaskState, id: str) -> Assignment:
 @evolve.on(e.Reported)
 def _reported(state: TaskState, event: e.Reported, time: float) -> None:
     assignment = _assignment(state, event.assignment)
-    state.usage += event.report.usage.since(assignment.report.usage)
+    state.usage += used_since(assignment.report.usage, event.report.usage)
     state.untrusted |= event.report.untrusted
     with rebooking(assignment):
         assignment.report = event.report

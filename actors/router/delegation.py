@@ -52,7 +52,7 @@ def _refusal(
             "Ask for something different, use another agent, or go on without it."
         )
     if assignment.hops >= state.plan.max_hops and not done:
-        return "too_deep", (
+        return "max_hops", (
             f"Delegation may go {state.plan.max_hops} levels deep, and you are at that limit. "
             "Do the work yourself."
         )

@@ -12,7 +12,6 @@ from callboard.actors.runtime.turn import Behaviour, Input, Turn
 from callboard.contracts import messages as m
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
-from callboard.contracts.usage import NANO, UNLIMITED, Amount
 
 
 def notify(turn: Turn[TaskState], *, was_waiting: bool) -> None:
@@ -27,7 +26,7 @@ def _news(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, dict[
     for event in turn.events:
         match event:
             case e.BudgetWarned():
-                amounts = {"spent": _amount(event.spent), "limit": _amount(event.limit)}
+                amounts = {"spent": event.spent.shown(), "limit": event.limit.shown()}
                 yield "budget.warning", {"budget": event.pool, **amounts}
             case e.TaskEnded():
                 yield f"task.{event.status}", _ending(state)
@@ -50,13 +49,6 @@ def _ending(state: TaskState) -> dict[str, Json]:
         "degraded": sorted({event.note.code for event in state.degraded}),
         "tokens": usage.input_tokens + usage.output_tokens,
         "usd": usage.usd,
-    }
-
-
-def _amount(amount: Amount) -> dict[str, Json]:
-    return {
-        "tokens": amount.tokens if amount.tokens < UNLIMITED else None,
-        "usd": amount.nano_usd / NANO if amount.nano_usd < UNLIMITED else None,
     }
 
 

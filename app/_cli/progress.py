@@ -122,7 +122,7 @@ class Progress:
 
     def _ended(self, work: _Work, event: Event) -> list[Part]:
         data, name = event.data, (work.agent, "bold")
-        gist = data["failure"]["code"] if data["failure"] else data["status"]
+        gist = data["error"]["code"] if data["error"] else data["status"]
         if data["status"] == "completed":
             self._finished[work.agent] += 1
             if (done := self._finished[work.agent]) > TOLD_SINGLY:

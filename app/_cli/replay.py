@@ -22,10 +22,10 @@ def replay(file: Path, /, *, shared: Shared = DEFAULTS) -> int:
         _replay.replay(file, shared.load())
     except _replay.Difference as found:
         if shared.json:
-            difference = {"step": found.step, "message": found.what, "diff": found.diff}
+            difference = {"step": found.step, "message": found.message, "diff": found.diff}
             terminal.out_json({"ok": False, "difference": difference})
             return FAILED
-        terminal.out(words.mark("failed"), (f"{found.step}: {found.what}", "bold"))
+        terminal.out(words.mark("failed"), (f"{found.step}: {found.message}", "bold"))
         for line in found.diff.splitlines():
             terminal.out((line, {"-": "red", "+": "green"}.get(line[:1], "")))
         return FAILED

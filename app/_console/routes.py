@@ -14,8 +14,9 @@ from callboard._console.spend import periods_until, tally
 from callboard._gateway.auth import Bearer, Caller
 from callboard._gateway.errors import json_response
 from callboard._health import health_of
-from callboard._listing import examine, labels_of
+from callboard._listing import examine
 from callboard.actors.runtime.records import read_record
+from callboard.contracts.status import labels_of
 from callboard.observability.record import TaskRecord, open_record
 
 SPEND_TASKS_EXAMINED = 10_000

@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from callboard._desk import Desk
-from callboard._listing import PAGE, examine, labels_of
+from callboard._listing import PAGE, examine
 from callboard._task import implied_status
 from callboard.contracts.messages import Submit
-from callboard.contracts.status import Status, TaskState
+from callboard.contracts.status import Status, TaskState, labels_of
 from callboard.contracts.values import key_of
 
 MOST_UNOPENED = 1000

@@ -26,6 +26,8 @@ DUE_CHECK_SECONDS = 0.1
 
 
 class SqliteBus(Bus):
+    indexes_every_label = True
+
     def __init__(self, database: Database, team: str) -> None:
         self._db = database
         self._team = team

@@ -96,7 +96,7 @@ def test_spans_carry_tokens_once_with_cost_model_status_hash_and_confidence(coll
         ("callboard.status", "completed"),
     }
     failed, attributes = spans["0-0-a0/e2"]
-    assert (failed.status.code, attributes["error.type"]) == (2, "transient")
+    assert (failed.status.code, attributes["error.type"]) == (2, "model_unavailable")
 
 
 @pytest.mark.parametrize(("given", "parent"), [("ab" * 8, "ab" * 8), ("task", ""), ("0" * 16, "")])

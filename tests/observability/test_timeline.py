@@ -24,7 +24,7 @@ def test_every_start_of_a_model_or_tool_is_shown_with_how_it_ended():
         (c.name, c.status, c.attempt, c.failure and c.failure.code) for c in clerk.children
     ] == [
         ("small-1", "lost", 0, "lost"),
-        ("small-1", "failed", 1, "transient"),
+        ("small-1", "failed", 1, "model_unavailable"),
         ("small-1", "completed", 2, None),
         ("erase", "failed", 0, "forbidden"),
         ("look", "failed", 0, "tool_error"),

@@ -113,6 +113,7 @@ def _texts(value: ast.expr, module: str, seen: tuple[str, ...] = ()) -> Iterator
         case ast.BoolOp(values=parts) | ast.Dict(values=parts):
             pass
         case ast.Name(id=name):
+            module = _imported_from(name, module) or module
             parts, seen = [] if name in seen else _assigned(name, module), (*seen, name)
         case ast.Subscript(value=inner) | ast.Starred(value=inner) | ast.Tuple(elts=[inner, *_]):
             parts = [inner]
@@ -130,6 +131,11 @@ def _texts(value: ast.expr, module: str, seen: tuple[str, ...] = ()) -> Iterator
             )
     for part in parts:
         yield from _texts(part, module, seen)
+
+
+def _imported_from(name: str, module: str) -> str | None:
+    imports = (node for node in _nodes(module) if isinstance(node, ast.ImportFrom))
+    return next((node.module for node in imports if name in [n.name for n in node.names]), None)
 
 
 def _assigned(name: str, module: str) -> Iterator[ast.expr]:

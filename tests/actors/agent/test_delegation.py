@@ -104,7 +104,7 @@ async def test_the_hop_limit_ends_endless_delegation():
     async with World(spec, in_turn(deeper, "done")) as world:
         result = await world.run("x")
 
-    assert (result.output, codes(result)) == ("done", ["too_deep"])
+    assert (result.output, codes(result)) == ("done", ["max_hops"])
     assert {user(r) for r in world.model.requests} == {"x", "x+", "x++", "x+++"}
 
 
