@@ -12,6 +12,7 @@ from callboard._task import Task
 from callboard._team import Team
 from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.mcp_settings import offered_name
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import QuestionAsked
@@ -21,6 +22,7 @@ from callboard.contracts.status import Question, Result
 from callboard.contracts.team import seconds_of
 from callboard.contracts.values import as_text, suggestion
 from callboard.testing._script import Decision, reply_from
+from callboard.testing._servers import Servers
 
 Messages = list[dict[str, Any]]
 
@@ -43,7 +45,8 @@ class Stage:
 
     def __init__(self, team: Team | str | os.PathLike[str] = "team.yaml", *, deps: object = None):
         self._definition = (team if isinstance(team, Team) else Team.load(team))._definition
-        self._world = _World()
+        self._servers = Servers(self._definition)
+        self._world = _World(self._servers)
         self._rehearsal = self._world.rehearsal = Rehearsal(self._definition, self._world, deps)
         self._tasks = 0
 
@@ -53,9 +56,18 @@ class Stage:
         self._world.replies[_known(agent, names)] = _Lines(replies, seconds_of(takes))
         return self
 
-    def tool(self, name: str, *results: object, takes: float | str = 0) -> Self:
-        """Values, exceptions to raise, or a function of the arguments. Others run for real."""
-        self._world.results[_known(name, self._tools)] = _Lines(results, seconds_of(takes))
+    def tool(
+        self, name: str, *results: object, takes: float | str = 0, server: str | None = None
+    ) -> Self:
+        """Values, exceptions to raise, or a function of the arguments. Others run for real.
+
+        An MCP `server` that is named is not started, and offers only its scripted tools.
+        """
+        if server is not None:
+            allowed = self._definition.tool_spec(_known(server, self._servers.names)).allow
+            _known(name, [*map(offered_name, allowed or [name])])
+            self._servers.scripted[server].add(name)
+        self._world.results[self._known_tool(name)] = _Lines(results, seconds_of(takes))
         return self
 
     def person(self, *decisions: Decision | Callable[[Question], Decision | None]) -> Self:
@@ -65,7 +77,7 @@ class Stage:
 
     def kill(self, *, during: str, times: int = 1) -> Self:
         """Kills every actor in this agent's model call, or just after this tool has acted."""
-        self._world.kills[_known(during, [*self._definition.spec.agents, *self._tools])] += times
+        self._world.kills[self._known_tool(during, *self._definition.spec.agents)] += times
         return self
 
     def silence(self, agent: str) -> Self:
@@ -96,7 +108,8 @@ class Stage:
                 deadline=deadline,
             )
 
-        return self._rehearsal.play(submit)
+        with self._servers.running():
+            return self._rehearsal.play(submit)
 
     def prompts(self, agent: str) -> list[Messages]:
         """The messages of each call that the agent has made to its model."""
@@ -104,16 +117,17 @@ class Stage:
 
     def calls(self, tool: str) -> list[dict[str, Any]]:
         """The arguments of each start of the tool."""
-        return self._world.calls[_known(tool, self._tools)]
+        return self._world.calls[self._known_tool(tool)]
 
     @property
     def seconds(self) -> float:
         """The virtual time that has passed."""
         return self._rehearsal.seconds
 
-    @property
-    def _tools(self) -> set[str]:
-        return {tool for agent in self._definition.spec.agents.values() for tool in agent.tools}
+    def _known_tool(self, name: str, *others: str) -> str:
+        used = {tool for agent in self._definition.spec.agents.values() for tool in agent.tools}
+        valid = (used - self._servers.names).union(others, *self._servers.scripted.values())
+        return _known(name, valid if name in valid else valid | self._servers.tool_names())
 
 
 def _known(name: str, valid: Collection[str]) -> str:
@@ -125,7 +139,8 @@ def _known(name: str, valid: Collection[str]) -> str:
 class _World:
     rehearsal: Rehearsal
 
-    def __init__(self) -> None:
+    def __init__(self, servers: Servers) -> None:
+        self.servers = servers
         self.replies: dict[str, _Lines] = defaultdict(_Lines)
         self.results: dict[str, _Lines] = {}
         self.decisions = _Lines()
@@ -170,10 +185,7 @@ class _World:
         return True
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
-        if self.rehearsal.definition.tool_spec(source).mcp is not None:
-            message = f"{source} is an MCP server, which cannot run in virtual time."
-            raise CallboardError("usage", f"{message} Test this team with Team.run.")
-        return None
+        return self.servers.tools_of(source) if source in self.servers.names else None
 
     async def _die_if_told(self, name: str) -> None:
         if self.kills[name]:

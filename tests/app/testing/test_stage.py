@@ -1,12 +1,15 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from callboard import Agent, CallboardError, Model, Team, tool
+from callboard import Agent, CallboardError, Model, Team, Tool, tool
 from callboard.testing import Stage, approve, call, outage, reject, retry
 
 MODEL = Model("some-model")
+DESK = [sys.executable, str(Path(__file__).parents[2] / "support/mcp_server.py")]
 
 
 @tool(effect="once", approval="human")
@@ -84,6 +87,41 @@ def test_a_script_that_runs_out_or_names_nothing_fails_the_test(shop):
 def test_a_tool_whose_script_runs_out_fails_the_test(shop):
     with pytest.raises(AssertionError, match="look has no scripted result"):
         shop.model("clerk", call("look", order="1"), "Done.").tool("look").run("Broken.")
+
+
+def with_server(folder, monkeypatch, **settings):
+    monkeypatch.chdir(folder)
+    return Stage(Team("t", agents=[Agent("a", model=MODEL, tools=[Tool("desk", **settings)])]))
+
+
+def test_a_scripted_mcp_server_is_not_started_and_keeps_its_approval(tmp_path, monkeypatch):
+    stage = with_server(tmp_path, monkeypatch, mcp=["absent"], allow=["pay"], approval="human")
+    with pytest.raises(CallboardError, match="Did you mean 'pay'"):
+        stage.tool("pai", "paid", server="desk")
+    stage.model("a", call("pay", order="17"), "Done.").tool("pay", "paid", server="desk")
+
+    assert (stage.run("Go.", id="t").status, stage.calls("pay")) == ("waiting", [])
+    assert stage.person(approve()).run("Go.", id="t").output == "Done."
+    assert stage.calls("pay") == [{"order": "17"}]
+    assert "came from outside" in stage.prompts("a")[1][-1]["content"]
+
+
+def test_a_real_mcp_server_runs_the_tools_that_have_no_script(tmp_path, monkeypatch):
+    stage = with_server(tmp_path, monkeypatch, mcp=DESK, effect="read")
+    stage.model("a", [call("echo", text="really"), call("files_count")], "Done.")
+    stage.tool("files_count", lambda: "scripted").kill(during="echo")
+
+    assert stage.run("Go.").output == "Done."
+    echoed, counted = (message["content"] for message in stage.prompts("a")[1][-2:])
+    assert ("really" in echoed, "scripted" in counted, len(stage.calls("echo"))) == (True, True, 2)
+    for pid in (tmp_path / "pids").read_text().split():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
+
+
+def test_an_mcp_server_that_cannot_start_fails_the_test(tmp_path, monkeypatch):
+    with pytest.raises(CallboardError, match="'desk' did not start"):
+        with_server(tmp_path, monkeypatch, mcp=["./absent"]).run("Go.")
 
 
 def test_the_fixture_finds_the_team_beside_a_users_tests(tmp_path):
