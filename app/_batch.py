@@ -4,13 +4,15 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
 from callboard._client import Client
 from callboard._rows import Row
 from callboard._task import Task
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.status import Result
 from callboard.contracts.values import MAX_ID_CHARACTERS, digest, suggestion
+
+T = TypeVar("T")
 
 
 def row_ids(path: Path, rows: list[Row], prefix: str, key: str | None) -> list[str]:
@@ -73,11 +75,11 @@ async def latest_attempt(
 async def in_order(
     count: int,
     concurrency: int,
-    work: Callable[[int], Awaitable[Result]],
-    emit: Callable[[Result], None],
+    work: Callable[[int], Awaitable[T]],
+    emit: Callable[[T], None],
 ) -> None:
     """A slow row holds back the output of later ones, but not the work on them."""
-    indexes, ready, emitted = iter(range(count)), dict[int, Result](), 0
+    indexes, ready, emitted = iter(range(count)), dict[int, T](), 0
 
     async def worker() -> None:
         nonlocal emitted

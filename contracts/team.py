@@ -18,15 +18,20 @@ from pydantic.json_schema import SkipJsonSchema
 from callboard.contracts.plan import ToolEffect
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST_SECONDS = 36_500 * 86400
 
 
 def seconds_of(duration: object) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|)", str(duration).strip())
+    written = str(duration).strip()
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e[+-]\d+)?)\s?(ms|s|m|h|d|)", written)
     if not match:
         raise ValueError(
-            f"{duration!r} is not a duration. Write 30s, 2m, 3d or a number of seconds"
+            f"{written[:70]!r} is not a duration. Write 30s, 2m, 3d or a number of seconds"
         )
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
+    seconds = float(match[1]) * _UNIT_SECONDS[match[2]]
+    if seconds > _LONGEST_SECONDS:
+        raise ValueError(f"{written[:70]!r} is too long a duration. The limit is 36500d")
+    return seconds
 
 
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$", max_length=64)]
@@ -41,7 +46,7 @@ Schema: TypeAlias = str | dict[str, Any] | SkipJsonSchema[type[Any]]
 
 
 class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
 
 class PriceSpec(Spec):

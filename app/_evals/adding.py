@@ -2,12 +2,14 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from callboard._client import Client
-from callboard._evals.cases import LINES_SUFFIXES, YAML_SUFFIXES, read_document, read_suite
+from callboard._evals.cases import YAML_SUFFIXES, read_document, read_suite
+from callboard._rows import LINES_SUFFIXES
 from callboard.actors.runtime.keys import write_whole
 from callboard.actors.runtime.records import read_record
 from callboard.contracts.base import Json
@@ -37,8 +39,8 @@ def add_case(path: Path, flow: str, case: dict[str, Json], env: Mapping[str, str
     suffix = path.suffix.lower()
     if suffix not in (*YAML_SUFFIXES, *LINES_SUFFIXES):
         raise _cannot(path, "A table has no place for all of a task. Name a .yaml or .jsonl file.")
-    old = path.read_bytes() if path.exists() else b""
-    suite = read_suite(path, env) if old.strip() else None
+    old = path.read_bytes() if path.is_file() else b""
+    suite = read_suite(path, env) if old.removeprefix(BOM_UTF8).strip() else None
     if suite and any(each.name == case["name"] for each in suite.cases):
         raise _cannot(path, f"It already has a case named {case['name']!r}.")
     lines = old.splitlines(keepends=True)
@@ -57,7 +59,10 @@ def add_case(path: Path, flow: str, case: dict[str, Json], env: Mapping[str, str
     new = head + b"".join(line.encode() + newline for line in added) + b"".join(lines[at:])
     if suite and suffix in YAML_SUFFIXES:
         _check_reads_back(path, new, case, env)
-    write_whole(path.resolve(), new, path.stat().st_mode & 0o777 if path.exists() else 0o644)
+    try:
+        write_whole(path.resolve(), new, path.stat().st_mode & 0o777 if path.exists() else 0o644)
+    except OSError as error:
+        raise _cannot(path, f"It cannot be written: {error.strerror}.") from None
 
 
 def _end_of_cases(path: Path, lines: list[bytes], env: Mapping[str, str]) -> tuple[int, str]:

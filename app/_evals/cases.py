@@ -1,23 +1,23 @@
 """Reads cases from YAML, CSV or JSON Lines. Every mistake has its file and line."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import UNSET
 
-from callboard._rows import read_rows
+from callboard._rows import LINES_SUFFIXES, read_rows
+from callboard._teamfile.document import read_yaml
 from callboard._teamfile.problems import Finding, Problem, located, refusal
-from callboard._teamfile.source import read_yaml
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.values import as_text, digest, suggestion
 
 YAML_SUFFIXES = (".yaml", ".yml")
-LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 Verdict: TypeAlias = Literal["approve", "reject"]
 Decision: TypeAlias = Verdict | dict[Verdict, Any]
 
@@ -90,6 +90,8 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
     if path.suffix.lower() not in YAML_SUFFIXES:
         return Suite(_named(_rows(path, input_column or "input", {}, CaseSpec())))
     data, lines = read_document(path, env)
+    if data is None:
+        raise bad_eval(Problem(str(path), 1, "This file is empty. It needs `cases`."))
 
     def place(*where: object) -> tuple[str, int | None]:
         return str(path), located([Finding(where, "")], path, lines)[0].line
@@ -120,13 +122,10 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
 
 
 def read_document(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[tuple[object, ...], int]]:
-    if not path.is_file():
-        raise bad_eval(Problem(str(path), None, "There is no such file."))
     try:
         return read_yaml(path, env)
     except CallboardError as error:
-        message = error.message.replace("`team` and `agents`", "`cases`")
-        raise CallboardError("bad_eval", message) from None
+        raise CallboardError("bad_eval", error.message) from None
 
 
 class _MisfitError(Exception):
@@ -179,11 +178,15 @@ def _keys_of(
 ) -> dict[str, Json]:
     if not isinstance(row, dict):
         raise _MisfitError('Each line is an object, such as {"input": "Hello"}.')
+    if from_cells:
+        row = _in_our_case(row, column, expected.values())
     for needed in (column, *expected.values()):
         if needed not in row:
             cure = " Name the input's with --input-column." * (needed == column)
             raise _MisfitError(f"There is no column '{needed}'. {suggestion(needed, row)}{cure}")
     filled = {key: cell for key, cell in row.items() if not from_cells or cell.strip()}
+    if column not in filled:
+        raise _MisfitError(f"The cell under '{column}' is empty. Fill it in, or remove the row.")
     keys = ("name", "check") if from_cells else CaseSpec.__struct_fields__
     given = {key: filled[key] for key in keys if key in filled and key != column}
     paths = {key[len("expect.") :]: key for key in row if key.startswith("expect.")} | {**expected}
@@ -191,6 +194,16 @@ def _keys_of(
         raise _MisfitError('`expect` is an object, such as {"intent": "refund"}.')
     expect = own | {path: filled[key] for path, key in paths.items() if key in filled}
     return given | {"input": row[column], "expect": expect}
+
+
+def _in_our_case(row: dict[str, str], column: str, others: Iterable[str]) -> dict[str, str]:
+    """Headings get capitals, and a `Check` that was ignored would let every case pass."""
+    ours = {name.lower(): name for name in ("name", "check", column, *others)}
+    renamed = {}
+    for heading, cell in row.items():
+        name = ours.get(heading.lower()) or re.sub(r"(?i)^expect\.", "expect.", heading)
+        renamed[heading if name in row or heading in ours.values() else name] = cell
+    return renamed
 
 
 def _named(cases: list[Case]) -> list[Case]:
@@ -211,5 +224,5 @@ def _named(cases: list[Case]) -> list[Case]:
         if name in named:
             cause = f"The name '{name}' is already on line {named[name].line}. Change one."
             raise bad_eval(Problem(case.file, case.line, cause))
-        named[name] = Case(name, spec, case.file, case.line, case.from_cells)
+        named[name] = replace(case, name=name)
     return list(named.values())

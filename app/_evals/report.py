@@ -8,9 +8,12 @@ from typing import Literal
 import msgspec
 
 from callboard._evals.statistics import Calibration, calibration, pass_power, percentile, wilson
+from callboard._text import BadFileError, read_utf8
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.usage import Usage
+
+MAX_BASELINE_MIB = 1024
 
 
 class Trial(Frozen, frozen=True, kw_only=True, omit_defaults=False):
@@ -108,11 +111,12 @@ def summarise(cases: Mapping[str, Sequence[Trial]], repeats: int) -> Summary:
 def read_baseline(path: Path, targets: Sequence[str], cases: Sequence[str]) -> dict[str, Run]:
     """The earlier run for each target. One that would compare nothing is refused."""
     try:
-        earlier = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Report).runs
-    except OSError as error:
-        raise CallboardError("bad_baseline", f"Cannot read {path}: {error.strerror}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        message = f"{path} is not a baseline ({error}). Write one with --save."
+        earlier = msgspec.json.decode(read_utf8(path, MAX_BASELINE_MIB), type=Report).runs
+    except BadFileError as error:
+        raise CallboardError("bad_baseline", error.about(path)) from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        fault = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        message = f"{path} is not a baseline ({fault}). Write one with --save."
         raise CallboardError("bad_baseline", message) from None
     runs = {run.target: run for run in earlier}
     if len(earlier) == 1:

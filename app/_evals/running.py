@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 
+from callboard._batch import in_order
 from callboard._evals import grading
 from callboard._evals.cases import Case, CaseSpec, Judge
 from callboard._evals.report import Run, Trial, summarise
@@ -29,27 +30,17 @@ async def run_cases(
     judges = {name: agent_target(world.definition, name) for name in judging}
     trials = {target.label: {case.name: list[Trial]() for case in cases} for target in targets}
     # Targets take turns, so that a slow hour at the provider falls on all of them alike.
-    jobs = ((target, case) for _ in range(repeats) for case in cases for target in targets)
+    jobs = [(target, case) for _ in range(repeats) for case in cases for target in targets]
 
-    async def work() -> None:
-        for target, case in jobs:
-            trial = await _trial(world, target, case, judges)
-            trials[target.label][case.name].append(trial)
-            on_trial(trial)
+    async def work(index: int) -> None:
+        target, case = jobs[index]
+        trial = await _trial(world, target, case, judges)
+        trials[target.label][case.name].append(trial)
+        on_trial(trial)
 
     async with world.open([*targets, *judges.values()], cases):
-        count = concurrency or (1 if _is_local(world, targets) else DEFAULT_CONCURRENCY)
-        count = min(count, repeats * len(cases) * len(targets))
-        workers = [asyncio.create_task(work()) for _ in range(count)]
-        try:
-            await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
-        finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.wait(workers)
-        for worker in workers:
-            if not worker.cancelled():
-                worker.result()
+        at_once = concurrency or (1 if _is_local(world, targets) else DEFAULT_CONCURRENCY)
+        await in_order(len(jobs), at_once, work, lambda _: None)
     return [Run(label, summarise(each, repeats), each) for label, each in trials.items()]
 
 

@@ -6,6 +6,7 @@ from callboard.contracts.team import TeamSpec
 
 _STEP = {"$ref": "#/$defs/Step"}
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
+_NOT_TEXT = ("integer", "number", "boolean")
 
 
 def json_schema() -> dict[str, Any]:
@@ -20,10 +21,7 @@ def json_schema() -> dict[str, Any]:
         if {"$ref": "#/$defs/AgentStepSpec"} in part.get("oneOf", ()):
             kinds[:] = part["oneOf"]
             return _STEP
-        if part.get("type") in ("integer", "number", "boolean") or part.keys() & {
-            "enum",
-            "pattern",
-        }:
+        if part.get("type") in _NOT_TEXT or part.keys() & {"enum", "pattern"}:
             notes = {key: part[key] for key in ("description", "default") if key in part}
             return {"anyOf": [part, _VARIABLE], **notes}
         if part.get("$ref") in ("#/$defs/ToolSpec", "#/$defs/AgentSpec"):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from callboard._teamfile.checks import check
+from callboard._teamfile.document import read_yaml
 from callboard._teamfile.problems import Problem, located, refusal
-from callboard._teamfile.source import read_env, read_yaml
+from callboard._teamfile.source import read_env
 from callboard._teamfile.tree import Where
 from callboard._teamfile.validation import validated
 from callboard.actors.definition import Definition
@@ -20,9 +21,14 @@ def load(path: str | os.PathLike[str]) -> Definition:
 
 def load_with_warnings(path: str | os.PathLike[str]) -> tuple[Definition, list[Problem]]:
     file = Path(path)
+    if not os.path.exists(file):
+        cause = "There is no such file. Name one with -f, or run `callboard init`."
+        raise refusal(Problem(str(file), None, cause))
     base = file.parent.resolve()
     env = read_env(base)
     data, lines = read_yaml(file, env)
+    if data is None:
+        raise refusal(Problem(str(file), 1, "This file is empty. It needs `team` and `agents`."))
     return _checked(data, base, env, file, lines)
 
 

@@ -72,10 +72,9 @@ def _entry(kind: type[t.Spec], entry: Any) -> Any:
     model = _without_blanks(entry, kind, (None, ""))
     if "name" in model:
         model.pop("local", None)  # So `name: ${MODEL:-}` beside `local` is a switch.
+        # Kept, to be refused: unset, it would send a private server's prompts elsewhere.
         if entry.get("base_url") == "":
-            model["base_url"] = (
-                ""  # An error: unset, it would send a private server's prompts away.
-            )
+            model["base_url"] = ""
     return model
 
 
@@ -121,9 +120,8 @@ def _cause(error: ErrorDetails, loc: Where) -> str:
         return f"{error['ctx']['error']}."
     if kind.endswith(("_type", "_parsing")) and (expected := _EXPECTED.get(kind.split("_")[0])):
         return f"{subject} must be {expected}."
-    return f"{subject} should {error['msg'].partition('should ')[2] or error['msg']}.".replace(
-        " after validation", ""
-    )
+    rule = error["msg"].partition("should ")[2] or error["msg"]
+    return f"{subject} should {rule.replace(' after validation', '')}."
 
 
 def _not_a_step(given: object) -> str:

@@ -46,13 +46,15 @@ def test_one_column_keeps_commas_and_semicolons_in_its_cells(tmp_path, text):
         ('id,text\n1,"never closed\n2,b\n', r":2: .*quotes"),
         ("id,amount\n1,5\nTotal,5\n", r":3: .*totals"),
         ("Report\n\ntext\nHello\n", r":1: .*title"),
+        ('Report\n""\ntext\nHello\n', r":1: .*title"),
+        ("id,text\n1,a\n2,b\0\n", r":3: .*NUL"),
         ("# Exported today\ntext\nHello\n", r":1: .*comment"),
         ("id,id\n1,2\n", r":1: Two columns"),
         ("id,text\n1,a\nid,text\n", r":3: The header is repeated"),
         ("id,text\n1,a\n2,Zoë\n".encode("cp1252"), r":3: .*UTF-8"),
         ("id,text\n1,a\n".encode("utf-16"), r":1: .*UTF-8"),
-        ("id,text\n", "has 0"),
-        ("", "has 0"),
+        ("id,text\n", "no rows"),
+        ("", "no rows"),
         ('{"a": 1, "b": 2}\n{"a": 3, "b": 4}\n', r"\.jsonl"),
     ],
 )
@@ -69,7 +71,7 @@ def test_json_lines_keep_their_types(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"n": 1}\n{n: 2}\n', ":2: "), ("[1, 2]", "one JSON list"), ("[" * 9999, ":1: ")],
+    [('{"n": 1}\n{n: 2}\n', ":2: "), ("[1, 2]", "one JSON list"), ("[\n1\n]", "several lines")],
 )
 def test_bad_json_lines_are_refused_with_their_line(tmp_path, text, message):
     with pytest.raises(CallboardError, match=message):
@@ -79,7 +81,7 @@ def test_bad_json_lines_are_refused_with_their_line(tmp_path, text, message):
 cell = st.text('ab,;\t|"\né', max_size=6).map(lambda text: f"x{text}")
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(cell, cell), min_size=1, max_size=4), st.sampled_from(",;\t"))
 def test_any_cells_survive_a_round_trip(tmp_path_factory, rows, separator):
     file = io.StringIO()
@@ -87,3 +89,15 @@ def test_any_cells_survive_a_round_trip(tmp_path_factory, rows, separator):
 
     found = read(tmp_path_factory.getbasetemp(), file.getvalue())
     assert [(row["one"], row["two"]) for row in found] == rows
+
+
+debris = st.sampled_from([*',;\t|"\n\r {}[]:1a\0\ufeff', "sep=", "Total", '"a"', "\\ud800"])
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=400)
+@given(st.lists(debris, max_size=20).map("".join), st.sampled_from(["rows.csv", "rows.jsonl"]))
+def test_any_text_gives_rows_or_a_message(tmp_path_factory, text, name):
+    try:
+        assert read(tmp_path_factory.getbasetemp(), text, name)
+    except CallboardError as error:
+        assert (error.code, name in error.message) == ("bad_batch", True)

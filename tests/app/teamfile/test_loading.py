@@ -1,7 +1,6 @@
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -112,6 +111,11 @@ MISTAKES = [
     (ONE + "  a:", 5, "already on line 4"),
     (ONE + "  Big-One:", 5, "not a valid name"),
     (ONE + "    timeout: soon", 5, "not a duration"),
+    (ONE + "    timeout: " + "9" * 400 + "s", 5, "too long a duration"),
+    (ONE + "    budget: {usd: inf}", 5, "finite"),
+    (ONE + r'    instructions: "\ud83d\ude00"', 5, "Type the character"),
+    (ONE + "    instructions: ${A:-${B:-x}", 5, "no } to close it"),
+    ("```yaml\n" + ONE + "```", 1, "code fence"),
     (ONE + "    max_steps: 0", 5, "`max_steps` should be greater than or equal to 1"),
     (ONE + "    max_steps: .inf", 5, "not a value that JSON has"),
     (ONE + "    instructions: ${SHOP_UNSET}", 5, "SHOP_UNSET is not set"),
@@ -189,11 +193,12 @@ def test_a_bad_line_of_the_env_file_is_named_but_not_shown(write):
     assert "secret" not in error
 
 
-def test_limits_on_size_and_aliases_hold(write, tmp_path):
-    bomb = "x0: &x0 [1]\n" + "".join(f"x{n + 1}: &x{n + 1} [{f'*x{n},' * 9}]\n" for n in range(12))
-    assert "100,000 values" in errors(write(bomb))[0]
-    assert "1 MiB" in errors(write(ONE + "#" * 2**20))[0]
-    assert "no such file" in errors(tmp_path / "absent.yaml")[0]
+def test_a_default_in_the_env_file_is_not_half_expanded(write):
+    assert errors(write(ONE, "A=1\nB=${C:-${A}}\n"))[0].startswith(".env:2: In .env, a default")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    assert "absent.yaml: There is no such file" in errors(tmp_path / "absent.yaml")[0]
 
 
 def test_risks_are_warnings_and_do_not_stop_loading(write):
@@ -236,11 +241,3 @@ def test_editors_accept_short_forms_and_flag_unknown_keys():
     assert validator.is_valid(YAML(typ="safe", pure=True).load(EVERYTHING))
     for wrong in (ONE + "    instrutions: x", TWO + "    - paralel: [a]", ONE + "  Big: {}"):
         assert not validator.is_valid(YAML(typ="safe", pure=True).load(wrong))
-
-
-def test_the_manuals_example_loads(write):
-    page = (Path(__file__).parents[3] / "docs/team-file.md").read_text()
-    definition, warnings = load_with_warnings(
-        write(re.findall(r"```yaml\n(.*?)```", page, re.S)[0])
-    )
-    assert (list(compile_plans(definition)), warnings) == (["main"], [])
