@@ -65,8 +65,16 @@ def without_reasoning(text: str) -> str:
     if start.startswith(_OPENING_TAGS):
         return start.partition(_closing_tag(start))[2].lstrip()
     before, closing, after = text.partition("</think>")
-    only_quoted = "<think>" in before or before.endswith(("`", "'")) or (closing and is_json(text))
-    return after.lstrip() if closing and not only_quoted else text
+    if not closing or "<think>" in before or before.endswith(("`", "'")):
+        return text
+    return text if _is_inside_json(text, closing) else after.lstrip()
+
+
+def _is_inside_json(text: str, tag: str) -> bool:
+    """Whether the first such tag is part of a whole JSON value, and so of one of its strings."""
+    at = text.index(tag)
+    parts = (text, *_FENCED.findall(text), *_bracketed(text))
+    return any(tag in part and text.index(part) <= at and is_json(part) for part in parts)
 
 
 class ReasoningFilter:

@@ -15,9 +15,7 @@ from support.properties import json_values, mangled, seeded
 
 AWKWARD = ["{", "}", "[", "]", '"', "\\", "```", "\n", "<think>", "</think>", " ", "a", ":", "1"]
 awkward = st.lists(st.sampled_from(AWKWARD), max_size=12).map("".join)
-# Even in a string, a closing tag with no opening one is taken for the end of reasoning.
-strings = awkward.map(lambda text: text.replace("</think>", ""))
-objects = st.dictionaries(st.text("ab", max_size=2), json_values(texts=strings), min_size=1)
+objects = st.dictionaries(st.text("ab", max_size=2), json_values(texts=awkward), min_size=1)
 WRAPPINGS = ["%s", "```json\n%s\n```", "Here it is: %s. Done [1].", "<think>{no}</think>\n%s"]
 CALL = {"index": 0, "id": "c", "function": {"name": "track", "arguments": '{"id": 1}'}}
 DELTA = {"content": "Hi", "tool_calls": [CALL], "reasoning_details": [{"index": 0, "text": "Hm"}]}
