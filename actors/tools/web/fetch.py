@@ -3,6 +3,7 @@
 import asyncio
 import re
 import socket
+import warnings
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
@@ -128,6 +129,8 @@ def _text_of(page: _Page) -> str:
 
 
 async def open_http_get(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+    # Importing trafilatura warns of a proxy library that only its own downloader would use.
+    warnings.filterwarnings("ignore", "SOCKS support in urllib3")
     await in_thread(lambda: require(name, "web", "trafilatura", "w3lib"))
     spec = definition.tool_spec(name)
     try:

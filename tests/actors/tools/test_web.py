@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import socket
 import ssl
+import subprocess
 import sys
 import threading
 
@@ -303,6 +304,17 @@ async def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "trafilatura", None)
     with pytest.raises(CallboardError, match=r"pip install .*web"):
         await get("http://site.test")
+
+
+def test_opening_the_tool_prints_no_warning(tmp_path):
+    program = """
+from callboard import Agent, Team, Tool
+agent = Agent("reader", python=lambda x: x, tools=[Tool("http_get", hosts=["site.test"])])
+print(Team("t", agents=[agent]).run_sync("x").status)
+"""
+    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+
+    assert (ran.stdout, ran.stderr) == (b"completed\n", b"")
 
 
 async def test_a_page_reaches_the_model_marked_as_untrusted(tmp_path):
