@@ -9,6 +9,7 @@ from typing import NoReturn
 import msgspec
 from msgspec.structs import replace
 
+from callboard._record_file import read_record_file
 from callboard._recording import Recording, question_key, recording_of
 from callboard._rehearsal import Rehearsal
 from callboard._task import Task
@@ -24,7 +25,6 @@ from callboard.contracts.packing import encode
 from callboard.contracts.status import Result
 from callboard.contracts.values import as_text, sha256
 from callboard.observability.record import open_record
-from callboard.observability.record_file import read_record_file
 from callboard.observability.verify import verify
 
 MAX_DIFF_LINES = 40

@@ -1,7 +1,5 @@
 """A task's record as one JSON file, with the public keys that verify it."""
 
-from pathlib import Path
-
 import msgspec
 
 from callboard.contracts.entries import SealedRecord
@@ -10,7 +8,6 @@ from callboard.contracts.roster import Identity, Roster
 
 FORMAT = "callboard.record"
 VERSION = 1
-MAX_FILE_BYTES = 2**30
 
 
 class _Header(msgspec.Struct):
@@ -55,24 +52,20 @@ def write_record(record: SealedRecord, roster: Roster) -> str:
     return "{\n" + ",\n".join(f'"{key}": {data.decode()}' for key, data in parts.items()) + "\n}\n"
 
 
-def read_record_file(path: Path) -> tuple[SealedRecord, Roster]:
+def parse_record(text: str, name: str) -> tuple[SealedRecord, Roster]:
+    """`name` is what an error calls the file."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise CallboardError("too_large", f"{path} is over the limit of 1 GiB for a record.")
-        text = path.read_text(encoding="utf-8-sig")
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise ValueError(f"its format is {header.format[:40]!r}")
         if header.version > VERSION:
-            message = f"{path} has format {header.version}, and this release reads up to {VERSION}."
+            message = f"{name} has format {header.version}, and this release reads up to {VERSION}."
             raise CallboardError("too_new", f"{message} Upgrade callboard.")
         file = msgspec.json.decode(text, type=_File)
-    except OSError as error:
-        raise CallboardError("bad_record", f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise CallboardError(
             "bad_record",
-            f"{path} is not a record: {error}. Save what `callboard export ID --format record` "
+            f"{name} is not a record: {error}. Save what `callboard export ID --format record` "
             "prints, unchanged, as UTF-8.",
         ) from None
     journals = {(j.actor, j.instance): [bytes(entry) for entry in j.entries] for j in file.journals}

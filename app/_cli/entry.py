@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
 
-from cyclopts import App, CycloptsError, Group, Parameter, UnknownOptionError
+from cyclopts import App, CycloptsError, Group, Parameter, UnknownOptionError, UnusedCliTokensError
 
 from callboard._cli import terminal
 from callboard._cli.exits import USAGE, StoppedError
@@ -69,13 +69,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         except CycloptsError as error:
             known = [name for commands in COMMANDS.values() for name, _, _ in commands]
             help = " ".join(["callboard", *(t for t in tokens[:1] if t in known), "--help"])
-            return _refuse(tokens, CallboardError("usage", f"{error} See `{help}`."))
+            return _refuse(tokens, CallboardError("usage", f"{_misuse(error)} See `{help}`."))
         except CallboardError as error:
             return _refuse(tokens, error)
         except OSError as error:
             return _refuse(tokens, CallboardError("os_error", str(error)))
         except KeyboardInterrupt:
             return _refuse(tokens, StoppedError(signal.SIGINT))
+
+
+def _misuse(error: CycloptsError) -> str:
+    if isinstance(error, UnusedCliTokensError):
+        words = " ".join(error.unused_tokens or ())
+        return f"{words[:70]!r} is left over. Remove it, or put text that has spaces in quotes."
+    return str(error)
 
 
 def _command_first(tokens: list[str]) -> list[str]:

@@ -1,16 +1,16 @@
 """What `run` and `submit` are told about a task."""
 
-import io
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 from cyclopts import Parameter
 
 from callboard._client import Client
 from callboard._task import Task
+from callboard._text import MIB, BadFileError, TooLargeError, read_utf8, read_utf8_stream
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.values import MAX_VALUE_BYTES
 
@@ -57,48 +57,36 @@ class Request:
 
 
 def parse_json(text: str, what: str) -> Any:
+    if not text.strip():
+        raise CallboardError("not_json", f"{what} is empty. Give it a JSON value.")
     try:
         return msgspec.json.decode(text)
     except RecursionError:
         raise CallboardError("too_deep", f"{what} is nested too deeply. Flatten it.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         cause = str(error).removeprefix("JSON is malformed: ")
-        raise CallboardError(
-            "not_json", f'{what} is not JSON: {cause}. In JSON, text takes "double quotes".'
-        ) from None
+        unquoted = "invalid character" in cause or "keys must be strings" in cause
+        cure = 'In JSON, text takes "double quotes".' if unquoted else "Correct it."
+        raise CallboardError("not_json", f"{what} is not JSON: {cause}. {cure}") from None
 
 
 def _input(text: str | None, file: Path | None) -> Any:
-    if text is not None and file is None:
-        return _read(sys.stdin.buffer, "Standard input") if text == "-" else text
-    if text is not None or file is None:
+    if (text is None) == (file is None):
         raise CallboardError(
             "usage", "Give one input: text in quotes, - for standard input, or --input-file FILE."
         )
+    if file is None:
+        return _read(None) if text == "-" else text
+    return parse_json(_read(file), str(file)) if file.suffix.lower() == ".json" else _read(file)
+
+
+def _read(file: Path | None) -> str:
+    what, limit = file or "Standard input", MAX_VALUE_BYTES // MIB
     try:
-        if file.stat().st_size > MAX_VALUE_BYTES:
-            raise _too_large(str(file))
-        with file.open("rb") as stream:
-            content = _read(stream, str(file))
-    except OSError as error:
-        raise CallboardError("bad_input", f"Cannot read {file}: {error.strerror}.") from None
-    return parse_json(content, str(file)) if file.suffix.lower() == ".json" else content
-
-
-def _read(stream: BinaryIO, what: str) -> str:
-    data = stream.read(MAX_VALUE_BYTES + 1)
-    if len(data) > MAX_VALUE_BYTES:
-        raise _too_large(what)
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise CallboardError(
-            "bad_input", f"{what} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
-        ) from None
-
-
-def _too_large(what: str) -> CallboardError:
-    return CallboardError(
-        "too_large",
-        f"{what} is over the limit of 64 MiB. Pass a file's name, and let a tool read it.",
-    )
+        return read_utf8(file, limit) if file else read_utf8_stream(sys.stdin.buffer, limit)
+    except TooLargeError:
+        cure = "Pass a file's name, and let a tool read it."
+        message = f"{what} is over the limit of {limit} MiB. {cure}"
+        raise CallboardError("too_large", message) from None
+    except BadFileError as error:
+        raise CallboardError("bad_input", error.about(what)) from None

@@ -10,6 +10,7 @@ from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._client import Client
 from callboard._listing import PAGE
+from callboard._record_file import read_record_file
 from callboard._team import run_loop
 from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.records import read_record
@@ -17,7 +18,6 @@ from callboard.bus.base import BusError
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER
 from callboard.contracts.status import labels_of
-from callboard.observability.record_file import read_record_file
 from callboard.observability.verify import Fault
 from callboard.observability.verify import verify as faults_in
 

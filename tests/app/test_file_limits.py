@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from callboard import CallboardError, _record_file
 
 MIB = 2**20
 READER = """
@@ -29,7 +32,7 @@ READERS = {
     "rows.jsonl": ROWS,
     "cases.yaml": "from callboard._evals.cases import read_suite; read_suite(path, {})",
     "baseline.json": "from callboard._evals.report import read_baseline as r; r(path, [], [])",
-    "record.json": "from callboard.observability.record_file import read_record_file as r; r(path)",
+    "record.json": "from callboard._record_file import read_record_file as r; r(path)",
     "input.json": "from callboard._cli.request import TaskOptions as T; "
     "T(input_file=path).read(None)",
 }
@@ -86,3 +89,15 @@ def test_a_file_past_a_limit_is_refused_under_a_memory_cap(tmp_path, name, conte
 
     assert cause in ran.stdout.decode(), ran.stderr.decode()[-1000:]
     assert len(ran.stdout) < 1000
+
+
+def test_a_record_that_has_no_size_is_read_only_up_to_the_limit(monkeypatch):
+    monkeypatch.setattr(_record_file, "MAX_RECORD_MIB", 1)
+    command = [sys.executable, "-c", f"print(' ' * {MIB})"]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE) as writer,
+        pytest.raises(CallboardError) as raised,
+    ):
+        _record_file.read_record_file(Path(f"/dev/fd/{writer.stdout.fileno()}"))
+
+    assert raised.value.code == "too_large"

@@ -19,6 +19,8 @@ agents:
     [
         (["run"], "usage", "--input-file"),
         (["run", "x", "--input-file", "bad.json"], "usage", "one input"),
+        (["run", "Where", "is", "it"], "usage", "'is it' is left over"),
+        (["replay", "t17"], "bad_record", "callboard export ID"),
         (["run", "x", "--flwo", "a"], "usage", "--flow"),
         (["run", "x", "--flow", "mainn"], "unknown_flow", "main"),
         (["run", "x", "--metadata", "[1]"], "usage", "object"),
@@ -36,6 +38,9 @@ agents:
         (["tasks", "--bus", "redis://x"], "bad_bus", "nats://"),
         (["approve", "x", "--value", "1", "--retry"], "usage", "not both"),
         (["approve", "x", "--value", "yes"], "not_json", "double quotes"),
+        (["approve", "x", "--value", "{'a': 1}"], "not_json", "double quotes"),
+        (["approve", "x", "--value", "[1"], "not_json", "truncated. Correct it."),
+        (["run", "--input-file", "empty.json"], "not_json", "empty.json is empty"),
         (["approve", "x"], "unknown_question", "approvals"),
         *[([c, "x"], "unknown_task", "tasks") for c in ("show", "resume", "verify", "cancel")],
     ],
@@ -45,6 +50,7 @@ def test_a_mistake_is_one_message_and_exit_code_2(cli, words, code, said):
     cli.write("keyless.yaml", KEYLESS % free_port())
     cli.write("typo.yaml", "team: t\nagents:\n  a: {instructons: x}\n")
     cli.write("bad.json", "{")
+    cli.write("empty.json", "\n")
     (cli.folder / "wide.txt").write_text("hello", encoding="utf-16")
     os.truncate(cli.write("huge.txt", ""), 2**26 + 1)
 
