@@ -20,9 +20,9 @@ def _fault(question: Question, decision: Decide) -> str | None:
         return None
     if value is UNSET:
         return {
-            "question": "This needs an answer. Give it as the value, or reject the question.",
-            "unknown_outcome": "Give the call's result as the value if it took effect, "
-            "retry if it did not, or reject to fail the step.",
+            "question": "This needs an answer. Give it as the value (--value), or reject it.",
+            "unknown_outcome": "Give the call's result as the value (--value) if it took effect, "
+            "retry (--retry) if it did not, or reject to fail the step.",
         }.get(kind)
     if kind == "tool" and not isinstance(value, dict):
         return "The value for a tool call is its edited arguments, as a JSON object."

@@ -39,7 +39,7 @@ def missing_extra(extra: str, needed_for: str) -> CallboardError:
     return CallboardError(
         "missing_extra",
         f"{needed_for} needs the '{extra}' extra. "
-        f'In a clone of callboard, run: pip install ".[{extra}]"',
+        f'With the path of your clone, run: pip install "/path/to/callboard[{extra}]"',
     )
 
 

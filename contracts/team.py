@@ -95,6 +95,8 @@ class ApprovalSpec(Spec):
 
 
 def _approval(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("`approval` names who decides: write `approval: human`, or leave it out")
     if isinstance(value, str | list):
         value = {"by": value}
     if isinstance(value, dict) and isinstance(value.get("by"), str):

@@ -174,7 +174,10 @@ def _check_schema(definition: Definition, where: Where, schema: Schema | None) -
 
 def _check_use(definition: Definition, where: Where, agent: str, tool: str) -> Iterator[Finding]:
     if tool not in definition.spec.tools:
-        yield from check_known(where, "tool", tool, {*definition.spec.tools, *BUILTINS})
+        servers = any(each.mcp for each in definition.spec.tools.values())
+        hint = " For an MCP server's tools, name its entry." * servers
+        for unknown in check_known(where, "tool", tool, {*definition.spec.tools, *BUILTINS}):
+            yield Finding(where, unknown.cause + hint)
         if tool in BUILTINS and (required := BUILTINS[tool].required):
             yield Finding(where, f"{tool} needs `{required[0]}`. Declare it under `tools`.")
         return

@@ -108,6 +108,8 @@ def _cause(error: ErrorDetails, loc: Where) -> str:
         return f"The key {subject} is missing. Add it."
     if kind == "union_tag_not_found":
         return _not_a_step(given)
+    if kind == "string_pattern_mismatch" and loc[0] == "agents" and loc[2:] == ("model",):
+        return "`model` is a key of `models`. The provider's name for it goes there, as `name`."
     if kind == "string_pattern_mismatch":
         return (
             f"'{given[:70]}' is not a valid name. Use a-z, 0-9 and _, starting with a letter."

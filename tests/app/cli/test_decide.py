@@ -84,7 +84,9 @@ def test_a_call_cut_short_by_a_crash_runs_again_only_when_told_to(cli):
     cli.process("resume", env={"CRASH": "1"})
 
     unknown = cli("resume", "a")
-    assert (unknown.code, cli("approve", "a").code) == (3, 2)
+    bare = cli("approve", "a")
+    assert (unknown.code, bare.code) == (3, 2)
+    assert "--value" in bare.err and "--retry" in bare.err
     assert "--retry" in unknown.err
 
     cli("approve", "a", "--retry")

@@ -66,7 +66,7 @@ def test_a_port_in_use_and_a_missing_extra_are_explained(cli, monkeypatch):
     missing = cli("serve")
 
     assert busy.code == 2 and "Change --host or --port" in busy.err
-    assert missing.code == 2 and '".[serve]"' in missing.err
+    assert missing.code == 2 and '"/path/to/callboard[serve]"' in missing.err
 
 
 @pytest.mark.full
