@@ -68,6 +68,6 @@ def signing_key(roster: Roster, team: str, purpose: Purpose, envelope: Envelope)
             return key
     raise CallboardError(
         "bad_signature",
-        f"The signature is not {envelope.signer!r}'s: the bytes were altered, or signed with "
+        f"This is not signed by {envelope.signer!r}: the bytes were altered, or signed with "
         "another key or for another team.",
     )
