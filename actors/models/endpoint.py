@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from callboard.actors.models.adaptation import describe, refusal_in
-from callboard.actors.models.address import Address, address_of, bad_url, missing_key
+from callboard.actors.models.address import OPENAI_URL, Address, address_of, bad_url, missing_key
 from callboard.actors.models.complaints import Complaint
 from callboard.actors.models.faults import Mishap, Trouble, classify
 from callboard.actors.models.replies import read_reply
@@ -38,6 +39,8 @@ class Endpoint:
         self._unusable = (
             None if spec.local else missing_key(name, spec, env) or bad_url(name, self._address)
         )
+        # OpenAI and our own server show the model its schema. llama.cpp, for one, does not.
+        self._tell_schema = not (spec.local or self._address.shown.startswith(OPENAI_URL))
         self._refusals: frozenset[Refusal] = frozenset()
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
@@ -90,14 +93,15 @@ class Endpoint:
     ) -> ModelReply | Trouble:
         """Resends, for free, as long as the server names something new that it does not take."""
         learnt: list[Refusal] = []
-        sent = draft(request, self._spec, self._refusals)
+        write = partial(draft, request, self._spec, tell_schema=self._tell_schema)
+        sent = write(self._refusals)
         while True:
             outcome = await _exchange(connection, address, sent, on_text)
             refusal = refusal_in(outcome, sent) if isinstance(outcome, Complaint) else None
             if refusal is None or refusal in learnt:
                 break
             learnt.append(refusal)
-            refused, sent = sent, draft(request, self._spec, self._refusals.union(learnt))
+            refused, sent = sent, write(self._refusals.union(learnt))
             if sent == refused:
                 break
         if learnt and isinstance(outcome, ModelReply):

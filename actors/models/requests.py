@@ -43,7 +43,10 @@ class Draft:
     is_wrapped: bool = False
 
 
-def draft(request: ModelRequest, spec: ModelSpec, refusals: Set[Refusal]) -> Draft:
+def draft(
+    request: ModelRequest, spec: ModelSpec, refusals: Set[Refusal], *, tell_schema: bool
+) -> Draft:
+    """`tell_schema` is for a server that may enforce a schema without showing it to the model."""
     body = {name: value for name, value in spec.options.items() if name not in _RESERVED}
     body["model"] = spec.name or spec.local
     body["messages"] = _without_fields(request.messages, refusals)
@@ -63,7 +66,7 @@ def draft(request: ModelRequest, spec: ModelSpec, refusals: Set[Refusal]) -> Dra
             body.pop(refusal.name, None)
     if request.output_schema is None:
         return Draft(body, limit_name)
-    return _with_schema(body, limit_name, request.output_schema, refusals)
+    return _with_schema(body, limit_name, request.output_schema, refusals, tell_schema)
 
 
 def other_limit_name(name: str) -> str:
@@ -94,19 +97,24 @@ def _without_fields(messages: list[dict[str, Json]], refusals: Set[Refusal]) -> 
 
 
 def _with_schema(
-    body: dict[str, Json], limit_name: str, schema: dict[str, Json], refusals: Set[Refusal]
+    body: dict[str, Json],
+    limit_name: str,
+    schema: dict[str, Json],
+    refusals: Set[Refusal],
+    tell: bool,
 ) -> Draft:
     schema_text = _text(schema)
     scopes = ("", schema_text, WITH_TOOLS if "tools" in body else "")
     refused = {name for kind, name, scope in refusals if kind == "format" and scope in scopes}
     body.pop("response_format", None)
     if {"json_schema", "json_object"} <= refused:
-        body["messages"] = _told(body["messages"], schema)
+        _tell(body, schema)
         return Draft(body, limit_name, None, schema_text)
     if is_wrapped := needs_wrapping(schema):
         schema = wrapped(schema)
+    if tell or "json_schema" in refused:
+        _tell(body, schema)
     if "json_schema" in refused:
-        body["messages"] = _told(body["messages"], schema)
         body["response_format"] = {"type": "json_object"}
         return Draft(body, limit_name, "json_object", schema_text, is_wrapped)
     described: dict[str, Json] = {"name": "output", "schema": schema}
@@ -116,13 +124,15 @@ def _with_schema(
     return Draft(body, limit_name, "strict" if strict else "json_schema", schema_text, is_wrapped)
 
 
-def _told(messages: list[dict[str, Json]], schema: dict[str, Json]) -> list[dict[str, Json]]:
+def _tell(body: dict[str, Json], schema: dict[str, Json]) -> None:
     """Adds the schema to the system message: many chat templates allow only one."""
-    demand = f"Give your final answer as JSON alone, to this schema: {_text(schema)}"
-    match messages:
+    verb = "Give your final answer as" if "tools" in body else "Reply with"
+    demand = f"{verb} JSON that fits this schema: {_text(schema)}"
+    match body["messages"]:
         case [{"role": "system", "content": str(content)} as first, *rest]:
-            return [{**first, "content": f"{content}\n\n{demand}"}, *rest]
-    return [{"role": "system", "content": demand}, *messages]
+            body["messages"] = [{**first, "content": f"{content}\n\n{demand}"}, *rest]
+        case messages:
+            body["messages"] = [{"role": "system", "content": demand}, *messages]
 
 
 def _text(value: Json) -> str:

@@ -72,7 +72,8 @@ async def test_the_top_ten_are_right_and_their_rows_stay_out_of_the_leads_prompt
         assert cited.items() <= days.items()
         assert sum(cited.values()) == max(weeks)
     # No token is shorter than a byte, so this holds for any tokenizer.
-    assert max(len(json.dumps(request).encode()) for request in server.requests) < 4000
+    prompts = [json.dumps([each["messages"], each.get("tools")]) for each in server.requests]
+    assert max(len(prompt.encode()) for prompt in prompts) < 4000
     assert len(server.requests) == 4
     assert "points" not in json.dumps(server.requests), "the children passed the rows as refs"
 

@@ -301,6 +301,16 @@ async def test_echoed_fields_are_sent_until_refused(field):
     assert json.dumps(server.requests[0]["messages"]) == before == json.dumps(history)
 
 
+async def test_a_server_that_may_not_show_the_model_its_schema_gets_it_in_the_prompt_too():
+    async with serving() as (server, endpoint):
+        await ask(endpoint, output_schema=CITY)
+
+    [request] = server.requests
+    instructions, _, shown = request["messages"][0]["content"].partition("this schema: ")
+    assert (instructions.split()[0], json.loads(shown)) == ("Clerk", CITY)
+    assert request["response_format"]["json_schema"]["schema"] == CITY
+
+
 @pytest.mark.parametrize(("refused", "last"), [(1, "json_object"), (2, None)])
 async def test_a_refused_format_steps_down_with_the_schema_in_the_prompt(refused, last):
     formats = ["json_schema", "json_object"][:refused]
