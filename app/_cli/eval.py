@@ -17,6 +17,7 @@ from callboard._evals.cases import Case, Suite, read_suite
 from callboard._evals.figures import table_of
 from callboard._evals.report import Report, Run, Trial, read_baseline, regressions
 from callboard._evals.running import run_cases
+from callboard._evals.scoresheet import Scoresheet
 from callboard._evals.targets import Target, agent_target, check_cases, flow_target
 from callboard._evals.world import STUB_RESULT, World
 from callboard._process import prepare_process
@@ -81,24 +82,32 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
 
     prepare_process()
     world = World(definition, allow_actions=options.allow_actions)
-    progress = _progress(len(cases) * len(targets) * options.repeats)
-    runs = run_until_stopped(
-        run_cases(world, cases, targets, options.repeats, options.concurrency, progress)
+    sheet = Scoresheet(cases, targets, options.repeats)
+
+    def report_so_far() -> Report:
+        runs = sheet.runs()
+        return Report(
+            team=definition.spec.team,
+            file=file.name,
+            repeats=options.repeats,
+            runs=runs,
+            regressed=None if baseline is None else regressions(runs, baseline),
+            notes=_notes(cases, runs),
+        )
+
+    run_until_stopped(
+        run_cases(world, cases, targets, options.repeats, options.concurrency, _scoring(sheet)),
+        lambda: _keep_part(report_so_far(), options, shared),
     )
-    report = Report(
-        team=definition.spec.team,
-        file=file.name,
-        repeats=options.repeats,
-        runs=runs,
-        regressed=None if baseline is None else regressions(runs, baseline),
-        notes=_notes(cases, runs),
-    )
+    report = report_so_far()
     if shared.json:
         terminal.out_json(report)
     else:
         _print(report)
     _write(report, options)
-    short = [run.target for run in runs if run.summary.accuracy < (options.min_accuracy or 0)]
+    short = [
+        run.target for run in report.runs if run.summary.accuracy < (options.min_accuracy or 0)
+    ]
     if short:
         terminal.say(f"Under --min-accuracy {options.min_accuracy}: {', '.join(short)}.")
     return FAILED if report.regressed or short else OK
@@ -147,24 +156,42 @@ def _write(report: Report, options: EvalOptions) -> None:
     if save and baseline and report.regressed and save.resolve() == baseline.resolve():
         terminal.say(f"{save} is kept. To accept what regressed, use --save without --baseline.")
     elif save:
-        save.write_text(terminal.json_text(report, indent=2) + "\n", encoding="utf-8")
+        _save(report, save)
     if options.html:
         from callboard._evals.page import page_of
 
         options.html.write_text(page_of(report), encoding="utf-8")
 
 
-def _progress(total: int) -> Callable[[Trial], None]:
-    done, passed, said_at = 0, 0, time.monotonic()
+def _keep_part(report: Report, options: EvalOptions, shared: Shared) -> str:
+    """The cases that were finished have been paid for. They never replace a whole report."""
+    if not report.runs:
+        return "No case was finished."
+    if not shared.json:
+        _print(report)
+    finished = f"{words.count(report.runs[0].summary.cases, 'case')} finished"
+    if not options.save:
+        return f"{finished}."
+    path = options.save.with_suffix(".partial.json")
+    _save(report, path)
+    return f"{finished}, and {path} has the report."
 
-    def count(trial: Trial) -> None:
-        nonlocal done, passed, said_at
-        done, passed = done + 1, passed + trial.passed
+
+def _save(report: Report, path: Path) -> None:
+    path.write_text(terminal.json_text(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _scoring(sheet: Scoresheet) -> Callable[[Target, Case, Trial], None]:
+    said_at = time.monotonic()
+
+    def score(target: Target, case: Case, trial: Trial) -> None:
+        nonlocal said_at
+        sheet.add(target, case, trial)
         if time.monotonic() - said_at > PROGRESS_SECONDS:
             said_at = time.monotonic()
-            terminal.say(f"{done:,} of {total:,} run, {passed:,} passed")
+            terminal.say(f"{sheet.done:,} of {sheet.total:,} run, {sheet.passed:,} passed")
 
-    return count
+    return score
 
 
 def _notes(cases: Sequence[Case], runs: Sequence[Run]) -> list[str]:

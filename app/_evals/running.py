@@ -8,7 +8,7 @@ from copy import deepcopy
 from callboard._batch import in_order
 from callboard._evals import grading
 from callboard._evals.cases import Case, CaseSpec, Judge
-from callboard._evals.report import Run, Trial, summarise
+from callboard._evals.report import Trial
 from callboard._evals.targets import Target, agent_target
 from callboard._evals.world import World
 from callboard.contracts.errors import describe
@@ -24,24 +24,20 @@ async def run_cases(
     targets: Sequence[Target],
     repeats: int,
     concurrency: int | None,
-    on_trial: Callable[[Trial], None],
-) -> list[Run]:
+    on_trial: Callable[[Target, Case, Trial], None],
+) -> None:
     judging = {case.spec.judge.agent for case in cases if case.spec.judge}
     judges = {name: agent_target(world.definition, name) for name in judging}
-    trials = {target.label: {case.name: list[Trial]() for case in cases} for target in targets}
     # Targets take turns, so that a slow hour at the provider falls on all of them alike.
     jobs = [(target, case) for _ in range(repeats) for case in cases for target in targets]
 
     async def work(index: int) -> None:
         target, case = jobs[index]
-        trial = await _trial(world, target, case, judges)
-        trials[target.label][case.name].append(trial)
-        on_trial(trial)
+        on_trial(target, case, await _trial(world, target, case, judges))
 
     async with world.open([*targets, *judges.values()], cases):
         at_once = concurrency or (1 if _is_local(world, targets) else DEFAULT_CONCURRENCY)
         await in_order(len(jobs), at_once, work, lambda _: None)
-    return [Run(label, summarise(each, repeats), each) for label, each in trials.items()]
 
 
 def _is_local(world: World, targets: Sequence[Target]) -> bool:

@@ -1,10 +1,12 @@
 import json
 import logging
+import signal
 
 import pytest
 
-from support.cli import Cli
-from support.model_server import ModelServer, calls
+from support.cli import Cli, finish
+from support.model_server import HANG, ModelServer, calls
+from support.world import until
 
 CODE = '''
 from pathlib import Path
@@ -65,6 +67,8 @@ def cli(tmp_path, monkeypatch, asked):
             return "No, it is rude." if "idiot" in last["content"] else "Yes."
         if role.startswith("clerk"):
             return calls(("refund", {"order": "17"})) if last["role"] == "user" else last["content"]
+        if last["content"] == "slow":
+            return HANG
         if last["content"] == "garbled":
             return "{}"
         return json.dumps({"intent": "refund", "confidence": 0.8})
@@ -235,3 +239,17 @@ def test_an_added_task_passes_and_leaves_the_rest_of_the_file_alone(cli):
     now = (cli.folder / "e.yaml").read_bytes()
     assert now.startswith(head)
     assert now.endswith(tail)
+
+
+async def test_a_stopped_eval_keeps_the_finished_cases_apart_from_a_whole_report(cli, asked):
+    cli.write("cases.csv", "input\none\ntwo\nslow\n")
+    whole = cli.write("a.json", "an earlier report")
+
+    with cli.spawn("eval", "cases.csv", "--concurrency", "1", "--save", "a.json") as process:
+        await until(lambda: len(asked) == 3)
+        process.send_signal(signal.SIGINT)
+        ran = finish(process)
+
+    assert (ran.code, whole.read_text()) == (130, "an earlier report")
+    [run] = json.loads((cli.folder / "a.partial.json").read_text())["runs"]
+    assert (len(run["cases"]), run["summary"]["accuracy"]) == (2, 1)
