@@ -5,7 +5,7 @@ import resource
 
 OPEN_FILES = 10_000
 PYTHONS_OWN_THRESHOLDS = (700, 2000)
-YOUNG_OBJECTS = 25_000
+YOUNG_OBJECTS = 100_000
 
 
 def prepare_process() -> None:

@@ -25,6 +25,7 @@ class Task:
         self.id = id
         self._desk = desk
         self._submitted = submitted
+        self._implied = implied_status(submitted) if submitted else None
 
     def __repr__(self) -> str:
         return f"Task({self.id!r})"
@@ -91,14 +92,13 @@ class Task:
         if status and status.purged:
             raise purged(self.id)
         # Another client may have won a race for this id, which only the status can show.
-        ours = self._submitted.body if self._submitted else None
-        if status and isinstance(ours, Submit) and status.request_digest != request_digest(ours):
+        if status and self._implied and status.request_digest != self._implied.request_digest:
             raise id_conflict(self.id)
         return status
 
     async def _known(self) -> Status:
         """For a task that had no status just now."""
-        if status := implied_status(self._submitted) if self._submitted else await self._standing():
+        if status := self._implied or await self._standing():
             return status
         raise unknown_task(self.id)
 

@@ -111,8 +111,9 @@ class Database:
             self.reader = _connect(path)
         except (sqlite3.Error, OSError) as error:
             raise store_error(path, error) from None
-        self.before_commit: Callable[[], Callable[[BusError | None], None]] = lambda: lambda _: None
-        """Runs last in each transaction. What it returns is told how the commit went."""
+        self.before_commit: Callable[[], None] = lambda: None
+        """Runs last in each transaction."""
+        self.after_transaction: Callable[[BusError | None], None] = lambda failure: None
         self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
         self._flusher: asyncio.Task[None] | None = None
         self._disk = ThreadPoolExecutor(1, "callboard-commit")
@@ -167,7 +168,7 @@ class Database:
             self._flusher = None
 
     async def _transact(self) -> None:
-        batch, results, failure, settle = None, [], None, None
+        batch, results, failure = None, [], None
         try:
             await self._begin()
             batch, self._waiting = self._waiting, []
@@ -176,7 +177,7 @@ class Database:
                     results.append(statements())
                 except ConflictError as conflict:
                     results.append(conflict)
-            settle = self.before_commit()
+            self.before_commit()
             if self._commit_seconds < QUICK_COMMIT_SECONDS and len(batch) <= FEW_WRITES:
                 self._commit(len(batch))
             else:
@@ -188,8 +189,7 @@ class Database:
             failure = store_error(self.path, error)
             results = [failure] * len(batch)
             self.writer.rollback()
-        if settle:
-            settle(failure)
+        self.after_transaction(failure)
         for (_, done), result in zip(batch, results, strict=True):
             if done.cancelled():
                 continue

@@ -20,7 +20,15 @@ class _Pull:
     lane: str
     limit: int = 0
     waiter: asyncio.Future[None] | None = None
+    claiming: list[Delivery] = field(default_factory=list)
+    """Leased in the transaction that is under way."""
     claimed: list[Delivery] = field(default_factory=list)
+    drained: bool = False
+    """Nothing is known to be ready in its queue. What others add there, `look` finds."""
+
+    @property
+    def room(self) -> int:
+        return self.limit - len(self.claiming) if self.waiter and not self.waiter.done() else 0
 
 
 class Inboxes:
@@ -30,8 +38,10 @@ class Inboxes:
         self._holder = Holder(database.path)
         self._pulls: dict[str, _Pull] = {}
         self._stirred: set[str] = set()
+        self._claiming: set[_Pull] = set()
         self.held: set[Delivery] = set()
-        database.before_commit = self._claim
+        self._wanted = wanted
+        database.before_commit, database.after_transaction = self._claim, self._hand_over
         for connection in (database.reader, database.writer):
             connection.create_function("wanted", 2, wanted)
 
@@ -43,10 +53,11 @@ class Inboxes:
         pull = self._pulls.get(queue) or self._pulls.setdefault(queue, _Pull(actor, lane))
         if not pull.claimed:
             pull.limit, pull.waiter = limit, asyncio.get_running_loop().create_future()
-            self._stirred.add(queue)
             try:
-                if self._has_ready(queue, actor):
-                    await self._db.write(lambda: None)
+                if not pull.drained:
+                    self._stirred.add(queue)
+                    if self._has_ready(queue, actor):
+                        await self._db.write(lambda: None)
                 await pull.waiter
             finally:
                 pull.waiter = None
@@ -54,12 +65,18 @@ class Inboxes:
         return taken
 
     def insert(self, message: Outgoing) -> None:
-        queue = self.queue(message.actor, message.lane)
-        self._db.writer.execute(
-            "INSERT INTO inbox (queue, topic, due, data) VALUES (?, ?, 0, ?)",
-            (queue, message.topic, message.data),
-        )
-        self._stirred.add(queue)
+        """With a receiver waiting and nothing ahead of it, the row is leased as it is written."""
+        actor, lane, _, topic, data = message
+        pull = self._pulls.get(queue := self.queue(actor, lane))
+        sql = "INSERT INTO inbox (queue, topic, data, due, count, holder) VALUES (?, ?, ?, ?, ?, ?)"
+        if pull and pull.drained and pull.room > 0 and self._wanted(actor, topic):
+            lease = (time.time() + LEASE_SECONDS, 1, self._holder.name)
+            row = self._db.writer.execute(sql, (queue, topic, data, *lease)).lastrowid
+            pull.claiming.append(Delivery(actor, lane, row or 0, 1, data))
+            self._claiming.add(pull)
+        else:
+            self._db.writer.execute(sql, (queue, topic, data, 0, 0, None))
+            self._stir([queue])
 
     def delete(self, delivery: Delivery) -> None:
         self._db.writer.execute("DELETE FROM inbox WHERE id = ?", (delivery.sequence,))
@@ -74,9 +91,10 @@ class Inboxes:
 
     async def look(self) -> None:
         """Claims what this process was not told of: others' sends, and rows that have come due."""
-        ready = {q for q, p in self._pulls.items() if p.waiter and self._has_ready(q, p.actor)}
+        self._stir([queue for queue, pull in self._pulls.items() if not pull.waiter])
+        ready = [q for q, p in self._pulls.items() if p.waiter and self._has_ready(q, p.actor)]
         if ready:
-            await self._db.write(partial(self._stirred.update, ready))
+            await self._db.write(partial(self._stir, ready))
 
     async def renew(self) -> None:
         def extend() -> None:
@@ -116,35 +134,41 @@ class Inboxes:
         sql = "SELECT 1 FROM inbox WHERE queue = ? AND due <= ? AND wanted(?, topic) LIMIT 1"
         return bool(self._db.query(sql, (queue, time.time(), actor)))
 
-    def _claim(self) -> Callable[[BusError | None], None]:
+    def _stir(self, queues: list[str]) -> None:
+        self._stirred.update(queues)
+        for pull in filter(None, map(self._pulls.get, queues)):
+            pull.drained = False
+
+    def _claim(self) -> None:
         """Leases rows to waiting receivers in the transaction that wrote them, saving an fsync."""
-        now, claims = time.time(), []
+        now = time.time()
         for queue in self._stirred:
-            pull = self._pulls.get(queue)
-            if pull and pull.waiter and not pull.waiter.done():
+            if (pull := self._pulls.get(queue)) and (room := pull.room) > 0:
                 rows = self._db.writer.execute(
                     "SELECT id, count + 1, data FROM inbox "
                     "WHERE queue = ? AND due <= ? AND wanted(?, topic) ORDER BY due, id LIMIT ?",
-                    (queue, now, pull.actor, pull.limit),
+                    (queue, now, pull.actor, room),
                 ).fetchall()
-                if rows:
-                    self._db.writer.executemany(
-                        "UPDATE inbox SET due = ?, holder = ?, count = ? WHERE id = ?",
-                        [(now + LEASE_SECONDS, self._holder.name, row[1], row[0]) for row in rows],
-                    )
-                    claims.append((pull, [Delivery(pull.actor, pull.lane, *row) for row in rows]))
+                self._db.writer.executemany(
+                    "UPDATE inbox SET due = ?, holder = ?, count = ? WHERE id = ?",
+                    [(now + LEASE_SECONDS, self._holder.name, row[1], row[0]) for row in rows],
+                )
+                pull.claiming += [Delivery(pull.actor, pull.lane, *row) for row in rows]
+                pull.drained = len(rows) < room
+                self._claiming.add(pull)
         self._stirred.clear()
 
-        def hand_over(failure: BusError | None) -> None:
+    def _hand_over(self, failure: BusError | None) -> None:
+        for pull in self._claiming:
+            deliveries, pull.claiming = pull.claiming, []
             if failure:
-                return
-            for pull, deliveries in claims:
+                pull.drained = False
+            elif deliveries:
                 self.held.update(deliveries)
                 pull.claimed += deliveries
                 if pull.waiter and not pull.waiter.done():
                     pull.waiter.set_result(None)
-
-        return hand_over
+        self._claiming.clear()
 
     def fail(self, failure: BusError) -> None:
         """Receivers would otherwise wait for ever on a store that has stopped working."""
