@@ -65,6 +65,9 @@ class Router(Behaviour[TaskState]):
     def is_over(self, state: TaskState) -> bool:
         return state.ended
 
+    def is_waiting(self, state: TaskState) -> bool:
+        return is_waiting(state)
+
     def status(self, state: TaskState, task: str, now: float) -> Status | None:
         return status_of(state, task, now)
 

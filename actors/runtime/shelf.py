@@ -6,6 +6,7 @@ from collections.abc import Callable
 from callboard.actors.runtime.journal import Journal
 
 CACHED_JOURNALS = 2048
+QUICKLY_READ_ENTRIES = 64
 
 
 class Shelf:
@@ -22,9 +23,17 @@ class Shelf:
 
     def give_back(self, journal: Journal) -> None:
         journal.users -= 1
-        if not journal.users and (not journal.head.seq or journal.behaviour.is_over(journal.state)):
+        if not journal.users and not _worth_keeping(journal):
             del self._journals[journal.task, journal.instance]
         if len(self._journals) > CACHED_JOURNALS:
             key, oldest = self._journals.popitem(last=False)
             if oldest.users:
                 self._journals[key] = oldest
+
+
+def _worth_keeping(journal: Journal) -> bool:
+    """Tasks that wait for people would otherwise crowd out those under way."""
+    rules, state, entries = journal.behaviour, journal.state, journal.head.seq
+    if not entries or rules.is_over(state):
+        return False
+    return entries > QUICKLY_READ_ENTRIES or not rules.is_waiting(state)

@@ -107,6 +107,10 @@ class Behaviour(Generic[S]):
         """Whether the state is unlikely to be needed again."""
         return False
 
+    def is_waiting(self, state: S) -> bool:
+        """Whether nothing will happen until a person acts."""
+        return False
+
     def status(self, state: S, task: str, now: float) -> Status | None:
         return None
 

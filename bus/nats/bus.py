@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from itertools import count
 from typing import Self
 
 from nats import errors
@@ -16,6 +17,7 @@ from callboard.bus.nats.statuses import Statuses
 from callboard.bus.nats.streams import Streams
 
 CHUNK_BYTES = 512 * 1024
+BEATS_BETWEEN_LOOKS = 4
 
 
 class NatsBus(Bus):
@@ -159,11 +161,14 @@ class NatsBus(Bus):
                 await subscription.unsubscribe()
 
     async def _keep_up(self) -> None:
-        while True:
+        reconnects = 0
+        for beat in count(1):
             await asyncio.sleep(LEASE_SECONDS / 4)
             for delivery in list(self._held):
                 if delivery in self._held:
                     await self._link.tell(delivery.handle, b"+WPI")
-            # Notices of change are not stored, so one can be missed.
-            for changed in self._followers:
-                changed.set()
+            # Notices of change are not stored, so one can be missed. Each look costs a request.
+            before, reconnects = reconnects, self._link.client.stats["reconnects"]
+            if reconnects != before or beat % BEATS_BETWEEN_LOOKS == 0:
+                for changed in self._followers:
+                    changed.set()
