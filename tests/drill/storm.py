@@ -70,7 +70,7 @@ class Storm:
 
     async def kill_leader(self):
         stream = f"callboard-drill-{self._rng.choice(STREAMS)}"
-        async with self._one_outage, asyncio.timeout(120):
+        async with self._one_outage, asyncio.timeout(240):
             while not (leader := await asyncio.to_thread(self._leader_of, stream)):
                 await asyncio.sleep(0.2)
             await self._take_down([leader], seconds=6)
@@ -81,14 +81,21 @@ class Storm:
             await self._take_down(self._cluster.nodes, seconds=1)
             self._counts["Whole cluster killed"] += 1
 
-    async def _take_down(self, nodes, seconds):
+    async def _take_down(self, nodes, seconds, tries=2):
         for node in nodes:
             node.process.kill()
         for node in nodes:
             node.process.wait()
         await asyncio.sleep(seconds)
         await asyncio.gather(*(asyncio.to_thread(node.start) for node in nodes))
-        await asyncio.to_thread(self._cluster.wait_until_ready)
+        try:
+            await asyncio.to_thread(self._cluster.wait_until_ready)
+        except RuntimeError:
+            if tries == 1:
+                raise
+            # After SIGKILL, a node of 2.10.27 can stall and never rejoin. An operator restarts it.
+            self._counts["Clusters restarted because a node did not rejoin"] += 1
+            await self._take_down(self._cluster.nodes, 1, tries - 1)
 
     def _leader_of(self, stream):
         for index, node in enumerate(self._cluster.nodes):
