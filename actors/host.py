@@ -83,7 +83,7 @@ class Host:
             for name in self.actors:
                 self.post.keys.signer(name)
                 handler, slots = await self._open(name, toolbox, stack)
-                self._inboxes[name] = Inbox(handler, slots, self.post, self._spawn)
+                self._inboxes[name] = Inbox(handler, slots, self.post, self.presence, self._spawn)
             stack.push_async_callback(self._stop)
             loads = {name: (lambda i=inbox: i.busy) for name, inbox in self._inboxes.items()}
             self._loads: dict[str, Callable[[], int]] = dict(loads)

@@ -5,14 +5,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from callboard.actors.runtime.post import BadMessageError, Post, TooNewError
+from callboard.actors.runtime.post import BadMessageError, Post
 from callboard.bus.base import ConflictError
 from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import ROUTER, TASK, VERSION, AgentMessage, Body, Submit
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Body, Submit
 from callboard.contracts.routing import LANES, requests_subject
 from callboard.contracts.status import Status
 from callboard.contracts.values import digest
+from callboard.contracts.versions import TooNewError
 
 if TYPE_CHECKING:
     from callboard.actors.host import Host
@@ -50,7 +51,6 @@ class Desk:
     ) -> AgentMessage:
         now = self.bus.now()
         return AgentMessage(
-            version=VERSION,
             id=f"{self.identity}/{digest(task, trace_id, str(body.__struct_config__.tag), now)}",
             task=task,
             step=TASK,

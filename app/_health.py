@@ -7,6 +7,7 @@ import msgspec
 
 from callboard._client import Client
 from callboard._listing import examine
+from callboard._upgrades import Upgrade, upgrade_for
 from callboard.actors.definition import Definition
 from callboard.actors.runtime.presence import ALIVE_SECONDS
 from callboard.actors.watchdog.lookout import Lookout
@@ -39,12 +40,13 @@ class OverdueTask(Frozen, frozen=True, omit_defaults=False):
 
 class Health(Frozen, frozen=True, omit_defaults=False):
     ok: bool
-    """False if work waits for an actor with no replica, a breaker is open or a task is overdue."""
+    """False if work waits for a replica or an upgrade, a breaker is open or a task is overdue."""
     actors: list[ActorHealth]
     breakers: dict[str, BreakerState]
     """Those that are not closed."""
     dead_letters: list[DeadLetter]
     overdue: list[OverdueTask]
+    upgrades: list[Upgrade]
 
 
 async def health_of(client: Client, definition: Definition, actors: Sequence[str]) -> Health:
@@ -57,8 +59,11 @@ async def health_of(client: Client, definition: Definition, actors: Sequence[str
         client, definition, {row.name for row in rows if not row.replicas}, now
     )
     stuck = any(row.queued and not row.replicas for row in rows if row.name != WATCHDOG)
-    ok = not (stuck or overdue or "open" in breakers.values())
-    return Health(ok, rows, breakers, letters[:LATEST_DEAD_LETTERS], overdue)
+    post = client._desk.post
+    needed = [await upgrade_for(post, name, _alive(name, signals, now)) for name in actors]
+    upgrades = [upgrade for upgrade in needed if upgrade]
+    ok = not (stuck or overdue or upgrades or "open" in breakers.values())
+    return Health(ok, rows, breakers, letters[:LATEST_DEAD_LETTERS], overdue, upgrades)
 
 
 async def _current_signals(client: Client) -> list[Signal]:
@@ -68,22 +73,29 @@ async def _current_signals(client: Client) -> list[Signal]:
     return sorted(signals, key=lambda signal: signal.time)
 
 
-async def _actor(
-    client: Client, name: str, signals: list[Signal], now: float
-) -> tuple[ActorHealth, list[DeadLetter]]:
-    bus = client._desk.bus
+def _latest_beats(name: str, signals: list[Signal]) -> list[tuple[float, Heartbeat]]:
     beats = {
         signal.replica: (signal.time, signal.notice)
         for signal in signals
         if signal.sender == name and isinstance(signal.notice, Heartbeat)
     }
-    alive = [
-        beat for time, beat in beats.values() if not beat.leaving and now - time < ALIVE_SECONDS
-    ]
+    return list(beats.values())
+
+
+def _alive(name: str, signals: list[Signal], now: float) -> list[Heartbeat]:
+    beats = _latest_beats(name, signals)
+    return [beat for time, beat in beats if not beat.leaving and now - time < ALIVE_SECONDS]
+
+
+async def _actor(
+    client: Client, name: str, signals: list[Signal], now: float
+) -> tuple[ActorHealth, list[DeadLetter]]:
+    bus = client._desk.bus
+    alive = _alive(name, signals, now)
     queued = sum([(await bus.depth(name, lane)).ready for lane in LANES])
     records = await bus.read(dead_letters_subject(name))
     letters = [msgspec.json.decode(r.data, type=DeadLetter) for r in records[-LATEST_DEAD_LETTERS:]]
-    last_seen = max((time for time, _ in beats.values()), default=None)
+    last_seen = max((time for time, _ in _latest_beats(name, signals)), default=None)
     busy = sum(beat.busy for beat in alive)
     return ActorHealth(name, len(alive), busy, queued, len(records), last_seen), letters
 

@@ -21,6 +21,7 @@ from callboard.contracts.messages import BREAKERS, ROUTER, SESSION
 from callboard.contracts.signals import DeadLetter
 from callboard.contracts.status import ENDED, Result, Status
 from callboard.contracts.values import key_of
+from callboard.contracts.versions import TooNewError
 
 PURGING = "purging"
 """The label of a tombstone whose task may not be fully erased. The next purge finishes it."""
@@ -35,7 +36,7 @@ class Purged:
     bytes: int = 0
     """Of their journals, statuses and blobs."""
     kept: int = 0
-    """Old and finished, but with an agent that has not reported or a review that is open."""
+    """Old and finished, but with an unreported agent, an open review or a later format."""
 
 
 async def purge(client: Client, actors: Sequence[str], before: float, *, dry_run: bool) -> Purged:
@@ -43,9 +44,15 @@ async def purge(client: Client, actors: Sequence[str], before: float, *, dry_run
     client._desk.require("approve")
 
     async def remove(status: Status) -> None:
-        record = await (
-            read_record(post, status.task) if dry_run else purge_task(post, status, before)
-        )
+        try:
+            record = await (
+                read_record(post, status.task, whole=True)
+                if dry_run
+                else purge_task(post, status, before)
+            )
+        except TooNewError:
+            totals.kept += 1
+            return
         parts = [record.status or b"", *record.blobs.values()]
         parts += [entry for entries in record.journals.values() for entry in entries]
         totals.tasks, totals.bytes = totals.tasks + 1, totals.bytes + sum(map(len, parts))
@@ -72,7 +79,7 @@ async def purge(client: Client, actors: Sequence[str], before: float, *, dry_run
 async def purge_task(post: Post, status: Status, before: float = float("inf")) -> SealedRecord:
     """Returns what was removed."""
     task, result = status.task, status.result
-    record = await read_record(post, task)
+    record = await read_record(post, task, whole=True)
     tombstone = replace(
         status,
         result=Result(id=task, status=result.status, usage=result.usage, trace_id=result.trace_id),
@@ -122,7 +129,7 @@ async def _close_if_idle(
             return False
         # No router can read past this, so none can add to what is about to go.
         await post.bus.append(journal.subject, journal.position, _ERASING)
-    except (ConflictError, JournalError):
+    except (ConflictError, JournalError, TooNewError):
         return False
     return True
 

@@ -14,6 +14,7 @@ from callboard.contracts.routing import dead_letters_subject
 from callboard.contracts.signals import DeadLetter
 from callboard.contracts.status import ENDED, Result, Status, request_digest
 from callboard.contracts.values import key_of
+from callboard.contracts.versions import FIRST_VERSION
 
 RECHECK_SECONDS = 1.0
 
@@ -163,7 +164,7 @@ def implied_status(submission: AgentMessage) -> Status:
     request = submission.body
     assert isinstance(request, Submit)
     return Status(
-        version=submission.version,
+        version=FIRST_VERSION,
         task=submission.task,
         result=Result(id=submission.task, status="running", trace_id=submission.trace_id),
         flow=request.flow,

@@ -1,6 +1,6 @@
 """What every stored type is built from."""
 
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import msgspec
 
@@ -10,6 +10,9 @@ Json: TypeAlias = Any
 
 class Frozen(msgspec.Struct, frozen=True, omit_defaults=True):
     """Never changed once made, and neither are the values inside it, so copies can share it."""
+
+    format_version: ClassVar[int] = 1
+    """The version that introduced this type: see `versions`."""
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -11,6 +11,7 @@ from callboard.contracts.events.session import SessionEvent
 from callboard.contracts.events.task import TaskEvent
 from callboard.contracts.messages import Body, Head
 from callboard.contracts.values import digest
+from callboard.contracts.versions import Versioned
 
 Event: TypeAlias = TaskEvent | SessionEvent | JoinEvent | AssignmentEvent
 
@@ -47,8 +48,7 @@ class Said(Frozen, frozen=True):
     """Only for a message between a task and its session."""
 
 
-class Entry(Frozen, frozen=True, kw_only=True):
-    version: int
+class Entry(Versioned, frozen=True, kw_only=True):
     task: str
     actor: str
     instance: str

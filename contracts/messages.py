@@ -8,8 +8,8 @@ from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.plan import Join
 from callboard.contracts.usage import NOTHING, Amount, Usage
+from callboard.contracts.versions import Versioned
 
-VERSION = 1
 ROUTER, SYNTHESIZER, WATCHDOG = SYSTEM_ACTORS = ("router", "synthesizer", "watchdog")
 TASK, SESSION = "task", "session"
 """The `step` of a message about a whole task, and of one for a session's journal."""
@@ -319,8 +319,7 @@ class Head(Frozen, frozen=True):
     hash: str
 
 
-class AgentMessage(Frozen, frozen=True, kw_only=True):
-    version: int
+class AgentMessage(Versioned, frozen=True, kw_only=True):
     id: str
     task: str
     step: str

@@ -12,6 +12,7 @@ import msgspec
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.values import blob_name
+from callboard.contracts.versions import VERSION, TooNewError, Versioned, stamped, unknown_fields
 
 INLINE_PAYLOAD_BYTES = 32 * 1024
 INLINE_VALUE_BYTES = 8 * 1024
@@ -35,11 +36,24 @@ class Preamble(Frozen, frozen=True):
     blobs: tuple[Moved, ...] = ()
 
 
-read_preamble = msgspec.json.Decoder(Preamble).decode
+class _Version(Frozen, frozen=True):
+    version: int
+
+
+_versions, _preambles = msgspec.json.Decoder(_Version), msgspec.json.Decoder(Preamble)
+
+
+def read_preamble(payload: bytes) -> Preamble:
+    """Raises TooNewError before reading anything that a later version may have changed."""
+    first = payload.startswith(b'{"version":1,')
+    if not first and (version := _versions.decode(payload).version) > VERSION:
+        raise TooNewError(version)
+    return _preambles.decode(payload)
 
 
 def pack(value: Frozen, blobs: dict[str, bytes]) -> bytes:
     """The payload to sign. Adds to `blobs` what must be stored before it."""
+    value = stamped(value) if isinstance(value, Versioned) else value
     payload = encode(value)
     if len(payload) <= INLINE_PAYLOAD_BYTES:
         return payload
@@ -65,16 +79,26 @@ def pack(value: Frozen, blobs: dict[str, bytes]) -> bytes:
 
 def unpack(
     payload: bytes, preamble: Preamble, blobs: Mapping[str, bytes], decoder: msgspec.json.Decoder[T]
-) -> T:
-    if not preamble.blobs:
-        return decoder.decode(payload)
+) -> tuple[T, str | None]:
+    """Return the value, and the path of a field in it that this release cannot skip or read."""
+    if preamble.blobs:
+        payload = _with_blobs(payload, preamble, blobs)
+    value = decoder.decode(payload)
+    # Encoding again is quick, and usually shows that nothing was lost.
+    if not isinstance(value, Versioned) or encode(value) == payload:
+        return value, None
+    return value, next(unknown_fields(msgspec.json.decode(payload), value, value.optional), None)
+
+
+def _with_blobs(payload: bytes, preamble: Preamble, blobs: Mapping[str, bytes]) -> bytes:
     whole = msgspec.json.decode(payload)
     for moved in preamble.blobs:
         data = checked_blob(moved.blob, blobs.get(moved.blob))
         if not moved.at:
-            return decoder.decode(data)
+            return data
         _place(whole, moved.at, msgspec.Raw(data))
-    return decoder.decode(encode(whole))
+    del whole["blobs"]
+    return encode(whole)
 
 
 def checked_blob(name: str, data: bytes | None) -> bytes:

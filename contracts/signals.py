@@ -1,8 +1,9 @@
 """Signed notices that repeat and expire, and are never part of the record."""
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from callboard.contracts.base import Frozen
+from callboard.contracts.versions import FIRST_VERSION, IGNORABLE
 
 BreakerState = Literal["closed", "open", "half_open"]
 Health = Literal["ok", "failed", "exhausted"]
@@ -32,6 +33,10 @@ class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
     leaving: bool = False
     counts: tuple[Count, ...] = ()
     started: float = 0
+    reads: Annotated[int, IGNORABLE] = FIRST_VERSION
+    """The highest format version that the replica reads."""
+    needs: Annotated[int, IGNORABLE] = 0
+    """The format version of work that it has lately postponed as too new."""
 
 
 class Breakers(Frozen, frozen=True, tag="breakers"):

@@ -9,10 +9,11 @@ import msgspec
 from callboard.contracts.entries import Entry, SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import TaskOpened
-from callboard.contracts.messages import ROUTER, TASK, VERSION, AgentMessage
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage
 from callboard.contracts.packing import read_preamble, unpack
 from callboard.contracts.signing import Envelope, read_envelope
 from callboard.contracts.status import Status
+from callboard.contracts.versions import TooNewError
 
 T = TypeVar("T")
 JournalKey = tuple[str, str]
@@ -73,13 +74,9 @@ def open_payload(
 ) -> T:
     payload = bytes(envelope.payload)
     try:
-        preamble = read_preamble(payload)
-        if preamble.version > VERSION:
-            raise CallboardError(
-                "too_new",
-                f"It is of version {preamble.version}, and this release reads up to {VERSION}. "
-                "Upgrade callboard to read it.",
-            )
-        return unpack(payload, preamble, blobs, decoder)
+        value, unknown = unpack(payload, preamble := read_preamble(payload), blobs, decoder)
     except (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise CallboardError("malformed", f"It cannot be decoded: {error}.") from None
+    if unknown and isinstance(value, Entry):
+        raise TooNewError(preamble.version, unknown)
+    return value

@@ -1,8 +1,9 @@
 """A task's status, as worked out from the router's state."""
 
 from callboard.actors.router.state import ActionState, TaskState
-from callboard.contracts.messages import VERSION, ActionOutcome
+from callboard.contracts.messages import ActionOutcome
 from callboard.contracts.status import Action, Result, Status, request_digest
+from callboard.contracts.versions import FIRST_VERSION
 
 
 def is_waiting(state: TaskState) -> bool:
@@ -36,7 +37,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
     )
     request = state.opened.request
     return Status(
-        version=VERSION,
+        version=FIRST_VERSION,
         task=task,
         result=result,
         flow=request.flow,

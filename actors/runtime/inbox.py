@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
-from callboard.actors.runtime.post import Address, BadMessageError, Post, TooNewError
+from callboard.actors.runtime.post import Address, BadMessageError, Post
+from callboard.actors.runtime.presence import Presence
 from callboard.bus.base import Delivery
 from callboard.contracts.errors import Failure
 from callboard.contracts.messages import AgentMessage
+from callboard.contracts.versions import TooNewError
 
 CONTROL_BATCH = 64
 TOO_NEW_RETRY_SECONDS = 5.0
@@ -34,11 +36,12 @@ class Inbox:
         handler: Handler,
         slots: int,
         post: Post,
+        presence: Presence,
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._handler = handler
         self._slots = slots
-        self._post = post
+        self._post, self._presence = post, presence
         self._spawn = spawn
         self.busy = 0
         self._waiting: dict[str, deque[Delivery]] = {"resume": deque(), "work": deque()}
@@ -79,7 +82,7 @@ class Inbox:
         try:
             message = await self._post.open_message(delivery.data, self._handler.name)
         except TooNewError as error:
-            log.warning("Postponed a message for a newer replica: %s", error)
+            self._presence.note_too_new(self._handler.name, None, error)
             await self._post.bus.postpone(delivery, TOO_NEW_RETRY_SECONDS)
         except BadMessageError as error:
             log.warning("Dead letter for %s (%s): %s", delivery.actor, error.code, error)

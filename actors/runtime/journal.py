@@ -13,12 +13,13 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import Head
 from callboard.contracts.routing import journal_subject
 from callboard.contracts.values import sha256
+from callboard.contracts.versions import TooNewError
 
 EMPTY = Head(0, "")
 
 
 class JournalError(CallboardError):
-    """The journal cannot be trusted, or cannot be read by this release."""
+    """The journal is damaged, and cannot be trusted."""
 
 
 @dataclass(slots=True)
@@ -113,7 +114,7 @@ class Journal:
     async def _open(self, sealed: bytes) -> Entry:
         try:
             return await self._post.open_entry(sealed, self.actor)
-        except BusError:
+        except (BusError, TooNewError):
             raise
         except CallboardError as error:
             raise self._damaged(error.message) from None

@@ -6,7 +6,7 @@ from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.post import Post
 from callboard.bus.base import Latest, Outgoing
 from callboard.contracts.entries import Entry, message_id, span_id
-from callboard.contracts.messages import VERSION, AgentMessage, Head
+from callboard.contracts.messages import AgentMessage, Head
 from callboard.contracts.routing import parent_of
 from callboard.contracts.values import sha256
 
@@ -30,7 +30,6 @@ class Parcel(msgspec.Struct):
         for index, said in enumerate(entry.said):
             task, parent = said.task or entry.task, parent_of(said.step)
             message = AgentMessage(
-                version=VERSION,
                 id=message_id(entry, index),
                 task=task,
                 step=said.step,

@@ -1,5 +1,6 @@
 """Seals what goes onto the bus, and checks what comes off it."""
 
+import logging
 import re
 from hashlib import sha256
 from typing import TypeVar
@@ -11,21 +12,23 @@ from callboard.bus.base import Bus, Delivery, Latest, Outgoing
 from callboard.contracts.base import Frozen
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError, describe
-from callboard.contracts.messages import ROUTER, VERSION, AgentMessage
+from callboard.contracts.messages import ROUTER, AgentMessage
 from callboard.contracts.packing import checked_blob, encode, pack, read_preamble, unpack
 from callboard.contracts.recent import Recent
-from callboard.contracts.roster import PublicKey, Roster
+from callboard.contracts.roster import CLIENT_ROLES, PublicKey, Roster
 from callboard.contracts.routing import dead_letters_subject, lane_of, may_send, tombstone_subject
 from callboard.contracts.signals import DeadLetter, Signal
 from callboard.contracts.signing import Envelope, Purpose, read_envelope, signing_key
 from callboard.contracts.status import Status
 from callboard.contracts.values import MAX_ID_CHARACTERS, key_of
+from callboard.contracts.versions import TooNewError
 
 T = TypeVar("T")
 REMEMBERED_SEALS = 8192
 _STEP = re.compile(r"[a-z0-9-]{1,1000}")
 _TRACE_ID = re.compile(r"[0-9a-f]{32}")
 _UNREADABLE = (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError)
+log = logging.getLogger("callboard.runtime")
 
 
 class Address(Frozen, frozen=True):
@@ -37,10 +40,6 @@ class Address(Frozen, frozen=True):
     sender: str
     receiver: str
     trace_id: str
-
-
-class TooNewError(CallboardError):
-    """Authentic, and written by a later release."""
 
 
 class BadMessageError(CallboardError):
@@ -177,37 +176,31 @@ class Post:
     async def _decode(self, envelope: Envelope, decoder: msgspec.json.Decoder[T]) -> T:
         payload = bytes(envelope.payload)
         try:
-            if (version := _version_of(payload)) > VERSION:
-                raise TooNewError(
-                    "too_new",
-                    f"{envelope.signer!r} wrote version {version}, and this release reads "
-                    f"up to {VERSION}. Upgrade this process; nothing has been lost.",
-                )
             preamble = read_preamble(payload)
             blobs = {m.blob: await self.get_blob(preamble.task, m.blob) for m in preamble.blobs}
-            return unpack(payload, preamble, blobs, decoder)
+            value, unknown = unpack(payload, preamble, blobs, decoder)
         except _UNREADABLE as error:
             raise BadMessageError("malformed", describe(error)) from None
         except CallboardError as error:
             if error.code == "bad_blob":
                 raise BadMessageError(error.code, error.message) from None
             raise
+        if unknown and not {*self.keys.roster.roles(envelope.signer)} & {*CLIENT_ROLES}:
+            raise TooNewError(preamble.version, unknown)
+        if unknown:
+            # The wire format lets clients add fields. The journal keeps their request whole.
+            log.warning(
+                "A request from %s has the unknown field %.200r, which has no effect.",
+                envelope.signer,
+                unknown,
+                extra={"task": preamble.task},
+            )
+        return value
 
 
 def _addressed(message: AgentMessage, sealed: bytes) -> Outgoing:
     lane, topic = lane_of(message.body), key_of(message.task)
     return Outgoing(message.receiver, lane, message.sender, topic, sealed)
-
-
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-_versions = msgspec.json.Decoder(_Versioned)
-
-
-def _version_of(payload: bytes) -> int:
-    return VERSION if payload.startswith(b'{"version":1,') else _versions.decode(payload).version
 
 
 def _misaddressing(message: AgentMessage | Address, signer: str, receiver: str) -> str | None:

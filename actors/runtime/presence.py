@@ -1,15 +1,17 @@
 """This process's signals: the heartbeats and hints that it sends, and the breakers it hears."""
 
 import asyncio
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 
 from callboard.actors.runtime.post import Post
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import VERSION, WATCHDOG
+from callboard.contracts.messages import WATCHDOG
 from callboard.contracts.signals import Abort, Breakers, Health, Heartbeat, Notice, Outcome, Signal
 from callboard.contracts.values import key_of
+from callboard.contracts.versions import FIRST_VERSION, VERSION, TooNewError
 from callboard.observability.metrics import Tally
 
 HEARTBEAT_SECONDS = 2.0
@@ -18,6 +20,9 @@ HEARTBEAT_TTL_SECONDS = 600.0
 ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
 OUTCOMES_KEPT = 16
 PROBE_SECONDS = 30.0
+TOO_NEW_REPORTED_SECONDS = 15.0
+"""Longer than a message stays postponed, so that the report lasts as long as the message waits."""
+log = logging.getLogger("callboard.runtime")
 
 
 class Presence:
@@ -32,11 +37,12 @@ class Presence:
         self._breakers: Signal | None = None
         self._probes: dict[str, tuple[str, float]] = {}
         self._outcomes: dict[str, dict[str, deque[Outcome]]] = defaultdict(dict)
+        self._too_new: dict[str, tuple[int, float]] = {}
         self._urgent = asyncio.Event()
 
     async def signal(self, sender: str, subject: str, notice: Notice, ttl_seconds: float) -> None:
         now = self._post.bus.now()
-        signal = Signal(VERSION, sender, self.replica, now, now + ttl_seconds, notice)
+        signal = Signal(FIRST_VERSION, sender, self.replica, now, now + ttl_seconds, notice)
         sealed = self._post.seal_signal(signal)
         await self._post.bus.signal(subject, sealed, ttl_seconds)
 
@@ -55,8 +61,16 @@ class Presence:
     async def beat(self, loads: dict[str, Callable[[], int]], *, leaving: bool = False) -> None:
         def one(actor: str) -> Heartbeat:
             seen = [outcome for recent in self._outcomes[actor].values() for outcome in recent]
-            counts = self.tally.counts(actor)
-            return Heartbeat(loads[actor](), tuple(seen), leaving, counts, self._started)
+            needs, until = self._too_new.get(actor, (0, 0))
+            return Heartbeat(
+                loads[actor](),
+                tuple(seen),
+                leaving,
+                self.tally.counts(actor),
+                self._started,
+                reads=VERSION,
+                needs=needs if self._post.bus.now() < until else 0,
+            )
 
         await asyncio.gather(
             *(
@@ -66,6 +80,11 @@ class Presence:
                 for actor in loads
             )
         )
+
+    def note_too_new(self, actor: str, task: str | None, error: TooNewError) -> None:
+        """Logs that work was postponed for a newer replica, and tells `health` in heartbeats."""
+        log.warning("Postponed work for a newer %s. %s", actor, error, extra={"task": task})
+        self._too_new[actor] = error.needs, self._post.bus.now() + TOO_NEW_REPORTED_SECONDS
 
     def witness(self, actor: str, breaker: str, task: str, result: Health) -> None:
         recent = self._outcomes[actor].get(breaker)

@@ -10,13 +10,18 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, TASK, WATCHDOG
 from callboard.contracts.routing import journal_subject
 from callboard.contracts.values import key_of
+from callboard.contracts.versions import TooNewError
 
 # Found in the raw bytes, so that one damaged entry does not hide the blobs of a record.
 _BLOB = re.compile(rb'"blob\\?":\\?"([0-9a-f]{32})')
 
 
-async def read_record(post: Post, task: str) -> SealedRecord:
-    """Checks nothing: what is damaged is returned too, for `verify` to name."""
+async def read_record(post: Post, task: str, *, whole: bool = False) -> SealedRecord:
+    """Checks nothing: what is damaged is returned too, for `verify` to name.
+
+    An entry of a later release may name journals that this one cannot find. With `whole`, that
+    raises TooNewError.
+    """
     record = SealedRecord(post.keys.team, task, await post.bus.get_status(key_of(task)))
     blobs = set(_BLOB.findall(record.status or b""))
 
@@ -30,7 +35,9 @@ async def read_record(post: Post, task: str) -> SealedRecord:
                 entry = await post.open_entry(sealed, actor)
             except BusError:
                 raise
-            except CallboardError:
+            except CallboardError as error:
+                if whole and isinstance(error, TooNewError):
+                    raise
                 continue
             blobs.update(name.encode() for name in entry.refs)
             if entry.heard and entry.heard.proof:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.letters import Parcel
 from callboard.actors.runtime.post import Address, Post
@@ -28,10 +29,9 @@ from callboard.actors.runtime.turn import (
 )
 from callboard.bus.base import ConflictError, Delivery
 from callboard.contracts.entries import Entry, Heard, Owner
-from callboard.contracts.errors import Failure, describe
+from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.messages import (
     ROUTER,
-    VERSION,
     AgentMessage,
     Assign,
     Cancel,
@@ -39,9 +39,11 @@ from callboard.contracts.messages import (
     Submit,
 )
 from callboard.contracts.routing import instance_of
+from callboard.contracts.versions import TooNewError
 
 SLOW_APPEND_SECONDS = 1.0
 LOOKS_AFTER_A_PAUSE = 5
+DAMAGED_RETRY_SECONDS = 30.0
 _OPENERS = (Submit, Assign)
 _REQUESTS = (Submit, Decide, Cancel)
 log = logging.getLogger("callboard.runtime")
@@ -123,7 +125,7 @@ class Worker:
                 while not await self._accept(journal, lease, cue):
                     pass
             await lease.done.wait()
-        except JournalError as error:
+        except (JournalError, TooNewError) as error:
             await self._set_aside(journal, lease, error)
         finally:
             if self._leases.get((journal, about.id)) is lease:
@@ -231,7 +233,6 @@ class Worker:
 
     def _entry(self, journal: Journal, lease: Lease, cue: Cue, turn: Turn[Any]) -> Entry:
         return Entry(
-            version=VERSION,
             task=journal.task,
             actor=self.name,
             instance=journal.instance,
@@ -290,7 +291,7 @@ class Worker:
 
         try:
             await performer.perform(journal.task, journal.instance, name, effect, report)
-        except JournalError as error:
+        except (JournalError, TooNewError) as error:
             await self._set_aside(journal, lease, error)
         finally:
             self._shelf.give_back(journal)
@@ -311,12 +312,18 @@ class Worker:
         broken = Cue(Broken(sender, step, failure, cue.closes), cue.heard, cue.closes, cue.takeover)
         return await self._take_turn(journal, lease, broken)
 
-    async def _set_aside(self, journal: Journal, lease: Lease, error: JournalError) -> None:
-        log.error(error.message, extra={"task": journal.task})
-        self._presence.trouble(journal.task, error)
+    async def _set_aside(self, journal: Journal, lease: Lease, error: CallboardError) -> None:
+        """Leaves the message for a newer replica, or for when a backup has been restored."""
+        if isinstance(error, TooNewError):
+            self._presence.note_too_new(self.name, journal.task, error)
+            seconds = TOO_NEW_RETRY_SECONDS
+        else:
+            log.error(error.message, extra={"task": journal.task})
+            self._presence.trouble(journal.task, error)
+            seconds = DAMAGED_RETRY_SECONDS
         if not lease.done.is_set():
             lease.done.set()
-            await self._bus.postpone(lease.delivery, 30)
+            await self._bus.postpone(lease.delivery, seconds)
 
     async def _finish(self, lease: Lease) -> bool:
         await self._bus.ack(lease.delivery)

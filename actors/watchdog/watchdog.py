@@ -17,7 +17,6 @@ from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.messages import (
     BREAKERS,
     ROUTER,
-    VERSION,
     WATCHDOG,
     AgentMessage,
     Alarm,
@@ -93,7 +92,6 @@ class Watchdog:
         if self._reported.get(breaker) != time:
             opening = digest(breaker, time)
             report = AgentMessage(
-                version=VERSION,
                 id=f"{WATCHDOG}/{opening}",
                 task=BREAKERS_TASK,
                 step=BREAKERS,
@@ -140,7 +138,6 @@ class Watchdog:
             roster = self._post.keys.roster.identities
             agents = [name for name, identity in roster.items() if "agent" in identity.roles]
             reply = AgentMessage(
-                version=VERSION,
                 id=f"{WATCHDOG}/{digest(message.id)}",
                 task=message.task,
                 step=message.step,

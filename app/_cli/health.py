@@ -13,7 +13,7 @@ from callboard.contracts.messages import WATCHDOG
 def health(*, shared: Shared = DEFAULTS) -> int:
     """Show actors, queues, breakers, dead letters and overdue tasks.
 
-    Exits 1 if work waits for an actor with no replica, a breaker is open or a task is overdue.
+    Exits 1 if work waits for a replica or an upgrade, a breaker is open or a task is overdue.
     """
     team = shared.load()
 
@@ -42,6 +42,8 @@ def _draw(found: Health) -> None:
     for actor in found.actors:
         if actor.queued and not actor.replicas and actor.name != WATCHDOG:
             terminal.out((f"Work waits for {actor.name}, which is not running.", "red"))
+    for upgrade in found.upgrades:
+        terminal.out((upgrade.message, "red"))
     for name, state in sorted(found.breakers.items()):
         terminal.out(
             (

@@ -46,4 +46,4 @@ def purge(
     terminal.out(f"{verb} {words.count(totals.tasks, 'task')}, {totals.bytes / 1e6:,.1f} MB.")
     if totals.kept:
         kept = words.count(totals.kept, "task")
-        terminal.out(f"Kept {kept} with an open review, or an agent that has not reported.")
+        terminal.out(f"Kept {kept} with an open review, an unreported agent or a later format.")

@@ -57,7 +57,7 @@ def packed(body):
 
 
 def unpacked(payload, blobs):
-    return unpack(payload, read_preamble(payload), blobs, msgspec.json.Decoder(AgentMessage))
+    return unpack(payload, read_preamble(payload), blobs, msgspec.json.Decoder(AgentMessage))[0]
 
 
 @settings(derandomize=True, deadline=None, database=None)

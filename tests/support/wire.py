@@ -3,13 +3,13 @@
 import msgspec
 
 from callboard.bus.base import Outgoing
-from callboard.contracts.messages import VERSION, AgentMessage
+from callboard.contracts.messages import AgentMessage
 from callboard.contracts.signals import DeadLetter
 
 
 def message(sender, receiver, body, *, task="task0", step="task", id="made-up"):
     return AgentMessage(
-        version=VERSION,
+        version=1,
         id=f"{sender}/{id}",
         task=task,
         step=step,

@@ -31,7 +31,7 @@ export function healthPage(page, { signal }) {
     render(verdict, health.ok ? badge("completed", "healthy") : badge("failed", "needs attention"));
     render(parts,
       h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors))),
-      h("div.stack", null, breakers(health), overdue(health), deadLetters(health)));
+      h("div.stack", null, upgrades(health), breakers(health), overdue(health), deadLetters(health)));
   }, 4, signal);
 }
 
@@ -65,6 +65,9 @@ function breakers(health) {
   const columns = [["Breaker", ([name]) => name, ".text"], ["State", state]];
   return panel("Breakers", rows.length ? table(columns, rows) : empty("All closed."));
 }
+
+const upgrades = ({ upgrades: needed }) =>
+  needed.length > 0 && panel("Upgrades needed", needed.map(({ message }) => h("p", null, message)));
 
 const overdue = ({ overdue: tasks }) =>
   tasks.length > 0 && panel("Overdue tasks", table([

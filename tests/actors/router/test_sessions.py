@@ -104,7 +104,7 @@ class Queue:
         self.rules, self.admitted, self.alarms = Session(), [], []
         self.state = self.rules.initial()
         ids = dict.fromkeys(("id", "task", "step", "sender", "receiver", "trace_id", "span_id"), "")
-        self.message = m.AgentMessage(version=m.VERSION, body=m.Cancel(), time=0, **ids)
+        self.message = m.AgentMessage(body=m.Cancel(), time=0, **ids)
 
     def hear(self, body, now=100):
         turn = Turn(self.state, self.rules.evolve, "chat", m.SESSION, 0, now, None, None)

@@ -90,18 +90,6 @@ async def test_an_authentic_result_that_cannot_be_read_fails_its_step():
 
 
 @virtual
-async def test_a_message_from_a_newer_release_waits_for_a_newer_replica():
-    async with World(TEAM) as world:
-        newer = sealed(world, "operator", SUBMIT, version=2, body={"type": "novelty"})
-        await put(world, "router", newer)
-
-        assert (await world.run()).status == "completed"
-        await asyncio.sleep(60)
-        assert await world.bus.peek("router", "work", 9) == [newer]
-        assert await dead_letters(world, "router") == []
-
-
-@virtual
 async def test_a_fault_in_a_decision_fails_one_task_and_not_the_process(monkeypatch):
     from callboard.actors.router.steps.value import ValueNode
 

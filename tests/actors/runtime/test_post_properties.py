@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard.actors.runtime.keys import Keyring, founding_roles
-from callboard.actors.runtime.post import BadMessageError, Post, TooNewError
+from callboard.actors.runtime.post import BadMessageError, Post
 from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import run_in_virtual_time
 from callboard.contracts import messages as m
 from callboard.contracts.packing import encode, pack
+from callboard.contracts.versions import TooNewError
 from support.properties import json_values, mangled, seeded, spliced
 from support.wire import message
 
