@@ -1,9 +1,9 @@
 """What a user's function can know and do while it runs."""
 
 import threading
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from callboard.contracts.errors import CallboardError
 
@@ -20,6 +20,15 @@ class Refs(Protocol):
     async def keep(self, value: Any) -> str: ...
 
 
+class Validation(NamedTuple):
+    """What is already known of a function's arguments or input, so that it is validated once."""
+
+    marks: Mapping[str, str] = {}
+    given: Any = None
+    checked: Any = None
+    """What the validators made of `given`, as JSON. None if they have not run."""
+
+
 @dataclass(frozen=True)
 class Context:
     """Given to any function, agent or tool, that has a parameter of this type."""
@@ -32,9 +41,12 @@ class Context:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Given when the task was submitted. Stored, and never shown to a model."""
     deps: Any = None
-    """Given when the actors were started. Never stored."""
+    """Given to this task's `run`, or to the service that took the work. Never stored."""
+    history: Sequence[tuple[Any, Any]] = ()
+    """Earlier inputs and outputs of the conversation, oldest first, if the agent has `history`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     """Set when the work is no longer wanted. A sync function cannot be interrupted: it can look."""
+    _validation: Validation = field(default=Validation(), repr=False)
     _refs: Refs | None = None
     _leader: Leader | None = None
 

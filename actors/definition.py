@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from callboard.actors.secrets import Secrets, team_secrets
 from callboard.actors.tools.base import Shape
 from callboard.actors.tools.imports import resolve
-from callboard.actors.tools.shapes import REPORT, JsonShape, Report, TypeShape
+from callboard.actors.tools.shapes import REPORT, JsonShape, Report
 from callboard.actors.tools.toolbox import BUILTINS
+from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.plan import ToolEffect
+from callboard.contracts.plan import ToolEffect, ToolRule
 from callboard.contracts.team import ApprovalSpec, Function, Schema, TeamSpec, ToolSpec
 from callboard.contracts.values import suggestion
 
@@ -31,6 +33,8 @@ class Definition:
     """None for a team written in Python."""
     lines: Mapping[tuple[object, ...], int] = field(default_factory=dict, repr=False)
     """The line of each value in the file, by the keys that lead to it."""
+    expanded: frozenset[str] = field(default=frozenset(), repr=False)
+    """The values of the variables that the file puts into a URL, `headers` or `env`."""
     _shapes: dict[object, tuple[Schema, Shape]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -41,6 +45,10 @@ class Definition:
         """Where the keys and the default stores are."""
         home = self.env.get("CALLBOARD_HOME")
         return Path(home).absolute() if home else self.base / ".callboard"
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        return team_secrets(self.spec, self.env, self.expanded)
 
     def muted(self) -> "Definition":
         """The same team for a trial run: it sends no trace, metric or webhook."""
@@ -94,6 +102,15 @@ class Definition:
 
     def approval_of(self, tool_name: str) -> ApprovalSpec | None:
         return self.tool_spec(tool_name).approval
+
+    def rule_of(self, tool_name: str) -> ToolRule:
+        approval = self.approval_of(tool_name)
+        return ToolRule(
+            effect=self.effect_of(tool_name),
+            approvers=tuple(approval.by) if approval else (),
+            when=approval.when if approval else None,
+            cache=self.tool_spec(tool_name).cache,
+        )
 
     def helpers_of(self, agent_name: str) -> dict[str, tuple[str, ...]]:
         """Each agent that can end up working for this one, with the shortest way there.

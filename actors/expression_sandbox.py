@@ -12,6 +12,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from callboard.actors.decimals import DecimalText, is_mistaken_for_text
 from callboard.contracts.base import Json
 from callboard.contracts.values import MAX_VALUE_BYTES, as_text, plain, suggestion
 
@@ -48,7 +49,7 @@ def _json_text(value: object, indent: int | None = None) -> str:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**", "-"})
+    intercepted_binops = frozenset({"*", "**", "-", "+"})
 
     def __init__(self) -> None:
         super().__init__(
@@ -84,13 +85,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if _is_huge(operator, left, right) or (operator == "*" and _is_huge("*", right, left)):
             raise OverflowError(f"the result of {operator} would be too large")
+        if is_mistaken_for_text(operator, left, right):
+            raise TypeError(
+                f"{operator} would treat an amount as text. Declare its field as a Decimal in the "
+                "agent's `output`, or convert it with `| float`. To join texts, use ~"
+            )
         result = super().call_binop(context, operator, left, right)
         # A difference of keys is a set, whose order would change from one process to the next.
         return sorted(result) if isinstance(result, set) else result
 
 
 def _is_huge(operator: str, left: object, right: object) -> bool:
-    if not isinstance(right, int):
+    if not isinstance(right, int) or isinstance(left, DecimalText):
         return False
     if operator == "**" and isinstance(left, int):
         return (abs(left).bit_length() - 1) * right > _MAX_POWER_BITS

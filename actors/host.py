@@ -5,7 +5,9 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from callboard.actors.agent.agent import AgentRules
@@ -14,9 +16,11 @@ from callboard.actors.agent.kit import Kit, open_kit
 from callboard.actors.definition import Definition
 from callboard.actors.models.base import ModelClient
 from callboard.actors.router.notices import BreakerLog
+from callboard.actors.router.ordering import admit_in_order
 from callboard.actors.router.router import Router
 from callboard.actors.router.session import Session
-from callboard.actors.runtime.inbox import Handler, Inbox
+from callboard.actors.runtime.callers import Caller, CallerOf, admit_all, admit_own
+from callboard.actors.runtime.inbox import Admission, Handler, Inbox
 from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.presence import HEARTBEAT_SECONDS, Presence
 from callboard.actors.runtime.turn import Behaviour
@@ -56,12 +60,15 @@ class Host:
     observe: Callable[[Entry, str], None] = log_entry
     toolbox: Toolbox | None = None
     replica: str = field(default_factory=lambda: secrets.token_hex(4))
+    caller_of: CallerOf | None = None
+    """Without it this is a service, which gives `deps` and its own context to every task."""
 
     def __post_init__(self) -> None:
         beat_seconds = min(HEARTBEAT_SECONDS, self.definition.spec.silence / 4)
         self.presence = Presence(self.post, self.replica, beat_seconds)
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """Resolves if the actors have had to stop."""
+        self._own_caller = Caller(self.deps, copy_context())
         self._inboxes: dict[str, Inbox] = {}
         self._hands: dict[str, Hands] = {}
         self._tasks: dict[asyncio.Task[None], None] = {}
@@ -83,7 +90,9 @@ class Host:
             for name in self.actors:
                 self.post.keys.signer(name)
                 handler, slots = await self._open(name, toolbox, stack)
-                self._inboxes[name] = Inbox(handler, slots, self.post, self.presence, self._spawn)
+                self._inboxes[name] = Inbox(
+                    handler, self._admission(name), slots, self.post, self.presence, self._spawn
+                )
             stack.push_async_callback(self._stop)
             loads = {name: (lambda i=inbox: i.busy) for name, inbox in self._inboxes.items()}
             self._loads: dict[str, Callable[[], int]] = dict(loads)
@@ -105,6 +114,10 @@ class Host:
             async with asyncio.timeout(seconds):
                 while not self.failure.done() and (self.acting if only_actions else self.busy):
                     await asyncio.sleep(0.002)
+
+    async def announce_holds(self) -> None:
+        """Tells other processes at once which sessions' tasks are held here."""
+        await self.presence.beat({ROUTER: self._loads[ROUTER]})
 
     async def let_notices_out(self) -> None:
         """For a process that runs every actor: waits until its traces and notices are in hand."""
@@ -140,11 +153,16 @@ class Host:
             synthesizer = Synthesizer()
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
         kit = await open_kit(self.definition, name, toolbox)
-        hands = Hands(kit, await self._model(kit, stack), self.post, self.presence, self.deps)
+        hands = Hands(kit, await self._model(kit, stack), self.post, self.presence)
         self._hands[name], rules = hands, AgentRules(kit)
         await stack.enter_async_context(self.post.bus.listen(f"abort.{name}", self._hear_abort))
         slots = LOCAL_MODEL_SLOTS if kit.model and kit.model_spec.local else AGENT_SLOTS
         return self._worker(name, lambda _: rules, hands), kit.spec.concurrency or slots
+
+    def _admission(self, name: str) -> Admission:
+        if name in self._hands:
+            return partial(admit_own, self.caller_of or (lambda _: self._own_caller))
+        return partial(admit_in_order, self.post) if name == ROUTER else admit_all
 
     def _worker(
         self, name: str, behaviour_of: Callable[[str], Behaviour[Any]], hands: Hands | None = None
@@ -187,8 +205,10 @@ class Host:
         if signal and isinstance(signal.notice, Abort) and signal.sender in self._hands:
             self._hands[signal.sender].abort(signal.notice.task, signal.notice.step)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+    def _spawn(
+        self, work: Coroutine[Any, Any, None], context: Context | None = None
+    ) -> asyncio.Task[None]:
+        task = asyncio.create_task(work, context=context)
         self._tasks[task] = None
         task.add_done_callback(self._reap)
         return task

@@ -53,7 +53,7 @@ def _key_of(row: Row, key: str, where: str) -> str:
 
 
 async def latest_attempt(
-    client: Client, task: Task, *, retry: bool, claim: Callable[[str], None]
+    client: Client, task: Task, *, retry: bool, claim: Callable[[str], Awaitable[None]]
 ) -> Task:
     """Follows a failed row's forks. With `retry`, forks the last one if it failed too."""
     from callboard._forks import fork_task
@@ -61,7 +61,7 @@ async def latest_attempt(
     first, attempt = task.id, 0
     while (await task.status()).status == "failed":
         attempt += 1
-        claim(id := f"{first}~retry{attempt}")
+        await claim(id := f"{first}~retry{attempt}")
         try:
             await client.task(id).status()
         except CallboardError as error:

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from callboard._desk import Desk, is_pending
+from callboard._desk import Desk, is_pending, still_open
 from callboard._task import Task, id_conflict, purged
 from callboard.actors.runtime.post import Post
 from callboard.bus.base import Outgoing
@@ -70,7 +70,7 @@ class Client:
             flow,
             None if session is None else checked_id(session, "A session's name"),
             metadata=plain(dict(metadata), "The metadata") if metadata else {},
-            history=tuple(Exchange(*pair) for pair in plain(history, "The history"))
+            history=tuple(Exchange(said, reply) for said, reply in plain(history, "The history"))
             if history
             else (),
             deadline_seconds=deadline_seconds,
@@ -135,10 +135,7 @@ class Client:
         found: list[Question] = []
         async for status in self._statuses([f"{state}+" for state in get_args(TaskState)], limit):
             pending = await self._desk.pending(status.task, status)
-            decided = {m.body.question for m in pending if isinstance(m.body, Decide)}
-            found += [
-                q for q in (*status.result.waiting_for, *status.reviews) if q.id not in decided
-            ]
+            found += still_open((*status.result.waiting_for, *status.reviews), pending)
         return sorted(found, key=lambda question: question.asked_at)
 
     async def approve(
@@ -174,14 +171,12 @@ class Client:
             raise CallboardError("already_decided", "It is too late: this question has timed out.")
 
         def is_first(earlier: list[AgentMessage]) -> bool:
-            rivals = [
-                m for m in earlier if isinstance(m.body, Decide) and m.body.question == question.id
-            ]
-            if any(is_pending(rival, status) for rival in rivals):
+            if not still_open([question], [m for m in earlier if is_pending(m, status)]):
                 raise _not_open(id)
             return True
 
-        await desk.request(desk.message(status.task, decision, status.result.trace_id), is_first)
+        message = desk.message(status.task, decision, status.result.trace_id)
+        await desk.request(message, is_first, status=status)
         return Task(desk, status.task)
 
     async def _question(self, id: str) -> tuple[Status, Question]:
@@ -204,8 +199,15 @@ class Client:
             raise CallboardError(
                 "bad_decision", f"Task {id!r} has several questions. Name one: {ids}."
             )
-        if by_task or by_question:
+        status = by_task or by_question
+        if status and not status.asked_nothing:
             raise _not_open(id)
+        if status or await self._desk.pending(id, None):
+            raise CallboardError(
+                "not_asked",
+                f"Task {status.task if status else id!r} has asked nothing, so nothing was "
+                "decided. Wait until it is `waiting`: `callboard approvals` lists what is open.",
+            )
         raise CallboardError(
             "unknown_question",
             f"There is no question or task {id!r}. `callboard approvals` lists them.",
@@ -281,5 +283,6 @@ def _trace(traceparent: str | None) -> tuple[str, str | None]:
 def _not_open(id: str) -> CallboardError:
     return CallboardError(
         "already_decided",
-        f"Nothing is open under {id!r}: it is decided or withdrawn. The first decision stands.",
+        f"Nothing is open under {id!r}: what was asked is decided, or withdrawn by a cancel or a "
+        "timeout. The first decision stands, and none is kept for a later question.",
     )

@@ -1,17 +1,19 @@
 """A client's side of the bus: who it is, what it has asked for, and waiting for news."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from callboard.actors.runtime.post import BadMessageError, Post
 from callboard.bus.base import ConflictError
 from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Body, Submit
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Body, Cancel, Decide, Submit
 from callboard.contracts.routing import LANES, requests_subject
-from callboard.contracts.status import Status
+from callboard.contracts.status import Question, Status
 from callboard.contracts.values import digest
 from callboard.contracts.versions import TooNewError
 
@@ -69,15 +71,23 @@ class Desk:
         needed: Callable[[list[AgentMessage]], bool],
         *,
         first: bool = False,
+        status: Status | None = None,
     ) -> None:
-        """Sends the message, unless `needed` says otherwise of the task's earlier requests."""
-        blobs: dict[str, bytes] = {}
-        outgoing, subject = self.post.outgoing(message, blobs), requests_subject(message.task)
-        await self.post.put_blobs(message.task, blobs)
+        """Sends the message, unless `needed` says otherwise of the task's earlier requests.
+
+        If `status` does not show the last of those as applied, this one is made to wait for it.
+        """
         while True:
             earlier, position = ([], 0) if first else await self._read(message.task)
             if not needed([each for each, _ in earlier]):
                 return
+            ahead = [pair for pair in earlier if status and is_pending(pair[0], status)]
+            if ahead:
+                await self.post.forward(*ahead[-1], self.identity)  # Its client may have died.
+                message = replace(message, cause=ahead[-1][0].id)
+            blobs: dict[str, bytes] = {}
+            outgoing, subject = self.post.outgoing(message, blobs), requests_subject(message.task)
+            await self.post.put_blobs(message.task, blobs)
             try:
                 await self.bus.commit(subject, position, outgoing.data, [outgoing])
                 return
@@ -141,3 +151,10 @@ def is_pending(request: AgentMessage, status: Status | None) -> bool:
     if status is None:
         return True
     return not isinstance(request.body, Submit) and request.id not in status.receipts
+
+
+def still_open(questions: Iterable[Question], pending: list[AgentMessage]) -> list[Question]:
+    """Leave out the questions that a request on its way will decide or withdraw."""
+    decided = {m.body.question for m in pending if isinstance(m.body, Decide)}
+    cancelled = any(isinstance(m.body, Cancel) for m in pending)
+    return [q for q in questions if q.id not in decided and (q.advisory or not cancelled)]

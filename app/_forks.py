@@ -11,8 +11,11 @@ from callboard.actors.router.node import REVIEWER
 from callboard.actors.runtime.records import read_record
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Fork, Kept
+from callboard.contracts.plan import ToolEffect, strictest
+from callboard.contracts.validated import marks_in
 from callboard.contracts.values import digest, plain, suggestion
 from callboard.observability.record import TaskRecord, open_record
 from callboard.observability.verify import verify
@@ -44,7 +47,7 @@ async def fork_task(
     kept = _finished_steps(record)
     if from_step is not None:
         kept = _before(record, kept, from_step, output)
-    fork = Fork(of, kept, _once_tools_started(record, record.opened))
+    fork = _fork_of(record, record.opened, kept)
     return await client._submit(id, replace(record.opened.request, fork=fork, after=None))
 
 
@@ -100,14 +103,49 @@ def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
     return kept
 
 
-def _once_tools_started(record: TaskRecord, opened: e.TaskOpened) -> tuple[str, ...]:
+def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) -> Fork:
+    """What the new task must know of this one, and of any that this one is a fork of."""
+    earlier, started = opened.request.fork or Fork(record.task), _tools_started(record, opened)
+    untrusted, tainted, marks = earlier.untrusted, False, dict(earlier.validated)
+    for event in (event for entry in record.router for event in entry.events):
+        if isinstance(event, e.Reported):
+            untrusted |= event.report.untrusted
+        elif isinstance(event, e.AssignmentClosed):
+            marks |= event.validated
+        elif isinstance(event, e.StepEnded) and event.step in kept:
+            tainted |= untrusted
+    gave_out_keys = any(effect != "read" for _, effect in started) or any(
+        isinstance(event, a.Assigned) and event.brief.model is None
+        for entries in record.journals.values()
+        for entry in entries
+        for event in entry.events
+    )
+
+    def tools_with(effect: ToolEffect, before: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted({*before, *(tool for tool, each in started if each == effect)}))
+
+    return Fork(
+        record.task,
+        kept,
+        acted=tools_with("once", earlier.acted),
+        repeatable=tools_with("idempotent", earlier.repeatable),
+        origin=earlier.origin or (record.task if gave_out_keys else None),
+        untrusted=tainted,
+        validated=marks_in([each.output for each in kept.values()], marks),
+    )
+
+
+def _tools_started(record: TaskRecord, opened: e.TaskOpened) -> set[tuple[str, ToolEffect]]:
+    """Each tool that was granted a call, with the stricter of the plan's effect and its agent's."""
+    effects = {name: rule.effect for name, rule in opened.plan.tools.items()} if opened.plan else {}
     requests: dict[tuple[str, str], e.ActionRequested] = {}
-    tools = set(opened.request.fork.acted if opened.request.fork else ())
+    granted = []
     for event in (event for entry in record.router for event in entry.events):
         if isinstance(event, e.ActionRequested):
             requests[event.assignment, event.call] = event
-        elif isinstance(event, e.ActionGranted) and opened.plan:
-            request = requests[event.assignment, event.call]
-            if opened.plan.tools[request.source].effect == "once":
-                tools.add(request.tool)
-    return tuple(sorted(tools))
+        elif isinstance(event, e.ActionGranted):
+            granted.append(requests[event.assignment, event.call])
+        elif isinstance(event, e.Reported):
+            for source, rule in event.report.stricter.items():
+                effects[source] = strictest(effects.get(source, "read"), rule.effect)
+    return {(request.tool, effects[request.source]) for request in granted}

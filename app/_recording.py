@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from callboard._blame import Steps
 from callboard.actors.agent.prompts import next_request, summary_request
 from callboard.actors.agent.state import AssignmentState, evolve
 from callboard.contracts.base import Json
@@ -37,6 +38,7 @@ class ToolUse:
     output: Json = None
     failure: Failure | None = None
     ended: bool = False
+    in_doubt: bool = False
     seconds: float = 0
 
 
@@ -61,10 +63,11 @@ class Recording:
     offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
     agents: dict[str, str] = field(default_factory=dict)
     history: tuple[Exchange, ...] = ()
+    steps: Steps = field(default_factory=Steps)
 
 
 def recording_of(record: TaskRecord) -> Recording:
-    recording = Recording()
+    recording = Recording(steps=Steps(event for entry in record.router for event in entry.events))
     for (actor, assignment), entries in record.journals.items():
         if actor not in SYSTEM_ACTORS:
             recording.agents[assignment] = actor
@@ -109,6 +112,9 @@ def _read_assignment(
                 case a.ToolStopped(call=id) if id in uses:
                     uses[id].seconds = event.seconds if event.outcome == "done" else 0
                     uses[id].failure = event.failure if event.outcome == "unknown" else None
+                    uses[id].in_doubt = event.in_doubt
+                case a.ToolSettled(call=id) if id in uses:
+                    uses[id].in_doubt = event.in_doubt
                 case a.CallEnded(call=id) if id in uses:
                     whole = event.ref and record.blobs.get(event.ref.removeprefix("ref:"))
                     uses[id].output = msgspec.json.decode(whole) if whole else event.output

@@ -22,7 +22,7 @@ from callboard.actors.tools.toolbox import Toolbox
 from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import VirtualLoop
 from callboard.contracts.base import Json
-from callboard.contracts.entries import Entry
+from callboard.contracts.entries import Entry, Event
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
@@ -67,6 +67,7 @@ class Rehearsal:
         self._asked: dict[str, QuestionAsked] = {}
         self._starts = 0
         self.seconds = 0.0
+        self.on_event: Callable[[Event], None] = lambda event: None
 
     def play(self, submit: Callable[[], Awaitable[Task]]) -> Result:
         """Until the task ends, or waits for a person who does not answer."""
@@ -150,7 +151,7 @@ class Rehearsal:
             Post(self._bus, self._keys),
             [*SYSTEM_ACTORS, *(name for name in spec.agents if name not in self.silent)],
             self._deps,
-            models=dict.fromkeys(spec.models, _Model(self._outside)),
+            models=dict.fromkeys(spec.models, _Model(self._outside, self.abandon)),
             toolbox=_Tools(self.definition, self._outside),
             observe=self._observe,
             replica=f"r{self._starts}",
@@ -160,18 +161,23 @@ class Rehearsal:
 
     def _observe(self, entry: Entry, trace_id: str) -> None:
         for event in entry.events:
+            self.on_event(event)
             if isinstance(event, QuestionAsked):
                 self._asked[event.question.id] = event
 
 
 class _Model:
-    def __init__(self, outside: Outside) -> None:
-        self._outside = outside
+    def __init__(self, outside: Outside, abandon: Callable[[Exception], None]) -> None:
+        self._outside, self._abandon = outside, abandon
 
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> ModelReply | ModelFault:
-        return await self._outside.model(*performing.get(), request)
+        try:
+            return await self._outside.model(*performing.get(), request)
+        except Exception as error:
+            self._abandon(error)
+            return await asyncio.Future()
 
     async def close(self) -> None:
         pass

@@ -3,12 +3,14 @@
 import asyncio
 import difflib
 import os
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 from msgspec.structs import replace
 
+from callboard._blame import Steps, cause_of
 from callboard._record_file import read_record_file
 from callboard._recording import Recording, question_key, recording_of
 from callboard._rehearsal import Rehearsal
@@ -18,10 +20,11 @@ from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
+from callboard.contracts.routing import parent_of
 from callboard.contracts.status import Result
 from callboard.contracts.values import as_text, sha256
 from callboard.observability.record import open_record
@@ -71,6 +74,7 @@ def replay(
     past, request = _Past(recording_of(opened)), opened.opened.request
     roles = {name: identity.roles for name, identity in roster.identities.items()}
     past.rehearsal = rehearsal = Rehearsal(definition, past, deps, roles)
+    rehearsal.on_event = past.today.add
 
     async def submit() -> Task:
         await rehearsal.post.put_blobs(sealed.task, sealed.blobs)
@@ -81,7 +85,7 @@ def replay(
     result = rehearsal.play(submit)
     past.require_all_asked()
     if _ending(result) != _ending(was):
-        raise Difference("task", "It ends differently.", _ending(was), _ending(result))
+        raise past.difference(None, "task", "It ends differently.", _ending(was), _ending(result))
     return result
 
 
@@ -97,22 +101,30 @@ class _Past:
     rehearsal: Rehearsal
 
     def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+        self.recording, self.today = recording, Steps()
+
+    def difference(
+        self, step: str | None, name: str, message: str, then: object = None, now: object = None
+    ) -> Difference:
+        """The difference seen at this step, or the earlier one that led to it."""
+        if cause := cause_of(step, self.recording.steps, self.today):
+            shows = f"{cause.message} That shows at {name}: {message}"
+            return Difference(cause.step.name, shows, cause.recorded, cause.today)
+        return Difference(name, message, then, now)
 
     async def model(self, agent: str, step: str, request: ModelRequest) -> ModelReply | ModelFault:
         calls, recorded_agent = (
             self.recording.model_calls[step],
             self.recording.agents.get(step, agent),
         )
+        differs = partial(self.difference, parent_of(step), agent)
         if recorded_agent != agent:
-            raise Difference(agent, f"It is called where {recorded_agent} was.")
+            raise differs(f"It is called where {recorded_agent} was.")
         if not calls:
-            raise Difference(
-                agent, "It makes a model call that is not recorded.", None, request.messages[-1]
-            )
+            raise differs("It makes a model call that is not recorded.", None, request.messages[-1])
         call = calls.popleft()
         if sha256(encode(request))[:32] != call.input_hash:
-            raise Difference(agent, "Its prompt has changed.", call.request, request)
+            raise differs("Its prompt has changed.", call.request, request)
         if call.answer is None:
             await _never()
         await asyncio.sleep(call.seconds)  # So that races and timeouts go the same way.
@@ -126,8 +138,9 @@ class _Past:
         if use is None:
             expected = {uses[0].name: uses[0].arguments} if uses else None
             what = f"Its call of {tool.name} is not recorded."
+            made = {tool.name: arguments}
             self.rehearsal.abandon(
-                Difference(context.agent, what, expected, {tool.name: arguments})
+                self.difference(parent_of(step), context.agent, what, expected, made)
             )
             await _never()
         uses.remove(use)
@@ -136,19 +149,19 @@ class _Past:
         await asyncio.sleep(use.seconds)
         if use.failure:
             # An outcome that nobody has yet supplied is unknown again, as after a timeout.
-            raise CallboardError(use.failure.code if use.ended else "timeout", use.failure.message)
+            code, message = use.failure.code if use.ended else "timeout", use.failure.message
+            raise CallboardError(code, message) if use.in_doubt else ToolError(message, code=code)
         return use.output
 
     async def person(self, asked: QuestionAsked) -> bool:
         question, past = asked.question, self.recording.questions.get(question_key(asked))
+        differs = partial(self.difference, asked.step, question.step)
         if past is None:
-            raise Difference(
-                question.step, f"A person is asked what is not recorded: {question.question}"
-            )
+            raise differs(f"A person is asked what is not recorded: {question.question}")
         then = {"arguments": past.asked.question.arguments, "input": past.asked.question.input}
         now = {"arguments": question.arguments, "input": question.input}
         if then != now:
-            raise Difference(question.step, "A person is shown something else.", then, now)
+            raise differs("A person is shown something else.", then, now)
         if decision := past.decision:
             del self.recording.questions[question_key(asked)]
             client = self.rehearsal.client(past.by)
@@ -167,17 +180,18 @@ class _Past:
 
     def require_all_asked(self) -> None:
         recording = self.recording
-        for step, agent in recording.agents.items():
+        order = {step: place for place, step in enumerate(recording.steps.started)}
+        for step in sorted(recording.agents, key=lambda step: order.get(parent_of(step) or "", 0)):
+            differs = partial(self.difference, parent_of(step), recording.agents[step])
             if any(call.answer for call in recording.model_calls[step]):
-                raise Difference(agent, "It no longer makes a model call that is recorded.")
+                raise differs("It no longer makes a model call that is recorded.")
             if use := next((use for use in recording.tool_uses[step] if use.ended), None):
-                raise Difference(
-                    agent, f"It no longer calls {use.name}({as_text(use.arguments)[:200]})."
-                )
+                raise differs(f"It no longer calls {use.name}({as_text(use.arguments)[:200]}).")
         for past in recording.questions.values():
             question = past.asked.question
             if past.decision and not question.advisory and question.kind != "unknown_outcome":
-                raise Difference(question.step, f"A person is no longer asked: {question.question}")
+                message = f"A person is no longer asked: {question.question}"
+                raise self.difference(past.asked.step, question.step, message)
 
 
 async def _never(*_: object) -> NoReturn:

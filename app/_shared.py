@@ -1,23 +1,14 @@
 """One set of actors for all the calls of `Team.run` that overlap."""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextvars import Context
 
 from callboard._client import Client
-from callboard.bus.base import Focus
-from callboard.contracts.messages import WATCHDOG
+from callboard._runs import Runs
 
-Start = Callable[[Focus], AbstractAsyncContextManager[Client]]
-
-
-class Topics(Counter[str | None]):
-    """The tasks that someone here is waiting for. None stands for all."""
-
-    def wants(self, actor: str, topic: str) -> bool:
-        # The watchdog takes everything, or finished tasks' alarms would never be cleared away.
-        return topic in self or None in self or actor == WATCHDOG
+Start = Callable[[Runs], AbstractAsyncContextManager[Client]]
 
 
 class _HurryError(Exception):
@@ -26,16 +17,17 @@ class _HurryError(Exception):
 
 class _Actors:
     def __init__(self, start: Start) -> None:
-        self.topics = Topics()
+        self.runs, self.users = Runs(), 0
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self.hurry: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         # A task of their own, since the caller that started them may be the first to leave.
-        self.stopped = asyncio.create_task(self._serve(start))
+        # It has an empty context, so that nothing of that caller's reaches another's work.
+        self.stopped = asyncio.create_task(self._serve(start), context=Context())
 
     async def _serve(self, start: Start) -> None:
         try:
             with suppress(_HurryError):
-                async with start(self.topics.wants) as client:
+                async with start(self.runs) as client:
                     self.client.set_result(client)
                     if await self.hurry:
                         raise _HurryError
@@ -47,24 +39,23 @@ class _Actors:
 
 class SharedActors:
     def __init__(self) -> None:
-        self._running: dict[Hashable, _Actors] = {}
+        self._running: dict[tuple[asyncio.AbstractEventLoop, str], _Actors] = {}
 
     @asynccontextmanager
     async def using(
-        self, setup: Hashable, start: Start, topic: str | None
-    ) -> AsyncIterator[Client]:
-        key = (asyncio.get_running_loop(), setup)
+        self, address: str, start: Start, task: str, deps: object
+    ) -> AsyncIterator[tuple[Client, Runs]]:
+        key = (asyncio.get_running_loop(), address)
         actors = self._running.get(key) or self._running.setdefault(key, _Actors(start))
-        actors.topics[topic] += 1
+        actors.users += 1
         hurry = True
         try:
-            yield await asyncio.shield(actors.client)
+            with actors.runs.holding(task, deps):
+                yield await asyncio.shield(actors.client), actors.runs
             hurry = False
         finally:
-            actors.topics[topic] -= 1
-            if not actors.topics[topic]:
-                del actors.topics[topic]
-            if not actors.topics:
+            actors.users -= 1
+            if not actors.users:
                 del self._running[key]
                 actors.hurry.set_result(hurry)
                 await asyncio.shield(actors.stopped)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from callboard._desk import Desk
+from callboard._desk import Desk, still_open
 from callboard._events import Event, follow_events
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, AgentMessage, Cancel, Submit
@@ -37,11 +37,8 @@ class Task:
         if status and (status.result.status != "waiting" or await self._is_settled(status)):
             return status.result
         if status:
-            decided = {
-                getattr(m.body, "question", "") for m in await self._desk.pending(self.id, status)
-            }
-            still_open = [each for each in status.result.waiting_for if each.id not in decided]
-            return msgspec.structs.replace(status.result, status="running", waiting_for=still_open)
+            left = still_open(status.result.waiting_for, await self._desk.pending(self.id, status))
+            return msgspec.structs.replace(status.result, status="running", waiting_for=left)
         return (await self._known()).result
 
     async def result(self) -> Result:
@@ -86,7 +83,7 @@ class Task:
         own = status.submitter == desk.identity and desk.may("submit")
         desk.require("submit" if own else "approve")
         message = desk.message(self.id, Cancel(reason), status.result.trace_id)
-        await desk.request(message, lambda _: True)
+        await desk.request(message, lambda _: True, status=status)
 
     async def _status(self) -> Status | None:
         status = await self._desk.post.status(self.id)

@@ -1,10 +1,9 @@
 """A team, and the three ways to use one: connect to it, start it, or run one task."""
 
 import asyncio
-import builtins
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
@@ -14,6 +13,7 @@ from callboard._declare import Agent, Budget, Duration, Keys, Model, Step, Tool,
 from callboard._desk import Desk
 from callboard._identities.credentials import with_credentials
 from callboard._process import prepare_process
+from callboard._runs import Runs
 from callboard._shared import SharedActors
 from callboard._teamfile import compile_plans, define, load
 from callboard._teamfile.tree import flows_of
@@ -21,13 +21,12 @@ from callboard.actors.definition import Definition
 from callboard.actors.runtime.keys import KeyFolder, founding_roles
 from callboard.actors.runtime.post import Post
 from callboard.bus.address import open_bus
-from callboard.bus.base import Focus
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.plan import Plan
 from callboard.contracts.roster import OPERATOR
 from callboard.contracts.status import Result
-from callboard.contracts.values import key_of, suggestion
+from callboard.contracts.values import suggestion
 from callboard.observability.settings import tracing_enabled
 
 T = TypeVar("T")
@@ -108,7 +107,7 @@ class Team:
         On leaving, work in hand has 25 s to finish; after an exception, only calls that change the
         world do. Whatever is left carries on when the actors next run.
         """
-        async with self._start(bus, deps, actors, identity, focus=None) as client:
+        async with self._start(bus, deps, actors, identity, runs=None) as client:
             yield client
 
     async def run(
@@ -124,13 +123,12 @@ class Team:
         deps: object = None,
     ) -> Result:
         """Runs one task here, until it ends or waits for a person. A failed task is not raised."""
-        id = new_id() if id is None else id
-        # A task in a session may have to wait for others, so the actors cannot keep to it alone.
-        topic = None if session else key_of(checked_id(id, "A task's id"))
-        start = partial(self._start, bus, deps, None, None)
-        async with self._shared.using(
-            (self._address(bus), builtins.id(deps)), start, topic
-        ) as client:
+        id = new_id() if id is None else checked_id(id, "A task's id")
+        start = partial(self._start, bus, None, None, None)
+        async with (
+            self._shared.using(self._address(bus), start, id, deps) as (client, runs),
+            nullcontext() if session is None else runs.in_session(client._desk, id, deps),
+        ):
             task = await client.submit(
                 input, id=id, flow=flow, session=session, metadata=metadata, deadline=deadline
             )
@@ -220,9 +218,9 @@ class Team:
         deps: object,
         actors: Sequence[str] | None,
         identity: str | None,
-        focus: Focus | None,
+        runs: Runs | None,
     ) -> AsyncIterator[Client]:
-        """With a `focus`, the embedded bus leaves other tasks' messages where they are."""
+        """With `runs`, the agents work only for those. Otherwise they are a service, for all."""
         from callboard.actors.host import Host
 
         for name in actors or ():
@@ -232,8 +230,11 @@ class Team:
         names, identity = list(dict.fromkeys(actors or self._actors)), self._identity(identity)
         prepare_process()
         async with self._post(bus, names[0] if actors else identity, patient=True) as post:
-            post.bus.focus = focus
-            async with Host(self._definition, self._plans, post, names, deps).running() as host:
+            host = Host(self._definition, self._plans, post, names, deps)
+            if runs:
+                post.bus.focus, host.caller_of = runs.wants, runs.caller_of
+                host.presence.holds = runs.session_holds
+            async with host.running():
                 try:
                     yield Client(Desk(post, identity, host), self._plans)
                 except BaseException:

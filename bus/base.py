@@ -109,6 +109,13 @@ class Bus(ABC):
         """The oldest unacknowledged messages, left where they are."""
 
     @abstractmethod
+    async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
+        """Whether another lane of its inbox holds a message about the topic, stored before it.
+
+        A backend that cannot tell topics apart counts every message.
+        """
+
+    @abstractmethod
     async def depth(self, actor: str, lane: str) -> Depth: ...
 
     @abstractmethod

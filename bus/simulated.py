@@ -31,6 +31,7 @@ class Faults:
 @dataclass(eq=False)
 class _Queued:
     sequence: int
+    topic: str
     data: bytes
     due: float = 0
     count: int = 0
@@ -109,7 +110,7 @@ class SimulatedBus(Bus):
         broker, lane = self.broker, (message.actor, message.lane)
         await self.breathe()
         for copy in range(1 + broker.strikes(broker.faults.duplicate)):
-            queued = _Queued(next(broker.positions), message.data)
+            queued = _Queued(next(broker.positions), message.topic, message.data)
             if copy or broker.strikes(broker.faults.reorder):
                 queued.due = self.now() + broker.random.random() * (10 if copy else 0.5)
             broker.inboxes[lane][queued.sequence] = queued
@@ -155,6 +156,10 @@ class SimulatedBus(Bus):
 
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         return [queued.data for queued in self.broker.inboxes[actor, lane].values()][:limit]
+
+    async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
+        inbox = self.broker.inboxes[delivery.actor, lane].values()
+        return any(each.topic == topic and each.sequence < delivery.sequence for each in inbox)
 
     async def depth(self, actor: str, lane: str) -> Depth:
         inbox = self.broker.inboxes[actor, lane]

@@ -1,5 +1,6 @@
 """Errors that are raised, and failures that are stored."""
 
+import re
 from contextlib import suppress
 
 from callboard.contracts.base import Frozen
@@ -48,4 +49,12 @@ def describe(error: BaseException) -> str:
     text = type(error).__name__
     with suppress(Exception):  # Its __str__ is a user's code too.
         text = str(error) if isinstance(error, CallboardError) else f"{text}: {error}"
-    return text[:2000].encode(errors="replace").decode()
+    return shortened(text, 2000).encode(errors="replace").decode()
+
+
+def shortened(text: str, limit: int) -> str:
+    """Cut the text between words, since half of a secret could no longer be found and masked."""
+    if len(text) <= limit:
+        return text
+    word = re.match(r"[\w.~+/=%-]*", text[limit - 1 :: -1][: limit // 2])
+    return text[: limit - (word.end() if word else 0)]

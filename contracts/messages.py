@@ -1,14 +1,15 @@
 """AgentMessage and its bodies: everything that one actor can say to another."""
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.plan import Join
+from callboard.contracts.plan import Join, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
-from callboard.contracts.versions import Versioned
+from callboard.contracts.validated import Marks
+from callboard.contracts.versions import IGNORABLE, Since, Versioned
 
 ROUTER, SYNTHESIZER, WATCHDOG = SYSTEM_ACTORS = ("router", "synthesizer", "watchdog")
 TASK, SESSION = "task", "session"
@@ -23,6 +24,8 @@ ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "re
 class Exchange(Frozen, frozen=True):
     input: Json
     output: Json
+    untrusted: Annotated[bool, Since(2)] = False
+    """Its task had read outsiders' text."""
 
 
 class Kept(Frozen, frozen=True):
@@ -39,6 +42,13 @@ class Fork(Frozen, frozen=True):
     kept: dict[str, Kept] = {}
     acted: tuple[str, ...] = ()
     """The `once` tools that have run, or may have, for the earlier task."""
+    repeatable: Annotated[tuple[str, ...], IGNORABLE] = ()
+    """The `idempotent` tools that have, in case one has been made `once` since."""
+    origin: Annotated[str | None, Since(2)] = None
+    """The task that idempotency keys derive from, if any have been given out."""
+    untrusted: Annotated[bool, Since(2)] = False
+    """What is kept may hold outsiders' text."""
+    validated: Marks = {}
 
 
 # From a client to the router.
@@ -88,6 +98,11 @@ class Assign(Frozen, frozen=True, tag="assign"):
     """The input is a tool call to approve or reject."""
     untrusted: bool = False
     """The task has read outsiders' text, so a reference in the input may hold some."""
+    rules: Annotated[dict[str, ToolRule], IGNORABLE] = {}
+    """The router's rule for each of `tools`. A router of the first release sends none."""
+    origin: Annotated[str | None, Since(2)] = None
+    """In a fork, the task that idempotency keys derive from."""
+    validated: Marks = {}
 
 
 class Loan(Frozen, frozen=True, tag="loan"):
@@ -108,6 +123,7 @@ class Answer(Frozen, frozen=True, tag="answer"):
     output: Json = None
     failure: Failure | None = None
     untrusted: bool = False
+    validated: Marks = {}
 
 
 class Stop(Frozen, frozen=True, tag="stop"):
@@ -130,6 +146,10 @@ class Report(Frozen, frozen=True):
     parked_on: tuple[str, ...] = ()
     """The calls that it waits for, if it has nothing else to do."""
     untrusted: bool = False
+    in_doubt: Annotated[tuple[str, ...], IGNORABLE] = ()
+    """The `once` calls that failed with no proof that they did nothing."""
+    stricter: Annotated[dict[str, ToolRule], Since(2)] = {}
+    """The agent's own rule for each tool where that demands more than the router's."""
 
 
 class FromAgent(Frozen, frozen=True, kw_only=True):
@@ -148,6 +168,7 @@ class Delegate(FromAgent, frozen=True, tag="delegate"):
     call: str
     agent: str
     input: Json
+    validated: Marks = {}
 
 
 class AskHuman(FromAgent, frozen=True, tag="ask_human"):
@@ -163,6 +184,8 @@ class RequestAction(FromAgent, frozen=True, tag="request_action"):
     arguments: dict[str, Json]
     parameters: dict[str, Json] | None = None
     """Their schema, so that a person's edit can be checked before it uses up their decision."""
+    repeat: Annotated[bool, Since(2)] = False
+    """The assignment has made this very call before, and it may have taken effect."""
 
 
 class ActionEnded(FromAgent, frozen=True, tag="action_ended"):
@@ -184,6 +207,7 @@ class Finished(FromAgent, frozen=True, tag="finished"):
     failure: Failure | None = None
     degraded: tuple[Failure, ...] = ()
     actions: dict[str, ActionOutcome] = {}
+    validated: Marks = {}
 
 
 # Between the router and the synthesizer. Each message restates the join, since any may come first.
@@ -331,7 +355,7 @@ class AgentMessage(Versioned, frozen=True, kw_only=True):
     span_id: str
     parent_id: str | None = None
     cause: str | None = None
-    """The id of the message that led to this one."""
+    """The id of the message that led to this one. From a client, of a request that goes first."""
     hops: int = 0
     """How many delegations lie between the flow and this message."""
     time: float

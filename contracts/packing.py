@@ -87,7 +87,9 @@ def unpack(
     # Encoding again is quick, and usually shows that nothing was lost.
     if not isinstance(value, Versioned) or encode(value) == payload:
         return value, None
-    return value, next(unknown_fields(msgspec.json.decode(payload), value, value.optional), None)
+    written = msgspec.json.decode(payload)
+    written.pop("blobs", None)
+    return value, next(unknown_fields(written, value, value.optional), None)
 
 
 def _with_blobs(payload: bytes, preamble: Preamble, blobs: Mapping[str, bytes]) -> bytes:

@@ -3,15 +3,20 @@
 Steps sit in one table and name each other by position.
 """
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias, get_args
 
 from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.usage import Amount
+from callboard.contracts.versions import IGNORABLE
 
 HUMAN = "human"
 ToolEffect = Literal["read", "idempotent", "once"]
+
+
+def strictest(*effects: ToolEffect) -> ToolEffect:
+    return max(effects, key=get_args(ToolEffect).index)
 
 
 class Join(Frozen, frozen=True):
@@ -114,6 +119,11 @@ class ToolRule(Frozen, frozen=True):
     when: str | None = None
     cache: bool = False
 
+    def demands_more_than(self, other: "ToolRule") -> bool:
+        covered = other.when in (None, self.when) and set(self.approvers) <= set(other.approvers)
+        asks_more = bool(self.approvers) and not covered
+        return asks_more or strictest(self.effect, other.effect) != other.effect
+
 
 class AgentRule(Frozen, frozen=True):
     """What the router enforces for one agent."""
@@ -143,3 +153,5 @@ class Plan(Frozen, frozen=True):
     screen: str | None = None
     history: int = 0
     """How many earlier exchanges a session must keep for this team."""
+    decimals: Annotated[tuple[str, ...], IGNORABLE] = ()
+    """Fields declared as Decimal. JSON holds them as text, and expressions take them as numbers."""

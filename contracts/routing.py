@@ -37,8 +37,10 @@ def may_send(roster: Roster, message: m.AgentMessage) -> bool:
     return False
 
 
-def lane_of(body: m.Body) -> Lane:
-    return _LANES.get(type(body), "resume")
+def lane_of(message: m.AgentMessage) -> Lane:
+    if message.receiver == m.ROUTER and isinstance(message.body, m.Cancel) and message.cause:
+        return "resume"  # It waits for a decision, and decisions wait for the control lane.
+    return _LANES.get(type(message.body), "resume")
 
 
 def instance_of(receiver: str, step: str) -> str:

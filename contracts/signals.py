@@ -37,6 +37,8 @@ class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
     """The highest format version that the replica reads."""
     needs: Annotated[int, IGNORABLE] = 0
     """The format version of work that it has lately postponed as too new."""
+    holds: Annotated[tuple[str, ...], IGNORABLE] = ()
+    """The keys of the sessions' tasks that a `run` in this process is waiting for."""
 
 
 class Breakers(Frozen, frozen=True, tag="breakers"):

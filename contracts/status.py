@@ -1,12 +1,13 @@
 """The status record: all that a client needs to know of a task, without reading its journals."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import ActionOutcome, Head, Submit
+from callboard.contracts.messages import ActionOutcome, Fork, Head, Submit
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
+from callboard.contracts.versions import IGNORABLE
 
 TaskState = Literal["running", "waiting", "completed", "failed", "cancelled"]
 QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
@@ -80,6 +81,8 @@ class Status(Frozen, frozen=True, kw_only=True):
     """Each client's message that has been applied, by id, with the refusal if there was one."""
     open_assignments: int = 0
     head: Head | None = None
+    asked_nothing: Annotated[bool, IGNORABLE] = False
+    """The task has never had a question."""
     purged: bool = False
 
     @property
@@ -100,4 +103,7 @@ def labels_of(state: TaskState | None = None) -> list[str]:
 
 def request_digest(request: Submit) -> str:
     asked = (request.input, request.flow, request.session)
-    return digest(*asked, request.fork) if request.fork else digest(*asked)
+    if fork := request.fork:
+        # Only the fields that every release writes, so that a fork's id outlasts an upgrade.
+        return digest(*asked, Fork(fork.of, fork.kept, fork.acted))
+    return digest(*asked)

@@ -121,12 +121,17 @@ def _time(record: logging.LogRecord) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def _traceback(formatter: logging.Formatter, record: logging.LogRecord) -> str:
+    """One from users' code comes as text, in which secrets have been masked."""
+    return formatter.formatException(record.exc_info) if record.exc_info else record.exc_text or ""
+
+
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = record.levelname.lower()
         line = {"time": _time(record), "level": level, "message": record.getMessage()}
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
+        if traceback := _traceback(self, record):
+            line["exception"] = traceback
         return json.dumps(line | _fields(record), default=str)
 
 
@@ -134,8 +139,7 @@ class _TextLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = (f"{name}={_quoted(str(value))}" for name, value in _fields(record).items())
         lines = [" ".join([_time(record), record.levelname, record.getMessage(), *fields])]
-        if record.exc_info:
-            lines += [f"  {line}" for line in self.formatException(record.exc_info).splitlines()]
+        lines += [f"  {line}" for line in _traceback(self, record).splitlines()]
         return "\n".join(map(_printable, lines))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from callboard.actors.agent import calls, leading, thinking
+from callboard.actors.agent import calls, grants, inputs, leading, thinking
 from callboard.actors.agent.kit import Kit
 from callboard.actors.agent.shift import Shift
 from callboard.actors.agent.state import AssignmentState, evolve
@@ -55,11 +55,11 @@ def _hear_router(shift: Shift, body: m.Body) -> None:
     match body:
         case m.Assign() if not shift.state.assigned:
             shift.record(e.Assigned(body, shift.kit.brief(body, shift.turn.task)))
-            _check_input(shift, body)
+            inputs.check_schema(shift)
         case m.Loan():
             shift.record(e.LoanReceived(body.amount))
         case m.Grant():
-            calls.granted(shift, body)
+            grants.granted(shift, body)
         case m.Answer():
             calls.answered(shift, body)
         case m.Stop():
@@ -68,23 +68,14 @@ def _hear_router(shift: Shift, body: m.Body) -> None:
             shift.halt("cancelled", f"{shift.kit.name} was cancelled.", "cancelled")
 
 
-def _check_input(shift: Shift, order: m.Assign) -> None:
-    accepts = shift.kit.spec.accepts
-    if accepts is not None and not order.summary_tokens and not order.review:
-        try:
-            shift.kit.definition.shape(accepts).check(order.input)
-        except ValueError as error:
-            shift.halt(
-                "bad_input", f"The input does not fit what {shift.kit.name} accepts: {error}"
-            )
-
-
 def _hear_outcome(shift: Shift, outcome: Outcome) -> None:
     match opened := shift.state.effects[outcome.effect]:
         case e.ModelRequested():
             thinking.model_call_ended(shift, opened, outcome)
         case e.ToolStarted():
             calls.tool_ended(shift, opened, outcome)
+        case e.FunctionStarted(validating=True):
+            inputs.validators_ended(shift, outcome)
         case e.FunctionStarted():
             leading.function_ended(shift, outcome)
         case e.Paused():
@@ -122,6 +113,8 @@ def _go_on(shift: Shift) -> None:
     ):
         if shift.seconds_left <= 0:
             shift.run_out_of_time()
+        elif inputs.start_validators(shift):
+            return
         elif state.brief.model is None:
             leading.run_function(shift)
         else:

@@ -1,9 +1,13 @@
 """The life of a call: checked, sent to the router if it needs leave, started, and ended."""
 
+from itertools import count
+
 from callboard.actors.agent import results
 from callboard.actors.agent.effects import CutShort, Raised, Returned, RunTool
 from callboard.actors.agent.shift import Shift
 from callboard.actors.agent.state import Call
+from callboard.actors.agent.validation import Checked
+from callboard.actors.context import Validation
 from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
@@ -13,14 +17,40 @@ from callboard.contracts.messages import (
     Answer,
     AskHuman,
     Delegate,
-    Grant,
     RequestAction,
 )
-from callboard.contracts.values import suggestion
+from callboard.contracts.validated import marks_in
+from callboard.contracts.values import digest, suggestion
 
 
-def make(shift: Shift, name: str, arguments: Json, *, delegate: bool = False) -> None:
-    shift.record(e.CallMade(f"c{len(shift.state.calls) + 1}", name, arguments, delegate))
+def make(
+    shift: Shift,
+    name: str,
+    arguments: Json,
+    checked: Checked | None,
+    marks: dict[str, str],
+    *,
+    delegate: bool = False,
+) -> None:
+    """`checked` is what users' validators made of the arguments, if there are any."""
+    id, checked = f"c{len(shift.state.calls) + 1}", checked or Checked()
+    marks = marks_in(arguments, marks) | checked.marks
+    occurrence = _kept_occurrence(shift, name, arguments)
+    shift.record(e.CallMade(id, name, arguments, delegate, occurrence, checked.value, marks))
+    call = shift.state.calls[id]
+    if checked.error is not None and shift.offer_for(call):
+        _refuse_arguments(shift, call, checked.error)
+
+
+def _kept_occurrence(shift: Shift, name: str, arguments: Json) -> int | None:
+    """An `idempotent` call takes over the key of an identical one that ended without success."""
+    earlier = shift.state.calls_like(name, arguments)
+    offer = shift.offer_for(earlier[-1]) if earlier else None
+    if offer is None or offer.effect != "idempotent":
+        return None
+    taken = {call.occurrence for call in earlier if call.outcome == "done" or not call.result}
+    occurrence = next(number for number in count() if number not in taken)
+    return None if occurrence == len(earlier) else occurrence
 
 
 def drive(shift: Shift) -> None:
@@ -38,6 +68,8 @@ def drive(shift: Shift) -> None:
                 children += call.result is None
         elif call.phase == "new":
             _open(shift, call)
+        elif call.phase == "ready" and not call.grants and _offer(shift, call).needs_grant:
+            _open(shift, call)  # It began as a plain read, and has been made stricter since.
         elif call.phase == "ready":
             _start(shift, call)
 
@@ -48,7 +80,7 @@ def _is_child(shift: Shift, call: Call) -> bool:
 
 
 def _open(shift: Shift, call: Call) -> None:
-    offer, made = shift.state.offer_for(call), call.made
+    offer, made = shift.offer_for(call), call.made
     leads_in_code = shift.state.brief.model is None
     if offer is None or (leads_in_code and made.delegate != (offer.kind == "delegate")):
         kinds = ("delegate",) if made.delegate else ("tool", "human")
@@ -58,7 +90,9 @@ def _open(shift: Shift, call: Call) -> None:
         )
         results.end(shift, call, failure=Failure("not_allowed", message))
         return
-    arguments = made.arguments if made.delegate else _checked(shift, call, offer, made.arguments)
+    arguments = made.arguments
+    if not made.delegate:
+        arguments = call.checked or checked_arguments(shift, call, offer, made.arguments)
     if call.result or (offer.kind == "tool" and _is_down(shift, call, offer)):
         return
     if offer.kind == "tool" and not offer.needs_grant:
@@ -66,25 +100,40 @@ def _open(shift: Shift, call: Call) -> None:
         return
     shift.record(e.CallSent(call.id))
     if offer.kind == "delegate":
-        bare = offer.bare_input and not made.delegate
-        shift.tell(Delegate(call.id, offer.source, arguments["task"] if bare else arguments))
+        _delegate(shift, call, offer, arguments)
     elif offer.kind == "human":
         shift.tell(AskHuman(call.id, arguments["question"]))
     else:
-        tool = offer.tool
-        shift.tell(RequestAction(call.id, tool.name, offer.source, arguments, tool.parameters))
+        tool, earlier = offer.tool, shift.state.calls_like(made.name, made.arguments)
+        repeat = any(each.id in shift.state.in_doubt for each in earlier)
+        shift.tell(
+            RequestAction(call.id, tool.name, offer.source, arguments, tool.parameters, repeat)
+        )
 
 
-def _checked(shift: Shift, call: Call, offer: e.Offer, arguments: Json) -> Json:
-    """Ends the call if the arguments are wrong."""
+def _delegate(shift: Shift, call: Call, offer: e.Offer, arguments: Json) -> None:
+    known = shift.state.validated
+    if call.checked and digest(call.checked) not in known:
+        arguments = call.made.arguments  # With no mark, the delegate will validate its input.
+    input = arguments["task"] if offer.bare_input and not call.made.delegate else arguments
+    shift.tell(Delegate(call.id, offer.source, input, marks_in(input, known)))
+
+
+def checked_arguments(shift: Shift, call: Call, offer: e.Offer, arguments: Json) -> Json:
+    """Ends the call if the arguments are wrong. Users' validators are left to an effect."""
     try:
         if not isinstance(arguments, dict):
             raise ValueError("they must be one JSON object")
-        return shift.kit.parameters(offer).check(arguments)
+        shape = shift.kit.parameters(offer)
+        return arguments if shape.runs_users_code else shape.check(arguments)
     except ValueError as error:
-        message = f"Wrong arguments for {offer.tool.name}: {error}"
-        results.end(shift, call, failure=Failure("bad_arguments", message))
+        _refuse_arguments(shift, call, str(error))
         return None
+
+
+def _refuse_arguments(shift: Shift, call: Call, why: str) -> None:
+    message = f"Wrong arguments for {call.made.name}: {why}"
+    results.end(shift, call, failure=Failure("bad_arguments", message))
 
 
 def _admitted(shift: Shift, offer: e.Offer) -> bool:
@@ -100,7 +149,7 @@ def _is_down(shift: Shift, call: Call, offer: e.Offer) -> bool:
 
 
 def _offer(shift: Shift, call: Call) -> e.Offer:
-    offer = shift.state.offer_for(call)
+    offer = shift.offer_for(call)
     assert offer
     return offer
 
@@ -112,42 +161,16 @@ def _start(shift: Shift, call: Call) -> None:
     offer, name = _offer(shift, call), shift.turn.next_effect()
     # The task's deadline is a cancel, and that never cuts an action short.
     left = shift.seconds_left if offer.effect == "read" else shift.working_seconds_left
+    validation = Validation(dict(shift.state.validated), call.made.arguments, call.checked)
     shift.record(e.ToolStarted(name, call.id))
     shift.turn.effects[name] = RunTool(
         offer,
         call.arguments,
-        shift.surroundings(offer.tool.name, call.arguments, call.occurrence),
+        shift.surroundings(validation, offer.tool.name, call.arguments, call.occurrence),
         min(left, offer.timeout_seconds or left),
         shift.result_limit,
         stale_only=offer.stale and not _admitted(shift, offer),
     )
-
-
-def granted(shift: Shift, grant: Grant) -> None:
-    call = shift.state.open_calls.get(grant.call)
-    if not call or call.phase != "sent":
-        return
-    offer = _offer(shift, call)
-    shape = shift.kit.parameters(offer)
-    try:
-        asked, again = shape.check(call.made.arguments), shape.check(call.made.arguments)
-    except ValueError:  # The tool has changed while the call waited.
-        asked = again = None
-    if grant.arguments == asked:
-        # The tool validates what it is given, and a second pass could alter what was approved.
-        shift.record(e.CallGranted(call.id, call.made.arguments, edited=False))
-    elif _checked(shift, call, offer, grant.arguments) is None:
-        shift.tell(ActionEnded(call.id, call.grants + 1, "skipped"))
-    else:
-        edited = _was_edited(grant.arguments, asked, again)
-        shift.record(e.CallGranted(call.id, grant.arguments, edited))
-
-
-def _was_edited(given: Json, asked: Json, again: Json) -> bool:
-    """A default that is new each time, such as an id or the time, is not a person's edit."""
-    if all(isinstance(each, dict) for each in (given, asked, again)):
-        return any(_was_edited(given.get(k), asked.get(k), again.get(k)) for k in given | asked)
-    return bool(asked == again and given != asked)
 
 
 def answered(shift: Shift, answer: Answer) -> None:
@@ -156,7 +179,8 @@ def answered(shift: Shift, answer: Answer) -> None:
         # A failure before any grant is the router's refusal. One after it is the tool's own words.
         from_the_tool = call.grants > 0 or not answer.failure
         untrusted = answer.untrusted or (_offer(shift, call).untrusted and from_the_tool)
-        results.end(shift, call, answer.output, answer.failure, untrusted=untrusted)
+        marks = answer.validated
+        results.end(shift, call, answer.output, answer.failure, untrusted=untrusted, marks=marks)
 
 
 def tool_ended(shift: Shift, started: e.ToolStarted, outcome: Outcome) -> None:
@@ -174,19 +198,35 @@ def tool_ended(shift: Shift, started: e.ToolStarted, outcome: Outcome) -> None:
                     call.id, call.grants, "done", result.output if cache else None, cache=cache
                 )
             )
-        results.end(shift, call, result.output, untrusted=offer.untrusted, stale=result.stale)
+        _note_if_lost(shift, call, result)
+        results.end(
+            shift,
+            call,
+            result.output,
+            untrusted=offer.untrusted,
+            stale=result.stale,
+            marks=result.marks,
+        )
         return
     if isinstance(result, CutShort):
         why = "was aborted" if shift.state.halted else f"did not finish in {seconds:.3g} s"
         result = Raised(
             Failure("timeout", f"{offer.tool.name} {why}."), outage=not shift.state.halted
         )
-    if offer.effect == "once" and result.failure.code == "timeout":
+    if offer.effect == "once" and result.may_have_acted:
         shift.turn.witnessed.append((f"tool:{offer.source}", "failed"))
         _give_up(shift, started, result.failure, seconds)
         return
-    shift.record(e.ToolStopped(started.effect, call.id, "failed", seconds, result.failure))
+    in_doubt = offer.effect == "once" and not result.did_nothing
+    shift.record(
+        e.ToolStopped(started.effect, call.id, "failed", seconds, result.failure, in_doubt)
+    )
     _retry_or_end(shift, call, offer, result)
+
+
+def _note_if_lost(shift: Shift, call: Call, result: Returned) -> None:
+    if result.lost:
+        shift.note("result_lost", f"{call.made.name} ran, but its result is lost. {result.lost}")
 
 
 def _retry_or_end(shift: Shift, call: Call, offer: e.Offer, raised: Raised) -> None:
@@ -204,7 +244,7 @@ def _retry_or_end(shift: Shift, call: Call, offer: e.Offer, raised: Raised) -> N
 
 def tool_lost(shift: Shift, started: e.ToolStarted) -> None:
     call = shift.state.calls[started.call]
-    if _offer(shift, call).effect == "once":
+    if call.grants and _offer(shift, call).effect == "once":
         cause = Failure("crashed", f"Its process stopped while {call.made.name} was running.")
         _give_up(shift, started, cause, 0)
     else:
@@ -223,7 +263,8 @@ def settle_unknown(shift: Shift, outcome: Outcome) -> None:
     if isinstance(result, Returned):
         shift.turn.blobs |= result.blobs
         shift.record(e.ToolSettled(outcome.effect, call, "done"))
+        _note_if_lost(shift, shift.state.calls[call], result)
         shift.tell(ActionEnded(call, grant, "done", result.output, late=True))
-    elif isinstance(result, Raised) and result.failure.code != "timeout":
-        shift.record(e.ToolSettled(outcome.effect, call, "failed"))
+    elif isinstance(result, Raised) and not result.may_have_acted:
+        shift.record(e.ToolSettled(outcome.effect, call, "failed", not result.did_nothing))
         shift.tell(ActionEnded(call, grant, "failed", failure=result.failure, late=True))

@@ -2,10 +2,14 @@
 
 from msgspec import Struct
 
+from callboard.actors.agent.validation import Checked, Checks
+from callboard.actors.context import Validation
+from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events.assignment import CallEnded, Offer
-from callboard.contracts.models import ModelRequest
+from callboard.contracts.messages import Exchange
+from callboard.contracts.models import ModelReply, ModelRequest
 
 
 class CallModel(Struct, frozen=True):
@@ -13,6 +17,16 @@ class CallModel(Struct, frozen=True):
     limit_seconds: float
     broadcast: bool
     """Whether listeners should see the text as it comes."""
+    checks: Checks
+    marks: dict[str, str]
+
+
+class CheckInput(Struct, frozen=True):
+    input: Json
+    accepts: TypeShape | None
+    parameter: TypeShape | None
+    marks: dict[str, str]
+    limit_seconds: float
 
 
 class Surroundings(Struct, frozen=True):
@@ -21,6 +35,8 @@ class Surroundings(Struct, frozen=True):
     idempotency_key: str
     metadata: dict[str, Json]
     refs: frozenset[str]
+    history: tuple[Exchange, ...]
+    validation: Validation
 
 
 class RunTool(Struct, frozen=True):
@@ -46,10 +62,17 @@ class RunFunction(Struct, frozen=True):
     surroundings: Surroundings
     limit_seconds: float
     longest_run_seconds: float
+    checks: Checks
 
 
 class Pause(Struct, frozen=True):
     seconds: float
+
+
+class Replied(Struct, frozen=True):
+    reply: ModelReply
+    checked: tuple[Checked | None, ...] = ()
+    """If users' validators ran: one for each of the reply's calls, or else for its output."""
 
 
 class Returned(Struct, frozen=True):
@@ -58,12 +81,24 @@ class Returned(Struct, frozen=True):
     stale: bool = False
     dropped: tuple[str, ...] = ()
     """The tools and delegates that a function agent asked for, and returned without."""
+    lost: str | None = None
+    """Why the result of a tool that has acted could not be stored."""
+    marks: dict[str, str] = {}
+    checked: Checked | None = None
+    """A function agent's output after users' validators, if it has any."""
 
 
 class Raised(Struct, frozen=True):
     failure: Failure
     outage: bool = False
     """The fault is in what the function depends on, not in what it was given."""
+    unknown: bool = False
+    """Its connection broke, so it may well have acted."""
+    did_nothing: bool = False
+
+    @property
+    def may_have_acted(self) -> bool:
+        return self.unknown or self.failure.code == "timeout"
 
 
 class Blocked(Struct, frozen=True):
@@ -71,6 +106,8 @@ class Blocked(Struct, frozen=True):
 
     requests: tuple[Request, ...]
     blobs: dict[str, bytes] = {}
+    checked: tuple[Checked | None, ...] = ()
+    marks: dict[str, str] = {}
 
 
 class CutShort(Struct, frozen=True):

@@ -1,26 +1,36 @@
-"""What an exception from a user's function says about the world."""
+"""What an exception from a user's function says about the world.
 
+Only a ToolError proves that a call did nothing. A timeout or a broken connection means that it may
+well have acted. Libraries share no base class for those, so they are known by words in the names
+of their classes. No such list is complete, which is why any other exception proves nothing.
+"""
+
+import errno
 from collections.abc import Iterator
 from pathlib import Path
 from traceback import extract_tb
 
 from callboard.actors.agent.effects import Raised
-from callboard.contracts.errors import Failure, describe
+from callboard.contracts.errors import CallboardError, Failure, ToolError, describe
 
 _ABOUT_ONE_FILE = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _OUTAGE = ("Connect", "Network", "Transport", "Unavailable", "Operational", "RateLimit")
 _LOST_BEHIND_A_GATEWAY = (502, 504)
 _NO_ANSWER = (
-    "Timeout",
-    "ConnectionReset",
-    "ConnectionAborted",
-    "BrokenPipe",
-    "Disconnected",
-    "RemoteProtocol",
-    "IncompleteRead",
-    "ReadError",
+    *("Timeout", "ConnectionReset", "ConnectionAborted", "BrokenPipe", "Disconnected"),
+    *("RemoteProtocol", "IncompleteRead", "ReadError"),
 )
-"""Matched in class names, since HTTP libraries have their own and share no base class."""
+_BROKEN = (
+    *("ConnectionError", "ConnectionLost", "ConnectionClosed", "ConnectionFailure", "SSL"),
+    *("NetworkError", "TransportError", "ProtocolError", "WriteError", "BadStatusLine"),
+    *("OperationalError", "InterfaceError", "PayloadError", "ChunkedEncoding"),
+    *("StreamReset", "StreamClosed", "EndOfStream", "BrokenResource", "ClosedResource"),
+)
+_BROKEN_ERRNOS = (errno.ENETDOWN, errno.ENETRESET, errno.ENOTCONN, errno.ETIMEDOUT)
+_NEVER_CONNECTED = (
+    *("ConnectionRefused", "ConnectError", "ConnectorError", "NewConnectionError"),
+    *("gaierror", "CertVerification", "UnsupportedProtocol"),
+)
 _MAX_CAUSES = 10
 _MAX_GROUPS = 5
 """A member can have its own group as its context, so the search needs an end."""
@@ -28,18 +38,31 @@ _MAX_GROUPS = 5
 
 def raised_by(error: BaseException, code: str) -> Raised:
     message = describe(error)
+    if isinstance(error, CallboardError):
+        return Raised(Failure(error.code, message), did_nothing=isinstance(error, ToolError))
     if code == "tool_error" and _got_no_answer(error):
-        # The request may have arrived. For a `once` tool, that is an unknown outcome.
         return Raised(Failure("timeout", message), outage=True)
     if code == "agent_error" and (frames := extract_tb(error.__traceback__)):
         message += f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
-    return Raised(Failure(code, message), outage=_is_outage(error))
+    broke = _connection_broke(error)
+    return Raised(Failure(code, message), outage=broke or _is_outage(error), unknown=broke)
 
 
 def _got_no_answer(error: BaseException) -> bool:
     return any(
         _is_named(cause, _NO_ANSWER) or _http_status(cause) in _LOST_BEHIND_A_GATEWAY
         for cause in _causes(error)
+    )
+
+
+def _connection_broke(error: BaseException) -> bool:
+    causes = list(_causes(error))
+    # SQLite has no connection to break, and raises OperationalError for a missing table.
+    if any(_is_named(c, _NEVER_CONNECTED) or type(c).__module__ == "sqlite3" for c in causes):
+        return False
+    return any(
+        _is_named(cause, _BROKEN) or (isinstance(cause, OSError) and cause.errno in _BROKEN_ERRNOS)
+        for cause in causes
     )
 
 

@@ -1,23 +1,29 @@
 """One agent's declaration, resolved once into what its turns and effects need."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 from pydantic import BaseModel
 
-from callboard.actors.context import Context
+from callboard.actors.agent.rules import as_ordered
+from callboard.actors.agent.validation import Checks, with_users_code
 from callboard.actors.definition import Definition
 from callboard.actors.tools.base import BoundTool, Shape
 from callboard.actors.tools.toolbox import Toolbox, builtin_of
+from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.assignment import Brief, Offer
 from callboard.contracts.messages import Assign
 from callboard.contracts.models import ToolOffer
+from callboard.contracts.plan import ToolRule
 from callboard.contracts.team import AgentSpec, ModelSpec, Schema
 from callboard.contracts.usage import Amount, Price
+
+if TYPE_CHECKING:
+    from callboard.actors.tools.python import BoundAgent
 
 DEFAULT_OUTPUT_TOKENS = 4096
 SUMMARISE = (
@@ -62,7 +68,7 @@ class Kit:
     price: Price | None = None
     offers: list[Offer] = field(default_factory=list)
     tools: dict[str, BoundTool] = field(default_factory=dict)
-    function: Callable[[Json, Context], Awaitable[object]] | None = None
+    function: "BoundAgent | None" = None
 
     @cached_property
     def spec(self) -> AgentSpec:
@@ -71,6 +77,10 @@ class Kit:
     @cached_property
     def model(self) -> str | None:
         return self.definition.model_of(self.name)
+
+    @cached_property
+    def rules(self) -> dict[str, ToolRule]:
+        return {source: self.definition.rule_of(source) for source in self.spec.tools}
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -95,17 +105,34 @@ class Kit:
         return None if schema is None else self.definition.shape(schema)
 
     def parameters(self, offer: Offer) -> Shape:
+        if shape := self._own_parameters(offer):
+            return shape
+        own = next((each for each in self.offers if each.tool.name == offer.tool.name), offer)
+        return self.definition.shape(own.tool.parameters)
+
+    def _own_parameters(self, offer: Offer) -> Shape | None:
         if offer.kind == "tool" and offer.tool.name in self.tools:
             return self.tools[offer.tool.name].parameters
         if offer.kind == "delegate" and not offer.bare_input:
             return self.definition.shape(self.definition.spec.agents[offer.source].accepts or _TASK)
-        own = next((each for each in self.offers if each.tool.name == offer.tool.name), offer)
-        return self.definition.shape(own.tool.parameters)
+        return None
+
+    def checks(self, order: Assign) -> Checks:
+        return Checks(self._checked_arguments, with_users_code(self.output_shape(order)))
+
+    @cached_property
+    def _checked_arguments(self) -> dict[str, TypeShape]:
+        shapes = {offer.tool.name: self._own_parameters(offer) for offer in self.offers}
+        return {name: found for name, shape in shapes.items() if (found := with_users_code(shape))}
 
     def brief(self, order: Assign, task: str) -> Brief:
         """Offers only what both this process's team and the router's order allow."""
         allowed = {*order.tools, *order.delegates}
-        offers = tuple(_for_task(offer, task) for offer in self.offers if offer.source in allowed)
+        offers = tuple(
+            _for_task(as_ordered(offer, order) if offer.tool.name in self.tools else offer, task)
+            for offer in self.offers
+            if offer.source in allowed
+        )
         shape = self.output_shape(order)
         schema = shape.schema if shape else None
         if self.model is None:

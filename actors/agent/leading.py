@@ -3,6 +3,7 @@
 from callboard.actors.agent import calls, outputs
 from callboard.actors.agent.effects import Blocked, CutShort, Raised, Request, Returned, RunFunction
 from callboard.actors.agent.shift import Shift
+from callboard.actors.context import Validation
 from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.events import assignment as e
 
@@ -18,9 +19,10 @@ def run_function(shift: Shift) -> None:
     shift.turn.effects[name] = RunFunction(
         state.order.input,
         answered,
-        shift.surroundings(),
+        shift.surroundings(Validation(dict(state.validated), state.order.input, state.input)),
         shift.seconds_left,
         state.longest_run_seconds,
+        shift.kit.checks(state.order),
     )
 
 
@@ -33,15 +35,16 @@ def function_ended(shift: Shift, outcome: Outcome) -> None:
     if shift.state.halted:
         return
     match result:
-        case Blocked(requests):
-            for request in requests:
-                calls.make(shift, request.name, request.arguments, delegate=request.delegate)
-        case Returned(output, dropped=dropped):
+        case Blocked(requests, checked=checked, marks=marks):
+            for each, own in zip(requests, checked, strict=True):
+                calls.make(shift, each.name, each.arguments, own, marks, delegate=each.delegate)
+        case Returned(output, dropped=dropped, checked=validated, marks=marks):
             for name in dropped:
                 message = f"{shift.kit.name} returned without awaiting {name}, which did not run."
                 shift.note("not_awaited", message)
             try:
-                outputs.deliver(shift, outputs.checked(shift, output))
+                output = outputs.checked(shift, output, validated)
+                outputs.deliver(shift, output, validated.marks if validated else marks)
             except ValueError as error:
                 shift.halt("invalid_output", f"{shift.kit.name} returned something wrong: {error}")
         case Raised(failure, outage):

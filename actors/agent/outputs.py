@@ -1,14 +1,19 @@
 """An assignment's output: checked against its schema, and handed back."""
 
 from callboard.actors.agent.shift import Shift
+from callboard.actors.agent.validation import Checked
 from callboard.actors.tools.shapes import REPORT
 from callboard.contracts.base import Json
 from callboard.contracts.values import REF, as_text
 
 
-def checked(shift: Shift, output: Json) -> Json:
-    """Raises ValueError with what is wrong."""
+def checked(shift: Shift, output: Json, validated: Checked | None) -> Json:
+    """Raises ValueError with what is wrong. `validated` is from users' validators, if any ran."""
     order = shift.state.order
+    if validated and validated.error is not None:
+        raise ValueError(validated.error)
+    if validated:
+        return validated.value
     if order.review and isinstance(output, bool):
         output = {"approve": output}
     if shape := shift.kit.output_shape(order):
@@ -21,10 +26,10 @@ def checked(shift: Shift, output: Json) -> Json:
     return output
 
 
-def deliver(shift: Shift, output: Json) -> None:
+def deliver(shift: Shift, output: Json, marks: dict[str, str]) -> None:
     for matter in output["unresolved"] if _is_report(shift) else ():
         shift.note("unresolved", matter)
-    shift.complete(output)
+    shift.complete(output, marks)
 
 
 def _is_report(shift: Shift) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from callboard.actors.agent.effects import Blocked, Request, RunFunction
 from callboard.actors.context import Pending
+from callboard.actors.tools.type_shape import marks_of
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.events.assignment import CallEnded
 from callboard.contracts.values import as_text, digest, plain
@@ -30,6 +31,7 @@ class Replay:
         self._waits: list[asyncio.Future[None]] = []
         self._over = False
         self.unanswered: list[str] = []
+        self.marks: dict[str, str] = {}
 
     def request(self, name: str, arguments: Any, *, delegate: bool) -> Pending:
         # Noted before it is awaited, since it may never be.
@@ -45,6 +47,7 @@ class Replay:
         self._stirred.set()
         if not (recorded := self._unasked.get(_key(request))):
             self._new.append(request)
+            self.marks |= marks_of(arguments)
             self._waits.append(never := asyncio.get_running_loop().create_future())
             return await never
         _, answer = recorded.popleft()

@@ -25,11 +25,13 @@ def end(
     *,
     untrusted: bool = False,
     stale: bool = False,
+    marks: dict[str, str] | None = None,
 ) -> None:
     name, text = call.made.name, as_text(output)
     refs = tuple(dict.fromkeys(REF.findall(text)))
     untrusted |= name == READ_REF.tool.name and shift.state.untrusted
     ended = e.CallEnded(call.id, output, failure, untrusted=untrusted, stale=stale, refs=refs)
+    ended = replace(ended, validated=marks) if marks else ended
     repeats = 0
     if shift.state.brief.model is not None:
         ended = _for_a_prompt(shift, call, ended, text)

@@ -4,7 +4,9 @@ from msgspec.structs import replace
 
 from callboard.actors.agent.effects import Pause, Surroundings
 from callboard.actors.agent.kit import Kit
-from callboard.actors.agent.state import AssignmentState
+from callboard.actors.agent.rules import stricter_than_ordered, under_rule
+from callboard.actors.agent.state import AssignmentState, Call
+from callboard.actors.context import Validation
 from callboard.actors.runtime.turn import Turn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
@@ -12,6 +14,7 @@ from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import ROUTER, Ending, Finished, FromAgent, Progress, Report
 from callboard.contracts.routing import parent_of
 from callboard.contracts.usage import NOTHING
+from callboard.contracts.validated import marks_in
 from callboard.contracts.values import digest
 
 _AGENT_AT_FAULT = {"timeout", "crashed", "model_unavailable"}
@@ -28,6 +31,13 @@ class Shift:
     def tell(self, body: FromAgent) -> None:
         self._outbox.append(body)
 
+    def offer_for(self, call: Call) -> e.Offer | None:
+        """The recorded offer, made as strict as the tool that this process would run."""
+        offer = self.state.offer_for(call)
+        if offer is None or offer.kind != "tool":
+            return offer
+        return under_rule(offer, self.kit.rules.get(offer.source))
+
     def note(self, code: str, message: str) -> None:
         if (note := Failure(code, message)) not in self.state.notes:
             self.record(e.Noted(note))
@@ -37,20 +47,22 @@ class Shift:
             self.record(e.Halted(status, Failure(code, message)))
             self.turn.abort = bool(self.state.effects)
 
-    def complete(self, output: Json) -> None:
+    def complete(self, output: Json, marks: dict[str, str]) -> None:
         self.turn.witnessed.append((f"agent:{self.kit.name}", "ok"))
-        self._end("completed", output, None)
+        self._end("completed", output, None, marks_in(output, self.state.validated | marks))
 
     def end_as_halted(self, halted: e.Halted) -> None:
         if halted.failure.code in _AGENT_AT_FAULT:
             self.turn.witnessed.append((f"agent:{self.kit.name}", "failed"))
-        self._end(halted.status, self.state.last_said or None, halted.failure)
+        self._end(halted.status, self.state.last_said or None, halted.failure, {})
 
-    def _end(self, status: Ending, output: Json, failure: Failure | None) -> None:
+    def _end(
+        self, status: Ending, output: Json, failure: Failure | None, marks: dict[str, str]
+    ) -> None:
         state = self.state
         self.record(e.AssignmentEnded(status, failure))
         actions = {id: call.outcome for id, call in state.calls.items() if call.grants}
-        self.tell(Finished(status, output, failure, tuple(state.notes), actions))
+        self.tell(Finished(status, output, failure, tuple(state.notes), actions, marks))
 
     @property
     def result_limit(self) -> int:
@@ -88,10 +100,11 @@ class Shift:
         self.record(e.Paused(name, seconds, call))
         self.turn.effects[name] = Pause(seconds)
 
-    def surroundings(self, *what: Json) -> Surroundings:
+    def surroundings(self, validation: Validation, *what: Json) -> Surroundings:
+        order, refs = self.state.order, frozenset(self.state.refs)
         # The step, not the assignment: a fallback that repeats a call must repeat its key.
-        key = digest(self.turn.task, parent_of(self.turn.instance), *what)
-        return Surroundings(key, self.state.order.metadata, frozenset(self.state.refs))
+        key = digest(order.origin or self.turn.task, parent_of(self.turn.instance), *what)
+        return Surroundings(key, order.metadata, refs, order.history, validation)
 
     def report(self) -> None:
         """Sends what was told, with the totals. Whatever is not about to be spent goes back."""
@@ -112,6 +125,10 @@ class Shift:
             state.returned,
             waits if parked else (),
             state.untrusted,
+            tuple(state.in_doubt),
+            stricter_than_ordered(state.order, state.brief.offers, self.kit.rules)
+            if state.assigned
+            else {},
         )
         for body in self._outbox:
             self.turn.say(ROUTER, self.turn.instance, replace(body, report=report))  # type: ignore[arg-type]

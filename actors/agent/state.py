@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from callboard.actors.agent.kit import READ_REF
@@ -25,8 +26,10 @@ class Call:
     made: e.CallMade
     arguments: Json
     occurrence: int
-    """How many calls before it had the same name and arguments."""
+    """Tells its idempotency key from those of identical calls."""
     round: int
+    checked: Json = None
+    """The arguments after users' validators. None if there are none, or they have yet to run."""
     phase: Phase = "new"
     grants: int = 0
     edited: bool = False
@@ -62,6 +65,10 @@ class AssignmentState:
     refs: set[str] = field(default_factory=set)
     untrusted: bool = False
     last_said: str = ""
+    input_checked: bool = False
+    input: Json = None
+    """What users' validators made of the input, for the agent's function."""
+    validated: dict[str, str] = field(default_factory=dict)
 
     rounds: list[Round] = field(default_factory=list)
     steps: int = 0
@@ -78,7 +85,10 @@ class AssignmentState:
 
     calls: dict[str, Call] = field(default_factory=dict)
     open_calls: dict[str, Call] = field(default_factory=dict)
-    occurrences: dict[str, int] = field(default_factory=dict)
+    identical: dict[str, list[Call]] = field(default_factory=dict)
+    """Every call, by the digest of its name and arguments."""
+    in_doubt: dict[str, None] = field(default_factory=dict)
+    """The `once` calls that failed with no proof that they did nothing."""
     given_up: dict[str, tuple[str, int]] = field(default_factory=dict)
     """For each start of a tool with an unknown outcome: its call, and which grant it used."""
 
@@ -109,6 +119,9 @@ class AssignmentState:
 
     def offer_for(self, call: Call) -> e.Offer | None:
         return next((offer for offer in self.offers if offer.tool.name == call.made.name), None)
+
+    def calls_like(self, name: str, arguments: Json) -> list[Call]:
+        return self.identical.get(digest(name, arguments), [])
 
     def unstored_results(self, longer_than: int) -> list[tuple[Call, e.CallEnded]]:
         """Those in the conversation that would need a ref if they were cut to this length."""
@@ -144,7 +157,7 @@ evolve: Evolver[State] = Evolver()
 def _assigned(state: State, event: e.Assigned, time: float) -> None:
     state.assigned, state.output_limit = event, event.brief.max_output_tokens
     state.refs.update(REF.findall(as_text(event.order.input)))
-    state.untrusted = event.order.untrusted
+    state.untrusted, state.validated = event.order.untrusted, dict(event.order.validated)
 
 
 @evolve.on(e.Borrowed)
@@ -164,12 +177,13 @@ def _loan_returned(state: State, event: e.LoanReturned, time: float) -> None:
 
 @evolve.on(e.ModelRequested)
 def _model_requested(state: State, event: e.ModelRequested, time: float) -> None:
-    state.effects[event.effect] = event
+    state.effects[event.effect], state.input_checked = event, True
 
 
 @evolve.on(e.FunctionStarted)
 def _function_started(state: State, event: e.FunctionStarted, time: float) -> None:
     state.effects[event.effect] = event
+    state.input_checked |= not event.validating
 
 
 @evolve.on(e.ModelAnswered)
@@ -256,13 +270,17 @@ def _function_stopped(state: State, event: e.FunctionStopped, time: float) -> No
     state.close(event.effect, event.seconds, time)
     state.longest_run_seconds = max(state.longest_run_seconds, event.seconds)
     state.refs.update(event.refs)
+    if event.checked is not UNSET:
+        state.input_checked, state.input = True, event.checked
+        state.validated |= event.validated
 
 
 @evolve.on(e.CallMade)
 def _call_made(state: State, event: e.CallMade, time: float) -> None:
-    sameness = digest(event.name, event.arguments)
-    call = Call(event, event.arguments, state.occurrences.get(sameness, 0), state.steps)
-    state.occurrences[sameness] = call.occurrence + 1
+    identical = state.identical.setdefault(digest(event.name, event.arguments), [])
+    occurrence = len(identical) if event.occurrence is None else event.occurrence
+    identical.append(call := Call(event, event.arguments, occurrence, state.steps, event.checked))
+    state.validated |= event.validated
     state.calls[call.id] = state.open_calls[call.id] = call
     if state.rounds:
         state.rounds[-1].calls.append(call)
@@ -278,6 +296,7 @@ def _call_granted(state: State, event: e.CallGranted, time: float) -> None:
     call = state.calls[event.call]
     call.phase, call.arguments, call.grants = "ready", event.arguments, call.grants + 1
     call.edited |= event.edited
+    call.checked = None if event.edited else event.checked or call.made.checked
     call.outcome = "skipped" if call.grants == 1 else "unknown"
 
 
@@ -296,6 +315,8 @@ def _tool_stopped(state: State, event: e.ToolStopped, time: float) -> None:
     call.failures += event.outcome == "failed"
     timed_out = event.failure and event.failure.code == "timeout"
     call.outcome = "unknown" if event.outcome == "lost" or timed_out else event.outcome
+    if event.in_doubt:
+        state.in_doubt[call.id] = None
     if event.outcome == "unknown":
         state.given_up[event.effect] = (call.id, call.grants)
 
@@ -305,6 +326,8 @@ def _tool_settled(state: State, event: e.ToolSettled, time: float) -> None:
     _, grant = state.given_up.pop(event.effect)
     if (call := state.calls[event.call]).grants == grant:
         call.outcome = event.outcome
+    if event.in_doubt:
+        state.in_doubt[call.id] = None
 
 
 @evolve.on(e.CallEnded)
@@ -313,6 +336,7 @@ def _call_ended(state: State, event: e.CallEnded, time: float) -> None:
     call.phase, call.result = "ended", event
     state.refs.update(event.refs, [event.ref] if event.ref else ())
     state.untrusted |= event.untrusted
+    state.validated |= event.validated
 
 
 @evolve.on(e.Noted)

@@ -1,9 +1,10 @@
 """The model loop: reserve, call, and make something of the reply."""
 
 from callboard.actors.agent import calls, outputs, window
-from callboard.actors.agent.effects import CallModel, CutShort
+from callboard.actors.agent.effects import CallModel, CutShort, Replied
 from callboard.actors.agent.prompts import next_request, summary_request
 from callboard.actors.agent.shift import Shift
+from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.models.output import find_json, looks_like_tool_call
 from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.events import assignment as e
@@ -49,7 +50,9 @@ def call_model(shift: Shift) -> None:
     shift.record(
         e.ModelRequested(name, sha256(prompt)[:32], len(prompt), reserved, purpose, covers)
     )
-    turn.effects[name] = CallModel(request, shift.seconds_left, broadcast=not covers)
+    checks = Checks() if covers else shift.kit.checks(state.order)
+    marks = dict(state.validated)
+    turn.effects[name] = CallModel(request, shift.seconds_left, not covers, checks, marks)
 
 
 def model_call_ended(shift: Shift, requested: e.ModelRequested, outcome: Outcome) -> None:
@@ -62,23 +65,24 @@ def model_call_ended(shift: Shift, requested: e.ModelRequested, outcome: Outcome
         if not shift.state.halted and result.kind != "overflow":
             _retry_or_fail(shift, result)
     else:
-        shift.record(e.ModelAnswered(outcome.effect, result, _usage(shift, result), seconds))
+        reply = result.reply
+        shift.record(e.ModelAnswered(outcome.effect, reply, _usage(shift, reply), seconds))
         shift.turn.witnessed.append((f"model:{shift.state.brief.model}", "ok"))
-        used = result.input_tokens + result.output_tokens
+        used = reply.input_tokens + reply.output_tokens
         if shift.state.order.budget and used > requested.reserved.tokens:
             message = f"The server reported {used:,} tokens for a call that can use at most "
             shift.note("over_reservation", f"{message}{requested.reserved.tokens:,}.")
         if requested.purpose == "summary":
-            shift.record(e.Compacted(requested.covers, result.text or "(nothing of note)"))
+            shift.record(e.Compacted(requested.covers, reply.text or "(nothing of note)"))
             shift.note("compacted", "Its earlier steps were summarised to keep the prompt short.")
         elif not shift.state.halted:
-            _use(shift, result)
+            _use(shift, reply, result.checked)
 
 
 def settle_lost_call(shift: Shift, outcome: Outcome) -> None:
     result = outcome.result
-    if isinstance(result, ModelReply):
-        usage = _usage(shift, result)
+    if isinstance(result, Replied):
+        usage = _usage(shift, result.reply)
     elif isinstance(result, ModelFault) and not result.maybe_billed:
         usage = Usage()
     else:
@@ -113,21 +117,22 @@ def _retry_or_fail(shift: Shift, fault: ModelFault) -> None:
     shift.halt(FAULT_CODES[fault.kind], fault.message + tries)
 
 
-def _use(shift: Shift, reply: ModelReply) -> None:
+def _use(shift: Shift, reply: ModelReply, checked: tuple[Checked | None, ...]) -> None:
     state = shift.state
     if reply.calls and len(reply.calls) <= MAX_CALLS_PER_REPLY:
         # With no step left to read their results in, the tools are not run.
         if _has_steps_left(shift):
-            for asked in reply.calls:
-                calls.make(shift, asked.name, asked.arguments)
+            for n, asked in enumerate(reply.calls):
+                calls.make(shift, asked.name, asked.arguments, checked[n] if checked else None, {})
         return
     if reply.cut_off and not reply.text and state.output_limit == state.brief.max_output_tokens:
         # Hidden reasoning has used the whole limit.
         shift.record(e.OutputLimitRaised(state.output_limit * 4))
         _has_steps_left(shift)
         return
+    validated = checked[0] if checked else None
     try:
-        output = _output_in(shift, reply)
+        output = _output_in(shift, reply, validated)
     except ValueError as error:
         if state.corrections >= MAX_CORRECTIONS or state.steps >= shift.kit.spec.max_steps:
             tries = state.corrections + 1
@@ -137,7 +142,7 @@ def _use(shift: Shift, reply: ModelReply) -> None:
         return
     if reply.cut_off and not state.order.summary_tokens:
         shift.note("truncated", f"The reply was cut off at {state.output_limit} tokens.")
-    outputs.deliver(shift, output)
+    outputs.deliver(shift, output, validated.marks if validated else {})
 
 
 def _has_steps_left(shift: Shift) -> bool:
@@ -148,7 +153,7 @@ def _has_steps_left(shift: Shift) -> bool:
     return not shift.state.halted
 
 
-def _output_in(shift: Shift, reply: ModelReply) -> object:
+def _output_in(shift: Shift, reply: ModelReply, validated: Checked | None) -> object:
     """Raises ValueError with words for the model."""
     state = shift.state
     if reply.calls:
@@ -167,7 +172,7 @@ def _output_in(shift: Shift, reply: ModelReply) -> object:
     if state.brief.output_schema is None:
         return reply.text
     try:
-        return outputs.checked(shift, find_json(reply.text))
+        return outputs.checked(shift, find_json(reply.text), validated)
     except ValueError as error:
         cause = "It was cut off at the output limit, so be briefer" if reply.cut_off else error
         raise ValueError(

@@ -4,13 +4,12 @@ from typing import Any
 
 from msgspec import UNSET
 
-from callboard.actors.expressions import evaluate
+from callboard.actors.router.approvers import approvers_for, rules_for
 from callboard.actors.router.node import REVIEWER, Node
 from callboard.actors.router.run import Run
 from callboard.actors.router.state import ActionState, Assignment, TaskState, evolve
 from callboard.actors.router.working import WorkingNode, answer, refuse, working
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import (
     ActionEnded,
@@ -18,9 +17,10 @@ from callboard.contracts.messages import (
     Answer,
     Decide,
     Grant,
+    Report,
     RequestAction,
 )
-from callboard.contracts.plan import HUMAN, ToolRule
+from callboard.contracts.plan import HUMAN, ToolEffect, strictest
 from callboard.contracts.values import as_text, digest, field_of
 
 
@@ -32,47 +32,17 @@ def requested(run: Run, assignment: Assignment, request: RequestAction) -> None:
             run, assignment, call, "not_allowed", f"{assignment.agent} may not use {request.tool}."
         )
         return
-    if cached := state.cached.get(digest(request.source, request.tool, request.arguments)):
+    cached = state.cached.get(digest(request.source, request.tool, request.arguments))
+    if cached and request.source not in assignment.stricter:
         answer(run, assignment, Answer(call, cached.output))
         return
-    approvers, reason = _approvers(run, assignment, request, state.plan.tools[request.source])
+    approvers, reason = approvers_for(state, run.turn.task, assignment, request)
     run.record(
         e.ActionRequested(
             assignment.id, call, request.tool, request.source, request.arguments, approvers, reason
         )
     )
     _advance(run, assignment, assignment.actions[call], request.parameters)
-
-
-def _approvers(
-    run: Run, assignment: Assignment, request: RequestAction, rule: ToolRule
-) -> tuple[tuple[str, ...], str]:
-    submit = run.state.opening.request
-    approvers, reason = rule.approvers, "This tool always needs approval."
-    if rule.when:
-        names = {
-            "arguments": request.arguments,
-            "tool": request.tool,
-            "agent": assignment.agent,
-            "task_id": run.turn.task,
-            "metadata": submit.metadata,
-            "untrusted": run.state.untrusted,
-        }
-        try:
-            approvers, reason = (
-                approvers if evaluate(rule.when, names) else (),
-                f"`{rule.when}` is true.",
-            )
-        except CallboardError as error:
-            reason = f"Its condition could not be worked out, so it needs approval: {error}"
-    if submit.fork and request.tool in submit.fork.acted:
-        approvers = approvers if HUMAN in approvers else (*approvers, HUMAN)
-        reason = f"{request.tool} has already run for {submit.fork.of}, of which this is a fork."
-    earlier = run.state.doubted.get(digest(request.source, request.tool, request.arguments), ())
-    if rule.effect == "once" and any(action.outcome == "unknown" for action in earlier):
-        approvers = approvers if HUMAN in approvers else (*approvers, HUMAN)
-        reason = "This very call was made before in this task, and may have taken effect."
-    return approvers, reason if approvers else ""
 
 
 def _advance(run: Run, assignment: Assignment, action: ActionState, schema: Json = None) -> None:
@@ -172,33 +142,46 @@ def ended(run: Run, assignment: Assignment, notice: ActionEnded) -> None:
         return
     request, was = action.request, action.outcome
     run.record(e.ActionSettled(assignment.id, notice.call, notice.outcome))
-    if notice.outcome == "done" and notice.cache:
+    if notice.outcome == "done" and notice.cache and action.effect == "read":
         run.record(
             e.ResultCached(digest(request.source, request.tool, action.arguments), notice.output)
         )
-    if assignment.recalled or run.state.plan.tools[request.source].effect != "once":
+    if assignment.recalled:
         return
-    node, call = working(run.state, assignment.step), (assignment.id, notice.call)
-    if was == "running" and (notice.late or notice.outcome == "unknown"):
-        run.record(e.CallHeard(*call))
-    if notice.outcome == "unknown":
-        cause = notice.failure.message if notice.failure else ""
-        run.ask(
-            node,
-            "unknown_outcome",
-            "unknown_outcome",
-            f"Did {request.tool} take effect?",
-            call,
-            reason=f"{cause} Check before you retry: a process that is only paused may still act.",
-            agent=assignment.agent,
-            tool=request.tool,
-            arguments=action.arguments,
-            input=node.input,
-        )
+    if notice.outcome == "unknown" and action.effect == "once":
+        _ask_about(run, assignment, action, notice.failure.message if notice.failure else "")
     elif notice.late:
+        if was == "running":
+            run.record(e.CallHeard(assignment.id, notice.call))
+        node = working(run.state, assignment.step)
         for id in [id for id in node.questions if run.state.questions[id].call == notice.call]:
             run.record(e.QuestionClosed(id, "withdrawn"))
         answer(run, assignment, Answer(notice.call, notice.output, notice.failure))
+
+
+def ask_if_stranded(run: Run, assignment: Assignment) -> None:
+    """An agent of the first release may wait on an unknown outcome without saying so."""
+    for call in () if assignment.recalled else assignment.report.parked_on:
+        action = assignment.actions.get(call)
+        if action and action.outcome == "unknown" and call not in assignment.calls:
+            _ask_about(run, assignment, action, "The agent does not know how it ended.")
+
+
+def _ask_about(run: Run, assignment: Assignment, action: ActionState, cause: str) -> None:
+    request, node = action.request, working(run.state, assignment.step)
+    run.record(e.CallHeard(assignment.id, request.call))
+    run.ask(
+        node,
+        "unknown_outcome",
+        "unknown_outcome",
+        f"Did {request.tool} take effect?",
+        (assignment.id, request.call),
+        reason=f"{cause} Check before you retry: a process that is only paused may still act.",
+        agent=assignment.agent,
+        tool=request.tool,
+        arguments=action.arguments,
+        input=node.input,
+    )
 
 
 def close_all(run: Run, assignment: Assignment, outcomes: dict[str, ActionOutcome]) -> None:
@@ -213,12 +196,50 @@ def _action(state: TaskState, assignment: str, call: str) -> ActionState:
     return (state.assignments.get(assignment) or state.unsettled[assignment]).actions[call]
 
 
+def apply_report(state: TaskState, assignment: Assignment, report: Report) -> None:
+    """Every report restates these facts, so they hold whichever message comes first."""
+    for call in report.in_doubt:
+        if (action := assignment.actions.get(call)) and not action.in_doubt:
+            action.in_doubt = True
+            _doubt(state, action)
+    for source, rule in report.stricter.items():
+        if rule not in (known := assignment.stricter.setdefault(source, [])):
+            known.append(rule)
+            for action in assignment.actions.values():
+                if action.request.source == source:
+                    _raise_effect(state, assignment, action, rule.effect)
+
+
+def _raise_effect(
+    state: TaskState, assignment: Assignment, action: ActionState, effect: ToolEffect
+) -> None:
+    if action.effect == "read" != effect:
+        state.actions.append(action)
+    action.effect = strictest(action.effect, effect)
+    if action.starts:
+        _bar_fallback(state, assignment, action)
+
+
+def _bar_fallback(state: TaskState, assignment: Assignment, action: ActionState) -> None:
+    node: Node[Any] | None = state.nodes.get(assignment.step)
+    while action.effect == "once" and isinstance(node, WorkingNode):
+        node.acted, node = True, node.parent
+
+
+def _doubt(state: TaskState, action: ActionState) -> None:
+    """Under the arguments as they were asked for, too, since a person may have edited them."""
+    request = action.request
+    for arguments in (action.arguments, request.arguments):
+        state.doubted.setdefault(digest(request.source, request.tool, arguments), []).append(action)
+
+
 @evolve.on(e.ActionRequested)
 def _requested(state: TaskState, event: e.ActionRequested, time: float) -> None:
     assignment = state.assignments[event.assignment]
-    action = assignment.actions[event.call] = ActionState(event, assignment.agent, event.arguments)
-    if state.plan.tools[event.source].effect != "read":
-        state.actions.append(action)
+    action = ActionState(event, assignment.agent, event.arguments, "read")
+    assignment.actions[event.call] = action
+    for rule in rules_for(state, assignment, event.source):
+        _raise_effect(state, assignment, action, rule.effect)
 
 
 @evolve.on(e.ActionApproved)
@@ -231,19 +252,15 @@ def _approved(state: TaskState, event: e.ActionApproved, time: float) -> None:
 def _granted(state: TaskState, event: e.ActionGranted, time: float) -> None:
     action = _action(state, event.assignment, event.call)
     action.outcome, action.starts = "running", action.starts + 1
-    if state.plan.tools[action.request.source].effect == "once":
-        node: Node[Any] | None = state.nodes[state.assignments[event.assignment].step]
-        while isinstance(node, WorkingNode):
-            node.acted, node = True, node.parent
+    _bar_fallback(state, state.assignments[event.assignment], action)
 
 
 @evolve.on(e.ActionSettled)
 def _settled(state: TaskState, event: e.ActionSettled, time: float) -> None:
     action = _action(state, event.assignment, event.call)
-    action.outcome, request = event.outcome, action.request
+    action.outcome = event.outcome
     if event.outcome == "unknown":
-        work = digest(request.source, request.tool, action.arguments)
-        state.doubted.setdefault(work, []).append(action)
+        _doubt(state, action)
 
 
 @evolve.on(e.ResultCached)

@@ -11,6 +11,7 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Assign, Cancel, Finished
 from callboard.contracts.usage import Amount
+from callboard.contracts.validated import marks_in
 
 
 def dispatch(run: Run, node: WorkingNode, agent: str, attempt: int) -> None:
@@ -18,19 +19,24 @@ def dispatch(run: Run, node: WorkingNode, agent: str, attempt: int) -> None:
     run.record(e.Dispatched(node.id, id, agent, attempt))
     rule, limits = state.plan.agents[agent], [pool.limit for pool in state.assignments[id].pools]
     whole_job = node.step.summary_tokens is None
+    tools, fork = rule.tools if whole_job else (), state.opening.request.fork
+    history = state.history[-rule.history :] if rule.history and whole_job else ()
     order = Assign(
         input=node.input,
         timeout_seconds=rule.timeout_seconds,
-        tools=rule.tools if whole_job else (),
+        tools=tools,
         delegates=rule.delegates if whole_job else (),
         deadline=state.deadline,
         budget=reduce(Amount.at_most, limits) if limits else None,
         metadata=state.opening.request.metadata,
-        history=state.history[-rule.history :] if rule.history and whole_job else (),
+        history=history,
         stands_in_for=node.step.agent if attempt else None,
         summary_tokens=node.step.summary_tokens,
         review=node.slot == REVIEWER,
-        untrusted=state.untrusted,
+        untrusted=state.untrusted or any(exchange.untrusted for exchange in history),
+        rules={tool: state.plan.tools[tool] for tool in tools},
+        origin=fork.origin if fork else None,
+        validated=marks_in(node.input, state.validated),
     )
     run.turn.say(agent, id, order, node.hops)
 
@@ -61,7 +67,9 @@ def finished(run: Run, assignment: Assignment, result: Finished) -> None:
     actions.close_all(run, assignment, result.actions)
     wanted, complete = not assignment.recalled, result.status == "completed"
     partial = None if complete else result.output
-    run.record(e.AssignmentClosed(assignment.id, result.status, result.failure, partial))
+    run.record(
+        e.AssignmentClosed(assignment.id, result.status, result.failure, partial, result.validated)
+    )
     if not wanted:
         return
     node = working(run.state, assignment.step)
@@ -104,6 +112,7 @@ def _recalled(state: TaskState, event: e.Recalled, time: float) -> None:
 @evolve.on(e.AssignmentClosed)
 def _closed(state: TaskState, event: e.AssignmentClosed, time: float) -> None:
     assignment = state.assignments.pop(event.assignment)
+    state.validated |= event.validated
     _let_go(state, assignment)
     with budget.rebooking(assignment):
         # It can spend nothing more, so a loan that it never received is free again.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
+from callboard.actors.router import actions
 from callboard.actors.router.run import Run
 from callboard.actors.router.state import Assignment, Pool, TaskState, evolve
 from callboard.contracts.errors import Failure
@@ -97,6 +98,7 @@ def _reported(state: TaskState, event: e.Reported, time: float) -> None:
     assignment = _assignment(state, event.assignment)
     state.usage += used_since(assignment.report.usage, event.report.usage)
     state.untrusted |= event.report.untrusted
+    actions.apply_report(state, assignment, event.report)
     with rebooking(assignment):
         assignment.report = event.report
 

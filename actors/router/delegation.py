@@ -14,7 +14,7 @@ from callboard.contracts.values import digest
 
 
 def delegate(run: Run, assignment: Assignment, request: Delegate) -> None:
-    run.record(e.CallHeard(assignment.id, request.call))
+    run.record(e.CallHeard(assignment.id, request.call, request.validated))
     _hand_over(run, assignment, request)
 
 

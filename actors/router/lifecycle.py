@@ -101,7 +101,9 @@ def end_if_ready(run: Run, *, tracing: bool) -> None:
     request, plan = state.opening.request, state.opening.plan
     if request.session is not None:
         keep = plan.history if plan and state.decided.status == "completed" else 0
-        exchange = m.Exchange(request.input, state.decided.output) if keep else None
+        exchange = (
+            m.Exchange(request.input, state.decided.output, state.untrusted) if keep else None
+        )
         notice = m.Leave(turn.task, keep, exchange)
         turn.say(m.ROUTER, m.SESSION, notice, task=session_task(request.session))
     if tracing:
@@ -111,6 +113,8 @@ def end_if_ready(run: Run, *, tracing: bool) -> None:
 @evolve.on(e.TaskOpened)
 def _opened(state: TaskState, event: e.TaskOpened, time: float) -> None:
     state.opened, state.opened_at = event, time
+    if fork := event.request.fork:
+        state.untrusted, state.validated = fork.untrusted, dict(fork.validated)
     if event.plan and event.plan.budget:
         state.pool = Pool(TASK_POOL, event.plan.budget)
 

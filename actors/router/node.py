@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
+from callboard.actors.decimals import with_decimals
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -98,7 +99,7 @@ class Scope(Mapping[str, Json]):
             return msgspec.to_builtins([event.note for event in self._run.state.degraded])
         for layer in self._layers:
             if name in layer:
-                return layer[name]
+                return with_decimals(layer[name], self._run.state.plan.decimals)
         raise KeyError(name)
 
     def __iter__(self) -> Iterator[str]:

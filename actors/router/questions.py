@@ -26,6 +26,8 @@ def hear_decision(run: Run, message: AgentMessage, decision: Decide) -> None:
 def _refusal(
     state: TaskState, asked: e.QuestionAsked | None, decision: Decide, sent_at: float
 ) -> Failure | None:
+    if asked is None and decision.question not in state.closed_questions:
+        return Failure("not_asked", "The task has not asked that question, so nothing was decided.")
     if asked is None:
         return Failure(
             "already_decided",
@@ -53,5 +55,6 @@ def _asked(state: TaskState, event: e.QuestionAsked, time: float) -> None:
 @evolve.on(e.QuestionClosed)
 def _closed(state: TaskState, event: e.QuestionClosed, time: float) -> None:
     asked = state.questions.pop(event.question)
+    state.closed_questions.add(event.question)
     if not asked.question.advisory:
         del state.nodes[asked.step].questions[event.question]

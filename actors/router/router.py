@@ -105,6 +105,7 @@ class Router(Behaviour[TaskState]):
             case m.FromAgent():
                 if assignment := _assignee(state, message.sender, message.step):
                     _hear_agent(run, assignment, body)
+                    actions.ask_if_stranded(run, assignment)
             case m.Submit():
                 lifecycle.submitted(run, message, body, self._plans)
             case m.Joined():
@@ -112,6 +113,8 @@ class Router(Behaviour[TaskState]):
                     node.joined(run, body)
             case m.Overdue():
                 alarms.rang(run, body)
+                for assignment in state.assignments.values():
+                    actions.ask_if_stranded(run, assignment)
             case m.Decide():
                 questions.hear_decision(run, message, body)
             case m.Cancel():

@@ -10,7 +10,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import ActionOutcome, Exchange, Report
-from callboard.contracts.plan import Plan
+from callboard.contracts.plan import Plan, ToolEffect, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
 
 if TYPE_CHECKING:
@@ -36,9 +36,13 @@ class ActionState:
     request: e.ActionRequested
     agent: str
     arguments: dict[str, Json]
+    effect: ToolEffect
+    """The stricter of the plan's and the agent's own."""
     outcome: ActionOutcome = "requested"
     approvals: int = 0
     starts: int = 0
+    in_doubt: bool = False
+    """It failed, with no proof that it did nothing."""
 
 
 @dataclass(slots=True)
@@ -53,6 +57,8 @@ class Assignment:
     calls: set[str] = field(default_factory=set)
     """Those that wait for the router's answer."""
     actions: dict[str, ActionState] = field(default_factory=dict)
+    stricter: dict[str, list[ToolRule]] = field(default_factory=dict)
+    """The agent's own rules, where its replicas have reported any stricter than the plan's."""
     recalled: bool = False
     silent: bool = False
     """No further report is expected, so what it still holds counts as spent."""
@@ -82,12 +88,14 @@ class TaskState:
     degraded: list[e.Degraded] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     untrusted: bool = False
+    validated: dict[str, str] = field(default_factory=dict)
 
     nodes: dict[str, Node[Any]] = field(default_factory=dict)
     """The steps under way. A finished step leaves nothing here, so turns do not slow down."""
     timers: dict[str, float] = field(default_factory=dict)
     alarm: float | None = None
     questions: dict[str, e.QuestionAsked] = field(default_factory=dict)
+    closed_questions: set[str] = field(default_factory=set)
 
     assignments: dict[str, Assignment] = field(default_factory=dict)
     unsettled: dict[str, Assignment] = field(default_factory=dict)
@@ -97,7 +105,7 @@ class TaskState:
     actions: list[ActionState] = field(default_factory=list)
     """Those that can change the world, which the result lists."""
     doubted: dict[str, list[ActionState]] = field(default_factory=dict)
-    """Calls whose outcome has ever been unknown, by their tool and arguments."""
+    """Calls whose outcome has ever been unknown or in doubt, by their tool and arguments."""
     cached: dict[str, e.ResultCached] = field(default_factory=dict)
     work_under_way: dict[str, str] = field(default_factory=dict)
     work_done: dict[str, e.StepEnded] = field(default_factory=dict)

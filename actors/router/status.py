@@ -51,6 +51,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         reviews=[question for question in questions if question.advisory],
         receipts=state.receipts,
         open_assignments=len(state.assignments),
+        asked_nothing=not (state.questions or state.closed_questions),
     )
 
 

@@ -1,5 +1,7 @@
 """What assignments, delegation and actions need to know of an agent's step."""
 
+from msgspec.structs import replace
+
 from callboard.actors.router.node import Node
 from callboard.actors.router.run import Run
 from callboard.actors.router.state import Assignment, TaskState, evolve
@@ -7,6 +9,7 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Answer, Grant
 from callboard.contracts.plan import AgentStep
+from callboard.contracts.validated import marks_in
 
 
 class WorkingNode(Node[AgentStep]):
@@ -33,6 +36,8 @@ def working(state: TaskState, step: str) -> WorkingNode:
 def answer(
     run: Run, assignment: Assignment, body: Answer | Grant, refusal: Failure | None = None
 ) -> None:
+    if isinstance(body, Answer) and (marks := marks_in(body.output, run.state.validated)):
+        body = replace(body, validated=marks)
     run.record(e.CallAnswered(assignment.id, body.call, refusal))
     run.turn.say(assignment.agent, assignment.id, body, assignment.hops)
 
@@ -45,6 +50,7 @@ def refuse(run: Run, assignment: Assignment, call: str, code: str, message: str)
 @evolve.on(e.CallHeard)
 def _heard(state: TaskState, event: e.CallHeard, time: float) -> None:
     state.assignments[event.assignment].calls.add(event.call)
+    state.validated |= event.validated
 
 
 @evolve.on(e.CallAnswered)

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeAlias
 
+from callboard.actors.runtime.callers import Caller
 from callboard.actors.runtime.post import Address, BadMessageError, Post
 from callboard.actors.runtime.presence import Presence
 from callboard.bus.base import Delivery
@@ -18,10 +19,14 @@ TOO_NEW_RETRY_SECONDS = 5.0
 log = logging.getLogger("callboard.runtime")
 
 
+Admission: TypeAlias = Callable[[Delivery, AgentMessage], Awaitable[Caller | float]]
+"""Gives the caller to handle a message for, or else the seconds to postpone it by."""
+
+
 class Handler(Protocol):
     name: str
 
-    async def handle(self, delivery: Delivery, message: AgentMessage) -> None: ...
+    async def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> None: ...
 
     async def handle_broken(
         self, delivery: Delivery, address: Address, failure: Failure
@@ -34,12 +39,13 @@ class Inbox:
     def __init__(
         self,
         handler: Handler,
+        admission: Admission,
         slots: int,
         post: Post,
         presence: Presence,
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
-        self._handler = handler
+        self._handler, self._admission = handler, admission
         self._slots = slots
         self._post, self._presence = post, presence
         self._spawn = spawn
@@ -95,4 +101,7 @@ class Inbox:
             else:
                 await self._post.bus.ack(delivery)
         else:
-            await self._handler.handle(delivery, message)
+            if isinstance(verdict := await self._admission(delivery, message), Caller):
+                await self._handler.handle(delivery, message, verdict)
+            else:
+                await self._post.bus.postpone(delivery, verdict)

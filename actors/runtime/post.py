@@ -199,7 +199,7 @@ class Post:
 
 
 def _addressed(message: AgentMessage, sealed: bytes) -> Outgoing:
-    lane, topic = lane_of(message.body), key_of(message.task)
+    lane, topic = lane_of(message), key_of(message.task)
     return Outgoing(message.receiver, lane, message.sender, topic, sealed)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from callboard.actors.runtime.post import Post
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import WATCHDOG
+from callboard.contracts.messages import ROUTER, WATCHDOG
 from callboard.contracts.signals import Abort, Breakers, Health, Heartbeat, Notice, Outcome, Signal
 from callboard.contracts.values import key_of
 from callboard.contracts.versions import FIRST_VERSION, VERSION, TooNewError
@@ -30,6 +30,7 @@ class Presence:
         self.replica = replica
         self.trouble: Callable[[str, CallboardError], None] = lambda task, error: None
         """Told of a task that this process cannot carry on with."""
+        self.holds: Callable[[], tuple[str, ...]] = tuple
         self.tally = Tally()
         self._started = post.bus.now()
         self._post = post
@@ -70,6 +71,7 @@ class Presence:
                 self._started,
                 reads=VERSION,
                 needs=needs if self._post.bus.now() < until else 0,
+                holds=self.holds() if actor == ROUTER and not leaving else (),
             )
 
         await asyncio.gather(

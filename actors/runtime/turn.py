@@ -119,11 +119,20 @@ class Behaviour(Generic[S]):
         return None
 
 
+class Job(Struct, frozen=True):
+    """Which effect is being performed, and with whose `deps`."""
+
+    task: str
+    step: str
+    effect: str
+    deps: object
+
+
 class Performer(Protocol):
     """Does what an actor has decided. The only place where an actor touches the world."""
 
     async def perform(
-        self, task: str, step: str, name: str, effect: Any, report: Callable[[Any], Awaitable[None]]
+        self, job: Job, effect: Any, report: Callable[[Any], Awaitable[None]]
     ) -> None:
         """Reports the outcome. It may report again, if it learns better after giving up."""
 

@@ -9,9 +9,12 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from callboard.actors.runtime.callers import NOBODY, Caller
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.letters import Parcel
@@ -23,6 +26,7 @@ from callboard.actors.runtime.turn import (
     Broken,
     Input,
     Interrupted,
+    Job,
     Outcome,
     Performer,
     Turn,
@@ -56,6 +60,7 @@ class Lease:
     delivery: Delivery
     owner: Owner
     done: asyncio.Event
+    caller: Caller
 
 
 @dataclass(slots=True)
@@ -77,7 +82,7 @@ class Worker:
         behaviour_of: Callable[[str], Behaviour[Any]],
         post: Post,
         presence: Presence,
-        spawn: Callable[[Coroutine[Any, Any, None]], object],
+        spawn: Callable[[Coroutine[Any, Any, None], Context], object],
         observe: Callable[[Entry, str], None],
         performer: Performer | None = None,
     ) -> None:
@@ -90,7 +95,7 @@ class Worker:
         self._shelf = Shelf(lambda task, at: Journal(post, behaviour_of(at), name, task, at))
         self._leases: dict[tuple[Journal, str], Lease] = {}
 
-    async def handle(self, delivery: Delivery, message: AgentMessage) -> None:
+    async def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> None:
         """Returns when the delivery has been acknowledged, or has become someone else's."""
         body, from_client = message.body, message.sender != ROUTER
         signed = from_client and isinstance(body, _REQUESTS)
@@ -104,19 +109,20 @@ class Worker:
             message.head,
             proof,
         )
-        await self._handle(delivery, message, Cue(message, heard))
+        await self._handle(delivery, message, Cue(message, heard), caller)
 
     async def handle_broken(self, delivery: Delivery, address: Address, failure: Failure) -> None:
         heard = Heard(address.sender, "unreadable", address.step, address.trace_id)
-        await self._handle(
-            delivery, address, Cue(Broken(address.sender, address.step, failure), heard)
-        )
+        cue = Cue(Broken(address.sender, address.step, failure), heard)
+        await self._handle(delivery, address, cue, NOBODY)
 
-    async def _handle(self, delivery: Delivery, about: AgentMessage | Address, cue: Cue) -> None:
+    async def _handle(
+        self, delivery: Delivery, about: AgentMessage | Address, cue: Cue, caller: Caller
+    ) -> None:
         owner = Owner(
             about.id, delivery.lane, delivery.sequence, delivery.count, self._presence.replica
         )
-        lease = Lease(delivery, owner, asyncio.Event())
+        lease = Lease(delivery, owner, asyncio.Event(), caller)
         journal = self._shelf.borrow(about.task, instance_of(self.name, about.step))
         try:
             async with journal.lock:
@@ -257,7 +263,8 @@ class Worker:
         for name, effect in turn.effects.items():
             if name in journal.open_effects:
                 self._shelf.borrow(journal.task, journal.instance)
-                self._spawn(self._perform(self._performer, journal, lease, name, effect))
+                performing = self._perform(self._performer, journal, lease, name, effect)
+                self._spawn(performing, lease.caller.variables.copy())
         if turn.abort:
             self._performer.abort(journal.task, journal.instance)
             await self._presence.hint_abort(self.name, journal.task, journal.instance)
@@ -277,20 +284,34 @@ class Worker:
     ) -> None:
         started = self._bus.now()
 
-        async def report(result: object) -> None:
-            seconds = round(self._bus.now() - started, 6)
+        async def close(input_for: Callable[[bool], Input]) -> None:
             async with journal.lock:
                 while claim := journal.claims.get(lease.owner.message):
                     if claim.owner != lease.owner:
                         self._give_up(lease)
                     late = name not in journal.open_effects
-                    cue = Cue(Outcome(name, result, seconds, late), closes=() if late else (name,))
+                    cue = Cue(input_for(late), closes=() if late else (name,))
                     if await self._take_turn(journal, lease, cue):
                         return
                 self._give_up(lease)  # The task has been purged.
 
+        async def report(result: object) -> None:
+            seconds = round(self._bus.now() - started, 6)
+            await close(lambda late: Outcome(name, result, seconds, late))
+
         try:
-            await performer.perform(journal.task, journal.instance, name, effect, report)
+            try:
+                job = Job(journal.task, journal.instance, name, lease.caller.deps)
+                await performer.perform(job, effect, report)
+            except CallboardError:
+                raise
+            except Exception as error:
+                # Only its type is told, since its text may be a user's, and has not been masked.
+                why = f"{self.name} could not finish an effect ({type(error).__name__})."
+                log.error(why, extra={"task": journal.task})
+                failure = Failure("internal_error", why)
+                lost = partial(Broken, self.name, journal.instance, failure)
+                await close(lambda late: Outcome(name, None, 0, late) if late else lost((name,)))
         except (JournalError, TooNewError) as error:
             await self._set_aside(journal, lease, error)
         finally:

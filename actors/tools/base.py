@@ -14,6 +14,10 @@ class Shape(Protocol):
     @property
     def schema(self) -> dict[str, Json]: ...
 
+    @property
+    def runs_users_code(self) -> bool:
+        """If so, it is a TypeShape, and may be used only in an effect."""
+
     def check(self, value: Json) -> Json:
         """The value as JSON, with defaults filled in. Raises ValueError with what is wrong."""
 

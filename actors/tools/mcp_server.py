@@ -15,7 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import Tool
 
-from callboard.actors.tools.mcp_settings import Secrets
+from callboard.actors.secrets import Secrets, server_credentials
 from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import MAX_VALUE_BYTES
 
@@ -32,7 +32,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 class Server:
     def __init__(self, name: str, spec: ToolSpec, folder: Path) -> None:
         self.name, self.spec, self.folder = name, spec, folder
-        self.secrets = Secrets(spec)
+        self.secrets = Secrets(server_credentials(spec))
         self._session: _Session | None = None
         self._lock = asyncio.Lock()
 

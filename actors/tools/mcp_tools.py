@@ -93,7 +93,9 @@ def _bind(server: Server, tool: types.Tool, effect: ToolEffect) -> BoundTool:
             raise _failure(server, error, effect) from None
         output = server.secrets.hide(_output_of(result))
         if result.is_error:
-            raise ToolError(as_text(output) or f"{tool.name} failed, and did not say why.")
+            # Not a ToolError: servers report any exception like this, even one after they acted.
+            why = as_text(output) or f"{tool.name} failed, and did not say why."
+            raise CallboardError("tool_error", why)
         return output
 
     about = " ".join(filter(None, [server.spec.description, tool.description]))

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from inspect import Parameter
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from callboard.actors.context import Context
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.shapes import TypeShape
+from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, ToolError
 
@@ -62,6 +62,14 @@ class _Callee:
             ) from error
         return parameter.replace(annotation=hints["type"])
 
+    def returns(self) -> Any:
+        result = Parameter("result", Parameter.KEYWORD_ONLY)
+        try:
+            declared = result.replace(annotation=self._signature.return_annotation)
+            return self._typed(declared).annotation
+        except CallboardError:
+            return Any
+
     async def call(self, arguments: dict[str, Any], context: Context) -> object:
         bound = self._signature.bind_partial()
         bound.arguments.update(arguments, **dict.fromkeys(self._contexts, context))
@@ -69,7 +77,23 @@ class _Callee:
         run = partial(self._function, *bound.args, **bound.kwargs)
         result = run() if self._is_async else await in_thread(run, context.cancelled)
         # A plain decorator around an async function hides what it is until it is called.
-        return await result if inspect.isawaitable(result) else result
+        while inspect.isawaitable(result):
+            result = await result
+        # A generator has done nothing until it is read, and may block or raise when it is.
+        if isinstance(result, AsyncIterator):
+            return [item async for item in result]
+        if isinstance(result, Iterator):
+            return await in_thread(partial(list, result), context.cancelled)
+        return result
+
+
+async def _converted(shape: TypeShape, value: Json, context: Context) -> Any:
+    if not shape.runs_users_code:
+        return shape.convert(value)
+    marks, given, checked = context._validation
+    if checked is None:
+        return await in_thread(partial(shape.convert, value, marks))
+    return await in_thread(partial(shape.restore, given, checked, marks))
 
 
 def bind_function(
@@ -89,7 +113,7 @@ def bind_function(
 
     async def run(arguments: dict[str, Json], context: Context) -> object:
         try:
-            given = shape.convert(arguments)
+            given = await _converted(shape, arguments, context)
         except ValueError as error:
             raise ToolError(f"Wrong arguments for {name}: {error}", code="bad_arguments") from None
         values = {p.name: getattr(given, f"p{n}") for n, p in enumerate(callee.parameters)}
@@ -123,7 +147,17 @@ def _is_json(value: object) -> bool:
     return value not in (float("inf"), float("-inf"))
 
 
-def bind_agent(function: Callable[..., Any]) -> Callable[[Json, Context], Awaitable[object]]:
+@dataclasses.dataclass(frozen=True)
+class BoundAgent:
+    run: Callable[[Json, Context], Awaitable[object]]
+    input: TypeShape | None
+    """The type of its first parameter, if that holds a model or dataclass."""
+
+    async def __call__(self, input: Json, context: Context) -> object:
+        return await self.run(input, context)
+
+
+def bind_agent(function: Callable[..., Any]) -> BoundAgent:
     """A function agent. Its first parameter gets the input, as a model if it is typed as one."""
     callee = _Callee(function)
     first = next(iter(callee.parameters), None)
@@ -138,12 +172,18 @@ def bind_agent(function: Callable[..., Any]) -> Callable[[Json, Context], Awaita
     async def run(input: Json, context: Context) -> object:
         try:
             # Always a copy: the original is part of the assignment's state.
-            value = shape.convert(input) if shape else copy.deepcopy(input)
+            value = await _converted(shape, input, context) if shape else copy.deepcopy(input)
         except ValueError as error:
             raise ToolError(f"Wrong input for {callee.name}: {error}", code="bad_input") from None
         return await callee.call({first.name: value} if first else {}, context)
 
-    return run
+    return BoundAgent(run, shape)
+
+
+def declared_types(function: Callable[..., Any]) -> list[tuple[str, Any]]:
+    """The function's parameters by name, and its result under an empty one."""
+    callee = _Callee(function)
+    return [*((each.name, each.annotation) for each in callee.parameters), ("", callee.returns())]
 
 
 def _holds_model(annotation: Any) -> bool:

@@ -1,16 +1,14 @@
-"""Schemas from Python types and from JSON Schema, with errors that a model can act on."""
+"""JSON Schemas, with errors that a model can act on."""
 
 import copy
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-import msgspec
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic import BaseModel, ConfigDict, Field
 
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, shortened
 from callboard.contracts.values import plain
 
 REPORT = "report"
@@ -27,46 +25,10 @@ class Report(BaseModel):
     unresolved: list[str] = Field([], description="Questions that remain open.")
 
 
-class _WithoutTitles(GenerateJsonSchema):
-    """A field's title repeats its name, and would be paid for in every request."""
-
-    def field_title_should_be_set(self, schema: object) -> bool:
-        return False
-
-
-class TypeShape:
-    """A pydantic model, or any other type that pydantic can validate."""
-
-    def __init__(self, annotation: Any) -> None:
-        try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            self.schema = self._adapter.json_schema(schema_generator=_WithoutTitles)
-        except Exception as error:
-            cause = str(error).partition("\n")[0].partition(". ")[0]
-            raise CallboardError(
-                "bad_schema",
-                f"{getattr(annotation, '__name__', annotation)} has no JSON Schema: {cause}. "
-                "Use pydantic models, dataclasses and the types that JSON has.",
-            ) from error
-
-    def convert(self, value: Json) -> Any:
-        """The value as an instance of the type. Raises ValueError with what is wrong."""
-        try:
-            # Read as JSON, since even a strict model must take a date as text.
-            return self._adapter.validate_json(msgspec.json.encode(value))
-        except ValidationError as error:
-            raise _refusal((each["loc"], each["msg"]) for each in error.errors()) from None
-        except Exception as error:
-            raise _refusal([((), f"a validator raised {error!r}")]) from error
-
-    def check(self, value: Json) -> Json:
-        return self._adapter.dump_python(
-            self.convert(value), mode="json", by_alias=True, round_trip=True, warnings=False
-        )
-
-
 class JsonShape:
     """A JSON Schema. It can refer to its own parts, and nothing is ever fetched for it."""
+
+    runs_users_code = False
 
     def __init__(self, schema: dict[str, Json]) -> None:
         from jsonschema import Draft202012Validator, SchemaError
@@ -79,7 +41,7 @@ class JsonShape:
         try:
             draft.check_schema(self.schema)
         except SchemaError as error:
-            cause = _refusal([_fault(error)])
+            cause = refusal([_fault(error)])
             raise CallboardError("bad_schema", f"This is not a JSON Schema. {cause}.") from None
         _require_own_refs(self.schema)
         self._validator = draft(self.schema, registry=Registry())
@@ -90,7 +52,7 @@ class JsonShape:
         except RecursionError:
             raise ValueError("the schema refers to itself without end") from None
         if errors:
-            raise _refusal(map(_fault, errors))
+            raise refusal(map(_fault, errors))
         return _with_defaults(value, self.schema)
 
 
@@ -143,9 +105,11 @@ def _fault(error: Any) -> tuple[Iterable[str | int], str]:
     return best.absolute_path, message
 
 
-def _refusal(faults: Iterable[tuple[Iterable[str | int], str]]) -> ValueError:
+def refusal(faults: Iterable[tuple[Iterable[str | int], str]]) -> ValueError:
     lines = [
-        f"{'.'.join(map(str, path))}: {message}".removeprefix(": ")[:_MAX_FAULT_CHARACTERS]
+        shortened(
+            f"{'.'.join(map(str, path))}: {message}".removeprefix(": "), _MAX_FAULT_CHARACTERS
+        )
         for path, message in islice(faults, _MAX_FAULTS + 1)
     ]
     return ValueError("; ".join(lines[:_MAX_FAULTS]) + "; and more" * (len(lines) > _MAX_FAULTS))

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 
 from callboard.actors.definition import Definition
+from callboard.actors.runtime.callers import Caller
 from callboard.actors.runtime.post import Address, Post
 from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.records import read_record
@@ -115,7 +116,7 @@ class Watchdog:
             ids = [id for id in ids if id in waiting]
             await asyncio.sleep(0.01)
 
-    async def handle(self, delivery: Delivery, message: AgentMessage) -> None:
+    async def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> None:
         if isinstance(message.body, Alarm):
             await self._ring_when_due(delivery, message, message.body)
         elif isinstance(message.body, Notify):

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -18,12 +18,11 @@ from callboard._cli.request import TaskOptions
 from callboard._cli.stopping import run_until_stopped
 from callboard._client import Client, check_flow
 from callboard._rows import read_rows
-from callboard._shared import Topics
+from callboard._runs import Runs
 from callboard._teamfile.tree import flows_of
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
-from callboard.contracts.values import key_of
 
 DEFAULT_CONCURRENCY = 16
 PLAIN_PROGRESS_SECONDS = 5
@@ -80,19 +79,25 @@ def run_batch(
     ids = row_ids(batch.each, rows, task.id or batch.each.name, batch.key)
     template, totals = task.request(None, None), _Totals()
     check_flow(task.flow, flows_of(team._definition.spec))
-    topics = Topics([None] if task.session else map(key_of, ids))
+    runs = Runs()
+    for id in ids:
+        runs.hold(id)
 
     async def do_row(client: Client, index: int) -> Result:
+        async def claim(id: str) -> None:
+            runs.hold(id)
+            if here and task.session is not None:
+                await claims.enter_async_context(runs.in_session(client._desk, id))
+
+        request = replace(template, input=rows[index].value, id=ids[index])
         try:
-            handle = await replace(template, input=rows[index].value, id=ids[index]).submit(client)
-            if handle._submitted is None:
-                handle = await latest_attempt(
-                    client,
-                    handle,
-                    retry=batch.retry_failed,
-                    claim=lambda id: topics.update([key_of(id)]),
-                )
-            return await (handle.result() if wait else handle.status())
+            async with AsyncExitStack() as claims:
+                await claim(ids[index])
+                handle = await request.submit(client)
+                if handle._submitted is None:
+                    retry = batch.retry_failed
+                    handle = await latest_attempt(client, handle, retry=retry, claim=claim)
+                return await (handle.result() if wait else handle.status())
         except CallboardError as error:
             if error.code not in _ROW_ERRORS:
                 raise
@@ -100,9 +105,7 @@ def run_batch(
 
     async def do_all() -> None:
         opening = (
-            team._start(shared.bus, None, None, None, topics.wants)
-            if here
-            else team.connect(shared.bus)
+            team._start(shared.bus, None, None, None, runs) if here else team.connect(shared.bus)
         )
         async with opening as client:
             with _progress(len(rows), totals) as advance:

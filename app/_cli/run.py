@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 
 from callboard._cli import report, terminal, words
@@ -14,11 +15,10 @@ from callboard._cli.progress import Progress
 from callboard._cli.request import NO_OPTIONS, Request, TaskOptions
 from callboard._cli.stopping import run_until_stopped
 from callboard._client import Client, check_flow, checked_id, new_id
-from callboard._shared import Topics
+from callboard._runs import Runs
 from callboard._task import Task
 from callboard._team import Team
 from callboard.contracts.status import ENDED, Result
-from callboard.contracts.values import key_of
 
 AWAITED_AT_ONCE = 32
 
@@ -73,16 +73,20 @@ class Runner:
     def advice(self) -> str:
         return f"Nothing is lost. To carry on: {self._carry_on}" if self._carry_on else ""
 
-    def actors(self, only: str | None) -> AbstractAsyncContextManager[Client]:
-        """Every actor, keeping to one task if it is named."""
-        focus = None if only is None else Topics([key_of(checked_id(only, "A task's id"))]).wants
-        return self._team._start(self._shared.bus, None, None, None, focus)
+    @asynccontextmanager
+    async def _actors_for(self, id: str, session: str | None) -> AsyncIterator[Client]:
+        runs = Runs()
+        runs.hold(checked_id(id, "A task's id"))
+        async with (
+            self._team._start(self._shared.bus, None, None, None, runs) as client,
+            nullcontext() if session is None else runs.in_session(client._desk, id),
+        ):
+            yield client
 
     async def run(self, request: Request) -> Result:
         check_flow(request.flow, self._team._plans)  # Before a model is loaded for nothing.
         id = new_id() if request.id is None else request.id
-        # A task in a session may have to wait for others, so the actors cannot keep to it alone.
-        async with self.actors(None if request.session else id) as client:
+        async with self._actors_for(id, request.session) as client:
             return await self._attend(client, await replace(request, id=id).submit(client))
 
     async def resume(self, id: str) -> Result:
@@ -92,8 +96,7 @@ class Runner:
             if status and status.result.status in ENDED and not status.open_assignments:
                 return status.result
             opening = status or await task._known()
-        in_session = opening.session
-        async with self.actors(None if in_session else id) as client:
+        async with self._actors_for(id, opening.session) as client:
             return await self._attend(client, client.task(id))
 
     async def resume_all(self) -> list[Result]:
@@ -106,7 +109,7 @@ class Runner:
                     terminal.say(f"People have {words.count(asked, 'question')}: {listing}")
                 return []
         self._carry_on = self._shared.command("resume")
-        async with self.actors(None) as client:
+        async with self._team.start(self._shared.bus) as client:
             if len(ids) == 1:
                 return [await self._attend(client, client.task(ids[0]))]
             terminal.say(f"Carrying on with {words.count(len(ids), 'task')}.")

@@ -123,7 +123,7 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
 
 def read_document(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[tuple[object, ...], int]]:
     try:
-        return read_yaml(path, env)
+        return read_yaml(path, env)[:2]
     except CallboardError as error:
         raise CallboardError("bad_eval", error.message) from None
 

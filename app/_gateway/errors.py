@@ -17,7 +17,7 @@ _STATUSES = {
     400: ("bad_request", "bad_decision", "not_json", "too_deep", "unknown_flow"),
     403: ("forbidden",),
     404: ("unknown_task", "unknown_question"),
-    409: ("id_conflict", "already_decided"),
+    409: ("id_conflict", "already_decided", "not_asked"),
     410: ("purged",),
     413: ("too_large",),
 }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from callboard._teamfile.problems import Problem, refusal
 from callboard._teamfile.source import MAX_CHARACTERS, expand, read_text
@@ -33,8 +33,16 @@ _SLIPS = (
 )
 
 
-def read_yaml(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[Where, int]]:
-    """The data, with variables expanded, and its lines. None if empty. Raises `bad_team`."""
+class Document(NamedTuple):
+    data: Any
+    """With variables expanded. None if the file is empty."""
+    lines: dict[Where, int]
+    variables: dict[Where, list[str]]
+    """The names of the variables in each value that has any."""
+
+
+def read_yaml(path: Path, env: Mapping[str, str]) -> Document:
+    """Raises `bad_team`."""
     text, yaml = read_text(path), _parser()
     try:
         root = yaml.compose(text)
@@ -43,12 +51,12 @@ def read_yaml(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[Where, int]
     except Exception as error:  # Not only YAMLError: a bad %YAML line fails an assertion.
         raise refusal(Problem(str(path), *_explained(error, text))) from None
     if root is None:
-        return None, {}
+        return Document(None, {}, {})
     reader = _Reader(str(path), env, yaml.constructor)
     data = reader.value(root, (), 0)
     if reader.problems:
         raise refusal(*dict.fromkeys(reader.problems))
-    return data, reader.lines
+    return Document(data, reader.lines, reader.variables)
 
 
 def _parser() -> Any:
@@ -101,6 +109,7 @@ class _Reader:
     env: Mapping[str, str]
     constructor: Any
     lines: dict[Where, int] = field(default_factory=dict)
+    variables: dict[Where, list[str]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     values: int = 0
     characters: int = 0
@@ -119,7 +128,7 @@ class _Reader:
         if node.id == "sequence":
             return [self.value(each, (*where, n), depth + 1) for n, each in enumerate(node.value)]
         scalar = self._scalar(node)
-        return self._expanded(scalar, node) if isinstance(scalar, str) else scalar
+        return self._expanded(scalar, node, where) if isinstance(scalar, str) else scalar
 
     def _count(self, node: Any, values: int = 0, characters: int = 0) -> None:
         self.values += values
@@ -162,10 +171,11 @@ class _Reader:
             pass
         return self._note(node, "This is not a value that JSON has. If it is text, quote it.")
 
-    def _expanded(self, text: str, node: Any) -> str:
+    def _expanded(self, text: str, node: Any, where: Where) -> str:
         self._count(node, characters=len(text))
         if "${" not in text:
             return text
+        self.variables[where] = re.findall(r"\$\{(\w+)", text)
         pieces = []
         try:
             for piece in expand(text, self.env):

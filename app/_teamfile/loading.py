@@ -13,6 +13,8 @@ from callboard._teamfile.tree import Where
 from callboard._teamfile.validation import validated
 from callboard.actors.definition import Definition
 
+_MAY_HOLD_SECRETS = frozenset({"url", "base_url", "bus", "mcp", "headers", "env"})
+
 
 def load(path: str | os.PathLike[str]) -> Definition:
     """Raises one `bad_team` that lists the errors, each with its file and line."""
@@ -26,10 +28,16 @@ def load_with_warnings(path: str | os.PathLike[str]) -> tuple[Definition, list[P
         raise refusal(Problem(str(file), None, cause))
     base = file.parent.resolve()
     env = read_env(base)
-    data, lines = read_yaml(file, env)
+    data, lines, variables = read_yaml(file, env)
     if data is None:
         raise refusal(Problem(str(file), 1, "This file is empty. It needs `team` and `agents`."))
-    return _checked(data, base, env, file, lines)
+    expanded = frozenset(
+        env.get(name, "")
+        for where, names in variables.items()
+        if where[:1] not in (("agents",), ("flows",)) and _MAY_HOLD_SECRETS.intersection(where)
+        for name in names
+    )
+    return _checked(data, base, env, file, lines, expanded)
 
 
 def define(data: dict[str, Any], base: Path) -> Definition:
@@ -38,12 +46,17 @@ def define(data: dict[str, Any], base: Path) -> Definition:
 
 
 def _checked(
-    data: Any, base: Path, env: Mapping[str, str], file: Path | None, lines: Mapping[Where, int]
+    data: Any,
+    base: Path,
+    env: Mapping[str, str],
+    file: Path | None,
+    lines: Mapping[Where, int],
+    expanded: frozenset[str] = frozenset(),
 ) -> tuple[Definition, list[Problem]]:
     spec = validated(data)
     if isinstance(spec, list):
         raise refusal(*located(spec, file, lines))
-    definition = Definition(spec, base, env, file, lines)
+    definition = Definition(spec, base, env, file, lines, expanded)
     problems = check(definition)
     if errors := [each for each in problems if each.severity == "error"]:
         raise refusal(*errors)

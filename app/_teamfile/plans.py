@@ -1,5 +1,6 @@
 """Compiles a checked team into the plans that the router records."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import assert_never
 
@@ -8,6 +9,8 @@ from msgspec.structs import replace
 
 from callboard._teamfile import tree
 from callboard.actors.definition import Definition
+from callboard.actors.tools.python import declared_types
+from callboard.actors.tools.type_shape import TypeShape, decimal_fields_of
 from callboard.contracts import plan as p
 from callboard.contracts import team as t
 from callboard.contracts.usage import NANO, UNLIMITED, Amount
@@ -55,7 +58,7 @@ class _Compiler:
             if name in agents or name == p.HUMAN:
                 continue
             rule = agents[name] = self._agent_rule(name)
-            tools |= {tool: self._tool_rule(tool) for tool in rule.tools}
+            tools |= {tool: self.definition.rule_of(tool) for tool in rule.tools}
             approvers = [each for tool in rule.tools for each in tools[tool].approvers]
             self.reached += [*rule.delegates, *rule.fallback, *approvers]
         return p.Plan(
@@ -70,7 +73,20 @@ class _Compiler:
             deadline_seconds=spec.deadline,
             screen=spec.screen,
             history=max(agent.history for agent in spec.agents.values()),
+            decimals=tuple(sorted(self._decimal_fields(agents, tools))),
         )
+
+    def _decimal_fields(self, agents: Iterable[str], tools: Iterable[str]) -> set[str]:
+        definition = self.definition
+        specs = [definition.spec.agents[name] for name in agents]
+        schemas = [each for spec in specs for each in (spec.accepts, spec.output) if each]
+        shapes = map(definition.shape, schemas)
+        types = [("", shape.annotation) for shape in shapes if isinstance(shape, TypeShape)]
+        functions = [spec.python for spec in specs]
+        functions += [definition.tool_spec(name).python for name in tools]
+        for function in filter(None, functions):
+            types += declared_types(definition.function(function))
+        return {field for name, kind in types for field in decimal_fields_of(name, kind)}
 
     def _store(self, step: p.Step) -> int:
         position = self.positions.setdefault(msgspec.json.encode(step), len(self.steps))
@@ -164,15 +180,6 @@ class _Compiler:
             budget=_amount(agent.budget),
             history=agent.history,
             output_schema=self.definition.shape(asked_of_human).schema if asked_of_human else None,
-        )
-
-    def _tool_rule(self, name: str) -> p.ToolRule:
-        approval = self.definition.approval_of(name)
-        return p.ToolRule(
-            effect=self.definition.effect_of(name),
-            approvers=tuple(approval.by) if approval else (),
-            when=approval.when if approval else None,
-            cache=self.definition.tool_spec(name).cache,
         )
 
 

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from callboard.actors.definition import Definition
-from callboard.actors.tools.mcp_settings import HIDDEN, Secrets
+from callboard.actors.secrets import HIDDEN, Secrets, server_credentials
 from callboard.contracts.base import Frozen
 from callboard.contracts.plan import HUMAN, ToolEffect
 from callboard.contracts.team import ToolSpec
@@ -88,7 +88,7 @@ def _server(spec: ToolSpec) -> str:
     if isinstance(spec.mcp, str):
         # Hosted servers put keys in the path too.
         return "/".join(_without_secrets(spec.mcp).split("/")[:3])
-    words = Secrets(spec).hide(spec.mcp)
+    words = Secrets(server_credentials(spec)).hide(spec.mcp)
     return shlex.join(_without_secrets(word) if "://" in word else word for word in words)
 
 

@@ -70,6 +70,12 @@ class NatsBus(Bus):
         found = await self._streams.scan(f"inbox.{actor}.{lane}.*", 0, limit)
         return [stored.record.data for stored in found]
 
+    async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
+        # An actor may measure its lanes but not read them. They share one sequence.
+        info = await self._lane(delivery.actor, lane).info()
+        unhandled = info["num_pending"] + info["num_ack_pending"]
+        return bool(unhandled and info["ack_floor"]["stream_seq"] < delivery.sequence)
+
     async def depth(self, actor: str, lane: str) -> Depth:
         info = await self._lane(actor, lane).info()
         return Depth(info["num_pending"], info["num_ack_pending"])

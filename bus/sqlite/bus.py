@@ -71,6 +71,11 @@ class SqliteBus(Bus):
         sql = "SELECT data FROM inbox WHERE queue = ? ORDER BY id LIMIT ?"
         return [data for (data,) in self._db.query(sql, (self._inboxes.queue(actor, lane), limit))]
 
+    async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
+        sql = "SELECT 1 FROM inbox WHERE queue = ? AND topic = ? AND id < ? LIMIT 1"
+        queue = self._inboxes.queue(delivery.actor, lane)
+        return bool(self._db.query(sql, (queue, topic, delivery.sequence)))
+
     async def depth(self, actor: str, lane: str) -> Depth:
         [(total, ready)] = self._db.query(
             "SELECT count(*), count(*) FILTER (WHERE due <= ?) FROM inbox WHERE queue = ?",

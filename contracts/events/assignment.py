@@ -3,7 +3,9 @@
 Work that was done carries `seconds`: it ended at its entry's time, and began that long before.
 """
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
@@ -11,6 +13,8 @@ from callboard.contracts.messages import Assign, Ending
 from callboard.contracts.models import ModelFault, ModelReply, ToolOffer
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.usage import Amount, Price, Usage
+from callboard.contracts.validated import Marks
+from callboard.contracts.versions import IGNORABLE, Since
 
 CallPurpose = Literal["answer", "summary"]
 
@@ -138,6 +142,8 @@ class Resumed(Frozen, frozen=True, tag="agent.resumed.v1"):
 
 class FunctionStarted(Frozen, frozen=True, tag="function.started.v1"):
     effect: str
+    validating: Annotated[bool, IGNORABLE] = False
+    """What runs is the validators of the input, and not the agent's function."""
 
 
 class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
@@ -147,6 +153,9 @@ class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
     seconds: float = 0
     refs: tuple[str, ...] = ()
     """Those that it made."""
+    checked: Annotated[Json | UnsetType, IGNORABLE] = UNSET
+    """Set once the input has passed its validators: what the agent's function gets, as JSON."""
+    validated: Marks = {}
 
 
 class CallMade(Frozen, frozen=True, tag="tool.called.v1"):
@@ -155,6 +164,11 @@ class CallMade(Frozen, frozen=True, tag="tool.called.v1"):
     arguments: Json
     delegate: bool = False
     """A function agent's `ask`, whose `arguments` are the input itself."""
+    occurrence: Annotated[int | None, Since(2)] = None
+    """For its idempotency key. None stands for the number of identical calls before it."""
+    checked: Annotated[dict[str, Json] | None, IGNORABLE] = None
+    """The arguments after users' validators, if they have any."""
+    validated: Marks = {}
 
 
 class CallSent(Frozen, frozen=True, tag="tool.sent.v1"):
@@ -167,6 +181,8 @@ class CallGranted(Frozen, frozen=True, tag="tool.granted.v1"):
     call: str
     arguments: dict[str, Json]
     edited: bool = False
+    checked: Annotated[dict[str, Json] | None, IGNORABLE] = None
+    """What was approved, if the call was made with no record of what its validators gave."""
 
 
 class ToolStarted(Frozen, frozen=True, tag="tool.started.v1"):
@@ -182,6 +198,8 @@ class ToolStopped(Frozen, frozen=True, tag="tool.stopped.v1"):
     outcome: Literal["done", "failed", "lost", "unknown"]
     seconds: float = 0
     failure: Failure | None = None
+    in_doubt: Annotated[bool, IGNORABLE] = False
+    """A `once` call failed, with no proof that it did nothing."""
 
 
 class ToolSettled(Frozen, frozen=True, tag="tool.settled.v1"):
@@ -190,6 +208,7 @@ class ToolSettled(Frozen, frozen=True, tag="tool.settled.v1"):
     effect: str
     call: str
     outcome: Literal["done", "failed"]
+    in_doubt: Annotated[bool, IGNORABLE] = False
 
 
 class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
@@ -207,6 +226,7 @@ class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
     """The output's fields that summaries must keep word for word."""
     refs: tuple[str, ...] = ()
     """The references that the output mentions."""
+    validated: Marks = {}
 
 
 class Noted(Frozen, frozen=True, tag="agent.noted.v1"):

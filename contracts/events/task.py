@@ -15,6 +15,7 @@ from callboard.contracts.messages import (
 from callboard.contracts.plan import Plan
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Amount
+from callboard.contracts.validated import Marks
 
 
 class TaskOpened(Frozen, frozen=True, tag="task.opened.v1"):
@@ -160,6 +161,7 @@ class AssignmentClosed(Frozen, frozen=True, tag="assignment.closed.v1"):
     status: Ending
     failure: Failure | None = None
     partial: Json = None
+    validated: Marks = {}
 
 
 class LoanRequested(Frozen, frozen=True, tag="budget.requested.v1"):
@@ -192,6 +194,7 @@ class CallHeard(Frozen, frozen=True, tag="call.heard.v1"):
 
     assignment: str
     call: str
+    validated: Marks = {}
 
 
 class CallAnswered(Frozen, frozen=True, tag="call.answered.v1"):

@@ -23,8 +23,8 @@ def test_a_file_of_a_later_format_is_refused_whatever_else_has_changed(tmp_path)
 def test_an_entry_from_a_later_release_is_not_called_damaged():
     sealed = eventful_task().sealed
     entries = sealed.journals[CLERK]
-    entries[0] = entries[0].replace(b'"version":1', b'"version":2')
+    entries[0] = entries[0].replace(b'"version":1', b'"version":99')
 
-    with pytest.raises(CallboardError, match=r"Upgrade callboard to read it\.$") as raised:
+    with pytest.raises(CallboardError, match=r"version 99.*Upgrade callboard") as raised:
         open_record(sealed)
     assert raised.value.code == "too_new"

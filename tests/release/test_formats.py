@@ -37,7 +37,7 @@ class Old(Frozen, frozen=True, tag="old"):
 
 
 class New(Frozen, frozen=True, tag="new"):
-    format_version = 5
+    _format_version = 5
 
 
 class Holder(Versioned, frozen=True):

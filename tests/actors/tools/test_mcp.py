@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import support
-from callboard import CallboardError, Context, ToolError
+from callboard import CallboardError, Context
 from callboard._teamfile import define
 from callboard.actors.agent.kit import open_kit
 from callboard.actors.runtime.records import read_record
@@ -117,7 +117,7 @@ async def test_a_server_gets_only_its_own_environment_and_no_secret_comes_back(
         seen = await tools["surroundings"].run({}, CONTEXT)
         assert await tools["echo"].run({"text": "é\n"}, CONTEXT) == "é\n"
         assert await tools["files_count"].run({}, CONTEXT) == 3
-        with pytest.raises(ToolError, match=r"Bad key \*\*\*$"):
+        with pytest.raises(CallboardError, match=r"Bad key \*\*\*$"):
             await tools["complain"].run({}, CONTEXT)
 
     basics = {"PATH", "HOME", "LOGNAME", "SHELL", "TERM", "USER", "LC_CTYPE"}
@@ -204,7 +204,7 @@ async def test_over_http_headers_are_sent_and_a_lost_call_is_never_sent_again(tm
         async with opened(tmp_path, mcp=http.url):
             pass
     async with opened(tmp_path, mcp=http.url, headers={"Authorization": f"Bearer {KEY}"}) as tools:
-        with pytest.raises(ToolError, match=r"Bad key \*\*\*$"):
+        with pytest.raises(CallboardError, match=r"Bad key \*\*\*$"):
             await tools["complain"].run({}, CONTEXT)
         (tmp_path / "revoked").touch()
         with pytest.raises(ConnectionError, match="not taking calls"):

@@ -3,7 +3,8 @@ from datetime import date
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from callboard.actors.tools.shapes import JsonShape, Report, TypeShape
+from callboard.actors.tools.shapes import JsonShape, Report
+from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.errors import CallboardError
 
 INTENT = {

@@ -1,0 +1,58 @@
+"""The router's leave to start a call, and what a person's edit of its arguments comes to."""
+
+from callboard.actors.agent import calls
+from callboard.actors.agent.shift import Shift
+from callboard.actors.agent.state import Call
+from callboard.actors.tools.base import Shape
+from callboard.contracts.base import Json
+from callboard.contracts.events import assignment as e
+from callboard.contracts.messages import ActionEnded, Grant
+
+
+def granted(shift: Shift, grant: Grant) -> None:
+    call = shift.state.open_calls.get(grant.call)
+    if not call or call.phase != "sent":
+        return
+    offer, made, approved = shift.offer_for(call), call.made, grant.arguments
+    assert offer
+    shape = shift.kit.parameters(offer)
+    asked = made.checked if shape.runs_users_code else _as_asked(shape, call)
+    if approved == asked:
+        shift.record(e.CallGranted(call.id, made.arguments))
+    elif shape.runs_users_code and asked is None:
+        shift.record(e.CallGranted(call.id, approved, checked=approved))
+    elif shape.runs_users_code:
+        edited = _with_edits(made.arguments, asked, approved)
+        shift.record(e.CallGranted(call.id, edited, edited=True))
+    elif calls.checked_arguments(shift, call, offer, approved) is None:
+        shift.tell(ActionEnded(call.id, call.grants + 1, "skipped"))
+    else:
+        shift.record(e.CallGranted(call.id, approved, edited=True))
+
+
+def _as_asked(shape: Shape, call: Call) -> Json:
+    try:
+        return shape.check(call.made.arguments)
+    except ValueError:  # The tool has changed while the call waited.
+        return None
+
+
+def _with_edits(given: Json, shown: Json, edited: Json) -> Json:
+    """Put a person's edits into the arguments as they were given.
+
+    The person saw them validated. What they left alone must not be validated on top of that.
+    """
+    if edited == shown:
+        return given
+    if all(isinstance(each, dict) for each in (given, shown, edited)):
+        return {
+            key: _with_edits(given[key], shown[key], part)
+            if key in given and key in shown
+            else part
+            for key, part in edited.items()
+        }
+    if all(isinstance(each, list) for each in (given, shown, edited)) and len(given) == len(shown):
+        if len(edited) == len(shown):
+            return list(map(_with_edits, given, shown, edited))
+        return [given[shown.index(item)] if item in shown else item for item in edited]
+    return edited

@@ -1,0 +1,42 @@
+"""Holds back a client's request until those that were stored before it have taken effect.
+
+Cancels and decisions travel on different lanes, and replicas handle messages side by side, so
+requests that were stored while no router ran would otherwise be applied in any order.
+"""
+
+from callboard.actors.runtime.callers import NOBODY, Caller
+from callboard.actors.runtime.post import Post
+from callboard.bus.base import BusError, Delivery
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import AgentMessage, Cancel, Decide
+from callboard.contracts.values import key_of
+
+STEP_SECONDS = 0.02
+MOST_WAITS = 60
+"""About 35 s in all, which outlasts a lease on either bus. What is still ahead by then is stuck."""
+
+
+async def admit_in_order(post: Post, delivery: Delivery, message: AgentMessage) -> Caller | float:
+    is_request = isinstance(message.body, Decide | Cancel)
+    if is_request and delivery.count <= MOST_WAITS and await _is_early(post, delivery, message):
+        return STEP_SECONDS * delivery.count
+    return NOBODY
+
+
+async def _is_early(post: Post, delivery: Delivery, message: AgentMessage) -> bool:
+    if message.cause and await _is_unapplied(post, message.task, message.cause):
+        return True
+    # Not every client names the request before its own, and a cancel must win all the same.
+    return delivery.lane != "control" and await post.bus.has_earlier(
+        delivery, "control", key_of(message.task)
+    )
+
+
+async def _is_unapplied(post: Post, task: str, request: str) -> bool:
+    try:
+        status = await post.status(task)
+    except BusError:
+        raise
+    except CallboardError:
+        return False  # A damaged status is no reason to hold up the task.
+    return status is not None and not status.purged and request not in status.receipts

@@ -1,0 +1,191 @@
+"""A Python type as a schema: its JSON Schema, and values checked against it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any
+
+import msgspec
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaValidator
+
+from callboard.actors.tools import validators
+from callboard.actors.tools.shapes import refusal
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.validated import marks_in
+from callboard.contracts.values import digest, plain
+
+MAX_MARKS = 10_000
+"""For one value. Objects beyond these are validated again by the next step that takes them."""
+_NO_MARKS: Mapping[str, str] = {}
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """A field's title repeats its name, and would be paid for in every request."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+class TypeShape:
+    """A pydantic model, or any other type that pydantic can validate.
+
+    Every method raises ValueError with what is wrong. `validators` explains the marks.
+    """
+
+    def __init__(self, annotation: Any) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+            self.schema = self._adapter.json_schema(schema_generator=_WithoutTitles)
+        except Exception as error:
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise CallboardError(
+                "bad_schema",
+                f"{getattr(annotation, '__name__', annotation)} has no JSON Schema: {cause}. "
+                "Use pydantic models, dataclasses and the types that JSON has.",
+            ) from error
+        self.annotation = annotation
+        self._core = validators.reading_own_output(self._adapter.core_schema)
+        self.runs_users_code = validators.runs_users_code(self._core)
+
+    def convert(self, value: Json, marks: Mapping[str, str] = _NO_MARKS) -> Any:
+        """Return the value as an instance of the type."""
+        # Read as JSON, since even a strict model must take a date as text.
+        data = msgspec.json.encode(value)
+        try:
+            if self.runs_users_code and marks_in(value, marks):
+                return self._honouring_marks.validate_json(data, strict=False, context=marks)
+            return self._validator.validate_json(data)
+        except ValidationError as error:
+            raise refusal((each["loc"], each["msg"]) for each in error.errors()) from None
+        except Exception as error:
+            raise refusal([((), f"a validator raised {error!r}")]) from error
+
+    def check(self, value: Json) -> Json:
+        return self._dump(self.convert(value))
+
+    def validate(self, value: object, marks: Mapping[str, str]) -> tuple[Json, dict[str, str]]:
+        """Return the validated value's JSON, and marks for it. It may be an instance already."""
+        instance = value
+        if not self._is_sound_instance(value):
+            given = marks_of(value)
+            instance = self.convert(_as_stored(value), {**marks, **given})
+        dumped = self._dump(instance)
+        return dumped, marks_of(instance, lambda part: _shape_of(part)._dump(part))
+
+    def restore(self, given: Json, checked: Json, marks: Mapping[str, str]) -> Any:
+        """Return the instance that `validate` made of `given`, and wrote out as `checked`."""
+        if digest(checked) in marks:
+            return self.convert(checked, marks)
+        # Its JSON is not enough, as with a SecretStr, so validate again and compare.
+        for value in (given, _with_missing(given, checked), checked):
+            instance = self.convert(value, marks)
+            if (dumped := self._dump(instance)) == _with_missing(checked, dumped):
+                return instance
+        raise ValueError("its validators now give another value than the one that was checked")
+
+    def _is_sound_instance(self, value: object) -> bool:
+        """An instance has passed its validators, but its fields may have been changed since."""
+        if self.runs_users_code and type(value) is self.annotation:
+            with suppress(ValidationError):
+                self._bare.validate_json(msgspec.json.encode(self._dump(value)))
+                return True
+        return False
+
+    def _dump(self, instance: object) -> Json:
+        try:
+            return self._adapter.dump_python(
+                instance, mode="json", by_alias=True, round_trip=True, warnings=False
+            )
+        except Exception as error:
+            raise refusal([((), f"it cannot be written as JSON: {error}")]) from error
+
+    @cached_property
+    def _validator(self) -> SchemaValidator:
+        return validators.validator_of(self._core)
+
+    @cached_property
+    def _bare(self) -> SchemaValidator:
+        return validators.validator_of(validators.without_validators(self._core))
+
+    @cached_property
+    def _honouring_marks(self) -> SchemaValidator:
+        return validators.validator_of(validators.honouring_marks(self._core))
+
+
+def decimal_fields_of(name: str, annotation: Any) -> set[str]:
+    """The names that JSON has for the Decimals in a value of this type, whose own name is given."""
+    try:
+        schema = TypeAdapter(annotation).core_schema
+        own = {name} if name and validators.is_decimal(schema) else set()
+        return own | set(validators.decimal_fields(schema))
+    except Exception:  # A function may be declared to return what pydantic does not know.
+        return set()
+
+
+def _as_stored(value: object) -> Json:
+    return plain(value, "The value")
+
+
+def marks_of(value: object, dump: Callable[[object], Json] = _as_stored) -> dict[str, str]:
+    """Mark each object in the value that has validators and can be rebuilt from its JSON alone."""
+    marks = {}
+    for instance in islice(_objects_in(value), MAX_MARKS):
+        # Whatever goes wrong, the only cost is that the object is validated again.
+        with suppress(Exception):
+            if (shape := _shape_of(instance)).runs_users_code:
+                written = dump(instance)
+                if _same(instance, shape._bare.validate_json(msgspec.json.encode(written))):
+                    marks[digest(written)] = validators.name_of(type(instance))
+    return marks
+
+
+_shapes: Callable[[Any], TypeShape] = lru_cache(maxsize=1024)(TypeShape)
+
+
+def _shape_of(instance: object) -> TypeShape:
+    return _shapes(type(instance))
+
+
+def _parts(value: object) -> dict[object, object] | None:
+    """An object's attributes, private ones too, or a container's items. None for a plain value."""
+    if isinstance(value, BaseModel):
+        hidden = (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
+        return {**vars(value), **hidden}  # type: ignore[dict-item]
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {**getattr(value, "__dict__", {}), **fields}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else None
+
+
+def _objects_in(value: object) -> Iterator[object]:
+    seen, pending = set(), [value]
+    while pending:
+        if id(part := pending.pop()) not in seen and (inner := _parts(part)) is not None:
+            seen.add(id(part))
+            pending += [each for each in inner.values() if not isinstance(each, str | int | float)]
+            if not isinstance(part, dict | list | tuple):
+                yield part
+
+
+def _same(one: object, other: object) -> bool:
+    ours, theirs = _parts(one), _parts(other)
+    if ours is None or theirs is None:
+        return bool(one == other)
+    alike = type(one) is type(other) and ours.keys() == theirs.keys()
+    return alike and all(_same(part, theirs[name]) for name, part in ours.items())
+
+
+def _with_missing(value: Json, fuller: Json) -> Json:
+    """Return the value, with the fields that it lacks taken from `fuller`."""
+    if isinstance(value, dict) and isinstance(fuller, dict):
+        return fuller | {key: _with_missing(part, fuller.get(key)) for key, part in value.items()}
+    if isinstance(value, list) and isinstance(fuller, list) and len(value) == len(fuller):
+        return list(map(_with_missing, value, fuller))
+    return value
