@@ -8,7 +8,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support.surface import OPTIONAL, REQUIRED, Item, surface
+from support.surface import DEFAULT, OPTIONAL, REQUIRED, Item, surface
 
 FILE = Path(__file__).with_name("surface.txt")
 COMMAND = ".venv/bin/python tests/release/snapshot.py"
@@ -36,7 +36,7 @@ def breaks(kept: Snapshot, items: Sequence[Item]) -> list[str]:
             found.append(f"{name} has been removed.")
             continue
         for trait in (t for t in traits if t != REQUIRED and t not in now[name].traits):
-            found.append(f"{name} {_loss(trait, now[name])}.")
+            found.append(f"{name} {_loss(trait, now[name], traits)}.")
     return found + [
         f"{item.name} is new and required. Give it a default."
         for item in items
@@ -44,11 +44,18 @@ def breaks(kept: Snapshot, items: Sequence[Item]) -> list[str]:
     ]
 
 
-def _loss(trait: str, item: Item) -> str:
+def _loss(trait: str, item: Item, kept: Sequence[str]) -> str:
     if trait == OPTIONAL:
         return "has become required"
+    if trait.startswith(DEFAULT):
+        was = trait.removeprefix(DEFAULT)
+        new = (each for each in item.traits if each not in kept)
+        now = [each.removeprefix(DEFAULT) for each in new if each.startswith(DEFAULT)]
+        return f"has changed its default from {was} to {now[0]}" if now else f"has lost its {trait}"
     if trait.startswith("position"):
         return f"has moved from {trait}"
+    if not item.traits:
+        return f"is no longer '{trait}'"
     return f"was '{trait}', and is now '{', '.join(item.traits)}'"
 
 

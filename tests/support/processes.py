@@ -24,6 +24,15 @@ def until(condition, what="the condition"):
     return found
 
 
+def with_bytecode(env):
+    """Where Python is told to keep no bytecode, a process spends most of its start compiling."""
+    if "PYTHONDONTWRITEBYTECODE" not in env:
+        return env
+    cache = Path(__file__).parents[2] / ".tools/bytecode"
+    kept = {name: value for name, value in env.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return kept | {"PYTHONPYCACHEPREFIX": str(cache)}
+
+
 def is_alive(pid):
     """A zombie is not: in a container, there may be nobody to collect an orphan."""
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
