@@ -1,0 +1,210 @@
+"""Each release runs beside today's code, on one bus, as it does during an upgrade."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from release.mixed import (
+    AGENTS,
+    TasksUnderWay,
+    acted,
+    answer,
+    assert_all_read_alike,
+    model_calls,
+    result,
+    submit,
+)
+
+from support.model_server import ModelServer
+from support.processes import SYSTEM, until
+from support.releases import RELEASES, TODAY, MixedSite, installed
+from support.servers import ROOT
+
+ROLES = (SYSTEM, AGENTS)
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    installed(request.param)
+    return request.param
+
+
+@pytest.fixture
+def model():
+    with ModelServer(answer) as server:
+        yield server
+
+
+@pytest.fixture
+def site(tmp_path, model, bus):
+    shutil.copytree(Path(__file__).with_name("mixed_team"), tmp_path / "team")
+    with MixedSite(tmp_path / "team", model.url, bus) as site:
+        yield site
+
+
+def versions(layout, release):
+    """`old+new` is the release's system actors with today's agents."""
+    return [{"old": release, "new": TODAY}[word] for word in layout.split("+")]
+
+
+# The first two swap both roles at once, which takes each role in each direction.
+SWITCHES = [("old+new", "new+old"), ("new+old", "old+new")] + [
+    pytest.param(*pair, marks=pytest.mark.full)
+    for alike in ("old+old", "new+new")
+    for mixed in ("old+new", "new+old")
+    for pair in ((alike, mixed), (mixed, alike))
+]
+
+
+@pytest.mark.parametrize(("before", "after"), SWITCHES)
+def test_tasks_under_way_finish_once_when_processes_change_version(
+    site, model, release, before, after
+):
+    before, after = versions(before, release), versions(after, release)
+    tasks = TasksUnderWay(site, model)
+    processes = site.actors_of(*zip(before, ROLES, strict=True))
+    # The client is of the agents' version, so that a router mostly hears from the other one.
+    tasks.begin(site.client(before[1]))
+
+    changed = [role for role in (0, 1) if before[role] != after[role]]
+    for role in changed:
+        processes[role].kill()
+    site.actors_of(*((after[role], ROLES[role]) for role in changed))
+
+    tasks.finish(site.client(after[1]), agents_were_killed=1 in changed)
+    assert_all_read_alike(site, [release, TODAY], tasks.OUTPUTS)
+
+
+def test_replicas_of_both_versions_share_the_work_and_do_none_twice(site, model, release):
+    count, writers_slots = 12, 4
+
+    async def once_both_replicas_call(request):
+        while sum(agent == "writer" for agent, _ in model_calls(model)) <= writers_slots:
+            await asyncio.sleep(0.02)
+        return answer(request)
+
+    model.script = once_both_replicas_call
+    replicas = site.actors_of((release, SYSTEM + AGENTS), (TODAY, SYSTEM + AGENTS))
+    clients = [site.client(release), site.client(TODAY)]
+    for n in range(count):
+        submit(clients[n % 2], f"t{n}", "refund" if n % 4 < 2 else "joined", f"{n}")
+    refunds = [n for n in range(count) if n % 4 < 2]
+    for n in refunds:
+        assert result(clients[n % 2], f"t{n}")["status"] == "waiting"
+        clients[1 - n % 2]("approve", f"t{n}")
+
+    expected = Counter()
+    for n in range(count):
+        output = result(clients[1 - n % 2], f"t{n}")["output"]
+        if n in refunds:
+            assert output == "writer(clerk saw paid)"
+            expected.update([("clerk", f"{n}"), ("clerk", "paid"), ("writer", "clerk saw paid")])
+        else:
+            assert output == {"writer": f"writer({n})", "critic": f"critic({n})"}
+            expected.update([("writer", f"{n}"), ("critic", f"{n}")])
+    assert model_calls(model) == expected
+    assert acted(site) == sorted(f"refund {n}" for n in refunds)
+    assert all(replica.logged("Model answered") for replica in replicas)
+    assert_all_read_alike(site, [release, TODAY], [f"t{n}" for n in range(count)])
+
+
+@pytest.mark.parametrize("layout", ["old+new", "new+old"])
+def test_a_client_of_one_version_operates_actors_of_the_other(site, release, layout):
+    of_actors, of_client = versions(layout, release)
+    client, other = site.client(of_client), site.client(of_actors)
+    site.actors_of((of_actors, SYSTEM + AGENTS))
+
+    assert submit(client, "done", "main", "go", "--wait")["output"] == "critic(writer(go))"
+    for id in ("approved", "rejected", "cancelled", "open"):
+        submit(client, id, "refund", id, "--wait", code=3)
+    assert len(client("approvals", "--json").json) == 4
+    client("approve", "approved", "--value", '{"order": "edited"}')
+    client("reject", "rejected", "--reason", "too late")
+    client("cancel", "cancelled", code=None)
+    assert "clerk saw paid" in result(client, "approved")["output"]
+    assert "too late" in result(client, "rejected")["output"]
+    assert result(client, "cancelled")["status"] == "cancelled"
+    assert acted(site) == ["refund edited"]
+
+    states = dict.fromkeys(["done", "approved", "rejected"], "completed")
+    states |= {"cancelled": "cancelled", "open": "waiting"}
+    assert {task["id"]: task["status"] for task in client("tasks", "--json").json} == states
+    assert_all_read_alike(site, [release, TODAY], states)
+
+    def replicas():
+        return {
+            each["name"]: each["replicas"] for each in client("health", "--json").json["actors"]
+        }
+
+    until(lambda: replicas() == dict.fromkeys(SYSTEM + AGENTS, 1), "every actor's heartbeat")
+
+    # A cancelled task is kept until its agent has reported.
+    until(lambda: not client("purge", "--older-than", "0s", "--json").json["kept"], "the purge")
+    for each in (client, other):
+        assert [task["id"] for task in each("tasks", "--json").json] == ["open"]
+        assert submit(each, "done", "main", "go", code=2)["error"]["code"] == "purged"
+    client("approve", "open")
+    assert result(client, "open")["output"] == "writer(clerk saw paid)"
+    assert_all_read_alike(site, [release, TODAY], ["open"])
+
+
+@pytest.mark.parametrize(
+    "layout", ["new+new", "old+new", pytest.param("new+old", marks=pytest.mark.full)]
+)
+def test_a_release_reads_tasks_with_validators_exceptions_and_deps(site, release, layout):
+    system, agents = versions(layout, release)
+    # Alone, since any other replica could take its work, and would have no deps.
+    embedded = site.python(agents, "with_deps.py", "deps")
+    assert embedded.wait() == 0, embedded.stderr
+    site.actors_of((system, SYSTEM), (agents, AGENTS))
+    submit(site.client(TODAY), "validated", "quote", "go", "--wait")
+    submit(site.client(TODAY), "raised", "raising", "go", "--wait")
+
+    old = site.client(release)
+    assert result(old, "deps")["output"] == "teller saw ada's"
+    validated = result(old, "validated")
+    assert (validated["output"], validated["usage"]["model_calls"]) == ({"currency": "EUR"}, 2)
+    assert "no such card" in result(old, "raised")["output"]
+    [charged] = acted(site)
+    assert "no such order" in charged
+    assert_all_read_alike(site, [release, TODAY], ["deps", "validated", "raised"])
+
+
+@pytest.mark.parametrize("bus", ["sqlite"], indirect=True)
+def test_each_process_runs_the_code_of_its_own_version_alone(site, release):
+    def loaded_by(version):
+        ran = site.command(version, "run", "go", "--flow", "origin", "--json")
+        return [Path(file) for file in ran.result()["output"]]
+
+    old, package = loaded_by(release), installed(release) / "callboard"
+
+    assert {package / "__init__.py", package / "actors/__init__.py"} <= set(old)
+    assert all(file.is_relative_to(package) for file in old)
+    assert not any(file.is_relative_to(package) for file in loaded_by(TODAY))
+    tree = git("ls-tree", "-r", "--object-only", release).split()
+    assert set(git("hash-object", "--no-filters", *old).split()) <= set(tree)
+
+
+def test_a_shallow_clone_is_told_how_to_get_the_releases(tmp_path):
+    for name in ("scripts/releases", "scripts/setup.sh", "tests/release/releases.txt"):
+        (tmp_path / "full" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / "full" / name)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (["init"], ["add", "."], [*author, "commit", "--message", "All"]):
+        git(*command, folder=tmp_path / "full")
+    git("clone", "--depth", "1", (tmp_path / "full").as_uri(), "shallow", folder=tmp_path)
+
+    ran = subprocess.run([tmp_path / "shallow/scripts/releases"], capture_output=True, text=True)
+
+    assert ran.returncode == 1
+    assert "git fetch --unshallow" in ran.stderr
+
+
+def git(*arguments, folder=ROOT):
+    # Inside a git hook, these variables would aim every command at the real repository.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    return subprocess.check_output(["git", *arguments], cwd=folder, env=env, text=True)
