@@ -98,7 +98,8 @@ def _parameters(node, module: str) -> list[str]:
     for member in node.body:
         if isinstance(member, _FUNCTION) and member.name == "__init__":
             return _parameters(member, module)
-    fields = [member.target.id for member in node.body if isinstance(member, ast.AnnAssign)]
+    annotated = [member for member in node.body if isinstance(member, ast.AnnAssign)]
+    fields = [m.target.id for m in annotated if "ClassVar" not in ast.unparse(m.annotation)]
     parents = filter(None, (_definition(_name(base), module) for base in node.bases))
     return [name for parent in parents for name in _parameters(*parent)] + fields
 
