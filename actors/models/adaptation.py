@@ -11,9 +11,11 @@ from callboard.actors.models.faults import kind_of
 from callboard.actors.models.requests import (
     CALL_FIELDS,
     MESSAGE_FIELDS,
+    PROVIDER_TOOLS,
     WITH_TOOLS,
     Draft,
     Refusal,
+    is_provider_tool,
     other_limit_name,
 )
 
@@ -40,10 +42,10 @@ def refusal_in(complaint: Complaint, sent: Draft) -> Refusal | None:
     words = f"'{complaint.param}' {complaint.text}"
     if "response_format" in sent.body and _ABOUT_FORMAT.search(words.lower()):
         return _refused_format(words.lower(), sent)
-    if not _NOT_TAKEN.search(f"{complaint.labels} {complaint.text}"):
-        return None
     named = [(at, part) for part in _optional(sent, words) if (at := _mention(part.name, words))]
-    return min(named, key=lambda found: found[0])[1] if named else None
+    if named and _NOT_TAKEN.search(f"{complaint.labels} {complaint.text}"):
+        return min(named, key=lambda found: found[0])[1]
+    return PROVIDER_TOOLS if _blames_provider_tools(words.lower(), sent) else None
 
 
 def describe(refusal: Refusal) -> str:
@@ -65,6 +67,13 @@ def _refused_format(words: str, sent: Draft) -> Refusal:
     name = "json_schema" if sent.format == "strict" and "strict" not in words else sent.format
     with_tools = "tools" in sent.body and _ABOUT_TOOLS.search(words)
     return Refusal("format", name, WITH_TOOLS if with_tools else "")
+
+
+def _blames_provider_tools(words: str, sent: Draft) -> bool:
+    """Servers call a kind of tool that they lack a wrong value, so any mention counts."""
+    theirs = [tool for tool in sent.body.get("tools", ()) if is_provider_tool(tool)]
+    kinds = [str(tool["type"]).lower() for tool in theirs if tool.get("type")]
+    return bool(theirs and (_ABOUT_TOOLS.search(words) or any(kind in words for kind in kinds)))
 
 
 def _optional(sent: Draft, words: str) -> list[Refusal]:

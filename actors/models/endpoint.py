@@ -1,6 +1,7 @@
 """A model behind the OpenAI chat-completions protocol, hosted or local."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from callboard.actors.models.address import OPENAI_URL, Address, address_of, bad
 from callboard.actors.models.complaints import Complaint
 from callboard.actors.models.faults import Mishap, Trouble, classify
 from callboard.actors.models.replies import read_reply
-from callboard.actors.models.requests import Draft, Refusal, draft
+from callboard.actors.models.requests import PROVIDER_TOOLS, RESERVED_OPTIONS, Draft, Refusal, draft
 from callboard.actors.models.schemas import unwrapped
 from callboard.actors.threads import in_thread
 from callboard.contracts.errors import CallboardError
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from callboard.actors.models.local import LocalModel
 
 __all__ = ["Endpoint", "missing_key"]
+log = logging.getLogger("callboard.model")
 
 
 class Endpoint:
@@ -106,9 +108,23 @@ class Endpoint:
                 break
         if learnt and isinstance(outcome, ModelReply):
             # Only a change that worked is remembered, so a misread error does no lasting harm.
-            self._refusals = self._refusals.union(learnt)
+            self._remember(learnt)
             return replace(outcome, repairs=(*map(describe, learnt), *outcome.repairs))
         return outcome
+
+    def _remember(self, learnt: list[Refusal]) -> None:
+        """Warns, once, of each setting of the user's that calls will now go without."""
+        given = [*self._spec.options.keys() - RESERVED_OPTIONS, "stream"]
+        settings = {PROVIDER_TOOLS, *(Refusal("parameter", name) for name in given)}
+        for refusal in learnt:
+            if refusal in settings and refusal not in self._refusals:
+                log.warning(
+                    "The server of the model '%s' refuses `%s`, so calls go without it. "
+                    "Remove it, or use a server that takes it.",
+                    self._name,
+                    refusal.name,
+                )
+        self._refusals = self._refusals.union(learnt)
 
 
 async def _exchange(

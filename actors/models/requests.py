@@ -15,13 +15,26 @@ MESSAGE_FIELDS = frozenset({"role", "content", "tool_calls", "tool_call_id", "na
 CALL_FIELDS = frozenset({"id", "type", "function"})
 WITH_TOOLS = "with tools"
 
-_LIMITS = ("max_tokens", "max_completion_tokens")
-# Options cannot set these: they are ours, or would buy more output than was reserved.
-_RESERVED = frozenset({
-    *("model", "messages", "tools", "stream", "stream_options", "n", "best_of", *_LIMITS),
-    *("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"),
-})  # fmt: skip
-_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
+LIMITS = ("max_tokens", "max_completion_tokens")
+ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
+RESERVED_OPTIONS = {
+    "model": "Set the model's `name`.",
+    "messages": "Give the agent `instructions`.",
+    **dict.fromkeys(("stream", "stream_options"), "Set the model's own `stream`."),
+    **dict.fromkeys(("n", "best_of"), "For several answers, use a `parallel` step."),
+    **dict.fromkeys(
+        ("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"),
+        "Set the model's own `max_output_tokens`.",
+    ),
+}
+"""Never sent, each with what to do instead. They are ours, or would buy unreserved output."""
+
+
+class SummaryRequest(ModelRequest, frozen=True):
+    """A request to condense a text. It gets none of the provider's tools, which could act on it.
+
+    A type and not a field, because records hold the digest of each request's fields.
+    """
 
 
 class Refusal(NamedTuple):
@@ -31,6 +44,9 @@ class Refusal(NamedTuple):
     name: str
     scope: str = ""
     """A format may be refused always, only WITH_TOOLS, or only for the schema with this text."""
+
+
+PROVIDER_TOOLS = Refusal("parameter", "options.tools")
 
 
 @dataclass(frozen=True)
@@ -47,18 +63,17 @@ def draft(
     request: ModelRequest, spec: ModelSpec, refusals: Set[Refusal], *, tell_schema: bool
 ) -> Draft:
     """`tell_schema` is for a server that may enforce a schema without showing it to the model."""
-    body = {name: value for name, value in spec.options.items() if name not in _RESERVED}
+    written_here = {*RESERVED_OPTIONS, *LIMITS, "tools"}
+    body = {name: value for name, value in spec.options.items() if name not in written_here}
     body["model"] = spec.name or spec.local
     body["messages"] = _without_fields(request.messages, refusals)
     limit_name = _limit_name(spec, refusals)
     body[limit_name] = _limit(request, spec)
-    if request.tools:
-        body["tools"] = [
-            {"type": "function", "function": msgspec.structs.asdict(tool)} for tool in request.tools
-        ]
-    else:
-        for name in _ONLY_WITH_TOOLS:
-            body.pop(name, None)
+    is_summary = isinstance(request, SummaryRequest)
+    theirs = [] if is_summary or PROVIDER_TOOLS in refusals else provider_tools(spec)
+    _add_tools(body, request, theirs)
+    if is_summary:
+        body.pop("response_format", None)
     if spec.stream and Refusal("parameter", "stream") not in refusals:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     for refusal in refusals:
@@ -69,18 +84,46 @@ def draft(
     return _with_schema(body, limit_name, request.output_schema, refusals, tell_schema)
 
 
+def provider_tools(spec: ModelSpec) -> list[Json]:
+    """The entries of `options.tools` that the server runs itself. A local model has none."""
+    listed = spec.options.get("tools")
+    if spec.local or not isinstance(listed, list | tuple):
+        return []
+    return [tool for tool in listed if is_provider_tool(tool)]
+
+
+def is_provider_tool(tool: Json) -> bool:
+    """A `function` or `custom` tool is for the caller to run, and we would have no code for it."""
+    return isinstance(tool, dict) and tool.get("type") not in ("function", "custom")
+
+
+def _add_tools(body: dict[str, Json], request: ModelRequest, theirs: list[Json]) -> None:
+    ours = [
+        {"type": "function", "function": msgspec.structs.asdict(tool)} for tool in request.tools
+    ]
+    if not ours and not theirs:
+        for name in ONLY_WITH_TOOLS:
+            body.pop(name, None)
+        return
+    body["tools"] = [*ours, *theirs]
+    # Agents share a model, so the choice may name a function of another agent.
+    match body.get("tool_choice"):
+        case {"type": "function" | "allowed_tools"} if not ours:
+            del body["tool_choice"]
+
+
 def other_limit_name(name: str) -> str:
-    return _LIMITS[name == _LIMITS[0]]
+    return LIMITS[name == LIMITS[0]]
 
 
 def _limit_name(spec: ModelSpec, refusals: Set[Refusal]) -> str:
     # The old name goes first: servers that dislike it say so, but some ignore the new one.
-    first = _LIMITS[_LIMITS[1] in spec.options]
+    first = LIMITS[LIMITS[1] in spec.options]
     return other_limit_name(first) if Refusal("limit", first) in refusals else first
 
 
 def _limit(request: ModelRequest, spec: ModelSpec) -> int:
-    asked = (spec.options.get(name) for name in _LIMITS)
+    asked = (spec.options.get(name) for name in LIMITS)
     return min([request.max_output_tokens, *(n for n in asked if type(n) is int and n > 0)])
 
 

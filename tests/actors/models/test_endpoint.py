@@ -9,12 +9,15 @@ from pathlib import Path
 import pytest
 
 from callboard.actors.models.endpoint import Endpoint, missing_key
+from callboard.actors.models.requests import SummaryRequest, draft
 from callboard.contracts.models import ModelRequest, ToolCall, ToolOffer
+from callboard.contracts.packing import encode
 from callboard.contracts.team import ModelSpec
 from support.model_server import HANG, ModelServer, calls, echo, raw
 
 MESSAGES = [{"role": "system", "content": "Clerk"}, {"role": "user", "content": "Hi"}]
 TRACK = ToolOffer("track", "Finds a parcel.", {"type": "object"})
+SEARCH = {"type": "web_search"}
 CITY = {
     "type": "object",
     "properties": {"city": {"type": "string"}},
@@ -82,6 +85,62 @@ async def test_options_cannot_buy_more_output():
     assert server.requests == [
         {"model": "m", "messages": MESSAGES, "max_tokens": 50, "temperature": 0}
     ]
+
+
+async def test_a_providers_tools_are_sent_beside_ours_or_alone():
+    unrunnable = {"type": "function", "function": {"name": "track"}}
+    options = {"tools": [SEARCH, unrunnable], "tool_choice": "required"}
+    async with serving(options=options) as (server, endpoint):
+        await ask(endpoint, tools=(TRACK,))
+        await ask(endpoint)
+    beside, alone = server.requests
+    assert [tool["type"] for tool in beside["tools"]] == ["function", "web_search"]
+    assert (alone["tools"], alone["tool_choice"]) == ([SEARCH], "required")
+
+
+async def test_the_choice_of_a_function_goes_only_with_functions():
+    choice = {"type": "function", "function": {"name": "track"}}
+    async with serving(options={"tools": [SEARCH], "tool_choice": choice}) as (server, endpoint):
+        await ask(endpoint, tools=(TRACK,))
+        await ask(endpoint)
+    assert [request.get("tool_choice") for request in server.requests] == [choice, None]
+
+
+async def test_a_summary_is_plain_text_without_tools_and_keeps_its_digest():
+    options = {"tools": [SEARCH], "tool_choice": "auto", "response_format": {"type": "json_object"}}
+    summary = SummaryRequest(MESSAGES, 50)
+    async with serving(options=options) as (server, endpoint):
+        await endpoint.complete(summary, lambda text: None)
+    assert server.requests == [{"model": "m", "messages": MESSAGES, "max_tokens": 50}]
+    assert encode(summary) == encode(ModelRequest(MESSAGES, 50))
+
+
+def test_a_local_model_is_sent_no_providers_tools():
+    spec = ModelSpec(local="some/model", options={"tools": [SEARCH]})
+    assert "tools" not in draft(ModelRequest(MESSAGES, 50), spec, set(), tell_schema=False).body
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"message": "Missing required parameter: 'tools[1].function'."},
+        {"message": "unknown variant `web_search`, expected `function`"},
+    ],
+)
+async def test_a_providers_tools_that_are_refused_are_dropped_with_one_warning(error, caplog):
+    script = refusing(lambda request: SEARCH in request["tools"], error)
+    async with serving(script, options={"tools": [SEARCH]}) as (server, endpoint):
+        replies = await asyncio.gather(*(ask(endpoint, tools=(TRACK,)) for _ in range(2)))
+    assert [reply.text for reply in replies] == ["Lyon", "Lyon"]
+    assert [tool["type"] for tool in server.requests[-1]["tools"]] == ["function"]
+    assert caplog.text.count("refuses `options.tools`") == 1
+
+
+async def test_an_option_that_is_refused_is_dropped_with_a_warning(caplog):
+    script = refusing(lambda request: "seed" in request, {"message": "Unsupported: seed"})
+    async with serving(script, options={"seed": 1}) as (_, endpoint):
+        await ask(endpoint)
+    assert "'default' refuses `seed`" in caplog.text
 
 
 async def test_openais_secrets_stay_away_from_an_endpoint_in_the_team_file(monkeypatch):
