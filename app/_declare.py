@@ -1,5 +1,6 @@
 """A team written in Python, in the words of the team file. None leaves a setting at its default."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
@@ -25,6 +26,7 @@ Schema: TypeAlias = type[Any] | Keys | str
 Step: TypeAlias = "Agent | str | Sequence[Step] | Keys"
 Approval: TypeAlias = "Agent | str | Sequence[Agent | str] | Keys"
 _APPROVAL_MARK = "__callboard_approval__"
+log = logging.getLogger("callboard.team")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +151,7 @@ def tool(function: Any = None, /, **settings: Unpack[ToolSettings]) -> Any:
     name = _name_of(function)
     try:
         spec = ToolSpec.model_validate(_Collector().tool_keys(settings))
+        _warn_of_lost_marks(function, spec)
         setattr(function, TOOL_MARK, spec)
     except ValidationError as error:
         raise refusal(*located(findings_of(error, ("tools", name)), None, {})) from None
@@ -156,6 +159,16 @@ def tool(function: Any = None, /, **settings: Unpack[ToolSettings]) -> Any:
         raise _bad(f"@tool cannot mark {function!r}. Use Tool(name, python=...).") from None
     setattr(function, _APPROVAL_MARK, settings.get("approval"))
     return function
+
+
+def _warn_of_lost_marks(function: Callable[..., Any], spec: ToolSpec) -> None:
+    earlier = getattr(function, TOOL_MARK, None)
+    if isinstance(earlier, ToolSpec) and (lost := earlier.model_fields_set - spec.model_fields_set):
+        log.warning(
+            "A second @tool on %s replaces the first, and drops its %s. Give them all in one.",
+            _name_of(function),
+            ", ".join(sorted(lost)),
+        )
 
 
 def team_data(

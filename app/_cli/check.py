@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from callboard import _teamfile
 from callboard._cli import matrix, terminal, words
 from callboard._cli.options import DEFAULTS, Shared
+from callboard._teamfile.ignored import ignored_settings, unused_entries
 from callboard._teamfile.problems import Finding, located
 from callboard.actors.definition import Definition
 from callboard.actors.models.address import address_of, bad_url, missing_key
@@ -32,7 +33,8 @@ def check(
     definition, flows = team._definition, list(team._plans)
     agents = list(definition.spec.agents)
     unready = located(_unready_models(definition), definition.file, definition.lines)
-    warnings = [*_teamfile.check(definition), *unready]
+    found = [*_teamfile.check(definition), *ignored_settings(definition)]
+    warnings = [*found, *unused_entries(definition), *unready]
     for warning in warnings:
         terminal.say((str(warning), "yellow"))
     chart = {"graph": _teamfile.mermaid(definition)} if graph else {}

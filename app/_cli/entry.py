@@ -4,10 +4,13 @@ A command is a function that returns its exit code, or None for 0. It raises Cal
 whatever the user can put right, and writes with `terminal`: `print` goes to stderr.
 """
 
+import logging
+import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 
@@ -54,6 +57,7 @@ COMMANDS = {
         ("cancel", "decide:cancel", "Stop a task."),
     ],
 }
+_RUN_THE_TEAM = ("run", "resume", "submit", "up", "actor", "serve", "fork", "eval", "replay")
 _HAVE_SUBCOMMANDS = ("keys",)
 _SHARED_WITH_A_VALUE = ("-f", "--team", "--bus")
 _SHARED_ALONE = re.compile(r"--json|(--team=|--bus=|-f).+", re.DOTALL)
@@ -119,7 +123,22 @@ def _dispatch(tokens: list[str]) -> int:
     from callboard.observability.logs import configure_logs
 
     configure_logs("text", "WARNING")
-    return command(*bound.args, **bound.kwargs) or 0
+    with _team_warnings(tokens[0]):
+        return command(*bound.args, **bound.kwargs) or 0
+
+
+@contextmanager
+def _team_warnings(command: str) -> Iterator[None]:
+    """Loading logs a team's ignored settings: worth saying to whoever runs it, and only once."""
+    from callboard._cli.supervisor import SUPERVISED
+
+    log = logging.getLogger("callboard.team")
+    was_disabled = log.disabled
+    log.disabled = command not in _RUN_THE_TEAM or SUPERVISED in os.environ
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
 
 
 def _app(tokens: list[str]) -> App:

@@ -124,9 +124,6 @@ def _check_step(definition: Definition, where: Where, step: t.AnyStep) -> Iterat
             yield Finding((*where, "cases"), "A case is text, a number, true, false or null.")
         case t.RouteSpec() if len(set(map(as_text, step.cases))) < len(step.cases):
             yield Finding((*where, "cases"), "Two cases are the same as text. Keep only one.")
-        case t.GateSpec() if step.gate == "advisory" and step.else_:
-            cause = "An advisory gate never waits, so its `else` never runs. Make it blocking."
-            yield Finding((*where, "else"), cause, "warning")
 
 
 def _check_join(where: Where, step: t.AnyStep) -> Iterator[Finding]:

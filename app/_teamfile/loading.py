@@ -7,6 +7,7 @@ from typing import Any
 
 from callboard._teamfile.checks import check
 from callboard._teamfile.document import read_yaml
+from callboard._teamfile.ignored import log_ignored
 from callboard._teamfile.problems import Problem, located, refusal
 from callboard._teamfile.source import read_env
 from callboard._teamfile.tree import Where
@@ -60,4 +61,5 @@ def _checked(
     problems = check(definition)
     if errors := [each for each in problems if each.severity == "error"]:
         raise refusal(*errors)
+    log_ignored(definition)
     return definition, problems

@@ -29,8 +29,11 @@ class Problem:
     severity: Severity = "error"
 
     def __str__(self) -> str:
+        return self.text(labelled=self.severity == "warning")
+
+    def text(self, *, labelled: bool) -> str:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
-        text = f"{place}: {'warning: ' * (self.severity == 'warning')}{self.cause}"
+        text = f"{place}: {'warning: ' * labelled}{self.cause}"
         return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 

@@ -83,3 +83,31 @@ def test_a_mistake_in_a_tools_settings_is_found_without_starting_it(cli, tool, s
 
     assert (ran.code, "team.yaml:" in ran.err, "hunter2" in ran.err) == (2, True, False)
     assert says in ran.err
+
+
+IGNORED = """\
+team: t
+tools: {spare: {builtin: read_ref}}
+agents:
+  same: {python: desk.py:same, max_steps: 3}
+"""
+
+
+def test_check_lists_ignored_settings_and_unused_entries_once_each(cli):
+    cli.write("team.yaml", IGNORED)
+    ran = cli("check", "--json")
+
+    assert [(each["line"], each["severity"]) for each in ran.json["warnings"]] == [
+        (4, "warning"),
+        (2, "warning"),
+    ]
+    assert (ran.code, ran.err.count("`max_steps`")) == (0, 1)
+
+
+def test_an_ignored_setting_is_told_to_whoever_runs_the_team_and_not_to_who_looks(cli):
+    cli.write("team.yaml", IGNORED)
+    looked, ran = cli("tasks"), cli("run", "hi", "--json")
+
+    assert (ran.json["output"], ran.err.count("team.yaml:4: `max_steps`")) == ("hi", 1)
+    assert "spare" not in ran.err
+    assert "max_steps" not in looked.err

@@ -1,0 +1,55 @@
+"""In which capacities a team's flows can run each agent. Some settings count in only one."""
+
+from dataclasses import dataclass, field
+
+from callboard._teamfile import tree
+from callboard._teamfile.plans import summariser_of
+from callboard.actors.definition import Definition
+from callboard.contracts.plan import HUMAN
+
+
+@dataclass
+class Roles:
+    workers: set[str] = field(default_factory=set)
+    """Those that run as a step or as a delegate."""
+    reviewers: set[str] = field(default_factory=set)
+    """The screen, and those that approve calls."""
+    stand_ins: dict[str, set[str]] = field(default_factory=dict)
+    """Each fallback, with the agents that it stands in for."""
+    summarisers: set[str] = field(default_factory=set)
+
+    @property
+    def everyone(self) -> set[str]:
+        return {*self.workers, *self.reviewers, *self.stand_ins, *self.summarisers}
+
+    @classmethod
+    def of(cls, definition: Definition) -> "Roles":
+        spec, roles = definition.spec, cls()
+        for body in tree.flows_of(spec).values():
+            for _, step in tree.walk(body):
+                roles.workers.update(name for _, name in tree.agents_of(step))
+                if step.summarize and (summariser := summariser_of(definition, step)):
+                    roles.summarisers.add(summariser)
+        roles.reviewers.update([spec.screen] if spec.screen else [])
+        before = None
+        while before != (
+            reached := (len(roles.everyone), len(roles.workers), len(roles.reviewers))
+        ):
+            before = reached
+            roles._widen(definition)
+        return roles
+
+    def _widen(self, definition: Definition) -> None:
+        agents = definition.spec.agents
+        for name in self.workers:
+            for other in set(agents[name].fallback) - {HUMAN}:
+                self.stand_ins.setdefault(other, set()).add(name)
+        for name in {*self.workers, *self.reviewers, *self.stand_ins}:
+            self.workers.update(agents[name].delegates)
+            self.reviewers |= approvers_of(definition, name)
+
+
+def approvers_of(definition: Definition, agent: str) -> set[str]:
+    """The agents that review this one's calls."""
+    approvals = map(definition.approval_of, definition.spec.agents[agent].tools)
+    return {name for approval in approvals if approval for name in approval.by} - {HUMAN}
