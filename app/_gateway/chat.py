@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Request, Response
+from msgspec import Raw
 
 from callboard._client import check_flow
 from callboard._gateway.auth import Caller
@@ -61,7 +62,8 @@ async def complete(
     except CallboardError as error:
         raise _final(error) from None
     agents = state.team._definition.spec.agents
-    unused = ignored(chat, history_is_read=any(agent.history for agent in agents.values()))
+    is_read = any(agents[name].history for name in state.team._plans[chat.model].agents)
+    unused = ignored(chat, await body_of(request, dict[str, Raw]), history_is_read=is_read)
     reply = _Reply(task, chat, unused)
     if chat.stream:
         farewell = frame(_interrupted(task).body)

@@ -1,7 +1,10 @@
 """A chat completion request, as a task's input and history."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Literal
+
+from msgspec import Raw
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import CallboardError
@@ -48,7 +51,7 @@ def conversation(messages: list[ChatMessage]) -> tuple[str, list[tuple[str, str]
     return turns[-1], list(zip(turns[:-1:2], turns[1::2], strict=True))
 
 
-def ignored(chat: ChatRequest, *, history_is_read: bool) -> list[str]:
+def ignored(chat: ChatRequest, body: Mapping[str, Raw], *, history_is_read: bool) -> list[str]:
     """What the caller may have counted on, and no agent will see."""
     roles = {each.role for each in chat.messages}
     unused = {
@@ -57,7 +60,9 @@ def ignored(chat: ChatRequest, *, history_is_read: bool) -> list[str]:
         "tools": chat.tools or roles & {"tool", "function"},
         "response_format": chat.response_format,
     }
-    return [name for name, given in unused.items() if given]
+    sent = {name for name, value in body.items() if bytes(value) != b"null"}
+    unread = sorted(sent - {*ChatRequest.__struct_fields__})
+    return list(dict.fromkeys([*(name for name, given in unused.items() if given), *unread]))
 
 
 def _text(message: ChatMessage) -> str:

@@ -49,14 +49,18 @@ async def test_flows_are_models_and_earlier_messages_are_history(gateway):
     ]
     async with sdk(gateway) as ai:
         assert [model.id async for model in ai.models.list()] == ["main", "gated", "plain"]
-        reply = await ai.chat.completions.create(model="main", messages=messages, temperature=1)
+        reply = await ai.chat.completions.create(
+            model="main", messages=messages, temperature=1, seed=None
+        )
+        plain = await ai.chat.completions.create(model="plain", messages=messages[1:])
 
     usage = (await gateway.client.task(reply.id).status()).usage
     assert reply.choices[0].message.content == "A(one\ntwo)"
     heard = [message["content"] for message in gateway.model.requests[0]["messages"]]
     assert heard == ["A", "hi", "hello", "one\ntwo"]
     assert reply.usage.total_tokens == usage.input_tokens + usage.output_tokens > 0
-    assert reply.callboard["ignored"] == ["system"]
+    assert reply.callboard["ignored"] == ["system", "temperature"]
+    assert plain.callboard["ignored"] == ["history"]
 
 
 async def test_what_cannot_be_answered_is_refused_before_a_task_starts(idle):
