@@ -48,6 +48,8 @@ class BatchOptions:
             raise CallboardError("usage", "With --each, the rows are the inputs. Give no other.")
         if self.concurrency is not None and self.concurrency < 1:
             raise CallboardError("usage", "--concurrency is 1 or more.")
+        if task.session and (self.concurrency or 1) > 1:
+            terminal.warn("A session runs one task at a time. Drop --concurrency or --session.")
         return self.each is not None
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +15,7 @@ from callboard._cli.stopping import run_until_stopped
 from callboard._evals.adding import add_case, case_of
 from callboard._evals.cases import Case, Suite, read_suite
 from callboard._evals.figures import table_of
+from callboard._evals.ignored import ignored_in_cases
 from callboard._evals.report import Report, Run, Trial, read_baseline, regressions
 from callboard._evals.running import run_cases
 from callboard._evals.scoresheet import Scoresheet
@@ -71,11 +72,16 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
         The cases, in YAML, CSV or JSON Lines.
     """
     if options.add is not None:
+        _warn_of_flags_beside_add(options)
         return _add(file, options.add, shared)
     definition = shared.load()._definition
     suite = read_suite(file, definition.env, options.input_column)
     cases, targets = suite.cases, _targets(definition, suite, options)
     check_cases(cases, targets, definition)
+    for warning in (*suite.warnings, *ignored_in_cases(cases, targets, definition)):
+        terminal.warn(str(warning))
+    if shared.bus:
+        terminal.warn("Each run has a temporary store, so --bus is used only with --add.")
     _check_outputs(options, {file, Path(cases[0].file), Path(shared.team)})
     labels, names = [target.label for target in targets], [case.name for case in cases]
     baseline = read_baseline(options.baseline, labels, names) if options.baseline else None
@@ -111,6 +117,12 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
     if short:
         terminal.say(f"Under --min-accuracy {options.min_accuracy}: {', '.join(short)}.")
     return FAILED if report.regressed or short else OK
+
+
+def _warn_of_flags_beside_add(options: EvalOptions) -> None:
+    given = [f.name for f in fields(options) if getattr(options, f.name) != f.default]
+    if flags := [f"--{name.replace('_', '-')}" for name in given if name != "add"]:
+        terminal.warn(f"--add runs nothing, and ignores {', '.join(flags)}. Run again without it.")
 
 
 def _add(file: Path, id: str, shared: Shared) -> int:

@@ -77,6 +77,10 @@ def say(*parts: Part) -> None:
     err_console().print(text(*parts), soft_wrap=True)
 
 
+def warn(message: str) -> None:
+    say((f"Warning: {message}", "yellow"))
+
+
 def out(*parts: Part) -> None:
     """A line on stdout."""
     out_console().print(text(*parts), soft_wrap=True)

@@ -80,6 +80,7 @@ class Suite:
     cases: list[Case]
     flow: str | None = None
     agent: str | None = None
+    warnings: tuple[Problem, ...] = ()
 
 
 def bad_eval(*problems: Problem) -> CallboardError:
@@ -110,6 +111,7 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
         raise bad_eval(Problem(*place("defaults"), "Each case has its own `name` and `input`."))
     if not file.cases:
         raise bad_eval(Problem(*place("cases"), "There are no cases. Add one, with an `input`."))
+    warnings: list[Problem] = []
     if isinstance(file.cases, str):
         column = input_column or file.input_column
         cases = _rows(path.parent / file.cases, column, file.expect_columns, defaults)
@@ -118,7 +120,11 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
             Case("", _over(defaults, parsed(each, CaseSpec, "cases", n), each), *place("cases", n))
             for n, each in enumerate(file.cases)
         ]
-    return Suite(_named(cases), file.flow, file.agent)
+        cause = "is not used, as these cases have no columns. Remove it, or name a file in `cases`."
+        for key in ("input_column", "expect_columns"):
+            warnings += [Problem(*place(key), f"`{key}` {cause}")] if key in data else []
+        warnings += [Problem(*place("cases"), f"--input-column {cause}")] if input_column else []
+    return Suite(_named(cases), file.flow, file.agent, tuple(warnings))
 
 
 def read_document(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[tuple[object, ...], int]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -25,6 +26,7 @@ from callboard.testing._script import Decision, reply_from
 from callboard.testing._servers import Servers
 
 Messages = list[dict[str, Any]]
+log = logging.getLogger("callboard.testing")
 
 
 class _Lines:
@@ -68,6 +70,7 @@ class Stage:
             _known(name, [*map(offered_name, allowed or [name])])
             self._servers.scripted[server].add(name)
         self._world.results[self._known_tool(name)] = _Lines(results, seconds_of(takes))
+        self._warn_if_never_run(name)
         return self
 
     def person(self, *decisions: Decision | Callable[[Question], Decision | None]) -> Self:
@@ -78,6 +81,7 @@ class Stage:
     def kill(self, *, during: str, times: int = 1) -> Self:
         """Kills every actor in this agent's model call, or just after this tool has acted."""
         self._world.kills[self._known_tool(during, *self._definition.spec.agents)] += times
+        self._warn_if_never_run(during)
         return self
 
     def silence(self, agent: str) -> Self:
@@ -123,6 +127,16 @@ class Stage:
     def seconds(self) -> float:
         """The virtual time that has passed."""
         return self._rehearsal.seconds
+
+    def _warn_if_never_run(self, name: str) -> None:
+        """A script takes effect in a model call or in a tool's own code."""
+        definition, agents = self._definition, self._definition.spec.agents
+        if any(name in agent.tools for agent in agents.values()):
+            if definition.tool_spec(name).builtin in ("ask_human", "read_ref"):
+                cure = "Remove it. A question is answered with person()."
+                log.warning("The agent handles %s itself, so this is ignored. %s", name, cure)
+        elif name in agents and not definition.model_of(name):
+            log.warning("%s has no model call to be killed in. Name one of its tools.", name)
 
     def _known_tool(self, name: str, *others: str) -> str:
         used = {tool for agent in self._definition.spec.agents.values() for tool in agent.tools}

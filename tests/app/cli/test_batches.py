@@ -139,3 +139,11 @@ def test_a_terminal_gets_a_progress_bar_beneath_the_results(cli):
         screen.expect('"output": "a(three)"')
         screen.expect("3/3")
         screen.expect("3 completed")
+
+
+def test_concurrency_in_a_session_is_said_to_be_ignored(cli):
+    cli.write("rows.jsonl", "1\n")
+    batch = ("submit", "--each", "rows.jsonl", "--concurrency", "4")
+
+    assert "one task at a time" in cli(*batch, "--session", "s").err
+    assert "one task at a time" not in cli(*batch, "--id", "other").err

@@ -253,3 +253,27 @@ async def test_a_stopped_eval_keeps_the_finished_cases_apart_from_a_whole_report
     assert (ran.code, whole.read_text()) == (130, "an earlier report")
     [run] = json.loads((cli.folder / "a.partial.json").read_text())["runs"]
     assert (len(run["cases"]), run["summary"]["accuracy"]) == (2, 1)
+
+
+def test_what_a_case_sets_up_and_no_run_can_meet_is_warned_of(cli):
+    team = (cli.folder / "team.yaml").read_text()
+    cli.write("team.yaml", team.replace("[refund]", "[refund, ask_human]"))
+    cases = """
+    input_column: text
+    cases:
+      - {input: a, faults: {models: [clerk, classifier]}, tools: {refund: x, ask_human: y}}
+    """
+    cli.write("e.yaml", cases)
+    ran = cli("eval", "e.yaml", "--json", "--input-column", "text", "--bus", "other.db")
+
+    warnings = [line for line in ran.err.splitlines() if line.startswith("Warning: ")]
+    about = ("`input_column`", "--input-column", "'clerk'", "'refund'", "'ask_human'", "--bus")
+    assert all(word in line for word, line in zip(about, warnings, strict=True))
+    assert (ran.code, ran.json["team"]) == (0, "desk")
+
+
+def test_flags_beside_add_are_said_to_be_ignored(cli):
+    cli("run", "hi", "--flow", "same", "--id", "t1")
+    ran = cli("eval", "new.yaml", "--add", "t1", "--flow", "same", "--repeats", 2)
+
+    assert (ran.code, "ignores --flow, --repeats." in ran.err) == (0, True)

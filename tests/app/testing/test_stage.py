@@ -131,3 +131,15 @@ def test_the_fixture_finds_the_team_beside_a_users_tests(tmp_path):
 
     ran = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True)
     assert b"1 passed" in ran.stdout
+
+
+def test_a_script_that_can_never_play_is_warned_of(caplog):
+    def lead(input):
+        return input
+
+    stage = Stage(Team("t", agents=[Agent("lead", python=lead, tools=["ask_human"])]))
+    stage.tool("ask_human", "Yes.").kill(during="lead")
+
+    scripted, killed = caplog.messages
+    assert "handles ask_human itself" in scripted
+    assert "lead has no model call" in killed
