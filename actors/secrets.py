@@ -12,7 +12,7 @@ from callboard.contracts.team import TeamSpec, ToolSpec
 HIDDEN = "***"
 SHORTEST_SECRET = 6
 """Anything shorter would be found by chance in ordinary text."""
-DEFAULT_KEY_VARIABLES = ("OPENAI_API_KEY", "BRAVE_API_KEY")
+_USUAL_KEY_VARIABLES = ("OPENAI_API_KEY", "BRAVE_API_KEY")
 
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)([^\s/]{1,512})(?=@)")
 _PARAMETER = re.compile(r"([\w-]+)=([^&\s]+)")
@@ -55,7 +55,7 @@ def team_secrets(spec: TeamSpec, env: Mapping[str, str], expanded: Iterable[str]
     """What to mask in errors. `expanded` are variables' values in URLs, `headers` and `env`."""
     models, tools = spec.models.values(), spec.tools.values()
     embeddings = [tool.embeddings for tool in tools if tool.embeddings]
-    variables = [*DEFAULT_KEY_VARIABLES, spec.webhook.secret_env if spec.webhook else None]
+    variables = [*_USUAL_KEY_VARIABLES, spec.webhook.secret_env if spec.webhook else None]
     variables += [each.api_key_env for group in (models, tools, embeddings) for each in group]
     urls = [spec.bus, spec.webhook.url if spec.webhook else None, *(tool.url for tool in tools)]
     urls += [each.base_url for group in (models, embeddings) for each in group]

@@ -61,7 +61,8 @@ def _divergence(event: StepStarted | StepEnded, recorded: Steps, today: Steps) -
             return None
         return Divergence(now, f"It runs where {then.name} did.", None, None)
     ended = recorded.ended.get(event.step)
-    if ended is None or "cancelled" in (ended.status, event.status) or now.parent is None:
+    # These two only pass on what a step inside them gave.
+    if ended is None or "cancelled" in (ended.status, event.status) or now.kind in ("do", "flow"):
         return None
     if _ending(ended) == _ending(event):
         return None

@@ -1,10 +1,12 @@
 """Submits tasks, lists them and decides their questions, as one identity."""
 
+import logging
 import re
 import secrets
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from copy import copy
+from functools import cache
 from typing import Any, Literal, get_args
 
 from msgspec import UNSET
@@ -17,6 +19,7 @@ from callboard.bus.base import Outgoing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Decide, Exchange, Submit
+from callboard.contracts.plan import Plan
 from callboard.contracts.routing import instance_of, session_log_subject
 from callboard.contracts.status import (
     Question,
@@ -33,12 +36,13 @@ PAGE = 200
 _TRACEPARENT = re.compile(
     r"[0-9a-f]{2}-((?!0{32})[0-9a-f]{32})-((?!0{16})[0-9a-f]{16})-[0-9a-f]{2}"
 )
+log = logging.getLogger("callboard.team")
 
 
 class Client:
     """Made by `Team.connect` and `Team.start`."""
 
-    def __init__(self, desk: Desk, flows: Collection[str]) -> None:
+    def __init__(self, desk: Desk, flows: Mapping[str, Plan]) -> None:
         self._desk = desk
         self._flows = flows
 
@@ -75,6 +79,9 @@ class Client:
             else (),
             deadline_seconds=deadline_seconds,
         )
+        plan = self._flows.get(flow)
+        if history and plan and not any(agent.history for agent in plan.agents.values()):
+            _warn_of_unread_history(self._desk.post.keys.team, flow)
         return await self._submit(id, request, traceparent)
 
     async def _submit(
@@ -88,6 +95,8 @@ class Client:
         elif status := await desk.post.status(checked_id(id, "A task's id")):
             if status.purged or status.request_digest != request_digest(request):
                 raise purged(id) if status.purged else id_conflict(id)
+            if request.metadata or request.history or request.deadline_seconds:
+                await self._warn_if_changed(id, request)
             return Task(desk, id)
         session_log = None if request.session is None else session_log_subject(request.session)
         if session_log and (last := await desk.bus.read_last(session_log)):
@@ -109,6 +118,14 @@ class Client:
         if session_log:
             await desk.bus.append(session_log, None, id.encode())
         return Task(desk, id, message)
+
+    async def _warn_if_changed(self, id: str, request: Submit) -> None:
+        earlier = (m.body for m in await self._desk.pending(id, None) if isinstance(m.body, Submit))
+        first = next(earlier, request)
+        for name in ("metadata", "history", "deadline_seconds"):
+            if getattr(request, name) and getattr(request, name) != getattr(first, name):
+                option = name.removesuffix("_seconds")
+                log.warning("Task %r exists, and keeps its own `%s`. Use a new id.", id, option)
 
     def _acting_as(self, identity: str) -> "Client":
         """Signs as another identity, over this one's connection."""
@@ -146,6 +163,8 @@ class Client:
         `value` is the edited input or arguments, the answer, or the result of a call whose outcome
         is unknown. For such a call, `retry` runs it again.
         """
+        if retry and value is not UNSET:
+            log.warning("A value has no effect with `retry`, which runs the call as it was.")
         value = value if value is UNSET else plain(value, "The value")
         return await self._decide(id, "retry" if retry else "approve", value, reason)
 
@@ -247,6 +266,12 @@ class _Relay(Post):
 
     async def forward(self, message: AgentMessage, sealed: bytes, by: str) -> None:
         await super().forward(message, sealed, self._carrier)
+
+
+@cache
+def _warn_of_unread_history(team: str, flow: str) -> None:
+    """Once, since a chat sends its history with every message."""
+    log.warning("`history` has no effect: no agent of %s's flow %r has `history`.", team, flow)
 
 
 def new_id() -> str:

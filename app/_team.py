@@ -1,6 +1,7 @@
 """A team, and the three ways to use one: connect to it, start it, or run one task."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -16,7 +17,6 @@ from callboard._process import prepare_process
 from callboard._runs import Runs
 from callboard._shared import SharedActors
 from callboard._teamfile import compile_plans, define, load
-from callboard._teamfile.tree import flows_of
 from callboard.actors.definition import Definition
 from callboard.actors.runtime.keys import KeyFolder, founding_roles
 from callboard.actors.runtime.post import Post
@@ -34,6 +34,7 @@ BusAddress = str | os.PathLike[str] | None
 DRAIN_SECONDS = 25.0
 """Under the 30 s that container runtimes allow between SIGTERM and SIGKILL."""
 EXPORT_SECONDS = 10.0
+log = logging.getLogger("callboard.team")
 
 
 class TeamSettings(TypedDict, total=False):
@@ -91,7 +92,7 @@ class Team:
         """A client for actors that run elsewhere."""
         identity = self._identity(identity)
         async with self._post(bus, identity, patient=False) as post:
-            yield Client(Desk(post, identity), flows_of(self._definition.spec))
+            yield Client(Desk(post, identity), self._plans)
 
     @asynccontextmanager
     async def start(
@@ -223,6 +224,8 @@ class Team:
         """With `runs`, the agents work only for those. Otherwise they are a service, for all."""
         from callboard.actors.host import Host
 
+        if actors is not None and not actors:
+            log.warning("`actors` is empty, so every actor runs. For none, use `connect`.")
         for name in actors or ():
             if name not in self._actors:
                 hint = suggestion(name, self._actors)

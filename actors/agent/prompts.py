@@ -5,6 +5,7 @@ import re
 from callboard.actors.agent.kit import READ_REF
 from callboard.actors.agent.refs import FOOTER_CHARACTERS
 from callboard.actors.agent.state import AssignmentState, Call, Round
+from callboard.actors.models.requests import SummaryRequest
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelRequest
 from callboard.contracts.values import as_text
@@ -35,7 +36,8 @@ def next_request(state: AssignmentState) -> ModelRequest:
         round.messages = round.messages or _messages_of(state, round)
         messages += round.messages
     tools = tuple(offer.tool for offer in state.offers)
-    return ModelRequest(messages, state.output_limit, tools, brief.output_schema)
+    kind = SummaryRequest if order.summary_tokens else ModelRequest
+    return kind(messages, state.output_limit, tools, brief.output_schema)
 
 
 def _earlier(state: AssignmentState, value: Json) -> str:
@@ -61,7 +63,7 @@ def summary_request(state: AssignmentState, rounds: int) -> ModelRequest:
         {"role": "system", "content": _CONDENSE},
         {"role": "user", "content": "\n".join(lines)},
     ]
-    return ModelRequest(messages, min(SUMMARY_TOKENS, state.output_limit))
+    return SummaryRequest(messages, min(SUMMARY_TOKENS, state.output_limit))
 
 
 def _notes(state: AssignmentState) -> str:

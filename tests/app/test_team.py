@@ -165,3 +165,21 @@ async def test_tokens_reach_a_listener_and_a_retry_resets_them(server, bus):
     shown = "".join(event.data.get("text", "<reset>") for event in events)
     assert shown == "Half an ans<reset>The whole answer, in pieces."
     assert {event.step for event in events} == {"clerk"}
+
+
+async def test_options_that_have_no_effect_are_named_in_the_log(caplog):
+    team = Team(
+        f"t{uuid.uuid4().hex}",
+        flows={"main": [{"gate": "blocking"}, Agent("a", python=lambda x: x)]},
+    )
+    async with team.start(actors=[]) as client:
+        task = await client.submit("go", id="t", history=[("Hi.", "Hello.")], metadata={"n": 1})
+        await task.result()
+        await client.submit("go", id="t", metadata={"n": 1})
+        assert "keeps its own" not in caplog.text
+        await client.submit("go", id="t", metadata={"n": 2})
+        with pytest.raises(CallboardError):
+            await client.approve("t", "value", retry=True)
+
+    for words in ("`actors` is empty", "`history` has no", "own `metadata`", "with `retry`"):
+        assert words in caplog.text

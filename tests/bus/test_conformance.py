@@ -75,6 +75,22 @@ async def test_messages_arrive_in_order_on_their_own_lane(bus):
     assert await bus.depth("clerk", "work") == (0, 3)
 
 
+async def test_a_message_knows_whether_another_lane_holds_an_earlier_one(bus):
+    await bus.send(letter(b"first", "control"))
+    await bus.send(letter(b"second"))
+    await bus.send(letter(b"third", "control"))
+    [second] = await receive(bus, 1)
+    assert await bus.has_earlier(second, "control", "topic")
+
+    first, third = await receive(bus, 2, "control")
+    assert await bus.has_earlier(second, "control", "topic")
+
+    await bus.ack(first)
+    await bus.ack(third)
+    while await bus.has_earlier(second, "control", "topic"):
+        await asyncio.sleep(0.01)
+
+
 async def test_a_waiting_receiver_hears_another_connection(backend, bus):
     waiting = asyncio.create_task(receive(bus, 1))
     await (await backend.connect()).send(letter(b"hello"))

@@ -19,7 +19,7 @@ from release.mixed import (
     submit,
 )
 
-from support.model_server import ModelServer
+from support.model_server import ModelServer, calls
 from support.processes import SYSTEM, until
 from support.releases import RELEASES, TODAY, MixedSite, installed
 from support.servers import ROOT
@@ -172,6 +172,44 @@ def test_a_release_reads_tasks_with_validators_exceptions_and_deps(site, release
     [charged] = acted(site)
     assert "no such order" in charged
     assert_all_read_alike(site, [release, TODAY], ["deps", "validated", "raised"])
+
+
+def test_what_the_first_release_must_not_misread_waits_for_the_upgrade(site, model):
+    """A repeat of a `once` call that raised, which that release's router would simply grant."""
+    first, client = RELEASES[0], site.client(TODAY)
+    installed(first)
+    model.script = lambda request: calls(("charge", {"order": "17"}))
+    router, _ = site.actors_of((first, SYSTEM), (TODAY, AGENTS))
+    submit(client, "twice", "charge", "17")
+
+    def upgrades():
+        return client("health", "--json", code=None).json["upgrades"]
+
+    [upgrade] = until(upgrades, "health to name the upgrade")
+    assert (upgrade["actor"], upgrade["reads"], upgrade["needs"]) == ("router", 1, 2)
+    assert "Upgrade callboard where router runs" in client("health", code=1).out
+    assert site.client(first)("tasks", "--json").json[0]["status"] == "running"
+
+    router.kill()
+    site.actors_of((TODAY, SYSTEM))
+    assert [question["kind"] for question in result(client, "twice")["waiting_for"]] == ["tool"]
+    assert acted(site) == ["charge 17"]
+    health = client("health", "--json", code=None).json
+    assert (health["upgrades"], health["dead_letters"]) == ([], [])
+
+
+@pytest.mark.parametrize("bus", ["sqlite"], indirect=True)
+def test_a_task_is_not_stranded_by_a_released_agent_whose_tool_has_become_once(site, release):
+    team, client = site.folder / "team.yaml", site.client(TODAY)
+    text = team.read_text()
+    team.write_text(text.replace("notify, effect: once", "notify, effect: idempotent"))
+    site.actors_of((TODAY, SYSTEM))
+    team.write_text(text.replace("notify, effect: once", "notify, effect: once, timeout: 0.2"))
+    site.actors_of((release, AGENTS))
+    (site.folder / "hold").touch()
+
+    [question] = submit(client, "late", "notify", "hello", "--wait", code=3)["waiting_for"]
+    assert question["kind"] == "unknown_outcome"
 
 
 @pytest.mark.parametrize("bus", ["sqlite"], indirect=True)

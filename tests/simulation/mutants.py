@@ -14,6 +14,10 @@ ROOT = Path(__file__).parents[2]
 WORKER, NATS = "actors/runtime/worker.py", "bus/nats/streams.py"
 RUNTIME = "tests/actors/runtime"
 BUDGET, ACTIONS = "tests/actors/router/test_budget.py", "tests/actors/router/test_actions.py"
+REPEATS, LEAVE = "tests/actors/router/test_repeats.py", "tests/actors/router/test_leave.py"
+VALIDATORS, GUESTS = "tests/actors/agent/test_validators.py", "tests/actors/agent/test_guests.py"
+CALLERS, SECRETS = "tests/app/test_callers.py", "tests/actors/test_secrets.py"
+CALLS, APPROVERS = "actors/agent/calls.py", "actors/router/approvers.py"
 
 
 class Mutant(NamedTuple):
@@ -48,10 +52,38 @@ MUTANTS = [
     Mutant("What is new raises the version", "contracts/versions.py", "version = max(version, mark.version)", "pass", "tests/release/test_formats.py"),
     Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._post.bury(delivery, error.code, error.message)", "pass"),
     Mutant("An authentic bad message fails its step", "actors/runtime/inbox.py", "if error.address:", "if False:"),
-    Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if _offer(shift, call).effect == "once":', "if False:", ACTIONS),
+    Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if call.grants and _offer(shift, call).effect == "once":', "if False:", ACTIONS),
     Mutant("The cost is reserved before each call", "actors/agent/thinking.py", "not state.holding.covers(reserved)", "state.holding.tokens <= 0", BUDGET),
     Mutant("Loans in hand count against the budget", "actors/router/budget.py", "return pool.limit - pool.committed", "return pool.limit - pool.charged", BUDGET),
     Mutant("A lost call counts as spent", "actors/agent/state.py", "    state.charged += state.lost[event.effect]\n", "", BUDGET),
+    Mutant("A run leaves other tasks' work", "app/_runs.py", "self._held.get(key := key_of(task)) or self._adopted.get(key)", "next(iter(self._held.values()), None)", CALLERS),
+    Mutant("A run leaves a task that a live run holds", "app/_runs.py", "key in beat.notice.holds", "False", CALLERS),
+    Mutant("A run takes on an abandoned task of its session", "app/_runs.py", "ahead if abandoned else None", "None", CALLERS),
+    Mutant("An effect has its own copy of its caller's context", WORKER, "lease.caller.variables.copy()", "lease.caller.variables", CALLERS),
+    Mutant("A broken connection is an unknown outcome", "actors/agent/effects.py", "return self.unknown or ", "return ", REPEATS),
+    Mutant("Only a ToolError proves that nothing was done", CALLS, 'offer.effect == "once" and not result.did_nothing', "False", REPEATS),
+    Mutant("A late exception proves nothing either", CALLS, '"failed", not result.did_nothing)', '"failed")', REPEATS),
+    Mutant("A call in doubt is remembered across steps", APPROVERS, "action.in_doubt or (", "(", REPEATS),
+    Mutant("A call keeps its key until it succeeds", CALLS, "return None if occurrence == len(earlier) else occurrence", "return None", REPEATS),
+    Mutant("A fork has its origin's keys", "actors/agent/shift.py", "order.origin or self.turn.task", "self.turn.task", REPEATS),
+    Mutant("A fork of a fork has the first task's keys", "app/_forks.py", "earlier.origin or (", "(", REPEATS),
+    Mutant("A fork asks before a tool that has become `once`", APPROVERS, "(once and request.tool in fork.repeatable)", "False", REPEATS),
+    Mutant("The router's rule binds the agent", "actors/agent/rules.py", "under_rule(offer, rule) if rule else", "offer if rule else", LEAVE),
+    Mutant("The agent's stricter rule binds the router", APPROVERS, ", *assignment.stricter.get(source, ())]", "]", LEAVE),
+    Mutant("A tool made stricter while its call waits is stricter", "actors/router/actions.py", "if action.request.source == source:", "if False:", LEAVE),
+    Mutant("Untrusted follows into a fork", "app/_forks.py", "untrusted=tainted", "untrusted=False", LEAVE),
+    Mutant("Untrusted follows into a session", "actors/router/lifecycle.py", "state.decided.output, state.untrusted)", "state.decided.output)", LEAVE),
+    Mutant("A client refuses an approval after a cancel", "app/_desk.py", "(q.advisory or not cancelled)", "True", LEAVE),
+    Mutant("A decision waits for an earlier cancel", "actors/router/ordering.py", 'return delivery.lane != "control" and', "return False and", LEAVE),
+    Mutant("A request waits for the one that it names", "actors/router/ordering.py", "if message.cause and", "if False and", LEAVE),
+    Mutant("A generator is run", "actors/tools/python.py", "if isinstance(result, AsyncIterator):", "if False:", GUESTS),
+    Mutant("A lost result is noted", CALLS, "    if result.lost:", "    if False:", GUESTS),
+    Mutant("An adapter's exception fails one step", "actors/agent/guests.py", "if ours or isinstance(", "if True or isinstance(", GUESTS),
+    Mutant("Secrets are masked in what is stored", "actors/agent/hands.py", "report(self._guests.masked(result))", "report(result)", SECRETS),
+    Mutant("Secrets are masked in the log", "actors/agent/guests.py", 'self._hide("".join(', 'str("".join(', SECRETS),
+    Mutant("Validators stay out of decisions", CALLS, "arguments = call.checked or checked_arguments(shift, call, offer, made.arguments)", "arguments = shift.kit.parameters(offer).check(made.arguments)", VALIDATORS),
+    Mutant("A validated value is not validated again", "actors/tools/type_shape.py", "if self.runs_users_code and marks_in(value, marks):", "if False:", VALIDATORS),
+    Mutant("A tool gets what was approved", "actors/tools/type_shape.py", "if (dumped := self._dump(instance)) == _with_missing(checked, dumped):", "if True:", VALIDATORS),
 ]  # fmt: skip
 
 

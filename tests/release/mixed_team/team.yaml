@@ -34,6 +34,7 @@ flows:
   each: {map: input, do: writer, concurrency: 1}
   joined: {parallel: [writer, critic]}
   raising: [finder, cashier]
+  charge: cashier
   quote: pricer
   account: teller
   origin: origin
