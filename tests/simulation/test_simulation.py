@@ -3,28 +3,66 @@ from pathlib import Path
 
 import pytest
 
-from support.simulation import simulate
+from support.simulation import SCENARIOS, scenarios_of, simulate
+
+SITUATIONS = {
+    "actions": {
+        "approvals before any question",
+        "calls with a stricter agent",
+        "calls with a stricter router",
+        "forks of a fork",
+        "guarded calls with outside text from a kept step",
+        "guarded calls with outside text from a session's history",
+        "idempotent calls repeated in a fork",
+        "idempotent calls repeated in a task",
+        "once calls repeated in a fork",
+        "once calls repeated in a task",
+        "outages with a cancel and then an answer",
+        "outages with an answer and then a cancel",
+        "steps failed by a model's adapter",
+    },
+    "callers": {
+        "functions given a later run's deps",
+        "runs killed",
+        "runs that overlapped in different processes",
+        "runs that overlapped in one process",
+    },
+}
+
+
+def play(seeds):
+    for seed in seeds:
+        for scenario in scenarios_of(seed):
+            simulate(seed, scenario)
 
 
 @pytest.mark.parametrize("first", range(0, 60, 20))
 def test_the_promises_hold_under_faults(first):
-    for seed in range(first, first + 20):
-        simulate(seed)
+    play(range(first, first + 20))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("first", range(60, 500, 20))
 def test_the_promises_hold_for_hundreds_of_seeds(first):
-    for seed in range(first, first + 20):
-        simulate(seed)
+    play(range(first, first + 20))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scenario", SITUATIONS)
+def test_each_situation_comes_about(scenario):
+    """A rule that no run puts to the test cannot fail."""
+    seen = {what for seed in range(60) for what in simulate(seed, scenario).counts()}
+
+    assert SITUATIONS[scenario] - seen == set()
 
 
 def test_a_process_paused_again_while_checking_its_lease_buys_nothing_twice():
-    simulate(1791)
+    simulate(1791, "flows")
 
 
-def test_a_seed_always_runs_the_same_way():
-    stories = [[simulate(seed).story() for seed in (1, 2, 3)] for _ in range(2)]
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_seed_always_runs_the_same_way(scenario):
+    stories = [[simulate(seed, scenario).story() for seed in (1, 2, 3)] for _ in range(2)]
 
     assert stories[0] == stories[1]
     assert len(set(stories[0])) == 3

@@ -123,8 +123,8 @@ class ScriptedModel:
 class Process:
     """Some actors, with a connection of their own."""
 
-    def __init__(self, world, actors):
-        self.world, self.actors = world, actors
+    def __init__(self, world, actors, definition=None):
+        self.world, self.actors, self.definition = world, actors, definition
         self.host = self.bus = None
         self.started = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(self._live())
@@ -133,15 +133,16 @@ class Process:
         world = self.world
         this_process.set(self)
         self.bus = await world.open_bus(on_crash=self._die)
-        models = dict.fromkeys(world.definition.spec.models, world.model)
+        definition = self.definition or world.definition
+        plans = compile_plans(definition) if self.definition else world.plans
+        models = dict.fromkeys(definition.spec.models, world.model)
         post = Post(self.bus, world.keys)
         replica = f"r{world.processes.index(self)}"
-        self.host = Host(
-            world.definition, world.plans, post, self.actors, world.deps, models, replica=replica
-        )
+        self.host = Host(definition, plans, post, self.actors, world.deps, models, replica=replica)
+        self.host.toolbox = world.toolbox and world.toolbox(definition)
         if not world.address and world.slow_heartbeats:
             # Signing heartbeats is most of what a long wait in virtual time costs.
-            self.host.presence.beat_seconds = world.definition.spec.silence / 4
+            self.host.presence.beat_seconds = definition.spec.silence / 4
         try:
             async with self.host.running():
                 self.started.set_result(None)
@@ -165,6 +166,8 @@ class Process:
 
 class World:
     slow_heartbeats = True
+    toolbox = None
+    """A subclass of Toolbox, for each process to use in its place."""
 
     def __init__(
         self, team, script=echo, *, bus=None, start=True, deps=None, broker=None, base=None
@@ -184,12 +187,15 @@ class World:
 
     def edit(self, team):
         """Processes started from now on have this team."""
+        self.definition = self.define(team)
+        self.plans = compile_plans(self.definition)
+
+    def define(self, team):
         models = {"default": MODEL | {"price": PRICE} | team.get("model", {})}
         data = {"team": self.name, "models": models} | {
             k: v for k, v in team.items() if k != "model"
         }
-        self.definition = define(data, self.base)
-        self.plans = compile_plans(self.definition)
+        return define(data, self.base)
 
     async def open_bus(self, on_crash=None):
         if self.address:
@@ -218,8 +224,9 @@ class World:
     def client_of(self, identity):
         return Client(Desk(self.post, identity), self.plans)
 
-    def spawn(self, *actors):
-        self.processes.append(process := Process(self, list(actors or self.actors)))
+    def spawn(self, *actors, definition=None):
+        """With a `definition`, from `define`, this process alone has another team file."""
+        self.processes.append(process := Process(self, list(actors or self.actors), definition))
         return process
 
     async def start(self, *actors):

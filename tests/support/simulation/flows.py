@@ -1,36 +1,23 @@
-"""The real actors on the simulated bus, under faults drawn from a seed.
+"""Random flows on one team file, with well-behaved tools.
 
-A run is judged by what the outside saw: the model's bills, the bank's ledger, the person's
-decisions and the broker's bytes. `scripts/simulate` runs many seeds, or one again.
+A run is judged by the model's bills, the bank's ledger, the person's decisions and the broker's
+bytes. Tests pin some seeds, so a new draw belongs in another scenario, or in a stream of its own.
 """
 
 import asyncio
-import json
 import random
 import re
 from collections import Counter, defaultdict
 
 from callboard import Context
-from callboard.bus.simulated import Broker, Faults
-from callboard.bus.virtual_time import run_in_virtual_time
+from callboard.bus.simulated import Faults
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.models import ModelFault, ModelReply, ToolCall
 from callboard.contracts.status import ENDED
+from support.simulation.scenario import PATIENCE_SECONDS, Scenario, draw_faults, just_woke, work
 from support.world import World, system, this_process, tool_results, user
 
-STORM_SECONDS = 90
-PATIENCE_SECONDS = 1500
 WORKERS = ["writer", "clerk", "boss", "leader", "flaky"]
-NETWORK = {"delay": 0.3, "duplicate": 0.15, "reorder": 0.2, "lost_ack": 0.05, "lost_signal": 0.2}
-
-
-def draw_faults(rng):
-    chances = {name: rng.choice([0, chance]) for name, chance in NETWORK.items()}
-    if rng.random() < 0.75:
-        chances["crash"] = rng.choice([0, 0.004, 0.015])
-        chances["pause"] = rng.choice([0, 0.004, 0.015])
-        chances["early_redelivery"] = rng.choice([0, 0.2])
-    return Faults(**chances)
 
 
 def draw_step(rng, depth):
@@ -80,14 +67,7 @@ class Outside:
         self.violations = []
 
     async def work(self):
-        bus = this_process.get().bus
-        # Work in the outside world is where a fault does most harm, so they are likelier here.
-        if self.broker.strikes(10 * self.broker.faults.pause):
-            bus.pause(self.rng.uniform(5, 20))
-        await asyncio.sleep(self.rng.choice([0.01, 0.3, 2]))
-        if self.broker.strikes(10 * self.broker.faults.crash):
-            bus.kill()
-        await bus.breathe()
+        await work(self.rng)
 
     def present(self):
         if this_process.get().bus.dead:
@@ -128,8 +108,7 @@ class Outside:
 
     def check_not_stored(self, place, bus):
         # A process can be paused between its last look at the journal and its call.
-        just_woke = bus.now() - bus._paused_until < 1
-        for mark in () if just_woke else self.answers[place]:
+        for mark in () if just_woke(bus) else self.answers[place]:
             if any(mark.encode() in r.data for log in self.broker.logs.values() for r in log):
                 self.violations.append(f"A stored answer was bought again: {place}")
 
@@ -207,23 +186,16 @@ def team_of(outside, flow, budget):
     }
 
 
-class Run:
+class Flows(Scenario):
     def __init__(self, seed):
-        random.seed(seed)
-        self.seed, self.rng = seed, (rng := random.Random(seed))
-        self.faults = draw_faults(rng)
-        self.broker = Broker(seed, self.faults)
+        rng = random.Random(seed)
+        super().__init__(seed, rng, draw_faults(rng))
         self.outside = Outside(rng, self.broker, failing_model=rng.random() < 0.4)
         flow, self.expected = draw_step(rng, rng.choice([1, 2, 2]))
         self.budget = rng.choice([None, None, 100_000, rng.randrange(1500, 9000)])
         self.team = team_of(self.outside, flow, self.budget)
         self.cancelled_at = {}
         self.results = {}
-
-    @property
-    def calm(self):
-        """Nothing happens that would excuse repeating a call."""
-        return not (self.faults.crash or self.faults.pause or self.faults.early_redelivery)
 
     async def play(self):
         rng = self.rng
@@ -245,7 +217,6 @@ class Run:
                 status = await world.post.status(id)
                 assert status.open_assignments == 0, "An assignment was left running"
                 self.results[id] = status.result
-        self.judge()
 
     async def supervise(self, world, actors):
         while True:
@@ -254,10 +225,6 @@ class Run:
             if not process.task.cancelled():
                 process.task.result()
             await asyncio.sleep(self.rng.choice([0.1, 1, 8]))
-
-    async def end_the_storm(self):
-        await asyncio.sleep(STORM_SECONDS)
-        self.broker.faults = Faults()
 
     async def use(self, world, id):
         trace = f"00-{self.rng.getrandbits(128):032x}-{'1' * 16}-01"
@@ -272,22 +239,6 @@ class Run:
                 await self.outside.decide(world.client, self.rng.choice(result.waiting_for))
             except CallboardError as error:
                 assert error.code == "already_decided"
-
-    async def let_settle(self, world):
-        """Until only alarms are left, and every paused process has woken and had its say."""
-
-        def busy():
-            inboxes = self.broker.inboxes
-            paused = any(
-                p.bus and not p.bus.dead and p.bus._paused_until > world.bus.now() - 3
-                for p in world.processes
-            )
-            return paused or any(
-                queued for (actor, _), queued in inboxes.items() if actor != "watchdog"
-            )
-
-        while busy():
-            await asyncio.sleep(1)
 
     def judge(self):
         outside = self.outside
@@ -326,18 +277,14 @@ class Run:
             ]
             assert not late, "A model call began more than a second after the cancel"
 
-    def story(self):
-        """Everything that was stored, to tell whether two runs were the same."""
-        return json.dumps(
-            {s: [r.data.decode() for r in log] for s, log in self.broker.logs.items()}
+    def counts(self):
+        story = self.story()
+        return Counter(f"tasks {result.status}" for result in self.results.values()) + Counter(
+            {
+                "takeovers": story.count('takeover\\":true'),
+                "unknown outcomes": story.count('purpose\\":\\"unknown_outcome'),
+                "late outcomes": story.count('.settled.v1\\",\\"effect'),
+                "payments": self.outside.ledger.total(),
+                "model calls": len(self.outside.calls_begun),
+            }
         )
-
-
-def simulate(seed):
-    run = Run(seed)
-    try:
-        run_in_virtual_time(run.play())
-    except BaseException as error:
-        error.add_note(f"Seed {seed} failed. Run it again with: scripts/simulate --seed {seed}")
-        raise
-    return run

@@ -1,0 +1,30 @@
+"""The real actors on the simulated bus, under faults drawn from a seed.
+
+A seed plays `flows` and one other scenario. Each has a random stream of its own, so that changing
+one leaves the others' runs as they were. A run is judged by what the outside saw.
+`scripts/simulate` runs many seeds, or one again.
+"""
+
+from support.simulation.actions import Actions
+from support.simulation.callers import Callers
+from support.simulation.flows import Flows
+from support.simulation.scenario import ViolationError
+
+__all__ = ["SCENARIOS", "ViolationError", "scenarios_of", "simulate"]
+
+SCENARIOS = {"flows": Flows, "actions": Actions, "callers": Callers}
+
+
+def scenarios_of(seed):
+    return ["flows", "actions" if seed % 3 else "callers"]
+
+
+def simulate(seed, scenario):
+    run = SCENARIOS[scenario](seed)
+    try:
+        run.run()
+    except BaseException as error:
+        again = f"scripts/simulate --seed {seed} --only {scenario}"
+        error.add_note(f"Seed {seed} failed. Run it again with: {again}")
+        raise
+    return run
