@@ -115,9 +115,9 @@ class Host:
                 while not self.failure.done() and (self.acting if only_actions else self.busy):
                     await asyncio.sleep(0.002)
 
-    async def announce_holds(self) -> None:
-        """Tells other processes at once which sessions' tasks are held here."""
-        await self.presence.beat({ROUTER: self._loads[ROUTER]})
+    async def announce_hold(self, key: str) -> None:
+        """Tells other processes at once that this task of a session is held here."""
+        await self.presence.beat({ROUTER: self._loads[ROUTER]}, unless_held=key)
 
     async def let_notices_out(self) -> None:
         """For a process that runs every actor: waits until its traces and notices are in hand."""
@@ -159,16 +159,26 @@ class Host:
         slots = LOCAL_MODEL_SLOTS if kit.model and kit.model_spec.local else AGENT_SLOTS
         return self._worker(name, lambda _: rules, hands), kit.spec.concurrency or slots
 
+    def _caller_of(self, task: str) -> Caller | None:
+        return self.caller_of(task) if self.caller_of else self._own_caller
+
     def _admission(self, name: str) -> Admission:
         if name in self._hands:
-            return partial(admit_own, self.caller_of or (lambda _: self._own_caller))
+            return partial(admit_own, self._caller_of)
         return partial(admit_in_order, self.post) if name == ROUTER else admit_all
 
     def _worker(
         self, name: str, behaviour_of: Callable[[str], Behaviour[Any]], hands: Hands | None = None
     ) -> Worker:
         return Worker(
-            name, behaviour_of, self.post, self.presence, self._spawn, self._appended, hands
+            name,
+            behaviour_of,
+            self.post,
+            self.presence,
+            self._spawn,
+            self._appended,
+            hands,
+            self._caller_of,
         )
 
     def _appended(self, entry: Entry, trace_id: str) -> None:

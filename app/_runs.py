@@ -62,7 +62,7 @@ class Runs:
         self._in_sessions.append(key := key_of(task))
         adopting = asyncio.create_task(self._adopt(desk, host, task, Caller(deps, copy_context())))
         try:
-            await host.announce_holds()
+            await host.announce_hold(key)
             yield
         finally:
             self._in_sessions.remove(key)

@@ -40,6 +40,8 @@ class Presence:
         self._outcomes: dict[str, dict[str, deque[Outcome]]] = defaultdict(dict)
         self._too_new: dict[str, tuple[int, float]] = {}
         self._urgent = asyncio.Event()
+        self._beating = asyncio.Lock()
+        self._announced_holds: set[str] = set()
 
     async def signal(self, sender: str, subject: str, notice: Notice, ttl_seconds: float) -> None:
         now = self._post.bus.now()
@@ -59,7 +61,15 @@ class Presence:
                     await self._urgent.wait()
                 await asyncio.sleep(0.01)  # Failures come in bursts.
 
-    async def beat(self, loads: dict[str, Callable[[], int]], *, leaving: bool = False) -> None:
+    async def beat(
+        self,
+        loads: dict[str, Callable[[], int]],
+        *,
+        leaving: bool = False,
+        unless_held: str | None = None,
+    ) -> None:
+        """With `unless_held`, does nothing if the last heartbeat already listed that task."""
+
         def one(actor: str) -> Heartbeat:
             seen = [outcome for recent in self._outcomes[actor].values() for outcome in recent]
             needs, until = self._too_new.get(actor, (0, 0))
@@ -74,14 +84,19 @@ class Presence:
                 holds=self.holds() if actor == ROUTER and not leaving else (),
             )
 
-        await asyncio.gather(
-            *(
-                self.signal(
-                    actor, f"beat.{actor}.{self.replica}", one(actor), HEARTBEAT_TTL_SECONDS
+        # One at a time, or an older list of holds could replace a newer one.
+        async with self._beating:
+            if unless_held in self._announced_holds:
+                return
+            self._announced_holds.clear()
+            holds, beats = self.holds(), {actor: one(actor) for actor in loads}
+            await asyncio.gather(
+                *(
+                    self.signal(actor, f"beat.{actor}.{self.replica}", beat, HEARTBEAT_TTL_SECONDS)
+                    for actor, beat in beats.items()
                 )
-                for actor in loads
             )
-        )
+            self._announced_holds = set(holds)
 
     def note_too_new(self, actor: str, task: str | None, error: TooNewError) -> None:
         """Logs that work was postponed for a newer replica, and tells `health` in heartbeats."""

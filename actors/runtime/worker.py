@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from callboard.actors.runtime.callers import NOBODY, Caller
+from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.letters import Parcel
@@ -84,14 +84,15 @@ class Worker:
         presence: Presence,
         spawn: Callable[[Coroutine[Any, Any, None], Context], object],
         observe: Callable[[Entry, str], None],
-        performer: Performer | None = None,
+        performer: Performer | None,
+        caller_of: CallerOf,
     ) -> None:
         self.name = name
         self._post, self._bus = post, post.bus
         self._presence = presence
         self._spawn = spawn
         self._observe = observe
-        self._performer = performer
+        self._performer, self._caller_of = performer, caller_of
         self._shelf = Shelf(lambda task, at: Journal(post, behaviour_of(at), name, task, at))
         self._leases: dict[tuple[Journal, str], Lease] = {}
 
@@ -260,6 +261,8 @@ class Worker:
             await self._check_still_owner(journal, lease, turn.now)
         if self._performer is None:
             return
+        # The task's own run may have come back since another took on this delivery.
+        lease.caller = self._caller_of(journal.task) or lease.caller
         for name, effect in turn.effects.items():
             if name in journal.open_effects:
                 self._shelf.borrow(journal.task, journal.instance)

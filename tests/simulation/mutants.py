@@ -40,6 +40,7 @@ MUTANTS = [
     Mutant("A second copy is dropped", WORKER, "if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):", "if False:"),
     Mutant("A superseded owner records what it holds", "actors/agent/agent.py", "    if outcome.effect in shift.state.lost:", "    if False:"),
     Mutant("A superseded owner starts nothing", WORKER, "            if name in journal.open_effects:", "            if True:"),
+    Mutant("A process that was paused while it looked looks again", WORKER, "LOOKS_AFTER_A_PAUSE = 5", "LOOKS_AFTER_A_PAUSE = 1"),
     Mutant("A superseded owner never acknowledges", WORKER, "        self._bus.drop(lease.delivery)\n", "        self._spawn(self._bus.ack(lease.delivery))\n"),
     Mutant("No acknowledgement while an effect is open", WORKER, "ack = lease.delivery if last else None", "ack = lease.delivery"),
     Mutant("Acknowledge last", "bus/base.py", "        writes = [self.send(m", "        if ack:\n            await self.ack(ack)\n        writes = [self.send(m"),

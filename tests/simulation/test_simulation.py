@@ -56,10 +56,6 @@ def test_each_situation_comes_about(scenario):
     assert SITUATIONS[scenario] - seen == set()
 
 
-def test_a_process_paused_again_while_checking_its_lease_buys_nothing_twice():
-    simulate(1791, "flows")
-
-
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_seed_always_runs_the_same_way(scenario):
     stories = [[simulate(seed, scenario).story() for seed in (1, 2, 3)] for _ in range(2)]

@@ -179,6 +179,35 @@ async def test_a_process_paused_before_it_starts_a_call_looks_again_first():
 
 
 @virtual
+async def test_a_process_paused_again_while_it_looks_looks_once_more():
+    async with World(ONE, start=False) as world:
+        await world.start(*SYSTEM)
+        first = await world.start("a")
+        append, read = first.bus.append, first.bus.read
+
+        async def read_then_pause(*arguments):
+            first.bus.read, records = read, await read(*arguments)
+            first.bus.pause(20)
+            await first.bus.breathe()
+            return records
+
+        async def slow_append(*arguments):
+            position = await append(*arguments)
+            await asyncio.sleep(2)
+            first.bus.read = read_then_pause
+            return position
+
+        first.bus.append = slow_append
+        task = await world.submit()
+        await asyncio.sleep(3)
+        await world.start("a")
+        await world.result(task)
+        await asyncio.sleep(30)
+
+        assert len(world.model.requests) == 1
+
+
+@virtual
 async def test_a_lease_that_lapses_and_comes_back_repeats_nothing():
     async with World(ONE, slowly(30), broker=Broker(0, Faults(early_redelivery=0.7))) as world:
         assert (await world.run()).output == "a(go)"

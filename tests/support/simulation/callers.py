@@ -1,8 +1,8 @@
 """Several callers of the real `Team.run`, each with its own `deps` and context variables.
 
 A function sees those of a run of its own task. It may see those of a later run of its session, but
-only while no live run holds its task, and it never sees anyone else's. Like NATS, the simulated bus
-hands any task's work to any process.
+only while no live run holds its task, and it never sees anyone else's. Work that another process
+already has in hand stays there. Like NATS, the simulated bus hands any task's work to any process.
 """
 
 import asyncio
@@ -210,10 +210,10 @@ class Callers(Scenario):
             # A session runs one task at a time, so one that has already worked came earlier.
             self.violated(f"A function saw the {what} of an earlier run of its session", details)
         elif holder := self.holder_of(task, at):
-            if call.began < holder.began and self.had_taken_on(call, holder):
-                self.violated(f"A later run's {what} were kept after the task's own came", details)
-            else:
+            if not (call.began < holder.began and self.had_taken_on(call, holder)):
                 self.violated(f"A function saw a later run's {what} while its own lived", details)
+            elif call.process is holder.process:
+                self.violated(f"A later run's {what} were kept after the task's own came", details)
         else:
             self.seen[f"functions given a later run's {what}"] += 1
 

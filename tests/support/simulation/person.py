@@ -105,6 +105,8 @@ class Person:
         desk, status = self.world.client._desk, await self.world.post.status(question.task)
         decision = Decide(question.id, "approve")
         message = desk.message(question.task, decision, status.result.trace_id)
+        # The router cannot know of a cancel whose client died before sending it.
+        await desk.pending(question.task, status, resend=True)
         await desk.request(message, lambda _: True)
 
     async def approve_too_early(self, task):
