@@ -13,7 +13,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import Fork, Kept
+from callboard.contracts.messages import Fork, FromAgent, Kept
 from callboard.contracts.plan import ToolEffect, strictest
 from callboard.contracts.validated import marks_in
 from callboard.contracts.values import digest, plain, suggestion
@@ -145,7 +145,9 @@ def _tools_started(record: TaskRecord, opened: e.TaskOpened) -> set[tuple[str, T
             requests[event.assignment, event.call] = event
         elif isinstance(event, e.ActionGranted):
             granted.append(requests[event.assignment, event.call])
-        elif isinstance(event, e.Reported):
-            for source, rule in event.report.stricter.items():
-                effects[source] = strictest(effects.get(source, "read"), rule.effect)
+    # From what the agents said, since the router may not have heard all of it yet.
+    for said in (said for log in record.journals.values() for entry in log for said in entry.said):
+        stricter = said.body.report.stricter if isinstance(said.body, FromAgent) else {}
+        for source, rule in stricter.items():
+            effects[source] = strictest(effects.get(source, "read"), rule.effect)
     return {(request.tool, effects[request.source]) for request in granted}

@@ -17,6 +17,7 @@ from callboard.contracts.messages import (
     Answer,
     AskHuman,
     Delegate,
+    Progress,
     RequestAction,
 )
 from callboard.contracts.validated import marks_in
@@ -162,6 +163,8 @@ def _start(shift: Shift, call: Call) -> None:
     # The task's deadline is a cancel, and that never cuts an action short.
     left = shift.seconds_left if offer.effect == "read" else shift.working_seconds_left
     validation = Validation(dict(shift.state.validated), call.made.arguments, call.checked)
+    if offer is not shift.state.offer_for(call):
+        shift.tell(Progress())  # The report says that this replica's rule is stricter.
     shift.record(e.ToolStarted(name, call.id))
     shift.turn.effects[name] = RunTool(
         offer,

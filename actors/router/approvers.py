@@ -11,7 +11,7 @@ from callboard.contracts.values import digest
 
 def rules_for(state: TaskState, assignment: Assignment, source: str) -> list[ToolRule]:
     """The plan's rule, and any stricter that the agent has. All of them hold."""
-    return [state.plan.tools[source], *assignment.stricter.get(source, ())]
+    return [state.rule_of(source), *assignment.stricter.get(source, ())]
 
 
 def approvers_for(

@@ -34,7 +34,7 @@ def dispatch(run: Run, node: WorkingNode, agent: str, attempt: int) -> None:
         summary_tokens=node.step.summary_tokens,
         review=node.slot == REVIEWER,
         untrusted=state.untrusted or any(exchange.untrusted for exchange in history),
-        rules={tool: state.plan.tools[tool] for tool in tools},
+        rules={tool: state.rule_of(tool) for tool in tools},
         origin=fork.origin if fork else None,
         validated=marks_in(node.input, state.validated),
     )

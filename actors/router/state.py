@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from callboard.actors.runtime.turn import Evolver
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
@@ -119,6 +121,11 @@ class TaskState:
     def plan(self) -> Plan:
         assert self.opened and self.opened.plan
         return self.opened.plan
+
+    def rule_of(self, source: str) -> ToolRule:
+        """The plan's rule. In a fork, a tool that ran as `once` stays so."""
+        rule, fork = self.plan.tools[source], self.opening.request.fork
+        return replace(rule, effect="once") if fork and source in fork.acted else rule
 
     @property
     def deadline(self) -> float | None:

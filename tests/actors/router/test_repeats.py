@@ -160,13 +160,14 @@ async def test_forks_of_forks_have_the_keys_of_the_first_task():
         assert [bank.keys.index(key) for key in bank.keys] == [0, 0, 0, 3]
 
 
+@pytest.mark.parametrize(("then", "now"), [("idempotent", "once"), ("once", "read")])
 @virtual
-async def test_a_fork_asks_before_a_tool_that_ran_and_has_been_made_once_since():
+async def test_a_fork_asks_before_a_tool_that_ran_if_it_is_or_was_once(then, now):
     bank = Bank()
-    async with World(bank.team(effect="idempotent"), in_turn(PAY, "done")) as world:
+    async with World(bank.team(effect=then), in_turn(PAY, "done")) as world:
         await world.run(id="first")
         await world.stop()
-        world.edit(bank.team(effect="once"))
+        world.edit(bank.team(effect=now))
         await world.start()
 
         result = await world.result(await fork_task(world.client, "first", "second", "clerk"))
