@@ -28,6 +28,8 @@ class AgentRules(Behaviour[AssignmentState]):
 
     def decide(self, turn: Turn[AssignmentState], input: Input) -> None:
         shift = Shift(turn, self._kit)
+        if not turn.state.ended:
+            shift.apply_own_rules()
         match input:
             case Outcome(late=True):
                 _hear_late(shift, input)

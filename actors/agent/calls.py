@@ -17,7 +17,6 @@ from callboard.contracts.messages import (
     Answer,
     AskHuman,
     Delegate,
-    Progress,
     RequestAction,
 )
 from callboard.contracts.validated import marks_in
@@ -39,14 +38,14 @@ def make(
     occurrence = _kept_occurrence(shift, name, arguments)
     shift.record(e.CallMade(id, name, arguments, delegate, occurrence, checked.value, marks))
     call = shift.state.calls[id]
-    if checked.error is not None and shift.offer_for(call):
+    if checked.error is not None and shift.state.offer_for(call):
         _refuse_arguments(shift, call, checked.error)
 
 
 def _kept_occurrence(shift: Shift, name: str, arguments: Json) -> int | None:
     """An `idempotent` call takes over the key of an identical one that ended without success."""
     earlier = shift.state.calls_like(name, arguments)
-    offer = shift.offer_for(earlier[-1]) if earlier else None
+    offer = shift.state.offer_for(earlier[-1]) if earlier else None
     if offer is None or offer.effect != "idempotent":
         return None
     taken = {call.occurrence for call in earlier if call.outcome == "done" or not call.result}
@@ -81,7 +80,7 @@ def _is_child(shift: Shift, call: Call) -> bool:
 
 
 def _open(shift: Shift, call: Call) -> None:
-    offer, made = shift.offer_for(call), call.made
+    offer, made = shift.state.offer_for(call), call.made
     leads_in_code = shift.state.brief.model is None
     if offer is None or (leads_in_code and made.delegate != (offer.kind == "delegate")):
         kinds = ("delegate",) if made.delegate else ("tool", "human")
@@ -150,7 +149,7 @@ def _is_down(shift: Shift, call: Call, offer: e.Offer) -> bool:
 
 
 def _offer(shift: Shift, call: Call) -> e.Offer:
-    offer = shift.offer_for(call)
+    offer = shift.state.offer_for(call)
     assert offer
     return offer
 
@@ -163,8 +162,6 @@ def _start(shift: Shift, call: Call) -> None:
     # The task's deadline is a cancel, and that never cuts an action short.
     left = shift.seconds_left if offer.effect == "read" else shift.working_seconds_left
     validation = Validation(dict(shift.state.validated), call.made.arguments, call.checked)
-    if offer is not shift.state.offer_for(call):
-        shift.tell(Progress())  # The report says that this replica's rule is stricter.
     shift.record(e.ToolStarted(name, call.id))
     shift.turn.effects[name] = RunTool(
         offer,

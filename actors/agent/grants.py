@@ -13,7 +13,7 @@ def granted(shift: Shift, grant: Grant) -> None:
     call = shift.state.open_calls.get(grant.call)
     if not call or call.phase != "sent":
         return
-    offer, made, approved = shift.offer_for(call), call.made, grant.arguments
+    offer, made, approved = shift.state.offer_for(call), call.made, grant.arguments
     assert offer
     shape = shift.kit.parameters(offer)
     asked = made.checked if shape.runs_users_code else _as_asked(shape, call)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from callboard.actors.agent.effects import Pause, Surroundings
 from callboard.actors.agent.kit import Kit
 from callboard.actors.agent.rules import stricter_than_ordered, under_rule
-from callboard.actors.agent.state import AssignmentState, Call
+from callboard.actors.agent.state import AssignmentState
 from callboard.actors.context import Validation
 from callboard.actors.runtime.turn import Turn
 from callboard.contracts.base import Json
@@ -31,12 +31,14 @@ class Shift:
     def tell(self, body: FromAgent) -> None:
         self._outbox.append(body)
 
-    def offer_for(self, call: Call) -> e.Offer | None:
-        """The recorded offer, made as strict as the tool that this process would run."""
-        offer = self.state.offer_for(call)
-        if offer is None or offer.kind != "tool":
-            return offer
-        return under_rule(offer, self.kit.rules.get(offer.source))
+    def apply_own_rules(self) -> None:
+        """Records where this process's tools are stricter than the offers, and tells the router."""
+        for offer in self.state.brief.offers if self.state.assigned else ():
+            own = self.kit.rules.get(offer.source) if offer.kind == "tool" else None
+            strict = under_rule(offer, own)
+            if (strict.effect, strict.needs_grant) != (offer.effect, offer.needs_grant):
+                self.record(e.OfferTightened(strict))
+                self.tell(Progress())
 
     def note(self, code: str, message: str) -> None:
         if (note := Failure(code, message)) not in self.state.notes:

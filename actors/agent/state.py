@@ -160,6 +160,13 @@ def _assigned(state: State, event: e.Assigned, time: float) -> None:
     state.untrusted, state.validated = event.order.untrusted, dict(event.order.validated)
 
 
+@evolve.on(e.OfferTightened)
+def _tightened(state: State, event: e.OfferTightened, time: float) -> None:
+    name = event.offer.tool.name
+    offers = tuple(event.offer if o.tool.name == name else o for o in state.brief.offers)
+    state.assigned = e.Assigned(state.order, replace(state.brief, offers=offers))
+
+
 @evolve.on(e.Borrowed)
 def _borrowed(state: State, event: e.Borrowed, time: float) -> None:
     state.borrowing = True

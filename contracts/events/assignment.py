@@ -54,6 +54,14 @@ class Assigned(Frozen, frozen=True, tag="agent.assigned.v1"):
     brief: Brief
 
 
+class OfferTightened(Frozen, frozen=True, tag="agent.offer_tightened.v1"):
+    """A replica with a stricter definition of a tool has taken a turn. Every later one is bound."""
+
+    _format_version = 2
+
+    offer: Offer
+
+
 class Borrowed(Frozen, frozen=True, tag="agent.borrowed.v1"):
     amount: Amount
 
@@ -249,6 +257,7 @@ class AssignmentEnded(Frozen, frozen=True, tag="agent.ended.v1"):
 
 AssignmentEvent: TypeAlias = (
     Assigned
+    | OfferTightened
     | Borrowed
     | LoanReceived
     | LoanReturned

@@ -72,6 +72,8 @@ MUTANTS = [
     Mutant("The router's rule binds the agent", "actors/agent/rules.py", "under_rule(offer, rule) if rule else", "offer if rule else", LEAVE),
     Mutant("The agent's stricter rule binds the router", APPROVERS, ", *assignment.stricter.get(source, ())]", "]", LEAVE),
     Mutant("A tool made stricter while its call waits is stricter", "actors/router/actions.py", "if action.request.source == source:", "if False:", LEAVE),
+    Mutant("A stricter replica binds the next", "actors/agent/agent.py", "shift.apply_own_rules()", "pass", LEAVE),
+    Mutant("A fork asks before a tool that was `once`", "actors/router/state.py", "if fork and source in fork.acted else", "if False else", REPEATS),
     Mutant("Untrusted follows into a fork", "app/_forks.py", "untrusted=tainted", "untrusted=False", LEAVE),
     Mutant("Untrusted follows into a session", "actors/router/lifecycle.py", "state.decided.output, state.untrusted)", "state.decided.output)", LEAVE),
     Mutant("A client refuses an approval after a cancel", "app/_desk.py", "(q.advisory or not cancelled)", "True", LEAVE),

@@ -103,6 +103,31 @@ async def test_a_tool_made_once_while_its_call_waits_is_not_repeated_by_a_fallba
         assert [action.outcome for action in result.actions] == ["done"]
 
 
+@virtual
+async def test_a_call_that_a_stricter_replica_started_is_not_repeated_by_a_laxer_one():
+    started = []
+
+    async def pay(order: str):
+        started.append(order)
+        await asyncio.sleep(60)
+
+    def team(effect):
+        tools = {"pay": {"python": pay, "effect": effect, "approval": "human"}}
+        return {"agents": {"clerk": {"tools": ["pay"]}}, "tools": tools}
+
+    async with World(team("idempotent"), PAYING) as world:
+        waiting = await world.run()
+        await world.stop()
+        task = await world.client.approve(waiting.id)
+        for effect in ("once", "idempotent"):
+            await world.stop()
+            world.edit(team(effect))
+            await world.start()
+            await until(lambda: started)
+
+        assert (kinds(await world.result(task)), started) == (["unknown_outcome"], ["17"])
+
+
 def reading_and_paying(bank, monkeypatch, flow):
     """`look` stands for any tool that returns outsiders' text."""
     bind = python.bind_function
