@@ -10,7 +10,7 @@ from callboard.contracts.errors import CallboardError
 Pending = Coroutine[Any, Any, Any]
 
 
-class Leader(Protocol):
+class Requester(Protocol):
     def request(self, name: str, arguments: Any, *, delegate: bool) -> Pending: ...
 
 
@@ -48,7 +48,7 @@ class Context:
     """Set when the work is no longer wanted. A sync function cannot be interrupted: it can look."""
     _validation: Validation = field(default=Validation(), repr=False)
     _refs: Refs | None = None
-    _leader: Leader | None = None
+    _requester: Requester | None = None
 
     def ask(self, agent: str, input: Any) -> Pending:
         """A delegate's output, which is recorded. Raises ToolError if the delegate fails."""
@@ -66,12 +66,12 @@ class Context:
         """Stores a value with the task. Returns a reference to pass on in its place."""
         return await self._store().keep(value)
 
-    def _lead(self) -> Leader:
-        if self._leader is None:
+    def _lead(self) -> Requester:
+        if self._requester is None:
             raise CallboardError(
                 "not_an_agent", "Only a function agent can use ask() and call(). A tool cannot."
             )
-        return self._leader
+        return self._requester
 
     def _store(self) -> Refs:
         if self._refs is None:

@@ -9,7 +9,7 @@ from typing import Any
 from callboard.actors.secrets import Secrets, team_secrets
 from callboard.actors.tools.base import Shape
 from callboard.actors.tools.imports import resolve
-from callboard.actors.tools.shapes import REPORT, JsonShape, Report
+from callboard.actors.tools.shapes import REPORT, JsonShape, ReportOutput
 from callboard.actors.tools.toolbox import BUILTINS
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.errors import CallboardError
@@ -73,7 +73,7 @@ class Definition:
 
     def _new_shape(self, schema: Schema) -> Shape:
         if schema == REPORT:
-            return TypeShape(Report)
+            return TypeShape(ReportOutput)
         found = resolve(schema, self.base) if isinstance(schema, str) else schema
         return JsonShape(found) if isinstance(found, dict) else TypeShape(found)
 

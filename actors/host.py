@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from callboard.actors.agent.agent import AgentRules
-from callboard.actors.agent.hands import Hands
-from callboard.actors.agent.kit import Kit, open_kit
+from callboard.actors.agent.effect_runner import EffectRunner
+from callboard.actors.agent.resolved import ResolvedAgent, resolve_agent
 from callboard.actors.definition import Definition
 from callboard.actors.models.base import ModelClient
 from callboard.actors.router.notices import BreakerLog
@@ -21,8 +21,8 @@ from callboard.actors.router.router import Router
 from callboard.actors.router.session import Session
 from callboard.actors.runtime.callers import Caller, CallerOf, admit_all, admit_own
 from callboard.actors.runtime.inbox import Admission, Handler, Inbox
-from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.presence import HEARTBEAT_SECONDS, Presence
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Behaviour
 from callboard.actors.runtime.worker import Worker
 from callboard.actors.synthesizer import Synthesizer
@@ -52,7 +52,7 @@ log = logging.getLogger("callboard.runtime")
 class Host:
     definition: Definition
     plans: Mapping[str, Plan]
-    post: Post
+    signed: SignedBus
     actors: Sequence[str]
     deps: object = None
     models: dict[str, ModelClient] = field(default_factory=dict)
@@ -65,12 +65,12 @@ class Host:
 
     def __post_init__(self) -> None:
         beat_seconds = min(HEARTBEAT_SECONDS, self.definition.spec.silence / 4)
-        self.presence = Presence(self.post, self.replica, beat_seconds)
+        self.presence = Presence(self.signed, self.replica, beat_seconds)
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """Resolves if the actors have had to stop."""
         self._own_caller = Caller(self.deps, copy_context())
         self._inboxes: dict[str, Inbox] = {}
-        self._hands: dict[str, Hands] = {}
+        self._runners: dict[str, EffectRunner] = {}
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._pulls: list[asyncio.Task[None]] = []
         self._watchdog: Watchdog | None = None
@@ -79,7 +79,7 @@ class Host:
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Host"]:
         """On leaving, work in hand is dropped, as in a crash. `drain` first to finish it."""
-        bus = self.post.bus
+        bus = self.signed.bus
         if wants := bus.focus:
             breakers = key_of(BREAKERS_TASK)
             bus.focus = lambda actor, topic: topic == breakers or wants(actor, topic)
@@ -88,10 +88,10 @@ class Host:
             stack.push_async_callback(toolbox.close)
             await stack.enter_async_context(bus.listen("breakers", self.presence.hear_breakers))
             for name in self.actors:
-                self.post.keys.signer(name)
+                self.signed.keys.signer(name)
                 handler, slots = await self._open(name, toolbox, stack)
                 self._inboxes[name] = Inbox(
-                    handler, self._admission(name), slots, self.post, self.presence, self._spawn
+                    handler, self._admission(name), slots, self.signed, self.presence, self._spawn
                 )
             stack.push_async_callback(self._stop)
             loads = {name: (lambda i=inbox: i.busy) for name, inbox in self._inboxes.items()}
@@ -124,7 +124,7 @@ class Host:
         if self._watchdog and self.definition.spec.webhook:
             await self.presence.beat(self._loads)
             await self._watchdog.catch_up()
-        while (await self.post.bus.depth(WATCHDOG, "resume")).ready:
+        while (await self.signed.bus.depth(WATCHDOG, "resume")).ready:
             await asyncio.sleep(0.01)
 
     @property
@@ -133,7 +133,7 @@ class Host:
 
     @property
     def acting(self) -> int:
-        return sum(hands.acting for hands in self._hands.values())
+        return sum(runner.acting for runner in self._runners.values())
 
     async def _open(
         self, name: str, toolbox: Toolbox, stack: AsyncExitStack
@@ -152,32 +152,35 @@ class Host:
         if name == SYNTHESIZER:
             synthesizer = Synthesizer()
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
-        kit = await open_kit(self.definition, name, toolbox)
-        hands = Hands(kit, await self._model(kit, stack), self.post, self.presence)
-        self._hands[name], rules = hands, AgentRules(kit)
-        await stack.enter_async_context(self.post.bus.listen(f"abort.{name}", self._hear_abort))
-        slots = LOCAL_MODEL_SLOTS if kit.model and kit.model_spec.local else AGENT_SLOTS
-        return self._worker(name, lambda _: rules, hands), kit.spec.concurrency or slots
+        agent = await resolve_agent(self.definition, name, toolbox)
+        runner = EffectRunner(agent, await self._model(agent, stack), self.signed, self.presence)
+        self._runners[name], rules = runner, AgentRules(agent)
+        await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._hear_abort))
+        slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS
+        return self._worker(name, lambda _: rules, runner), agent.spec.concurrency or slots
 
     def _caller_of(self, task: str) -> Caller | None:
         return self.caller_of(task) if self.caller_of else self._own_caller
 
     def _admission(self, name: str) -> Admission:
-        if name in self._hands:
+        if name in self._runners:
             return partial(admit_own, self._caller_of)
-        return partial(admit_in_order, self.post) if name == ROUTER else admit_all
+        return partial(admit_in_order, self.signed) if name == ROUTER else admit_all
 
     def _worker(
-        self, name: str, behaviour_of: Callable[[str], Behaviour[Any]], hands: Hands | None = None
+        self,
+        name: str,
+        behaviour_of: Callable[[str], Behaviour[Any]],
+        runner: EffectRunner | None = None,
     ) -> Worker:
         return Worker(
             name,
             behaviour_of,
-            self.post,
+            self.signed,
             self.presence,
             self._spawn,
             self._appended,
-            hands,
+            runner,
             self._caller_of,
         )
 
@@ -186,34 +189,34 @@ class Host:
         self.observe(entry, trace_id)
 
     async def _open_watchdog(self, stack: AsyncExitStack) -> Watchdog:
-        watchdog = self._watchdog = Watchdog(self.definition, self.post, self.presence)
+        watchdog = self._watchdog = Watchdog(self.definition, self.signed, self.presence)
         if settings := metrics_settings(self.definition.env):
-            self._reporter = Reporter(settings, self.definition, self.plans, self.post)
+            self._reporter = Reporter(settings, self.definition, self.plans, self.signed)
             stack.callback(self._spawn(self._reporter.keep_reporting()).cancel)
-        await stack.enter_async_context(self.post.bus.listen("beat", watchdog.hear_heartbeat))
+        await stack.enter_async_context(self.signed.bus.listen("beat", watchdog.hear_heartbeat))
         await watchdog.announce()  # Before any work, so that a breaker left open is still open.
         watching = self._spawn(watchdog.keep_watch())
         stack.callback(watching.cancel)
         return watchdog
 
-    async def _model(self, kit: Kit, stack: AsyncExitStack) -> ModelClient | None:
-        if kit.model and kit.model not in self.models:
+    async def _model(self, agent: ResolvedAgent, stack: AsyncExitStack) -> ModelClient | None:
+        if agent.model and agent.model not in self.models:
             from callboard.actors.models.endpoint import Endpoint
 
             definition = self.definition
-            endpoint = Endpoint(kit.model, kit.model_spec, definition.env, definition.base)
+            endpoint = Endpoint(agent.model, agent.model_spec, definition.env, definition.base)
             stack.push_async_callback(endpoint.close)
             try:
                 await endpoint.warm()
             except CallboardError as error:
-                raise definition.blame(error, "models", kit.model) from None
-            self.models[kit.model] = endpoint
-        return self.models.get(kit.model or "")
+                raise definition.blame(error, "models", agent.model) from None
+            self.models[agent.model] = endpoint
+        return self.models.get(agent.model or "")
 
     def _hear_abort(self, sealed: bytes) -> None:
-        signal = self.post.open_signal(sealed)
-        if signal and isinstance(signal.notice, Abort) and signal.sender in self._hands:
-            self._hands[signal.sender].abort(signal.notice.task, signal.notice.step)
+        signal = self.signed.open_signal(sealed)
+        if signal and isinstance(signal.notice, Abort) and signal.sender in self._runners:
+            self._runners[signal.sender].abort(signal.notice.task, signal.notice.step)
 
     def _spawn(
         self, work: Coroutine[Any, Any, None], context: Context | None = None

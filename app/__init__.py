@@ -4,11 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from callboard._client import Client
-    from callboard._declare import Agent, Budget, Join, Model, Tool, tool
-    from callboard._events import Event
-    from callboard._task import Task
-    from callboard._team import Team
+    from callboard._api.client import Client, Task
+    from callboard._api.declare import Agent, Budget, Join, Model, Tool, tool
+    from callboard._api.team import Team
+    from callboard._tasks.events import Event
     from callboard.actors.context import Context
     from callboard.contracts.errors import CallboardError, Failure, ToolError
     from callboard.contracts.status import Action, Question, Result
@@ -37,11 +36,10 @@ __all__ = [
 
 # Imported on first use, so that `callboard --help` does not pay for the runtime.
 _HOMES = {
-    "_client": ["Client"],
-    "_declare": ["Agent", "Budget", "Join", "Model", "Tool", "tool"],
-    "_events": ["Event"],
-    "_task": ["Task"],
-    "_team": ["Team"],
+    "_api.client": ["Client", "Task"],
+    "_api.declare": ["Agent", "Budget", "Join", "Model", "Tool", "tool"],
+    "_tasks.events": ["Event"],
+    "_api.team": ["Team"],
     "actors.context": ["Context"],
     "contracts.errors": ["CallboardError", "Failure", "ToolError"],
     "contracts.status": ["Action", "Question", "Result"],

@@ -7,7 +7,7 @@ Wherever a step goes, so does an Agent, an agent's name, a list of steps or the 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from callboard._declare import Agent, Duration, Join, Keys, Step
+from callboard._api.declare import Agent, Duration, Join, Keys, Step
 
 __all__ = [
     "Join",

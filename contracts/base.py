@@ -11,7 +11,7 @@ Json: TypeAlias = Any
 class Frozen(msgspec.Struct, frozen=True, omit_defaults=True):
     """Never changed once made, and neither are the values inside it, so copies can share it."""
 
-    _format_version: ClassVar[int] = 1
+    format_version: ClassVar[int] = 1
     """The version that introduced this type: see `versions`."""
 
     def __deepcopy__(self, memo: object) -> Self:

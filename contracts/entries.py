@@ -88,3 +88,7 @@ class SealedRecord:
     journals: dict[tuple[str, str], list[bytes]] = field(default_factory=dict)
     """Sealed entries, by actor and instance."""
     blobs: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.status is None and not any(self.journals.values())

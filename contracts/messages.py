@@ -135,7 +135,7 @@ class Stop(Frozen, frozen=True, tag="stop"):
 # From an agent to the router.
 
 
-class Report(Frozen, frozen=True):
+class AssignmentReport(Frozen, frozen=True):
     """An assignment's totals so far. The highest `serial` is the newest."""
 
     serial: int = 0
@@ -153,7 +153,7 @@ class Report(Frozen, frozen=True):
 
 
 class FromAgent(Frozen, frozen=True, kw_only=True):
-    report: Report = Report()
+    report: AssignmentReport = AssignmentReport()
 
 
 class Progress(FromAgent, frozen=True, tag="progress"):

@@ -155,3 +155,7 @@ class Plan(Frozen, frozen=True):
     """How many earlier exchanges a session must keep for this team."""
     decimals: Annotated[tuple[str, ...], IGNORABLE] = ()
     """Fields declared as Decimal. JSON holds them as text, and expressions take them as numbers."""
+
+    @property
+    def reads_history(self) -> bool:
+        return any(agent.history for agent in self.agents.values())

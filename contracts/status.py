@@ -13,6 +13,8 @@ TaskState = Literal["running", "waiting", "completed", "failed", "cancelled"]
 QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
 ENDED = ("completed", "failed", "cancelled")
 PURGED = "purged"
+PURGING = "purging"
+"""The label of a tombstone whose task may not be fully erased. The next purge finishes it."""
 
 
 class Question(Frozen, frozen=True, kw_only=True):
@@ -84,6 +86,13 @@ class Status(Frozen, frozen=True, kw_only=True):
     asked_nothing: Annotated[bool, IGNORABLE] = False
     """The task has never had a question."""
     purged: bool = False
+
+    @property
+    def questions(self) -> list[Question]:
+        return [*self.result.waiting_for, *self.reviews]
+
+    def is_due(self, now: float) -> bool:
+        return self.due is not None and self.due <= now
 
     @property
     def label(self) -> str:

@@ -7,7 +7,7 @@ from marks on the types. Whatever is added to a stored type carries one of these
 - `Annotated[T, Since(n)]` on a field that an older process must not overlook;
 - `Annotated[T, Since(n, values=(...))]` on a field that has gained these values;
 - `Annotated[T, IGNORABLE]` on a field without which an older process does what it always did;
-- `_format_version = n` on a new message body, event or step.
+- `format_version = n` on a new message body, event or step.
 
 A field counts only when it differs from its default. tests/release/test_formats.py fails on an
 addition that has no mark.
@@ -69,7 +69,7 @@ def stamped(value: V) -> V:
     while pending:
         part = pending.pop()
         if isinstance(part, Frozen):
-            version = max(version, part._format_version)
+            version = max(version, part.format_version)
             for name, default, marks, nested in _watched_fields(type(part)):
                 if (inner := getattr(part, name)) == default:
                     continue
@@ -131,7 +131,7 @@ def _watched_fields(kind: type[Frozen]) -> tuple[tuple[str, object, tuple[Since,
     for field in fields(kind):
         marks, factory = marks_of(kind, field.name), field.default_factory
         nested = any(
-            inner._format_version > FIRST_VERSION or _watched_fields(inner)
+            inner.format_version > FIRST_VERSION or _watched_fields(inner)
             for inner in _structs_in(field.type)
         )
         if marks or nested:

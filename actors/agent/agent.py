@@ -1,12 +1,13 @@
 """Where each input to an assignment goes, and what the agent does next after every one."""
 
+from functools import partial
 from typing import Any
 
-from callboard.actors.agent import calls, grants, inputs, leading, thinking
-from callboard.actors.agent.kit import Kit
-from callboard.actors.agent.shift import Shift
+from callboard.actors.agent import calls, function_agent, grants, inputs, model_loop
+from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.agent.state import AssignmentState, evolve
-from callboard.actors.runtime.turn import Behaviour, Broken, Input, Interrupted, Outcome, Turn
+from callboard.actors.agent.turn import AgentTurn
+from callboard.actors.runtime.turn import Behaviour, Broken, Input, Interrupted, Outcome
 from callboard.contracts import messages as m
 from callboard.contracts.events import assignment as e
 
@@ -14,8 +15,8 @@ MAX_CRASHES = 5
 
 
 class AgentRules(Behaviour[AssignmentState]):
-    def __init__(self, kit: Kit) -> None:
-        self._kit = kit
+    def __init__(self, agent: ResolvedAgent) -> None:
+        self.new_turn = partial(AgentTurn, agent=agent)
 
     def initial(self) -> AssignmentState:
         return AssignmentState()
@@ -26,100 +27,99 @@ class AgentRules(Behaviour[AssignmentState]):
     def is_over(self, state: AssignmentState) -> bool:
         return state.ended
 
-    def decide(self, turn: Turn[AssignmentState], input: Input) -> None:
-        shift = Shift(turn, self._kit)
+    def decide(self, turn: AgentTurn, input: Input) -> None:
         if not turn.state.ended:
-            shift.apply_own_rules()
+            turn.apply_own_rules()
         match input:
             case Outcome(late=True):
-                _hear_late(shift, input)
-                shift.report()
+                _hear_late(turn, input)
+                turn.report()
                 return
             case Outcome():
-                _hear_outcome(shift, input)
+                _hear_outcome(turn, input)
             case m.AgentMessage(body=body) if not turn.state.ended:
-                _hear_router(shift, body)
+                _hear_router(turn, body)
             case Interrupted(effects, crashes):
-                _lose(shift, effects)
+                _lose(turn, effects)
                 if crashes >= MAX_CRASHES:
                     message = f"Its process stopped {crashes} times in a row during the same work."
-                    shift.halt(
+                    turn.halt(
                         "crashed", f"{message} Look for a tool that kills it, or exhausts memory."
                     )
             case Broken(failure=failure, effects=effects):
-                _lose(shift, effects)
-                shift.halt(failure.code, failure.message)
-        _go_on(shift)
-        shift.report()
+                _lose(turn, effects)
+                turn.halt(failure.code, failure.message)
+        _go_on(turn)
+        turn.report()
 
 
-def _hear_router(shift: Shift, body: m.Body) -> None:
+def _hear_router(turn: AgentTurn, body: m.Body) -> None:
     match body:
-        case m.Assign() if not shift.state.assigned:
-            shift.record(e.Assigned(body, shift.kit.brief(body, shift.turn.task)))
-            inputs.check_schema(shift)
+        case m.Assign() if not turn.state.assigned:
+            turn.record(e.Assigned(body, turn.agent.brief(body, turn.task)))
+            inputs.check_schema(turn)
         case m.Loan():
-            shift.record(e.LoanReceived(body.amount))
+            turn.record(e.LoanReceived(body.amount))
         case m.Grant():
-            grants.granted(shift, body)
+            grants.granted(turn, body)
         case m.Answer():
-            calls.answered(shift, body)
+            calls.answered(turn, body)
         case m.Stop():
-            shift.halt(body.failure.code, body.failure.message)
+            turn.halt(body.failure.code, body.failure.message)
         case m.Cancel():
-            shift.halt("cancelled", f"{shift.kit.name} was cancelled.", "cancelled")
+            turn.halt("cancelled", f"{turn.agent.name} was cancelled.", "cancelled")
 
 
-def _hear_outcome(shift: Shift, outcome: Outcome) -> None:
-    match opened := shift.state.effects[outcome.effect]:
+def _hear_outcome(turn: AgentTurn, outcome: Outcome) -> None:
+    match opened := turn.state.effects[outcome.effect]:
         case e.ModelRequested():
-            thinking.model_call_ended(shift, opened, outcome)
+            model_loop.model_call_ended(turn, opened, outcome)
         case e.ToolStarted():
-            calls.tool_ended(shift, opened, outcome)
+            calls.tool_ended(turn, opened, outcome)
         case e.FunctionStarted(validating=True):
-            inputs.validators_ended(shift, outcome)
+            inputs.validators_ended(turn, outcome)
         case e.FunctionStarted():
-            leading.function_ended(shift, outcome)
+            function_agent.function_ended(turn, outcome)
         case e.Paused():
-            shift.record(e.Resumed(outcome.effect, outcome.seconds))
+            turn.record(e.Resumed(outcome.effect, outcome.seconds))
 
 
-def _hear_late(shift: Shift, outcome: Outcome) -> None:
-    if outcome.effect in shift.state.lost:
-        thinking.settle_lost_call(shift, outcome)
-    elif outcome.effect in shift.state.given_up:
-        calls.settle_unknown(shift, outcome)
+def _hear_late(turn: AgentTurn, outcome: Outcome) -> None:
+    if outcome.effect in turn.state.lost:
+        model_loop.settle_lost_call(turn, outcome)
+    elif outcome.effect in turn.state.given_up:
+        calls.settle_unknown(turn, outcome)
 
 
-def _lose(shift: Shift, effects: tuple[str, ...]) -> None:
+def _lose(turn: AgentTurn, effects: tuple[str, ...]) -> None:
     for effect in effects:
-        match opened := shift.state.effects[effect]:
+        match opened := turn.state.effects[effect]:
             case e.ModelRequested():
-                shift.record(e.ModelLost(effect, "crash"))
+                turn.record(e.ModelLost(effect, "crash"))
             case e.ToolStarted():
-                calls.tool_lost(shift, opened)
+                calls.tool_lost(turn, opened)
             case e.FunctionStarted():
-                shift.record(e.FunctionStopped(effect))
+                turn.record(e.FunctionStopped(effect))
             case e.Paused():
-                shift.record(e.Resumed(effect))
+                turn.record(e.Resumed(effect))
 
 
-def _go_on(shift: Shift) -> None:
-    state = shift.state
+def _go_on(turn: AgentTurn) -> None:
+    state = turn.state
     if state.ended:
         return
     if state.assigned and not state.halted:
-        calls.drive(shift)
+        calls.drive(turn)
     if state.assigned and not (
         state.halted or state.effects or state.open_calls or state.borrowing
     ):
-        if shift.seconds_left <= 0:
-            shift.run_out_of_time()
-        elif inputs.start_validators(shift):
+        if turn.seconds_left <= 0:
+            turn.run_out_of_time()
+        elif inputs.start_validators(turn):
             return
         elif state.brief.model is None:
-            leading.run_function(shift)
+            function_agent.run_function(turn)
         else:
-            thinking.call_model(shift)
+            model_loop.call_model(turn)
     if state.halted and not state.effects:
-        shift.end_as_halted(state.halted)
+        turn.end_as_halted(state.halted)

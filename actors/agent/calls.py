@@ -4,8 +4,8 @@ from itertools import count
 
 from callboard.actors.agent import results
 from callboard.actors.agent.effects import CutShort, Raised, Returned, RunTool
-from callboard.actors.agent.shift import Shift
 from callboard.actors.agent.state import Call
+from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked
 from callboard.actors.context import Validation
 from callboard.actors.runtime.turn import Outcome
@@ -24,7 +24,7 @@ from callboard.contracts.values import digest, suggestion
 
 
 def make(
-    shift: Shift,
+    turn: AgentTurn,
     name: str,
     arguments: Json,
     checked: Checked | None,
@@ -33,19 +33,19 @@ def make(
     delegate: bool = False,
 ) -> None:
     """`checked` is what users' validators made of the arguments, if there are any."""
-    id, checked = f"c{len(shift.state.calls) + 1}", checked or Checked()
+    id, checked = f"c{len(turn.state.calls) + 1}", checked or Checked()
     marks = marks_in(arguments, marks) | checked.marks
-    occurrence = _kept_occurrence(shift, name, arguments)
-    shift.record(e.CallMade(id, name, arguments, delegate, occurrence, checked.value, marks))
-    call = shift.state.calls[id]
-    if checked.error is not None and shift.state.offer_for(call):
-        _refuse_arguments(shift, call, checked.error)
+    occurrence = _kept_occurrence(turn, name, arguments)
+    turn.record(e.CallMade(id, name, arguments, delegate, occurrence, checked.value, marks))
+    call = turn.state.calls[id]
+    if checked.error is not None and turn.state.offer_for(call):
+        _refuse_arguments(turn, call, checked.error)
 
 
-def _kept_occurrence(shift: Shift, name: str, arguments: Json) -> int | None:
+def _kept_occurrence(turn: AgentTurn, name: str, arguments: Json) -> int | None:
     """An `idempotent` call takes over the key of an identical one that ended without success."""
-    earlier = shift.state.calls_like(name, arguments)
-    offer = shift.state.offer_for(earlier[-1]) if earlier else None
+    earlier = turn.state.calls_like(name, arguments)
+    offer = turn.state.offer_for(earlier[-1]) if earlier else None
     if offer is None or offer.effect != "idempotent":
         return None
     taken = {call.occurrence for call in earlier if call.outcome == "done" or not call.result}
@@ -53,154 +53,153 @@ def _kept_occurrence(shift: Shift, name: str, arguments: Json) -> int | None:
     return None if occurrence == len(earlier) else occurrence
 
 
-def drive(shift: Shift) -> None:
+def drive(turn: AgentTurn) -> None:
     """Takes every open call as far as it can go."""
-    state = shift.state
+    state = turn.state
     children = sum(
-        _is_child(shift, call) for call in state.open_calls.values() if call.phase == "sent"
+        _is_child(turn, call) for call in state.open_calls.values() if call.phase == "sent"
     )
     for call in list(state.open_calls.values()):
         if state.halted:
             return
-        if call.phase == "new" and _is_child(shift, call):
-            if children < shift.kit.spec.max_children:
-                _open(shift, call)
+        if call.phase == "new" and _is_child(turn, call):
+            if children < turn.agent.spec.max_children:
+                _open(turn, call)
                 children += call.result is None
         elif call.phase == "new":
-            _open(shift, call)
-        elif call.phase == "ready" and not call.grants and _offer(shift, call).needs_grant:
-            _open(shift, call)  # It began as a plain read, and has been made stricter since.
+            _open(turn, call)
+        elif call.phase == "ready" and not call.grants and _offer(turn, call).needs_grant:
+            _open(turn, call)  # It began as a plain read, and has been made stricter since.
         elif call.phase == "ready":
-            _start(shift, call)
+            _start(turn, call)
 
 
-def _is_child(shift: Shift, call: Call) -> bool:
-    offer = shift.state.offer_for(call)
+def _is_child(turn: AgentTurn, call: Call) -> bool:
+    offer = turn.state.offer_for(call)
     return offer is not None and offer.kind == "delegate"
 
 
-def _open(shift: Shift, call: Call) -> None:
-    offer, made = shift.state.offer_for(call), call.made
-    leads_in_code = shift.state.brief.model is None
+def _open(turn: AgentTurn, call: Call) -> None:
+    offer, made = turn.state.offer_for(call), call.made
+    leads_in_code = turn.state.brief.model is None
     if offer is None or (leads_in_code and made.delegate != (offer.kind == "delegate")):
         kinds = ("delegate",) if made.delegate else ("tool", "human")
-        names = [o.tool.name for o in shift.state.offers if not leads_in_code or o.kind in kinds]
-        message = (
-            f"{shift.kit.name} has no {kinds[0]} {made.name[:64]!r}. {suggestion(made.name, names)}"
-        )
-        results.end(shift, call, failure=Failure("not_allowed", message))
+        names = [o.tool.name for o in turn.state.offers if not leads_in_code or o.kind in kinds]
+        hint = suggestion(made.name, names)
+        message = f"{turn.agent.name} has no {kinds[0]} {made.name[:64]!r}. {hint}"
+        results.end(turn, call, failure=Failure("not_allowed", message))
         return
     arguments = made.arguments
     if not made.delegate:
-        arguments = call.checked or checked_arguments(shift, call, offer, made.arguments)
-    if call.result or (offer.kind == "tool" and _is_down(shift, call, offer)):
+        arguments = call.checked or checked_arguments(turn, call, offer, made.arguments)
+    if call.result or (offer.kind == "tool" and _is_down(turn, call, offer)):
         return
     if offer.kind == "tool" and not offer.needs_grant:
-        _start(shift, call)
+        _start(turn, call)
         return
-    shift.record(e.CallSent(call.id))
+    turn.record(e.CallSent(call.id))
     if offer.kind == "delegate":
-        _delegate(shift, call, offer, arguments)
+        _delegate(turn, call, offer, arguments)
     elif offer.kind == "human":
-        shift.tell(AskHuman(call.id, arguments["question"]))
+        turn.tell(AskHuman(call.id, arguments["question"]))
     else:
-        tool, earlier = offer.tool, shift.state.calls_like(made.name, made.arguments)
-        repeat = any(each.id in shift.state.in_doubt for each in earlier)
-        shift.tell(
+        tool, earlier = offer.tool, turn.state.calls_like(made.name, made.arguments)
+        repeat = any(each.id in turn.state.in_doubt for each in earlier)
+        turn.tell(
             RequestAction(call.id, tool.name, offer.source, arguments, tool.parameters, repeat)
         )
 
 
-def _delegate(shift: Shift, call: Call, offer: e.Offer, arguments: Json) -> None:
-    known = shift.state.validated
+def _delegate(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> None:
+    known = turn.state.validated
     if call.checked and digest(call.checked) not in known:
         arguments = call.made.arguments  # With no mark, the delegate will validate its input.
     input = arguments["task"] if offer.bare_input and not call.made.delegate else arguments
-    shift.tell(Delegate(call.id, offer.source, input, marks_in(input, known)))
+    turn.tell(Delegate(call.id, offer.source, input, marks_in(input, known)))
 
 
-def checked_arguments(shift: Shift, call: Call, offer: e.Offer, arguments: Json) -> Json:
+def checked_arguments(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> Json:
     """Ends the call if the arguments are wrong. Users' validators are left to an effect."""
     try:
         if not isinstance(arguments, dict):
             raise ValueError("they must be one JSON object")
-        shape = shift.kit.parameters(offer)
+        shape = turn.agent.parameters(offer)
         return arguments if shape.runs_users_code else shape.check(arguments)
     except ValueError as error:
-        _refuse_arguments(shift, call, str(error))
+        _refuse_arguments(turn, call, str(error))
         return None
 
 
-def _refuse_arguments(shift: Shift, call: Call, why: str) -> None:
+def _refuse_arguments(turn: AgentTurn, call: Call, why: str) -> None:
     message = f"Wrong arguments for {call.made.name}: {why}"
-    results.end(shift, call, failure=Failure("bad_arguments", message))
+    results.end(turn, call, failure=Failure("bad_arguments", message))
 
 
-def _admitted(shift: Shift, offer: e.Offer) -> bool:
-    return shift.turn.admits(f"tool:{offer.source}", shift.turn.task)
+def _admitted(turn: AgentTurn, offer: e.Offer) -> bool:
+    return turn.admits(f"tool:{offer.source}", turn.task)
 
 
-def _is_down(shift: Shift, call: Call, offer: e.Offer) -> bool:
-    if offer.stale or _admitted(shift, offer):
+def _is_down(turn: AgentTurn, call: Call, offer: e.Offer) -> bool:
+    if offer.stale or _admitted(turn, offer):
         return False
     message = f"{offer.tool.name} keeps failing, so it is not being called for now."
-    results.end(shift, call, failure=Failure("breaker_open", message))
+    results.end(turn, call, failure=Failure("breaker_open", message))
     return True
 
 
-def _offer(shift: Shift, call: Call) -> e.Offer:
-    offer = shift.state.offer_for(call)
+def _offer(turn: AgentTurn, call: Call) -> e.Offer:
+    offer = turn.state.offer_for(call)
     assert offer
     return offer
 
 
-def _start(shift: Shift, call: Call) -> None:
-    if shift.seconds_left <= 0:
-        shift.run_out_of_time()
+def _start(turn: AgentTurn, call: Call) -> None:
+    if turn.seconds_left <= 0:
+        turn.run_out_of_time()
         return
-    offer, name = _offer(shift, call), shift.turn.next_effect()
+    offer, name = _offer(turn, call), turn.next_effect()
     # The task's deadline is a cancel, and that never cuts an action short.
-    left = shift.seconds_left if offer.effect == "read" else shift.working_seconds_left
-    validation = Validation(dict(shift.state.validated), call.made.arguments, call.checked)
-    shift.record(e.ToolStarted(name, call.id))
-    shift.turn.effects[name] = RunTool(
+    left = turn.seconds_left if offer.effect == "read" else turn.working_seconds_left
+    validation = Validation(dict(turn.state.validated), call.made.arguments, call.checked)
+    turn.record(e.ToolStarted(name, call.id))
+    turn.effects[name] = RunTool(
         offer,
         call.arguments,
-        shift.surroundings(validation, offer.tool.name, call.arguments, call.occurrence),
+        turn.call_context(validation, offer.tool.name, call.arguments, call.occurrence),
         min(left, offer.timeout_seconds or left),
-        shift.result_limit,
-        stale_only=offer.stale and not _admitted(shift, offer),
+        turn.result_limit,
+        stale_only=offer.stale and not _admitted(turn, offer),
     )
 
 
-def answered(shift: Shift, answer: Answer) -> None:
-    call = shift.state.open_calls.get(answer.call)
+def answered(turn: AgentTurn, answer: Answer) -> None:
+    call = turn.state.open_calls.get(answer.call)
     if call and call.phase == "sent":
         # A failure before any grant is the router's refusal. One after it is the tool's own words.
         from_the_tool = call.grants > 0 or not answer.failure
-        untrusted = answer.untrusted or (_offer(shift, call).untrusted and from_the_tool)
+        untrusted = answer.untrusted or (_offer(turn, call).untrusted and from_the_tool)
         marks = answer.validated
-        results.end(shift, call, answer.output, answer.failure, untrusted=untrusted, marks=marks)
+        results.end(turn, call, answer.output, answer.failure, untrusted=untrusted, marks=marks)
 
 
-def tool_ended(shift: Shift, started: e.ToolStarted, outcome: Outcome) -> None:
-    call, result = shift.state.calls[started.call], outcome.result
-    offer, seconds = _offer(shift, call), outcome.seconds
+def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> None:
+    call, result = turn.state.calls[started.call], outcome.result
+    offer, seconds = _offer(turn, call), outcome.seconds
     if isinstance(result, Returned):
-        shift.turn.blobs |= result.blobs
-        shift.record(e.ToolStopped(started.effect, call.id, "done", seconds))
+        turn.blobs |= result.blobs
+        turn.record(e.ToolStopped(started.effect, call.id, "done", seconds))
         if not result.stale:
-            shift.turn.witnessed.append((f"tool:{offer.source}", "ok"))
+            turn.breaker_outcomes.append((f"tool:{offer.source}", "ok"))
         cache = offer.cache and not result.stale
         if call.grants:
-            shift.tell(
+            turn.tell(
                 ActionEnded(
                     call.id, call.grants, "done", result.output if cache else None, cache=cache
                 )
             )
-        _note_if_lost(shift, call, result)
+        _note_if_lost(turn, call, result)
         results.end(
-            shift,
+            turn,
             call,
             result.output,
             untrusted=offer.untrusted,
@@ -209,62 +208,60 @@ def tool_ended(shift: Shift, started: e.ToolStarted, outcome: Outcome) -> None:
         )
         return
     if isinstance(result, CutShort):
-        why = "was aborted" if shift.state.halted else f"did not finish in {seconds:.3g} s"
+        why = "was aborted" if turn.state.halted else f"did not finish in {seconds:.3g} s"
         result = Raised(
-            Failure("timeout", f"{offer.tool.name} {why}."), outage=not shift.state.halted
+            Failure("timeout", f"{offer.tool.name} {why}."), outage=not turn.state.halted
         )
     if offer.effect == "once" and result.may_have_acted:
-        shift.turn.witnessed.append((f"tool:{offer.source}", "failed"))
-        _give_up(shift, started, result.failure, seconds)
+        turn.breaker_outcomes.append((f"tool:{offer.source}", "failed"))
+        _give_up(turn, started, result.failure, seconds)
         return
     in_doubt = offer.effect == "once" and not result.did_nothing
-    shift.record(
-        e.ToolStopped(started.effect, call.id, "failed", seconds, result.failure, in_doubt)
-    )
-    _retry_or_end(shift, call, offer, result)
+    turn.record(e.ToolStopped(started.effect, call.id, "failed", seconds, result.failure, in_doubt))
+    _retry_or_end(turn, call, offer, result)
 
 
-def _note_if_lost(shift: Shift, call: Call, result: Returned) -> None:
+def _note_if_lost(turn: AgentTurn, call: Call, result: Returned) -> None:
     if result.lost:
-        shift.note("result_lost", f"{call.made.name} ran, but its result is lost. {result.lost}")
+        turn.note("result_lost", f"{call.made.name} ran, but its result is lost. {result.lost}")
 
 
-def _retry_or_end(shift: Shift, call: Call, offer: e.Offer, raised: Raised) -> None:
+def _retry_or_end(turn: AgentTurn, call: Call, offer: e.Offer, raised: Raised) -> None:
     repeatable = offer.effect != "once" and raised.outage and call.failures <= offer.retries
-    seconds = shift.backoff_seconds(call.failures)
-    if repeatable and not shift.state.halted and seconds < shift.seconds_left:
-        shift.pause(seconds, call.id)
+    seconds = turn.backoff_seconds(call.failures)
+    if repeatable and not turn.state.halted and seconds < turn.seconds_left:
+        turn.pause(seconds, call.id)
         return
     if raised.outage:
-        shift.turn.witnessed.append((f"tool:{offer.source}", "failed"))
+        turn.breaker_outcomes.append((f"tool:{offer.source}", "failed"))
     if call.grants:
-        shift.tell(ActionEnded(call.id, call.grants, call.outcome, failure=raised.failure))
-    results.end(shift, call, failure=raised.failure, untrusted=offer.untrusted)
+        turn.tell(ActionEnded(call.id, call.grants, call.outcome, failure=raised.failure))
+    results.end(turn, call, failure=raised.failure, untrusted=offer.untrusted)
 
 
-def tool_lost(shift: Shift, started: e.ToolStarted) -> None:
-    call = shift.state.calls[started.call]
-    if call.grants and _offer(shift, call).effect == "once":
+def tool_lost(turn: AgentTurn, started: e.ToolStarted) -> None:
+    call = turn.state.calls[started.call]
+    if call.grants and _offer(turn, call).effect == "once":
         cause = Failure("crashed", f"Its process stopped while {call.made.name} was running.")
-        _give_up(shift, started, cause, 0)
+        _give_up(turn, started, cause, 0)
     else:
-        shift.record(e.ToolStopped(started.effect, call.id, "lost"))
+        turn.record(e.ToolStopped(started.effect, call.id, "lost"))
 
 
-def _give_up(shift: Shift, started: e.ToolStarted, cause: Failure, seconds: float) -> None:
+def _give_up(turn: AgentTurn, started: e.ToolStarted, cause: Failure, seconds: float) -> None:
     """Nobody knows whether it took effect, so only a person can say what happens next."""
-    shift.record(e.ToolStopped(started.effect, started.call, "unknown", seconds, cause))
-    grants = shift.state.calls[started.call].grants
-    shift.tell(ActionEnded(started.call, grants, "unknown", failure=cause))
+    turn.record(e.ToolStopped(started.effect, started.call, "unknown", seconds, cause))
+    grants = turn.state.calls[started.call].grants
+    turn.tell(ActionEnded(started.call, grants, "unknown", failure=cause))
 
 
-def settle_unknown(shift: Shift, outcome: Outcome) -> None:
-    (call, grant), result = shift.state.given_up[outcome.effect], outcome.result
+def settle_unknown(turn: AgentTurn, outcome: Outcome) -> None:
+    (call, grant), result = turn.state.given_up[outcome.effect], outcome.result
     if isinstance(result, Returned):
-        shift.turn.blobs |= result.blobs
-        shift.record(e.ToolSettled(outcome.effect, call, "done"))
-        _note_if_lost(shift, shift.state.calls[call], result)
-        shift.tell(ActionEnded(call, grant, "done", result.output, late=True))
+        turn.blobs |= result.blobs
+        turn.record(e.ToolSettled(outcome.effect, call, "done"))
+        _note_if_lost(turn, turn.state.calls[call], result)
+        turn.tell(ActionEnded(call, grant, "done", result.output, late=True))
     elif isinstance(result, Raised) and not result.may_have_acted:
-        shift.record(e.ToolSettled(outcome.effect, call, "failed", not result.did_nothing))
-        shift.tell(ActionEnded(call, grant, "failed", failure=result.failure, late=True))
+        turn.record(e.ToolSettled(outcome.effect, call, "failed", not result.did_nothing))
+        turn.tell(ActionEnded(call, grant, "failed", failure=result.failure, late=True))

@@ -29,7 +29,7 @@ class CheckInput(Struct, frozen=True):
     limit_seconds: float
 
 
-class Surroundings(Struct, frozen=True):
+class CallContext(Struct, frozen=True):
     """What a user's function is told."""
 
     idempotency_key: str
@@ -42,7 +42,7 @@ class Surroundings(Struct, frozen=True):
 class RunTool(Struct, frozen=True):
     offer: Offer
     arguments: dict[str, Json]
-    surroundings: Surroundings
+    call_context: CallContext
     limit_seconds: float
     page_characters: int
     stale_only: bool = False
@@ -59,7 +59,7 @@ class Request(Struct, frozen=True):
 class RunFunction(Struct, frozen=True):
     input: Json
     answered: tuple[tuple[Request, CallEnded], ...]
-    surroundings: Surroundings
+    call_context: CallContext
     limit_seconds: float
     longest_run_seconds: float
     checks: Checks

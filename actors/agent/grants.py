@@ -1,33 +1,33 @@
 """The router's leave to start a call, and what a person's edit of its arguments comes to."""
 
 from callboard.actors.agent import calls
-from callboard.actors.agent.shift import Shift
 from callboard.actors.agent.state import Call
+from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.tools.base import Shape
 from callboard.contracts.base import Json
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import ActionEnded, Grant
 
 
-def granted(shift: Shift, grant: Grant) -> None:
-    call = shift.state.open_calls.get(grant.call)
+def granted(turn: AgentTurn, grant: Grant) -> None:
+    call = turn.state.open_calls.get(grant.call)
     if not call or call.phase != "sent":
         return
-    offer, made, approved = shift.state.offer_for(call), call.made, grant.arguments
+    offer, made, approved = turn.state.offer_for(call), call.made, grant.arguments
     assert offer
-    shape = shift.kit.parameters(offer)
+    shape = turn.agent.parameters(offer)
     asked = made.checked if shape.runs_users_code else _as_asked(shape, call)
     if approved == asked:
-        shift.record(e.CallGranted(call.id, made.arguments))
+        turn.record(e.CallGranted(call.id, made.arguments))
     elif shape.runs_users_code and asked is None:
-        shift.record(e.CallGranted(call.id, approved, checked=approved))
+        turn.record(e.CallGranted(call.id, approved, checked=approved))
     elif shape.runs_users_code:
         edited = _with_edits(made.arguments, asked, approved)
-        shift.record(e.CallGranted(call.id, edited, edited=True))
-    elif calls.checked_arguments(shift, call, offer, approved) is None:
-        shift.tell(ActionEnded(call.id, call.grants + 1, "skipped"))
+        turn.record(e.CallGranted(call.id, edited, edited=True))
+    elif calls.checked_arguments(turn, call, offer, approved) is None:
+        turn.tell(ActionEnded(call.id, call.grants + 1, "skipped"))
     else:
-        shift.record(e.CallGranted(call.id, approved, edited=True))
+        turn.record(e.CallGranted(call.id, approved, edited=True))
 
 
 def _as_asked(shape: Shape, call: Call) -> Json:

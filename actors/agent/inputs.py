@@ -1,60 +1,60 @@
 """An assignment's input: checked against `accepts`, and against its function's parameter."""
 
 from callboard.actors.agent.effects import CheckInput, CutShort, Raised
-from callboard.actors.agent.shift import Shift
+from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, with_users_code
 from callboard.actors.runtime.turn import Outcome
 from callboard.actors.tools.base import Shape
 from callboard.contracts.events import assignment as e
 
 
-def check_schema(shift: Shift) -> None:
+def check_schema(turn: AgentTurn) -> None:
     """The part of the check that runs no users' code, and so needs no effect."""
-    accepts = _accepts(shift)
+    accepts = _accepts(turn)
     if accepts and not accepts.runs_users_code:
         try:
-            accepts.check(shift.state.order.input)
+            accepts.check(turn.state.order.input)
         except ValueError as error:
-            _refuse(shift, str(error))
+            _refuse(turn, str(error))
 
 
-def start_validators(shift: Shift) -> bool:
+def start_validators(turn: AgentTurn) -> bool:
     """Return whether the input has validators that must run before anything else does."""
-    state, function = shift.state, shift.kit.function
+    state, function = turn.state, turn.agent.function
     if state.input_checked:
         return False
-    accepts = with_users_code(_accepts(shift))
+    accepts = with_users_code(_accepts(turn))
     parameter = with_users_code(function.input if function else None)
     if accepts and parameter and accepts.annotation == parameter.annotation:
         accepts = None
     if not (accepts or parameter):
         return False
-    name = shift.turn.next_effect()
-    shift.record(e.FunctionStarted(name, validating=True))
-    shift.turn.effects[name] = CheckInput(
-        state.order.input, accepts, parameter, dict(state.validated), shift.seconds_left
+    name = turn.next_effect()
+    turn.record(e.FunctionStarted(name, validating=True))
+    turn.effects[name] = CheckInput(
+        state.order.input, accepts, parameter, dict(state.validated), turn.seconds_left
     )
     return True
 
 
-def validators_ended(shift: Shift, outcome: Outcome) -> None:
+def validators_ended(turn: AgentTurn, outcome: Outcome) -> None:
     result, effect, seconds = outcome.result, outcome.effect, outcome.seconds
     if isinstance(result, Checked) and result.error is None:
-        shift.record(e.FunctionStopped(effect, seconds, (), result.value, result.marks))
+        turn.record(e.FunctionStopped(effect, seconds, (), result.value, result.marks))
         return
-    shift.record(e.FunctionStopped(effect, seconds))
+    turn.record(e.FunctionStopped(effect, seconds))
     if isinstance(result, CutShort):
-        shift.run_out_of_time()
+        turn.run_out_of_time()
     else:
-        _refuse(shift, result.failure.message if isinstance(result, Raised) else result.error)
+        _refuse(turn, result.failure.message if isinstance(result, Raised) else result.error)
 
 
-def _accepts(shift: Shift) -> Shape | None:
-    order, accepts = shift.state.order, shift.kit.spec.accepts
+def _accepts(turn: AgentTurn) -> Shape | None:
+    order, accepts = turn.state.order, turn.agent.spec.accepts
     if accepts is None or order.summary_tokens or order.review:
         return None
-    return shift.kit.definition.shape(accepts)
+    return turn.agent.definition.shape(accepts)
 
 
-def _refuse(shift: Shift, why: str) -> None:
-    shift.halt("bad_input", f"The input does not fit what {shift.kit.name} accepts: {why}")
+def _refuse(turn: AgentTurn, why: str) -> None:
+    turn.halt("bad_input", f"The input does not fit what {turn.agent.name} accepts: {why}")

@@ -2,8 +2,8 @@
 
 import re
 
-from callboard.actors.agent.kit import READ_REF
 from callboard.actors.agent.refs import FOOTER_CHARACTERS
+from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import AssignmentState, Call, Round
 from callboard.actors.models.requests import SummaryRequest
 from callboard.contracts.base import Json

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.packing import encode
 from callboard.contracts.values import REF, as_text, blob_name, plain
@@ -14,8 +14,8 @@ FOOTER_CHARACTERS = 32
 
 
 class TaskRefs:
-    def __init__(self, post: Post, task: str, given: frozenset[str]) -> None:
-        self._post, self._task = post, task
+    def __init__(self, signed: SignedBus, task: str, given: frozenset[str]) -> None:
+        self._signed, self._task = signed, task
         self._given = set(given)
         self.made: dict[str, bytes] = {}
         """Stored with the entry that records the outcome."""
@@ -27,7 +27,7 @@ class TaskRefs:
             )
         name = ref.removeprefix("ref:")
         try:
-            data = self.made.get(name) or await self._post.get_blob(self._task, name)
+            data = self.made.get(name) or await self._signed.get_blob(self._task, name)
         except CallboardError as error:
             if error.code != "bad_blob":
                 raise

@@ -4,9 +4,9 @@ from difflib import SequenceMatcher
 
 from msgspec.structs import replace
 
-from callboard.actors.agent.kit import READ_REF
-from callboard.actors.agent.shift import Shift
+from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import Call
+from callboard.actors.agent.turn import AgentTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
@@ -18,7 +18,7 @@ STOP_AT_REPEATS = 5
 
 
 def end(
-    shift: Shift,
+    turn: AgentTurn,
     call: Call,
     output: Json = None,
     failure: Failure | None = None,
@@ -29,47 +29,47 @@ def end(
 ) -> None:
     name, text = call.made.name, as_text(output)
     refs = tuple(dict.fromkeys(REF.findall(text)))
-    untrusted |= name == READ_REF.tool.name and shift.state.untrusted
+    untrusted |= name == READ_REF.tool.name and turn.state.untrusted
     ended = e.CallEnded(call.id, output, failure, untrusted=untrusted, stale=stale, refs=refs)
     ended = replace(ended, validated=marks) if marks else ended
     repeats = 0
-    if shift.state.brief.model is not None:
-        ended = _for_a_prompt(shift, call, ended, text)
-        repeats = _repeats(shift, call, ended)
+    if turn.state.brief.model is not None:
+        ended = _for_a_prompt(turn, call, ended, text)
+        repeats = _repeats(turn, call, ended)
     if repeats >= WARN_AT_REPEATS:
         warning = (
             f"[Warning: {name} has given this same result {repeats} times in a row. Do something "
             "different, or answer with what you have. If you go on, you will be stopped.]"
         )
         ended = replace(ended, warning=warning)
-    shift.record(ended)
-    if failure and not shift.state.halted:
-        shift.note(failure.code, f"{name}: {failure.message}")
+    turn.record(ended)
+    if failure and not turn.state.halted:
+        turn.note(failure.code, f"{name}: {failure.message}")
     if stale:
-        shift.note("stale", f"{name} is down, so an earlier result was used.")
+        turn.note("stale", f"{name} is down, so an earlier result was used.")
     if repeats >= STOP_AT_REPEATS:
-        message = f"{shift.kit.name} kept calling {name} for the same result, despite a warning."
-        shift.halt("loop_detected", message)
+        message = f"{turn.agent.name} kept calling {name} for the same result, despite a warning."
+        turn.halt("loop_detected", message)
 
 
-def _for_a_prompt(shift: Shift, call: Call, ended: e.CallEnded, text: str) -> e.CallEnded:
-    spec, limit = shift.kit.spec, shift.result_limit
+def _for_a_prompt(turn: AgentTurn, call: Call, ended: e.CallEnded, text: str) -> e.CallEnded:
+    spec, limit = turn.agent.spec, turn.result_limit
     found = {path: field_of(ended.output, path) for path in spec.keep}
     ended = replace(ended, kept={path: value for path, value in found.items() if value is not None})
     if len(text) <= limit or call.made.name == READ_REF.tool.name:
         return ended
-    ref = shift.turn.keep(encode(ended.output))
-    shift.note("shortened", f"{call.made.name} gave {len(text):,} characters, stored as {ref}.")
+    ref = turn.keep(encode(ended.output))
+    turn.note("shortened", f"{call.made.name} gave {len(text):,} characters, stored as {ref}.")
     return replace(ended, output=text[:limit], ref=ref, characters=len(text))
 
 
-def _repeats(shift: Shift, call: Call, ended: e.CallEnded) -> int:
+def _repeats(turn: AgentTurn, call: Call, ended: e.CallEnded) -> int:
     """In how many of the latest rounds this tool gave this result for arguments like these."""
-    offer = shift.state.offer_for(call)
+    offer = turn.state.offer_for(call)
     # An action on another order or file is new work, even if it answers "done" every time.
     exactly = offer is not None and (offer.effect != "read" or offer.kind != "tool")
     rounds = {call.round}
-    for earlier in reversed(shift.state.calls.values()):
+    for earlier in reversed(turn.state.calls.values()):
         if earlier.made.name != call.made.name or earlier.round == call.round:
             continue
         if earlier.round < min(rounds) - 3:
@@ -82,7 +82,7 @@ def _repeats(shift: Shift, call: Call, ended: e.CallEnded) -> int:
         )
         if same and _alike(earlier.made.arguments, call.made.arguments, exactly=exactly):
             rounds.add(earlier.round)
-        elif not same and len(shift.state.rounds[-1].calls) == 1:
+        elif not same and len(turn.state.rounds[-1].calls) == 1:
             break
     return len(rounds)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from callboard.actors.agent.kit import READ_REF
+from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.runtime.turn import Evolver
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure

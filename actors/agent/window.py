@@ -1,7 +1,7 @@
 """Keeps a conversation within the model's window, by summaries first and then by shortening."""
 
 from callboard.actors.agent.prompts import shown
-from callboard.actors.agent.shift import Shift
+from callboard.actors.agent.turn import AgentTurn
 from callboard.contracts.events import assignment as e
 from callboard.contracts.packing import encode
 from callboard.contracts.values import as_text
@@ -11,12 +11,12 @@ SHORTEST_RESULT = 400
 SMALLEST_KNOWN_WINDOW = 4096
 
 
-def rounds_to_summarise(shift: Shift, prompt_bytes: int) -> int:
+def rounds_to_summarise(turn: AgentTurn, prompt_bytes: int) -> int:
     """How many of the oldest rounds must go. It may shorten results or halt instead."""
-    state, keep = shift.state, shift.kit.spec.keep_rounds
-    window = _window(shift, prompt_bytes)
+    state, keep = turn.state, turn.agent.spec.keep_rounds
+    window = _window(turn, prompt_bytes)
     room = window - min(state.output_limit, window // 4) if window else None
-    tokens = _tokens(shift, prompt_bytes)
+    tokens = _tokens(turn, prompt_bytes)
     if not state.overflows and (room is None or tokens <= room * 0.9):
         return max(0, len(state.rounds) - keep) if keep else 0
     lengths = [len(shown(state, call)) for round in state.rounds for call in round.calls]
@@ -30,35 +30,35 @@ def rounds_to_summarise(shift: Shift, prompt_bytes: int) -> int:
     if not one_result_is_the_trouble and (part := max(older, 0) >> max(state.overflows - 1, 0)):
         return part
     if longest > SHORTEST_RESULT:
-        _shorten(shift, max(longest // 2, SHORTEST_RESULT))
+        _shorten(turn, max(longest // 2, SHORTEST_RESULT))
     elif state.overflows or (window and prompt_bytes / 4 > window):
-        _give_up(shift, prompt_bytes)
+        _give_up(turn, prompt_bytes)
     return 0
 
 
-def _shorten(shift: Shift, characters: int) -> None:
-    for _, result in shift.state.unstored_results(characters):
-        shift.turn.keep(encode(result.output))
-    shift.record(e.ResultsShortened(characters))
-    what = "Results or earlier messages" if shift.state.order.history else "Results"
-    shift.note("shortened", f"{what} were shortened to fit the model's window.")
+def _shorten(turn: AgentTurn, characters: int) -> None:
+    for _, result in turn.state.unstored_results(characters):
+        turn.keep(encode(result.output))
+    turn.record(e.ResultsShortened(characters))
+    what = "Results or earlier messages" if turn.state.order.history else "Results"
+    turn.note("shortened", f"{what} were shortened to fit the model's window.")
 
 
-def _give_up(shift: Shift, prompt_bytes: int) -> None:
-    shift.halt(
+def _give_up(turn: AgentTurn, prompt_bytes: int) -> None:
+    turn.halt(
         "context_overflow",
-        f"What {shift.kit.name} must see, about {int(_tokens(shift, prompt_bytes)):,} tokens, does "
+        f"What {turn.agent.name} must see, about {int(_tokens(turn, prompt_bytes)):,} tokens, does "
         "not fit its model's window. Give it less, `summarize` the step before, "
         "or use a larger model.",
     )
 
 
-def _window(shift: Shift, prompt_bytes: int) -> int | None:
-    if window := shift.kit.model_spec.context_window:
+def _window(turn: AgentTurn, prompt_bytes: int) -> int | None:
+    if window := turn.agent.model_spec.context_window:
         return window
-    return shift.kit.listed_window if prompt_bytes > SMALLEST_KNOWN_WINDOW * 2 else None
+    return turn.agent.listed_window if prompt_bytes > SMALLEST_KNOWN_WINDOW * 2 else None
 
 
-def _tokens(shift: Shift, prompt_bytes: int) -> float:
-    measured_bytes, measured_tokens = shift.state.measured
+def _tokens(turn: AgentTurn, prompt_bytes: int) -> float:
+    measured_bytes, measured_tokens = turn.state.measured
     return measured_tokens + (prompt_bytes - measured_bytes) / BYTES_PER_TOKEN

@@ -5,9 +5,10 @@ from typing import Any
 from msgspec import UNSET
 
 from callboard.actors.router.approvers import approvers_for, rules_for
-from callboard.actors.router.node import REVIEWER, Node
-from callboard.actors.router.run import Run
+from callboard.actors.router.node import Node
 from callboard.actors.router.state import ActionState, Assignment, TaskState, evolve
+from callboard.actors.router.step_ids import REVIEWER
+from callboard.actors.router.turn import RouterTurn
 from callboard.actors.router.working import WorkingNode, answer, refuse, working
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
@@ -15,41 +16,43 @@ from callboard.contracts.messages import (
     ActionEnded,
     ActionOutcome,
     Answer,
+    AssignmentReport,
     Decide,
     Grant,
-    Report,
     RequestAction,
 )
 from callboard.contracts.plan import HUMAN, ToolEffect, strictest
 from callboard.contracts.values import as_text, digest, field_of
 
 
-def requested(run: Run, assignment: Assignment, request: RequestAction) -> None:
-    state, call = run.state, request.call
-    run.record(e.CallHeard(assignment.id, call))
+def requested(turn: RouterTurn, assignment: Assignment, request: RequestAction) -> None:
+    state, call = turn.state, request.call
+    turn.record(e.CallHeard(assignment.id, call))
     if request.source not in state.plan.agents[assignment.agent].tools:
         refuse(
-            run, assignment, call, "not_allowed", f"{assignment.agent} may not use {request.tool}."
+            turn, assignment, call, "not_allowed", f"{assignment.agent} may not use {request.tool}."
         )
         return
     cached = state.cached.get(digest(request.source, request.tool, request.arguments))
     if cached and request.source not in assignment.stricter:
-        answer(run, assignment, Answer(call, cached.output))
+        answer(turn, assignment, Answer(call, cached.output))
         return
-    approvers, reason = approvers_for(state, run.turn.task, assignment, request)
-    run.record(
+    approvers, reason = approvers_for(state, turn.task, assignment, request)
+    turn.record(
         e.ActionRequested(
             assignment.id, call, request.tool, request.source, request.arguments, approvers, reason
         )
     )
-    _advance(run, assignment, assignment.actions[call], request.parameters)
+    _advance(turn, assignment, assignment.actions[call], request.parameters)
 
 
-def _advance(run: Run, assignment: Assignment, action: ActionState, schema: Json = None) -> None:
+def _advance(
+    turn: RouterTurn, assignment: Assignment, action: ActionState, schema: Json = None
+) -> None:
     """Asks the next approver, or grants the call if none is left."""
-    request, node = action.request, working(run.state, assignment.step)
+    request, node = action.request, working(turn.state, assignment.step)
     if action.approvals == len(request.approvers):
-        _grant(run, assignment, action)
+        _grant(turn, assignment, action)
         return
     approver = request.approvers[action.approvals]
     subject = {"agent": assignment.agent, "tool": request.tool, "arguments": action.arguments}
@@ -58,7 +61,7 @@ def _advance(run: Run, assignment: Assignment, action: ActionState, schema: Json
             f"May {assignment.agent} call {request.tool}?",
             (assignment.id, request.call),
         )
-        run.ask(
+        turn.ask(
             node,
             "approval",
             "tool",
@@ -69,42 +72,42 @@ def _advance(run: Run, assignment: Assignment, action: ActionState, schema: Json
             schema=schema,
             **subject,
         )
-    elif approver == assignment.agent or node.hops > run.state.plan.max_hops:
-        _reject(run, assignment, action, f"{approver} cannot review this call.")
+    elif approver == assignment.agent or node.hops > turn.state.plan.max_hops:
+        _reject(turn, assignment, action, f"{approver} cannot review this call.")
     else:
-        at, id = run.state.plan.agents[approver].step, _review_id(assignment, action)
-        run.begin(node, at, REVIEWER, {**subject, "input": node.input}, id=id)
+        at, id = turn.state.plan.agents[approver].step, _review_id(assignment, action)
+        turn.begin(node, at, REVIEWER, {**subject, "input": node.input}, id=id)
 
 
 def _review_id(assignment: Assignment, action: ActionState) -> str:
     return f"{assignment.id}-{action.request.call}r{action.approvals}"
 
 
-def _grant(run: Run, assignment: Assignment, action: ActionState) -> None:
-    run.record(e.ActionGranted(assignment.id, action.request.call))
-    answer(run, assignment, Grant(action.request.call, action.arguments))
+def _grant(turn: RouterTurn, assignment: Assignment, action: ActionState) -> None:
+    turn.record(e.ActionGranted(assignment.id, action.request.call))
+    answer(turn, assignment, Grant(action.request.call, action.arguments))
 
 
-def _reject(run: Run, assignment: Assignment, action: ActionState, reason: str) -> None:
-    run.record(e.ActionSettled(assignment.id, action.request.call, "rejected"))
-    refuse(run, assignment, action.request.call, "rejected", reason.strip())
+def _reject(turn: RouterTurn, assignment: Assignment, action: ActionState, reason: str) -> None:
+    turn.record(e.ActionSettled(assignment.id, action.request.call, "rejected"))
+    refuse(turn, assignment, action.request.call, "rejected", reason.strip())
 
 
-def reviewed(run: Run, node: WorkingNode, review: Node[Any], ended: e.StepEnded) -> None:
-    assignment = run.state.assignments[node.assignment or ""]
+def reviewed(turn: RouterTurn, node: WorkingNode, review: Node[Any], ended: e.StepEnded) -> None:
+    assignment = turn.state.assignments[node.assignment or ""]
     action = next(a for a in assignment.actions.values() if _review_id(assignment, a) == review.id)
     if field_of(ended.output, "approve") is True:
-        run.record(
+        turn.record(
             e.ActionApproved(assignment.id, action.request.call, review.label, action.arguments)
         )
-        _advance(run, assignment, action)
+        _advance(turn, assignment, action)
     elif ended.failure:
         _reject(
-            run, assignment, action, f"{review.label} could not review it: {ended.failure.message}"
+            turn, assignment, action, f"{review.label} could not review it: {ended.failure.message}"
         )
     else:
         reason = as_text(field_of(ended.output, "reason") or "")
-        _reject(run, assignment, action, f"Rejected by {review.label}. {reason}")
+        _reject(turn, assignment, action, f"Rejected by {review.label}. {reason}")
 
 
 def may_edit(state: TaskState, asked: e.QuestionAsked) -> bool:
@@ -112,65 +115,67 @@ def may_edit(state: TaskState, asked: e.QuestionAsked) -> bool:
     return state.assignments[asked.assignment or ""].actions[asked.call or ""].approvals == 0
 
 
-def decided(run: Run, node: WorkingNode, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+def decided(
+    turn: RouterTurn, node: WorkingNode, asked: e.QuestionAsked, decision: Decide, by: str
+) -> None:
     assert asked.assignment and asked.call
-    assignment, call = run.state.assignments[asked.assignment], asked.call
+    assignment, call = turn.state.assignments[asked.assignment], asked.call
     action, value = assignment.actions[call], decision.value
     match asked.purpose, decision.decision:
         case "approval", "approve":
             arguments = action.arguments if value is UNSET else value
-            run.record(e.ActionApproved(assignment.id, call, by, arguments))
-            _advance(run, assignment, action)
+            turn.record(e.ActionApproved(assignment.id, call, by, arguments))
+            _advance(turn, assignment, action)
         case "approval", _:
-            _reject(run, assignment, action, f"Rejected by {by}. {decision.reason}")
+            _reject(turn, assignment, action, f"Rejected by {by}. {decision.reason}")
         case _, "approve":
-            run.record(e.ActionSettled(assignment.id, call, "done"))
-            answer(run, assignment, Answer(call, value))
+            turn.record(e.ActionSettled(assignment.id, call, "done"))
+            answer(turn, assignment, Answer(call, value))
         case _, "retry":
-            _grant(run, assignment, action)
+            _grant(turn, assignment, action)
         case _:
             message = f"It is not known whether {action.request.tool} took effect, and {by} "
             message += f"stopped the step. {decision.reason}"
-            run.fail(node, node.failure("unknown_outcome", message.strip()))
+            turn.fail(node, node.failure("unknown_outcome", message.strip()))
 
 
-def ended(run: Run, assignment: Assignment, notice: ActionEnded) -> None:
+def ended(turn: RouterTurn, assignment: Assignment, notice: ActionEnded) -> None:
     action = assignment.actions.get(notice.call)
     # `unknown` and the late outcome that corrects it can arrive in either order.
     expected = ("running", "unknown") if notice.late else ("running",)
     if not action or action.starts != notice.start or action.outcome not in expected:
         return
     request, was = action.request, action.outcome
-    run.record(e.ActionSettled(assignment.id, notice.call, notice.outcome))
+    turn.record(e.ActionSettled(assignment.id, notice.call, notice.outcome))
     if notice.outcome == "done" and notice.cache and action.effect == "read":
-        run.record(
+        turn.record(
             e.ResultCached(digest(request.source, request.tool, action.arguments), notice.output)
         )
     if assignment.recalled:
         return
     if notice.outcome == "unknown" and action.effect == "once":
-        _ask_about(run, assignment, action, notice.failure.message if notice.failure else "")
+        _ask_about(turn, assignment, action, notice.failure.message if notice.failure else "")
     elif notice.late:
         if was == "running":
-            run.record(e.CallHeard(assignment.id, notice.call))
-        node = working(run.state, assignment.step)
-        for id in [id for id in node.questions if run.state.questions[id].call == notice.call]:
-            run.record(e.QuestionClosed(id, "withdrawn"))
-        answer(run, assignment, Answer(notice.call, notice.output, notice.failure))
+            turn.record(e.CallHeard(assignment.id, notice.call))
+        node = working(turn.state, assignment.step)
+        for id in [id for id in node.questions if turn.state.questions[id].call == notice.call]:
+            turn.record(e.QuestionClosed(id, "withdrawn"))
+        answer(turn, assignment, Answer(notice.call, notice.output, notice.failure))
 
 
-def ask_if_stranded(run: Run, assignment: Assignment) -> None:
+def ask_if_stranded(turn: RouterTurn, assignment: Assignment) -> None:
     """An agent of the first release may wait on an unknown outcome without saying so."""
     for call in () if assignment.recalled else assignment.report.parked_on:
         action = assignment.actions.get(call)
         if action and action.outcome == "unknown" and call not in assignment.calls:
-            _ask_about(run, assignment, action, "The agent does not know how it ended.")
+            _ask_about(turn, assignment, action, "The agent does not know how it ended.")
 
 
-def _ask_about(run: Run, assignment: Assignment, action: ActionState, cause: str) -> None:
-    request, node = action.request, working(run.state, assignment.step)
-    run.record(e.CallHeard(assignment.id, request.call))
-    run.ask(
+def _ask_about(turn: RouterTurn, assignment: Assignment, action: ActionState, cause: str) -> None:
+    request, node = action.request, working(turn.state, assignment.step)
+    turn.record(e.CallHeard(assignment.id, request.call))
+    turn.ask(
         node,
         "unknown_outcome",
         "unknown_outcome",
@@ -184,19 +189,19 @@ def _ask_about(run: Run, assignment: Assignment, action: ActionState, cause: str
     )
 
 
-def close_all(run: Run, assignment: Assignment, outcomes: dict[str, ActionOutcome]) -> None:
+def close_all(turn: RouterTurn, assignment: Assignment, outcomes: dict[str, ActionOutcome]) -> None:
     """The assignment's result can overtake its notices, so it restates every outcome."""
     for call, action in assignment.actions.items():
         if action.outcome in ("requested", "running"):
             outcome = outcomes.get(call, "skipped") if action.starts else "skipped"
-            run.record(e.ActionSettled(assignment.id, call, outcome))
+            turn.record(e.ActionSettled(assignment.id, call, outcome))
 
 
 def _action(state: TaskState, assignment: str, call: str) -> ActionState:
     return (state.assignments.get(assignment) or state.unsettled[assignment]).actions[call]
 
 
-def apply_report(state: TaskState, assignment: Assignment, report: Report) -> None:
+def apply_report(state: TaskState, assignment: Assignment, report: AssignmentReport) -> None:
     """Every report restates these facts, so they hold whichever message comes first."""
     for call in report.in_doubt:
         if (action := assignment.actions.get(call)) and not action.in_doubt:

@@ -1,44 +1,44 @@
 """Deadlines, timeouts and silent agents, all watched through one alarm per task."""
 
 from callboard.actors.router import assignments, lifecycle
-from callboard.actors.router.run import Run
 from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import TASK, WATCHDOG, Alarm, Overdue
 
 
-def enforce_deadline(run: Run, now: float) -> None:
-    state = run.state
+def enforce_deadline(turn: RouterTurn, now: float) -> None:
+    state = turn.state
     if state.deadline and now >= state.deadline and not state.decided:
         seconds = round(state.deadline - state.opened_at, 3)
         step = next((node.label for node in reversed(state.nodes.values())), None)
         message = f"The task passed its deadline of {seconds:g} s."
-        lifecycle.stop(run, "failed", Failure("deadline", message, step))
+        lifecycle.stop(turn, "failed", Failure("deadline", message, step))
 
 
-def rang(run: Run, notice: Overdue) -> None:
-    state = run.state
+def rang(turn: RouterTurn, notice: Overdue) -> None:
+    state = turn.state
     if notice.due != state.alarm:
         return
-    run.record(e.AlarmRang(notice.silent))
-    now = max(run.turn.now, notice.due)  # The watchdog's clock may be a little ahead of ours.
-    enforce_deadline(run, now)
+    turn.record(e.AlarmRang(notice.silent))
+    now = max(turn.now, notice.due)  # The watchdog's clock may be a little ahead of ours.
+    enforce_deadline(turn, now)
     for step, due in sorted(state.timers.items(), key=lambda timer: timer[1]):
         if due <= now and state.timers.get(step) == due:
-            run.record(e.TimerSet(step, None))
-            state.nodes[step].timed_out(run)
-            run.settle()
+            turn.record(e.TimerSet(step, None))
+            state.nodes[step].timed_out(turn)
+            turn.settle()
     for assignment in list(state.assignments.values()):
         if assignment.agent in notice.silent and not assignment.silent and not assignment.parked:
-            failure = assignments.unavailable(run, assignment.agent)
-            assignments.give_up_on(run, assignment, failure, silent=True)
-            run.settle()
+            failure = assignments.unavailable(turn, assignment.agent)
+            assignments.give_up_on(turn, assignment, failure, silent=True)
+            turn.settle()
 
 
-def arm(run: Run) -> None:
+def arm(turn: RouterTurn) -> None:
     """Sets a new alarm only if it is sooner than the one outstanding, which is then stale."""
-    state, now = run.state, run.turn.now
+    state, now = turn.state, turn.now
     if not state.opened or state.ended:
         return
     if state.decided:
@@ -50,8 +50,8 @@ def arm(run: Run) -> None:
             working = any(not (a.parked or a.silent) for a in state.assignments.values())
             dues += [check] if working else []
     if dues and (state.alarm is None or min(dues) < state.alarm):
-        run.record(e.AlarmSet(min(dues)))
-        run.turn.say(WATCHDOG, TASK, Alarm(min(dues)))
+        turn.record(e.AlarmSet(min(dues)))
+        turn.say(WATCHDOG, TASK, Alarm(min(dues)))
 
 
 @evolve.on(e.AlarmSet)

@@ -3,9 +3,9 @@
 from functools import reduce
 
 from callboard.actors.router import actions, budget
-from callboard.actors.router.node import REVIEWER
-from callboard.actors.router.run import Run
 from callboard.actors.router.state import Assignment, Pool, TaskState, evolve
+from callboard.actors.router.step_ids import REVIEWER
+from callboard.actors.router.turn import RouterTurn
 from callboard.actors.router.working import WorkingNode, working
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -14,9 +14,9 @@ from callboard.contracts.usage import Amount
 from callboard.contracts.validated import marks_in
 
 
-def dispatch(run: Run, node: WorkingNode, agent: str, attempt: int) -> None:
-    state, id = run.state, f"{node.id}-a{attempt}"
-    run.record(e.Dispatched(node.id, id, agent, attempt))
+def dispatch(turn: RouterTurn, node: WorkingNode, agent: str, attempt: int) -> None:
+    state, id = turn.state, f"{node.id}-a{attempt}"
+    turn.record(e.Dispatched(node.id, id, agent, attempt))
     rule, limits = state.plan.agents[agent], [pool.limit for pool in state.assignments[id].pools]
     whole_job = node.step.summary_tokens is None
     tools, fork = rule.tools if whole_job else (), state.opening.request.fork
@@ -38,47 +38,47 @@ def dispatch(run: Run, node: WorkingNode, agent: str, attempt: int) -> None:
         origin=fork.origin if fork else None,
         validated=marks_in(node.input, state.validated),
     )
-    run.turn.say(agent, id, order, node.hops)
+    turn.say(agent, id, order, node.hops)
 
 
-def recall(run: Run, assignment: Assignment, *, silent: bool = False) -> None:
+def recall(turn: RouterTurn, assignment: Assignment, *, silent: bool = False) -> None:
     if not assignment.recalled:
-        run.turn.say(assignment.agent, assignment.id, Cancel(), assignment.hops)
-    run.record(e.Recalled(assignment.id, silent))
+        turn.say(assignment.agent, assignment.id, Cancel(), assignment.hops)
+    turn.record(e.Recalled(assignment.id, silent))
 
 
-def give_up_on(run: Run, assignment: Assignment, failure: Failure, *, silent: bool) -> None:
+def give_up_on(turn: RouterTurn, assignment: Assignment, failure: Failure, *, silent: bool) -> None:
     """Fails an assignment whose own result will not come."""
     wanted = not assignment.recalled
-    recall(run, assignment, silent=silent)
+    recall(turn, assignment, silent=silent)
     if wanted:
-        working(run.state, assignment.step).assignment_failed(run, failure)
+        working(turn.state, assignment.step).assignment_failed(turn, failure)
 
 
-def unavailable(run: Run, agent: str) -> Failure:
+def unavailable(turn: RouterTurn, agent: str) -> Failure:
     return Failure(
         "unavailable",
-        f"No replica of {agent} has been heard from for {run.state.plan.silence_seconds:g} s. "
+        f"No replica of {agent} has been heard from for {turn.state.plan.silence_seconds:g} s. "
         f"Start one with `callboard actor {agent}`.",
     )
 
 
-def finished(run: Run, assignment: Assignment, result: Finished) -> None:
-    actions.close_all(run, assignment, result.actions)
+def finished(turn: RouterTurn, assignment: Assignment, result: Finished) -> None:
+    actions.close_all(turn, assignment, result.actions)
     wanted, complete = not assignment.recalled, result.status == "completed"
     partial = None if complete else result.output
-    run.record(
+    turn.record(
         e.AssignmentClosed(assignment.id, result.status, result.failure, partial, result.validated)
     )
     if not wanted:
         return
-    node = working(run.state, assignment.step)
+    node = working(turn.state, assignment.step)
     for note in result.degraded:
-        run.degrade(node, node.failure(note.code, note.message))
+        turn.degrade(node, node.failure(note.code, note.message))
     if complete:
-        run.finish(node, result.output)
+        turn.finish(node, result.output)
     else:
-        node.assignment_failed(run, result.failure or Failure("cancelled", "It was cancelled."))
+        node.assignment_failed(turn, result.failure or Failure("cancelled", "It was cancelled."))
 
 
 @evolve.on(e.Dispatched)

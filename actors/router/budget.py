@@ -5,48 +5,48 @@ from contextlib import contextmanager
 from functools import reduce
 
 from callboard.actors.router import actions
-from callboard.actors.router.run import Run
 from callboard.actors.router.state import Assignment, Pool, TaskState, evolve
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import Loan, Report, Stop
+from callboard.contracts.messages import AssignmentReport, Loan, Stop
 from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Amount, used_since
 
 TASK_POOL = "task"
 
 
-def hear(run: Run, assignment: Assignment, report: Report) -> None:
+def hear(turn: RouterTurn, assignment: Assignment, report: AssignmentReport) -> None:
     if report.serial <= assignment.report.serial:
         return
-    run.record(e.Reported(assignment.id, report))
+    turn.record(e.Reported(assignment.id, report))
     for index, pool in enumerate(assignment.pools):
-        threshold = pool.limit.scaled(run.state.plan.warn_at)
+        threshold = pool.limit.scaled(turn.state.plan.warn_at)
         reached = (
             pool.charged.tokens >= threshold.tokens or pool.charged.nano_usd >= threshold.nano_usd
         )
         if reached and not pool.warned:
-            run.record(e.BudgetWarned(pool.name, pool.charged, pool.limit, assignment.id, index))
+            turn.record(e.BudgetWarned(pool.name, pool.charged, pool.limit, assignment.id, index))
 
 
-def lend(run: Run) -> None:
+def lend(turn: RouterTurn) -> None:
     """Grants requests whole and in order. One waits as long as a live loan could cover it."""
     queued_on: set[Pool] = set()
-    for id, wanted in list(run.state.borrowers.items()):
-        assignment = run.state.assignments[id]
+    for id, wanted in list(turn.state.borrowers.items()):
+        assignment = turn.state.assignments[id]
         pools = assignment.pools
         short = [pool for pool in pools if not _free(pool).covers(wanted)]
         if hopeless := [pool for pool in short if not (_free(pool) + pool.live).covers(wanted)]:
             failure = _refusal(hopeless[0], wanted)
-            run.record(e.LoanRefused(id, failure))
-            run.turn.say(assignment.agent, id, Stop(failure), assignment.hops)
+            turn.record(e.LoanRefused(id, failure))
+            turn.say(assignment.agent, id, Stop(failure), assignment.hops)
         elif short or queued_on.intersection(pools):
             queued_on.update(short)
         else:
             # While there is plenty, a larger loan saves the next few calls from asking.
             plenty = reduce(Amount.at_most, map(_free, pools)).scaled(1 / 8)
             amount = wanted.scaled(3).at_most(plenty).at_least(wanted)
-            run.record(e.LoanGranted(id, amount))
-            run.turn.say(assignment.agent, id, Loan(amount), assignment.hops)
+            turn.record(e.LoanGranted(id, amount))
+            turn.say(assignment.agent, id, Loan(amount), assignment.hops)
 
 
 def _free(pool: Pool) -> Amount:

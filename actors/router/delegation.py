@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any
 
-from callboard.actors.router.node import DELEGATE, Node
-from callboard.actors.router.run import Run
+from callboard.actors.router.node import Node
 from callboard.actors.router.state import Assignment, TaskState, evolve
+from callboard.actors.router.step_ids import DELEGATE
+from callboard.actors.router.turn import RouterTurn
 from callboard.actors.router.working import WorkingNode, answer, refuse, working
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -13,26 +14,26 @@ from callboard.contracts.messages import Answer, AskHuman, Decide, Delegate
 from callboard.contracts.values import digest
 
 
-def delegate(run: Run, assignment: Assignment, request: Delegate) -> None:
-    run.record(e.CallHeard(assignment.id, request.call, request.validated))
-    _hand_over(run, assignment, request)
+def delegate(turn: RouterTurn, assignment: Assignment, request: Delegate) -> None:
+    turn.record(e.CallHeard(assignment.id, request.call, request.validated))
+    _hand_over(turn, assignment, request)
 
 
-def _hand_over(run: Run, assignment: Assignment, request: Delegate) -> None:
+def _hand_over(turn: RouterTurn, assignment: Assignment, request: Delegate) -> None:
     if assignment.recalled:
         return
-    state, node = run.state, working(run.state, assignment.step)
+    state, node = turn.state, working(turn.state, assignment.step)
     work = digest(request.agent, request.input)
     if refusal := _refusal(state, assignment, request, work):
-        refuse(run, assignment, request.call, *refusal)
+        refuse(turn, assignment, request.call, *refusal)
     elif done := state.work_done.get(work):
-        answer(run, assignment, Answer(request.call, done.output, untrusted=state.untrusted))
+        answer(turn, assignment, Answer(request.call, done.output, untrusted=state.untrusted))
     else:
         step = state.work_under_way.get(work)
         if step is None:
             at, step = state.plan.agents[request.agent].step, f"{assignment.id}-{request.call}"
-            run.begin(node, at, DELEGATE, request.input, id=step)
-        run.record(e.Delegated(assignment.id, request.call, step, work))
+            turn.begin(node, at, DELEGATE, request.input, id=step)
+        turn.record(e.Delegated(assignment.id, request.call, step, work))
 
 
 def _refusal(
@@ -81,19 +82,19 @@ def _waiting_on(state: TaskState, node: WorkingNode) -> list[WorkingNode]:
     return list(found.values())
 
 
-def answer_waiters(run: Run, node: WorkingNode, ended: e.StepEnded) -> None:
+def answer_waiters(turn: RouterTurn, node: WorkingNode, ended: e.StepEnded) -> None:
     failure = ended.failure
     if ended.status == "cancelled":
         failure = Failure("cancelled", f"{node.label} was cancelled before it finished.")
     for id, call in node.waiters:
-        if not (waiter := run.state.assignments.get(id)) or waiter.recalled:
+        if not (waiter := turn.state.assignments.get(id)) or waiter.recalled:
             continue
         if ended.status == "cancelled" and not node.acted:
             # Shared work goes down with the step that asked first. This one still wants it.
-            again = partial(_hand_over, run, waiter, Delegate(call, node.step.agent, node.input))
-            run.soon(run.state.nodes[waiter.step], again)
+            again = partial(_hand_over, turn, waiter, Delegate(call, node.step.agent, node.input))
+            turn.soon(turn.state.nodes[waiter.step], again)
         else:
-            answer(run, waiter, Answer(call, ended.output, failure, run.state.untrusted))
+            answer(turn, waiter, Answer(call, ended.output, failure, turn.state.untrusted))
 
 
 def remember(state: TaskState, node: WorkingNode, ended: e.StepEnded) -> None:
@@ -103,12 +104,12 @@ def remember(state: TaskState, node: WorkingNode, ended: e.StepEnded) -> None:
             state.work_done[node.work] = ended
 
 
-def ask_person(run: Run, assignment: Assignment, request: AskHuman) -> None:
-    node = working(run.state, assignment.step)
-    run.record(e.CallHeard(assignment.id, request.call))
+def ask_person(turn: RouterTurn, assignment: Assignment, request: AskHuman) -> None:
+    node = working(turn.state, assignment.step)
+    turn.record(e.CallHeard(assignment.id, request.call))
     call, agent = (assignment.id, request.call), assignment.agent
     reason = f"{agent} asks."
-    run.ask(
+    turn.ask(
         node,
         "question",
         "question",
@@ -120,14 +121,14 @@ def ask_person(run: Run, assignment: Assignment, request: AskHuman) -> None:
     )
 
 
-def person_answered(run: Run, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+def person_answered(turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
     assert asked.assignment and asked.call
-    assignment = run.state.assignments[asked.assignment]
+    assignment = turn.state.assignments[asked.assignment]
     if decision.decision == "approve":
-        answer(run, assignment, Answer(asked.call, decision.value))
+        answer(turn, assignment, Answer(asked.call, decision.value))
     else:
         refuse(
-            run,
+            turn,
             assignment,
             asked.call,
             "rejected",

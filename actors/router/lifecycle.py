@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from callboard.actors.router.budget import TASK_POOL
-from callboard.actors.router.run import ROOT, Run
 from callboard.actors.router.state import Pool, TaskState, evolve
+from callboard.actors.router.step_ids import ROOT
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts import messages as m
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -18,71 +19,71 @@ GRACE_SECONDS = 5.0
 
 
 def submitted(
-    run: Run, message: m.AgentMessage, request: m.Submit, plans: Mapping[str, Plan]
+    turn: RouterTurn, message: m.AgentMessage, request: m.Submit, plans: Mapping[str, Plan]
 ) -> None:
-    state, turn, sender = run.state, run.turn, message.sender
+    state, sender = turn.state, message.sender
     if state.opened:
         same = request_digest(request) == request_digest(state.opened.request)
         conflict = Failure("id_conflict", "This id belongs to a task with another input.")
-        run.record(e.RequestApplied(message.id, None if same else conflict))
+        turn.record(e.RequestApplied(message.id, None if same else conflict))
         return
     plan, trusted = plans.get(request.flow), "approve" in turn.roles(sender)
-    run.record(e.TaskOpened(request, sender, message.trace_id, plan, message.parent_id))
+    turn.record(e.TaskOpened(request, sender, message.trace_id, plan, message.parent_id))
     if plan is None:
         hint = suggestion(request.flow, plans)
         stop(
-            run,
+            turn,
             "failed",
             Failure("unknown_flow", f"There is no flow {request.flow[:64]!r}. {hint}"),
         )
     elif request.fork and not trusted:
         stop(
-            run,
+            turn,
             "failed",
             Failure("forbidden", "A fork can skip a gate, so it needs the `approve` role."),
         )
     elif early := next((c for c in state.cancels if c.trusted or c.by == sender), None):
-        stop(run, "cancelled", _cancellation(early))
+        stop(turn, "cancelled", _cancellation(early))
     elif request.session is None:
-        admitted(run, m.Admit())
+        admitted(turn, m.Admit())
     else:
         ticket = m.Enqueue(turn.task, sender, trusted, request.after)
         turn.say(m.ROUTER, m.SESSION, ticket, task=session_task(request.session))
 
 
-def admitted(run: Run, notice: m.Admit) -> None:
-    if run.state.decided or run.state.admitted:
+def admitted(turn: RouterTurn, notice: m.Admit) -> None:
+    if turn.state.decided or turn.state.admitted:
         return
     if notice.refusal:
-        stop(run, "failed", notice.refusal)
+        stop(turn, "failed", notice.refusal)
         return
-    run.record(e.TaskAdmitted(notice.history))
-    run.begin(None, run.state.plan.root, 0, run.state.opening.request.input)
+    turn.record(e.TaskAdmitted(notice.history))
+    turn.begin(None, turn.state.plan.root, 0, turn.state.opening.request.input)
 
 
-def cancelled(run: Run, message: m.AgentMessage, request: m.Cancel) -> None:
-    opened, sender = run.state.opened, message.sender
-    event = e.CancelRequested(sender, "approve" in run.turn.roles(sender), request.reason)
+def cancelled(turn: RouterTurn, message: m.AgentMessage, request: m.Cancel) -> None:
+    opened, sender = turn.state.opened, message.sender
+    event = e.CancelRequested(sender, "approve" in turn.roles(sender), request.reason)
     if opened and not event.trusted and sender != opened.submitter:
-        run.record(e.RequestApplied(message.id, Failure("forbidden", "This is not your task.")))
+        turn.record(e.RequestApplied(message.id, Failure("forbidden", "This is not your task.")))
         return
-    run.record(e.RequestApplied(message.id))
-    if not run.state.decided:
-        run.record(event)
+    turn.record(e.RequestApplied(message.id))
+    if not turn.state.decided:
+        turn.record(event)
         if opened:
-            stop(run, "cancelled", _cancellation(event))
+            stop(turn, "cancelled", _cancellation(event))
 
 
 def _cancellation(event: e.CancelRequested) -> Failure:
     return Failure("cancelled", f"Cancelled by {event.by}. {event.reason}".strip())
 
 
-def stop(run: Run, status: m.Ending, failure: Failure) -> None:
+def stop(turn: RouterTurn, status: m.Ending, failure: Failure) -> None:
     """Ends the task from outside its flow."""
-    if root := run.state.nodes.get(ROOT):
-        run.abort(root)
-    if not run.state.decided:
-        run.record(e.TaskDecided(status, failure=failure))
+    if root := turn.state.nodes.get(ROOT):
+        turn.cancel(root)
+    if not turn.state.decided:
+        turn.record(e.TaskDecided(status, failure=failure))
 
 
 def known_flow(state: TaskState) -> str | None:
@@ -90,14 +91,14 @@ def known_flow(state: TaskState) -> str | None:
     return state.opening.request.flow if state.opening.plan else None
 
 
-def end_if_ready(run: Run, *, tracing: bool) -> None:
-    state, turn = run.state, run.turn
+def end_if_ready(turn: RouterTurn, *, tracing: bool) -> None:
+    state = turn.state
     if not state.decided or state.ended:
         return
     reporting = any(not assignment.silent for assignment in state.assignments.values())
     if reporting and turn.now < state.decided_at + GRACE_SECONDS:
         return
-    run.record(e.TaskEnded(state.decided.status))
+    turn.record(e.TaskEnded(state.decided.status))
     request, plan = state.opening.request, state.opening.plan
     if request.session is not None:
         keep = plan.history if plan and state.decided.status == "completed" else 0

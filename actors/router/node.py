@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import msgspec
 
 from callboard.actors.decimals import with_decimals
+from callboard.actors.router.step_ids import DELEGATE, REVIEWER
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -15,18 +16,14 @@ from callboard.contracts.messages import Decide
 from callboard.contracts.plan import BaseStep
 
 if TYPE_CHECKING:
-    from callboard.actors.router.run import Run
     from callboard.actors.router.state import TaskState
+    from callboard.actors.router.turn import RouterTurn
 
 T = TypeVar("T", bound=BaseStep, covariant=True)
 
-OTHERWISE, ARBITER, MERGER, DELEGATE, REVIEWER = -1, -2, -3, -4, -5
-"""The slots of children that are not a position, branch, item or round."""
-ROLE_NAMES = {OTHERWISE: "else", ARBITER: "arbiter", MERGER: "merge"}
-
 
 class Node(Generic[T]):
-    """Methods that take a `Run` decide, by recording events. The others apply events."""
+    """Methods that take a `RouterTurn` decide, by recording events. The others apply events."""
 
     def __init__(self, started: e.StepStarted, step: T, parent: Node[Any] | None) -> None:
         self.id, self.slot, self.label = started.step, started.slot, started.name
@@ -64,19 +61,19 @@ class Node(Generic[T]):
         """Whether the synthesizer owes this step an answer."""
         return False
 
-    def start(self, run: Run, previous: Json) -> None:
+    def start(self, turn: RouterTurn, previous: Json) -> None:
         raise NotImplementedError
 
-    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
-        run.pass_on(self, ended)
+    def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
+        turn.pass_on(self, ended)
 
-    def ending(self, run: Run, ended: e.StepEnded) -> None:
+    def ending(self, turn: RouterTurn, ended: e.StepEnded) -> None:
         """Its last chance to act, however it ends."""
 
-    def timed_out(self, run: Run) -> None:
+    def timed_out(self, turn: RouterTurn) -> None:
         raise NotImplementedError
 
-    def decided(self, run: Run, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+    def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
         raise NotImplementedError
 
     def failure(self, code: str, message: str) -> Failure:
@@ -86,9 +83,9 @@ class Node(Generic[T]):
 class Scope(Mapping[str, Json]):
     """The names that an expression sees: those of the steps around it, out to its flow."""
 
-    def __init__(self, run: Run, node: Node[Any], extra: dict[str, Json]) -> None:
-        self._run = run
-        self._layers = [{"task_id": run.turn.task, **extra}]
+    def __init__(self, turn: RouterTurn, node: Node[Any], extra: dict[str, Json]) -> None:
+        self._turn = turn
+        self._layers = [{"task_id": turn.task, **extra}]
         around: Node[Any] | None = node
         while around:
             self._layers.append(around.names)
@@ -96,10 +93,10 @@ class Scope(Mapping[str, Json]):
 
     def __getitem__(self, name: str) -> Json:
         if name == "degraded":
-            return msgspec.to_builtins([event.note for event in self._run.state.degraded])
+            return msgspec.to_builtins([event.note for event in self._turn.state.degraded])
         for layer in self._layers:
             if name in layer:
-                return with_decimals(layer[name], self._run.state.plan.decimals)
+                return with_decimals(layer[name], self._turn.state.plan.decimals)
         raise KeyError(name)
 
     def __iter__(self) -> Iterator[str]:

@@ -5,7 +5,7 @@ requests that were stored while no router ran would otherwise be applied in any 
 """
 
 from callboard.actors.runtime.callers import NOBODY, Caller
-from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError, Delivery
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import AgentMessage, Cancel, Decide
@@ -16,25 +16,27 @@ MOST_WAITS = 60
 """About 35 s in all, which outlasts a lease on either bus. What is still ahead by then is stuck."""
 
 
-async def admit_in_order(post: Post, delivery: Delivery, message: AgentMessage) -> Caller | float:
+async def admit_in_order(
+    signed: SignedBus, delivery: Delivery, message: AgentMessage
+) -> Caller | float:
     is_request = isinstance(message.body, Decide | Cancel)
-    if is_request and delivery.count <= MOST_WAITS and await _is_early(post, delivery, message):
+    if is_request and delivery.count <= MOST_WAITS and await _is_early(signed, delivery, message):
         return STEP_SECONDS * delivery.count
     return NOBODY
 
 
-async def _is_early(post: Post, delivery: Delivery, message: AgentMessage) -> bool:
-    if message.cause and await _is_unapplied(post, message.task, message.cause):
+async def _is_early(signed: SignedBus, delivery: Delivery, message: AgentMessage) -> bool:
+    if message.cause and await _is_unapplied(signed, message.task, message.cause):
         return True
     # Not every client names the request before its own, and a cancel must win all the same.
-    return delivery.lane != "control" and await post.bus.has_earlier(
+    return delivery.lane != "control" and await signed.bus.has_earlier(
         delivery, "control", key_of(message.task)
     )
 
 
-async def _is_unapplied(post: Post, task: str, request: str) -> bool:
+async def _is_unapplied(signed: SignedBus, task: str, request: str) -> bool:
     try:
-        status = await post.status(task)
+        status = await signed.status(task)
     except BusError:
         raise
     except CallboardError:

@@ -3,24 +3,24 @@
 from msgspec import UNSET
 
 from callboard.actors.router import actions
-from callboard.actors.router.run import Run
 from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import AgentMessage, Decide
 
 
-def hear_decision(run: Run, message: AgentMessage, decision: Decide) -> None:
-    asked, by = run.state.questions.get(decision.question), message.sender
-    refusal = _refusal(run.state, asked, decision, message.time)
-    run.record(e.RequestApplied(message.id, refusal))
+def hear_decision(turn: RouterTurn, message: AgentMessage, decision: Decide) -> None:
+    asked, by = turn.state.questions.get(decision.question), message.sender
+    refusal = _refusal(turn.state, asked, decision, message.time)
+    turn.record(e.RequestApplied(message.id, refusal))
     if refusal or not asked:
         return
-    run.record(e.QuestionClosed(decision.question, decision.decision, by, decision.reason))
+    turn.record(e.QuestionClosed(decision.question, decision.decision, by, decision.reason))
     if not asked.question.advisory:
-        node = run.state.nodes[asked.step]
-        run.soon(node, lambda: node.decided(run, asked, decision, by))
+        node = turn.state.nodes[asked.step]
+        turn.soon(node, lambda: node.decided(turn, asked, decision, by))
 
 
 def _refusal(

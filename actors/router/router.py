@@ -14,11 +14,11 @@ from callboard.actors.router import (
     questions,
     tree,  # noqa: F401 - registers how steps evolve
 )
-from callboard.actors.router.run import Run
 from callboard.actors.router.state import Assignment, TaskState, evolve
 from callboard.actors.router.status import is_waiting, status_of
 from callboard.actors.router.steps.joining import awaiting
-from callboard.actors.runtime.turn import Behaviour, Broken, Input, Turn
+from callboard.actors.router.turn import RouterTurn
+from callboard.actors.runtime.turn import Behaviour, Broken, Input
 from callboard.contracts import messages as m
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import Plan
@@ -42,6 +42,8 @@ _NEWS = {
 
 
 class Router(Behaviour[TaskState]):
+    new_turn = RouterTurn
+
     def __init__(
         self,
         plans: Mapping[str, Plan],
@@ -74,18 +76,18 @@ class Router(Behaviour[TaskState]):
     def trace_id(self, state: TaskState) -> str | None:
         return state.opened.trace_id if state.opened else None
 
-    def decide(self, turn: Turn[TaskState], input: Input) -> None:
-        run, state = Run(turn), turn.state
+    def decide(self, turn: RouterTurn, input: Input) -> None:
+        state = turn.state
         was_waiting, had_ended, updated_at = is_waiting(state), state.ended, state.updated_at
-        alarms.enforce_deadline(run, turn.now)
+        alarms.enforce_deadline(turn, turn.now)
         if isinstance(input, m.AgentMessage):
-            self._hear(run, input)
+            self._hear(turn, input)
         elif isinstance(input, Broken):
-            _hear_broken(run, input)
-        run.settle()
-        budget.lend(run)
-        lifecycle.end_if_ready(run, tracing=self._tracing)
-        alarms.arm(run)
+            _hear_broken(turn, input)
+        turn.settle()
+        budget.lend(turn)
+        lifecycle.end_if_ready(turn, tracing=self._tracing)
+        alarms.arm(turn)
         if self._webhook:
             notices.notify(turn, was_waiting=was_waiting)
         if state.ended and not had_ended:
@@ -99,31 +101,31 @@ class Router(Behaviour[TaskState]):
             or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
         )
 
-    def _hear(self, run: Run, message: m.AgentMessage) -> None:
-        state = run.state
+    def _hear(self, turn: RouterTurn, message: m.AgentMessage) -> None:
+        state = turn.state
         match body := message.body:
             case m.FromAgent():
                 if assignment := _assignee(state, message.sender, message.step):
-                    _hear_agent(run, assignment, body)
-                    actions.ask_if_stranded(run, assignment)
+                    _hear_agent(turn, assignment, body)
+                    actions.ask_if_stranded(turn, assignment)
             case m.Submit():
-                lifecycle.submitted(run, message, body, self._plans)
+                lifecycle.submitted(turn, message, body, self._plans)
             case m.Joined():
                 if node := awaiting(state, message.step):
-                    node.joined(run, body)
+                    node.joined(turn, body)
             case m.Overdue():
-                alarms.rang(run, body)
+                alarms.rang(turn, body)
                 for assignment in state.assignments.values():
-                    actions.ask_if_stranded(run, assignment)
+                    actions.ask_if_stranded(turn, assignment)
             case m.Decide():
-                questions.hear_decision(run, message, body)
+                questions.hear_decision(turn, message, body)
             case m.Cancel():
-                lifecycle.cancelled(run, message, body)
+                lifecycle.cancelled(turn, message, body)
             case m.Admit() if state.opened:
-                lifecycle.admitted(run, body)
+                lifecycle.admitted(turn, body)
             case m.Queued() if state.opened and not state.admitted and not state.decided:
                 if body.serial > state.queued_serial:
-                    run.record(e.TaskQueued(body.behind, body.serial))
+                    turn.record(e.TaskQueued(body.behind, body.serial))
 
 
 def _assignee(state: TaskState, sender: str, step: str) -> Assignment | None:
@@ -132,35 +134,35 @@ def _assignee(state: TaskState, sender: str, step: str) -> Assignment | None:
     return assignment if assignment and assignment.agent == sender else None
 
 
-def _hear_agent(run: Run, assignment: Assignment, body: m.FromAgent) -> None:
-    budget.hear(run, assignment, body.report)
+def _hear_agent(turn: RouterTurn, assignment: Assignment, body: m.FromAgent) -> None:
+    budget.hear(turn, assignment, body.report)
     match body:
-        case m.Finished() if assignment.id in run.state.assignments:
-            assignments.finished(run, assignment, body)
+        case m.Finished() if assignment.id in turn.state.assignments:
+            assignments.finished(turn, assignment, body)
         case m.ActionEnded():
-            actions.ended(run, assignment, body)
+            actions.ended(turn, assignment, body)
         case _ if assignment.recalled:
             pass
         case m.Borrow():
-            run.record(e.LoanRequested(assignment.id, body.amount))
+            turn.record(e.LoanRequested(assignment.id, body.amount))
         case m.Delegate():
-            delegation.delegate(run, assignment, body)
+            delegation.delegate(turn, assignment, body)
         case m.AskHuman():
-            delegation.ask_person(run, assignment, body)
+            delegation.ask_person(turn, assignment, body)
         case m.RequestAction():
-            actions.requested(run, assignment, body)
+            actions.requested(turn, assignment, body)
 
 
-def _hear_broken(run: Run, broken: Broken) -> None:
-    state, failure = run.state, broken.failure
+def _hear_broken(turn: RouterTurn, broken: Broken) -> None:
+    state, failure = turn.state, broken.failure
     assignment = state.assignments.get(broken.step)
     if failure.code == "internal_error":
         if not state.opened:
-            run.record(e.TaskOpened(m.Submit(None), broken.sender, digest(run.turn.task), None))
-        lifecycle.stop(run, "failed", failure)
+            turn.record(e.TaskOpened(m.Submit(None), broken.sender, digest(turn.task), None))
+        lifecycle.stop(turn, "failed", failure)
     elif assignment and assignment.agent == broken.sender:
-        assignments.give_up_on(run, assignment, failure, silent=True)
+        assignments.give_up_on(turn, assignment, failure, silent=True)
     elif broken.sender == m.SYNTHESIZER and (node := awaiting(state, broken.step)):
-        run.fail(node, node.failure(failure.code, failure.message))
+        turn.fail(node, node.failure(failure.code, failure.message))
     elif broken.sender == m.WATCHDOG and state.alarm is not None:
-        run.record(e.AlarmRang())
+        turn.record(e.AlarmRang())

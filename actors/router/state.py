@@ -11,7 +11,7 @@ from callboard.actors.runtime.turn import Evolver
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import ActionOutcome, Exchange, Report
+from callboard.contracts.messages import ActionOutcome, AssignmentReport, Exchange
 from callboard.contracts.plan import Plan, ToolEffect, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
 
@@ -54,7 +54,7 @@ class Assignment:
     step: str
     hops: int
     pools: tuple[Pool, ...]
-    report: Report = field(default_factory=Report)
+    report: AssignmentReport = field(default_factory=AssignmentReport)
     lent: Amount = NOTHING
     calls: set[str] = field(default_factory=set)
     """Those that wait for the router's answer."""

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from callboard.actors.router.node import Node
-from callboard.actors.router.run import Run
 from callboard.actors.router.state import Assignment, TaskState, evolve
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Answer, Grant
@@ -23,7 +23,7 @@ class WorkingNode(Node[AgentStep]):
         self.waiters: list[tuple[str, str]] = []
         """If it is a delegate: the assignments and calls that want its output."""
 
-    def assignment_failed(self, run: Run, failure: Failure) -> None:
+    def assignment_failed(self, turn: RouterTurn, failure: Failure) -> None:
         raise NotImplementedError
 
 
@@ -34,17 +34,17 @@ def working(state: TaskState, step: str) -> WorkingNode:
 
 
 def answer(
-    run: Run, assignment: Assignment, body: Answer | Grant, refusal: Failure | None = None
+    turn: RouterTurn, assignment: Assignment, body: Answer | Grant, refusal: Failure | None = None
 ) -> None:
-    if isinstance(body, Answer) and (marks := marks_in(body.output, run.state.validated)):
+    if isinstance(body, Answer) and (marks := marks_in(body.output, turn.state.validated)):
         body = replace(body, validated=marks)
-    run.record(e.CallAnswered(assignment.id, body.call, refusal))
-    run.turn.say(assignment.agent, assignment.id, body, assignment.hops)
+    turn.record(e.CallAnswered(assignment.id, body.call, refusal))
+    turn.say(assignment.agent, assignment.id, body, assignment.hops)
 
 
-def refuse(run: Run, assignment: Assignment, call: str, code: str, message: str) -> None:
+def refuse(turn: RouterTurn, assignment: Assignment, call: str, code: str, message: str) -> None:
     failure = Failure(code, message)
-    answer(run, assignment, Answer(call, failure=failure), failure)
+    answer(turn, assignment, Answer(call, failure=failure), failure)
 
 
 @evolve.on(e.CallHeard)

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeAlias
 
 from callboard.actors.runtime.callers import Caller
-from callboard.actors.runtime.post import Address, BadMessageError, Post
 from callboard.actors.runtime.presence import Presence
+from callboard.actors.runtime.signed_bus import Address, BadMessageError, SignedBus
 from callboard.bus.base import Delivery
 from callboard.contracts.errors import Failure
 from callboard.contracts.messages import AgentMessage
@@ -41,13 +41,13 @@ class Inbox:
         handler: Handler,
         admission: Admission,
         slots: int,
-        post: Post,
+        signed: SignedBus,
         presence: Presence,
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._handler, self._admission = handler, admission
         self._slots = slots
-        self._post, self._presence = post, presence
+        self._signed, self._presence = signed, presence
         self._spawn = spawn
         self.busy = 0
         self._waiting: dict[str, deque[Delivery]] = {"resume": deque(), "work": deque()}
@@ -56,7 +56,7 @@ class Inbox:
         self._open = True
 
     async def pull(self, lane: str) -> None:
-        bus, actor = self._post.bus, self._handler.name
+        bus, actor = self._signed.bus, self._handler.name
         while lane == "control":
             for delivery in await bus.receive(actor, lane, CONTROL_BATCH):
                 self._spawn(self._deliver(delivery))
@@ -86,22 +86,22 @@ class Inbox:
 
     async def _deliver(self, delivery: Delivery) -> None:
         try:
-            message = await self._post.open_message(delivery.data, self._handler.name)
+            message = await self._signed.open_message(delivery.data, self._handler.name)
         except TooNewError as error:
             self._presence.note_too_new(self._handler.name, None, error)
-            await self._post.bus.postpone(delivery, TOO_NEW_RETRY_SECONDS)
+            await self._signed.bus.postpone(delivery, TOO_NEW_RETRY_SECONDS)
         except BadMessageError as error:
             log.warning("Dead letter for %s (%s): %s", delivery.actor, error.code, error)
-            await self._post.bury(delivery, error.code, error.message)
+            await self._signed.dead_letter(delivery, error.code, error.message)
             if error.address:
                 why = f"A message from {error.address.sender} was unreadable: {error}"
                 await self._handler.handle_broken(
                     delivery, error.address, Failure("bad_message", why)
                 )
             else:
-                await self._post.bus.ack(delivery)
+                await self._signed.bus.ack(delivery)
         else:
             if isinstance(verdict := await self._admission(delivery, message), Caller):
                 await self._handler.handle(delivery, message, verdict)
             else:
-                await self._post.bus.postpone(delivery, verdict)
+                await self._signed.bus.postpone(delivery, verdict)

@@ -1,11 +1,13 @@
 """One journal as this process knows it: the actor's state, and who owns what."""
 
 import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Behaviour
 from callboard.bus.base import BusError
 from callboard.contracts.entries import Entry, Owner
@@ -34,14 +36,14 @@ class Claim:
 
 class Journal:
     def __init__(
-        self, post: Post, behaviour: Behaviour[Any], actor: str, task: str, instance: str
+        self, signed: SignedBus, behaviour: Behaviour[Any], actor: str, task: str, instance: str
     ) -> None:
         self.behaviour = behaviour
         self.actor, self.task, self.instance = actor, task, instance
         self.subject = journal_subject(actor, task, instance)
         self.lock = asyncio.Lock()
         self.users = 0
-        self._post = post
+        self._signed = signed
         self._reset()
 
     def _reset(self) -> None:
@@ -83,7 +85,7 @@ class Journal:
 
     async def catch_up(self) -> bool:
         """Whether there was anything new."""
-        records = await self._post.bus.read(self.subject, self.position)
+        records = await self._signed.bus.read(self.subject, self.position)
         for position, sealed in records:
             entry = await self._open(sealed)
             expected = (self.task, self.instance, self.head.seq + 1, self.head.hash)
@@ -105,7 +107,7 @@ class Journal:
         self._stored_state = deepcopy(self.state)
 
     async def entries_of(self, message: str) -> list[tuple[Entry, Head]]:
-        records = await self._post.bus.read(self.subject, self.claims[message].since)
+        records = await self._signed.bus.read(self.subject, self.claims[message].since)
         entries = [(await self._open(sealed), sealed) for _, sealed in records]
         return [
             (e, Head(e.seq, sha256(sealed))) for e, sealed in entries if e.owner.message == message
@@ -113,7 +115,7 @@ class Journal:
 
     async def _open(self, sealed: bytes) -> Entry:
         try:
-            return await self._post.open_entry(sealed, self.actor)
+            return await self._signed.open_entry(sealed, self.actor)
         except (BusError, TooNewError):
             raise
         except CallboardError as error:
@@ -125,3 +127,37 @@ class Journal:
             f"Cannot use {self.subject}: {fault} `callboard verify` names any damaged entry. "
             "The task is left as it is.",
         )
+
+
+CACHED_JOURNALS = 2048
+QUICKLY_READ_ENTRIES = 64
+
+
+class JournalCache:
+    def __init__(self, open_journal: Callable[[str, str], Journal]) -> None:
+        self._open = open_journal
+        self._journals: OrderedDict[tuple[str, str], Journal] = OrderedDict()
+
+    def acquire(self, task: str, instance: str) -> Journal:
+        """Until it is given back, everyone who borrows this journal gets the same object."""
+        journal = self._journals.pop((task, instance), None) or self._open(task, instance)
+        self._journals[task, instance] = journal
+        journal.users += 1
+        return journal
+
+    def release(self, journal: Journal) -> None:
+        journal.users -= 1
+        if not journal.users and not _worth_keeping(journal):
+            del self._journals[journal.task, journal.instance]
+        if len(self._journals) > CACHED_JOURNALS:
+            key, oldest = self._journals.popitem(last=False)
+            if oldest.users:
+                self._journals[key] = oldest
+
+
+def _worth_keeping(journal: Journal) -> bool:
+    """Tasks that wait for people would otherwise crowd out those under way."""
+    rules, state, entries = journal.behaviour, journal.state, journal.head.seq
+    if not entries or rules.is_over(state):
+        return False
+    return entries > QUICKLY_READ_ENTRIES or not rules.is_waiting(state)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, WATCHDOG
 from callboard.contracts.signals import Abort, Breakers, Health, Heartbeat, Notice, Outcome, Signal
@@ -26,14 +26,16 @@ log = logging.getLogger("callboard.runtime")
 
 
 class Presence:
-    def __init__(self, post: Post, replica: str, beat_seconds: float = HEARTBEAT_SECONDS) -> None:
+    def __init__(
+        self, signed: SignedBus, replica: str, beat_seconds: float = HEARTBEAT_SECONDS
+    ) -> None:
         self.replica = replica
-        self.trouble: Callable[[str, CallboardError], None] = lambda task, error: None
+        self.on_stuck: Callable[[str, CallboardError], None] = lambda task, error: None
         """Told of a task that this process cannot carry on with."""
         self.holds: Callable[[], tuple[str, ...]] = tuple
         self.tally = Tally()
-        self._started = post.bus.now()
-        self._post = post
+        self._started = signed.bus.now()
+        self._signed = signed
         self.beat_seconds = beat_seconds
         self._breakers: Signal | None = None
         self._probes: dict[str, tuple[str, float]] = {}
@@ -44,10 +46,10 @@ class Presence:
         self._announced_holds: set[str] = set()
 
     async def signal(self, sender: str, subject: str, notice: Notice, ttl_seconds: float) -> None:
-        now = self._post.bus.now()
+        now = self._signed.bus.now()
         signal = Signal(FIRST_VERSION, sender, self.replica, now, now + ttl_seconds, notice)
-        sealed = self._post.seal_signal(signal)
-        await self._post.bus.signal(subject, sealed, ttl_seconds)
+        sealed = self._signed.seal_signal(signal)
+        await self._signed.bus.signal(subject, sealed, ttl_seconds)
 
     async def hint_abort(self, agent: str, task: str, step: str) -> None:
         await self.signal(agent, f"abort.{agent}.{key_of(task)}.{step}", Abort(task, step), 60)
@@ -80,7 +82,7 @@ class Presence:
                 self.tally.counts(actor),
                 self._started,
                 reads=VERSION,
-                needs=needs if self._post.bus.now() < until else 0,
+                needs=needs if self._signed.bus.now() < until else 0,
                 holds=self.holds() if actor == ROUTER and not leaving else (),
             )
 
@@ -101,18 +103,18 @@ class Presence:
     def note_too_new(self, actor: str, task: str | None, error: TooNewError) -> None:
         """Logs that work was postponed for a newer replica, and tells `health` in heartbeats."""
         log.warning("Postponed work for a newer %s. %s", actor, error, extra={"task": task})
-        self._too_new[actor] = error.needs, self._post.bus.now() + TOO_NEW_REPORTED_SECONDS
+        self._too_new[actor] = error.needs, self._signed.bus.now() + TOO_NEW_REPORTED_SECONDS
 
-    def witness(self, actor: str, breaker: str, task: str, result: Health) -> None:
+    def record_outcome(self, actor: str, breaker: str, task: str, result: Health) -> None:
         recent = self._outcomes[actor].get(breaker)
         if recent is None:
             recent = self._outcomes[actor][breaker] = deque(maxlen=OUTCOMES_KEPT)
-        recent.append(Outcome(breaker, key_of(task), self._post.bus.now(), result))
+        recent.append(Outcome(breaker, key_of(task), self._signed.bus.now(), result))
         if result != "ok" or breaker in self._view().states:
             self._urgent.set()
 
     def hear_breakers(self, sealed: bytes) -> None:
-        signal = self._post.open_signal(sealed)
+        signal = self._signed.open_signal(sealed)
         if not signal or signal.sender != WATCHDOG or not isinstance(signal.notice, Breakers):
             return
         if self._breakers is None or signal.time >= self._breakers.time:
@@ -128,7 +130,7 @@ class Presence:
         state = view.states.get(breaker, "closed")
         if state != "half_open":
             return state == "closed"
-        now = self._post.bus.now()
+        now = self._signed.bus.now()
         if self._probes.get(breaker, ("", 0))[1] < now:
             self._probes[breaker] = (task, now + PROBE_SECONDS)
         return self._probes[breaker][0] == task
@@ -136,9 +138,29 @@ class Presence:
     def _view(self) -> Breakers:
         """Silence from the watchdog means that every breaker is closed."""
         signal = self._breakers
-        if signal and signal.expires > self._post.bus.now() and isinstance(signal.notice, Breakers):
+        if (
+            signal
+            and signal.expires > self._signed.bus.now()
+            and isinstance(signal.notice, Breakers)
+        ):
             return signal.notice
         return _ALL_CLOSED
 
 
 _ALL_CLOSED = Breakers()
+
+
+def latest_beats(signals: Iterable[Signal]) -> list[tuple[Signal, Heartbeat]]:
+    """Return the last heartbeat of each replica of each actor, from signals in order of time."""
+    beats = {
+        (s.sender, s.replica): (s, s.notice) for s in signals if isinstance(s.notice, Heartbeat)
+    }
+    return list(beats.values())
+
+
+def live_replicas(signals: Iterable[Signal], actor: str, now: float) -> list[Heartbeat]:
+    return [
+        beat
+        for signal, beat in latest_beats(signals)
+        if signal.sender == actor and not beat.leaving and now - signal.time < ALIVE_SECONDS
+    ]

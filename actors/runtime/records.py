@@ -3,7 +3,7 @@
 import asyncio
 import re
 
-from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
@@ -16,23 +16,23 @@ from callboard.contracts.versions import TooNewError
 _BLOB = re.compile(rb'"blob\\?":\\?"([0-9a-f]{32})')
 
 
-async def read_record(post: Post, task: str, *, whole: bool = False) -> SealedRecord:
+async def read_record(signed: SignedBus, task: str, *, whole: bool = False) -> SealedRecord:
     """Checks nothing: what is damaged is returned too, for `verify` to name.
 
     An entry of a later release may name journals that this one cannot find. With `whole`, that
     raises TooNewError.
     """
-    record = SealedRecord(post.keys.team, task, await post.bus.get_status(key_of(task)))
+    record = SealedRecord(signed.keys.team, task, await signed.bus.get_status(key_of(task)))
     blobs = set(_BLOB.findall(record.status or b""))
 
     async def read(actor: str, instance: str) -> set[tuple[str, str]]:
-        stored = [data for _, data in await post.bus.read(journal_subject(actor, task, instance))]
+        stored = [data for _, data in await signed.bus.read(journal_subject(actor, task, instance))]
         record.journals[actor, instance] = stored
         addressed = set()
         for sealed in stored:
             blobs.update(_BLOB.findall(sealed))
             try:
-                entry = await post.open_entry(sealed, actor)
+                entry = await signed.open_entry(sealed, actor)
             except BusError:
                 raise
             except CallboardError as error:
@@ -49,6 +49,6 @@ async def read_record(post: Post, task: str, *, whole: bool = False) -> SealedRe
     for start in range(0, len(others), 32):
         await asyncio.gather(*(read(*key) for key in others[start : start + 32]))
     for name in sorted(blob.decode() for blob in blobs):
-        if (data := await post.bus.get_blob(key_of(task), name)) is not None:
+        if (data := await signed.bus.get_blob(key_of(task), name)) is not None:
             record.blobs[name] = data
     return record

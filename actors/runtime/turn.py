@@ -65,7 +65,7 @@ class Turn(Struct, Generic[S]):
     said: list[Said] = []
     effects: dict[str, Any] = {}
     blobs: dict[str, bytes] = {}
-    witnessed: list[tuple[str, Health]] = []
+    breaker_outcomes: list[tuple[str, Health]] = []
     """How things went, for the breakers with these names."""
     status_changed: bool = False
     abort: bool = False
@@ -93,6 +93,9 @@ class Turn(Struct, Generic[S]):
 class Behaviour(Generic[S]):
     """An actor's rules, for one kind of journal."""
 
+    new_turn: Callable[..., Turn[Any]] = Turn
+    """An actor may have a subclass of Turn, with its own ways of recording decisions."""
+
     def initial(self) -> S:
         raise NotImplementedError
 
@@ -100,7 +103,7 @@ class Behaviour(Generic[S]):
         """Applies what has already happened, in place. Replay runs nothing else."""
         raise NotImplementedError
 
-    def decide(self, turn: Turn[S], input: Input) -> None:
+    def decide(self, turn: Any, input: Input) -> None:
         raise NotImplementedError
 
     def is_over(self, state: S) -> bool:

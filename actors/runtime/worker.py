@@ -16,11 +16,10 @@ from typing import Any
 
 from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
-from callboard.actors.runtime.journal import Journal, JournalError
-from callboard.actors.runtime.letters import Parcel
-from callboard.actors.runtime.post import Address, Post
+from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
+from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.presence import Presence
-from callboard.actors.runtime.shelf import Shelf
+from callboard.actors.runtime.signed_bus import Address, SignedBus
 from callboard.actors.runtime.turn import (
     Behaviour,
     Broken,
@@ -64,7 +63,7 @@ class Lease:
 
 
 @dataclass(slots=True)
-class Cue:
+class Trigger:
     """What a turn is taken on, and how its entry will say so."""
 
     input: Input
@@ -80,7 +79,7 @@ class Worker:
         self,
         name: str,
         behaviour_of: Callable[[str], Behaviour[Any]],
-        post: Post,
+        signed: SignedBus,
         presence: Presence,
         spawn: Callable[[Coroutine[Any, Any, None], Context], object],
         observe: Callable[[Entry, str], None],
@@ -88,12 +87,14 @@ class Worker:
         caller_of: CallerOf,
     ) -> None:
         self.name = name
-        self._post, self._bus = post, post.bus
+        self._signed, self._bus = signed, signed.bus
         self._presence = presence
         self._spawn = spawn
         self._observe = observe
         self._performer, self._caller_of = performer, caller_of
-        self._shelf = Shelf(lambda task, at: Journal(post, behaviour_of(at), name, task, at))
+        self._journals = JournalCache(
+            lambda task, at: Journal(signed, behaviour_of(at), name, task, at)
+        )
         self._leases: dict[tuple[Journal, str], Lease] = {}
 
     async def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> None:
@@ -110,26 +111,26 @@ class Worker:
             message.head,
             proof,
         )
-        await self._handle(delivery, message, Cue(message, heard), caller)
+        await self._handle(delivery, message, Trigger(message, heard), caller)
 
     async def handle_broken(self, delivery: Delivery, address: Address, failure: Failure) -> None:
         heard = Heard(address.sender, "unreadable", address.step, address.trace_id)
-        cue = Cue(Broken(address.sender, address.step, failure), heard)
-        await self._handle(delivery, address, cue, NOBODY)
+        trigger = Trigger(Broken(address.sender, address.step, failure), heard)
+        await self._handle(delivery, address, trigger, NOBODY)
 
     async def _handle(
-        self, delivery: Delivery, about: AgentMessage | Address, cue: Cue, caller: Caller
+        self, delivery: Delivery, about: AgentMessage | Address, trigger: Trigger, caller: Caller
     ) -> None:
         owner = Owner(
             about.id, delivery.lane, delivery.sequence, delivery.count, self._presence.replica
         )
         lease = Lease(delivery, owner, asyncio.Event(), caller)
-        journal = self._shelf.borrow(about.task, instance_of(self.name, about.step))
+        journal = self._journals.acquire(about.task, instance_of(self.name, about.step))
         try:
             async with journal.lock:
-                if self._worth_reading_first(journal, delivery, cue):
+                if self._worth_reading_first(journal, delivery, trigger):
                     await journal.catch_up()
-                while not await self._accept(journal, lease, cue):
+                while not await self._accept(journal, lease, trigger):
                     pass
             await lease.done.wait()
         except (JournalError, TooNewError) as error:
@@ -137,21 +138,23 @@ class Worker:
         finally:
             if self._leases.get((journal, about.id)) is lease:
                 del self._leases[journal, about.id]
-            self._shelf.give_back(journal)
+            self._journals.release(journal)
 
     @staticmethod
-    def _worth_reading_first(journal: Journal, delivery: Delivery, cue: Cue) -> bool:
+    def _worth_reading_first(journal: Journal, delivery: Delivery, trigger: Trigger) -> bool:
         """Otherwise the append is the check: if the cached state is stale, it conflicts."""
-        opens_journal = isinstance(cue.input, AgentMessage) and isinstance(cue.input.body, _OPENERS)
+        opens_journal = isinstance(trigger.input, AgentMessage) and isinstance(
+            trigger.input.body, _OPENERS
+        )
         return delivery.count > 1 or journal.contested or not (journal.head.seq or opens_journal)
 
-    async def _accept(self, journal: Journal, lease: Lease, cue: Cue) -> bool:
+    async def _accept(self, journal: Journal, lease: Lease, trigger: Trigger) -> bool:
         """False if the journal has moved on, and the delivery must be looked at again."""
         claim = journal.claims.get(lease.owner.message)
         if claim is None:
-            if not journal.head.seq and await self._post.is_purged(journal.task):
+            if not journal.head.seq and await self._signed.is_purged(journal.task):
                 return await self._finish(lease)
-            return await self._take_turn(journal, lease, cue)
+            return await self._take_turn(journal, lease, trigger)
         if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):
             # A second copy. The first is still in the inbox if there is anything left to do.
             return await self._finish(lease)
@@ -170,43 +173,43 @@ class Worker:
 
     async def _take_over(self, journal: Journal, lease: Lease) -> bool:
         message = lease.owner.message
-        effects, parcel = journal.effects_of(message), Parcel(self._post, journal)
+        effects, outbox = journal.effects_of(message), Outbox(self._signed, journal)
         for entry, head in await journal.entries_of(message):
-            parcel.add_messages(entry, head, journal.claims[message].trace_id)
-        parcel.add_status(journal.head, self._bus.now())
-        await parcel.put_blobs()
-        await self._bus.announce(parcel.messages, parcel.status, None)
+            outbox.add_messages(entry, head, journal.claims[message].trace_id)
+        outbox.add_status(journal.head, self._bus.now())
+        await outbox.put_blobs()
+        await self._bus.announce(outbox.messages, outbox.status, None)
         if not effects:
             return await self._finish(lease)
-        cue = Cue(Interrupted(effects, journal.crashes + 1), closes=effects, takeover=True)
-        return await self._take_turn(journal, lease, cue)
+        trigger = Trigger(Interrupted(effects, journal.crashes + 1), closes=effects, takeover=True)
+        return await self._take_turn(journal, lease, trigger)
 
-    async def _take_turn(self, journal: Journal, lease: Lease, cue: Cue) -> bool:
+    async def _take_turn(self, journal: Journal, lease: Lease, trigger: Trigger) -> bool:
         message = lease.owner.message
-        trace_id = cue.heard.trace_id if cue.heard else journal.claims[message].trace_id
+        trace_id = trigger.heard.trace_id if trigger.heard else journal.claims[message].trace_id
         try:
-            turn = self._decide(journal, cue)
-            if decided := bool(turn.events or turn.said or cue.closes):
-                entry = self._entry(journal, lease, cue, turn)
-                parcel = Parcel(self._post, journal, {journal.task: turn.blobs})
-                sealed, head = parcel.seal_entry(entry)
-                parcel.add_messages(entry, head, trace_id)
+            turn = self._decide(journal, trigger)
+            if decided := bool(turn.events or turn.said or trigger.closes):
+                entry = self._entry(journal, lease, trigger, turn)
+                outbox = Outbox(self._signed, journal, {journal.task: turn.blobs})
+                sealed, head = outbox.seal_entry(entry)
+                outbox.add_messages(entry, head, trace_id)
                 if turn.status_changed:
-                    parcel.add_status(head, turn.now)
+                    outbox.add_status(head, turn.now)
         except Exception as error:
-            return await self._survive(journal, lease, cue, error)
+            return await self._survive(journal, lease, trigger, error)
         if not decided:
             # With nothing to append, nothing would tell us that our state is stale.
             if await journal.catch_up():
                 return False
-            return await self._finish(lease) if cue.heard else True
+            return await self._finish(lease) if trigger.heard else True
         owns = not lease.done.is_set()
-        last = owns and not turn.effects and len(journal.effects_of(message)) == len(cue.closes)
-        await parcel.put_blobs()
+        last = owns and not turn.effects and len(journal.effects_of(message)) == len(trigger.closes)
+        await outbox.put_blobs()
         try:
             ack = lease.delivery if last else None
             position = await self._bus.commit(
-                journal.subject, journal.position, sealed, parcel.messages, parcel.status, ack
+                journal.subject, journal.position, sealed, outbox.messages, outbox.status, ack
             )
         except ConflictError:
             if journal.contested:
@@ -215,8 +218,8 @@ class Worker:
             return False
         journal.advance(entry, head, position)
         self._observe(entry, trace_id)
-        for breaker, health in turn.witnessed:
-            self._presence.witness(self.name, breaker, journal.task, health)
+        for breaker, health in turn.breaker_outcomes:
+            self._presence.record_outcome(self.name, breaker, journal.task, health)
         if last:
             lease.done.set()
         elif owns:
@@ -224,21 +227,21 @@ class Worker:
         await self._set_going(journal, lease, turn)
         return True
 
-    def _decide(self, journal: Journal, cue: Cue) -> Turn[Any]:
-        turn: Turn[Any] = Turn(
+    def _decide(self, journal: Journal, trigger: Trigger) -> Turn[Any]:
+        turn = journal.behaviour.new_turn(
             journal.state,
             journal.behaviour.evolve,
             journal.task,
             journal.instance,
             journal.head.seq + 1,
             self._bus.now(),
-            self._post.keys.roster.roles,
+            self._signed.keys.roster.roles,
             self._presence.admits,
         )
-        journal.behaviour.decide(turn, cue.input)
+        journal.behaviour.decide(turn, trigger.input)
         return turn
 
-    def _entry(self, journal: Journal, lease: Lease, cue: Cue, turn: Turn[Any]) -> Entry:
+    def _entry(self, journal: Journal, lease: Lease, trigger: Trigger, turn: Turn[Any]) -> Entry:
         return Entry(
             task=journal.task,
             actor=self.name,
@@ -247,12 +250,12 @@ class Worker:
             previous=journal.head.hash,
             time=turn.now,
             owner=lease.owner,
-            heard=cue.heard,
-            takeover=cue.takeover,
+            heard=trigger.heard,
+            takeover=trigger.takeover,
             events=tuple(turn.events),
             said=tuple(turn.said),
             opens=tuple(turn.effects),
-            closes=cue.closes,
+            closes=trigger.closes,
             refs=tuple(turn.blobs),
         )
 
@@ -265,7 +268,7 @@ class Worker:
         lease.caller = self._caller_of(journal.task) or lease.caller
         for name, effect in turn.effects.items():
             if name in journal.open_effects:
-                self._shelf.borrow(journal.task, journal.instance)
+                self._journals.acquire(journal.task, journal.instance)
                 performing = self._perform(self._performer, journal, lease, name, effect)
                 self._spawn(performing, lease.caller.variables.copy())
         if turn.abort:
@@ -293,8 +296,8 @@ class Worker:
                     if claim.owner != lease.owner:
                         self._give_up(lease)
                     late = name not in journal.open_effects
-                    cue = Cue(input_for(late), closes=() if late else (name,))
-                    if await self._take_turn(journal, lease, cue):
+                    trigger = Trigger(input_for(late), closes=() if late else (name,))
+                    if await self._take_turn(journal, lease, trigger):
                         return
                 self._give_up(lease)  # The task has been purged.
 
@@ -318,9 +321,11 @@ class Worker:
         except (JournalError, TooNewError) as error:
             await self._set_aside(journal, lease, error)
         finally:
-            self._shelf.give_back(journal)
+            self._journals.release(journal)
 
-    async def _survive(self, journal: Journal, lease: Lease, cue: Cue, error: Exception) -> bool:
+    async def _survive(
+        self, journal: Journal, lease: Lease, trigger: Trigger, error: Exception
+    ) -> bool:
         """A fault in a decision fails its step, not the process with all its other work."""
         log.error("Could not decide", exc_info=error, extra={"task": journal.task})
         head = journal.head
@@ -328,12 +333,19 @@ class Worker:
         if journal.head != head:
             return False
         failure = Failure("internal_error", f"{self.name} could not go on: {describe(error)}")
-        if isinstance(cue.input, Broken):
+        if isinstance(trigger.input, Broken):
             raise JournalError("bad_journal", failure.message)
         sender, step = (
-            (cue.heard.sender, cue.heard.step) if cue.heard else (self.name, journal.instance)
+            (trigger.heard.sender, trigger.heard.step)
+            if trigger.heard
+            else (self.name, journal.instance)
         )
-        broken = Cue(Broken(sender, step, failure, cue.closes), cue.heard, cue.closes, cue.takeover)
+        broken = Trigger(
+            Broken(sender, step, failure, trigger.closes),
+            trigger.heard,
+            trigger.closes,
+            trigger.takeover,
+        )
         return await self._take_turn(journal, lease, broken)
 
     async def _set_aside(self, journal: Journal, lease: Lease, error: CallboardError) -> None:
@@ -343,7 +355,7 @@ class Worker:
             seconds = TOO_NEW_RETRY_SECONDS
         else:
             log.error(error.message, extra={"task": journal.task})
-            self._presence.trouble(journal.task, error)
+            self._presence.on_stuck(journal.task, error)
             seconds = DAMAGED_RETRY_SECONDS
         if not lease.done.is_set():
             lease.done.set()

@@ -90,7 +90,7 @@ class _Callee:
 async def _converted(shape: TypeShape, value: Json, context: Context) -> Any:
     if not shape.runs_users_code:
         return shape.convert(value)
-    marks, given, checked = context._validation
+    marks, given, checked = context._validation  # noqa: SLF001 (kept out of users' sight)
     if checked is None:
         return await in_thread(partial(shape.convert, value, marks))
     return await in_thread(partial(shape.restore, given, checked, marks))

@@ -16,8 +16,8 @@ _MAX_FAULTS = 5
 _MAX_FAULT_CHARACTERS = 300
 
 
-class Report(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+class ReportOutput(BaseModel):
+    model_config = ConfigDict(title="Report", extra="forbid", defer_build=True)
 
     summary: str = Field(description="What you found, briefly.")
     refs: list[str] = Field([], description="References that you were given or made. No others.")

@@ -66,7 +66,7 @@ class TypeShape:
             raise refusal([((), f"a validator raised {error!r}")]) from error
 
     def check(self, value: Json) -> Json:
-        return self._dump(self.convert(value))
+        return self.dump(self.convert(value))
 
     def validate(self, value: object, marks: Mapping[str, str]) -> tuple[Json, dict[str, str]]:
         """Return the validated value's JSON, and marks for it. It may be an instance already."""
@@ -74,8 +74,8 @@ class TypeShape:
         if not self._is_sound_instance(value):
             given = marks_of(value)
             instance = self.convert(_as_stored(value), {**marks, **given})
-        dumped = self._dump(instance)
-        return dumped, marks_of(instance, lambda part: _shape_of(part)._dump(part))
+        dumped = self.dump(instance)
+        return dumped, marks_of(instance, lambda part: _shape_of(part).dump(part))
 
     def restore(self, given: Json, checked: Json, marks: Mapping[str, str]) -> Any:
         """Return the instance that `validate` made of `given`, and wrote out as `checked`."""
@@ -84,7 +84,7 @@ class TypeShape:
         # Its JSON is not enough, as with a SecretStr, so validate again and compare.
         for value in (given, _with_missing(given, checked), checked):
             instance = self.convert(value, marks)
-            if (dumped := self._dump(instance)) == _with_missing(checked, dumped):
+            if (dumped := self.dump(instance)) == _with_missing(checked, dumped):
                 return instance
         raise ValueError("its validators now give another value than the one that was checked")
 
@@ -92,11 +92,11 @@ class TypeShape:
         """An instance has passed its validators, but its fields may have been changed since."""
         if self.runs_users_code and type(value) is self.annotation:
             with suppress(ValidationError):
-                self._bare.validate_json(msgspec.json.encode(self._dump(value)))
+                self.bare.validate_json(msgspec.json.encode(self.dump(value)))
                 return True
         return False
 
-    def _dump(self, instance: object) -> Json:
+    def dump(self, instance: object) -> Json:
         try:
             return self._adapter.dump_python(
                 instance, mode="json", by_alias=True, round_trip=True, warnings=False
@@ -109,7 +109,7 @@ class TypeShape:
         return validators.validator_of(self._core)
 
     @cached_property
-    def _bare(self) -> SchemaValidator:
+    def bare(self) -> SchemaValidator:
         return validators.validator_of(validators.without_validators(self._core))
 
     @cached_property
@@ -139,7 +139,7 @@ def marks_of(value: object, dump: Callable[[object], Json] = _as_stored) -> dict
         with suppress(Exception):
             if (shape := _shape_of(instance)).runs_users_code:
                 written = dump(instance)
-                if _same(instance, shape._bare.validate_json(msgspec.json.encode(written))):
+                if _same(instance, shape.bare.validate_json(msgspec.json.encode(written))):
                     marks[digest(written)] = validators.name_of(type(instance))
     return marks
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from callboard.actors.definition import Definition
-from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.threads import in_thread
 from callboard.actors.watchdog.readings import read_metrics
 from callboard.contracts.errors import CallboardError
@@ -19,9 +19,13 @@ log = logging.getLogger("callboard.metrics")
 
 class Reporter:
     def __init__(
-        self, settings: MetricsSettings, definition: Definition, flows: Collection[str], post: Post
+        self,
+        settings: MetricsSettings,
+        definition: Definition,
+        flows: Collection[str],
+        signed: SignedBus,
     ) -> None:
-        self._settings, self._flows, self._post = settings, flows, post
+        self._settings, self._flows, self._signed = settings, flows, signed
         self._actors = [*SYSTEM_ACTORS, *definition.spec.agents]
         self._failing = False
 
@@ -42,10 +46,10 @@ class Reporter:
         def send() -> None:
             from callboard.observability.metrics_export import send_metrics
 
-            send_metrics(self._post.keys.team, samples, self._settings)
+            send_metrics(self._signed.keys.team, samples, self._settings)
 
         try:
-            samples = await read_metrics(self._post, self._actors, self._flows)
+            samples = await read_metrics(self._signed, self._actors, self._flows)
             await in_thread(send)
         except CallboardError as error:
             # An endpoint for all signals is often a Jaeger, which takes only traces.

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from callboard.actors.definition import Definition
 from callboard.actors.runtime.callers import Caller
-from callboard.actors.runtime.post import Address, Post
 from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.records import read_record
+from callboard.actors.runtime.signed_bus import Address, SignedBus
 from callboard.actors.threads import in_thread
-from callboard.actors.watchdog.lookout import Lookout
+from callboard.actors.watchdog.monitor import HeartbeatMonitor
 from callboard.actors.watchdog.webhook import Webhook
 from callboard.bus.base import BusError, Delivery
 from callboard.contracts.entries import span_id
@@ -40,11 +40,11 @@ log = logging.getLogger("callboard.watchdog")
 class Watchdog:
     name = WATCHDOG
 
-    def __init__(self, definition: Definition, post: Post, presence: Presence) -> None:
-        self._definition, self._post, self._presence = definition, post, presence
-        self._bus = post.bus
-        self._lookout = Lookout(definition, self._bus.now())
-        self._webhook = Webhook(definition, post)
+    def __init__(self, definition: Definition, signed: SignedBus, presence: Presence) -> None:
+        self._definition, self._signed, self._presence = definition, signed, presence
+        self._bus = signed.bus
+        self._monitor = HeartbeatMonitor(definition, self._bus.now())
+        self._webhook = Webhook(definition, signed)
         self._reported: dict[str, float] = {}
         """When each breaker tripped, for the last opening that the router was told of."""
         self._news = asyncio.Event()
@@ -52,18 +52,18 @@ class Watchdog:
         self._own_beat_at = self._bus.now()
 
     def hear_heartbeat(self, sealed: bytes) -> None:
-        if signal := self._post.open_signal(sealed):
+        if signal := self._signed.open_signal(sealed):
             now = self._bus.now()
             if signal.replica == self._presence.replica and signal.sender == WATCHDOG:
                 self._notice_deafness(now)
                 self._own_beat_at = now
-            if self._lookout.hear(signal, now):
+            if self._monitor.hear(signal, now):
                 self._news.set()
 
     def _notice_deafness(self, now: float) -> None:
         """If our own heartbeat has not come round, the silence is ours: an outage, or a pause."""
         if now - self._own_beat_at > 3 * self._presence.beat_seconds:
-            self._lookout.attentive_since = now
+            self._monitor.attentive_since = now
 
     async def keep_watch(self) -> None:
         while True:
@@ -76,7 +76,7 @@ class Watchdog:
     async def announce(self) -> None:
         now = self._bus.now()
         self._notice_deafness(now)
-        view, old = self._lookout.view(now), self._announced
+        view, old = self._monitor.view(now), self._announced
         due = view != Breakers() and now - self._announced_at > VIEW_TTL_SECONDS / 4
         if view != old or due:
             for name in sorted(view.states.keys() | old.states.keys()):
@@ -87,7 +87,7 @@ class Watchdog:
             await self._presence.signal(WATCHDOG, subject, view, VIEW_TTL_SECONDS)
         if self._definition.spec.webhook:
             for name in view.states:
-                await self._report_opening(name, self._lookout.tripped_at(name))
+                await self._report_opening(name, self._monitor.tripped_at(name))
 
     async def _report_opening(self, breaker: str, time: float) -> None:
         if self._reported.get(breaker) != time:
@@ -103,7 +103,7 @@ class Watchdog:
                 span_id=span_id(BREAKERS_TASK, BREAKERS),
                 time=self._bus.now(),
             )
-            await self._post.send(report)
+            await self._signed.send(report)
             self._reported[breaker] = time
 
     async def catch_up(self) -> None:
@@ -136,7 +136,7 @@ class Watchdog:
             return
         if not await self._has_ended(message.task):
             self._notice_deafness(now)
-            roster = self._post.keys.roster.identities
+            roster = self._signed.keys.roster.identities
             agents = [name for name, identity in roster.items() if "agent" in identity.roles]
             reply = AgentMessage(
                 id=f"{WATCHDOG}/{digest(message.id)}",
@@ -144,19 +144,19 @@ class Watchdog:
                 step=message.step,
                 sender=WATCHDOG,
                 receiver=ROUTER,
-                body=Overdue(alarm.due, self._lookout.silent(now, agents)),
+                body=Overdue(alarm.due, self._monitor.silent(now, agents)),
                 trace_id=message.trace_id,
                 span_id=message.span_id,
                 cause=message.id,
                 time=now,
             )
-            await self._post.send(reply)
+            await self._signed.send(reply)
         await self._bus.ack(delivery)
 
     async def _has_ended(self, task: str) -> bool:
         """Most alarms outlive their tasks. This saves the router from reading those journals."""
         try:
-            status = await self._post.status(task)
+            status = await self._signed.status(task)
         except BusError:
             raise
         except CallboardError:
@@ -165,7 +165,7 @@ class Watchdog:
 
     async def _export(self, task: str) -> bool:
         """From the record, once the task has ended, so that no crash leaves a hole in a trace."""
-        sealed = await read_record(self._post, task)
+        sealed = await read_record(self._signed, task)
 
         def export() -> bool:
             from callboard.observability.export import export_trace

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from callboard.actors.definition import Definition
-from callboard.actors.runtime.post import Post
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import Delivery
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import AgentMessage, Notify
@@ -29,10 +29,10 @@ log = logging.getLogger("callboard.webhook")
 
 
 class Webhook:
-    def __init__(self, definition: Definition, post: Post) -> None:
+    def __init__(self, definition: Definition, signed: SignedBus) -> None:
         spec = definition.spec.webhook
         self._target = spec and (_url(definition, spec), _secret(definition, spec))
-        self._post, self._bus = post, post.bus
+        self._signed, self._bus = signed, signed.bus
         self._turns = asyncio.Semaphore(AT_ONCE)
 
     async def deliver(self, delivery: Delivery, message: AgentMessage, notice: Notify) -> None:
@@ -51,7 +51,7 @@ class Webhook:
             await self._bus.postpone(delivery, seconds)
         else:
             log.error("%s Gave up, and kept it as a dead letter.", told, extra=context)
-            await self._post.bury(delivery, "webhook_failed", told)
+            await self._signed.dead_letter(delivery, "webhook_failed", told)
             await self._bus.ack(delivery)
 
     async def _send_in_turn(self, message: AgentMessage, notice: Notify) -> str | None:
@@ -63,7 +63,7 @@ class Webhook:
         except TimeoutError:
             return f"it has yet to answer {AT_ONCE} others"
         try:
-            (url, secret), team = self._target, self._post.keys.team
+            (url, secret), team = self._target, self._signed.keys.team
             id = f"msg_{digest(team, message.task, message.trace_id, message.id)}"
             body = _body(team, message.time, notice)
             return await post_once(url, _signed(secret, id, int(self._bus.now()), body), body)

@@ -6,8 +6,8 @@ import os
 from callboard._cli.exits import USAGE
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.service import Service, start_logs
-from callboard._cli.supervisor import Line
-from callboard._team import DRAIN_SECONDS, Team, run_loop
+from callboard._cli.supervisor import SupervisorPipe
+from callboard._hosting.deployment import DRAIN_SECONDS, Deployment, run_loop
 from callboard.contracts.errors import CallboardError
 
 
@@ -22,10 +22,10 @@ def actor(names: list[str], /, *, shared: Shared = DEFAULTS) -> int:
     names
         Agents, or router, synthesizer and watchdog.
     """
-    line = Line.to_supervisor()
+    line = SupervisorPipe.to_supervisor()
     try:
         start_logs(shared)
-        return run_loop(_Actors(shared.load(), names, shared.bus, line).run())
+        return run_loop(_Actors(shared.load(), names, line).run())
     except CallboardError as error:
         if line is None:
             raise
@@ -37,15 +37,15 @@ class _Actors(Service):
     log = logging.getLogger("callboard.actor")
     failure_notice = "The actors had to stop. What they held will be taken over."
 
-    def __init__(self, team: Team, names: list[str], bus: str | None, line: Line | None) -> None:
+    def __init__(self, team: Deployment, names: list[str], line: SupervisorPipe | None) -> None:
         super().__init__(actors=",".join(names), pid=os.getpid())
-        self._team, self._names, self._bus, self._line = team, names, bus, line
+        self._team, self._names, self._line = team, names, line
 
     async def serve(self) -> None:
         if self._line:
             self._line.when_closed(self.signals.stop)
-        async with self._team.start(self._bus, actors=self._names) as client:
-            host, self.ready = client._desk.host, True
+        async with self._team.start(actors=self._names) as connection:
+            host, self.ready = connection.host, True
             assert host
             if self._line:
                 self._line.report(error=None)

@@ -9,7 +9,8 @@ from typing import Any
 
 from callboard._cli import report, terminal
 from callboard._cli.request import parse_json
-from callboard._client import Client
+from callboard._tasks.service import TaskService
+from callboard.bus.concurrency import first_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question
 
@@ -23,32 +24,31 @@ _CHOICES = {
 }
 
 
-async def ask(client: Client, question: Question) -> bool:
+async def ask(tasks: TaskService, question: Question) -> bool:
     """False if the question is left for later."""
     terminal.say()
     report.describe(question, terminal.say)
     # Keys pressed before the question could be read are not an answer to it.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
-    asking = asyncio.create_task(_until_decided(client, question))
-    try:
-        while not (await asyncio.wait([asking], timeout=RECHECK_SECONDS))[0]:
-            waiting = (await client.task(question.task).status()).waiting_for
-            if all(each.id != question.id for each in waiting):
-                break
-        if asking.done() or (await asyncio.wait([asking], timeout=RECHECK_SECONDS))[0]:
-            return asking.result()
-        terminal.say("\nThat was decided elsewhere, or has been withdrawn.")
-        return True
-    finally:
-        asking.cancel()
+    return bool((await first_of(_until_decided(tasks, question), _until_gone(tasks, question)))[1])
 
 
-async def _until_decided(client: Client, question: Question) -> bool:
+async def _until_gone(tasks: TaskService, question: Question) -> bool:
+    waiting = [question]
+    while any(each.id == question.id for each in waiting):
+        await asyncio.sleep(RECHECK_SECONDS)
+        waiting = (await tasks.task(question.task).status()).waiting_for
+    await asyncio.sleep(RECHECK_SECONDS)  # The decision may be our own, which is about to return.
+    terminal.say("\nThat was decided elsewhere, or has been withdrawn.")
+    return True
+
+
+async def _until_decided(tasks: TaskService, question: Question) -> bool:
     while True:
         try:
             choice = await _choose(_CHOICES[question.kind])
             if choice != "later":
-                await _decide(client, question, choice)
+                await _decide(tasks, question, choice)
             return choice != "later"
         except EOFError:
             terminal.say()
@@ -68,20 +68,20 @@ async def _choose(choices: tuple[str, ...]) -> str:
                 return choice
 
 
-async def _decide(client: Client, question: Question, choice: str) -> None:
+async def _decide(tasks: TaskService, question: Question, choice: str) -> None:
     match choice:
         case "approve":
-            await client.approve(question.id)
+            await tasks.decide(question.id, "approve")
         case "try again":
-            await client.approve(question.id, retry=True)
+            await tasks.decide(question.id, "retry")
         case "reject":
-            await client.reject(question.id, await _line("Reason:"))
+            await tasks.decide(question.id, "reject", reason=await _line("Reason:"))
         case "edit":
-            await client.approve(question.id, await _edited(question))
+            await tasks.decide(question.id, "approve", await _edited(question))
         case _:
             prompt = "Answer" if choice == "answer" else "What the call returned"
             as_text = question.schema is None or question.schema.get("type") == "string"
-            await client.approve(question.id, await _value(prompt, as_text=as_text))
+            await tasks.decide(question.id, "approve", await _value(prompt, as_text=as_text))
 
 
 async def _edited(question: Question) -> Any:

@@ -3,30 +3,29 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from callboard._batch import in_order, latest_attempt, row_ids
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._batch.rows import read_rows
+from callboard._batch.running import in_order, row_ids, run_row
+from callboard._cli import terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import Shared
 from callboard._cli.request import TaskOptions
 from callboard._cli.stopping import run_until_stopped
-from callboard._client import Client, check_flow
-from callboard._rows import read_rows
-from callboard._runs import Runs
-from callboard._teamfile.tree import flows_of
-from callboard.contracts.errors import CallboardError, Failure
+from callboard._hosting.runs import Runs
+from callboard._tasks.service import TaskService
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
 
 DEFAULT_CONCURRENCY = 16
 PLAIN_PROGRESS_SECONDS = 5
-_ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record")
 
 
 @Parameter(name="*", group=Group("Batches", sort_key=0))
@@ -80,40 +79,19 @@ def run_batch(
     team, rows = shared.load(), read_rows(batch.each)
     ids = row_ids(batch.each, rows, task.id or batch.each.name, batch.key)
     template, totals = task.request(None, None), _Totals()
-    check_flow(task.flow, flows_of(team._definition.spec))
+    team.plan_of(task.flow)
     runs = Runs()
     for id in ids:
         runs.hold(id)
 
-    async def do_row(client: Client, index: int) -> Result:
-        async def claim(id: str) -> None:
-            runs.hold(id)
-            if here and task.session is not None:
-                await claims.enter_async_context(runs.in_session(client._desk, id))
-
-        request = replace(template, input=rows[index].value, id=ids[index])
-        try:
-            async with AsyncExitStack() as claims:
-                await claim(ids[index])
-                handle = await request.submit(client)
-                if handle._submitted is None:
-                    retry = batch.retry_failed
-                    handle = await latest_attempt(client, handle, retry=retry, claim=claim)
-                return await (handle.result() if wait else handle.status())
-        except CallboardError as error:
-            if error.code not in _ROW_ERRORS:
-                raise
-            return Result(id=ids[index], status="failed", error=Failure(error.code, error.message))
-
     async def do_all() -> None:
-        opening = (
-            team._start(shared.bus, None, None, None, runs) if here else team.connect(shared.bus)
-        )
-        async with opening as client:
+        async with TaskService.over(team, team.start(runs=runs) if here else None) as tasks:
             with _progress(len(rows), totals) as advance:
 
                 async def work(index: int) -> Result:
-                    totals.add(result := await do_row(client, index))
+                    row = template._replace(input=rows[index].value, id=ids[index])
+                    result = await run_row(tasks, runs, row, retry=batch.retry_failed, wait=wait)
+                    totals.add(result)
                     advance()
                     return result
 

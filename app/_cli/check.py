@@ -6,7 +6,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from callboard import _teamfile
-from callboard._cli import matrix, terminal, words
+from callboard import _words as words
+from callboard._cli import matrix, terminal
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._teamfile.ignored import ignored_settings, unused_entries
 from callboard._teamfile.problems import Finding, located
@@ -30,7 +31,7 @@ def check(
         Print which agent can use which tool, what each tool reaches, and who approves.
     """
     team = shared.load()
-    definition, flows = team._definition, list(team._plans)
+    definition, flows = team.definition, list(team.plans)
     agents = list(definition.spec.agents)
     unready = located(_unready_models(definition), definition.file, definition.lines)
     found = [*_teamfile.check(definition), *ignored_settings(definition)]
@@ -50,7 +51,7 @@ def check(
     else:
         counts = {"agent": agents, "flow": flows} | ({"warning": warnings} if warnings else {})
         summary = ", ".join(words.count(len(each), noun) for noun, each in counts.items())
-        terminal.out(words.mark("completed"), f"Team {team.name} is sound: {summary}.")
+        terminal.out(terminal.mark("completed"), f"Team {team.name} is sound: {summary}.")
 
 
 def _unready_models(definition: Definition) -> Iterator[Finding]:

@@ -1,33 +1,26 @@
 """`approvals`, `approve`, `reject` and `cancel`: what people decide."""
 
-from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 from cyclopts import Parameter
 from msgspec import UNSET
 
-from callboard._cli import report, terminal, words
-from callboard._cli.elsewhere import advise_if_unattended
+from callboard import _words as words
+from callboard._cli import report, terminal
+from callboard._cli.elsewhere import result_from_elsewhere
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.request import parse_json
-from callboard._client import Client
-from callboard._task import Task
-from callboard._team import run_loop
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService, Verdict
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.status import ENDED, Question, Result
+from callboard.contracts.status import ENDED
 
 Reason = Annotated[str, Parameter(show_default=False)]
 
 
 def approvals(*, shared: Shared = DEFAULTS) -> None:
     """List what people are asked, oldest first."""
-    team = shared.load()
-
-    async def listing() -> list[Question]:
-        async with team.connect(shared.bus) as client:
-            return await client.approvals()
-
-    questions = run_loop(listing())
+    questions = shared.call(lambda tasks: tasks.listing.questions())
     if shared.json:
         terminal.out_json(questions)
         return
@@ -63,11 +56,7 @@ def approve(
             "usage", "Give --value if the call took effect or --retry if it did not, not both."
         )
     parsed = UNSET if value is None else parse_json(value, "--value")
-
-    async def send(client: Client) -> tuple[Task, str]:
-        return await client.approve(id, parsed, retry=retry), "Approved."
-
-    _record(send, shared)
+    _decide(shared, "Approved.", id, "retry" if retry else "approve", parsed)
 
 
 def reject(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:
@@ -80,11 +69,7 @@ def reject(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:
     reason
         Why. The model or the flow is told.
     """
-
-    async def send(client: Client) -> tuple[Task, str]:
-        return await client.reject(id, reason), "Rejected."
-
-    _record(send, shared)
+    _decide(shared, "Rejected.", id, "reject", UNSET, reason)
 
 
 def cancel(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:
@@ -98,25 +83,29 @@ def cancel(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:
         Why, for the record.
     """
 
-    async def send(client: Client) -> tuple[Task, str]:
-        task, name = client.task(id), words.name(id)
+    async def send(tasks: TaskService) -> None:
+        task, name = tasks.task(id), words.name(id)
         if (state := (await task.status()).status) in ENDED:
-            return task, f"Task {name} has already ended, as {state}. Nothing is changed."
-        return await client.cancel(id, reason), f"Task {name} is told to stop."
+            news = f"Task {name} has already ended, as {state}. Nothing is changed."
+        else:
+            await task.cancel(reason)
+            news = f"Task {name} is told to stop."
+        await _tell(news, tasks, task, shared)
 
-    _record(send, shared)
+    shared.call(send)
 
 
-def _record(send: Callable[[Client], Awaitable[tuple[Task, str]]], shared: Shared) -> None:
-    team = shared.load()
+def _decide(
+    shared: Shared, news: str, id: str, verdict: Verdict, value: object, reason: str = ""
+) -> None:
+    async def send(tasks: TaskService) -> None:
+        await _tell(news, tasks, await tasks.decide(id, verdict, value, reason), shared)
 
-    async def record() -> Result:
-        async with team.connect(shared.bus) as client:
-            task, news = await send(client)
-            terminal.say(news)
-            await advise_if_unattended(team, task, shared)
-            return await task.status()
+    shared.call(send)
 
-    result = run_loop(record())
+
+async def _tell(news: str, tasks: TaskService, task: TaskHandle, shared: Shared) -> None:
+    terminal.say(news)
+    result = await result_from_elsewhere(tasks, task, shared, wait=False)
     if shared.json:
         terminal.out_json(result)

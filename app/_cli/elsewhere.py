@@ -5,60 +5,38 @@ from contextlib import suppress
 
 from callboard._cli import terminal
 from callboard._cli.options import Shared
-from callboard._desk import Desk
-from callboard._task import Task
-from callboard._team import Team
-from callboard.actors.runtime.presence import ALIVE_SECONDS
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard.actors.runtime.presence import live_replicas
 from callboard.bus.address import is_nats
 from callboard.contracts.messages import ROUTER
-from callboard.contracts.signals import Heartbeat
-from callboard.contracts.status import ENDED
-from callboard.contracts.values import key_of
+from callboard.contracts.status import Result
 
 TAKE_UP_SECONDS = 1.0
 
 
-async def advise_if_unattended(team: Team, task: Task, shared: Shared) -> None:
-    """Says how to get the task going, unless a router has it in hand."""
-    desk = task._desk
-    if (await task.status()).status in (*ENDED, "waiting"):
-        return
+async def result_from_elsewhere(
+    tasks: TaskService, task: TaskHandle, shared: Shared, *, wait: bool
+) -> Result:
+    """Return the task's result. If no router has it in hand, first say how to get it going."""
+    if (await task.status()).status == "running":
+        await _advise_if_unattended(tasks, task, shared)
+    return await (task.result() if wait else task.status())
+
+
+async def _advise_if_unattended(tasks: TaskService, task: TaskHandle, shared: Shared) -> None:
+    signals = await tasks.connection.signed.current_signals(f"beat.{ROUTER}")
     # A heartbeat alone is not enough: it outlives a crash, and `run` keeps to its own task.
-    beats = await _router_beats(desk)
-    if beats and await _is_taken_up(desk, task.id):
-        return
-    if is_nats(team._address(shared.bus)):
-        terminal.say(*_advice_on_nats(shared, beats=beats))
-    else:
-        resume = shared.command("resume", task.id)
-        terminal.say("No actors are running it. To carry on: ", (resume, "cyan"))
-
-
-def _advice_on_nats(shared: Shared, *, beats: bool) -> tuple[terminal.Part, ...]:
-    """While NATS elects a leader, running actors can neither take work nor be heard."""
-    if beats:
+    if routers := live_replicas(signals, ROUTER, tasks.connection.bus.now()):
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(task.taken_up(), TAKE_UP_SECONDS)
+    if not is_nats(tasks.deployment.address):
+        cause, command = "No actors are running it. To carry on: ", ["resume", task.id]
+    elif routers:
+        # While NATS elects a leader, running actors can neither take work nor be heard.
         cause = "It is stored, and not taken up yet: the router may be busy, or NATS electing a "
-        return f"{cause}leader. To look: ", (shared.command("health"), "cyan")
-    cause = "No actors have been heard from lately. It is stored. If they are not running: "
-    return cause, (shared.command("up"), "cyan")
-
-
-async def _router_beats(desk: Desk) -> bool:
-    heard: list[bytes] = []
-    async with desk.bus.listen(f"beat.{ROUTER}", heard.append):
-        signals = [desk.post.open_signal(sealed) for sealed in heard]
-    return any(
-        isinstance(signal.notice, Heartbeat) and not signal.notice.leaving
-        for signal in signals
-        if signal and signal.time > desk.bus.now() - ALIVE_SECONDS
-    )
-
-
-async def _is_taken_up(desk: Desk, id: str) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(TAKE_UP_SECONDS), desk.following(f"status.{key_of(id)}") as news:
-            while await desk.pending(id, await desk.post.status(id)):
-                await news.wait()
-                news.clear()
-            return True
-    return False
+        cause, command = f"{cause}leader. To look: ", ["health"]
+    else:
+        cause = "No actors have been heard from lately. It is stored. If they are not running: "
+        command = ["up"]
+    return terminal.say(cause, (shared.command(*command), "cyan"))

@@ -4,6 +4,7 @@ A command is a function that returns its exit code, or None for 0. It raises Cal
 whatever the user can put right, and writes with `terminal`: `print` goes to stderr.
 """
 
+import gc
 import logging
 import os
 import re
@@ -58,6 +59,7 @@ COMMANDS = {
     ],
 }
 _RUN_THE_TEAM = ("run", "resume", "submit", "up", "actor", "serve", "fork", "eval", "replay")
+GC_YOUNG_OBJECTS = 100_000
 _HAVE_SUBCOMMANDS = ("keys",)
 _SHARED_WITH_A_VALUE = ("-f", "--team", "--bus")
 _SHARED_ALONE = re.compile(r"--json|(--team=|--bus=|-f).+", re.DOTALL)
@@ -67,6 +69,9 @@ _HYPHENATED_TEXT = re.compile(r"-\Z|-[^=\s]*\s")
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code. Without `argv`, this process is the command's alone."""
     tokens = _command_first(list(sys.argv[1:] if argv is None else argv))
+    if argv is None:
+        # Turns leave almost no cycles, so looking for them this seldom saves CPU.
+        gc.set_threshold(GC_YOUNG_OBJECTS, *gc.get_threshold()[1:])
     with terminal.reserved_stdout(for_good=argv is None):
         try:
             return _dispatch(tokens)

@@ -8,20 +8,20 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.stopping import run_until_stopped
 from callboard._evals.adding import add_case, case_of
 from callboard._evals.cases import Case, Suite, read_suite
-from callboard._evals.figures import table_of
+from callboard._evals.figures import page_of, table_of
 from callboard._evals.ignored import ignored_in_cases
-from callboard._evals.report import Report, Run, Trial, read_baseline, regressions
-from callboard._evals.running import run_cases
-from callboard._evals.scoresheet import Scoresheet
+from callboard._evals.report import EvalReport, Run, Trial, read_baseline, regressions
+from callboard._evals.running import Scoresheet, run_cases
 from callboard._evals.targets import Target, agent_target, check_cases, flow_target
 from callboard._evals.world import STUB_RESULT, World
-from callboard._process import prepare_process
+from callboard._tasks.service import TaskService
 from callboard.actors.definition import Definition
 from callboard.contracts.errors import CallboardError
 
@@ -74,7 +74,7 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
     if options.add is not None:
         _warn_of_flags_beside_add(options)
         return _add(file, options.add, shared)
-    definition = shared.load()._definition
+    definition = shared.load().definition
     suite = read_suite(file, definition.env, options.input_column)
     cases, targets = suite.cases, _targets(definition, suite, options)
     check_cases(cases, targets, definition)
@@ -86,13 +86,12 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
     labels, names = [target.label for target in targets], [case.name for case in cases]
     baseline = read_baseline(options.baseline, labels, names) if options.baseline else None
 
-    prepare_process()
     world = World(definition, allow_actions=options.allow_actions)
     sheet = Scoresheet(cases, targets, options.repeats)
 
-    def report_so_far() -> Report:
+    def report_so_far() -> EvalReport:
         runs = sheet.runs()
-        return Report(
+        return EvalReport(
             team=definition.spec.team,
             file=file.name,
             repeats=options.repeats,
@@ -126,13 +125,10 @@ def _warn_of_flags_beside_add(options: EvalOptions) -> None:
 
 
 def _add(file: Path, id: str, shared: Shared) -> int:
-    team = shared.load()
+    async def add(tasks: TaskService) -> None:
+        add_case(file, *await case_of(tasks.task(id)), tasks.deployment.definition.env)
 
-    async def add() -> None:
-        async with team.connect(shared.bus) as client:
-            add_case(file, *await case_of(client, id), team._definition.env)
-
-    run_until_stopped(add())
+    shared.call(add)
     if shared.json:
         terminal.out_json({"added": id, "file": str(file)})
     else:
@@ -163,19 +159,17 @@ def _check_outputs(options: EvalOptions, inputs: set[Path]) -> None:
         taken.add(path.resolve())
 
 
-def _write(report: Report, options: EvalOptions) -> None:
+def _write(report: EvalReport, options: EvalOptions) -> None:
     save, baseline = options.save, options.baseline
     if save and baseline and report.regressed and save.resolve() == baseline.resolve():
         terminal.say(f"{save} is kept. To accept what regressed, use --save without --baseline.")
     elif save:
         _save(report, save)
     if options.html:
-        from callboard._evals.page import page_of
-
         options.html.write_text(page_of(report), encoding="utf-8")
 
 
-def _keep_part(report: Report, options: EvalOptions, shared: Shared) -> str:
+def _keep_part(report: EvalReport, options: EvalOptions, shared: Shared) -> str:
     """The cases that were finished have been paid for. They never replace a whole report."""
     if not report.runs:
         return "No case was finished."
@@ -189,7 +183,7 @@ def _keep_part(report: Report, options: EvalOptions, shared: Shared) -> str:
     return f"{finished}, and {path} has the report."
 
 
-def _save(report: Report, path: Path) -> None:
+def _save(report: EvalReport, path: Path) -> None:
     path.write_text(terminal.json_text(report, indent=2) + "\n", encoding="utf-8")
 
 
@@ -221,14 +215,14 @@ def _notes(cases: Sequence[Case], runs: Sequence[Run]) -> list[str]:
     return notes
 
 
-def _print(report: Report) -> None:
+def _print(report: EvalReport) -> None:
     for run in report.runs:
         failed = {name: [t for t in trials if not t.passed] for name, trials in run.cases.items()}
         failures = [(name, trials) for name, trials in failed.items() if trials]
         for name, trials in failures[:MAX_LISTED]:
             how_often = f", {len(trials)} of {report.repeats} runs" * (report.repeats > 1)
             title = (words.brief(name), "bold")
-            terminal.out(words.mark("failed"), title, (f" ({run.target}{how_often})", "dim"))
+            terminal.out(terminal.mark("failed"), title, (f" ({run.target}{how_often})", "dim"))
             for miss in trials[0].misses:
                 terminal.out(f"    {words.brief(miss, 400)}")
         if len(failures) > MAX_LISTED:
@@ -249,5 +243,5 @@ def _print(report: Report) -> None:
         for each in report.regressed:
             change = f"{each.before:.0%} before, {each.now:.0%} now"
             terminal.out(
-                words.mark("failed"), f"{words.brief(each.case)} ({each.target}): {change}"
+                terminal.mark("failed"), f"{words.brief(each.case)} ({each.target}): {change}"
             )

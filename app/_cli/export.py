@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._team import run_loop
-from callboard.actors.runtime.records import read_record
+from callboard._operations.verification import Verified, verify_task
+from callboard._tasks.service import TaskService
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.observability.audit import audit, damage
@@ -15,7 +16,7 @@ from callboard.observability.record import open_record
 from callboard.observability.record_file import write_record
 from callboard.observability.settings import tracing_enabled
 from callboard.observability.timeline import timeline
-from callboard.observability.verify import Fault, verify
+from callboard.observability.verify import Fault
 
 
 def export(
@@ -31,26 +32,20 @@ def export(
         `record` prints one file that `verify` and `replay` read. `audit` prints JSON Lines.
         `otlp` sends the spans where the OTEL_* variables say.
     """
-    team = shared.load()
 
-    async def read() -> tuple[SealedRecord, list[Fault]]:
-        async with team.connect(shared.bus) as client:
-            task, post = client.task(id), client._desk.post
-            record = await read_record(post, id)
-            if record.status is None and not any(record.journals.values()):
-                await task._known()  # Raises unless the task is still in the router's inbox.
-                return record, []
-            return record, verify(record, post.keys.roster)
+    async def read(tasks: TaskService) -> tuple[TaskService, SealedRecord, Verified]:
+        return tasks, *await verify_task(tasks, id)
 
-    record, faults = run_loop(read())
+    tasks, record, verified = shared.call(read)
+    faults = verified.faults
     for fault in faults:
-        terminal.say(words.mark("failed"), words.name(str(fault)))
+        terminal.say(terminal.mark("failed"), words.name(str(fault)))
     if format == "audit":
         _print_audit(record, faults)
     elif format == "record" and not faults:
-        terminal.out_exact(write_record(record, team._keys().roster))
+        terminal.out_exact(write_record(record, tasks.access.keys.roster))
     elif not faults:
-        _send(record, team._definition.env, as_json=shared.json)
+        _send(record, tasks.deployment.definition.env, as_json=shared.json)
     elif shared.json:
         terminal.out_json({"id": id, "sent": False, "faults": faults})
     if faults:
@@ -88,4 +83,4 @@ def _send(sealed: SealedRecord, env: Mapping[str, str], *, as_json: bool) -> Non
     if as_json:
         terminal.out_json({"id": record.task, "sent": True, "trace_id": trace_id})
     else:
-        terminal.out(words.mark("completed"), f"Sent trace {trace_id}.")
+        terminal.out(terminal.mark("completed"), f"Sent trace {trace_id}.")

@@ -6,12 +6,10 @@ from cyclopts import Parameter
 from msgspec import UNSET
 
 from callboard._cli import report
-from callboard._cli.elsewhere import advise_if_unattended
+from callboard._cli.elsewhere import result_from_elsewhere
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.request import parse_json
-from callboard._cli.stopping import run_until_stopped
-from callboard._client import checked_id, new_id
-from callboard._forks import fork_task
+from callboard._tasks.service import TaskService
 from callboard.contracts.status import Result
 
 
@@ -42,14 +40,11 @@ def fork(
     wait
         Wait until the new task ends or needs a person, and print its result.
     """
-    team, output = shared.load(), UNSET if value is None else parse_json(value, "--value")
-    new = checked_id(new_id() if id is None else id, "A task's id")
+    output = UNSET if value is None else parse_json(value, "--value")
 
-    async def submit() -> Result:
-        async with team.connect(shared.bus) as client:
-            task = await fork_task(client, of, new, from_, output)
-            await advise_if_unattended(team, task, shared)
-            return await (task.result() if wait else task.status())
+    async def submit(tasks: TaskService) -> Result:
+        task = await tasks.fork(of, id, from_, output)
+        return await result_from_elsewhere(tasks, task, shared, wait=wait)
 
-    result = run_until_stopped(submit())
+    result = shared.call(submit)
     return report.conclude(result, shared) if wait else report.accepted(result, shared)

@@ -2,11 +2,11 @@
 
 import time
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._health import ActorHealth, Health, health_of
-from callboard._team import run_loop
+from callboard._operations.health import ActorHealth, Health, health_of
 from callboard.contracts.messages import WATCHDOG
 
 
@@ -15,13 +15,7 @@ def health(*, shared: Shared = DEFAULTS) -> int:
 
     Exits 1 if work waits for a replica or an upgrade, a breaker is open or a task is overdue.
     """
-    team = shared.load()
-
-    async def look() -> Health:
-        async with team.connect(shared.bus) as client:
-            return await health_of(client, team._definition, team._actors)
-
-    found = run_loop(look())
+    found = shared.call(health_of)
     if shared.json:
         terminal.out_json(found)
     else:

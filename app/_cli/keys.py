@@ -7,11 +7,12 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Shared
+from callboard._hosting.deployment import run_loop
 from callboard._identities import changes
 from callboard._identities.credentials import ADMIN, with_credentials
-from callboard._team import run_loop
 from callboard.actors.runtime.keys import KeyFolder
 from callboard.bus.address import is_nats
 from callboard.contracts.errors import CallboardError
@@ -27,7 +28,7 @@ keys = App(name="keys", help="Manage identities, and write NATS permissions. Alo
 @keys.default
 def identities(*, shared: Shared = DEFAULTS) -> None:
     """List the identities, with their roles and the states of their keys."""
-    known = shared.load()._keys().roster.identities
+    known = shared.load().keys().roster.identities
     if shared.json:
         terminal.out_json([_described(name, identity) for name, identity in known.items()])
         return
@@ -53,7 +54,7 @@ def add(
     role
         One or more of submit, approve and read.
     """
-    folder = shared.load()._keys()
+    folder = shared.load().keys()
     changes.add_client(folder, name, [each for given in role for each in given.split(",")])
     _report(folder, name, shared, f"Added {name}. To act as it, set CALLBOARD_IDENTITY={name}.")
 
@@ -71,7 +72,7 @@ def rotate(name: str, /, *, grace: str = "5m", shared: Shared = DEFAULTS) -> Non
         seconds = seconds_of(grace)
     except ValueError as error:
         raise CallboardError("usage", f"--grace: {error}.") from None
-    folder = shared.load()._keys()
+    folder = shared.load().keys()
     changes.rotate(folder, name, seconds)
     _report(folder, name, shared, f"{name} has a new key.")
 
@@ -79,7 +80,7 @@ def rotate(name: str, /, *, grace: str = "5m", shared: Shared = DEFAULTS) -> Non
 @keys.command
 def revoke(name: str, /, *, shared: Shared = DEFAULTS) -> None:
     """Refuse an identity's messages and tokens from now on. Old records still verify."""
-    folder = shared.load()._keys()
+    folder = shared.load().keys()
     changes.revoke(folder, name)
     _report(folder, name, shared, f"Revoked the keys and tokens of {name}.")
 
@@ -87,7 +88,7 @@ def revoke(name: str, /, *, shared: Shared = DEFAULTS) -> None:
 @keys.command
 def token(name: str, /, *, shared: Shared = DEFAULTS) -> None:
     """Print a new bearer token for a client. Only its hash is kept."""
-    issued = changes.issue_token(shared.load()._keys(), name)
+    issued = changes.issue_token(shared.load().keys(), name)
     if shared.json:
         terminal.out_json({"name": name, "token": issued})
     else:
@@ -118,10 +119,10 @@ def export(
     from callboard._identities.export import SERVER_FILE, Export
 
     team = shared.load()
-    bus = team._address(shared.bus)
+    bus = team.address
     listen = listen or str(loopback_place(bus) or DEFAULT_LISTEN)
-    store = store or team._home / "jetstream"
-    names = Export(team._definition, team._keys(), dir, bus, listen, store).write()
+    store = store or team.definition.home / "jetstream"
+    names = Export(team.definition, team.keys(), dir, bus, listen, store).write()
     if shared.json:
         folders = {name: str(dir / name) for name in names}
         terminal.out_json({"folders": folders, "nats_config": str(dir / SERVER_FILE)})
@@ -144,16 +145,16 @@ def provision(*, shared: Shared = DEFAULTS) -> None:
     from callboard.bus.nats import permissions
 
     team = shared.load()
-    bus, folder = team._address(shared.bus), team._keys()
+    bus, folder = team.address, team.keys()
     if not is_nats(bus):
         raise CallboardError("bad_bus", "Only NATS is provisioned. Give a nats:// or tls:// --bus.")
     if folder.is_export:
         raise CallboardError(
             "forbidden", f"{folder.folder} is an exported copy. Run this where the keys were made."
         )
-    env = with_credentials(team._definition.env, bus, folder)
-    lanes = [(actor, lane) for actor in team._actors for lane in LANES]
-    subjects = every_subject(team._actors)
+    env = with_credentials(team.definition.env, bus, folder)
+    lanes = [(actor, lane) for actor in team.actors for lane in LANES]
+    subjects = every_subject(team.actors)
     streams = run_loop(permissions.provision(bus, team.name, env, subjects, lanes))
     if shared.json:
         terminal.out_json({"streams": streams})

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._teamfile.rights import AgentRights, Permissions, ToolRights
 
 _EFFECT_STYLES = {"read": "green", "idempotent": "yellow", "once": "red"}

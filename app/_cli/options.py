@@ -2,17 +2,20 @@
 
 import re
 import shlex
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from cyclopts import Group, Parameter
 
 from callboard.contracts.errors import CallboardError
 
 if TYPE_CHECKING:
-    from callboard._team import Team
+    from callboard._hosting.deployment import Deployment
+    from callboard._tasks.service import TaskService
 
+T = TypeVar("T")
 DEFAULT_TEAM = "team.yaml"
 
 
@@ -31,19 +34,30 @@ class Shared:
         named = re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", self.team)
         return bool(named) and not Path(self.team).is_file()
 
-    def load(self) -> "Team":
-        from callboard._team import Team
+    def load(self) -> "Deployment":
+        from callboard._api.team import Team, deployment_of
         from callboard.actors.tools.imports import resolve
 
         if self.team.endswith(".py"):
             raise CallboardError("usage", f"Name the variable too, as in --team {self.team}:team.")
-        if not self.in_python:
-            return Team.load(self.team)
-        team = resolve(self.team, Path.cwd())
+        team = resolve(self.team, Path.cwd()) if self.in_python else Team.load(self.team)
         if not isinstance(team, Team):
             kind = type(team).__name__
             raise CallboardError("bad_reference", f"{self.team} is a {kind}. Name a Team.")
-        return team
+        return deployment_of(team).on(self.bus)
+
+    def call(
+        self, work: "Callable[[TaskService], Awaitable[T]]", advice: Callable[[], str] = str
+    ) -> T:
+        """Load the team, connect to it, and do the work, until a signal stops it."""
+        from callboard._cli.stopping import run_until_stopped
+        from callboard._tasks.service import TaskService
+
+        async def connected(deployment: "Deployment") -> T:
+            async with TaskService.over(deployment) as tasks:
+                return await work(tasks)
+
+        return run_until_stopped(connected(self.load()), advice)
 
     def command(self, name: str, *words: str) -> str:
         """A command to paste, for the same team and bus. The first word may be any id."""

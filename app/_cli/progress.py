@@ -12,10 +12,12 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.terminal import Part
-from callboard._events import Event
-from callboard._task import Task
+from callboard._tasks.events import Event
+from callboard._tasks.handle import TaskHandle
+from callboard.bus.concurrency import background
 from callboard.contracts.status import ENDED, Result
 
 MAX_ROWS = 8
@@ -49,19 +51,16 @@ class Progress:
         self._changed = asyncio.Event()
 
     @asynccontextmanager
-    async def following(self, task: Task) -> AsyncIterator[None]:
-        self._following = following = asyncio.create_task(self._follow(task))
-        following.add_done_callback(lambda _: self._changed.set())
-        try:
+    async def following(self, task: TaskHandle) -> AsyncIterator[None]:
+        # A task that cannot go on is reported to only one of its readers, so this fails the block.
+        async with background(self._follow(task)) as [self._following]:
+            self._following.add_done_callback(lambda _: self._changed.set())
             yield
-        finally:
-            following.cancel()
-            await asyncio.gather(following, return_exceptions=True)
 
-    async def result(self, task: Task) -> Result:
+    async def result(self, task: TaskHandle) -> Result:
         """Waits for the result, and for the events that led to it to be told."""
         with self._drawing():
-            result = await self._outcome(task)
+            result = await task.result()
             with suppress(TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS):
                     while not self._has_told(result):
@@ -69,24 +68,13 @@ class Progress:
                         await self._changed.wait()
         return result
 
-    async def _outcome(self, task: Task) -> Result:
-        """A task that cannot go on is reported to only one of its readers, so both are watched."""
-        waiting = asyncio.create_task(task.result())
-        try:
-            await asyncio.wait([waiting, self._following], return_when=asyncio.FIRST_COMPLETED)
-            if not waiting.done():
-                self._following.result()
-            return await waiting
-        finally:
-            waiting.cancel()
-
     def _has_told(self, result: Result) -> bool:
         if self._following.done():
             return True
         own = {each.id for each in result.waiting_for if each.task == result.id}
         return result.status not in ENDED and own <= self._asked
 
-    async def _follow(self, task: Task) -> None:
+    async def _follow(self, task: TaskHandle) -> None:
         async for event in task.events():
             line = self.hear(event)
             if line and event.data.get("time", self._since) >= self._since:
@@ -109,7 +97,7 @@ class Progress:
             case "question.asked":
                 self._asked.add(data["question"]["id"])
                 if data["question"].get("advisory"):
-                    return [words.mark("waiting"), f"{event.step} is set aside for review"]
+                    return [terminal.mark("waiting"), f"{event.step} is set aside for review"]
         return _news(event)
 
     def _started(self, step: str, work: _Work, before: _Work | None) -> list[Part]:
@@ -118,7 +106,7 @@ class Progress:
             return [(f"↳ {work.agent} stands in for {before.agent}", "yellow")]
         if self._animated or self._finished[work.agent] >= TOLD_SINGLY:
             return []
-        return [words.mark("running"), f"{work.agent} started"]
+        return [terminal.mark("running"), f"{work.agent} started"]
 
     def _ended(self, work: _Work, event: Event) -> list[Part]:
         data, name = event.data, (work.agent, "bold")
@@ -126,11 +114,11 @@ class Progress:
         if data["status"] == "completed":
             self._finished[work.agent] += 1
             if (done := self._finished[work.agent]) > TOLD_SINGLY:
-                tally = [words.mark("completed"), name, (f"  {done:,} so far", "dim")]
+                tally = [terminal.mark("completed"), name, (f"  {done:,} so far", "dim")]
                 return [] if done % COUNT_EVERY else tally
             gist = words.brief(data["output"], 60)
         took = words.duration(data["time"] - work.since)
-        return [words.mark(data["status"]), name, (f"  {took}  {gist}", "dim")]
+        return [terminal.mark(data["status"]), name, (f"  {took}  {gist}", "dim")]
 
     def _wrote(self, work: _Work, piece: str) -> list[Part]:
         if self._animated:

@@ -1,14 +1,15 @@
 """`purge`."""
 
 import time
+from functools import partial
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from callboard import _retention
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._cli.stopping import run_until_stopped
+from callboard._operations import retention
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.team import seconds_of
 
@@ -32,13 +33,8 @@ def purge(
         before = time.time() - seconds_of(older_than)
     except ValueError as error:
         raise CallboardError("usage", f"--older-than: {error}.") from None
-    team = shared.load()
-
-    async def remove() -> _retention.Purged:
-        async with team.connect(shared.bus) as client:
-            return await _retention.purge(client, team._actors, before, dry_run=dry_run)
-
-    totals = run_until_stopped(remove(), lambda: "Run it again to finish.")
+    remove = partial(retention.purge, before=before, dry_run=dry_run)
+    totals = shared.call(remove, lambda: "Run it again to finish.")
     if shared.json:
         terminal.out_json({"dry_run": dry_run, **vars(totals)})
         return

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from callboard import _replay
-from callboard._cli import terminal, words
+from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
+from callboard._simulation.replay import Difference, replay_record
 
 
 def replay(file: Path, /, *, shared: Shared = DEFAULTS) -> int:
@@ -19,13 +19,13 @@ def replay(file: Path, /, *, shared: Shared = DEFAULTS) -> int:
         What `callboard export ID --format record` printed.
     """
     try:
-        _replay.replay(file, shared.load())
-    except _replay.Difference as found:
+        replay_record(file, shared.load)
+    except Difference as found:
         if shared.json:
             difference = {"step": found.step, "message": found.message, "diff": found.diff}
             terminal.out_json({"ok": False, "difference": difference})
             return FAILED
-        terminal.out(words.mark("failed"), (f"{found.step}: {found.message}", "bold"))
+        terminal.out(terminal.mark("failed"), (f"{found.step}: {found.message}", "bold"))
         for line in found.diff.splitlines():
             terminal.out((line, {"-": "red", "+": "green"}.get(line[:1], "")))
         return FAILED
@@ -33,6 +33,6 @@ def replay(file: Path, /, *, shared: Shared = DEFAULTS) -> int:
         terminal.out_json({"ok": True, "difference": None})
     else:
         terminal.out(
-            words.mark("completed"), "The team asks for the same things, and ends the same."
+            terminal.mark("completed"), "The team asks for the same things, and ends the same."
         )
     return OK

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import Shared
 from callboard.contracts.base import Json
@@ -44,7 +45,7 @@ def accepted(result: Result, shared: Shared) -> int:
 def headline(result: Result, write: Write) -> None:
     ongoing = {"waiting": "is waiting for a person", "running": "is running"}
     state = ongoing.get(result.status, result.status)
-    write(words.mark(result.status), (f"Task {words.name(result.id)} {state}", "bold"))
+    write(terminal.mark(result.status), (f"Task {words.name(result.id)} {state}", "bold"))
 
 
 def particulars(result: Result, shared: Shared, write: Write) -> None:
@@ -70,7 +71,7 @@ def particulars(result: Result, shared: Shared, write: Write) -> None:
 
 def describe(question: Question, write: Write) -> None:
     """All that the decision rests on. Arguments are never shortened: they are what is approved."""
-    write(words.mark("waiting"), (words.brief(question.question, 2000), "bold"))
+    write(terminal.mark("waiting"), (words.brief(question.question, 2000), "bold"))
     asker = question.agent or question.step
     kind = question.kind.replace("_", " ") + ", advisory" * question.advisory
     field(write, "From", f"{asker} in task {words.name(question.task)} ({kind})")

@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 from cyclopts import Parameter
 
-from callboard._client import Client
-from callboard._task import Task
+from callboard._tasks.submissions import Submission
 from callboard._text import MIB, BadFileError, TooLargeError, read_utf8, read_utf8_stream
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.values import MAX_VALUE_BYTES
@@ -29,31 +28,17 @@ class TaskOptions:
     metadata: str | None = None
     """A JSON object for tools and function agents. No model sees it."""
 
-    def read(self, text: str | None) -> "Request":
+    def read(self, text: str | None) -> Submission:
         return self.request(_input(text, self.input_file), self.id)
 
-    def request(self, input: Any, id: str | None) -> "Request":
+    def request(self, input: Any, id: str | None) -> Submission:
         metadata = None if self.metadata is None else parse_json(self.metadata, "--metadata")
         if not isinstance(metadata, dict | None):
             raise CallboardError("usage", '--metadata is a JSON object, such as {"user": 17}.')
-        return Request(input, id, self.flow, self.session, metadata)
+        return Submission(input, id, self.flow, self.session, metadata)
 
 
 NO_OPTIONS = TaskOptions()
-
-
-@dataclass(frozen=True)
-class Request:
-    input: Any
-    id: str | None
-    flow: str
-    session: str | None
-    metadata: dict[str, Any] | None
-
-    async def submit(self, client: Client) -> Task:
-        return await client.submit(
-            self.input, id=self.id, flow=self.flow, session=self.session, metadata=self.metadata
-        )
 
 
 def parse_json(text: str, what: str) -> Any:

@@ -3,21 +3,22 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
-from dataclasses import replace
+from contextlib import asynccontextmanager
 
-from callboard._cli import report, terminal, words
+from callboard import _words as words
+from callboard._cli import report, terminal
 from callboard._cli.asking import ask
 from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
 from callboard._cli.exits import exit_code
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.progress import Progress
-from callboard._cli.request import NO_OPTIONS, Request, TaskOptions
+from callboard._cli.request import NO_OPTIONS, TaskOptions
 from callboard._cli.stopping import run_until_stopped
-from callboard._client import Client, check_flow, checked_id, new_id
-from callboard._runs import Runs
-from callboard._task import Task
-from callboard._team import Team
+from callboard._hosting.deployment import Deployment
+from callboard._hosting.runs import Runs
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission, task_id
 from callboard.contracts.status import ENDED, Result
 
 AWAITED_AT_ONCE = 32
@@ -65,7 +66,7 @@ def resume(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
 
 
 class Runner:
-    def __init__(self, team: Team, shared: Shared) -> None:
+    def __init__(self, team: Deployment, shared: Shared) -> None:
         self._team, self._shared = team, shared
         self._began = time.time()
         self._carry_on: str | None = None
@@ -74,55 +75,52 @@ class Runner:
         return f"Nothing is lost. To carry on: {self._carry_on}" if self._carry_on else ""
 
     @asynccontextmanager
-    async def _actors_for(self, id: str, session: str | None) -> AsyncIterator[Client]:
-        runs = Runs()
-        runs.hold(checked_id(id, "A task's id"))
+    async def _actors_for(self, id: str, session: str | None) -> AsyncIterator[TaskService]:
+        (runs := Runs()).hold(id)
         async with (
-            self._team._start(self._shared.bus, None, None, None, runs) as client,
-            nullcontext() if session is None else runs.in_session(client._desk, id),
+            TaskService.over(self._team, self._team.start(runs=runs)) as tasks,
+            runs.in_session(tasks.connection, id, session),
         ):
-            yield client
+            yield tasks
 
-    async def run(self, request: Request) -> Result:
-        check_flow(request.flow, self._team._plans)  # Before a model is loaded for nothing.
-        id = new_id() if request.id is None else request.id
-        async with self._actors_for(id, request.session) as client:
-            return await self._attend(client, await replace(request, id=id).submit(client))
+    async def run(self, submission: Submission) -> Result:
+        self._team.plan_of(submission.flow)  # Before a model is loaded for nothing.
+        id = task_id(submission.id)
+        async with self._actors_for(id, submission.session) as tasks:
+            return await self._attend(tasks, await tasks.submit(submission._replace(id=id)))
 
     async def resume(self, id: str) -> Result:
-        async with self._team.connect(self._shared.bus) as client:
-            task = client.task(id)
-            status = await task._status()
-            if status and status.result.status in ENDED and not status.open_assignments:
-                return status.result
-            opening = status or await task._known()
-        async with self._actors_for(id, opening.session) as client:
-            return await self._attend(client, client.task(id))
+        async with TaskService.over(self._team) as tasks:
+            status = await tasks.task(id).full_status()
+        if status.result.status in ENDED and not status.open_assignments:
+            return status.result
+        async with self._actors_for(id, status.session) as tasks:
+            return await self._attend(tasks, tasks.task(id))
 
     async def resume_all(self) -> list[Result]:
-        async with self._team.connect(self._shared.bus) as client:
-            ids = await client._unfinished()
+        async with TaskService.over(self._team) as tasks:
+            ids = await tasks.listing.unfinished()
             if not ids:
                 terminal.say("There is nothing to carry on with.")
-                if asked := len(await client.approvals()):
+                if asked := len(await tasks.listing.questions()):
                     listing = self._shared.command("approvals")
                     terminal.say(f"People have {words.count(asked, 'question')}: {listing}")
                 return []
         self._carry_on = self._shared.command("resume")
-        async with self._team.start(self._shared.bus) as client:
+        async with TaskService.over(self._team, self._team.start()) as tasks:
             if len(ids) == 1:
-                return [await self._attend(client, client.task(ids[0]))]
+                return [await self._attend(tasks, tasks.task(ids[0]))]
             terminal.say(f"Carrying on with {words.count(len(ids), 'task')}.")
             slots = asyncio.Semaphore(AWAITED_AT_ONCE)
-            return await asyncio.gather(*(self._finish(client.task(id), slots) for id in ids))
+            return await asyncio.gather(*(self._finish(tasks.task(id), slots) for id in ids))
 
-    async def _finish(self, task: Task, slots: asyncio.Semaphore) -> Result:
+    async def _finish(self, task: TaskHandle, slots: asyncio.Semaphore) -> Result:
         async with slots:
             result = await task.result()
         report.headline(result, terminal.say if self._shared.json else terminal.out)
         return result
 
-    async def _attend(self, client: Client, task: Task) -> Result:
+    async def _attend(self, tasks: TaskService, task: TaskHandle) -> Result:
         """Follows the task until it ends, or waits for someone who is not here."""
         self._carry_on = self._shared.command("resume", task.id)
         terminal.say((f"Task {words.name(task.id)}", "bold"))
@@ -133,5 +131,5 @@ class Runner:
                 question = next((q for q in result.waiting_for if q.id not in left), None)
                 if not (question and result.status == "waiting" and terminal.is_interactive()):
                     return result
-                if not await ask(client, question):
+                if not await ask(tasks, question):
                     left.add(question.id)

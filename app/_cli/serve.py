@@ -6,7 +6,8 @@ from importlib.util import find_spec
 
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.service import Service, start_logs
-from callboard._team import DRAIN_SECONDS, Team, run_loop
+from callboard._hosting.deployment import DRAIN_SECONDS, Deployment, run_loop
+from callboard._tasks.service import TaskService
 from callboard.bus.address import is_nats
 from callboard.contracts.errors import missing_extra
 
@@ -34,7 +35,7 @@ class _Gateway(Service):
     log = logging.getLogger("callboard.gateway")
     failure_notice = "The gateway had to stop. No task is lost."
 
-    def __init__(self, team: Team, shared: Shared, host: str, port: int) -> None:
+    def __init__(self, team: Deployment, shared: Shared, host: str, port: int) -> None:
         super().__init__()
         self._team, self._shared, self._address = team, shared, (host, port)
 
@@ -47,17 +48,16 @@ class _Gateway(Service):
                 raise
 
     async def _serve(self, patience: asyncio.Timeout) -> None:
-        from callboard._gateway.app import create_app
-        from callboard._gateway.server import listen, serving, url_of
+        from callboard._serve.app import create_app
+        from callboard._serve.server import listen, serving, url_of
 
-        team, bus = self._team, self._shared.bus
-        opening = team.connect if is_nats(team._address(bus)) else team.start
+        team = self._team
+        opening = team.connect() if is_nats(team.address) else team.start()
         # The port first, so that a second `serve` fails before its actors take any work.
         with listen(*self._address) as listener:
-            async with patience, opening(bus) as client:
-                host = client._desk.host
-                client._desk.require("read")  # Whoever asks, it is the gateway that reads.
-                async with serving(create_app(team, client), listener):
+            async with patience, TaskService.over(team, opening) as tasks:
+                host = tasks.connection.host
+                async with serving(create_app(tasks), listener):
                     self._announce(url_of(listener))
                     await self.signals.wait(host.failure if host else asyncio.Future())
                     # Requests and then actors drain, within one allowance.

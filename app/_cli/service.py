@@ -5,11 +5,12 @@ import logging
 import signal
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import Shared
+from callboard.bus.concurrency import background
 from callboard.contracts.errors import CallboardError, describe
 from callboard.observability.logs import configure_logs
 
@@ -48,19 +49,18 @@ class StopSignals:
         self._signalled = True
         self.stop()
 
-    async def outlasted_by(self, wanted: Awaitable[object], failure: asyncio.Future[Any]) -> bool:
+    async def outlasted_by(
+        self, wanted: Coroutine[Any, Any, Any], failure: asyncio.Future[Any]
+    ) -> bool:
         """Waits for `wanted`. False if a signal comes first; raises a failure that does."""
-        waiting: asyncio.Future[Any] = asyncio.ensure_future(wanted)
-        try:
-            await asyncio.wait([waiting, self.heard, failure], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            waiting.cancel()
+        async with background(wanted) as waiting:
+            await asyncio.wait([*waiting, self.heard, failure], return_when=asyncio.FIRST_COMPLETED)
         if failure.done():
             raise failure.result()
         return not self.heard.done()
 
     async def wait(self, failure: asyncio.Future[Any]) -> None:
-        await self.outlasted_by(asyncio.Future(), failure)
+        await self.outlasted_by(asyncio.Event().wait(), failure)
 
 
 class Service(ABC):
@@ -78,14 +78,15 @@ class Service(ABC):
         """Sets `ready`, waits on `signals`, and drains."""
 
     async def run(self) -> int:
-        serving = asyncio.create_task(self.serve())
-        self.signals = StopSignals(hurry=serving.cancel)
-        # There is nothing to drain yet, and a start may be waiting for a bus or a download.
-        self.signals.heard.add_done_callback(lambda _: self.ready or serving.cancel())
-        await asyncio.wait([serving])
-        if error := None if serving.cancelled() else serving.exception():
+        try:
+            async with background(self.serve()) as [serving]:
+                self.signals = StopSignals(hurry=serving.cancel)
+                # Until it is ready there is nothing to drain, and it may be waiting for a download.
+                self.signals.heard.add_done_callback(lambda _: self.ready or serving.cancel())
+                await asyncio.wait([serving])
+        except Exception as error:
             if not self.ready:
-                raise error
+                raise
             self._report(error)
             return FAILED
         self.log.info("Stopped", extra={"facts": self.facts})

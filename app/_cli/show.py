@@ -5,13 +5,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from callboard._cli import report, terminal, words
-from callboard._cli.elsewhere import advise_if_unattended
+from callboard import _words as words
+from callboard._cli import report, terminal
+from callboard._cli.elsewhere import result_from_elsewhere
 from callboard._cli.exits import exit_code
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._cli.stopping import run_until_stopped
 from callboard._cli.tree import draw
-from callboard.actors.runtime.records import read_record
+from callboard._tasks.service import TaskService
 from callboard.contracts.status import Result
 from callboard.observability.record import open_record
 from callboard.observability.timeline import Node, timeline
@@ -32,19 +32,13 @@ def show(
     wait
         First wait until the task ends or needs a person.
     """
-    team = shared.load()
 
-    async def look() -> tuple[Result, Node | None]:
-        async with team.connect(shared.bus) as client:
-            task = client.task(id)
-            await advise_if_unattended(team, task, shared)
-            result = await (task.result() if wait else task.status())
-            if shared.json:
-                return result, None
-            record = open_record(await read_record(client._desk.post, id))
-            return result, timeline(record) if record.router else None
+    async def look(tasks: TaskService) -> tuple[Result, Node | None]:
+        result = await result_from_elsewhere(tasks, task := tasks.task(id), shared, wait=wait)
+        record = None if shared.json else open_record(await task.record())
+        return result, timeline(record) if record and record.router else None
 
-    result, root = run_until_stopped(look())
+    result, root = shared.call(look)
     if shared.json:
         terminal.out_json(result)
     else:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from callboard._cli import terminal
 from callboard._cli.exits import StoppedError
-from callboard._team import run_loop
+from callboard._hosting.deployment import run_loop
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 1.0
@@ -20,7 +20,8 @@ def run_until_stopped(work: Coroutine[Any, Any, T], advice: Callable[[], str] = 
 
 
 async def _stoppable(work: Coroutine[Any, Any, T], advice: Callable[[], str]) -> T:
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
     heard: list[int] = []
 
     def stop(number: int) -> None:
@@ -36,7 +37,7 @@ async def _stoppable(work: Coroutine[Any, Any, T], advice: Callable[[], str]) ->
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop, number)
     try:
-        return await task
+        return await work
     except asyncio.CancelledError:
         if heard:
             raise StoppedError(heard[0], advice()) from None

@@ -4,12 +4,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from callboard._cli import report, terminal, words
+from callboard import _words as words
+from callboard._cli import report, terminal
 from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
-from callboard._cli.elsewhere import advise_if_unattended
+from callboard._cli.elsewhere import result_from_elsewhere
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.request import NO_OPTIONS, TaskOptions
-from callboard._cli.stopping import run_until_stopped
+from callboard._tasks.service import TaskService
 from callboard.contracts.status import Result
 
 
@@ -33,18 +34,15 @@ def submit(
     """
     if batch.is_given(text, task):
         return run_batch(batch, task, shared, here=False, wait=wait)
-    team, request = shared.load(), task.read(text)
-    advice = ""
+    submission, advice = task.read(text), ""
 
-    async def publish() -> Result:
+    async def publish(tasks: TaskService) -> Result:
         nonlocal advice
-        async with team.connect(shared.bus) as client:
-            handle = await request.submit(client)
-            advice = f"The task stands. To wait: {shared.command('show', handle.id, '--wait')}"
-            if wait:
-                terminal.say((f"Task {words.name(handle.id)}", "bold"))
-            await advise_if_unattended(team, handle, shared)
-            return await (handle.result() if wait else handle.status())
+        handle = await tasks.submit(submission)
+        advice = f"The task stands. To wait: {shared.command('show', handle.id, '--wait')}"
+        if wait:
+            terminal.say((f"Task {words.name(handle.id)}", "bold"))
+        return await result_from_elsewhere(tasks, handle, shared, wait=wait)
 
-    result = run_until_stopped(publish(), lambda: advice)
+    result = shared.call(publish, lambda: advice)
     return report.conclude(result, shared) if wait else report.accepted(result, shared)

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 
+from callboard.bus.concurrency import background
 from callboard.contracts.errors import CallboardError, Failure
 
 SUPERVISED = "_CALLBOARD_SUPERVISED"
@@ -29,7 +30,7 @@ STOP_SECONDS = 28.0
 log = logging.getLogger("callboard.up")
 
 
-class Report(msgspec.Struct):
+class Readiness(msgspec.Struct):
     """What a child says: the error that stops it, or with none, that it is ready."""
 
     error: Failure | None
@@ -83,13 +84,8 @@ class Supervisor:
     @asynccontextmanager
     async def running(self, children: Sequence[Child]) -> AsyncIterator[None]:
         """On leaving, every one of these children has ended."""
-        keepers = [asyncio.create_task(self._keep(child)) for child in children]
-        try:
+        async with background(*map(self._keep, children)):
             yield
-        finally:
-            for keeper in keepers:
-                keeper.cancel()
-            await asyncio.gather(*keepers, return_exceptions=True)
 
     def hurry(self) -> None:
         """Kills every child that is taking its time to stop."""
@@ -128,12 +124,11 @@ class Supervisor:
             self._processes.add(process)
             theirs.close()
             ours.setblocking(False)
-            hearing = asyncio.create_task(_hear(child, life, process.pid, ours))
             try:
-                life.status = await process.wait()
-                await asyncio.wait([hearing], timeout=0.1)  # Its last words may be unread.
+                async with background(_hear(child, life, process.pid, ours)) as hearing:
+                    life.status = await process.wait()
+                    await asyncio.wait(hearing, timeout=0.1)  # Its last message may be unread.
             finally:
-                hearing.cancel()
                 await self._end(process)
         return life
 
@@ -158,7 +153,7 @@ async def _hear(child: Child, life: _Life, pid: int, line: socket.socket) -> Non
     unread = b""
     while data := await asyncio.get_running_loop().sock_recv(line, 65536):
         *lines, unread = (unread + data).split(b"\n")
-        for report in (msgspec.json.decode(each, type=Report) for each in lines):
+        for report in (msgspec.json.decode(each, type=Readiness) for each in lines):
             if report.error:
                 life.error = CallboardError(report.error.code, report.error.message)
             else:
@@ -172,7 +167,7 @@ def _send(process: asyncio.subprocess.Process, number: int) -> None:
             process.send_signal(number)
 
 
-class Line:
+class SupervisorPipe:
     """The child's end of the socket."""
 
     def __init__(self) -> None:
@@ -182,11 +177,11 @@ class Line:
             os.dup2(nothing.fileno(), 0)
 
     @classmethod
-    def to_supervisor(cls) -> "Line | None":
+    def to_supervisor(cls) -> "SupervisorPipe | None":
         return cls() if os.environ.pop(SUPERVISED, None) else None
 
     def report(self, error: CallboardError | None) -> None:
-        report = Report(Failure(error.code, error.message) if error else None)
+        report = Readiness(Failure(error.code, error.message) if error else None)
         with suppress(OSError):
             self._socket.sendall(msgspec.json.encode(report) + b"\n")
 

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from callboard._cli import terminal, words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._team import run_loop
 from callboard.contracts.status import Result, TaskState
 
 
@@ -25,13 +25,8 @@ def tasks(
     limit
         At most this many.
     """
-    team = shared.load()
-
-    async def listing() -> list[Result]:
-        async with team.connect(shared.bus) as client:
-            return await client.tasks(status, limit + 1)
-
-    found = run_loop(listing())
+    statuses = shared.call(lambda tasks: tasks.listing.latest(status, limit + 1))
+    found = [each.result for each in statuses]
     if shared.json:
         terminal.out_json(found[:limit])
     elif found:
@@ -49,7 +44,7 @@ def _table(results: list[Result]) -> None:
     for number, (id, state, tokens, cost, gist) in enumerate(rows):
         line = terminal.text(
             f"{id:<{widths[0]}}  ",
-            (f"{state:<{widths[1]}}  ", words.STYLES.get(state, "")),
+            (f"{state:<{widths[1]}}  ", terminal.STYLES.get(state, "")),
             f"{tokens:>{widths[2]}}  {cost:>{widths[3]}}  {gist}",
         )
         line.rstrip()

@@ -149,3 +149,18 @@ def _discard(stream: TextIO) -> None:
     """Its reader has gone, as `head` does. The command still ends with its own exit code."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
+
+
+STYLES = {
+    "completed": "green",
+    "failed": "red",
+    "lost": "red",
+    "running": "cyan",
+    "waiting": "yellow",
+    "unknown": "yellow",
+}
+_MARKS = {"completed": "✓", "failed": "✗", "lost": "✗", "cancelled": "-", "running": "•"}
+
+
+def mark(state: str) -> Part:
+    return _MARKS.get(state, "?" if state in STYLES else "•") + " ", STYLES.get(state, "dim")

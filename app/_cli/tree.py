@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from callboard._cli import words
+from callboard import _words as words
+from callboard._cli import terminal
 from callboard._cli.terminal import Part, wrapped
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
@@ -59,7 +60,7 @@ class _Drawer:
             merged += merged[-1].children
         children = self._kept([c for c in merged[-1].children if c.kind != "join" or c.failure])
         item = f" item {self._items[node.id]}" if node.id in self._items else ""
-        label = [words.mark(node.status), *_label(node), (item, "dim")]
+        label = [terminal.mark(node.status), *_label(node), (item, "dim")]
         yield _Row(branch, label, self._figures(node))
         for note, style in dict.fromkeys(note for each in merged for note in self._notes(each)):
             for line in wrapped(note, self._width - len(indent) - 2):

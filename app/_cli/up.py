@@ -10,7 +10,7 @@ from callboard._cli.local_nats import server_needed
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.service import StopSignals, start_logs
 from callboard._cli.supervisor import SUPERVISED, Child, Supervisor
-from callboard._team import Team, run_loop
+from callboard._hosting.deployment import Deployment, run_loop
 from callboard.actors.models.address import address_of, bad_url, missing_key
 
 log = logging.getLogger("callboard.up")
@@ -28,9 +28,9 @@ def up(*, shared: Shared = DEFAULTS) -> int:
     return run_loop(_supervise(team, shared))
 
 
-def _check_keys(team: Team) -> None:
-    keys, definition = team._keys(), team._definition
-    for name in team._actors:
+def _check_keys(team: Deployment) -> None:
+    keys, definition = team.keys(), team.definition
+    for name in team.actors:
         keys.signer(name)
     for model in filter(None, map(definition.model_of, definition.spec.agents)):
         spec, env = definition.spec.models[model], definition.env
@@ -40,8 +40,8 @@ def _check_keys(team: Team) -> None:
             raise definition.blame(mistake, "models", model)
 
 
-async def _supervise(team: Team, shared: Shared) -> int:
-    supervisor, address = Supervisor(), team._address(shared.bus)
+async def _supervise(team: Deployment, shared: Shared) -> int:
+    supervisor, address = Supervisor(), team.address
     signals = StopSignals(hurry=supervisor.hurry)
 
     # The stack unwinds backwards, so the actors drain while their bus is still there.
@@ -51,11 +51,11 @@ async def _supervise(team: Team, shared: Shared) -> int:
             await stack.enter_async_context(supervisor.running(children))
             return await signals.outlasted_by(_all_ready(children), supervisor.failure)
 
-        server = await stack.enter_async_context(server_needed(address, team._home))
+        server = await stack.enter_async_context(server_needed(address, team.definition.home))
         if server is None or await started(server):
-            async with team.connect(address):
+            async with team.connect():
                 pass  # A bus that is unreachable or too old is reported here, and only once.
-            if await started(*(_child(name, address, shared) for name in team._actors)):
+            if await started(*(_child(name, address, shared) for name in team.actors)):
                 _announce(team, shared)
                 await signals.wait(supervisor.failure)
         log.info("Stopping. Work in hand may finish; Ctrl-C again stops at once")
@@ -76,11 +76,11 @@ def _child(name: str, address: str, shared: Shared) -> Child:
     return Child(name, [*command, *(["--json"] if shared.json else [])], env)
 
 
-def _announce(team: Team, shared: Shared) -> None:
+def _announce(team: Deployment, shared: Shared) -> None:
     log.info("All actors are ready", extra={"facts": {"team": team.name}})
     if shared.json:
-        terminal.out_json({"team": team.name, "status": "ready", "actors": team._actors})
+        terminal.out_json({"team": team.name, "status": "ready", "actors": team.actors})
         return
-    terminal.out(f"Team {team.name} is up: {', '.join(team._actors)}. Ctrl-C stops it.")
+    terminal.out(f"Team {team.name} is up: {', '.join(team.actors)}. Ctrl-C stops it.")
     submit = shared.command("submit", "Your text", "--wait")
     terminal.out("In another terminal: ", (submit, "cyan"))

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from callboard._client import Client
+from callboard._batch.rows import LINES_SUFFIXES
 from callboard._evals.cases import YAML_SUFFIXES, read_document, read_suite
-from callboard._rows import LINES_SUFFIXES
+from callboard._tasks.handle import TaskHandle
 from callboard.actors.runtime.keys import write_whole
-from callboard.actors.runtime.records import read_record
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import ENDED
@@ -20,10 +19,10 @@ from callboard.observability.record import open_record
 _NOT_FOR_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
-async def case_of(client: Client, id: str) -> tuple[str, dict[str, Json]]:
+async def case_of(task: TaskHandle) -> tuple[str, dict[str, Json]]:
     """The task's flow, and a case that expects what it answered."""
-    result = await client.task(id).status()
-    opened = open_record(await read_record(client._desk.post, id)).opened
+    id, result = task.id, await task.status()
+    opened = open_record(await task.record()).opened
     if result.status not in ENDED or opened is None:
         raise CallboardError("bad_request", f"Task {id!r} is {result.status}. Add it once it ends.")
     request = opened.request

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import msgspec
 from msgspec import UNSET
 
-from callboard._rows import LINES_SUFFIXES, read_rows
+from callboard._batch.rows import LINES_SUFFIXES, read_rows
 from callboard._teamfile.document import read_yaml
 from callboard._teamfile.problems import Finding, Problem, located, refusal
 from callboard.contracts.base import Json

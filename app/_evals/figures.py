@@ -1,10 +1,14 @@
-"""A report's figures in words, the same for the terminal and the page."""
+"""A report's figures in words, and the whole report as one HTML page with no script."""
 
-from callboard._cli import words
-from callboard._evals.report import Report, Summary
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from callboard import _words as words
+from callboard._evals.report import EvalReport, Summary
 
 
-def table_of(report: Report) -> list[tuple[str, list[str]]]:
+def table_of(report: EvalReport) -> list[tuple[str, list[str]]]:
     """A row for each figure that some target has, with a cell for each target."""
     columns = [_figures(run.summary, report.repeats) for run in report.runs]
     return [
@@ -35,3 +39,9 @@ def _figures(summary: Summary, repeats: int) -> dict[str, str | None]:
         "Model-judged": f"{s.model_judged_passed:,} of {judged:,} passed" if judged else None,
         "The judge used": words.usage(s.judge_usage) if s.judge_usage.model_calls else None,
     }
+
+
+def page_of(report: EvalReport) -> str:
+    source = files("callboard._evals").joinpath("page.html").read_text(encoding="utf-8")
+    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
+    return template.render(report=report, table=table_of(report), brief=words.brief)

@@ -69,7 +69,7 @@ class Regression(Frozen, frozen=True):
     now: float
 
 
-class Report(Frozen, frozen=True, kw_only=True, omit_defaults=False):
+class EvalReport(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     version: Literal[1] = 1
     team: str
     file: str
@@ -111,7 +111,7 @@ def summarise(cases: Mapping[str, Sequence[Trial]], repeats: int) -> Summary:
 def read_baseline(path: Path, targets: Sequence[str], cases: Sequence[str]) -> dict[str, Run]:
     """The earlier run for each target. One that would compare nothing is refused."""
     try:
-        earlier = msgspec.json.decode(read_utf8(path, MAX_BASELINE_MIB), type=Report).runs
+        earlier = msgspec.json.decode(read_utf8(path, MAX_BASELINE_MIB), type=EvalReport).runs
     except BadFileError as error:
         raise CallboardError("bad_baseline", error.about(path)) from None
     except (msgspec.DecodeError, RecursionError) as error:

@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 
-from callboard._batch import in_order
+from callboard._batch.running import in_order
 from callboard._evals import grading
 from callboard._evals.cases import Case, CaseSpec, Judge
-from callboard._evals.report import Trial
+from callboard._evals.report import Run, Trial, summarise
 from callboard._evals.targets import Target, agent_target
 from callboard._evals.world import World
 from callboard.contracts.errors import describe
@@ -94,3 +94,26 @@ async def _judged(
     result = (await world.play(target, CaseSpec(input=asked))).result
     said = result.error.message if result.error else as_text(result.output)
     return grading.verdict_in(result.output), result.usage, said
+
+
+class Scoresheet:
+    def __init__(self, cases: Sequence[Case], targets: Sequence[Target], repeats: int) -> None:
+        self._repeats = repeats
+        self._labels = [target.label for target in targets]
+        self._trials = {case.name: {at: list[Trial]() for at in self._labels} for case in cases}
+        self.total = len(cases) * len(targets) * repeats
+        self.done = self.passed = 0
+
+    def add(self, target: Target, case: Case, trial: Trial) -> None:
+        self._trials[case.name][target.label].append(trial)
+        self.done, self.passed = self.done + 1, self.passed + trial.passed
+
+    def runs(self) -> list[Run]:
+        """Of the cases that every target has finished, so that their figures can be compared."""
+        whole = {
+            name: by_target
+            for name, by_target in self._trials.items()
+            if all(len(trials) == self._repeats for trials in by_target.values())
+        }
+        columns = {at: {name: each[at] for name, each in whole.items()} for at in self._labels}
+        return [Run(at, summarise(c, self._repeats), c) for at, c in columns.items() if c]

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from callboard._client import check_flow
 from callboard._evals.cases import Case, bad_eval
+from callboard._hosting.deployment import Deployment
 from callboard._teamfile import compile_plans
 from callboard._teamfile.problems import Problem
-from callboard._teamfile.tree import flows_of
 from callboard.actors.definition import Definition
 from callboard.actors.expressions import free_names
 from callboard.contracts.errors import CallboardError
@@ -30,8 +29,7 @@ class Target:
 
 
 def flow_target(definition: Definition, flow: str) -> Target:
-    check_flow(flow, flows_of(definition.spec))
-    return Target(flow, flow, compile_plans(definition)[flow])
+    return Target(flow, flow, Deployment.of(definition).plan_of(flow))
 
 
 def agent_target(definition: Definition, agent: str) -> Target:

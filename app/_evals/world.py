@@ -13,23 +13,23 @@ from tempfile import TemporaryDirectory
 
 from msgspec import UNSET
 
-from callboard._client import Client
-from callboard._desk import Desk
 from callboard._evals.cases import Case, CaseSpec, Decision, bad_eval
 from callboard._evals.targets import Target
-from callboard._task import Task
-from callboard._team import DRAIN_SECONDS
+from callboard._hosting.connection import Connection
+from callboard._hosting.deployment import DRAIN_SECONDS, Deployment, allow_many_connections
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission
 from callboard._teamfile.problems import Problem
-from callboard.actors.agent.hands import performing
-from callboard.actors.agent.kit import open_kit
+from callboard.actors.agent.effect_runner import performing
+from callboard.actors.agent.resolved import resolve_agent
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.host import Host
 from callboard.actors.models.base import ModelClient
 from callboard.actors.models.endpoint import Endpoint
 from callboard.actors.runtime.keys import Keyring, founding_roles
-from callboard.actors.runtime.post import Post
-from callboard.actors.runtime.records import read_record
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.toolbox import Toolbox
 from callboard.bus.address import open_bus
@@ -69,16 +69,17 @@ class World:
 
     @asynccontextmanager
     async def open(self, targets: Iterable[Target], cases: Sequence[Case]) -> AsyncIterator[None]:
+        allow_many_connections()
         definition = self.definition
         agents = sorted({name for target in targets for name in target.plan.agents})
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.toolbox.close)
-            kits = [await open_kit(definition, name, self.toolbox) for name in agents]
+            resolved = [await resolve_agent(definition, name, self.toolbox) for name in agents]
             # Only now, since a server names its own tools.
-            offered = {name for kit in kits for name in kit.tools}
+            offered = {name for agent in resolved for name in agent.tools}
             declared = {name for agent in definition.spec.agents.values() for name in agent.tools}
             _check_tools(cases, offered | declared)
-            for name in sorted({kit.model for kit in kits if kit.model}):
+            for name in sorted({agent.model for agent in resolved if agent.model}):
                 model = Endpoint(
                     name, definition.spec.models[name], definition.env, definition.base
                 )
@@ -97,11 +98,11 @@ class World:
             team = self.definition.spec.team
             bus = await open_bus(f"{folder}/store.db", team, OPERATOR, patient=True)
             stack.push_async_callback(bus.close)
-            post = Post(bus, self._keys)
+            signed = SignedBus(bus, self._keys)
             host = Host(
                 self.definition,
                 plans,
-                post,
+                signed,
                 [*SYSTEM_ACTORS, *target.plan.agents],
                 models={n: _Model(model, case.faults.models) for n, model in self._models.items()},
                 toolbox=tools,
@@ -109,11 +110,16 @@ class World:
             )
             await stack.enter_async_context(host.running())
             stack.push_async_callback(host.drain, DRAIN_SECONDS, only_actions=True)
-            client, began = Client(Desk(post, OPERATOR, host), plans), time.monotonic()
-            task = await client.submit(case.input, flow=target.flow, metadata=case.metadata)
-            result, refused = await _attend(client, task, _decisions(case))
+            tasks = TaskService(
+                Deployment(self.definition, plans), Connection(signed, OPERATOR, host)
+            )
+            began = time.monotonic()
+            task = await tasks.submit(
+                Submission(case.input, None, target.flow, None, case.metadata)
+            )
+            result, refused = await _attend(tasks, task, _decisions(case))
             seconds = time.monotonic() - began
-            record = open_record(await read_record(post, task.id))
+            record = open_record(await task.record())
         return Played(result, record, seconds, sorted(tools.stubbed), refused)
 
 
@@ -132,7 +138,7 @@ def _decisions(case: CaseSpec) -> Iterator[Decision]:
 
 
 async def _attend(
-    client: Client, task: Task, decisions: Iterator[Decision]
+    tasks: TaskService, task: TaskHandle, decisions: Iterator[Decision]
 ) -> tuple[Result, str | None]:
     while (result := await task.result()).waiting_for and (decision := next(decisions, None)):
         verdict, value = (
@@ -141,9 +147,11 @@ async def _attend(
         question = result.waiting_for[0].id
         try:
             if verdict == "approve":
-                await client.approve(question, value)
+                await tasks.decide(question, "approve", value)
             else:
-                await client.reject(question, "" if value is UNSET else as_text(value))
+                await tasks.decide(
+                    question, "reject", UNSET, "" if value is UNSET else as_text(value)
+                )
         except CallboardError as error:
             return result, error.message
     return result, None

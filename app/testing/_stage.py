@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
-from callboard._rehearsal import Rehearsal
-from callboard._task import Task
-from callboard._team import Team
+from callboard._api.team import Team, deployment_of
+from callboard._simulation.simulation import Simulation
+from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.mcp_settings import offered_name
@@ -18,7 +18,6 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
-from callboard.contracts.roster import OPERATOR
 from callboard.contracts.status import Question, Result
 from callboard.contracts.team import seconds_of
 from callboard.contracts.values import as_text, suggestion
@@ -46,10 +45,10 @@ class Stage:
     """Runs the team's real actors, with no key, server or file of its own."""
 
     def __init__(self, team: Team | str | os.PathLike[str] = "team.yaml", *, deps: object = None):
-        self._definition = (team if isinstance(team, Team) else Team.load(team))._definition
+        self._definition = (deployment := deployment_of(team)).definition
         self._servers = Servers(self._definition)
         self._world = _World(self._servers)
-        self._rehearsal = self._world.rehearsal = Rehearsal(self._definition, self._world, deps)
+        self._simulation = self._world.simulation = Simulation(deployment, self._world, deps)
         self._tasks = 0
 
     def model(self, agent: str, *replies: object, takes: float | str = 0) -> Self:
@@ -86,7 +85,7 @@ class Stage:
 
     def silence(self, agent: str) -> Self:
         """The agent has no replica from now on."""
-        self._rehearsal.silent.add(_known(agent, self._definition.spec.agents))
+        self._simulation.silent.add(_known(agent, self._definition.spec.agents))
         return self
 
     def run(
@@ -101,19 +100,10 @@ class Stage:
     ) -> Result:
         """As `Team.run`. A known id carries on with that task."""
         self._tasks += 1
-
-        async def submit() -> Task:
-            return await self._rehearsal.client().submit(
-                input,
-                id=id or f"task-{self._tasks}",
-                flow=flow,
-                session=session,
-                metadata=metadata,
-                deadline=deadline,
-            )
-
+        id = id or f"task-{self._tasks}"
+        submission = Submission(input, id, flow, session, metadata, deadline=deadline)
         with self._servers.running():
-            return self._rehearsal.play(submit)
+            return self._simulation.play(lambda: self._simulation.tasks().submit(submission))
 
     def prompts(self, agent: str) -> list[Messages]:
         """The messages of each call that the agent has made to its model."""
@@ -126,7 +116,7 @@ class Stage:
     @property
     def seconds(self) -> float:
         """The virtual time that has passed."""
-        return self._rehearsal.seconds
+        return self._simulation.seconds
 
     def _warn_if_never_run(self, name: str) -> None:
         """A script takes effect in a model call or in a tool's own code."""
@@ -151,7 +141,7 @@ def _known(name: str, valid: Collection[str]) -> str:
 
 
 class _World:
-    rehearsal: Rehearsal
+    simulation: Simulation
 
     def __init__(self, servers: Servers) -> None:
         self.servers = servers
@@ -184,7 +174,7 @@ class _World:
             result = await lines.next(**arguments)
         else:
             result = AssertionError(f"{tool.name} has no scripted result left for: {arguments}")
-            self.rehearsal.abandon(result)
+            self.simulation.abandon(result)
         await self._die_if_told(tool.name)
         if isinstance(result, BaseException):
             raise result
@@ -194,8 +184,8 @@ class _World:
         decision = await self.decisions.next(asked.question) if self.decisions.left else None
         if not isinstance(decision, Decision):
             return False
-        client = self.rehearsal.client(OPERATOR)
-        await client._decide(asked.question.id, decision.verdict, decision.value, decision.reason)
+        tasks = self.simulation.tasks()
+        await tasks.decide(asked.question.id, decision.verdict, decision.value, decision.reason)
         return True
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
@@ -204,5 +194,5 @@ class _World:
     async def _die_if_told(self, name: str) -> None:
         if self.kills[name]:
             self.kills[name] -= 1
-            self.rehearsal.kill()
+            self.simulation.kill()
             await asyncio.Event().wait()

@@ -131,7 +131,7 @@ class Link:
                 f"nats-server {'.'.join(map(str, found))} at {self._shown} is too old: it can let "
                 "two racing writers both win. Upgrade to 2.10.27 or newer.",
             )
-        if not self.client._server_info.get("jetstream"):
+        if not self._server_info.get("jetstream"):
             raise BusError(
                 "bus_unusable", f"NATS at {self._shown} has no JetStream. Start it with `-js`."
             )
@@ -219,8 +219,12 @@ class Link:
                 )
             self._streams.add(name)
 
+    @property
+    def _server_info(self) -> Mapping[str, object]:
+        return self.client._server_info  # noqa: SLF001 (nats-py has no public way to it)
+
     def _settings(self) -> Reply:
-        clustered = bool(self.client._server_info.get("cluster"))
+        clustered = bool(self._server_info.get("cluster"))
         replicas = int(self._env.get("CALLBOARD_NATS_REPLICAS") or (3 if clustered else 1))
         return {"num_replicas": replicas, "metadata": {"callboard_format": str(FORMAT_VERSION)}}
 

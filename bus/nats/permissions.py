@@ -85,22 +85,22 @@ class Rights:
         imports += [
             {"stream": {"account": other.name, "subject": subject}}
             for other in everyone
-            for subject in other._signals
-            if self._hears(subject) and other is not self
+            for subject in other.signals
+            if self.hears(subject) and other is not self
         ]
         exports = [
             {"stream": subject, "accounts": listeners}
-            for subject in self._signals
-            if (listeners := [o.name for o in everyone if o._hears(subject) and o is not self])
+            for subject in self.signals
+            if (listeners := [o.name for o in everyone if o.hears(subject) and o is not self])
         ]
         user = {"nkey": nkey, "permissions": permissions}
         return {"users": [user], "imports": imports, "exports": exports}
 
     @property
-    def _signals(self) -> list[str]:
+    def signals(self) -> list[str]:
         return sorted(s for s in self._publish if s.startswith(self._layout.subject("signal.")))
 
-    def _hears(self, subject: str) -> bool:
+    def hears(self, subject: str) -> bool:
         return any(subject.startswith(each.removesuffix(">")) for each in self._subscribe)
 
     def _consumer(self, actor: str, lane: str) -> str:

@@ -57,7 +57,7 @@ class Assigned(Frozen, frozen=True, tag="agent.assigned.v1"):
 class OfferTightened(Frozen, frozen=True, tag="agent.offer_tightened.v1"):
     """A replica with a stricter definition of a tool has taken a turn. Every later one is bound."""
 
-    _format_version = 2
+    format_version = 2
 
     offer: Offer
 

@@ -6,10 +6,10 @@ from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.messages import (
     ActionOutcome,
+    AssignmentReport,
     Ending,
     Exchange,
     Joined,
-    Report,
     Submit,
 )
 from callboard.contracts.plan import Plan
@@ -145,7 +145,7 @@ class Dispatched(Frozen, frozen=True, tag="assignment.dispatched.v1"):
 
 class Reported(Frozen, frozen=True, tag="assignment.reported.v1"):
     assignment: str
-    report: Report
+    report: AssignmentReport
 
 
 class Recalled(Frozen, frozen=True, tag="assignment.recalled.v1"):

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import pytest
 
 from callboard import Agent, Context, Team, Tool
-from callboard import _runs as runs
+from callboard._hosting import runs
 from support.world import until
 
 user = ContextVar("user", default=None)

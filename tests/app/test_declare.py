@@ -3,7 +3,7 @@ from dataclasses import fields
 import pytest
 
 from callboard import steps
-from callboard._declare import Agent, Budget, Model, Tool, ToolKeys, team_data, tool
+from callboard._api.declare import Agent, Budget, Model, Tool, ToolKeys, team_data, tool
 from callboard._teamfile import compile_plans, define, load
 from callboard.contracts import team as t
 from callboard.contracts.errors import CallboardError

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from callboard import CallboardError, _record_file
+from callboard import CallboardError
+from callboard._simulation import record_file
 
 MIB = 2**20
 READER = """
@@ -24,7 +25,7 @@ except CallboardError as error:
     print(error.message)
 """
 TEAM = "from callboard._teamfile import load; load(path.with_name('team.yaml'))"
-ROWS = "from callboard._rows import read_rows; read_rows(path)"
+ROWS = "from callboard._batch.rows import read_rows; read_rows(path)"
 READERS = {
     "team.yaml": TEAM,
     ".env": TEAM,
@@ -32,7 +33,7 @@ READERS = {
     "rows.jsonl": ROWS,
     "cases.yaml": "from callboard._evals.cases import read_suite; read_suite(path, {})",
     "baseline.json": "from callboard._evals.report import read_baseline as r; r(path, [], [])",
-    "record.json": "from callboard._record_file import read_record_file as r; r(path)",
+    "record.json": "from callboard._simulation.record_file import read_record_file as r; r(path)",
     "input.json": "from callboard._cli.request import TaskOptions as T; "
     "T(input_file=path).read(None)",
 }
@@ -92,12 +93,12 @@ def test_a_file_past_a_limit_is_refused_under_a_memory_cap(tmp_path, name, conte
 
 
 def test_a_record_that_has_no_size_is_read_only_up_to_the_limit(monkeypatch):
-    monkeypatch.setattr(_record_file, "MAX_RECORD_MIB", 1)
+    monkeypatch.setattr(record_file, "MAX_RECORD_MIB", 1)
     command = [sys.executable, "-c", f"print(' ' * {MIB})"]
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE) as writer,
         pytest.raises(CallboardError) as raised,
     ):
-        _record_file.read_record_file(Path(f"/dev/fd/{writer.stdout.fileno()}"))
+        record_file.read_record_file(Path(f"/dev/fd/{writer.stdout.fileno()}"))
 
     assert raised.value.code == "too_large"

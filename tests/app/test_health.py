@@ -1,6 +1,6 @@
 import asyncio
 
-from callboard._health import health_of
+from callboard._operations.health import health_of
 from callboard.contracts.models import ModelFault
 from support.model_server import HANG
 from support.wire import put
@@ -10,7 +10,7 @@ TEAM = {"agents": {"a": {"concurrency": 1, "retries": 0}}}
 
 
 async def health(world):
-    found = await health_of(world.client, world.definition, world.actors)
+    found = await health_of(world.service)
     return found, {actor.name: actor for actor in found.actors}
 
 
@@ -70,7 +70,7 @@ async def test_a_task_is_overdue_only_when_nothing_can_move_it(monkeypatch):
 
 @virtual
 async def test_an_old_question_is_seen_to_be_overdue_behind_many_finished_tasks(monkeypatch):
-    monkeypatch.setattr("callboard._health.STATUSES_EXAMINED", 3)
+    monkeypatch.setattr("callboard._operations.health.STATUSES_EXAMINED", 3)
     flows = {"main": "a", "gated": [{"gate": "blocking", "timeout": 400}, "a"]}
     async with World(TEAM | {"flows": flows}) as world:
         asking = await world.run(flow="gated")

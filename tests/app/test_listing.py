@@ -2,9 +2,8 @@
 
 import pytest
 
-from callboard._gateway.listing import page_of
-from callboard._health import health_of
-from callboard._retention import purge
+from callboard._operations.health import health_of
+from callboard._operations.retention import purge
 from callboard.bus.nats.streams import Streams
 from support.world import World
 
@@ -13,8 +12,8 @@ TEAM = {"agents": {"a": {}}, "flows": {"main": {"value": 1}, "failing": {"value"
 
 @pytest.fixture(autouse=True)
 def _small_bounds(monkeypatch):
-    monkeypatch.setattr("callboard._health.STATUSES_EXAMINED", 4)
-    monkeypatch.setattr("callboard._gateway.listing.MOST_EXAMINED", 4)
+    monkeypatch.setattr("callboard._operations.health.STATUSES_EXAMINED", 4)
+    monkeypatch.setattr("callboard._tasks.listing.MOST_EXAMINED", 4)
     monkeypatch.setattr("callboard.bus.nats.streams.READERS", 1)
 
 
@@ -31,9 +30,9 @@ async def test_on_nats_polling_does_not_read_back_through_every_status(nats_url,
             await world.run()
         monkeypatch.setattr(Streams, "scan", counting)
 
-        await health_of(world.client, world.definition, world.actors)
+        await health_of(world.service)
         for state in ("running", "waiting", "failed"):
-            await page_of(world.client._desk, state, bool, 100, None)
+            await world.service.listing.page(state, None, 100, None)
 
     assert 0 < len(read) < 30
 
@@ -46,11 +45,11 @@ async def test_the_cursor_leads_past_other_and_purged_tasks_to_an_old_match(bus)
         failed = await world.run(flow="failing")
         for _ in range(5):
             await world.run()
-        assert (await purge(world.client, world.actors, cutoff, dry_run=False)).tasks == 5
+        assert (await purge(world.service, cutoff, dry_run=False)).tasks == 5
 
-        found, cursor = await page_of(world.client._desk, "failed", bool, 100, None)
+        found, cursor = await world.service.listing.page("failed", None, 100, None)
         while cursor is not None:
-            page, cursor = await page_of(world.client._desk, "failed", bool, 100, cursor)
+            page, cursor = await world.service.listing.page("failed", None, 100, cursor)
             found += page
 
     assert [status.task for status in found] == [failed.id]

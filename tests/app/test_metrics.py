@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from callboard import CallboardError
-from callboard._metrics import exposition
+from callboard._operations.metrics import exposition
 from callboard.bus.base import BusError
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts.events.assignment import ModelAnswered
@@ -24,7 +24,7 @@ async def scrape(world):
     for process in world.processes:
         if not process.task.done():
             await process.host.presence.beat(process.host._loads)
-    text = (await exposition(world.client, world.actors)).decode()
+    text = (await exposition(world.service)).decode()
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
     assert {sample.labels["team"] for sample in samples} == {world.name}
     assert len({(s.name, *s.labels.items()) for s in samples}) == len(samples)
@@ -117,18 +117,18 @@ async def test_the_names_of_unknown_flows_do_not_become_labels():
     async with World(TEAM) as world:
         for n in range(3):
             body = Submit("hi", flow=f"made-up-{n}")
-            await world.post.send(world.client._desk.message(f"t{n}", body, "a" * 32))
+            await world.signed.send(world.service.requests.message(f"t{n}", body, "a" * 32))
         await asyncio.sleep(1)
 
         assert (await scrape(world))("tasks_total", flow="(unknown)", status="failed") == 3
-        assert b"made-up" not in await exposition(world.client, world.actors)
+        assert b"made-up" not in await exposition(world.service)
 
 
 @virtual
 async def test_metrics_need_the_read_role():
     async with World(TEAM) as world:
         with pytest.raises(CallboardError, match="lacks the role 'read'"):
-            await exposition(world.client_of("alice"), world.actors)
+            await exposition(world.service_of("alice"))
 
 
 @pytest.mark.parametrize("seed", range(3))

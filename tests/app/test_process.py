@@ -1,16 +1,31 @@
-import gc
+"""The collector's settings belong to the program, so only our own commands change them."""
 
-import pytest
+import subprocess
+import sys
 
-from callboard._process import YOUNG_OBJECTS, prepare_process
+RUN = """
+import gc, callboard
+before = gc.get_threshold()
+callboard.Team("t", agents=[callboard.Agent("same", python=lambda input: input)]).run_sync(1)
+print(gc.get_threshold() == before)
+"""
+COMMAND = """
+import atexit, gc, sys
+from callboard._cli import entry
+atexit.register(lambda: print(gc.get_threshold()[0] == entry.GC_YOUNG_OBJECTS, file=sys.stderr))
+sys.argv = ["callboard", "--version"]
+entry.main()
+"""
 
 
-@pytest.mark.parametrize(("before", "after"), [(700, YOUNG_OBJECTS), (123, 123), (0, 0)])
-def test_a_programs_own_threshold_for_collecting_garbage_is_kept(before, after):
-    original = gc.get_threshold()
-    gc.set_threshold(before)
-    try:
-        prepare_process()
-        assert gc.get_threshold() == (after, *original[1:])
-    finally:
-        gc.set_threshold(*original)
+def output_of(program, folder):
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+
+
+def test_running_a_team_leaves_the_threshold_alone(tmp_path):
+    assert output_of(RUN, tmp_path).stdout == "True\n"
+
+
+def test_a_command_raises_the_threshold(tmp_path):
+    assert output_of(COMMAND, tmp_path).stderr == "True\n"

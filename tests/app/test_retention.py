@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from callboard import CallboardError
-from callboard._retention import purge
+from callboard._operations.retention import purge
 from callboard.actors.watchdog import webhook
 from callboard.contracts.models import ModelFault
 from support.model_server import HANG, echo
@@ -29,7 +29,7 @@ TEAM = {
 
 
 async def purge_all(world, age=0, dry_run=False):
-    return await purge(world.client, world.actors, world.bus.now() - age, dry_run=dry_run)
+    return await purge(world.service, world.bus.now() - age, dry_run=dry_run)
 
 
 def stored_bytes(folder):

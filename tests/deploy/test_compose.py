@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from callboard import Team
-from callboard._team import DRAIN_SECONDS
+from callboard._api.team import DRAIN_SECONDS
 from support.deployment import ALERTS, DEPLOY, answers, loopback, program, stop
 from support.model_server import ModelServer
 from support.processes import Process, until
@@ -40,7 +40,7 @@ def services(**variables):
 def test_each_actor_is_a_service_with_only_its_own_secrets_and_time_to_drain():
     declared = services(OPENAI_API_KEY=MODEL_KEY)
 
-    for name in Team.load(TEAM / "team.yaml")._actors:
+    for name in Team.load(TEAM / "team.yaml")._deployment.actors:
         service = declared[name]
         (mount,) = service["volumes"]
         assert service["command"] == ["callboard", "actor", name]
@@ -173,7 +173,9 @@ def test_the_services_own_commands_answer_a_task_from_the_gateway(tmp_path):
         with loopback.open(f"http://127.0.0.1:{compose.ports[8222]}/varz") as response:
             assert json.load(response)["jetstream"]["config"]["sync_always"]
 
-        actors = [compose.running[name] for name in Team.load(TEAM / "team.yaml")._actors]
+        actors = [
+            compose.running[name] for name in Team.load(TEAM / "team.yaml")._deployment.actors
+        ]
         for actor in actors:
             actor.wait_for("Ready")
         watched = set(re.findall(r"callboard_\w+", ALERTS.read_text()))

@@ -130,7 +130,7 @@ def load(folder, block):
 
 def staged(team):
     stage = Stage(team)
-    for name in team._definition.spec.agents:
+    for name in team._deployment.definition.spec.agents:
         stage.model(name, lambda _, name=name: OUTPUTS[name])
     return stage
 

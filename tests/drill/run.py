@@ -115,7 +115,9 @@ class Run:
         self._evidence.accepted[id] = output
         while (result := await _insist(task.result)).status not in ENDED:
             await self._decide(result.waiting_for[0])
-        while (await _insist(lambda: client._desk.post.status(id))).open_assignments:
+        while (
+            await _insist(lambda: client._service.connection.signed.status(id))
+        ).open_assignments:
             await asyncio.sleep(0.5)
 
     async def _decide(self, question):
@@ -142,9 +144,11 @@ class Run:
         evidence.exits = self._fleet.exits
 
     async def _read(self, id):
-        evidence, post = self._evidence, self._client._desk.post
-        sealed = await _insist(lambda: read_record(post, id))
-        evidence.journal_faults += [f"{id}: {fault}" for fault in verify(sealed, post.keys.roster)]
+        evidence, signed = self._evidence, self._client._service.connection.signed
+        sealed = await _insist(lambda: read_record(signed, id))
+        evidence.journal_faults += [
+            f"{id}: {fault}" for fault in verify(sealed, signed.keys.roster)
+        ]
         record = open_record(sealed)
         if status := record.status:
             evidence.results[id] = status.result

@@ -1,6 +1,6 @@
 import pytest
 
-from callboard._record_file import read_record_file
+from callboard._simulation.record_file import read_record_file
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Roster
 from callboard.observability.record import open_record

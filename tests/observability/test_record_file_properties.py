@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard import CallboardError
-from callboard._record_file import read_record_file
+from callboard._simulation.record_file import read_record_file
 from callboard.observability.verify import verify
 from support.properties import mangled, seeded, spliced
 

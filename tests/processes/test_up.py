@@ -128,7 +128,7 @@ def test_a_mistake_is_reported_once_before_anything_starts(site, own_nats, mista
         site.model["api_key_env"] = "NO_SUCH_KEY"
     site.write({"clerk": {"tols": []} if mistake == "team file" else {}}, bus=own_nats)
     if mistake == "signing key":
-        site.team()._keys().key_file("clerk").unlink()
+        site.team()._deployment.keys().key_file("clerk").unlink()
 
     assert told in refusal(site).stderr
     assert not (site.folder / ".callboard/nats").exists()

@@ -49,8 +49,8 @@ def _lines(path, info, marks):
 
 
 def _struct(path, info, marks):
-    if info.cls._format_version > 1:
-        marks = (*marks, Since(info.cls._format_version))
+    if info.cls.format_version > 1:
+        marks = (*marks, Since(info.cls.format_version))
     if info.tag:
         yield f"{path} <{info.tag}>", marks
         path = f"<{info.tag}>"

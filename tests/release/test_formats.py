@@ -37,7 +37,7 @@ class Old(Frozen, frozen=True, tag="old"):
 
 
 class New(Frozen, frozen=True, tag="new"):
-    _format_version = 5
+    format_version = 5
 
 
 class Holder(Versioned, frozen=True):
@@ -86,4 +86,4 @@ async def test_a_task_that_uses_nothing_new_is_stored_at_the_first_version():
 
         entries = [each for log in (await world.record("task0")).journals.values() for each in log]
         assert {entry.version for entry in entries} == {1}
-        assert (await world.post.status("task0")).version == 1
+        assert (await world.signed.status("task0")).version == 1

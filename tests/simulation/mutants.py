@@ -15,7 +15,10 @@ WORKER, NATS = "actors/runtime/worker.py", "bus/nats/streams.py"
 RUNTIME = "tests/actors/runtime"
 BUDGET, ACTIONS = "tests/actors/router/test_budget.py", "tests/actors/router/test_actions.py"
 REPEATS, LEAVE = "tests/actors/router/test_repeats.py", "tests/actors/router/test_leave.py"
-VALIDATORS, GUESTS = "tests/actors/agent/test_validators.py", "tests/actors/agent/test_guests.py"
+VALIDATORS, GUESTS = (
+    "tests/actors/agent/test_validators.py",
+    "tests/actors/agent/test_containment.py",
+)
 CALLERS, SECRETS = "tests/app/test_callers.py", "tests/actors/test_secrets.py"
 CALLS, APPROVERS = "actors/agent/calls.py", "actors/router/approvers.py"
 
@@ -29,16 +32,16 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
-    Mutant("Ids derive from the position", "actors/runtime/letters.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
+    Mutant("Ids derive from the position", "actors/runtime/outbox.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
     Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:"),
     Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus"),
     Mutant("After a lost reply, bytes are compared", NATS, "if unsure and rival[0].record.data == data:", "if False:", "tests/bus/test_nats.py"),
     Mutant("Appends are conditional", WORKER, "journal.subject, journal.position, sealed", "journal.subject, None, sealed"),
-    Mutant("A redelivery resends what was said", WORKER, "announce(parcel.messages, parcel.status, None)", "announce([], parcel.status, None)"),
-    Mutant("A redelivery writes the status", WORKER, "announce(parcel.messages, parcel.status, None)", "announce(parcel.messages, None, None)"),
+    Mutant("A redelivery resends what was said", WORKER, "announce(outbox.messages, outbox.status, None)", "announce([], outbox.status, None)"),
+    Mutant("A redelivery writes the status", WORKER, "announce(outbox.messages, outbox.status, None)", "announce(outbox.messages, None, None)"),
     Mutant("A redelivery resumes open effects", WORKER, "        if not effects:", "        if True:"),
     Mutant("A second copy is dropped", WORKER, "if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):", "if False:"),
-    Mutant("A superseded owner records what it holds", "actors/agent/agent.py", "    if outcome.effect in shift.state.lost:", "    if False:"),
+    Mutant("A superseded owner records what it holds", "actors/agent/agent.py", "    if outcome.effect in turn.state.lost:", "    if False:"),
     Mutant("A superseded owner starts nothing", WORKER, "            if name in journal.open_effects:", "            if True:"),
     Mutant("A process that was paused while it looked looks again", WORKER, "LOOKS_AFTER_A_PAUSE = 5", "LOOKS_AFTER_A_PAUSE = 1"),
     Mutant("A superseded owner never acknowledges", WORKER, "        self._bus.drop(lease.delivery)\n", "        self._spawn(self._bus.ack(lease.delivery))\n"),
@@ -48,45 +51,45 @@ MUTANTS = [
     Mutant("Repeated crashes fail the step", "actors/agent/agent.py", "if crashes >= MAX_CRASHES:", "if False:"),
     Mutant("Only takeovers without progress count", "actors/runtime/journal.py", "        elif entry.closes:", "        elif False:"),
     Mutant("An unknown version is postponed", "contracts/packing.py", "_versions.decode(payload).version) > VERSION", "1) > VERSION"),
-    Mutant("An unknown field is postponed", "actors/runtime/post.py", "raise TooNewError(preamble.version, unknown)", "pass"),
+    Mutant("An unknown field is postponed", "actors/runtime/signed_bus.py", "raise TooNewError(preamble.version, unknown)", "pass"),
     Mutant("A journal of a later version is not damage", "actors/runtime/journal.py", "except (BusError, TooNewError):", "except BusError:"),
     Mutant("What is new raises the version", "contracts/versions.py", "version = max(version, mark.version)", "pass", "tests/release/test_formats.py"),
-    Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._post.bury(delivery, error.code, error.message)", "pass"),
+    Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass"),
     Mutant("An authentic bad message fails its step", "actors/runtime/inbox.py", "if error.address:", "if False:"),
-    Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if call.grants and _offer(shift, call).effect == "once":', "if False:", ACTIONS),
-    Mutant("The cost is reserved before each call", "actors/agent/thinking.py", "not state.holding.covers(reserved)", "state.holding.tokens <= 0", BUDGET),
+    Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if call.grants and _offer(turn, call).effect == "once":', "if False:", ACTIONS),
+    Mutant("The cost is reserved before each call", "actors/agent/model_loop.py", "not state.holding.covers(reserved)", "state.holding.tokens <= 0", BUDGET),
     Mutant("Loans in hand count against the budget", "actors/router/budget.py", "return pool.limit - pool.committed", "return pool.limit - pool.charged", BUDGET),
     Mutant("A lost call counts as spent", "actors/agent/state.py", "    state.charged += state.lost[event.effect]\n", "", BUDGET),
-    Mutant("A run leaves other tasks' work", "app/_runs.py", "self._held.get(key := key_of(task)) or self._adopted.get(key)", "next(iter(self._held.values()), None)", CALLERS),
-    Mutant("A run leaves a task that a live run holds", "app/_runs.py", "key in beat.notice.holds", "False", CALLERS),
-    Mutant("A run takes on an abandoned task of its session", "app/_runs.py", "ahead if abandoned else None", "None", CALLERS),
+    Mutant("A run leaves other tasks' work", "app/_hosting/runs.py", "self._held.get(key := key_of(task)) or self._adopted.get(key)", "next(iter(self._held.values()), None)", CALLERS),
+    Mutant("A run leaves a task that a live run holds", "app/_hosting/runs.py", "key in beat.notice.holds", "False", CALLERS),
+    Mutant("A run takes on an abandoned task of its session", "app/_hosting/runs.py", "ahead if abandoned else None", "None", CALLERS),
     Mutant("An effect has its own copy of its caller's context", WORKER, "lease.caller.variables.copy()", "lease.caller.variables", CALLERS),
     Mutant("A broken connection is an unknown outcome", "actors/agent/effects.py", "return self.unknown or ", "return ", REPEATS),
     Mutant("Only a ToolError proves that nothing was done", CALLS, 'offer.effect == "once" and not result.did_nothing', "False", REPEATS),
     Mutant("A late exception proves nothing either", CALLS, '"failed", not result.did_nothing)', '"failed")', REPEATS),
     Mutant("A call in doubt is remembered across steps", APPROVERS, "action.in_doubt or (", "(", REPEATS),
     Mutant("A call keeps its key until it succeeds", CALLS, "return None if occurrence == len(earlier) else occurrence", "return None", REPEATS),
-    Mutant("A fork has its origin's keys", "actors/agent/shift.py", "order.origin or self.turn.task", "self.turn.task", REPEATS),
-    Mutant("A fork of a fork has the first task's keys", "app/_forks.py", "earlier.origin or (", "(", REPEATS),
+    Mutant("A fork has its origin's keys", "actors/agent/turn.py", "order.origin or self.turn.task", "self.turn.task", REPEATS),
+    Mutant("A fork of a fork has the first task's keys", "app/_tasks/forks.py", "earlier.origin or (", "(", REPEATS),
     Mutant("A fork asks before a tool that has become `once`", APPROVERS, "(once and request.tool in fork.repeatable)", "False", REPEATS),
     Mutant("The router's rule binds the agent", "actors/agent/rules.py", "under_rule(offer, rule) if rule else", "offer if rule else", LEAVE),
     Mutant("The agent's stricter rule binds the router", APPROVERS, ", *assignment.stricter.get(source, ())]", "]", LEAVE),
     Mutant("A tool made stricter while its call waits is stricter", "actors/router/actions.py", "if action.request.source == source:", "if False:", LEAVE),
-    Mutant("A stricter replica binds the next", "actors/agent/agent.py", "shift.apply_own_rules()", "pass", LEAVE),
+    Mutant("A stricter replica binds the next", "actors/agent/agent.py", "turn.apply_own_rules()", "pass", LEAVE),
     Mutant("A fork asks before a tool that was `once`", "actors/router/state.py", "if fork and source in fork.acted else", "if False else", REPEATS),
-    Mutant("Untrusted follows into a fork", "app/_forks.py", "untrusted=tainted", "untrusted=False", LEAVE),
+    Mutant("Untrusted follows into a fork", "app/_tasks/forks.py", "untrusted=tainted", "untrusted=False", LEAVE),
     Mutant("Untrusted follows into a session", "actors/router/lifecycle.py", "state.decided.output, state.untrusted)", "state.decided.output)", LEAVE),
-    Mutant("A client refuses an approval after a cancel", "app/_desk.py", "(q.advisory or not cancelled)", "True", LEAVE),
+    Mutant("A client refuses an approval after a cancel", "app/_tasks/requests.py", "(q.advisory or not cancelled)", "True", LEAVE),
     Mutant("A decision waits for an earlier cancel", "actors/router/ordering.py", 'return delivery.lane != "control" and', "return False and", LEAVE),
     Mutant("A request waits for the one that it names", "actors/router/ordering.py", "if message.cause and", "if False and", LEAVE),
     Mutant("A generator is run", "actors/tools/python.py", "if isinstance(result, AsyncIterator):", "if False:", GUESTS),
     Mutant("A lost result is noted", CALLS, "    if result.lost:", "    if False:", GUESTS),
-    Mutant("An adapter's exception fails one step", "actors/agent/guests.py", "if ours or isinstance(", "if True or isinstance(", GUESTS),
-    Mutant("Secrets are masked in what is stored", "actors/agent/hands.py", "report(self._guests.masked(result))", "report(result)", SECRETS),
-    Mutant("Secrets are masked in the log", "actors/agent/guests.py", 'self._hide("".join(', 'str("".join(', SECRETS),
-    Mutant("Validators stay out of decisions", CALLS, "arguments = call.checked or checked_arguments(shift, call, offer, made.arguments)", "arguments = shift.kit.parameters(offer).check(made.arguments)", VALIDATORS),
+    Mutant("An adapter's exception fails one step", "actors/agent/user_code.py", "if ours or isinstance(", "if True or isinstance(", GUESTS),
+    Mutant("Secrets are masked in what is stored", "actors/agent/effect_runner.py", "report(self._user_code.masked(result))", "report(result)", SECRETS),
+    Mutant("Secrets are masked in the log", "actors/agent/user_code.py", 'self._hide("".join(', 'str("".join(', SECRETS),
+    Mutant("Validators stay out of decisions", CALLS, "arguments = call.checked or checked_arguments(turn, call, offer, made.arguments)", "arguments = turn.agent.parameters(offer).check(made.arguments)", VALIDATORS),
     Mutant("A validated value is not validated again", "actors/tools/type_shape.py", "if self.runs_users_code and marks_in(value, marks):", "if False:", VALIDATORS),
-    Mutant("A tool gets what was approved", "actors/tools/type_shape.py", "if (dumped := self._dump(instance)) == _with_missing(checked, dumped):", "if True:", VALIDATORS),
+    Mutant("A tool gets what was approved", "actors/tools/type_shape.py", "if (dumped := self.dump(instance)) == _with_missing(checked, dumped):", "if True:", VALIDATORS),
 ]  # fmt: skip
 
 
@@ -95,7 +98,7 @@ def first_failure(mutant, tests):
         package = Path(shutil.copytree(ROOT / "app", Path(folder, "callboard")))
         for name in ("actors", "bus", "contracts", "observability"):
             shutil.copytree(ROOT / name, package / name)
-        source = package / mutant.file
+        source = package / mutant.file.removeprefix("app/")
         source.write_text(source.read_text().replace(mutant.old, mutant.new))
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "--timeout=30", tests]
         # The oldest server checks a dedupe id before the sequence, which makes one dangerous.

@@ -17,9 +17,9 @@ from contextlib import AsyncExitStack, suppress
 import httpx2
 
 from callboard import Team
-from callboard._gateway.app import create_app
-from callboard._gateway.server import listen, serving, url_of
 from callboard._identities import changes
+from callboard._serve.app import create_app
+from callboard._serve.server import listen, serving, url_of
 from support.model_server import ModelServer, echo
 
 ROLES = {"alice": ["submit"], "bob": ["submit"], "boss": ["approve"], "auditor": ["read"]}
@@ -47,13 +47,13 @@ class Gateway:
                 self.model = stack.enter_context(ModelServer(self._script))
                 write_team(self.folder, self._data, self.model.url)
             self.team = Team.load(self.folder / "team.yaml")
-            self.keys = self.team._keys()
+            self.keys = self.team._deployment.keys()
             self.tokens = issue_tokens(self.keys)
             opening = self.team.start if self._actors else self.team.connect
             stack.enter_context(suppress(_LeftError))
             self.client = await stack.enter_async_context(opening(self.bus))
             stack.push(_leave_at_once)
-            self.app = create_app(self.team, self.client)
+            self.app = create_app(self.client._service)
             listener = stack.enter_context(listen("127.0.0.1", 0))
             self.url = url_of(listener)
             await stack.enter_async_context(serving(self.app, listener, grace_seconds=0))

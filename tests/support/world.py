@@ -22,13 +22,15 @@ from pathlib import Path
 
 import msgspec
 
-from callboard._client import Client
-from callboard._desk import Desk
+from callboard._api.client import Client, Task
+from callboard._hosting.connection import Connection
+from callboard._hosting.deployment import Deployment
+from callboard._tasks.service import TaskService
 from callboard._teamfile import compile_plans, define
 from callboard.actors.host import Host
 from callboard.actors.runtime.keys import Keyring, founding_roles
-from callboard.actors.runtime.post import Post
 from callboard.actors.runtime.records import read_record
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.address import open_bus
 from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import run_in_virtual_time
@@ -136,9 +138,11 @@ class Process:
         definition = self.definition or world.definition
         plans = compile_plans(definition) if self.definition else world.plans
         models = dict.fromkeys(definition.spec.models, world.model)
-        post = Post(self.bus, world.keys)
+        signed = SignedBus(self.bus, world.keys)
         replica = f"r{world.processes.index(self)}"
-        self.host = Host(definition, plans, post, self.actors, world.deps, models, replica=replica)
+        self.host = Host(
+            definition, plans, signed, self.actors, world.deps, models, replica=replica
+        )
         self.host.toolbox = world.toolbox and world.toolbox(definition)
         if not world.address and world.slow_heartbeats:
             # Signing heartbeats is most of what a long wait in virtual time costs.
@@ -206,7 +210,7 @@ class World:
         self.bus = await self.open_bus()
         self._stack.push_async_callback(self.bus.close)
         self._stack.push_async_callback(self.stop)
-        self.post = Post(self.bus, self.keys)
+        self.signed = SignedBus(self.bus, self.keys)
         self.client = self.client_of("operator")
         if self._start:
             await self.start()
@@ -216,13 +220,24 @@ class World:
         async with self._stack:
             await self.stop()
             for id in self.tasks if kind is None else ():
-                record = await read_record(self.post, id)
+                record = await read_record(self.signed, id)
                 if record.status and not record.status.endswith(b'"purged":true}}'):
                     assert verify(record, self.keys.roster) == []
                     assert timeline(open_record(record)).kind == "task"
 
     def client_of(self, identity):
-        return Client(Desk(self.post, identity), self.plans)
+        return Client(self.service_of(identity))
+
+    def service_of(self, identity):
+        deployment = Deployment(self.definition, self.plans)
+        return TaskService(deployment, Connection(self.signed, identity))
+
+    @property
+    def service(self):
+        return self.service_of("operator")
+
+    async def fork(self, of, id, step=None):
+        return Task(await self.service.fork(of, id, step))
 
     def spawn(self, *actors, definition=None):
         """With a `definition`, from `define`, this process alone has another team file."""
@@ -272,7 +287,7 @@ class World:
         return await self.result(await self.client.reject(result.waiting_for[0].id, reason))
 
     async def record(self, id):
-        return open_record(await read_record(self.post, id))
+        return open_record(await read_record(self.signed, id))
 
     async def events(self, id, kind):
         """Every stored event of this type, from all the task's journals."""

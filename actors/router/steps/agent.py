@@ -3,9 +3,10 @@
 from typing import Any
 
 from callboard.actors.router import actions, assignments, delegation
-from callboard.actors.router.node import REVIEWER, Node
-from callboard.actors.router.run import Run
+from callboard.actors.router.node import Node
 from callboard.actors.router.state import TaskState
+from callboard.actors.router.step_ids import REVIEWER
+from callboard.actors.router.turn import RouterTurn
 from callboard.actors.router.working import WorkingNode
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
@@ -21,51 +22,51 @@ class AgentNode(WorkingNode):
     def retire(self, state: TaskState, ended: e.StepEnded) -> None:
         delegation.remember(state, self, ended)
 
-    def start(self, run: Run, previous: Json) -> None:
-        self._try_from(run, 0, None)
+    def start(self, turn: RouterTurn, previous: Json) -> None:
+        self._try_from(turn, 0, None)
 
-    def assignment_failed(self, run: Run, failure: Failure) -> None:
-        run.clear(self)
-        self._try_from(run, self.attempt + 1, self.failure(failure.code, failure.message))
+    def assignment_failed(self, turn: RouterTurn, failure: Failure) -> None:
+        turn.clear(self)
+        self._try_from(turn, self.attempt + 1, self.failure(failure.code, failure.message))
 
-    def _try_from(self, run: Run, first: int, failure: Failure | None) -> None:
-        candidates = self._candidates(run)
+    def _try_from(self, turn: RouterTurn, first: int, failure: Failure | None) -> None:
+        candidates = self._candidates(turn)
         for attempt, name in list(enumerate(candidates))[first:]:
             if failure and name != HUMAN and (self.acted or failure.code == "content_refused"):
                 # Another agent would act again, or take the same content round the filter.
                 continue
             if failure:
                 message = f"{failure.message} Fell back to {name}."
-                run.degrade(self, self.failure(failure.code, message))
+                turn.degrade(self, self.failure(failure.code, message))
             if failure and name == HUMAN:
-                self._ask_a_person(run, failure)
+                self._ask_a_person(turn, failure)
                 return
-            failure = self._obstacle(run, name, last=attempt == len(candidates) - 1)
+            failure = self._obstacle(turn, name, last=attempt == len(candidates) - 1)
             if failure is None:
-                assignments.dispatch(run, self, name, attempt)
+                assignments.dispatch(turn, self, name, attempt)
                 return
         assert failure
-        run.fail(self, failure)
+        turn.fail(self, failure)
 
-    def _candidates(self, run: Run) -> tuple[str, ...]:
+    def _candidates(self, turn: RouterTurn) -> tuple[str, ...]:
         agent = self.step.agent
         if self.step.summary_tokens or self.slot == REVIEWER:
             return (agent,)
-        return (agent, *run.state.plan.agents[agent].fallback)
+        return (agent, *turn.state.plan.agents[agent].fallback)
 
-    def _obstacle(self, run: Run, agent: str, *, last: bool) -> Failure | None:
-        if not last and not run.turn.admits(f"silent:{agent}", run.turn.task):
-            return assignments.unavailable(run, agent)
-        if not run.turn.admits(f"agent:{agent}", run.turn.task):
+    def _obstacle(self, turn: RouterTurn, agent: str, *, last: bool) -> Failure | None:
+        if not last and not turn.admits(f"silent:{agent}", turn.task):
+            return assignments.unavailable(turn, agent)
+        if not turn.admits(f"agent:{agent}", turn.task):
             message = f"{agent} keeps failing, so its breaker is open. "
             message += "It is tried again after its `cooldown`."
             return self.failure("breaker_open", message)
         return None
 
-    def _ask_a_person(self, run: Run, failure: Failure) -> None:
+    def _ask_a_person(self, turn: RouterTurn, failure: Failure) -> None:
         agent = self.step.agent
         warning = " It had already acted: see the task's actions." if self.acted else ""
-        run.ask(
+        turn.ask(
             self,
             "fallback",
             "question",
@@ -73,25 +74,25 @@ class AgentNode(WorkingNode):
             reason=failure.message + warning,
             agent=agent,
             input=self.input,
-            schema=run.state.plan.agents[agent].output_schema,
+            schema=turn.state.plan.agents[agent].output_schema,
         )
 
-    def decided(self, run: Run, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+    def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
         if asked.purpose == "question":
-            delegation.person_answered(run, asked, decision, by)
+            delegation.person_answered(turn, asked, decision, by)
         elif asked.purpose != "fallback":
-            actions.decided(run, self, asked, decision, by)
+            actions.decided(turn, self, asked, decision, by)
         elif decision.decision == "approve":
-            run.finish(self, decision.value)
+            turn.finish(self, decision.value)
         else:
             message = f"{asked.question.reason} {by} gave no answer. {decision.reason}"
-            run.fail(self, self.failure("rejected", message.strip()))
+            turn.fail(self, self.failure("rejected", message.strip()))
 
-    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
+    def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot == REVIEWER:
-            actions.reviewed(run, self, child, ended)
+            actions.reviewed(turn, self, child, ended)
 
-    def ending(self, run: Run, ended: e.StepEnded) -> None:
+    def ending(self, turn: RouterTurn, ended: e.StepEnded) -> None:
         if self.assignment:
-            assignments.recall(run, run.state.assignments[self.assignment])
-        delegation.answer_waiters(run, self, ended)
+            assignments.recall(turn, turn.state.assignments[self.assignment])
+        delegation.answer_waiters(turn, self, ended)

@@ -1,7 +1,7 @@
 """Peers answer, read each other's last posts and answer again, until they agree."""
 
-from callboard.actors.router.run import Run
 from callboard.actors.router.steps.joining import JoiningNode
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.messages import Joined
 from callboard.contracts.plan import DebateStep
@@ -11,19 +11,19 @@ class DebateNode(JoiningNode[DebateStep]):
     def branch_name(self, index: int) -> str:
         return self.step.peers[index]
 
-    def start(self, run: Run, previous: Json) -> None:
-        self._hold_round(run, {})
+    def start(self, turn: RouterTurn, previous: Json) -> None:
+        self._hold_round(turn, {})
 
-    def conclude(self, run: Run, verdict: Joined) -> None:
+    def conclude(self, turn: RouterTurn, verdict: Joined) -> None:
         if verdict.unanimous or self.round + 1 >= self.step.max_rounds:
-            super().conclude(run, verdict)
+            super().conclude(turn, verdict)
         else:
-            self._hold_round(run, self.results(verdict))
+            self._hold_round(turn, self.results(verdict))
 
-    def _hold_round(self, run: Run, posts: dict[str, Json]) -> None:
-        self.open_join(run, len(self.step.peers))
+    def _hold_round(self, turn: RouterTurn, posts: dict[str, Json]) -> None:
+        self.open_join(turn, len(self.step.peers))
         for index, peer in enumerate(self.step.peers):
             # The first round is independent: each peer gets the input alone.
             floor = {"input": self.input, "you": peer, "posts": posts} if posts else self.input
-            at = run.state.plan.agents[peer].step
-            run.begin(self, at, index, floor, id=f"{self.id}-r{self.round}p{index}")
+            at = turn.state.plan.agents[peer].step
+            turn.begin(self, at, index, floor, id=f"{self.id}-r{self.round}p{index}")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from callboard.actors.router.node import REVIEWER, Node
-from callboard.actors.router.run import Run
+from callboard.actors.router.node import Node
+from callboard.actors.router.step_ids import REVIEWER
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import FlowStep
@@ -17,24 +18,24 @@ class FlowNode(Node[FlowStep]):
     def bindings(self, output: Json) -> dict[str, Json]:
         return {self.step.name: output} if self.step.name else {}
 
-    def start(self, run: Run, previous: Json) -> None:
-        plan = run.state.plan
+    def start(self, turn: RouterTurn, previous: Json) -> None:
+        plan = turn.state.plan
         if self.parent is None and plan.screen:
-            run.begin(
+            turn.begin(
                 self, plan.agents[plan.screen].step, REVIEWER, self.input, id=f"{self.id}-screen"
             )
         else:
-            run.begin(self, self.step.body, 0, self.input)
+            turn.begin(self, self.step.body, 0, self.input)
 
     def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot != REVIEWER:
             super().absorb(child, ended)
 
-    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
+    def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot != REVIEWER or ended.failure:
-            run.pass_on(self, ended)
+            turn.pass_on(self, ended)
         elif field_of(ended.output, "approve") is True:
-            run.begin(self, self.step.body, 0, self.input)
+            turn.begin(self, self.step.body, 0, self.input)
         else:
             message = f"The input was refused. {field_of(ended.output, 'reason') or ''}"
-            run.fail(self, child.failure("refused", message.strip()))
+            turn.fail(self, child.failure("refused", message.strip()))

@@ -2,8 +2,9 @@
 
 from msgspec import UNSET
 
-from callboard.actors.router.node import OTHERWISE, Node
-from callboard.actors.router.run import Run
+from callboard.actors.router.node import Node
+from callboard.actors.router.step_ids import OTHERWISE
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Decide
@@ -12,33 +13,33 @@ from callboard.contracts.values import as_text, digest, field_of
 
 
 class GateNode(Node[GateStep]):
-    def start(self, run: Run, previous: Json) -> None:
+    def start(self, turn: RouterTurn, previous: Json) -> None:
         step = self.step
-        if step.when and run.evaluate(self, step.when, previous):
-            self._ask(run, previous, f"`{step.when}` is true.", hold=step.blocking)
-        elif step.rate is not None and self._draw(run) < step.rate:
-            self._ask(run, previous, f"Sampled, at a rate of {step.rate:g}.", hold=False)
+        if step.when and turn.evaluate(self, step.when, previous):
+            self._ask(turn, previous, f"`{step.when}` is true.", hold=step.blocking)
+        elif step.rate is not None and self._draw(turn) < step.rate:
+            self._ask(turn, previous, f"Sampled, at a rate of {step.rate:g}.", hold=False)
         elif not step.when and step.rate is None:
-            self._ask(run, previous, "Everything passes this gate.", hold=step.blocking)
+            self._ask(turn, previous, "Everything passes this gate.", hold=step.blocking)
         else:
-            run.finish(self, self.input)
+            turn.finish(self, self.input)
 
-    def _draw(self, run: Run) -> float:
+    def _draw(self, turn: RouterTurn) -> float:
         """From 0 to 1, and the same whenever this step of this task is run."""
-        return int(digest(run.turn.task, self.id)[:8], 16) / 2**32
+        return int(digest(turn.task, self.id)[:8], 16) / 2**32
 
-    def _ask(self, run: Run, previous: Json, reason: str, *, hold: bool) -> None:
+    def _ask(self, turn: RouterTurn, previous: Json, reason: str, *, hold: bool) -> None:
         timeout = self.step.timeout_seconds
-        due = run.turn.now + timeout if hold and timeout else None
+        due = turn.now + timeout if hold and timeout else None
         question = self.step.question or ("May this go on?" if hold else "Was this right?")
         doubts = (field_of(self.input, name) for name in ("confidence", "alternatives"))
         judged = self.input if any(each is not None for each in doubts) else previous
         confidence = field_of(judged, "confidence")
-        run.ask(
+        turn.ask(
             self,
             "gate",
             "gate",
-            as_text(run.render(self, question, previous)),
+            as_text(turn.render(self, question, previous)),
             reason=reason,
             input=self.input,
             confidence=confidence if type(confidence) in (int, float) else None,
@@ -47,25 +48,25 @@ class GateNode(Node[GateStep]):
             expires_at=due,
         )
         if due:
-            run.record(e.TimerSet(self.id, due))
+            turn.record(e.TimerSet(self.id, due))
         if not hold:
-            run.finish(self, self.input)
+            turn.finish(self, self.input)
 
-    def decided(self, run: Run, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+    def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
         if decision.decision == "approve":
-            run.finish(self, self.input if decision.value is UNSET else decision.value)
+            turn.finish(self, self.input if decision.value is UNSET else decision.value)
         else:
-            self._turn_away(run, "rejected", decision.reason or f"Rejected by {by}.")
+            self._turn_away(turn, "rejected", decision.reason or f"Rejected by {by}.")
 
-    def timed_out(self, run: Run) -> None:
+    def timed_out(self, turn: RouterTurn) -> None:
         for question in list(self.questions):
-            run.record(e.QuestionClosed(question, "timeout"))
+            turn.record(e.QuestionClosed(question, "timeout"))
         waited = self.step.timeout_seconds
-        self._turn_away(run, "timeout", f"Timeout: nobody decided within {waited:g} s.")
+        self._turn_away(turn, "timeout", f"Timeout: nobody decided within {waited:g} s.")
 
-    def _turn_away(self, run: Run, code: str, reason: str) -> None:
+    def _turn_away(self, turn: RouterTurn, code: str, reason: str) -> None:
         if self.step.otherwise is None:
-            run.fail(self, self.failure(code, reason))
+            turn.fail(self, self.failure(code, reason))
             return
-        run.record(e.TimerSet(self.id, None))
-        run.begin(self, self.step.otherwise, OTHERWISE, {"value": self.input, "reason": reason})
+        turn.record(e.TimerSet(self.id, None))
+        turn.begin(self, self.step.otherwise, OTHERWISE, {"value": self.input, "reason": reason})

@@ -4,9 +4,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from callboard.actors.router.node import ARBITER, MERGER, Node
-from callboard.actors.router.run import Run
+from callboard.actors.router.node import Node
 from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.step_ids import ARBITER, MERGER
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -72,57 +73,57 @@ class JoiningNode(Node[J]):
         for index in sorted(self.bound.keys() - verdict.missing.keys()):
             self.names |= self.bound[index]
 
-    def open_join(self, run: Run, total: int) -> None:
-        run.record(e.JoinOpened(self.id, f"{self.id}-j{self.round + 1}", total))
+    def open_join(self, turn: RouterTurn, total: int) -> None:
+        turn.record(e.JoinOpened(self.id, f"{self.id}-j{self.round + 1}", total))
         if not total:
-            self.timed_out(run)
+            self.timed_out(turn)
         elif timeout := self.step.join.timeout_seconds:
-            run.record(e.TimerSet(self.id, run.turn.now + timeout))
+            turn.record(e.TimerSet(self.id, turn.now + timeout))
 
-    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
+    def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot >= 0:
             if self.expects_news() or len(self.unsent) >= BRANCHES_PER_MESSAGE:
-                self._send_branches(run)
+                self._send_branches(turn)
             if self.has_enough:
-                run.clear(self)  # Not left to the verdict: until then, a loser could still act.
+                turn.clear(self)  # Not left to the verdict: until then, a loser could still act.
         elif child.slot == ARBITER and ended.status == "completed":
-            self._merge(run, ended.output, decided=True)
+            self._merge(turn, ended.output, decided=True)
         else:
-            run.pass_on(self, ended)
+            turn.pass_on(self, ended)
 
-    def _send_branches(self, run: Run) -> None:
+    def _send_branches(self, turn: RouterTurn) -> None:
         if self.unsent:
             branches = Branches(self.step.join, self.total, tuple(self.unsent))
-            run.turn.say(SYNTHESIZER, self.join_id, branches)
-            run.record(e.BranchesSent(self.id))
+            turn.say(SYNTHESIZER, self.join_id, branches)
+            turn.record(e.BranchesSent(self.id))
 
-    def timed_out(self, run: Run) -> None:
-        run.record(e.JoinClosed(self.id))
-        run.clear(self)
-        self._send_branches(run)
-        run.turn.say(SYNTHESIZER, self.join_id, CloseJoin(self.step.join, self.total, self.ended))
+    def timed_out(self, turn: RouterTurn) -> None:
+        turn.record(e.JoinClosed(self.id))
+        turn.clear(self)
+        self._send_branches(turn)
+        turn.say(SYNTHESIZER, self.join_id, CloseJoin(self.step.join, self.total, self.ended))
 
-    def joined(self, run: Run, verdict: Joined) -> None:
-        run.record(e.JoinDecided(self.id, verdict))
-        run.clear(self)
+    def joined(self, turn: RouterTurn, verdict: Joined) -> None:
+        turn.record(e.JoinDecided(self.id, verdict))
+        turn.clear(self)
         notes = self.missing(verdict)
         for note in notes:
-            run.degrade(self, note)
+            turn.degrade(self, note)
         if failure := verdict.failure:
             step = failure.step or (notes[0].step if notes else self.label)
-            run.fail(self, Failure(failure.code, failure.message, step))
+            turn.fail(self, Failure(failure.code, failure.message, step))
         else:
-            self.conclude(run, verdict)
+            self.conclude(turn, verdict)
 
-    def conclude(self, run: Run, verdict: Joined) -> None:
+    def conclude(self, turn: RouterTurn, verdict: Joined) -> None:
         arbiter = self.step.join.arbiter
         if not verdict.conflicts:
             winner = verdict.winner
             decision = None if winner is None else verdict.results[winner]
-            self._merge(run, decision, decided=winner is not None)
+            self._merge(turn, decision, decided=winner is not None)
         elif arbiter == HUMAN:
             question = "These results conflict. What is the decision?"
-            run.ask(
+            turn.ask(
                 self,
                 "arbiter",
                 "question",
@@ -132,26 +133,26 @@ class JoiningNode(Node[J]):
                 alternatives=self.results(verdict),
             )
         elif arbiter:
-            at = run.state.plan.agents[arbiter].step
-            run.begin(self, at, ARBITER, self._briefing(verdict, None))
+            at = turn.state.plan.agents[arbiter].step
+            turn.begin(self, at, ARBITER, self._briefing(verdict, None))
         else:
             message = f"{self._dispute(verdict)} Name an `arbiter` in the join to settle this."
-            run.fail(self, self.failure("conflict", message))
+            turn.fail(self, self.failure("conflict", message))
 
-    def decided(self, run: Run, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+    def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
         if decision.decision == "approve":
-            self._merge(run, decision.value, decided=True)
+            self._merge(turn, decision.value, decided=True)
         else:
             message = f"{by} would not settle the conflict. {decision.reason}".strip()
-            run.fail(self, self.failure("conflict", message))
+            turn.fail(self, self.failure("conflict", message))
 
-    def _merge(self, run: Run, decision: Json, *, decided: bool) -> None:
+    def _merge(self, turn: RouterTurn, decision: Json, *, decided: bool) -> None:
         assert self.verdict
         if merger := self.step.join.merge:
-            at = run.state.plan.agents[merger].step
-            run.begin(self, at, MERGER, self._briefing(self.verdict, decision))
+            at = turn.state.plan.agents[merger].step
+            turn.begin(self, at, MERGER, self._briefing(self.verdict, decision))
         else:
-            run.finish(self, decision if decided else self.results(self.verdict))
+            turn.finish(self, decision if decided else self.results(self.verdict))
 
     def _conflicts(self, verdict: Joined) -> list[Json]:
         return [

@@ -3,9 +3,10 @@
 import sys
 from typing import Any, Literal
 
-from callboard.actors.router.node import OTHERWISE, Node
-from callboard.actors.router.run import Run
+from callboard.actors.router.node import Node
 from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.step_ids import OTHERWISE
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import task as e
@@ -23,51 +24,53 @@ class LoopNode(Node[LoopStep]):
         super().absorb(child, ended)
         self.output = ended.output
 
-    def start(self, run: Run, previous: Json) -> None:
-        run.begin(self, self.step.body, 0, self.input)
+    def start(self, turn: RouterTurn, previous: Json) -> None:
+        turn.begin(self, self.step.body, 0, self.input)
 
-    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
+    def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         step, rounds = self.step, child.slot + 1
         if ended.status != "completed" or child.slot == OTHERWISE:
-            run.pass_on(self, ended)
+            turn.pass_on(self, ended)
             return
         # Joins wrap what they are given, so rounds could grow it past what can be stored.
         plain(self.output, f"The output of round {rounds}")
-        if step.until and run.evaluate(self, step.until, self.output):
-            self._stop(run, "met", rounds)
+        if step.until and turn.evaluate(self, step.until, self.output):
+            self._stop(turn, "met", rounds)
             return
         if step.score:
-            self._judge(run, step.score)
+            self._judge(turn, step.score)
         if step.patience and self.rounds_since_best >= step.patience:
-            self._stop(run, "plateau", rounds)
+            self._stop(turn, "plateau", rounds)
         elif rounds >= step.max_rounds:
-            self._stop(run, "max_rounds", rounds)
+            self._stop(turn, "max_rounds", rounds)
         else:
-            run.begin(self, step.body, rounds, self.output)
+            turn.begin(self, step.body, rounds, self.output)
 
-    def _judge(self, run: Run, expression: str) -> None:
-        score = run.evaluate(self, expression, self.output)
+    def _judge(self, turn: RouterTurn, expression: str) -> None:
+        score = turn.evaluate(self, expression, self.output)
         if not isinstance(score, int | float | None) or abs(score or 0) > sys.float_info.max:
             raise CallboardError(
                 "bad_expression", f"The score `{expression}` must be a number, not {score!r:.80}."
             )
         best = score is not None and (self.best is None or score > self.best[0])
-        run.record(e.RoundJudged(self.id, None if score is None else float(score), best))
+        turn.record(e.RoundJudged(self.id, None if score is None else float(score), best))
 
-    def _stop(self, run: Run, reason: Literal["met", "plateau", "max_rounds"], rounds: int) -> None:
-        run.record(e.LoopStopped(self.id, reason))
+    def _stop(
+        self, turn: RouterTurn, reason: Literal["met", "plateau", "max_rounds"], rounds: int
+    ) -> None:
+        turn.record(e.LoopStopped(self.id, reason))
         if reason == "met" or not self.step.until:
-            run.finish(self, self.output)
+            turn.finish(self, self.output)
         elif self.step.otherwise is not None:
-            run.begin(self, self.step.otherwise, OTHERWISE, self.output)
+            turn.begin(self, self.step.otherwise, OTHERWISE, self.output)
         else:
             why = "the score stopped rising" if reason == "plateau" else "that is the limit"
             message = (
                 f"`{self.step.until}` was not met in {rounds} rounds, and {why}. "
                 f"The {'best' if self.best else 'last'} round was kept."
             )
-            run.degrade(self, self.failure("loop_exhausted", message))
-            run.finish(self, self.output)
+            turn.degrade(self, self.failure("loop_exhausted", message))
+            turn.finish(self, self.output)
 
 
 def _loop(state: TaskState, step: str) -> LoopNode:

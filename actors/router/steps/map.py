@@ -3,9 +3,9 @@
 from typing import Any
 
 from callboard.actors.router.node import Node
-from callboard.actors.router.run import Run
 from callboard.actors.router.state import TaskState, evolve
 from callboard.actors.router.steps.joining import JoiningNode
+from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import task as e
@@ -51,8 +51,8 @@ class MapNode(JoiningNode[MapStep]):
     def release_names(self, verdict: Joined) -> None:
         """An item has no name."""
 
-    def start(self, run: Run, previous: Json) -> None:
-        items = run.evaluate(self, self.step.items, previous)
+    def start(self, turn: RouterTurn, previous: Json) -> None:
+        items = turn.evaluate(self, self.step.items, previous)
         if not isinstance(items, list):
             message = (
                 f"`{self.step.items}` must be a list to map over, not {as_text(items)[:80]!r}."
@@ -61,19 +61,19 @@ class MapNode(JoiningNode[MapStep]):
         if len(items) > MAX_ITEMS:
             message = f"A map takes {MAX_ITEMS:,} items, not {len(items):,}. Use `run --each`."
             raise CallboardError("too_large", message)
-        run.record(e.ItemsListed(self.id, items))
-        self.open_join(run, len(items))
-        self._fill_window(run)
+        turn.record(e.ItemsListed(self.id, items))
+        self.open_join(turn, len(items))
+        self._fill_window(turn)
 
-    def child_ended(self, run: Run, child: Node[Any], ended: e.StepEnded) -> None:
-        super().child_ended(run, child, ended)
+    def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
+        super().child_ended(turn, child, ended)
         if child.slot >= 0 and not self.expects_news():
-            self._fill_window(run)
+            self._fill_window(turn)
 
-    def _fill_window(self, run: Run) -> None:
+    def _fill_window(self, turn: RouterTurn) -> None:
         while self.begun < self.total and len(self.children) < self.step.concurrency:
             item = self.listed.items[self.begun]
-            run.begin(self, self.step.body, self.begun, item, names={"item": item})
+            turn.begin(self, self.step.body, self.begun, item, names={"item": item})
 
 
 @evolve.on(e.ItemsListed)

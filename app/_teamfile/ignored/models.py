@@ -53,7 +53,7 @@ def _never_sent(model: ModelSpec, option: str) -> str | None:
 
 
 def _output_limit(model: ModelSpec) -> int:
-    from callboard.actors.agent.kit import DEFAULT_OUTPUT_TOKENS
+    from callboard.actors.agent.resolved import DEFAULT_OUTPUT_TOKENS
 
     return model.max_output_tokens or DEFAULT_OUTPUT_TOKENS
 

@@ -19,7 +19,6 @@ from pydantic import (
 )
 
 from callboard import Context
-from callboard._forks import fork_task
 from callboard.actors.runtime.worker import Worker
 from support.model_server import calls
 from support.world import World, by_agent, in_turn, tool_results, virtual
@@ -96,7 +95,7 @@ async def test_once_for_the_parts_of_an_output_and_in_a_fork():
     async with World(team, lambda _: {"prices": [{"amount": 5}, {"amount": 6}]}) as world:
         assert (await world.run()).output == [500, 600]
 
-        forked = await world.result(await fork_task(world.client, "task0", "again", "each"))
+        forked = await world.result(await world.fork("task0", "again", "each"))
         assert (forked.output, runs) == ([500, 600], [5, 6])
 
 

@@ -92,7 +92,7 @@ async def test_with_no_actor_running_a_decision_counts_only_if_made_in_time(deci
         await asyncio.sleep(decided_at)
         # As a client in another language would: ours refuses a late decision itself.
         decision = Decide(held.waiting_for[0].id, "approve")
-        await world.post.send(world.client._desk.message(held.id, decision, held.trace_id))
+        await world.signed.send(world.service.requests.message(held.id, decision, held.trace_id))
         await asyncio.sleep(60)
         with pytest.raises(CallboardError, match="too late"):
             await world.client.approve(held.id)

@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from callboard import CallboardError
-from callboard._forks import fork_task
 from callboard.actors.tools import python
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts import messages as m
@@ -160,11 +159,11 @@ async def test_the_untrusted_mark_follows_what_a_fork_keeps(monkeypatch, step, a
         await world.reject(await world.run(id="first"))
         world.model.script = lambda r: "No." if user(r).startswith("greeter") else SCRIPT(r)
 
-        second = await world.result(await fork_task(world.client, "first", "second", step))
+        second = await world.result(await world.fork("first", "second", step))
         assert kinds(second) == asked
         if asked:
             await world.reject(second)
-            third = await world.result(await fork_task(world.client, "second", "third", step))
+            third = await world.result(await world.fork("second", "third", step))
             assert (kinds(third), bank.paid) == (asked, [])
 
 
@@ -198,18 +197,18 @@ async def test_a_cancel_wins_over_a_later_approval_from_a_client_that_keeps_no_l
         for result in waiting:
             for body in (m.Cancel(), m.Decide(result.waiting_for[0].id, "approve")):
                 id = type(body).__name__
-                await world.post.send(message("operator", "router", body, task=result.id, id=id))
+                await world.signed.send(message("operator", "router", body, task=result.id, id=id))
         await world.start()
 
         for result in waiting:
             await until(lambda id=result.id: both_applied(world, id))
-            receipts = (await world.post.status(result.id)).receipts
+            receipts = (await world.signed.status(result.id)).receipts
             assert receipts["operator/Decide"].code == "already_decided"
         assert bank.paid == []
 
 
 async def both_applied(world, id):
-    return len((await world.post.status(id)).receipts) == 2
+    return len((await world.signed.status(id)).receipts) == 2
 
 
 async def approve_then_cancel(world):
@@ -239,7 +238,7 @@ async def test_that_order_holds_when_messages_overtake_each_other(seed):
 async def test_a_request_does_not_wait_for_ever_for_one_that_never_comes():
     async with World({"agents": {"a": {}}, "flows": {"main": GATE}}) as world:
         await world.run()
-        await world.post.send(replace(message("operator", "router", m.Cancel()), cause="a/lost"))
+        await world.signed.send(replace(message("operator", "router", m.Cancel()), cause="a/lost"))
         await asyncio.sleep(60)
 
         assert (await world.client.task("task0").status()).status == "cancelled"
@@ -267,9 +266,9 @@ async def test_the_router_tells_a_question_never_asked_from_one_decided():
         await world.approve(first)
         for id, question in [("late", first.waiting_for[0].id), ("early", "task0.guess")]:
             decision = m.Decide(question, "approve")
-            await world.post.send(message("operator", "router", decision, id=id))
+            await world.signed.send(message("operator", "router", decision, id=id))
         await asyncio.sleep(1)
 
-        receipts = (await world.post.status("task0")).receipts
+        receipts = (await world.signed.status("task0")).receipts
         codes = [receipts[f"operator/{id}"].code for id in ("late", "early")]
         assert codes == ["already_decided", "not_asked"]

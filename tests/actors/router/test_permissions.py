@@ -138,9 +138,9 @@ async def test_only_an_identity_with_the_approve_role_can_decide(shop, who):
         with pytest.raises(CallboardError, match="approve"):
             await client.approve(question)
         # The router does not rely on the client's own check.
-        desk = client._desk
-        message = desk.message(waiting.id, Decide(question, "approve"), waiting.trace_id)
-        await desk.request(message, lambda _: True)
+        requests = client._service.requests
+        message = requests.message(waiting.id, Decide(question, "approve"), waiting.trace_id)
+        await requests.send(message, None, lambda _: True)
         await until(lambda: world.bus.read("dead.router"))
         assert (await world.events(waiting.id, ActionApproved), shop.ledger) == ([], [])
 

@@ -13,7 +13,6 @@ import pytest
 import requests
 
 from callboard import CallboardError, Context, ToolError
-from callboard._forks import fork_task
 from callboard.bus.simulated import Broker, Faults
 from support.model_server import calls
 from support.world import World, in_turn, virtual
@@ -154,7 +153,7 @@ async def test_forks_of_forks_have_the_keys_of_the_first_task():
     async with World(bank.team(effect="idempotent"), in_turn(PAY, "done")) as world:
         await world.run(id="first")
         for of, id in [("first", "second"), ("second", "third")]:
-            await world.result(await fork_task(world.client, of, id, "clerk"))
+            await world.result(await world.fork(of, id, "clerk"))
         await world.run(id="unrelated")
 
         assert [bank.keys.index(key) for key in bank.keys] == [0, 0, 0, 3]
@@ -170,5 +169,5 @@ async def test_a_fork_asks_before_a_tool_that_ran_if_it_is_or_was_once(then, now
         world.edit(bank.team(effect=now))
         await world.start()
 
-        result = await world.result(await fork_task(world.client, "first", "second", "clerk"))
+        result = await world.result(await world.fork("first", "second", "clerk"))
         assert (kinds(result), len(bank.keys)) == (["tool"], 1)

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from callboard.actors.runtime.post import BadMessageError
+from callboard.actors.runtime.signed_bus import BadMessageError
 from callboard.contracts.messages import Submit
 from support.wire import message
 from support.world import World, virtual
@@ -10,8 +10,8 @@ from support.world import World, virtual
 @virtual
 async def test_what_this_process_sealed_is_checked_again_once_the_roster_changes():
     async with World({"agents": {"a": {"instructions": "a"}}}, start=False) as world:
-        sealed = world.post.outgoing(message("alice", "router", Submit("go")), {}).data
-        assert (await world.post.open_message(sealed, "router")).sender == "alice"
+        sealed = world.signed.outgoing(message("alice", "router", Submit("go")), {}).data
+        assert (await world.signed.open_message(sealed, "router")).sender == "alice"
 
         roster = world.keys.roster
         alice = roster.identities["alice"]
@@ -19,4 +19,4 @@ async def test_what_this_process_sealed_is_checked_again_once_the_roster_changes
         world.keys.roster = replace(roster, identities=roster.identities | {"alice": revoked})
 
         with pytest.raises(BadMessageError, match="revoked"):
-            await world.post.open_message(sealed, "router")
+            await world.signed.open_message(sealed, "router")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard.actors.runtime.keys import Keyring, founding_roles
-from callboard.actors.runtime.post import BadMessageError, Post
+from callboard.actors.runtime.signed_bus import BadMessageError, SignedBus
 from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import run_in_virtual_time
 from callboard.contracts import messages as m
@@ -34,9 +34,9 @@ def sealed(signer, payload):
 
 def opened(data):
     async def open_it():
-        post = Post(SimulatedBus(Broker()), KEYS)
-        await post.put_blobs("task0", BLOBS)
-        return await post.open_message(data, "router")
+        signed = SignedBus(SimulatedBus(Broker()), KEYS)
+        await signed.put_blobs("task0", BLOBS)
+        return await signed.open_message(data, "router")
 
     return run_in_virtual_time(open_it())
 

@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 import pytest
 
-from callboard._health import health_of
-from callboard._retention import purge
+from callboard._operations.health import health_of
+from callboard._operations.retention import purge
 from callboard.contracts import messages as m
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.signing import read_envelope
@@ -24,7 +24,7 @@ LATER = VERSION + 1
 
 
 async def upgrades(world):
-    health = await health_of(world.client, world.definition, world.actors)
+    health = await health_of(world.service)
     assert not (health.ok and health.upgrades)
     return [(each.actor, each.reads, each.needs) for each in health.upgrades]
 
@@ -115,6 +115,6 @@ async def test_purge_keeps_a_task_whose_journals_it_cannot_all_find():
         await world.run()
         await append_as_a_later_release(world, version=LATER)
 
-        totals = await purge(world.client, world.actors, world.bus.now() + 1, dry_run=False)
+        totals = await purge(world.service, world.bus.now() + 1, dry_run=False)
 
         assert (totals.tasks, totals.kept) == (0, 1)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from callboard import CallboardError, Context
-from callboard._retention import purge_task
+from callboard._operations.retention import purge_task
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts import messages as m
 from callboard.contracts.events.task import AlarmSet
@@ -226,7 +226,7 @@ async def test_late_duplicates_cannot_start_a_purged_task_again(bus):
         await until(lambda: world.bus.peek("a", "work", 1))
         await world.start("a")
         await world.result(task)
-        await purge_task(world.post, await world.post.status(task.id))
+        await purge_task(world.signed, await world.signed.status(task.id))
         small = message("router", "a", m.Assign("again", 9), step="0-0-a0")
         await put(world, "a", sealed(world, "router", small))
         await put(world, "router", submission)
@@ -252,7 +252,7 @@ async def test_a_task_that_the_router_opens_between_two_looks_is_not_unknown(mon
         async def peek_too_late(*arguments):
             if not world.processes:
                 await world.start()
-                await until(lambda: world.post.status("t"))
+                await until(lambda: world.signed.status("t"))
             return await peek(*arguments)
 
         monkeypatch.setattr(world.bus, "peek", peek_too_late)

@@ -16,7 +16,7 @@ import pytest
 import support
 from callboard import CallboardError, Context
 from callboard._teamfile import define
-from callboard.actors.agent.kit import open_kit
+from callboard.actors.agent.resolved import resolve_agent
 from callboard.actors.runtime.records import read_record
 from callboard.actors.tools.toolbox import Toolbox
 from support.cli import Cli
@@ -41,7 +41,7 @@ async def opened(folder, agent=None, **server):
     definition = define({"team": "t", **team, "flows": {"main": "a"}}, folder)
     toolbox = Toolbox(definition)
     try:
-        yield (await open_kit(definition, "a", toolbox)).tools
+        yield (await resolve_agent(definition, "a", toolbox)).tools
     finally:
         await toolbox.close()
 
@@ -148,7 +148,7 @@ async def test_a_death_during_a_once_call_waits_for_a_person_and_no_secret_is_ke
         waiting = await world.run()
         assert [question.kind for question in waiting.waiting_for] == ["unknown_outcome"]
         result = await world.approve(waiting, "paid")
-        stored = repr(await read_record(world.post, result.id))
+        stored = repr(await read_record(world.signed, result.id))
 
     assert [action.outcome for action in result.actions] == ["done", "failed"]
     assert lines(tmp_path / "ledger") == ["17"]

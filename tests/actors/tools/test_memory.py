@@ -360,10 +360,10 @@ async def test_the_default_model_finds_a_note_that_shares_no_word_with_the_query
 
 def test_each_passage_of_a_section_starts_with_its_heading():
     first, second = "a " * 300 + "a", "b " * 300 + "b"
-    assert split(f"# Shop\n## Refunds\n{first}\n\n{second}\n## Post\n\nDaily.\n\nBy van.") == [
+    assert split(f"# Shop\n## Refunds\n{first}\n\n{second}\n## SignedBus\n\nDaily.\n\nBy van.") == [
         f"# Shop\n\n## Refunds\n\n{first}",
         f"## Refunds\n\n{second}",
-        "## Post\n\nDaily.\n\nBy van.",
+        "## SignedBus\n\nDaily.\n\nBy van.",
     ]
 
 

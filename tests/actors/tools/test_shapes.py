@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from callboard.actors.tools.shapes import JsonShape, Report
+from callboard.actors.tools.shapes import JsonShape, ReportOutput
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.errors import CallboardError
 
@@ -25,7 +25,7 @@ def test_a_model_checks_json_and_fills_defaults():
 
 
 def test_a_report_has_four_fields():
-    report = TypeShape(Report).check({"summary": "Fine.", "confidence": 0.5})
+    report = TypeShape(ReportOutput).check({"summary": "Fine.", "confidence": 0.5})
     assert report == {"summary": "Fine.", "refs": [], "confidence": 0.5, "unresolved": []}
 
 

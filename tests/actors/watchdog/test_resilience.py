@@ -232,7 +232,7 @@ async def test_a_fallback_takes_over_from_a_silent_agent_whose_late_work_is_canc
         assert world.bus.now() - began < 1
         await world.start("a")
         await asyncio.sleep(5)
-        assert (await world.post.status(first.id)).open_assignments == 0
+        assert (await world.signed.status(first.id)).open_assignments == 0
         assert [system(request) for request in world.model.requests] == ["b", "b"]
 
 

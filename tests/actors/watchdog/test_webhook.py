@@ -148,7 +148,7 @@ def test_only_the_watchdog_is_given_the_secret_and_the_address(tmp_path, monkeyp
         "team: shop\nmodels: {default: {name: m}}\nagents: {a: {instructions: a}}\n"
         'webhook: {url: "${HOOK_URL}", secret_env: HOOK_SECRET}\n'
     )
-    definition = Team.load()._definition
+    definition = Team.load()._deployment.definition
 
     given = variables_of(definition, "watchdog")
     assert (given["HOOK_SECRET"], given["HOOK_URL"]) == (SECRET, "http://127.0.0.1:1/hunter2")

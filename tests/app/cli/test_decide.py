@@ -1,7 +1,7 @@
 import time
 
 from callboard._cli.progress import Progress
-from callboard._events import Event
+from callboard._tasks.events import Event
 
 
 def test_a_waiting_task_exits_with_3_and_carries_on_once_approved(cli, on_each_bus):

@@ -158,7 +158,9 @@ async def test_hostile_text_stays_text_and_no_page_scrolls_sideways_on_a_phone(g
     await settle(gateway, HOSTILE, id=id)
     await settle(gateway, HOSTILE, id="failed", flow="failing")
     await settle(gateway, HOSTILE, id="asked", flow="asking")
-    await gateway.client._desk.bus.send(Outgoing("writer", "work", "router", "x", HOSTILE.encode()))
+    await gateway.client._service.connection.bus.send(
+        Outgoing("writer", "work", "router", "x", HOSTILE.encode())
+    )
     await page.set_viewport_size({"width": 360, "height": 740})
     await sign_in(page, gateway)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from callboard._console.outline import MAX_CHARACTERS
+from callboard._serve.console.outline import MAX_CHARACTERS
 from support.gateway import Gateway
 from support.model_server import HANG, calls, echo, raw
 

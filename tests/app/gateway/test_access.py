@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from callboard._gateway.errors import RefusalError
-from callboard._gateway.limits import RateLimit
 from callboard._identities import changes
+from callboard._serve.errors import RefusalError
+from callboard._serve.limits import RateLimit
 from support.gateway import Gateway, read_events, refusal
 
 
@@ -72,7 +72,7 @@ async def test_each_role_does_only_its_part(gateway):
 
 
 async def test_rotating_and_revoking_need_no_restart(gateway, monkeypatch):
-    monkeypatch.setattr("callboard._gateway.sse.KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr("callboard._serve.sse.KEEP_ALIVE_SECONDS", 0.05)
     alice = gateway.http("alice")
     await gateway.run(by="alice", flow="plain")
 

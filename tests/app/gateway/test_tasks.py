@@ -134,15 +134,15 @@ async def test_events_resume_on_another_replica(tmp_path, team, nats_url):
 
 
 async def test_a_quiet_stream_is_kept_alive_and_freed_when_its_listener_leaves(idle, monkeypatch):
-    monkeypatch.setattr("callboard._gateway.sse.KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr("callboard._serve.sse.KEEP_ALIVE_SECONDS", 0.05)
     await idle.submit(id="t")
 
     async with idle.http().stream("GET", "/v1/tasks/t/events") as reply:
         events = read_events(reply)
         assert await anext(events) == {"": "keep-alive"}
-        while not idle.client._desk._waiters:
+        while not idle.client._service.connection.waiters:
             await anext(events)
-    while idle.client._desk._waiters:
+    while idle.client._service.connection.waiters:
         await asyncio.sleep(0.01)
 
 
@@ -157,16 +157,16 @@ async def test_a_listener_that_reads_nothing_does_not_hold_up_its_task(tmp_path,
 
 
 async def test_probes_need_no_token_and_health_is_really_checked(gateway, monkeypatch):
-    http, desk = gateway.http(None), gateway.client._desk
+    http, connection = gateway.http(None), gateway.client._service.connection
     assert (await http.get("/healthz")).json() == {"status": "ok"}
     assert "callboard_" in (await http.get("/metrics")).text
 
     async def broken(_):
         raise BusError("bus_error", "Gone.")
 
-    monkeypatch.setattr(desk.bus, "get_status", broken)
+    monkeypatch.setattr(connection.bus, "get_status", broken)
     assert refusal(await http.get("/healthz")) == (503, "bus_unreachable")
-    desk.host.failure.set_result(RuntimeError())
+    connection.host.failure.set_result(RuntimeError())
     assert refusal(await http.get("/healthz")) == (503, "actors_stopped")
 
 

@@ -140,7 +140,7 @@ def test_rotation_keeps_messages_in_flight_and_old_records(cli):
 
 
 def test_a_running_process_takes_up_its_new_key(cli):
-    running = team_of(cli)._keys()
+    running = team_of(cli)._deployment.keys()
     old = running.signer("clerk").public_key
     cli("keys", "rotate", "clerk")
 
@@ -149,11 +149,11 @@ def test_a_running_process_takes_up_its_new_key(cli):
 
 
 def test_a_retired_key_signs_only_during_its_grace(cli, monkeypatch):
-    file = team_of(cli)._keys().key_file("clerk")
+    file = team_of(cli)._deployment.keys().key_file("clerk")
     old = file.read_bytes()
     cli("keys", "rotate", "clerk", "--grace", "1h")
     file.write_bytes(old)
-    keys = team_of(cli)._keys()
+    keys = team_of(cli)._deployment.keys()
     assert keys.signer("clerk").public_key == listed(cli)["clerk"]["keys"][1]["key"]
 
     later = time.time() + 3601
@@ -191,7 +191,9 @@ def test_a_token_stands_for_its_identity_until_that_is_revoked(cli):
     )
 
     def holders(*tokens):
-        return [identity_of_token(team_of(cli)._keys().roster, token) for token in tokens]
+        return [
+            identity_of_token(team_of(cli)._deployment.keys().roster, token) for token in tokens
+        ]
 
     stored = json.loads((cli.folder / ".callboard/roster.json").read_text())
     hashed = stored["identities"]["shop"]["token_hashes"][0]
@@ -233,7 +235,7 @@ def test_each_exported_folder_holds_only_its_own_secrets(secretive, monkeypatch)
 
         with monkeypatch.context() as there:
             there.setenv("CALLBOARD_HOME", str(out / name))
-            definition = team_of(secretive)._definition
+            definition = team_of(secretive)._deployment.definition
         assert definition.spec.models["cheap"].name == "small"
         assert ("CHEAP_KEY" in definition.env) == (name == "clerk")
 
@@ -294,7 +296,11 @@ def test_the_gateways_folder_has_the_keys_of_the_clients_with_tokens_and_no_othe
     assert first.keys() == {"gateway", "shop"}
 
     cli("keys", "rotate", "shop")
-    assert held()["shop"] == team_of(cli)._keys().key_file("shop").read_text() != first["shop"]
+    assert (
+        held()["shop"]
+        == team_of(cli)._deployment.keys().key_file("shop").read_text()
+        != first["shop"]
+    )
     cli("keys", "revoke", "shop")
     assert held().keys() == {"gateway"}
     cli("keys", "token", "ann")

@@ -145,7 +145,7 @@ def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monk
         async def last_event_and_text():
             async with site.team().connect() as client:
                 events, text = [event async for event in client.task("t").events()], []
-                async with client._desk.bus.listen("text.t", text.append):
+                async with client._service.connection.bus.listen("text.t", text.append):
                     return events[-1].type, bool(text)
 
         assert asyncio.run(last_event_and_text()) == ("task.ended", True)

@@ -8,7 +8,6 @@ import asyncio
 import random
 from dataclasses import dataclass, field
 
-from callboard._forks import fork_task
 from callboard.bus.simulated import Faults
 from callboard.contracts.events.task import StepStarted
 from callboard.contracts.messages import SYSTEM_ACTORS
@@ -147,7 +146,7 @@ class Actions(Scenario):
         for left in reversed(range(forks)):
             step = await self.step_to_fork_from(result)
             notes = self.plan_task(f"{notes.id}f", [*notes.ancestors, notes.id], to_fail=left > 0)
-            task = await fork_task(world.client, result.id, notes.id, step)
+            task = await world.fork(result.id, notes.id, step)
             world.tasks.append(task.id)
             self.seen["forks from a step" if step else "retries"] += 1
             self.seen["forks of a fork"] += len(notes.ancestors) > 1

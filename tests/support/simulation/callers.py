@@ -14,7 +14,8 @@ from math import inf
 from typing import NamedTuple
 
 from callboard import CallboardError, Context, Team
-from callboard.actors.runtime.post import Post
+from callboard._hosting.deployment import Deployment
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.simulated import SimulatedBus
 from callboard.contracts.status import ENDED
 from support.simulation.scenario import Scenario, draw_faults
@@ -54,24 +55,28 @@ class Sighting(NamedTuple):
     variable: Call | None
 
 
+@dataclass(frozen=True)
+class SimulatedDeployment(Deployment):
+    process: "TeamProcess" = None
+
+    @asynccontextmanager
+    async def open_bus(self, user, *, patient):
+        process = self.process
+        process.buses.append(opened := SimulatedBus(process.world.broker))
+        if process.dead:
+            opened.kill()
+        try:
+            yield SignedBus(opened, process.world.keys)
+        finally:
+            await opened.close()
+
+
 class TeamProcess(Team):
     """A Team object stands for a process: it shares only the broker with others."""
 
-    @classmethod
-    def of(cls, world):
-        team = cls._of(world.definition)
-        team.world, team.buses, team.calls, team.dead = world, [], {}, False
-        return team
-
-    @asynccontextmanager
-    async def _post(self, bus, name, *, patient):
-        self.buses.append(opened := SimulatedBus(self.world.broker))
-        if self.dead:
-            opened.kill()
-        try:
-            yield Post(opened, self.world.keys)
-        finally:
-            await opened.close()
+    def __init__(self, world):
+        self._deployment = SimulatedDeployment(world.definition, world.plans, process=self)
+        self.world, self.buses, self.calls, self.dead = world, [], {}, False
 
     def kill(self):
         self.dead, self.killed_at = True, now()
@@ -121,7 +126,7 @@ class Callers(Scenario):
     async def play(self):
         rng = self.rng
         async with World(self.team(), start=False, broker=self.broker) as self.world:
-            self.processes = [TeamProcess.of(self.world) for _ in range(rng.choice([1, 2, 3]))]
+            self.processes = [TeamProcess(self.world) for _ in range(rng.choice([1, 2, 3]))]
             self.world.tasks += self.sessions
             async with self.patiently(self.unfinished), asyncio.TaskGroup() as group:
                 for id in self.sessions:
@@ -134,7 +139,7 @@ class Callers(Scenario):
         place = self.rng.randrange(len(self.processes))
         self.seen["runs killed"] += len(self.processes[place].calls)
         self.processes[place].kill()
-        self.processes[place] = TeamProcess.of(self.world)
+        self.processes[place] = TeamProcess(self.world)
 
     async def see_through(self, id):
         """Runs the task, and carries it on by its id after each approval or kill."""

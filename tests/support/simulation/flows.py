@@ -214,7 +214,7 @@ class Flows(Scenario):
                 for task in background:
                     task.cancel()
             for id in world.tasks:
-                status = await world.post.status(id)
+                status = await world.signed.status(id)
                 assert status.open_assignments == 0, "An assignment was left running"
                 self.results[id] = status.result
 

@@ -102,12 +102,15 @@ class Person:
                 await self.world.client.approve(question.id)
             return
         # As a client does that has no check of its own, so that the router's is tested too.
-        desk, status = self.world.client._desk, await self.world.post.status(question.task)
+        requests, status = (
+            self.world.service.requests,
+            await self.world.signed.status(question.task),
+        )
         decision = Decide(question.id, "approve")
-        message = desk.message(question.task, decision, status.result.trace_id)
+        message = requests.message(question.task, decision, status.result.trace_id)
         # The router cannot know of a cancel whose client died before sending it.
-        await desk.pending(question.task, status, resend=True)
-        await desk.request(message, lambda _: True)
+        await requests.pending(question.task, status, resend=True)
+        await requests.send(message, None, lambda _: True)
 
     async def approve_too_early(self, task):
         await asyncio.sleep(self.rng.choice([0, 0.05, 0.5]))

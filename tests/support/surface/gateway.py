@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import chdir
 
 import callboard
-from callboard._gateway.app import create_app
+from callboard._serve.app import create_app
 from support.surface.items import Item, given_item
 from support.surface.schemas import schema_default, schema_fields
 
@@ -14,7 +14,7 @@ from support.surface.schemas import schema_default, schema_fields
 async def _openapi() -> dict:
     team = callboard.Team("surface", agents=[callboard.Agent("same", python=lambda input: input)])
     async with team.connect("store.db") as client:
-        return create_app(team, client).openapi()
+        return create_app(client._service).openapi()
 
 
 def routes() -> Iterator[Item]:

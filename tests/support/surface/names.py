@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from callboard import _events
+from callboard._tasks import events
 from callboard.observability import metrics
 from support.error_codes import error_codes, source_trees
 from support.surface.items import Item
@@ -30,8 +30,8 @@ def _variables() -> set[str]:
 
 
 def _event_types() -> Iterator[Item]:
-    shown = list(_events._SHOWN.values())
-    for node in ast.walk(source_trees()[_events.__name__]):
+    shown = list(events._SHOWN.values())
+    for node in ast.walk(source_trees()[events.__name__]):
         match node:
             case ast.Yield(value=ast.Tuple(elts=[ast.Constant(value=name), ast.Dict(keys=keys)])):
                 shown.append((name, [key.value for key in keys]))

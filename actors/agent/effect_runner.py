@@ -1,0 +1,216 @@
+"""Performs an agent's effects: model calls, tools, validators, its own function, and pauses."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from callboard.actors.agent import validation
+from callboard.actors.agent.effects import (
+    Blocked,
+    CallContext,
+    CallModel,
+    CheckInput,
+    CutShort,
+    Pause,
+    Raised,
+    Replied,
+    Returned,
+    RunFunction,
+    RunTool,
+)
+from callboard.actors.agent.refs import TaskRefs
+from callboard.actors.agent.replaying import Replay
+from callboard.actors.agent.resolved import READ_REF, ResolvedAgent
+from callboard.actors.agent.streaming import Broadcast
+from callboard.actors.agent.user_code import OnOutcome, UserCodeRunner
+from callboard.actors.agent.validation import Checked
+from callboard.actors.context import Context
+from callboard.actors.models.base import ModelClient
+from callboard.actors.runtime.presence import Presence
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.runtime.turn import Job
+from callboard.actors.threads import in_thread
+from callboard.actors.tools.type_shape import marks_of
+from callboard.contracts.errors import CallboardError, Failure, ToolError, describe
+from callboard.contracts.models import ModelFault, ModelReply
+from callboard.contracts.recent import Recent
+from callboard.contracts.values import digest, plain
+
+REMEMBERED_RESULTS = 1024
+performing: ContextVar[tuple[str, str]] = ContextVar("performing")
+"""The agent and assignment that the current effect is for, which a scripted world needs."""
+
+
+class EffectRunner:
+    def __init__(
+        self, agent: ResolvedAgent, model: ModelClient | None, signed: SignedBus, presence: Presence
+    ) -> None:
+        self._agent, self._model = agent, model
+        self._signed, self._presence = signed, presence
+        self._user_code = UserCodeRunner(agent.definition.secrets)
+        self._last_results: Recent[str, tuple[object, Returned]] = Recent(REMEMBERED_RESULTS)
+        """For `stale`, each with the deps that it was fetched with."""
+
+    @property
+    def acting(self) -> int:
+        """How many calls that change the world are under way. Stopping should wait for them."""
+        return self._user_code.acting
+
+    def abort(self, task: str, step: str) -> None:
+        self._user_code.abort(task, step)
+
+    async def perform(self, job: Job, effect: Any, report: OnOutcome) -> None:
+        performing.set((self._agent.name, job.step))
+
+        async def report_masked(result: object) -> None:
+            await report(self._user_code.masked(result))
+
+        match effect:
+            case CallModel():
+                await self._call_model(job, effect, report_masked)
+            case RunTool():
+                await self._run_tool(job, effect, report_masked)
+            case RunFunction():
+                await self._run_function(job, effect, report_masked)
+            case CheckInput():
+                check = partial(in_thread, partial(_check_input, effect))
+                await self._user_code.run(job, check, effect.limit_seconds, report_masked)
+            case Pause(seconds):
+                async with self._user_code.limited(job, None):
+                    await asyncio.sleep(seconds)
+                await report(None)
+
+    async def _call_model(self, job: Job, effect: CallModel, report: OnOutcome) -> None:
+        began = self._signed.bus.now()
+        reply = await self._ask_model(job, effect)
+        if not isinstance(reply, ModelReply):
+            await report(reply)
+        elif not validation.concerns(effect.checks, reply):
+            await report(Replied(reply))
+        else:
+
+            async def report_with_reply(result: Any) -> None:
+                # The reply has been paid for, so it is stored whatever became of the validators.
+                if not isinstance(result, tuple):
+                    why = result.failure.message if isinstance(result, Raised) else "time ran out"
+                    result = (Checked(error=f"validation failed: {why}"),) * (len(reply.calls) or 1)
+                await report(Replied(reply, result))
+
+            check = partial(validation.check_reply, effect.checks, reply, effect.marks)
+            left = effect.limit_seconds - (self._signed.bus.now() - began)
+            await self._user_code.run(job, partial(in_thread, check), left, report_with_reply)
+
+    async def _ask_model(self, job: Job, effect: CallModel) -> ModelReply | ModelFault | CutShort:
+        if self._model is None:
+            return ModelFault("rejected", f"{self._agent.name} no longer has a model.")
+        if self._user_code.is_aborted(job):
+            return ModelFault("transient", "Aborted before it was sent.")
+        broadcast = Broadcast(self._presence, self._agent.name, job.task, job.step, job.effect)
+        outcome: ModelReply | ModelFault | None = None
+        async with broadcast, self._user_code.limited(job, effect.limit_seconds):
+            on_text = broadcast.add if effect.broadcast else lambda _: None
+            try:
+                outcome = await self._model.complete(effect.request, on_text)
+            except BaseException as error:
+                self._user_code.absorb(error, job, "A model call raised")
+                message = f"The model call raised {describe(error)}"
+                outcome = ModelFault("rejected", message, maybe_billed=True)
+        if isinstance(outcome, ModelFault):
+            await broadcast.retract()
+        return outcome or CutShort(broadcast.text)
+
+    def _context(self, job: Job, call_context: CallContext, refs: TaskRefs) -> Context:
+        return Context(
+            job.task,
+            agent=self._agent.name,
+            idempotency_key=call_context.idempotency_key,
+            metadata=deepcopy(call_context.metadata),
+            deps=job.deps,
+            history=[deepcopy((past.input, past.output)) for past in call_context.history],
+            _validation=call_context.validation,
+            _refs=refs,
+        )
+
+    async def _run_tool(self, job: Job, effect: RunTool, report: OnOutcome) -> None:
+        offer, name = effect.offer, effect.offer.tool.name
+        memo = digest(name, effect.arguments, effect.call_context.metadata) if offer.stale else ""
+        if effect.stale_only:
+            await report(self._stale_result(name, memo, job.deps))
+            return
+        refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
+        context = self._context(job, effect.call_context, refs)
+
+        async def run() -> object:
+            if tool := self._agent.tools.get(name):
+                output = await tool.run(deepcopy(effect.arguments), context)
+            elif name == READ_REF.tool.name:
+                page, size = effect.arguments.get("page", 1), effect.page_characters
+                output = await refs.page(effect.arguments["ref"], int(page), size)
+            else:
+                raise ToolError(f"{name} has been removed from the team.", code="not_allowed")
+            try:
+                stored = plain(output, f"The result of {name}")
+            except Exception as error:
+                if offer.effect == "read":
+                    raise
+                # It has acted. Calling that a failure would invite the model to act again.
+                lost = describe(error)
+                return Returned(f"Done, but the result is lost. {lost}", lost=lost)
+            returned = Returned(stored, refs.made, marks=marks_of(output))
+            if memo:
+                self._last_results.remember(memo, (job.deps, returned))
+            return returned
+
+        acts, limit = offer.effect != "read", effect.limit_seconds
+        await self._user_code.run(job, run, limit, report, context.cancelled, acts=acts)
+
+    def _stale_result(self, name: str, memo: str, deps: object) -> Returned | Raised:
+        last = self._last_results.get(memo)
+        if last and last[0] is deps:
+            return Returned(last[1].output, last[1].blobs, stale=True, marks=last[1].marks)
+        message = f"{name} keeps failing, and has no earlier result for this."
+        return Raised(Failure("breaker_open", message))
+
+    async def _run_function(self, job: Job, effect: RunFunction, report: OnOutcome) -> None:
+        refs, replay = TaskRefs(self._signed, job.task, effect.call_context.refs), Replay(effect)
+        context = replace(self._context(job, effect.call_context, refs), _requester=replay)
+        function, checks = self._agent.function, effect.checks
+
+        async def run() -> object:
+            if function is None:
+                raise CallboardError("not_allowed", f"{self._agent.name} is no longer a function.")
+            output = await replay.run(lambda: function(effect.input, context))
+            marks = {**effect.call_context.validation.marks, **replay.marks}
+            if isinstance(output, Blocked):
+                checked = [
+                    await _off_loop(validation.check_call, checks, each.name, each.arguments, marks)
+                    if each.name in checks.arguments and not each.delegate
+                    else None
+                    for each in output.requests
+                ]
+                return Blocked(output.requests, refs.made, tuple(checked), replay.marks)
+            stored = plain(output, f"The output of {self._agent.name}")
+            shape, dropped = checks.output, tuple(replay.unanswered)
+            result = await _off_loop(validation.check, shape, output, marks) if shape else None
+            own = {} if shape else marks_of(output)
+            return Returned(stored, refs.made, dropped=dropped, marks=own, checked=result)
+
+        limit = effect.limit_seconds
+        await self._user_code.run(job, run, limit, report, context.cancelled, code="agent_error")
+
+
+def _off_loop(check: Callable[..., Checked | None], *arguments: Any) -> Awaitable[Checked | None]:
+    return in_thread(partial(check, *arguments))
+
+
+def _check_input(effect: CheckInput) -> Checked:
+    checked = Checked()
+    if effect.accepts:
+        checked = Checked(error=validation.check(effect.accepts, effect.input, effect.marks).error)
+    if effect.parameter and checked.error is None:
+        checked = validation.check(effect.parameter, effect.input, effect.marks)
+    return checked

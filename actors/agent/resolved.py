@@ -1,0 +1,238 @@
+"""One agent's declaration, resolved once into what its turns and effects need."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+from pydantic import BaseModel
+
+from callboard.actors.agent.rules import as_ordered
+from callboard.actors.agent.validation import Checks, with_users_code
+from callboard.actors.definition import Definition
+from callboard.actors.tools.base import BoundTool, Shape
+from callboard.actors.tools.toolbox import Toolbox, builtin_of
+from callboard.actors.tools.type_shape import TypeShape
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.events.assignment import Brief, Offer
+from callboard.contracts.messages import Assign
+from callboard.contracts.models import ToolOffer
+from callboard.contracts.plan import ToolRule
+from callboard.contracts.team import AgentSpec, ModelSpec, Schema
+from callboard.contracts.usage import Amount, Price
+
+if TYPE_CHECKING:
+    from callboard.actors.tools.python import BoundAgent
+
+DEFAULT_OUTPUT_TOKENS = 4096
+SUMMARISE = (
+    "Summarise the text that you are given in at most {words} words. Keep names, numbers and "
+    "anything of the form ref:... exactly. Reply with the summary alone."
+)
+
+
+def _one_text(name: str, description: str, **others: Json) -> dict[str, Json]:
+    properties = {name: {"type": "string", "description": description}, **others}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [name],
+        "additionalProperties": False,
+    }
+
+
+READ_REF = Offer(
+    ToolOffer(
+        "read_ref",
+        "Reads a stored result, one page at a time.",
+        _one_text(
+            "ref", "A reference that starts with ref:", page={"type": "integer", "minimum": 1}
+        ),
+    ),
+    source="read_ref",
+)
+_QUESTION = _one_text("question", "Complete in itself: they cannot see this conversation.")
+_TASK = _one_text("task", "Complete in itself: the agent cannot see this conversation.")
+
+
+class Verdict(BaseModel):
+    approve: bool
+    reason: str = ""
+
+
+@dataclass
+class ResolvedAgent:
+    name: str
+    definition: Definition
+    price: Price | None = None
+    offers: list[Offer] = field(default_factory=list)
+    tools: dict[str, BoundTool] = field(default_factory=dict)
+    function: "BoundAgent | None" = None
+
+    @cached_property
+    def spec(self) -> AgentSpec:
+        return self.definition.spec.agents[self.name]
+
+    @cached_property
+    def model(self) -> str | None:
+        return self.definition.model_of(self.name)
+
+    @cached_property
+    def rules(self) -> dict[str, ToolRule]:
+        return {source: self.definition.rule_of(source) for source in self.spec.tools}
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return self.definition.spec.models[self.model or ""]
+
+    @cached_property
+    def listed_window(self) -> int | None:
+        """Costs an import, so it is asked for only once a conversation is long."""
+        from callboard.actors.models.prices import context_window_of
+
+        return context_window_of(self.model_spec)
+
+    def output_of(self, order: Assign) -> Schema | None:
+        if order.summary_tokens:
+            return None
+        if order.review:
+            return Verdict
+        return self.definition.spec.agents.get(order.stands_in_for or "", self.spec).output
+
+    def output_shape(self, order: Assign) -> Shape | None:
+        schema = self.output_of(order)
+        return None if schema is None else self.definition.shape(schema)
+
+    def parameters(self, offer: Offer) -> Shape:
+        if shape := self._own_parameters(offer):
+            return shape
+        own = next((each for each in self.offers if each.tool.name == offer.tool.name), offer)
+        return self.definition.shape(own.tool.parameters)
+
+    def _own_parameters(self, offer: Offer) -> Shape | None:
+        if offer.kind == "tool" and offer.tool.name in self.tools:
+            return self.tools[offer.tool.name].parameters
+        if offer.kind == "delegate" and not offer.bare_input:
+            return self.definition.shape(self.definition.spec.agents[offer.source].accepts or _TASK)
+        return None
+
+    def checks(self, order: Assign) -> Checks:
+        return Checks(self._checked_arguments, with_users_code(self.output_shape(order)))
+
+    @cached_property
+    def _checked_arguments(self) -> dict[str, TypeShape]:
+        shapes = {offer.tool.name: self._own_parameters(offer) for offer in self.offers}
+        return {name: found for name, shape in shapes.items() if (found := with_users_code(shape))}
+
+    def brief(self, order: Assign, task: str) -> Brief:
+        """Offers only what both this process's team and the router's order allow."""
+        allowed = {*order.tools, *order.delegates}
+        offers = tuple(
+            _for_task(as_ordered(offer, order) if offer.tool.name in self.tools else offer, task)
+            for offer in self.offers
+            if offer.source in allowed
+        )
+        shape = self.output_shape(order)
+        schema = shape.schema if shape else None
+        if self.model is None:
+            return Brief(offers=offers, output_schema=schema)
+        instructions, model = self.spec.instructions, self.model_spec
+        if order.summary_tokens:
+            instructions = SUMMARISE.format(words=max(1, order.summary_tokens * 6 // 10))
+        limit = order.summary_tokens or model.max_output_tokens or self._output_limit(order.budget)
+        name = model.name or model.local or self.model
+        return Brief(self.model, name, instructions, offers, schema, limit, self.price)
+
+    def _output_limit(self, budget: Amount | None) -> int:
+        """With no limit given, one call must not need most of a small budget or window."""
+        limits = [DEFAULT_OUTPUT_TOKENS]
+        if window := self.model_spec.context_window:
+            limits.append(window // 4)
+        if budget:
+            limits.append(budget.tokens // 8)
+            if self.price and self.price.output:
+                limits.append(int(budget.nano_usd / (self.price.output * 1000) / 8))
+        return max(64, min(limits))
+
+
+def _for_task(offer: Offer, task: str) -> Offer:
+    if "{{" not in offer.tool.description:
+        return offer
+    from callboard.actors.tools.files import for_task
+
+    return replace(
+        offer, tool=replace(offer.tool, description=for_task(offer.tool.description, task))
+    )
+
+
+async def resolve_agent(definition: Definition, name: str, toolbox: Toolbox) -> ResolvedAgent:
+    agent = ResolvedAgent(name, definition)
+    if agent.spec.python is not None:
+        from callboard.actors.tools.python import bind_agent
+
+        agent.function = bind_agent(definition.function(agent.spec.python))
+    else:
+        from callboard.actors.models.prices import price_of
+
+        agent.price = price_of(agent.model_spec, definition.env)
+    for source in agent.spec.tools:
+        builtin = builtin_of(definition, source)
+        if builtin == "read_ref":
+            agent.offers.append(replace(READ_REF, source=source))
+        elif builtin == "ask_human":
+            about = definition.tool_spec(source).description or "Asks a person, and waits."
+            agent.offers.append(Offer(ToolOffer(source, about, _QUESTION), source, "human"))
+        else:
+            for tool in await toolbox.open(source):
+                agent.tools[tool.name] = tool
+                agent.offers.append(_tool_offer(definition, source, tool))
+    agent.offers += [_delegate_offer(definition, delegate) for delegate in agent.spec.delegates]
+    _refuse_clashes(agent)
+    return agent
+
+
+def _refuse_clashes(agent: ResolvedAgent) -> None:
+    """A server names its own tools. Renaming one would slip it past a `when` that tests `tool`."""
+    sources = {READ_REF.tool.name: READ_REF.source}
+    for offer in agent.offers:
+        name = offer.tool.name
+        if name in sources and offer.tool != READ_REF.tool:
+            message = (
+                f"'{agent.name}' would be offered two things called '{name}', from "
+                f"'{sources[name]}' and from '{offer.source}'. Leave one out with `allow`, "
+                "rename the other, or give them to different agents."
+            )
+            raise agent.definition.blame(
+                CallboardError("name_clash", message), "agents", agent.name
+            )
+        sources[name] = offer.source
+
+
+def _tool_offer(definition: Definition, source: str, tool: BoundTool) -> Offer:
+    spec, effect = definition.tool_spec(source), definition.effect_of(source)
+    return Offer(
+        ToolOffer(tool.name, tool.description, tool.parameters.schema),
+        source,
+        effect=effect,
+        needs_grant=effect != "read" or spec.approval is not None or spec.cache,
+        cache=spec.cache,
+        stale=spec.stale,
+        untrusted=tool.untrusted,
+        timeout_seconds=spec.timeout,
+        retries=spec.retries or 0,
+    )
+
+
+def _delegate_offer(definition: Definition, name: str) -> Offer:
+    spec = definition.spec.agents[name]
+    schema = None if spec.accepts is None else definition.shape(spec.accepts).schema
+    bare = schema is None or schema.get("type", "object") != "object"
+    if schema is None:
+        schema = _TASK
+    elif bare:
+        # A tool's arguments must be an object.
+        inner = {key: value for key, value in schema.items() if key != "$defs"}
+        schema = {**_TASK, "properties": {"task": inner}, "$defs": schema.get("$defs", {})}
+    about = spec.description or f"Hands work to the agent {name}, and waits for its answer."
+    return Offer(ToolOffer(name, about, schema), name, "delegate", bare_input=bare)

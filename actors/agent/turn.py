@@ -1,0 +1,140 @@
+"""One turn of an assignment: the few things that any part of the agent can do."""
+
+from msgspec.structs import replace
+
+from callboard.actors.agent.effects import CallContext, Pause
+from callboard.actors.agent.resolved import ResolvedAgent
+from callboard.actors.agent.rules import stricter_than_ordered, under_rule
+from callboard.actors.agent.state import AssignmentState
+from callboard.actors.context import Validation
+from callboard.actors.runtime.turn import Turn
+from callboard.contracts.base import Json
+from callboard.contracts.errors import Failure
+from callboard.contracts.events import assignment as e
+from callboard.contracts.messages import (
+    ROUTER,
+    AssignmentReport,
+    Ending,
+    Finished,
+    FromAgent,
+    Progress,
+)
+from callboard.contracts.routing import parent_of
+from callboard.contracts.usage import NOTHING
+from callboard.contracts.validated import marks_in
+from callboard.contracts.values import digest
+
+_AGENT_AT_FAULT = {"timeout", "crashed", "model_unavailable"}
+"""Failures that count towards the agent's breaker. Others may be down to one task's input."""
+
+
+class AgentTurn(Turn[AssignmentState], kw_only=True):
+    agent: ResolvedAgent
+    _outbox: list[FromAgent] = []
+
+    def tell(self, body: FromAgent) -> None:
+        self._outbox.append(body)
+
+    def apply_own_rules(self) -> None:
+        """Records where this process's tools are stricter than the offers, and tells the router."""
+        for offer in self.state.brief.offers if self.state.assigned else ():
+            own = self.agent.rules.get(offer.source) if offer.kind == "tool" else None
+            strict = under_rule(offer, own)
+            if (strict.effect, strict.needs_grant) != (offer.effect, offer.needs_grant):
+                self.record(e.OfferTightened(strict))
+                self.tell(Progress())
+
+    def note(self, code: str, message: str) -> None:
+        if (note := Failure(code, message)) not in self.state.notes:
+            self.record(e.Noted(note))
+
+    def halt(self, code: str, message: str, status: Ending = "failed") -> None:
+        if not self.state.halted and not self.state.ended:
+            self.record(e.Halted(status, Failure(code, message)))
+            self.abort = bool(self.state.effects)
+
+    def complete(self, output: Json, marks: dict[str, str]) -> None:
+        self.breaker_outcomes.append((f"agent:{self.agent.name}", "ok"))
+        self._end("completed", output, None, marks_in(output, self.state.validated | marks))
+
+    def end_as_halted(self, halted: e.Halted) -> None:
+        if halted.failure.code in _AGENT_AT_FAULT:
+            self.breaker_outcomes.append((f"agent:{self.agent.name}", "failed"))
+        self._end(halted.status, self.state.last_said or None, halted.failure, {})
+
+    def _end(
+        self, status: Ending, output: Json, failure: Failure | None, marks: dict[str, str]
+    ) -> None:
+        state = self.state
+        self.record(e.AssignmentEnded(status, failure))
+        actions = {id: call.outcome for id, call in state.calls.items() if call.grants}
+        self.tell(Finished(status, output, failure, tuple(state.notes), actions, marks))
+
+    @property
+    def result_limit(self) -> int:
+        """The most characters of one result that a prompt shows."""
+        limit = self.agent.spec.max_result_chars
+        return min(limit, self.state.result_characters or limit)
+
+    @property
+    def working_seconds_left(self) -> float:
+        return self.state.order.timeout_seconds - self.state.worked_seconds
+
+    @property
+    def seconds_left(self) -> float:
+        order, left = self.state.order, self.working_seconds_left
+        return left if order.deadline is None else min(left, order.deadline - self.now)
+
+    def run_out_of_time(self) -> None:
+        order = self.state.order
+        if self.seconds_left < self.working_seconds_left:
+            self.halt("deadline", "The task passed its deadline.")
+        else:
+            message = f"{self.agent.name} used up its {order.timeout_seconds:g} s of working time."
+            self.halt("timeout", f"{message} Raise its `timeout` if it needs longer.")
+
+    def backoff_seconds(self, failures: int) -> float:
+        """Doubles each time. The jitter comes from the ids, so replay makes the same choice."""
+        backoff = self.agent.definition.spec.backoff
+        jitter = int(digest(self.task, self.instance, self.next_effect())[:4], 16) / 2**16
+        longest = max(backoff.first, backoff.longest)
+        base = min(backoff.first * 2.0 ** min(failures - 1, 30), max(backoff.first, longest / 1.5))
+        return round(min(base * (1 + jitter / 2), longest), 3)
+
+    def pause(self, seconds: float, call: str | None = None) -> None:
+        name = self.next_effect()
+        self.record(e.Paused(name, seconds, call))
+        self.effects[name] = Pause(seconds)
+
+    def call_context(self, validation: Validation, *what: Json) -> CallContext:
+        order, refs = self.state.order, frozenset(self.state.refs)
+        # The step, not the assignment: a fallback that repeats a call must repeat its key.
+        key = digest(order.origin or self.task, parent_of(self.instance), *what)
+        return CallContext(key, order.metadata, refs, order.history, validation)
+
+    def report(self) -> None:
+        """Sends what was told, with the totals. Whatever is not about to be spent goes back."""
+        state = self.state
+        parked = not (state.effects or state.ended or state.halted or state.borrowing)
+        waits = tuple(id for id, call in state.open_calls.items() if call.phase == "sent")
+        if parked and waits and self.events and not self._outbox:
+            self.tell(Progress())
+        if not self._outbox:
+            return
+        calling = any(isinstance(opened, e.ModelRequested) for opened in state.effects.values())
+        if not calling and (spare := state.holding.at_least(NOTHING)) != NOTHING:
+            self.record(e.LoanReturned(spare))
+        report = AssignmentReport(
+            self.seq,
+            state.usage,
+            state.charged,
+            state.returned,
+            waits if parked else (),
+            state.untrusted,
+            tuple(state.in_doubt),
+            stricter_than_ordered(state.order, state.brief.offers, self.agent.rules)
+            if state.assigned
+            else {},
+        )
+        for body in self._outbox:
+            self.say(ROUTER, self.instance, replace(body, report=report))  # type: ignore[arg-type]

@@ -1,0 +1,155 @@
+"""Runs code that is not ours, so that whatever it does costs no more than its own step.
+
+It gets a time limit and can be aborted. Anything that it raises becomes an outcome, and the team's
+secrets are masked in the text of that before it is logged or stored.
+"""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from traceback import format_exception
+from typing import Any
+
+from msgspec.structs import replace
+
+from callboard.actors.agent.effects import Blocked, CutShort, Raised, Replied, Returned
+from callboard.actors.agent.exceptions import raised_by
+from callboard.actors.agent.validation import Checked
+from callboard.actors.runtime.turn import Job
+from callboard.actors.secrets import Secrets
+from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.models import ModelFault
+from callboard.contracts.recent import Recent
+
+OnOutcome = Callable[[Any], Awaitable[None]]
+CLEAN_UP_SECONDS = 2.0
+REMEMBERED_ABORTS = 1024
+log = logging.getLogger("callboard.agent")
+
+
+class UserCodeRunner:
+    def __init__(self, secrets: Secrets) -> None:
+        self._hide = secrets.hide_in_error
+        self._timers: dict[tuple[str, str], set[asyncio.Timeout]] = defaultdict(set)
+        self._aborted: Recent[tuple[str, str], None] = Recent(REMEMBERED_ABORTS)
+        self.acting = 0
+
+    def abort(self, task: str, step: str) -> None:
+        # Remembered, since the hint can overtake the start of the effect that it is about.
+        self._aborted.remember((task, step), None)
+        for timer in self._timers.get((task, step), ()):
+            if not timer.expired():
+                timer.reschedule(0)
+
+    def is_aborted(self, job: Job) -> bool:
+        return (job.task, job.step) in self._aborted
+
+    @asynccontextmanager
+    async def limited(
+        self, job: Job, seconds: float | None, *, abortable: bool = True
+    ) -> AsyncIterator[None]:
+        """Leaves the block quietly at the time limit, or on an abort."""
+        key = (job.task, job.step)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(
+                0 if abortable and key in self._aborted else seconds
+            ) as timer:
+                if abortable:
+                    self._timers[key].add(timer)
+                try:
+                    yield
+                finally:
+                    if abortable:
+                        self._timers[key].discard(timer)
+                        if not self._timers[key]:
+                            del self._timers[key]
+
+    async def run(
+        self,
+        job: Job,
+        work: Callable[[], Awaitable[object]],
+        limit_seconds: float,
+        report: OnOutcome,
+        cancelled: threading.Event | None = None,
+        *,
+        acts: bool = False,
+        code: str = "tool_error",
+    ) -> None:
+        """An action is never aborted, and its outcome is reported even if it comes too late."""
+        running = asyncio.create_task(self._caught(job, work, code))
+        self.acting += acts
+        try:
+            try:
+                async with self.limited(job, limit_seconds, abortable=not acts):
+                    await asyncio.wait([running])
+                if running.done():
+                    await report(_outcome_of(running, code))
+                    return
+                if cancelled:
+                    cancelled.set()
+                running.cancel()
+                await asyncio.wait([running], timeout=CLEAN_UP_SECONDS if not acts else 0)
+                await report(CutShort())
+            finally:
+                self.acting -= acts
+            if acts:
+                await asyncio.wait([running])
+                if not running.cancelled():
+                    await report(running.result())
+        finally:
+            await _abandon(running)
+
+    async def _caught(self, job: Job, work: Callable[[], Awaitable[object]], code: str) -> object:
+        try:
+            return await work()
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # Also sys.exit(), and a panic in a library written in Rust.
+            self.absorb(error, job, "A function raised")
+            return raised_by(error, code)
+
+    def absorb(self, error: BaseException, job: Job, message: str) -> None:
+        """Log an exception that is to fail one step. Raise it again if it means "stop"."""
+        task = asyncio.current_task()
+        ours = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+        if ours or isinstance(error, KeyboardInterrupt | GeneratorExit):
+            raise error
+        if log.isEnabledFor(logging.INFO) and not isinstance(error, CallboardError):
+            extra = {"task": job.task}
+            record = log.makeRecord(log.name, logging.INFO, "", 0, message, (), None, extra=extra)
+            record.exc_text = self._hide("".join(format_exception(error)).rstrip())
+            log.handle(record)
+
+    def masked(self, outcome: Any) -> Any:
+        """Return an effect's outcome, with secrets masked in every error that it holds."""
+        match outcome:
+            case Raised(failure):
+                return replace(outcome, failure=self.masked(failure))
+            case Failure() | ModelFault():
+                return replace(outcome, message=self._hide(outcome.message))
+            case Checked(error=str(error)):
+                return replace(outcome, error=self._hide(error))
+            case Replied(checked=checked) | Blocked(checked=checked) if checked:
+                return replace(outcome, checked=tuple(map(self.masked, checked)))
+            case Returned(lost=str(lost)):
+                return replace(outcome, output=self._hide(outcome.output), lost=self._hide(lost))
+            case Returned(checked=Checked() as output):
+                return replace(outcome, checked=self.masked(output))
+        return outcome
+
+
+async def _abandon(running: asyncio.Task[object]) -> None:
+    """The first cancellation waits for a thread; the second leaves it behind."""
+    if running.cancel():
+        await asyncio.sleep(0)
+        running.cancel()
+
+
+def _outcome_of(running: asyncio.Task[object], code: str) -> object:
+    if not running.cancelled():
+        return running.result()
+    # Nothing says how far it got, so for a `once` tool this is an unknown outcome.
+    return Raised(Failure("timeout" if code == "tool_error" else code, "It cancelled itself."))

@@ -1,0 +1,1 @@
+"""The Python API: thin, typed wrappers over `TaskService` and `Deployment`."""

@@ -1,0 +1,102 @@
+"""`Client` and `Task`."""
+
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import UNSET
+
+from callboard._tasks.events import Event
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission
+from callboard.contracts.status import Question, Result, TaskState
+
+log = logging.getLogger("callboard.team")
+
+
+class Task:
+    """A handle on one task. It holds only the id, so it can be made again in any process."""
+
+    def __init__(self, handle: TaskHandle) -> None:
+        self.id, self._handle = handle.id, handle
+
+    def __repr__(self) -> str:
+        return f"Task({self.id!r})"
+
+    async def status(self) -> Result:
+        """Return the task as it stands. Raises `unknown_task` if there is none."""
+        return await self._handle.status()
+
+    async def result(self) -> Result:
+        """Wait until the task ends, or can go no further without a person.
+
+        A failed task is returned, not raised. Cancelling this wait leaves the task alone.
+        """
+        return await self._handle.result()
+
+    async def events(self, after: int = 0) -> AsyncIterator[Event]:
+        """Yield every event since the one numbered `after`, live, until the task ends."""
+        async for event in self._handle.events(after):
+            yield event
+
+    async def cancel(self, reason: str = "") -> None:
+        """Stop every step and delegate. A task that has ended stays as it is."""
+        await self._handle.cancel(reason)
+
+
+class Client:
+    """Submits tasks, lists them and decides their questions. Made by `Team.connect` and `start`."""
+
+    def __init__(self, service: TaskService) -> None:
+        self._service = service
+
+    async def submit(
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        flow: str = "main",
+        session: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        history: Sequence[tuple[Any, Any]] = (),
+        deadline: float | str | None = None,
+        traceparent: str | None = None,
+    ) -> Task:
+        """Return once the task is stored. A known id carries on with that task.
+
+        `history` is earlier inputs and outputs, for agents that have `history`. Without a
+        `traceparent`, the task joins the current OpenTelemetry span's trace, if there is one.
+        """
+        submission = Submission(input, id, flow, session, metadata, history, deadline, traceparent)
+        return Task(await self._service.submit(submission))
+
+    def task(self, id: str) -> Task:
+        return Task(self._service.task(id))
+
+    async def tasks(self, status: TaskState | None = None, limit: int = 100) -> list[Result]:
+        """List tasks: any that no router has opened yet, then the most recently changed."""
+        return [each.result for each in await self._service.listing.latest(status, limit)]
+
+    async def approvals(self, limit: int = 1000) -> list[Question]:
+        """List what people are asked, oldest first: what tasks wait for, and advisory reviews."""
+        return await self._service.listing.questions(limit)
+
+    async def approve(
+        self, id: str, value: Any = UNSET, *, retry: bool = False, reason: str = ""
+    ) -> Task:
+        """`id` is a question's, or that of a task with only one. The first decision stands.
+
+        `value` is the edited input or arguments, the answer, or the result of a call whose outcome
+        is unknown. For such a call, `retry` runs it again.
+        """
+        if retry and value is not UNSET:
+            log.warning("A value has no effect with `retry`, which runs the call as it was.")
+        return Task(await self._service.decide(id, "retry" if retry else "approve", value, reason))
+
+    async def reject(self, id: str, reason: str = "") -> Task:
+        return Task(await self._service.decide(id, "reject", reason=reason))
+
+    async def cancel(self, id: str, reason: str = "") -> Task:
+        await (task := self.task(id)).cancel(reason)
+        return task

@@ -1,0 +1,149 @@
+"""A team, and the three ways to use one: connect to it, start it, or run one task."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+from callboard._api.client import Client
+from callboard._api.declare import Agent, Budget, Duration, Keys, Model, Step, Tool, team_data
+from callboard._hosting.deployment import BusAddress, Deployment, run_loop
+from callboard._hosting.shared import SharedActors
+from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission, task_id
+from callboard._teamfile import define, load
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.status import Result
+
+
+class TeamSettings(TypedDict, total=False):
+    deadline: Duration
+    bus: str
+    screen: str
+    limits: Keys
+    webhook: Keys
+    max_hops: int
+    silence: Duration
+    backoff: Keys
+    breaker: Keys
+
+
+class Team:
+    """Takes the same keys as the team file. A mistake raises CallboardError."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        agents: Sequence[Agent] = (),
+        flows: Mapping[str, Step] | None = None,
+        models: Mapping[str, Model | Keys] | None = None,
+        tools: Sequence[Callable[..., Any] | Tool] | None = None,
+        budget: Budget | Keys | None = None,
+        **settings: Unpack[TeamSettings],
+    ) -> None:
+        data = team_data(
+            name, agents=agents, flows=flows, models=models, tools=tools, budget=budget, **settings
+        )
+        self._deployment = Deployment.of(define(data, Path.cwd()))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] = "team.yaml") -> Self:
+        team = cls.__new__(cls)
+        team._deployment = Deployment.of(load(path))  # noqa: SLF001
+        return team
+
+    @property
+    def name(self) -> str:
+        return self._deployment.name
+
+    def __repr__(self) -> str:
+        return f"Team({self.name!r})"
+
+    @asynccontextmanager
+    async def connect(
+        self, bus: BusAddress = None, *, identity: str | None = None
+    ) -> AsyncIterator[Client]:
+        """A client for actors that run elsewhere."""
+        deployment = self._deployment.on(bus)
+        async with deployment.connect(identity) as connection:
+            yield Client(TaskService(deployment, connection))
+
+    @asynccontextmanager
+    async def start(
+        self,
+        bus: BusAddress = None,
+        *,
+        deps: object = None,
+        actors: Sequence[str] | None = None,
+        identity: str | None = None,
+    ) -> AsyncIterator[Client]:
+        """Runs the actors, or only those named, in this process, and gives a client.
+
+        On leaving, work in hand has 25 s to finish; after an exception, only calls that change the
+        world do. Whatever is left carries on when the actors next run.
+        """
+        deployment = self._deployment.on(bus)
+        async with deployment.start(identity, deps=deps, actors=actors) as connection:
+            yield Client(TaskService(deployment, connection))
+
+    async def run(
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        flow: str = "main",
+        session: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        deadline: float | str | None = None,
+        bus: BusAddress = None,
+        deps: object = None,
+    ) -> Result:
+        """Runs one task here, until it ends or waits for a person. A failed task is not raised."""
+        deployment, id = self._deployment.on(bus), task_id(id)
+        async with self._shared.using(deployment, id, session, deps) as connection:
+            submission = Submission(input, id, flow, session, metadata, deadline=deadline)
+            return await (await TaskService(deployment, connection).submit(submission)).result()
+
+    def run_sync(
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        flow: str = "main",
+        session: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        deadline: float | str | None = None,
+        bus: BusAddress = None,
+        deps: object = None,
+    ) -> Result:
+        """`run`, for code with no event loop."""
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            raise CallboardError(
+                "loop_running", "An event loop is running: use `await team.run(...)`."
+            )
+        return run_loop(
+            self.run(
+                input,
+                id=id,
+                flow=flow,
+                session=session,
+                metadata=metadata,
+                deadline=deadline,
+                bus=bus,
+                deps=deps,
+            )
+        )
+
+    @cached_property
+    def _shared(self) -> SharedActors:
+        return SharedActors()
+
+
+def deployment_of(team: Team | str | os.PathLike[str]) -> Deployment:
+    """For the command line and the test kit, which take a Team or the path of a team file."""
+    return (team if isinstance(team, Team) else Team.load(team))._deployment  # noqa: SLF001

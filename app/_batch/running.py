@@ -1,0 +1,107 @@
+"""One task for each row of a file. Running it again reprints what is finished and does the rest."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from callboard._batch.rows import Row
+from callboard._hosting.runs import Runs
+from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission
+from callboard.bus.concurrency import task_group
+from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.status import Result
+from callboard.contracts.values import MAX_ID_CHARACTERS, digest, suggestion
+
+T = TypeVar("T")
+_ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record")
+
+
+def row_ids(path: Path, rows: list[Row], prefix: str, key: str | None) -> list[str]:
+    """From the key or else the content, never the position, so that rows can be added or sorted."""
+    if key is None:
+        seen: Counter[str] = Counter()
+        contents = [digest(row.value)[:16] for row in rows]
+        return [f"{prefix}-{content}-{_count(seen, content)}" for content in contents]
+    lines: dict[str, int] = {}
+    for row in rows:
+        name = _key_of(row, key, f"{path}:{row.line}")
+        if lines.setdefault(name, row.line) != row.line:
+            raise CallboardError(
+                "bad_batch",
+                f"{path}:{row.line}: The {key} {name!r} is also on line {lines[name]}. "
+                "Give each row its own, or leave out --key.",
+            )
+    return [f"{prefix}-{name}" for name in lines]
+
+
+def _count(seen: Counter[str], content: str) -> int:
+    seen[content] += 1
+    return seen[content]
+
+
+def _key_of(row: Row, key: str, where: str) -> str:
+    columns = row.value if isinstance(row.value, dict) else {}
+    if key not in columns:
+        raise CallboardError(
+            "bad_batch", f"{where}: There is no column {key!r}. {suggestion(key, columns)}"
+        )
+    name = str(columns[key]).strip() if isinstance(columns[key], str | int | float) else ""
+    if not 0 < len(name) <= MAX_ID_CHARACTERS // 2:
+        raise CallboardError(
+            "bad_batch", f"{where}: The {key} must be text or a number, and not empty or very long."
+        )
+    return name
+
+
+async def run_row(
+    tasks: TaskService, runs: Runs, row: Submission, *, retry: bool, wait: bool
+) -> Result:
+    """Submit the row, or follow it through its earlier retries. `retry` forks a last failure."""
+    assert row.id
+    try:
+        async with AsyncExitStack() as stack:
+
+            async def hold(id: str) -> str:
+                runs.hold(id)
+                await stack.enter_async_context(runs.in_session(tasks.connection, id, row.session))
+                return id
+
+            await hold(row.id)
+            task, attempt = await tasks.submit(row), 0
+            while task.submission is None and (await task.status()).status == "failed":
+                attempt += 1
+                later = tasks.task(await hold(f"{row.id}~retry{attempt}"))
+                if not await later.lookup():
+                    task = await tasks.fork(task.id, later.id) if retry else task
+                    break
+                task = later
+            return await (task.result() if wait else task.status())
+    except CallboardError as error:
+        if error.code not in _ROW_ERRORS:
+            raise
+        return Result(id=row.id, status="failed", error=Failure(error.code, error.message))
+
+
+async def in_order(
+    count: int,
+    concurrency: int,
+    work: Callable[[int], Awaitable[T]],
+    emit: Callable[[T], None],
+) -> None:
+    """A slow row holds back the output of later ones, but not the work on them."""
+    indexes, ready, emitted = iter(range(count)), dict[int, T](), 0
+
+    async def worker() -> None:
+        nonlocal emitted
+        for index in indexes:
+            ready[index] = await work(index)
+            while emitted in ready:
+                emit(ready.pop(emitted))
+                emitted += 1
+
+    async with task_group() as group:
+        for _ in range(min(concurrency, count)):
+            group.create_task(worker())

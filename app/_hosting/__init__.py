@@ -1,0 +1,1 @@
+"""`Deployment`: a team with its bus, its keys and its running actors."""

@@ -1,0 +1,54 @@
+"""An open connection to a deployment's bus, with the actors that run on it in this process."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from cachetools import TTLCache
+
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.contracts.errors import CallboardError
+
+if TYPE_CHECKING:
+    from callboard.actors.host import Host
+
+STUCK_SECONDS = 20
+"""Shorter than the actors' wait before they try again, by when a backup may have been restored."""
+
+
+class Connection:
+    def __init__(self, signed: SignedBus, identity: str, host: "Host | None" = None) -> None:
+        self.signed, self.bus = signed, signed.bus
+        self.identity = identity
+        self.host = host
+        self.waiters: set[asyncio.Event] = set()
+        self._stuck = TTLCache[str, CallboardError](100_000, STUCK_SECONDS, self.bus.now)
+        if host:
+            host.failure.add_done_callback(lambda _: self._wake_all())
+            host.presence.on_stuck = self._note_stuck
+
+    @asynccontextmanager
+    async def following(self, subject: str) -> AsyncIterator[asyncio.Event]:
+        """Give an event that is set when the subject changes, or when `check` may have news."""
+        async with self.bus.follow(subject) as changed:
+            self.waiters.add(changed)
+            try:
+                yield changed
+            finally:
+                self.waiters.discard(changed)
+
+    def check(self, task: str) -> None:
+        """Raise if the actors here cannot finish the task, so that no wait for it is endless."""
+        if self.host and self.host.failure.done():
+            raise self.host.failure.result()
+        if error := self._stuck.get(task):
+            raise error
+
+    def _note_stuck(self, task: str, error: CallboardError) -> None:
+        self._stuck[task] = error
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for changed in self.waiters:
+            changed.set()

@@ -1,0 +1,155 @@
+"""A team in its place: where its bus and keys are, and how to connect to it or start its actors."""
+
+import asyncio
+import logging
+import os
+import resource
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from callboard._hosting.connection import Connection
+from callboard._hosting.runs import Runs
+from callboard._identities.credentials import with_credentials
+from callboard._teamfile import compile_plans
+from callboard.actors.definition import Definition
+from callboard.actors.runtime.keys import KeyFolder, founding_roles
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.bus.address import open_bus
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import SYSTEM_ACTORS
+from callboard.contracts.plan import Plan
+from callboard.contracts.roster import OPERATOR
+from callboard.contracts.values import suggestion
+from callboard.observability.settings import tracing_enabled
+
+T = TypeVar("T")
+BusAddress = str | os.PathLike[str] | None
+DRAIN_SECONDS = 25.0
+"""Under the 30 s that container runtimes allow between SIGTERM and SIGKILL."""
+EXPORT_SECONDS = 10.0
+OPEN_FILES = 10_000
+log = logging.getLogger("callboard.team")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    definition: Definition
+    plans: Mapping[str, Plan]
+    bus: BusAddress = None
+    """Overrides CALLBOARD_BUS and the team's own `bus`."""
+
+    @classmethod
+    def of(cls, definition: Definition) -> Self:
+        return cls(definition, compile_plans(definition))
+
+    def on(self, bus: BusAddress) -> Self:
+        return replace(self, bus=bus)
+
+    @property
+    def name(self) -> str:
+        return self.definition.spec.team
+
+    @property
+    def actors(self) -> list[str]:
+        return [*SYSTEM_ACTORS, *self.definition.spec.agents]
+
+    @property
+    def address(self) -> str:
+        definition = self.definition
+        if given := os.fspath(self.bus or "") or definition.env.get("CALLBOARD_BUS"):
+            return given if "://" in given else str(Path(given).absolute())
+        if declared := definition.spec.bus:
+            return declared if "://" in declared else str(definition.base / declared)
+        return str(definition.home / "store.db")
+
+    def keys(self) -> KeyFolder:
+        """Open the key folder, and make any actor's key that it lacks."""
+        keys = KeyFolder(self.name, self.definition.home)
+        keys.enrol(founding_roles(self.definition.spec.agents))
+        return keys
+
+    def plan_of(self, flow: str) -> Plan:
+        if flow not in self.plans:
+            hint = suggestion(flow, self.plans)
+            raise CallboardError("unknown_flow", f"There is no flow {flow[:64]!r}. {hint}")
+        return self.plans[flow]
+
+    @asynccontextmanager
+    async def connect(self, identity: str | None = None) -> AsyncIterator[Connection]:
+        """Connect to actors that run elsewhere."""
+        identity = self._identity(identity)
+        async with self.open_bus(identity, patient=False) as signed:
+            yield Connection(signed, identity)
+
+    @asynccontextmanager
+    async def start(
+        self,
+        identity: str | None = None,
+        *,
+        deps: object = None,
+        actors: Sequence[str] | None = None,
+        runs: Runs | None = None,
+    ) -> AsyncIterator[Connection]:
+        """Run actors here: as a service for every task, or with `runs`, only for those."""
+        from callboard.actors.host import Host
+
+        names, identity = self._chosen(actors), self._identity(identity)
+        allow_many_connections()
+        async with self.open_bus(names[0] if actors else identity, patient=True) as signed:
+            host = Host(self.definition, self.plans, signed, names, deps)
+            if runs:
+                signed.bus.focus, host.caller_of = runs.wants, runs.caller_of
+                host.presence.holds = runs.session_holds
+            async with host.running():
+                try:
+                    yield Connection(signed, identity, host)
+                except BaseException:
+                    await host.drain(DRAIN_SECONDS, only_actions=True)
+                    raise
+                definition = self.definition
+                if not actors and (definition.spec.webhook or tracing_enabled(definition.env)):
+                    # A notice whose receiver is down stays in the watchdog's inbox for next time.
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(host.let_notices_out(), EXPORT_SECONDS)
+                await host.drain(DRAIN_SECONDS)
+
+    @asynccontextmanager
+    async def open_bus(self, user: str, *, patient: bool) -> AsyncIterator[SignedBus]:
+        keys, address = await asyncio.to_thread(self.keys), self.address
+        if keys.is_export:
+            keys.signer(user)  # Names a wrong folder, which NATS would only refuse.
+        env = with_credentials(self.definition.env, address, keys)
+        bus = await open_bus(address, self.name, user, patient=patient, env=env)
+        try:
+            yield SignedBus(bus, keys)
+        finally:
+            await bus.close()
+
+    def _identity(self, identity: str | None) -> str:
+        return identity or self.definition.env.get("CALLBOARD_IDENTITY") or OPERATOR
+
+    def _chosen(self, actors: Sequence[str] | None) -> list[str]:
+        if actors is not None and not actors:
+            log.warning("`actors` is empty, so every actor runs. For none, use `connect`.")
+        for name in actors or ():
+            if name not in self.actors:
+                hint = suggestion(name, self.actors)
+                raise CallboardError("unknown_actor", f"There is no actor {name!r}. {hint}")
+        return list(dict.fromkeys(actors or self.actors))
+
+
+def allow_many_connections() -> None:
+    """Raise the limit of open files: each model call is one, and some systems start at 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    import uvloop
+
+    return uvloop.run(main)

@@ -1,0 +1,118 @@
+"""The calls of `run` under way in one process, and whose work each may do.
+
+A run lends its `deps` and context variables to its own task. In a session it also takes on the
+task ahead of it, unless a live run, here or elsewhere, holds that one. All other work is left.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import copy_context
+
+from callboard._hosting.connection import Connection
+from callboard.actors.runtime.callers import Caller
+from callboard.actors.runtime.presence import live_replicas
+from callboard.bus.concurrency import background
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS, WATCHDOG
+from callboard.contracts.signals import Signal
+from callboard.contracts.values import key_of
+
+RECHECK_SECONDS = 1.0
+
+
+class Runs:
+    def __init__(self) -> None:
+        self._held: dict[str, list[Caller]] = {}
+        self._adopted: dict[str, list[Caller]] = {}
+        self._in_sessions: list[str] = []
+
+    def wants(self, actor: str, topic: str) -> bool:
+        """Whether to take a message, for a bus that lets a process choose."""
+        if topic in self._held or topic in self._adopted:
+            return True
+        # The watchdog takes everything, or finished tasks' alarms would never be cleared away.
+        # In a session, so does the router: any other task may turn out to be ahead.
+        return actor == WATCHDOG or (actor in SYSTEM_ACTORS and bool(self._in_sessions))
+
+    def caller_of(self, task: str) -> Caller | None:
+        callers = self._held.get(key := key_of(task)) or self._adopted.get(key)
+        return callers[0] if callers else None
+
+    def session_holds(self) -> tuple[str, ...]:
+        return tuple(self._in_sessions)
+
+    def hold(self, task: str, deps: object = None) -> None:
+        """Holds the task for as long as these actors run."""
+        self._held.setdefault(key_of(task), []).append(Caller(deps, copy_context()))
+
+    @contextmanager
+    def holding(self, task: str, deps: object = None) -> Iterator[None]:
+        with _listed(self._held, key_of(task), Caller(deps, copy_context())):
+            yield
+
+    @asynccontextmanager
+    async def in_session(
+        self, connection: Connection, task: str, session: str | None, deps: object = None
+    ) -> AsyncIterator[None]:
+        """Enter this before submitting, so that no other process takes the task for abandoned."""
+        if session is None or connection.host is None:
+            yield
+            return
+        self._in_sessions.append(key := key_of(task))
+        try:
+            async with background(self._adopt(connection, task, Caller(deps, copy_context()))):
+                await connection.host.announce_hold(key)
+                yield
+        finally:
+            self._in_sessions.remove(key)
+
+    async def _adopt(self, connection: Connection, task: str, caller: Caller) -> None:
+        """Keep taking on whichever task is ahead of this one, while no other process holds it."""
+        assert connection.host
+        beats, own_replica = dict[str, Signal](), connection.host.replica
+
+        def hear(sealed: bytes) -> None:
+            signal = connection.signed.open_signal(sealed)
+            if signal and signal.sender == ROUTER and signal.replica != own_replica:
+                known = beats.get(signal.replica, signal)
+                beats[signal.replica] = signal if signal.time >= known.time else known
+                changed.set()
+
+        async with connection.following(f"status.{key_of(task)}") as changed:
+            while not (ahead := await _task_ahead(connection, task, changed)):
+                await changed.wait()
+            async with connection.bus.listen(f"beat.{ROUTER}", hear):
+                while ahead or await changed.wait():
+                    abandoned = ahead and not _is_held(ahead, beats, connection.bus.now())
+                    with _listed(self._adopted, ahead if abandoned else None, caller):
+                        with suppress(TimeoutError):
+                            await asyncio.wait_for(changed.wait(), RECHECK_SECONDS)
+                        ahead = await _task_ahead(connection, task, changed)
+
+
+async def _task_ahead(connection: Connection, task: str, changed: asyncio.Event) -> str | None:
+    changed.clear()
+    with suppress(CallboardError):  # The run's own wait reads this status too, and reports it.
+        if (status := await connection.signed.status(task)) and status.behind:
+            return key_of(status.behind)
+    return None
+
+
+def _is_held(key: str, beats: dict[str, Signal], now: float) -> bool:
+    return any(key in beat.holds for beat in live_replicas(beats.values(), ROUTER, now))
+
+
+@contextmanager
+def _listed(table: dict[str, list[Caller]], key: str | None, caller: Caller) -> Iterator[None]:
+    if key is None:
+        yield
+        return
+    table.setdefault(key, []).append(caller)
+    try:
+        yield
+    finally:
+        # By identity: comparing callers would compare users' deps.
+        table[key] = [each for each in table[key] if each is not caller]
+        if not table[key]:
+            del table[key]

@@ -1,0 +1,49 @@
+"""Verifies what is stored: of one task, or of all."""
+
+import msgspec
+
+from callboard._tasks.service import TaskService
+from callboard.bus.base import BusError
+from callboard.contracts.entries import SealedRecord
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.roster import Roster
+from callboard.contracts.status import labels_of
+from callboard.observability.verify import Fault, verify
+
+
+class Verified(msgspec.Struct):
+    id: str | None
+    """None if the status is so damaged that it no longer says whose it is."""
+    entries: int
+    faults: list[Fault]
+
+
+def verify_record(record: SealedRecord, roster: Roster) -> Verified:
+    return Verified(record.task, sum(map(len, record.journals.values())), verify(record, roster))
+
+
+async def verify_task(tasks: TaskService, id: str) -> tuple[SealedRecord, Verified]:
+    record = await tasks.task(id).record()
+    roster = tasks.access.keys.roster
+    return record, Verified(id, 0, []) if record.is_empty else verify_record(record, roster)
+
+
+async def verify_all(tasks: TaskService) -> list[Verified]:
+    statuses = tasks.connection.signed.sealed_statuses(labels_of())
+    return [await _verify_listed(tasks, sealed) async for _, sealed in statuses]
+
+
+async def _verify_listed(tasks: TaskService, sealed: bytes) -> Verified:
+    try:
+        status = await tasks.connection.signed.open_status(sealed)
+        return (await verify_task(tasks, status.task))[1]
+    except BusError:
+        raise
+    except CallboardError as error:
+        nameless = Verified(None, 0, [Fault("status", None, error.code, error.message)])
+    try:
+        _, verified = await verify_task(tasks, msgspec.json.decode(sealed)["payload"]["task"])
+    except (msgspec.DecodeError, ValueError, LookupError, TypeError, CallboardError):
+        return nameless
+    # The damage may be in the id itself, which then names another task, and a sound one.
+    return verified if verified.faults else nameless

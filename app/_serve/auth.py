@@ -1,0 +1,64 @@
+"""Authenticates a request by its bearer token, and holds the caller to the team's limits."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from callboard._identities.tokens import identity_of_token
+from callboard._serve.errors import RefusalError
+from callboard._serve.limits import QueueLimit, queue_full
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission
+
+_bearer = HTTPBearer(auto_error=False, description="From `callboard keys token NAME`.")
+
+
+@dataclass(frozen=True)
+class Bearer:
+    tasks: TaskService
+    """Acts as the caller, with the caller's rights."""
+    _queue: QueueLimit
+    _token: str = field(repr=False)
+
+    async def submit(self, submission: Submission) -> TaskHandle:
+        """Submit, unless the task is new and the team's queues are full."""
+        async with self._queue.place() as has_room:
+            id = submission.id
+            if not has_room and not (id and await self.tasks.task(id).lookup(search=False)):
+                raise queue_full(self._queue.limit)
+            return await self.tasks.submit(submission)
+
+    def confirm(self) -> None:
+        """Check the token again, since a revocation must also end a long answer."""
+        _identity(self.tasks, self._token)
+
+
+def _identity(tasks: TaskService, token: str) -> str:
+    keys = tasks.access.keys
+    keys.refresh(now=True)  # One `stat`, so that a revocation holds from the very next request.
+    if identity := identity_of_token(keys.roster, token):
+        return identity
+    raise _unauthorized("This token is unknown or revoked.", 'Bearer error="invalid_token"')
+
+
+def _unauthorized(cause: str, challenge: str) -> RefusalError:
+    message = f"{cause} `callboard keys token NAME` prints one."
+    return RefusalError(401, "unauthorized", message, {"WWW-Authenticate": challenge})
+
+
+async def _authenticate(
+    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> Bearer:
+    if given is None:
+        raise _unauthorized("Send the header `Authorization: Bearer TOKEN`.", "Bearer")
+    state = request.app.state
+    identity = _identity(state.tasks, given.credentials)
+    state.rate.spend(identity, time.monotonic())
+    return Bearer(state.tasks.for_caller(identity), state.queue, given.credentials)
+
+
+Caller = Annotated[Bearer, Depends(_authenticate)]

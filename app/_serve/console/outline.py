@@ -1,0 +1,162 @@
+"""A task's timeline in sizes that a page can hold. Values are fetched a node at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+
+from callboard._serve.console.graph import graph
+from callboard.actors.router.router import Router
+from callboard.contracts.base import Json
+from callboard.contracts.status import Result
+from callboard.contracts.usage import Usage
+from callboard.observability.nodes import Node
+from callboard.observability.record import TaskRecord
+from callboard.observability.timeline import timeline
+
+MAX_ROWS = 5000
+MAX_LISTED = 200
+MAX_CHARACTERS = 50_000
+BRIEF_CHARACTERS = 2000
+
+
+def outline(record: TaskRecord, width: int) -> dict[str, object]:
+    """`width` is how many of a node's children are listed, and as many again that need a look."""
+    root = timeline(record)
+    rows = list(islice(_rows(root, 0, width), MAX_ROWS + 1))
+    failed = first_failure(root)
+    notes = [
+        {"node": node.id, "step": note.step or node.name, "code": note.code}
+        | {"message": note.message[:BRIEF_CHARACTERS]}
+        for node in root.walk()
+        for note in node.degraded
+    ]
+    result = _result(record)
+    actions = result.actions if result else []
+    return {
+        "status": root.status,
+        "flow": root.name,
+        "about": root.details,
+        "trace_id": record.opened.trace_id if record.opened else "",
+        "usage": root.total,
+        "error": root.failure,
+        "first_failure": failed and {"node": failed.id, "name": failed.name, "why": failed.failure},
+        "questions": [q.question[:BRIEF_CHARACTERS] for q in result.waiting_for[:MAX_LISTED]]
+        if result
+        else [],
+        "graph": graph(record, root),
+        "rows": rows[:MAX_ROWS],
+        "rows_cut": len(rows) > MAX_ROWS,
+        "agents": _usage_by_agent(root),
+        "degraded": {"count": len(notes), "items": notes[:MAX_LISTED]},
+        "actions": {
+            "count": len(actions),
+            "items": [
+                msgspec.structs.asdict(action)
+                | {"arguments": msgspec.json.encode(action.arguments).decode()[:BRIEF_CHARACTERS]}
+                for action in actions[:MAX_LISTED]
+            ],
+        },
+    }
+
+
+def detail(
+    record: TaskRecord, id: str, limit: int | None, with_instructions: bool
+) -> dict[str, object] | None:
+    """One node, with each value as text of at most `limit` characters."""
+    node = next((node for node in timeline(record).walk() if node.id == id), None)
+    if node is None:
+        return None
+    worker = _sole_assignment(node) or node
+    facts = worker.details | node.details
+    values = {"input": node.input, "output": node.output}
+    values |= {name: facts.pop(name, None) for name in ("instructions", "correction")}
+    if not with_instructions:
+        del values["instructions"]
+    return _row(node, 0) | {
+        "failure": node.failure,
+        "model": worker.model,
+        "confidence": node.confidence,
+        "facts": {
+            name: _shown(fact, BRIEF_CHARACTERS)["text"] for name, fact in facts.items() if fact
+        },
+        "values": {name: _shown(v, limit) for name, v in values.items() if v is not None},
+    }
+
+
+def first_failure(root: Node) -> Node | None:
+    """The step that failed soonest of its own accord, and not because one of its parts did."""
+    failed = [node for node in root.walk() if node.kind == "step" and node.status == "failed"]
+    causes = [
+        node
+        for node in failed
+        if not any(child.kind == "step" and child.status == "failed" for child in node.children)
+    ]
+    return min(causes, key=lambda node: node.end or 0, default=None)
+
+
+def _result(record: TaskRecord) -> Result | None:
+    """From the journal: the status record of a running task can lag behind it."""
+    router = Router({})
+    state = router.initial()
+    for entry in record.router:
+        for event in entry.events:
+            router.evolve(state, event, entry.time)
+    status = router.status(state, record.task, record.router[-1].time)
+    return status.result if status else None
+
+
+def _shown(value: Json, limit: int | None) -> dict[str, object]:
+    # Formatted here, because a browser would round large integers.
+    is_text = isinstance(value, str)
+    text = value if is_text else msgspec.json.format(msgspec.json.encode(value)).decode()
+    return {"text": text[:limit], "json": not is_text, "cut": len(text) > len(text[:limit])}
+
+
+def _rows(node: Node, depth: int, width: int) -> Iterator[dict[str, object]]:
+    yield _row(node, depth)
+    children = list(_children(node))
+    notable = [child for child in children[width:] if child.status != "completed"]
+    listed = children[:width] + notable[:width]
+    for child in listed:
+        yield from _rows(child, depth + 1, width)
+    if len(children) > len(listed):
+        yield {"id": f"{node.id}/more", "depth": depth + 1, "more": len(children) - len(listed)}
+
+
+def _children(node: Node) -> Iterator[Node]:
+    for child in node.children:
+        yield from _children(child) if _adds_nothing(child, node) else [child]
+
+
+def _adds_nothing(child: Node, parent: Node) -> bool:
+    """Whether its row would only repeat its parent's: a plain sequence, or a lone assignment."""
+    if child.kind == "assignment":
+        return child is _sole_assignment(parent)
+    if parent.kind == "task":
+        return child.variant in ("do", "flow")
+    return child.variant == child.name == "do" and parent.variant not in ("map", "parallel", "loop")
+
+
+def _sole_assignment(node: Node) -> Node | None:
+    assignments = [child for child in node.children if child.kind == "assignment"]
+    return assignments[0] if len(assignments) == 1 and not assignments[0].fallback_for else None
+
+
+def _row(node: Node, depth: int) -> dict[str, object]:
+    fields = ("id", "kind", "variant", "status", "start", "end", "attempt", "total")
+    return {field: getattr(node, field) for field in fields} | {
+        "name": node.name[:200],
+        "depth": depth,
+        "degraded": bool(node.degraded),
+        "takeovers": len((_sole_assignment(node) or node).takeovers),
+    }
+
+
+def _usage_by_agent(root: Node) -> dict[str, Usage]:
+    usage: dict[str, Usage] = defaultdict(Usage)
+    for node in root.walk():
+        if node.kind == "assignment":
+            usage[node.actor] += node.usage
+    return dict(usage)

@@ -1,0 +1,117 @@
+"""The console's page, and the data that it needs beyond `/v1`. The page itself holds no data."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi.responses import FileResponse
+
+from callboard._operations.health import health_of
+from callboard._operations.usage import usage_over_time
+from callboard._serve.auth import Bearer, Caller
+from callboard._serve.console.outline import (
+    BRIEF_CHARACTERS,
+    MAX_CHARACTERS,
+    MAX_ROWS,
+    detail,
+    outline,
+)
+from callboard._serve.errors import json_response
+from callboard.observability.record import TaskRecord, open_record
+
+_PERIODS = {"hour": (60, 60), "day": (1800, 48), "month": (86_400, 30)}
+_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_STATIC = Path(__file__).with_name("static")
+_FILES = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
+_HEADERS = {
+    # With Trusted Types and no policy, the browser refuses to turn any string into markup.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+async def page() -> Response:
+    return FileResponse(_STATIC / "index.html", headers=_HEADERS)
+
+
+@router.get("/console/static/{name}")
+async def static(name: str) -> Response:
+    if name not in _FILES:
+        raise HTTPException(404)
+    return FileResponse(_FILES[name], headers=_HEADERS, media_type=_TYPES[_FILES[name].suffix])
+
+
+@router.get("/console/api/me")
+async def me(caller: Caller) -> Response:
+    team, access = caller.tasks.deployment, caller.tasks.access
+    jaeger = team.definition.env.get("CALLBOARD_JAEGER_URL", "").rstrip("/")
+    return _json(
+        {
+            "team": team.name,
+            "identity": access.identity,
+            "roles": access.roles,
+            "flows": list(team.plans),
+            "jaeger": jaeger if jaeger.startswith(("http://", "https://")) else None,
+        }
+    )
+
+
+@router.get("/console/api/task")
+async def task(
+    caller: Caller, id: str, width: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 40
+) -> Response:
+    view = await _view(caller, id, lambda record: outline(record, width))
+    return _json((view or {"status": "queued"}) | {"now": caller.tasks.connection.bus.now()})
+
+
+@router.get("/console/api/node")
+async def node(caller: Caller, task: str, node: str, whole: bool = False) -> Response:
+    limit = None if whole else MAX_CHARACTERS
+    # The team's prompts are not for those who may only submit.
+    with_prompts = caller.tasks.access.may("see_all")
+    view = await _view(caller, task, lambda record: detail(record, node, limit, with_prompts))
+    if view is None:
+        raise HTTPException(404)
+    return _json(view)
+
+
+@router.get("/console/api/health")
+async def health(caller: Caller) -> Response:
+    found = await health_of(caller.tasks)
+    letters = [
+        msgspec.structs.replace(letter, message=letter.message[:BRIEF_CHARACTERS])
+        for letter in found.dead_letters
+    ]
+    return _json(msgspec.structs.replace(found, dead_letters=letters))
+
+
+@router.get("/console/api/spend")
+async def spend(caller: Caller, range: Literal["hour", "day", "month"] = "day") -> Response:
+    periods, partial = await usage_over_time(caller.tasks, *_PERIODS[range])
+    return _json({"periods": periods, "partial": partial})
+
+
+async def _view(
+    caller: Bearer, task: str, draw: Callable[[TaskRecord], dict[str, object] | None]
+) -> dict[str, object] | None:
+    """None until a router has opened the task."""
+    sealed = await caller.tasks.task(task).record()
+    if not any(sealed.journals.values()):
+        return None
+    # Off the loop, which may be running the actors too.
+    return await asyncio.to_thread(lambda: draw(open_record(sealed)))
+
+
+def _json(value: object) -> Response:
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return json_response(value, headers=headers)

@@ -1,0 +1,132 @@
+"""The routes of tasks and approvals."""
+
+from contextlib import aclosing
+from typing import Annotated
+from urllib.parse import quote, unquote
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from msgspec import UNSET
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from callboard._serve.auth import Caller
+from callboard._serve.errors import json_response
+from callboard._serve.http.shapes import (
+    Cancellation,
+    Decision,
+    ListedTask,
+    NewTask,
+    body_of,
+    described,
+)
+from callboard._serve.sse import EventStream, Write, frame
+from callboard._tasks.submissions import Submission
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.status import Question, Result, TaskState
+
+router = APIRouter(prefix="/v1")
+_TASK = {200: ("The task as it stands", Result)}
+
+
+class EncodedIds:
+    """Routes by the path as it was sent, so that the id `a%2Fevents` is not the events of `a`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"].startswith(("/v1/tasks/", "/v1/approvals/")):
+            scope = {**scope, "path": scope["raw_path"].decode("latin-1")}
+        await self._app(scope, receive, send)
+
+
+async def _decoded(id: str) -> str:
+    return unquote(id)
+
+
+Id = Annotated[str, Depends(_decoded)]
+
+
+@router.post(
+    "/tasks",
+    status_code=202,
+    **described(
+        {202: ("Stored", Result), 200: ("The id was known", Result)}, NewTask, header="Location"
+    ),
+)
+async def submit(request: Request, caller: Caller) -> Response:
+    """Submit a task. A `traceparent` header makes it part of the caller's trace."""
+    caller.tasks.access.require("submit")
+    new, trace = await body_of(request, NewTask), request.headers.get("traceparent", "")
+    flow = "main" if new.flow is None else new.flow
+    task = await caller.submit(
+        Submission(new.input, new.id, flow, new.session, new.metadata, (), new.deadline, trace)
+    )
+    location = {"Location": f"/v1/tasks/{quote(task.id, safe='')}"}
+    return json_response(await task.status(), 202 if task.submission else 200, location)
+
+
+@router.get("/tasks", **described({200: ("One page", list[ListedTask])}, header="X-Next-Before"))
+async def tasks(
+    caller: Caller,
+    status: TaskState | None = None,
+    flow: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    before: Annotated[int | None, Query(gt=-(2**63), lt=2**63)] = None,
+) -> Response:
+    """List tasks. While there may be more, `X-Next-Before` has the next page's `before`."""
+    found, cursor = await caller.tasks.listing.page(status, flow, limit, before)
+    headers = {} if cursor is None else {"X-Next-Before": str(cursor)}
+    return json_response([ListedTask.of(each) for each in found], 200, headers)
+
+
+@router.get(
+    "/tasks/{id:path}/events",
+    response_class=Response,
+    **described({200: ("Events, until the task ends", None)}),
+)
+async def events(
+    request: Request, caller: Caller, id: Id, last_event_id: Annotated[int, Header(ge=0)] = 0
+) -> Response:
+    """Follow a task, from the start or from after `Last-Event-ID`."""
+    await (task := caller.tasks.task(id)).full_status()  # A refusal must come before the stream.
+
+    async def relay(write: Write) -> None:
+        async with aclosing(task.events(last_event_id)) as events:
+            async for event in events:
+                await write(frame(event, id=event.seq, event=event.type))
+
+    return EventStream(relay, caller.confirm, request.app.state.closing)
+
+
+@router.post("/tasks/{id:path}/cancel", **described(_TASK, Cancellation))
+async def cancel(request: Request, caller: Caller, id: Id) -> Response:
+    """Ask for a task to be stopped. One that has ended stays as it is."""
+    caller.tasks.access.require("cancel")
+    await (task := caller.tasks.task(id)).cancel(
+        (await body_of(request, Cancellation)).reason or ""
+    )
+    return json_response(await task.status())
+
+
+@router.get("/tasks/{id:path}", **described(_TASK))
+async def task(caller: Caller, id: Id) -> Response:
+    """Get a task. Its id may be any text, percent-encoded."""
+    return json_response(await caller.tasks.task(id).status())
+
+
+@router.get("/approvals", **described({200: ("Oldest first", list[Question])}))
+async def approvals(caller: Caller) -> Response:
+    """List what people are asked."""
+    return json_response(await caller.tasks.listing.questions())
+
+
+@router.post("/approvals/{id:path}", **described(_TASK, Decision))
+async def decide(request: Request, caller: Caller, id: Id) -> Response:
+    """Decide a question, or the only question of a task. The first decision stands."""
+    caller.tasks.access.require("decide")
+    body = await body_of(request, Decision)
+    if body.decision != "approve" and body.value not in (UNSET, None):
+        raise CallboardError("bad_decision", "A value goes only with the decision 'approve'.")
+    value = body.value if body.decision == "approve" else UNSET
+    decided = await caller.tasks.decide(id, body.decision, value, body.reason or "")
+    return json_response(await decided.status())

@@ -1,0 +1,116 @@
+"""The team file's `limits`: rate, body size and queue depth."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from math import ceil, inf
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from callboard._serve.errors import RefusalError
+from callboard.bus.base import Bus
+
+QUEUE_RETRY_SECONDS = 5
+MEASURE_SECONDS = 1.0
+
+
+class RateLimit:
+    """A token bucket for each identity, which holds one minute's requests."""
+
+    def __init__(self, per_minute: int) -> None:
+        self._per_minute = per_minute
+        self._buckets: dict[str, tuple[float, float]] = {}
+
+    def spend(self, identity: str, now: float) -> None:
+        full, per_second = self._per_minute, self._per_minute / 60
+        left, since = self._buckets.get(identity, (full, now))
+        left = min(full, left + (now - since) * per_second)
+        if left < 1:
+            seconds = ceil((1 - left) / per_second)
+            raise RefusalError(
+                429,
+                "rate_limited",
+                f"{identity!r} may make {full} requests a minute (limits.requests_per_minute). "
+                f"Try again in {seconds} s.",
+                {"Retry-After": str(seconds)},
+            )
+        self._buckets[identity] = (left - 1, now)
+
+
+class QueueLimit:
+    """Counts the work that no actor has taken yet. Well under the limit, an estimate will do."""
+
+    def __init__(self, bus: Bus, actors: Sequence[str], limit: int) -> None:
+        self._bus, self._actors, self.limit = bus, actors, limit
+        self._measured, self._measured_at = 0, -inf
+        self._entered = self._left = self._left_when_measured = 0
+        self._measuring = asyncio.Lock()
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[bool]:
+        """Whether there is room. It is held meanwhile, so that a burst cannot share one place."""
+        asked_at = time.monotonic()
+        async with self._measuring:
+            oldest = asked_at if self._is_full else asked_at - MEASURE_SECONDS
+            if self._measured_at < oldest:
+                await self._measure()
+            has_room = not self._is_full
+        self._entered += has_room
+        try:
+            yield has_room
+        finally:
+            self._left += has_room
+
+    @property
+    def _is_full(self) -> bool:
+        return self._measured + self._entered - self._left_when_measured >= self.limit
+
+    async def _measure(self) -> None:
+        now, left = time.monotonic(), self._left
+        depths = await asyncio.gather(*(self._bus.depth(name, "work") for name in self._actors))
+        self._measured = sum(depth.ready for depth in depths)
+        self._measured_at, self._left_when_measured = now, left
+
+
+def queue_full(limit: int) -> RefusalError:
+    return RefusalError(
+        429,
+        "queue_full",
+        f"The team's queues are at their limit of {limit} (limits.queue_depth), so the task was "
+        "not accepted. Try again shortly.",
+        {"Retry-After": str(QUEUE_RETRY_SECONDS)},
+    )
+
+
+class BodyLimit:
+    """Refuses by the declared length before reading, and by the real one while reading."""
+
+    def __init__(self, app: ASGIApp, limit: int) -> None:
+        self._app, self._limit = app, limit
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if int(Headers(scope=scope).get("content-length", 0)) > self._limit:
+            return await self._too_large().response()(scope, receive, send)
+        read = 0
+
+        async def counting() -> Message:
+            nonlocal read
+            message = await receive()
+            read += len(message.get("body", b""))
+            if read > self._limit:
+                raise self._too_large()
+            return message
+
+        return await self._app(scope, counting, send)
+
+    def _too_large(self) -> RefusalError:
+        return RefusalError(
+            413,
+            "too_large",
+            f"The body is over {self._limit:,} bytes (limits.body_bytes). "
+            "Keep the data in a file or database and pass its name.",
+        )

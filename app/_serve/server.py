@@ -1,0 +1,66 @@
+"""Runs the gateway on uvicorn, inside an event loop that it shares with the actors."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from callboard.bus.concurrency import background
+from callboard.contracts.errors import CallboardError
+
+GRACE_SECONDS = 20
+"""For answers under way. Event streams end at once, because they can be resumed."""
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They belong to the command, which has actors to drain as well.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError, TypeError) as error:
+        raise CallboardError(
+            "cannot_listen", f"Cannot listen on {host}:{port}: {error}. Change --host or --port."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@asynccontextmanager
+async def serving(
+    app: FastAPI, listener: socket.socket, grace_seconds: float = GRACE_SECONDS
+) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        timeout_keep_alive=75,  # Longer than load balancers keep an idle connection.
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(config)
+    async with background(server.serve([listener])) as running:
+        try:
+            yield
+            app.state.closing.set()
+            server.should_exit = True
+            config.timeout_graceful_shutdown = int(grace_seconds) + 2
+            await asyncio.wait(running, timeout=grace_seconds)
+        finally:
+            app.state.closing.set()
+            app.state.closed.set()
+            server.should_exit = True
+            await asyncio.wait(running, timeout=3)

@@ -1,0 +1,1 @@
+"""A team's real actors in virtual time, under the test kit and replay."""

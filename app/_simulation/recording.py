@@ -1,0 +1,123 @@
+"""What the outside world was asked in a recorded task, and what it answered."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+import msgspec
+
+from callboard._simulation.blame import Steps
+from callboard.actors.agent.prompts import next_request, summary_request
+from callboard.actors.agent.state import AssignmentState, evolve
+from callboard.contracts.base import Json
+from callboard.contracts.entries import Entry
+from callboard.contracts.errors import Failure
+from callboard.contracts.events import assignment as a
+from callboard.contracts.events import task as t
+from callboard.contracts.messages import SYSTEM_ACTORS, AgentMessage, Decide, Exchange
+from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.signing import read_envelope
+from callboard.observability.record import TaskRecord, open_payload
+
+_MESSAGES = msgspec.json.Decoder(AgentMessage)
+QuestionKey = tuple[str, str, str | None]
+
+
+@dataclass
+class ModelCall:
+    request: ModelRequest
+    input_hash: str
+    answer: ModelReply | ModelFault | None = None
+    """None if the call was aborted."""
+    seconds: float = 0
+
+
+@dataclass
+class ToolUse:
+    name: str
+    arguments: Json
+    output: Json = None
+    failure: Failure | None = None
+    ended: bool = False
+    in_doubt: bool = False
+    seconds: float = 0
+
+
+@dataclass
+class Asking:
+    asked: t.QuestionAsked
+    decision: Decide | None = None
+    by: str = ""
+
+
+def question_key(asked: t.QuestionAsked) -> QuestionKey:
+    return asked.step, asked.purpose, asked.call
+
+
+@dataclass
+class Recording:
+    """Calls are kept by assignment. A call lost in a crash was made again, and counts once."""
+
+    model_calls: dict[str, deque[ModelCall]] = field(default_factory=lambda: defaultdict(deque))
+    tool_uses: dict[str, list[ToolUse]] = field(default_factory=lambda: defaultdict(list))
+    questions: dict[QuestionKey, Asking] = field(default_factory=dict)
+    offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
+    agents: dict[str, str] = field(default_factory=dict)
+    history: tuple[Exchange, ...] = ()
+    steps: Steps = field(default_factory=Steps)
+
+
+def recording_of(record: TaskRecord) -> Recording:
+    recording = Recording(steps=Steps(event for entry in record.router for event in entry.events))
+    for (actor, assignment), entries in record.journals.items():
+        if actor not in SYSTEM_ACTORS:
+            recording.agents[assignment] = actor
+            _read_assignment(recording, record, assignment, entries)
+    by_id: dict[str, Asking] = {}
+    for entry in record.router:
+        for event in entry.events:
+            if isinstance(event, t.TaskAdmitted):
+                recording.history = event.history
+            elif isinstance(event, t.QuestionAsked):
+                by_id[event.question.id] = recording.questions[question_key(event)] = Asking(event)
+            elif isinstance(event, t.QuestionClosed) and event.by and entry.heard:
+                envelope = read_envelope((entry.heard.proof or "").encode())
+                body = open_payload(envelope, record.blobs, _MESSAGES).body
+                if isinstance(body, Decide):
+                    by_id[event.question].decision, by_id[event.question].by = body, event.by
+    return recording
+
+
+def _read_assignment(
+    recording: Recording, record: TaskRecord, assignment: str, entries: list[Entry]
+) -> None:
+    """Prompts are not stored, so each is built again from the state at its moment."""
+    state, calls, uses = AssignmentState(), recording.model_calls[assignment], dict[str, ToolUse]()
+    for entry in entries:
+        for event in entry.events:
+            match event:
+                case a.Assigned(brief=brief):
+                    for offer in brief.offers:
+                        recording.offers[offer.source][offer.tool.name] = offer
+                case a.ModelRequested(covers=covers):
+                    request = summary_request(state, covers) if covers else next_request(state)
+                    calls.append(ModelCall(request, event.input_hash))
+                case a.ModelAnswered(reply=answer) | a.ModelFailed(fault=answer):
+                    calls[-1].answer, calls[-1].seconds = answer, event.seconds
+                case a.ModelLost(reason="crash"):
+                    calls.pop()
+                case a.ToolStarted(call=id) if state.calls[id].made.name != "read_ref":
+                    uses.setdefault(
+                        id, ToolUse(state.calls[id].made.name, state.calls[id].arguments)
+                    )
+                case a.ToolStopped(call=id) if id in uses:
+                    uses[id].seconds = event.seconds if event.outcome == "done" else 0
+                    uses[id].failure = event.failure if event.outcome == "unknown" else None
+                    uses[id].in_doubt = event.in_doubt
+                case a.ToolSettled(call=id) if id in uses:
+                    uses[id].in_doubt = event.in_doubt
+                case a.CallEnded(call=id) if id in uses:
+                    whole = event.ref and record.blobs.get(event.ref.removeprefix("ref:"))
+                    uses[id].output = msgspec.json.decode(whole) if whole else event.output
+                    uses[id].failure, uses[id].ended = event.failure, True
+            evolve(state, event, entry.time)
+    recording.tool_uses[assignment] = list(uses.values())

@@ -1,0 +1,195 @@
+"""Runs today's team on a record's answers, and finds the first thing that it asks differently."""
+
+import asyncio
+import difflib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from callboard._hosting.deployment import Deployment
+from callboard._simulation.blame import Steps, cause_of
+from callboard._simulation.record_file import read_record_file
+from callboard._simulation.recording import Recording, question_key, recording_of
+from callboard._simulation.simulation import Simulation
+from callboard._tasks.handle import TaskHandle
+from callboard.actors.context import Context
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.shapes import JsonShape
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.packing import encode
+from callboard.contracts.routing import parent_of
+from callboard.contracts.status import Result
+from callboard.contracts.values import as_text, sha256
+from callboard.observability.record import open_record
+from callboard.observability.verify import verify
+
+MAX_DIFF_LINES = 40
+_CONNECTING = ("sql_query", "recall", "remember", "web_search")
+
+
+class Difference(AssertionError):  # noqa: N818 - a finding, not a fault
+    """Today's team does not do what the record shows."""
+
+    def __init__(
+        self, step: str, message: str, recorded: object = None, today: object = None
+    ) -> None:
+        lines = difflib.unified_diff(
+            _lines(recorded), _lines(today), "recorded", "today", lineterm=""
+        )
+        self.step, self.message = step, message
+        self.diff = "\n".join(line[:300] for line in list(lines)[:MAX_DIFF_LINES])
+        super().__init__(f"{step}: {message}\n{self.diff}".rstrip())
+
+
+def _lines(value: object) -> list[str]:
+    if value is None or isinstance(value, str):
+        return (value or "").splitlines()
+    return msgspec.json.format(encode(value)).decode().replace("\\n", "\n").splitlines()
+
+
+def replay_record(
+    record: Path, deployment: Callable[[], Deployment], deps: object = None
+) -> Result:
+    """Raises Difference at the first one. The team is loaded only once the record is sound."""
+    sealed, roster = read_record_file(record)
+    if faults := verify(sealed, roster):
+        cure = "Export it again, and do not reformat it."
+        raise CallboardError("bad_record", f"{record} has been changed: {faults[0]} {cure}")
+    opened = open_record(sealed)
+    was = opened.status.result if opened.status else None
+    if not opened.opened or not was or was.status in ("running", "cancelled"):
+        message = "Only a task that has completed, failed or is waiting can be replayed."
+        raise CallboardError("bad_record", message)
+    past, request = _Past(recording_of(opened)), opened.opened.request
+    roles = {name: identity.roles for name, identity in roster.identities.items()}
+    past.simulation = simulation = Simulation(deployment(), past, deps, roles)
+    simulation.on_event = past.today.add
+
+    async def submit() -> TaskHandle:
+        await simulation.signed.put_blobs(sealed.task, sealed.blobs)
+        history = past.recording.history + request.history
+        alone = replace(request, session=None, after=None, history=history)
+        return await simulation.tasks().submit_request(sealed.task, alone)
+
+    result = simulation.play(submit)
+    past.require_all_asked()
+    if _ending(result) != _ending(was):
+        raise past.difference(None, "task", "It ends differently.", _ending(was), _ending(result))
+    return result
+
+
+def _ending(result: Result) -> Json:
+    return {
+        "status": result.status,
+        "output": result.output,
+        "error": result.error and result.error.code,
+    }
+
+
+class _Past:
+    simulation: Simulation
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self.today = recording, Steps()
+
+    def difference(
+        self, step: str | None, name: str, message: str, then: object = None, now: object = None
+    ) -> Difference:
+        """The difference seen at this step, or the earlier one that led to it."""
+        if cause := cause_of(step, self.recording.steps, self.today):
+            shows = f"{cause.message} That shows at {name}: {message}"
+            return Difference(cause.step.name, shows, cause.recorded, cause.today)
+        return Difference(name, message, then, now)
+
+    async def model(self, agent: str, step: str, request: ModelRequest) -> ModelReply | ModelFault:
+        calls, recorded_agent = (
+            self.recording.model_calls[step],
+            self.recording.agents.get(step, agent),
+        )
+        differs = partial(self.difference, parent_of(step), agent)
+        if recorded_agent != agent:
+            raise differs(f"It is called where {recorded_agent} was.")
+        if not calls:
+            raise differs("It makes a model call that is not recorded.", None, request.messages[-1])
+        call = calls.popleft()
+        if sha256(encode(request))[:32] != call.input_hash:
+            raise differs("Its prompt has changed.", call.request, request)
+        if call.answer is None:
+            await _never()
+        await asyncio.sleep(call.seconds)  # So that races and timeouts go the same way.
+        return call.answer
+
+    async def tool(
+        self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context
+    ) -> object:
+        uses = self.recording.tool_uses[step]
+        use = next((u for u in uses if (u.name, u.arguments) == (tool.name, arguments)), None)
+        if use is None:
+            expected = {uses[0].name: uses[0].arguments} if uses else None
+            what = f"Its call of {tool.name} is not recorded."
+            made = {tool.name: arguments}
+            self.simulation.abandon(
+                self.difference(parent_of(step), context.agent, what, expected, made)
+            )
+            await _never()
+        uses.remove(use)
+        if not use.ended and not use.failure:
+            await _never()
+        await asyncio.sleep(use.seconds)
+        if use.failure:
+            # An outcome that nobody has yet supplied is unknown again, as after a timeout.
+            code, message = use.failure.code if use.ended else "timeout", use.failure.message
+            raise CallboardError(code, message) if use.in_doubt else ToolError(message, code=code)
+        return use.output
+
+    async def person(self, asked: QuestionAsked) -> bool:
+        question, past = asked.question, self.recording.questions.get(question_key(asked))
+        differs = partial(self.difference, asked.step, question.step)
+        if past is None:
+            raise differs(f"A person is asked what is not recorded: {question.question}")
+        then = {"arguments": past.asked.question.arguments, "input": past.asked.question.input}
+        now = {"arguments": question.arguments, "input": question.input}
+        if then != now:
+            raise differs("A person is shown something else.", then, now)
+        if decision := past.decision:
+            del self.recording.questions[question_key(asked)]
+            tasks = self.simulation.tasks(past.by)
+            await tasks.decide(question.id, decision.decision, decision.value, decision.reason)
+        return decision is not None
+
+    def stand_ins(self, source: str) -> list[BoundTool] | None:
+        """Opening these would reach a server, so they are offered as the record describes them."""
+        spec = self.simulation.definition.tool_spec(source)
+        if spec.mcp is None and spec.builtin not in _CONNECTING:
+            return None
+        return [
+            BoundTool(name, o.tool.description, JsonShape(o.tool.parameters), _never, o.untrusted)
+            for name, o in self.recording.offers[source].items()
+        ]
+
+    def require_all_asked(self) -> None:
+        recording = self.recording
+        order = {step: place for place, step in enumerate(recording.steps.started)}
+        for step in sorted(recording.agents, key=lambda step: order.get(parent_of(step) or "", 0)):
+            differs = partial(self.difference, parent_of(step), recording.agents[step])
+            if any(call.answer for call in recording.model_calls[step]):
+                raise differs("It no longer makes a model call that is recorded.")
+            if use := next((use for use in recording.tool_uses[step] if use.ended), None):
+                raise differs(f"It no longer calls {use.name}({as_text(use.arguments)[:200]}).")
+        for past in recording.questions.values():
+            question = past.asked.question
+            if past.decision and not question.advisory and question.kind != "unknown_outcome":
+                message = f"A person is no longer asked: {question.question}"
+                raise self.difference(past.asked.step, question.step, message)
+
+
+async def _never(*_: object) -> NoReturn:
+    await asyncio.Event().wait()
+    raise AssertionError

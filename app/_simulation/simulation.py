@@ -1,0 +1,196 @@
+"""A team's real actors on the simulated bus, with the outside world played by someone else."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from callboard._hosting.connection import Connection
+from callboard._hosting.deployment import Deployment
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard.actors.agent.effect_runner import performing
+from callboard.actors.context import Context
+from callboard.actors.definition import Definition
+from callboard.actors.host import Host
+from callboard.actors.runtime.keys import Keyring, founding_roles
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.toolbox import Toolbox
+from callboard.bus.concurrency import background, first_of
+from callboard.bus.simulated import Broker, SimulatedBus
+from callboard.bus.virtual_time import VirtualLoop
+from callboard.contracts.base import Json
+from callboard.contracts.entries import Entry, Event
+from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.messages import SYSTEM_ACTORS
+from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.roster import OPERATOR
+from callboard.contracts.status import ENDED, Result
+
+PATIENCE_SECONDS = 7 * 86400
+
+
+class Environment(Protocol):
+    """An exception from `model` or `person` ends the simulation. One from `tool` is the tool's."""
+
+    async def model(
+        self, agent: str, step: str, request: ModelRequest
+    ) -> ModelReply | ModelFault: ...
+
+    async def tool(
+        self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context
+    ) -> object: ...
+
+    async def person(self, asked: QuestionAsked) -> bool:
+        """Decides through `Simulation.tasks`, or returns False to leave the question open."""
+
+    def stand_ins(self, source: str) -> list[BoundTool] | None:
+        """What to offer for this entry of `tools` without opening it. None opens it."""
+
+
+class Simulation:
+    def __init__(
+        self,
+        deployment: Deployment,
+        environment: Environment,
+        deps: object = None,
+        roles: Mapping[str, tuple[str, ...]] | None = None,
+    ) -> None:
+        self.definition, spec = deployment.definition.muted(), deployment.definition.spec
+        self.silent: set[str] = set()
+        self._environment, self._deps = environment, deps
+        self._deployment = replace(deployment, definition=self.definition)
+        self._keys = Keyring.for_tests(spec.team, {**(roles or {}), **founding_roles(spec.agents)})
+        self._broker = Broker()
+        self._asked: dict[str, QuestionAsked] = {}
+        self._starts = 0
+        self.seconds = 0.0
+        self.on_event: Callable[[Event], None] = lambda event: None
+
+    def play(self, submit: Callable[[], Awaitable[TaskHandle]]) -> Result:
+        """Until the task ends, or waits for a person who does not answer."""
+
+        def run() -> Result:
+            with asyncio.Runner(loop_factory=partial(VirtualLoop, self.seconds)) as runner:
+                try:
+                    return runner.run(self._play(submit))
+                finally:
+                    self.seconds = runner.get_loop().time()
+
+        # In a thread, so that it can be called while another event loop is running.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(run).result()
+
+    def tasks(self, identity: str = OPERATOR) -> TaskService:
+        return TaskService(self._deployment, Connection(self.signed, identity))
+
+    def kill(self) -> None:
+        """Every actor dies now, and is started again."""
+        self._bus.kill()
+
+    def abandon(self, error: Exception) -> None:
+        if not self._abandoned.done():
+            self._abandoned.set_exception(error)
+
+    async def _play(self, submit: Callable[[], Awaitable[TaskHandle]]) -> Result:
+        self.signed = SignedBus(SimulatedBus(self._broker), self._keys)
+        self._abandoned: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS) as patience:
+                parts = self._until_abandoned(), self._keep_alive(), self._attend(submit)
+                result: Result = (await first_of(*parts))[1]
+        except TimeoutError:
+            if patience.expired():
+                raise TimeoutError("The task had not ended after a week of virtual time.") from None
+            raise
+        return result
+
+    async def _until_abandoned(self) -> None:
+        await self._abandoned
+
+    async def _attend(self, submit: Callable[[], Awaitable[TaskHandle]]) -> Result:
+        task = await submit()
+        while (result := await task.result()).status not in ENDED:
+            for question in result.waiting_for:
+                if await self._environment.person(self._asked[question.id]):
+                    break
+            else:
+                expiry = min(
+                    (q.expires_at for q in result.waiting_for if q.expires_at), default=None
+                )
+                if expiry is None:
+                    break
+                await asyncio.sleep(expiry - self.signed.bus.now() + 0.001)
+        return result
+
+    async def _keep_alive(self) -> None:
+        while True:
+            async with background(self._live()) as [life]:
+                await asyncio.wait([life])
+            if not life.cancelled():
+                raise life.result()
+
+    async def _live(self) -> BaseException:
+        """Ends by being cancelled, as a kill does, or with what stopped the actors."""
+        life = asyncio.current_task()
+        assert life
+        self._bus = SimulatedBus(self._broker, on_crash=life.cancel)
+        async with self._host().running() as host:
+            return await asyncio.shield(host.failure)
+
+    def _host(self) -> Host:
+        spec = self.definition.spec
+        self._starts += 1
+        host = Host(
+            self.definition,
+            self._deployment.plans,
+            SignedBus(self._bus, self._keys),
+            [*SYSTEM_ACTORS, *(name for name in spec.agents if name not in self.silent)],
+            self._deps,
+            models=dict.fromkeys(spec.models, _Model(self._environment, self.abandon)),
+            toolbox=_Tools(self.definition, self._environment),
+            observe=self._observe,
+            replica=f"r{self._starts}",
+        )
+        host.presence.beat_seconds = spec.silence / 4  # Or signing them is most of a long wait.
+        return host
+
+    def _observe(self, entry: Entry, trace_id: str) -> None:
+        for event in entry.events:
+            self.on_event(event)
+            if isinstance(event, QuestionAsked):
+                self._asked[event.question.id] = event
+
+
+class _Model:
+    def __init__(self, environment: Environment, abandon: Callable[[Exception], None]) -> None:
+        self._environment, self._abandon = environment, abandon
+
+    async def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> ModelReply | ModelFault:
+        try:
+            return await self._environment.model(*performing.get(), request)
+        except Exception as error:
+            self._abandon(error)
+            return await asyncio.Future()
+
+    async def close(self) -> None:
+        pass
+
+
+class _Tools(Toolbox):
+    def __init__(self, definition: Definition, environment: Environment) -> None:
+        super().__init__(definition)
+        self._environment = environment
+
+    async def _bind(self, tool_name: str) -> list[BoundTool]:
+        tools = self._environment.stand_ins(tool_name)
+        tools = await super()._bind(tool_name) if tools is None else tools
+        return [replace(tool, run=partial(self._run, tool)) for tool in tools]
+
+    async def _run(self, tool: BoundTool, arguments: dict[str, Json], context: Context) -> object:
+        return await self._environment.tool(performing.get()[1], tool, arguments, context)

@@ -1,0 +1,147 @@
+"""Starts a new task from an earlier one, keeping the steps that it finished."""
+
+from itertools import takewhile
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from callboard.actors.router.step_ids import REVIEWER
+from callboard.actors.runtime.records import read_record
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.events import assignment as a
+from callboard.contracts.events import task as e
+from callboard.contracts.messages import Fork, FromAgent, Kept, Submit
+from callboard.contracts.plan import ToolEffect, strictest
+from callboard.contracts.validated import marks_in
+from callboard.contracts.values import digest, plain, suggestion
+from callboard.observability.record import TaskRecord, open_record
+from callboard.observability.verify import verify
+
+
+async def fork_request(
+    signed: SignedBus, of: str, id: str, from_step: str | None, output: Json
+) -> Submit:
+    """Return the request for task `id` as a fork of `of`, and copy the blobs that it will need."""
+    sealed = await read_record(signed, of)
+    if id == of or not sealed.status:
+        message = "A fork needs an id of its own." if id == of else f"There is no task {of!r}."
+        raise CallboardError("id_conflict" if id == of else "unknown_task", message)
+    # What is kept skips gates and approvals, so it must be what the router really recorded.
+    if faults := verify(sealed, signed.keys.roster):
+        raise CallboardError("bad_record", f"Task {of!r} cannot be forked: {faults[0]}")
+    record = open_record(sealed)
+    if record.opened is None:
+        raise CallboardError("unknown_task", f"There is no record of task {of!r}.")
+    refs = {
+        name for entries in record.journals.values() for entry in entries for name in entry.refs
+    }
+    await signed.put_blobs(id, {name: record.blobs[name] for name in refs})
+    kept = _finished_steps(record)
+    if from_step is not None:
+        kept = _before(record, kept, from_step, output)
+    fork = _fork_of(record, record.opened, kept)
+    return replace(record.opened.request, fork=fork, after=None)
+
+
+def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) -> dict[str, Kept]:
+    events = [event for entry in record.router for event in entry.events]
+    starts = [event for event in events if isinstance(event, e.StepStarted)]
+    named = [start for start in starts if name in (start.name, start.step)]
+    if not named:
+        hint = suggestion(name, {start.name for start in starts})
+        raise CallboardError("unknown_step", f"No step {name!r} ran in that task. {hint}")
+    if len(named) > 1:
+        ids = ", ".join(start.step for start in named[:20])
+        raise CallboardError("unknown_step", f"{name} ran {len(named)} times. Name one: {ids}.")
+    [chosen] = named
+    earlier = takewhile(
+        lambda x: not (isinstance(x, e.StepEnded) and x.step == chosen.step), events
+    )
+    # A branch that ran beside it does not depend on it. Those around and inside it do.
+    before = {
+        event.step: kept[event.step]
+        for event in earlier
+        if isinstance(event, e.StepStarted)
+        and event.step in kept
+        and not f"{event.step}-".startswith(f"{chosen.step}-")
+        and not chosen.step.startswith(f"{event.step}-")
+    }
+    if output is UNSET:
+        return before
+    if chosen.kind not in ("agent", "gate", "value"):
+        message = f"{name} is a {chosen.kind} step. Give a value for an agent, gate or value in it."
+        raise CallboardError("unknown_step", message)
+    note = Failure(
+        "corrected", f"A person gave this output, in a fork of {record.task}.", chosen.name
+    )
+    corrected = Kept(chosen.name, digest(chosen.input), plain(output, "The value"), (note,))
+    return before | {chosen.step: corrected}
+
+
+def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
+    started: dict[str, e.StepStarted] = {}
+    notes: list[e.Degraded] = []
+    kept = {}
+    for event in (event for entry in record.router for event in entry.events):
+        if isinstance(event, e.StepStarted):
+            started[event.step] = event
+        elif isinstance(event, e.Degraded):
+            notes.append(event)
+        elif isinstance(event, e.StepEnded) and event.status == "completed":
+            step = started[event.step]
+            if step.kind in ("agent", "gate") and step.slot != REVIEWER:
+                own = tuple(n.note for n in notes if f"{n.step}-".startswith(f"{step.step}-"))
+                kept[step.step] = Kept(step.name, digest(step.input), event.output, own)
+    return kept
+
+
+def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) -> Fork:
+    """What the new task must know of this one, and of any that this one is a fork of."""
+    earlier, started = opened.request.fork or Fork(record.task), _tools_started(record, opened)
+    untrusted, tainted, marks = earlier.untrusted, False, dict(earlier.validated)
+    for event in (event for entry in record.router for event in entry.events):
+        if isinstance(event, e.Reported):
+            untrusted |= event.report.untrusted
+        elif isinstance(event, e.AssignmentClosed):
+            marks |= event.validated
+        elif isinstance(event, e.StepEnded) and event.step in kept:
+            tainted |= untrusted
+    gave_out_keys = any(effect != "read" for _, effect in started) or any(
+        isinstance(event, a.Assigned) and event.brief.model is None
+        for entries in record.journals.values()
+        for entry in entries
+        for event in entry.events
+    )
+
+    def tools_with(effect: ToolEffect, before: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted({*before, *(tool for tool, each in started if each == effect)}))
+
+    return Fork(
+        record.task,
+        kept,
+        acted=tools_with("once", earlier.acted),
+        repeatable=tools_with("idempotent", earlier.repeatable),
+        origin=earlier.origin or (record.task if gave_out_keys else None),
+        untrusted=tainted,
+        validated=marks_in([each.output for each in kept.values()], marks),
+    )
+
+
+def _tools_started(record: TaskRecord, opened: e.TaskOpened) -> set[tuple[str, ToolEffect]]:
+    """Each tool that was granted a call, with the stricter of the plan's effect and its agent's."""
+    effects = {name: rule.effect for name, rule in opened.plan.tools.items()} if opened.plan else {}
+    requests: dict[tuple[str, str], e.ActionRequested] = {}
+    granted = []
+    for event in (event for entry in record.router for event in entry.events):
+        if isinstance(event, e.ActionRequested):
+            requests[event.assignment, event.call] = event
+        elif isinstance(event, e.ActionGranted):
+            granted.append(requests[event.assignment, event.call])
+    # From what the agents said, since the router may not have heard all of it yet.
+    for said in (said for log in record.journals.values() for entry in log for said in entry.said):
+        stricter = said.body.report.stricter if isinstance(said.body, FromAgent) else {}
+        for source, rule in stricter.items():
+            effects[source] = strictest(effects.get(source, "read"), rule.effect)
+    return {(request.tool, effects[request.source]) for request in granted}

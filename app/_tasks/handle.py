@@ -1,0 +1,192 @@
+"""One task, as one identity sees it: its status, result, events and record, and its cancel."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+import msgspec
+from msgspec.structs import replace
+
+from callboard._hosting.connection import Connection
+from callboard._tasks.access import Access
+from callboard._tasks.events import Event, follow_events
+from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
+from callboard.actors.runtime.records import read_record
+from callboard.contracts.entries import SealedRecord
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import ROUTER, AgentMessage, Cancel
+from callboard.contracts.routing import dead_letters_subject
+from callboard.contracts.signals import DeadLetter
+from callboard.contracts.status import ENDED, Result, Status
+from callboard.contracts.values import key_of, plain
+
+RECHECK_SECONDS = 1.0
+QUEUED_EXAMINED = 1000
+
+
+class TaskHandle:
+    """To an identity that may not see the task, every method says that there is none."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        requests: RequestLog,
+        access: Access,
+        id: str,
+        submission: AgentMessage | None = None,
+    ) -> None:
+        self.id = id
+        self.submission = submission
+        """Set if this handle comes from the very call that submitted the task."""
+        self._connection, self._signed = connection, connection.signed
+        self._requests, self._access = requests, access
+        self._implied = implied_status(submission) if submission else None
+
+    async def lookup(self, *, search: bool = True) -> Status | None:
+        """Return the stored status or the one that a submission implies, whoever may see it.
+
+        `search` also looks in the router's inbox, for a submission that was not logged.
+        """
+        if status := await self._signed.status(self.id):
+            return status
+        if message := await self._find_submission(search=search):
+            return implied_status(message)
+        # The router may have taken it from the inbox meanwhile.
+        return await self._signed.status(self.id) if search else None
+
+    async def full_status(self) -> Status:
+        """Return the status record. Raises if the task is unknown or purged."""
+        status = await self._stored_status() or self._implied or self._checked(await self.lookup())
+        if status is None:
+            raise unknown_task(self.id)
+        return status
+
+    async def status(self) -> Result:
+        status = await self.full_status()
+        if status.result.status != "waiting" or await self._stays_waiting(status):
+            return status.result
+        left = still_open(status.result.waiting_for, await self._requests.pending(self.id, status))
+        return replace(status.result, status="running", waiting_for=left)
+
+    async def result(self) -> Result:
+        """Wait until the task ends, or can go no further without a person."""
+        dead_letters_read = 0
+        async with self._connection.following(f"status.{key_of(self.id)}") as changed:
+            if self.submission is None:
+                await self._requests.pending(self.id, await self._stored_status(), resend=True)
+            while True:
+                changed.clear()
+                self._connection.check(self.id)
+                stored = await self._stored_status()
+                if result := await self._outcome(stored or await self.full_status()):
+                    return result
+                # No event tells of a refused submission, or of the task ahead in a session.
+                patience = None if stored and not stored.behind else RECHECK_SECONDS
+                try:
+                    await asyncio.wait_for(changed.wait(), patience)
+                except TimeoutError:
+                    if stored is None:
+                        dead_letters_read = await self._raise_if_turned_away(dead_letters_read)
+
+    async def taken_up(self) -> None:
+        """Wait until a router has applied every request for the task."""
+        async with self._connection.following(f"status.{key_of(self.id)}") as changed:
+            while await self._requests.pending(self.id, await self._signed.status(self.id)):
+                await changed.wait()
+                changed.clear()
+
+    async def events(self, after: int = 0) -> AsyncGenerator[Event]:
+        await self.full_status()
+        async for event in follow_events(self._connection, self.id, after):
+            yield event
+
+    async def record(self) -> SealedRecord:
+        """Return all that is stored, unchecked. It is empty until a router opens the task."""
+        if self._access.remote:
+            await self.full_status()
+        record = await read_record(self._signed, self.id)
+        if record.is_empty:
+            await self.full_status()
+        return record
+
+    async def cancel(self, reason: str = "") -> None:
+        access, reason = self._access, plain(reason, "The reason")
+        access.require_if_remote("cancel")
+        status = await self.full_status()
+        ended = status.result.status in ENDED
+        if access.remote or not ended:
+            own = status.submitter == access.identity and access.may("submit")
+            access.require("cancel" if own else "cancel_any")
+        if not ended:
+            message = self._requests.message(self.id, Cancel(reason), status.result.trace_id)
+            await self._requests.send(message, status)
+
+    async def _stored_status(self) -> Status | None:
+        return self._checked(await self._signed.status(self.id))
+
+    def _checked(self, status: Status | None) -> Status | None:
+        if status is None:
+            return None
+        # Another client may have won a race for this id, which only the status can show.
+        lost = self._implied and status.request_digest != self._implied.request_digest
+        if not (self._implied or self._access.sees(status)):
+            raise unknown_task(self.id)
+        if status.purged or lost:
+            raise purged(self.id) if status.purged else id_conflict(self.id)
+        return status
+
+    async def _find_submission(self, *, search: bool) -> AgentMessage | None:
+        logged = await self._requests.pending(self.id, None)
+        # A client in another language may have published it without logging the request.
+        found = logged or (await self._requests.queued(QUEUED_EXAMINED) if search else [])
+        return next((message for message in submissions(found) if message.task == self.id), None)
+
+    async def _outcome(self, status: Status) -> Result | None:
+        if status.result.status in ENDED or await self._stays_waiting(status):
+            return status.result
+        ahead = await self._signed.status(status.behind) if status.behind else None
+        if ahead and await self._stays_waiting(ahead):
+            # Its session is held up, so it too can go no further without that person.
+            return replace(status.result, status="waiting", waiting_for=ahead.result.waiting_for)
+        return None
+
+    async def _stays_waiting(self, status: Status) -> bool:
+        """Whether the task waits for a person, with no decision on its way and no timeout due."""
+        return (
+            status.result.status == "waiting"
+            and not status.is_due(self._connection.bus.now())
+            and not await self._requests.pending(status.task, status)
+        )
+
+    async def _raise_if_turned_away(self, after: int) -> int:
+        """Look for the submission among the router's dead letters. Return how far was read."""
+        submission = self.submission or await self._find_submission(search=True)
+        if submission is None:
+            return after
+        records = await self._connection.bus.read(dead_letters_subject(ROUTER), after)
+        for _, data in records:
+            letter = msgspec.json.decode(data, type=DeadLetter)
+            if f'"id":"{submission.id}"' in letter.message and letter.code != "malformed":
+                raise CallboardError(
+                    "turned_away",
+                    f"The router refused task {self.id!r}: {letter.reason} "
+                    "It and this client must use the same roster: see CALLBOARD_HOME.",
+                )
+        return records[-1].position if records else after
+
+
+def unknown_task(id: str) -> CallboardError:
+    return CallboardError("unknown_task", f"There is no task {id!r}. `callboard tasks` lists them.")
+
+
+def id_conflict(id: str) -> CallboardError:
+    return CallboardError(
+        "id_conflict",
+        f"Task {id!r} already exists with another input, flow or session. "
+        "Use a new id, or the same input to carry on with it.",
+    )
+
+
+def purged(id: str) -> CallboardError:
+    return CallboardError(
+        "purged", f"Task {id!r} has finished and been purged. Its id cannot be used again."
+    )

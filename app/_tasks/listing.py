@@ -1,0 +1,116 @@
+"""Lists tasks and open questions. Tasks that no router has opened come before the rest."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from typing import get_args
+
+import msgspec
+
+from callboard._tasks.access import Access
+from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
+from callboard.actors.runtime.signed_bus import STATUS_PAGE, SignedBus
+from callboard.bus.base import is_flagged
+from callboard.contracts.messages import ROUTER, TASK
+from callboard.contracts.routing import instance_of
+from callboard.contracts.status import PURGED, PURGING, Question, Status, TaskState, labels_of
+from callboard.contracts.values import key_of
+
+MOST_UNOPENED = 1000
+MOST_EXAMINED = 2000
+"""For one page. A filter that matches little gives a short page and a cursor, not a long wait."""
+Positioned = AsyncGenerator[tuple[int, Status | None]]
+
+
+class _Gist(msgspec.Struct):
+    """The part of a sealed status that says whether it is worth opening."""
+
+    class Payload(msgspec.Struct):
+        class Result(msgspec.Struct):
+            status: str
+
+        result: Result
+
+    payload: Payload
+
+
+class Listing:
+    def __init__(self, signed: SignedBus, requests: RequestLog, access: Access) -> None:
+        self._signed, self._requests, self._access = signed, requests, access
+
+    async def latest(self, state: TaskState | None, limit: int) -> list[Status]:
+        """Return up to `limit` tasks, however many statuses must be read to find them."""
+        self._access.require_if_remote("see_all")
+        found = [status async for _, status in self._unopened(state, limit, 0) if status]
+        found += [status async for status in self._signed.statuses(labels_of(state), limit)]
+        return list({status.task: status for status in found}.values())[:limit]
+
+    async def page(
+        self, state: TaskState | None, flow: str | None, limit: int, before: int | None
+    ) -> tuple[list[Status], int | None]:
+        """Return a page in bounded time, and the `before` of the next page if there may be one.
+
+        A positive cursor is a position among the statuses. A negative one counts unopened tasks.
+        """
+        found: dict[str, Status] = {}
+        cursor, examined, is_past_unopened = before, 0, before is not None and before >= 0
+        sources = [] if is_past_unopened else [self._unopened(state, MOST_UNOPENED, -(before or 0))]
+        start, first_page = before if is_past_unopened else None, min(limit + 1, STATUS_PAGE)
+        sources.append(self.examine(labels_of(state), MOST_EXAMINED + 1, start, first_page))
+        for source in sources:
+            async with aclosing(source):
+                async for position, status in source:
+                    if (status and len(found) == limit) or examined == MOST_EXAMINED:
+                        return list(found.values()), cursor
+                    if status and self._access.sees(status) and flow in (None, status.flow):
+                        found[status.task] = status
+                    cursor, examined = position, examined + 1
+        return list(found.values()), None
+
+    async def questions(self, limit: int = 1000) -> list[Question]:
+        """Return what people are asked, oldest first, from up to `limit` tasks."""
+        self._access.require_if_remote("see_all")
+        found: list[Question] = []
+        async for status in self._signed.statuses([f"{s}+" for s in get_args(TaskState)], limit):
+            found += still_open(status.questions, await self._requests.pending(status.task, status))
+        return sorted(found, key=lambda question: question.asked_at)
+
+    async def unfinished(self) -> list[str]:
+        """Return the ids of the tasks that actors could carry on with now."""
+        queued = await self._requests.queued(100_000)
+        ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
+        async for status in self._signed.statuses(["running", "running+", "waiting+"]):
+            if status.result.status == "running" or status.is_due(self._signed.bus.now()):
+                ids[status.task] = None
+        return list(ids)
+
+    async def examine(
+        self,
+        labels: Sequence[str],
+        most: int,
+        before: int | None = None,
+        first_page: int = STATUS_PAGE,
+    ) -> Positioned:
+        """Yield up to `most` positions, each with its status if that has one of the labels.
+
+        Only SQLite finds every label by an index. For a rare one, NATS would read back through all
+        that it has stored, so it is asked for every label, and those passed over count too.
+        """
+        indexed = self._signed.bus.indexes_every_label or all(map(is_flagged, labels))
+        sought = labels if indexed else [*labels_of(), PURGED, PURGING]
+        async for at, sealed in self._signed.sealed_statuses(sought, most, before, first_page):
+            status = await self._signed.open_status(sealed) if _may_have(sealed, labels) else None
+            yield at, status if status and status.label in labels else None
+
+    async def _unopened(self, state: TaskState | None, most: int, skip: int) -> Positioned:
+        queued = await self._requests.queued(most) if state in (None, "running") else []
+        for count, submission in list(enumerate(reversed(submissions(queued)), 1))[skip:]:
+            if not await self._signed.bus.get_status(key_of(submission.task)):
+                yield -count, implied_status(submission)
+
+
+def _may_have(sealed: bytes, labels: Sequence[str]) -> bool:
+    """Spares checking the signature, and fetching the output, of a status that is passed over."""
+    with suppress(msgspec.DecodeError):
+        state = msgspec.json.decode(sealed, type=_Gist).payload.result.status
+        return any(label.startswith(state) for label in labels)
+    return True

@@ -1,0 +1,136 @@
+"""Sends clients' requests to the router, and keeps a log of them for each task.
+
+The log lets clients settle races among themselves, and see what has been asked but not yet applied,
+even while no router is running.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from callboard.actors.runtime.signed_bus import BadMessageError, SignedBus, addressed
+from callboard.bus.base import ConflictError
+from callboard.contracts.entries import span_id
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Body, Cancel, Decide, Submit
+from callboard.contracts.routing import LANES, requests_subject
+from callboard.contracts.status import Question, Result, Status, request_digest
+from callboard.contracts.values import digest
+from callboard.contracts.versions import FIRST_VERSION, TooNewError
+
+
+class RequestLog:
+    def __init__(self, signed: SignedBus, identity: str, publisher: str) -> None:
+        self._signed, self._bus = signed, signed.bus
+        self._identity = identity
+        self._publisher = publisher
+        """The connection's own name. NATS lets it publish under no other, whoever has signed."""
+
+    def message(
+        self, task: str, body: Body, trace_id: str, parent_id: str | None = None
+    ) -> AgentMessage:
+        now = self._bus.now()
+        return AgentMessage(
+            id=f"{self._identity}/{digest(task, trace_id, str(body.__struct_config__.tag), now)}",
+            task=task,
+            step=TASK,
+            sender=self._identity,
+            receiver=ROUTER,
+            body=body,
+            trace_id=trace_id,
+            span_id=span_id(task, TASK),
+            parent_id=parent_id,
+            time=now,
+        )
+
+    async def send(
+        self,
+        message: AgentMessage,
+        status: Status | None,
+        needed: Callable[[list[AgentMessage]], bool] = lambda earlier: True,
+    ) -> bool:
+        """Log and send the message, unless `needed` says otherwise of the task's earlier requests.
+
+        If `status` does not show the last of those as applied, this one is made to wait for it.
+        """
+        # A submission is almost always its task's first request, and a conflict shows if it is not.
+        stored, position = ([], 0) if _is_submit(message) else await self._read(message.task)
+        while needed([earlier for earlier, _ in stored]):
+            if ahead := [pair for pair in stored if status and is_pending(pair[0], status)]:
+                await self._resend(*ahead[-1])
+                message = replace(message, cause=ahead[-1][0].id)
+            blobs: dict[str, bytes] = {}
+            outgoing = self._signed.outgoing(message, blobs)._replace(sender=self._publisher)
+            await self._signed.put_blobs(message.task, blobs)
+            with suppress(ConflictError):
+                subject = requests_subject(message.task)
+                await self._bus.commit(subject, position, outgoing.data, [outgoing])
+                return True
+            stored, position = await self._read(message.task)
+        return False
+
+    async def pending(
+        self, task: str, status: Status | None, *, resend: bool = False
+    ) -> list[AgentMessage]:
+        """Return the task's requests that `status` does not show as applied."""
+        stored, _ = await self._read(task)
+        pending = [pair for pair in stored if is_pending(pair[0], status)]
+        for pair in pending if resend else ():
+            await self._resend(*pair)
+        return [message for message, _ in pending]
+
+    async def queued(self, limit: int) -> list[AgentMessage]:
+        """Return what waits in the router's inbox, oldest first within each lane."""
+        waiting = [each for lane in LANES for each in await self._bus.peek(ROUTER, lane, limit)]
+        return [message for sealed in waiting if (message := await self._open(sealed))]
+
+    async def _resend(self, message: AgentMessage, sealed: bytes) -> None:
+        """A client may have died between logging a request and sending it."""
+        await self._bus.send(addressed(message, sealed)._replace(sender=self._publisher))
+
+    async def _read(self, task: str) -> tuple[list[tuple[AgentMessage, bytes]], int]:
+        records = await self._bus.read(requests_subject(task))
+        opened = [(await self._open(sealed), sealed) for _, sealed in records]
+        return [(m, sealed) for m, sealed in opened if m], records[-1].position if records else 0
+
+    async def _open(self, sealed: bytes) -> AgentMessage | None:
+        with suppress(BadMessageError, TooNewError):
+            return await self._signed.open_message(sealed, ROUTER)
+        return None
+
+
+def _is_submit(message: AgentMessage) -> bool:
+    return isinstance(message.body, Submit)
+
+
+def submissions(messages: Iterable[AgentMessage]) -> list[AgentMessage]:
+    return list(filter(_is_submit, messages))
+
+
+def is_pending(request: AgentMessage, status: Status | None) -> bool:
+    return status is None or not (_is_submit(request) or request.id in status.receipts)
+
+
+def still_open(questions: Iterable[Question], pending: list[AgentMessage]) -> list[Question]:
+    """Leave out the questions that a pending request will decide or withdraw."""
+    decided = {m.body.question for m in pending if isinstance(m.body, Decide)}
+    cancelled = any(isinstance(m.body, Cancel) for m in pending)
+    return [q for q in questions if q.id not in decided and (q.advisory or not cancelled)]
+
+
+def implied_status(submission: AgentMessage) -> Status:
+    """The status of a task that has been submitted, and that no router has opened yet."""
+    request = submission.body
+    assert isinstance(request, Submit)
+    return Status(
+        version=FIRST_VERSION,
+        task=submission.task,
+        result=Result(id=submission.task, status="running", trace_id=submission.trace_id),
+        flow=request.flow,
+        submitter=submission.sender,
+        request_digest=request_digest(request),
+        opened_at=submission.time,
+        updated_at=submission.time,
+        session=request.session,
+        asked_nothing=True,
+    )

@@ -1,0 +1,197 @@
+"""The one door to tasks: the Python API, the command line, HTTP and the test kit all call this."""
+
+import logging
+import re
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cache
+from typing import Any, Literal, Self
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from callboard._hosting.connection import Connection
+from callboard._hosting.deployment import Deployment
+from callboard._tasks.access import Access
+from callboard._tasks.forks import fork_request
+from callboard._tasks.handle import TaskHandle, id_conflict, purged
+from callboard._tasks.listing import Listing
+from callboard._tasks.requests import RequestLog, is_pending, still_open, submissions
+from callboard._tasks.submissions import Submission, checked_id, task_id, trace_of
+from callboard.contracts import routing
+from callboard.contracts.decisions import objection
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.events.session import SessionJoined
+from callboard.contracts.messages import SESSION, AgentMessage, Decide, Submit
+from callboard.contracts.status import Question, Status, request_digest
+from callboard.contracts.values import plain
+
+Verdict = Literal["approve", "reject", "retry"]
+log = logging.getLogger("callboard.team")
+
+
+class TaskService:
+    """Acts as one identity: the connection's own, or a `caller` that a server has authenticated."""
+
+    def __init__(
+        self, deployment: Deployment, connection: Connection, caller: str | None = None
+    ) -> None:
+        self.deployment, self.connection = deployment, connection
+        self._signed, self._bus = connection.signed, connection.bus
+        self.access = Access(self._signed.keys, caller or connection.identity, bool(caller))
+        self.requests = RequestLog(self._signed, self.access.identity, connection.identity)
+        self.listing = Listing(self._signed, self.requests, self.access)
+
+    @classmethod
+    @asynccontextmanager
+    async def over(
+        cls, deployment: Deployment, opening: AbstractAsyncContextManager[Connection] | None = None
+    ) -> AsyncIterator[Self]:
+        """Serve for the length of `deployment.start(...)`, or by default of `connect()`."""
+        async with opening or deployment.connect() as connection:
+            yield cls(deployment, connection)
+
+    def for_caller(self, identity: str) -> "TaskService":
+        return TaskService(self.deployment, self.connection, identity)
+
+    def task(self, id: str, submission: AgentMessage | None = None) -> TaskHandle:
+        return TaskHandle(self.connection, self.requests, self.access, checked_id(id), submission)
+
+    async def submit(self, submission: Submission) -> TaskHandle:
+        """Return once the task is stored. A known id carries on with that task."""
+        request = submission.request()
+        plan = self.deployment.plans.get(request.flow)
+        if request.history and plan and not plan.reads_history:
+            _warn_of_unread_history(self.deployment.name, request.flow)
+        return await self.submit_request(submission.id, request, submission.traceparent)
+
+    async def fork(
+        self, of: str, id: str | None = None, from_step: str | None = None, output: Any = UNSET
+    ) -> TaskHandle:
+        """Submit a task that keeps what came before `from_step`, or else all that was finished."""
+        id = task_id(id)
+        self.access.require("fork")
+        request = await fork_request(self._signed, of, id, from_step, output)
+        return await self.submit_request(id, request)
+
+    async def submit_request(
+        self, id: str | None, request: Submit, traceparent: str | None = None
+    ) -> TaskHandle:
+        self.access.require("submit")
+        await self._check_session(request.session)
+        self.deployment.plan_of(request.flow)
+        may_exist, id = id is not None, task_id(id)
+        if may_exist and (status := await self._signed.status(id)):
+            if status.purged or status.request_digest != request_digest(request):
+                raise purged(id) if status.purged else id_conflict(id)
+            return await self._rejoin(id, request, status)
+        session_log = request.session and routing.session_log_subject(request.session)
+        if session_log and (last := await self._bus.read_last(session_log)):
+            previous = last.data.decode(errors="replace")
+            request = request if previous == id else replace(request, after=previous)
+        message = self.requests.message(id, request, *trace_of(traceparent))
+        if not await self.requests.send(message, None, lambda earlier: not submissions(earlier)):
+            return await self._rejoin(id, request, None)
+        if session_log:
+            await self._bus.append(session_log, None, id.encode())
+        return self.task(id, message)
+
+    async def decide(
+        self, id: str, verdict: Verdict, value: Any = UNSET, reason: str = ""
+    ) -> TaskHandle:
+        """Decide a question, named by its own id or by that of a task with only one."""
+        value = value if value is UNSET else plain(value, "The value")
+        self.access.require("decide")
+        status, question = await self._find_question(checked_id(id, "A question's id"))
+        decision = Decide(question.id, verdict, value, plain(reason, "The reason"))
+        if refusal := objection(question, decision):
+            raise CallboardError(refusal.code, refusal.message)
+        if question.expires_at is not None and question.expires_at <= self._bus.now():
+            raise CallboardError("already_decided", "It is too late: this question has timed out.")
+
+        def is_open(earlier: list[AgentMessage]) -> bool:
+            return bool(still_open([question], [m for m in earlier if is_pending(m, status)]))
+
+        message = self.requests.message(status.task, decision, status.result.trace_id)
+        if not await self.requests.send(message, status, is_open):
+            raise _not_open(id)
+        return self.task(status.task)
+
+    async def _rejoin(self, id: str, request: Submit, status: Status | None) -> TaskHandle:
+        """Return the existing task for a submission that repeats its id."""
+        task = self.task(id)
+        options = {"metadata": "metadata", "history": "history", "deadline_seconds": "deadline"}
+        if status is None or any(getattr(request, field) for field in options):
+            logged = await self.requests.pending(id, None, resend=status is None)
+            first = next((m.body for m in logged if isinstance(m.body, Submit)), request)
+            if request_digest(first) != request_digest(request):
+                raise id_conflict(id)
+            for field, option in options.items():
+                if getattr(request, field) and getattr(request, field) != getattr(first, field):
+                    log.warning("Task %r exists, and keeps its own `%s`. Use a new id.", id, option)
+        if self.access.remote and not ((known := await task.lookup()) and self.access.sees(known)):
+            # The same words as for another input, or they would confirm a guess at this one.
+            raise id_conflict(id)
+        return task
+
+    async def _find_question(self, id: str) -> tuple[Status, Question]:
+        key = id.rpartition(".")[0]  # A question's id starts with its task's key.
+        is_key = re.fullmatch(r"[\w-]{1,64}", key, re.ASCII)
+        sealed = await self._bus.get_status(key) if is_key else None
+        if asker := await self._signed.open_status(sealed) if sealed else None:
+            for question in asker.questions:
+                if question.id == id:
+                    return asker, question
+        task = await self.task(id).lookup(search=False)
+        if task and (questions := task.result.waiting_for or task.reviews):
+            if len(questions) == 1:
+                return task, questions[0]
+            ids = ", ".join(question.id for question in questions)
+            message = f"Task {id!r} has several questions. Name one: {ids}."
+            raise CallboardError("bad_decision", message)
+        if not (status := task or asker):
+            message = f"There is no question or task {id!r}. `callboard approvals` lists them."
+            raise CallboardError("unknown_question", message)
+        if not status.asked_nothing:
+            raise _not_open(id)
+        raise CallboardError(
+            "not_asked",
+            f"Task {status.task!r} has asked nothing, so nothing was decided. "
+            "Wait until it is `waiting`: `callboard approvals` lists what is open.",
+        )
+
+    async def _check_session(self, session: str | None) -> None:
+        """Spare a remote caller a task that the router would fail for its session's owner."""
+        access = self.access
+        if session is None or not access.remote or access.may("join_any_session"):
+            return
+        last = await self._bus.read_last(routing.session_log_subject(session))
+        is_own = last and await self._submitter_of(last.data) == access.identity
+        if not is_own and await self._owner_of(session) not in (None, access.identity):
+            message = "That session belongs to someone else. Use another name."
+            raise CallboardError("forbidden", message)
+
+    async def _owner_of(self, session: str) -> str | None:
+        journal = routing.session_task(session)
+        if joined := await self._signed.first_event(journal, SESSION, SessionJoined):
+            return joined.request.submitter
+        submitted = await self._bus.read(routing.session_log_subject(session))
+        return await self._submitter_of(submitted[0].data) if submitted else None
+
+    async def _submitter_of(self, id: bytes) -> str | None:
+        status = await self.task(id.decode(errors="replace")).lookup(search=False)
+        return status.submitter if status else None
+
+
+@cache
+def _warn_of_unread_history(team: str, flow: str) -> None:
+    """Cached, since a chat sends its history with every message."""
+    log.warning("`history` has no effect: no agent of %s's flow %r has `history`.", team, flow)
+
+
+def _not_open(id: str) -> CallboardError:
+    return CallboardError(
+        "already_decided",
+        f"Nothing is open under {id!r}: what was asked is decided, or withdrawn by a cancel or a "
+        "timeout. The first decision stands, and none is kept for a later question.",
+    )

@@ -1,0 +1,67 @@
+"""A submission's options: checked, and turned into the request that the router gets."""
+
+import re
+import secrets
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import Exchange, Submit
+from callboard.contracts.team import seconds_of
+from callboard.contracts.values import MAX_ID_CHARACTERS, plain
+
+_TRACEPARENT = re.compile(
+    r"[0-9a-f]{2}-((?!0{32})[0-9a-f]{32})-((?!0{16})[0-9a-f]{16})-[0-9a-f]{2}"
+)
+
+
+class Submission(NamedTuple):
+    """What every way in says about a new task. `Client.submit` documents the fields."""
+
+    input: Any
+    id: str | None = None
+    flow: str = "main"
+    session: str | None = None
+    metadata: Mapping[str, Any] | None = None
+    history: Sequence[tuple[Any, Any]] = ()
+    deadline: float | str | None = None
+    traceparent: str | None = None
+
+    def request(self) -> Submit:
+        try:
+            deadline_seconds = None if self.deadline is None else seconds_of(self.deadline)
+        except ValueError as error:
+            raise CallboardError("bad_request", f"The deadline {error}.") from None
+        if not isinstance(self.metadata, Mapping | None):
+            raise CallboardError("bad_request", 'Metadata is a JSON object, such as {"user": 17}.')
+        history = plain(self.history, "The history") if self.history else ()
+        return Submit(
+            plain(self.input, "The input"),
+            self.flow,
+            None if self.session is None else checked_id(self.session, "A session's name"),
+            metadata=plain(dict(self.metadata), "The metadata") if self.metadata else {},
+            history=tuple(Exchange(said, reply) for said, reply in history),
+            deadline_seconds=deadline_seconds,
+        )
+
+
+def task_id(given: str | None) -> str:
+    """Return the given id, checked, or else a new one."""
+    return secrets.token_hex(6) if given is None else checked_id(given)
+
+
+def checked_id(text: str, what: str = "A task's id") -> str:
+    if not isinstance(text, str) or not 0 < len(text) <= MAX_ID_CHARACTERS:
+        message = f"{what} is text of 1 to {MAX_ID_CHARACTERS} characters."
+        raise CallboardError("bad_request", message)
+    return str(plain(text, what))
+
+
+def trace_of(traceparent: str | None) -> tuple[str, str | None]:
+    """Return the trace's id and the caller's span. An invalid header starts a new trace."""
+    if traceparent is None and (otel := sys.modules.get("opentelemetry.trace")):
+        context = otel.get_current_span().get_span_context()
+        traceparent = f"00-{context.trace_id:032x}-{context.span_id:016x}-01"
+    match = _TRACEPARENT.match(traceparent or "")
+    return (match[1], match[2]) if match else (secrets.token_hex(16), None)
