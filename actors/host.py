@@ -38,8 +38,7 @@ from callboard.contracts.routing import BREAKERS_TASK, LANES
 from callboard.contracts.signals import Abort
 from callboard.contracts.values import key_of
 from callboard.observability.logs import log_entry
-from callboard.observability.metrics_settings import metrics_settings
-from callboard.observability.settings import tracing_enabled
+from callboard.observability.settings import metrics_settings, tracing_enabled
 
 SYSTEM_SLOTS = 256
 AGENT_SLOTS = 64

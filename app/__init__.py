@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `callboard --help` does not pay for the runtime.
-_HOMES = {
+_MODULES = {
     "_api.client": ["Client", "Task"],
     "_api.declare": ["Agent", "Budget", "Join", "Model", "Tool", "tool"],
     "_tasks.events": ["Event"],
@@ -49,7 +49,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 return getattr(import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module 'callboard' has no attribute {name!r}")

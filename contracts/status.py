@@ -91,6 +91,11 @@ class Status(Frozen, frozen=True, kw_only=True):
     def questions(self) -> list[Question]:
         return [*self.result.waiting_for, *self.reviews]
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the task has ended and every agent has reported, so no work is left."""
+        return self.result.status in ENDED and not self.open_assignments
+
     def is_due(self, now: float) -> bool:
         return self.due is not None and self.due <= now
 

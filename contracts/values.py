@@ -102,3 +102,8 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     if nearest := get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def one_line(text: str) -> str:
+    """Escape unprintable characters, so that the text cannot forge a line or drive a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

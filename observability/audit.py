@@ -50,7 +50,7 @@ class Line(Frozen, frozen=True, kw_only=True, omit_defaults=False):
 def audit(record: TaskRecord) -> list[Line]:
     """Tokens and cost are on model calls alone, so summing a column counts nothing twice."""
     trail = _Trail(record)
-    lines = [*trail.messages(), *trail.calls(), *trail.rulings()]
+    lines = [*trail.messages(), *trail.calls(), *trail.decisions()]
     return sorted(lines, key=lambda line: line.time or "")
 
 
@@ -92,13 +92,13 @@ class _Trail:
             return
         if heard.sender != ROUTER and (heard.sender, heard.step) in self._record.journals:
             return
-        message = self._proven(entry)
+        message = self._signed_request(entry)
         body = _fields_of(message.body) if message else None
         details = {"id": entry.owner.message, "receiver": entry.actor}
         what = {"arguments": body, "outcome": "received", "details": details}
         yield self._line(entry.time, heard.step, "message", heard.sender, heard.kind, **what)
 
-    def _proven(self, entry: Entry) -> AgentMessage | None:
+    def _signed_request(self, entry: Entry) -> AgentMessage | None:
         if not entry.heard or not entry.heard.proof:
             return None
         envelope = read_envelope(entry.heard.proof.encode())
@@ -143,7 +143,7 @@ class _Trail:
                     case agent.CallEnded(failure=Failure()) if event.call not in under_way:
                         yield instance, event.call
 
-    def rulings(self) -> Iterator[Line]:
+    def decisions(self) -> Iterator[Line]:
         """What people and reviewers decided, and what the router refused other than calls."""
         reviews: set[str | None] = set()
         steps: dict[str, str] = {}
@@ -171,7 +171,7 @@ class _Trail:
                         yield self._refusal(entry, TASK, heard.sender, heard.kind, failure)
 
     def _answer(self, entry: Entry, closed: router.QuestionClosed, step: str) -> Line:
-        wait, message = self._nodes[f"question/{closed.question}"], self._proven(entry)
+        wait, message = self._nodes[f"question/{closed.question}"], self._signed_request(entry)
         question, value = wait.input, None
         if closed.by and message and isinstance(message.body, Decide):
             value = None if message.body.value is msgspec.UNSET else message.body.value

@@ -14,6 +14,7 @@ from callboard.observability.exporters import deliver, resource, span_exporter
 from callboard.observability.record import TaskRecord
 from callboard.observability.settings import Env, captures_content, choice, exporter_names, number
 from callboard.observability.spans import spans_of, trace_number
+from callboard.observability.timeline import timeline
 
 BATCH_SPANS = 512
 BATCH_CHARACTERS = 900_000
@@ -45,23 +46,36 @@ def send_trace(record: TaskRecord, env: Env) -> None:
         return
     resource_of = cache(partial(_resource, record.team, env))
     batches = list(_batches(spans_of(record, resource_of, _content_characters(env)), env))
-    errors = []
-    for name in names:
-        try:
-            _send(name, batches, env)
-        except CallboardError as error:
-            errors.append(error)
+    errors = [error for name in names if (error := _send(name, batches, env))]
     if errors:
         raise errors[0]
 
 
-def _send(name: str, batches: list[list[ReadableSpan]], env: Env) -> None:
-    if why := deliver(partial(span_exporter, name, env), batches):
+def resend_trace(record: TaskRecord, env: Env) -> str:
+    """Send a trace that a person asked for, whatever the sampling rate, and return its id."""
+    timeline(record)  # Raises if there is nothing to send.
+    if not exporter_names(env):
         raise CallboardError(
-            "export_failed",
-            f"Could not send the trace over {name} ({why}). Check that the collector is running, "
-            f"and the OTEL_EXPORTER_{name.upper()}_* variables.",
+            "no_exporter",
+            "There is nowhere to send the trace. Set OTEL_EXPORTER_OTLP_ENDPOINT, such as "
+            "http://127.0.0.1:4318, or OTEL_TRACES_EXPORTER, and leave OTEL_SDK_DISABLED unset.",
         )
+    send_trace(record, {**env, "OTEL_TRACES_SAMPLER": "always_on"})
+    return record.opened.trace_id if record.opened else ""
+
+
+def _send(name: str, batches: list[list[ReadableSpan]], env: Env) -> CallboardError | None:
+    try:
+        why = deliver(partial(span_exporter, name, env), batches)
+    except CallboardError as error:
+        return error
+    if why is None:
+        return None
+    return CallboardError(
+        "export_failed",
+        f"Could not send the trace over {name} ({why}). Check that the collector is running, "
+        f"and the OTEL_EXPORTER_{name.upper()}_* variables.",
+    )
 
 
 def _batches(spans: Iterable[ReadableSpan], env: Env) -> Iterator[list[ReadableSpan]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricExporter
@@ -33,19 +33,16 @@ _OTLP_CLASSES = {
 
 
 def span_exporter(name: str, env: Env) -> SpanExporter:
-    match choice("OTEL_TRACES_EXPORTER", name, ("otlp", "zipkin", "console")):
-        case "otlp":
-            exporter: SpanExporter = _Otlp(env, "traces").exporter()
-            return exporter
-        case "zipkin":
-            return _zipkin(env)
+    if choice("OTEL_TRACES_EXPORTER", name, ("otlp", "zipkin", "console")) == "otlp":
+        return cast(SpanExporter, _Otlp(env, "traces").exporter())
+    if name == "zipkin":
+        return _zipkin(env)
     return ConsoleSpanExporter(out=sys.stderr, formatter=_json_line)
 
 
 def metric_exporter(name: str, env: Env, max_seconds: float) -> MetricExporter:
     if name == "otlp":
-        exporter: MetricExporter = _Otlp(env, "metrics", max_seconds).exporter()
-        return exporter
+        return cast(MetricExporter, _Otlp(env, "metrics", max_seconds).exporter())
     return ConsoleMetricExporter(sys.stderr, _json_line)
 
 

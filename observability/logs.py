@@ -15,7 +15,7 @@ from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
 from callboard.contracts.usage import NANO
-from callboard.contracts.values import suggestion
+from callboard.contracts.values import one_line, suggestion
 
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _CONTEXT = ("task", "trace_id", "actor", "step")
@@ -50,8 +50,8 @@ def log_entry(entry: Entry, trace_id: str) -> None:
     for event in entry.events:
         if type(event) is router.BudgetWarned:
             _write(logging.WARNING, _budget_line(event), entry, trace_id)
-        elif informing and (told := _line_for(event)):
-            _write(logging.INFO, told, entry, trace_id)
+        elif informing and (line := _line_for(event)):
+            _write(logging.INFO, line, entry, trace_id)
 
 
 def _write(level: int, line: _Line, entry: Entry, trace_id: str) -> None:
@@ -140,16 +140,11 @@ class _TextLines(logging.Formatter):
         fields = (f"{name}={_quoted(str(value))}" for name, value in _fields(record).items())
         lines = [" ".join([_time(record), record.levelname, record.getMessage(), *fields])]
         lines += [f"  {line}" for line in _traceback(self, record).splitlines()]
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(one_line, lines))
 
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if " " in text or '"' in text else text
-
-
-def _printable(text: str) -> str:
-    """A task's id must not be able to forge a line or drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class _Stderr(logging.Handler):

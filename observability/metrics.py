@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
+from cachetools import LRUCache
+
 from callboard.contracts.entries import Entry
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS
-from callboard.contracts.recent import Recent
 from callboard.contracts.signals import Count, Heartbeat, Signal
 from callboard.contracts.status import ENDED
 from callboard.contracts.usage import Usage
@@ -86,11 +87,11 @@ class Tally:
     def __init__(self) -> None:
         self._totals: dict[str, dict[_Key, float]] = defaultdict(lambda: defaultdict(float))
         self._buckets: dict[_Key, list[int]] = defaultdict(lambda: list(_EMPTY))
-        self._endings: Recent[str, tuple[str, float]] = Recent(ENDINGS_REMEMBERED)
+        self._endings = LRUCache[str, tuple[str, float]](ENDINGS_REMEMBERED)
 
     def expect_end(self, task: str, flow: str | None, opened_at: float) -> None:
         """Counts nothing yet: another replica may be the one to store this task's end."""
-        self._endings.remember(task, (flow or UNKNOWN_FLOW, opened_at))
+        self._endings[task] = (flow or UNKNOWN_FLOW, opened_at)
 
     def add(self, entry: Entry) -> None:
         """Call once for each entry that this process has appended."""
@@ -143,13 +144,13 @@ def samples_of(signal: Signal, beat: Heartbeat, flows: Collection[str]) -> Itera
     What it has not counted yet is 0, or Prometheus would miss the first increase.
     """
     actor, kinds = signal.sender, _series_of(signal.sender, flows)
-    told = {(count.metric, count.labels): count for count in beat.counts}
+    reported = {(count.metric, count.labels): count for count in beat.counts}
     for metric, choices in kinds.items():
         own = () if metric in (TASKS, DURATION) else (actor,)
         empty = _EMPTY if metric is DURATION else ()
-        counted = (labels for name, labels in told if name == metric.name)
+        counted = (labels for name, labels in reported if name == metric.name)
         for labels in dict.fromkeys([*product(*choices), *counted]):
-            count = told.get((metric.name, labels)) or Count(metric.name, labels, 0, empty)
+            count = reported.get((metric.name, labels)) or Count(metric.name, labels, 0, empty)
             if len(labels) == len(choices) and len(count.buckets) == len(empty):
                 named = dict(zip(metric.labels, (*own, *labels), strict=True))
                 named["replica"] = signal.replica

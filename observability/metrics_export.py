@@ -12,7 +12,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from callboard.contracts.errors import CallboardError
 from callboard.observability.exporters import deliver, metric_exporter, resource
 from callboard.observability.metrics import BUCKET_SECONDS, Metric, Sample, by_metric
-from callboard.observability.metrics_settings import MetricsSettings
+from callboard.observability.settings import MetricsSettings
 
 UNASKED_TIMEOUT_SECONDS = 0.75
 """Less than the exporters' first backoff, so that an absent collector does not delay an exit."""

@@ -1,16 +1,17 @@
 """A task's stored bytes, decoded."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
 
-from callboard.contracts.entries import Entry, SealedRecord
+from callboard.contracts.entries import Entry, Event, SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.messages import ROUTER, TASK, AgentMessage
 from callboard.contracts.packing import read_preamble, unpack
+from callboard.contracts.roster import Identity, Roster
 from callboard.contracts.signing import Envelope, read_envelope
 from callboard.contracts.status import Status
 from callboard.contracts.versions import TooNewError
@@ -38,10 +39,14 @@ class TaskRecord:
     def router(self) -> list[Entry]:
         return self.journals.get(ROUTER_JOURNAL, [])
 
+    def router_events(self) -> Iterator[Event]:
+        return (event for entry in self.router for event in entry.events)
+
     @property
     def opened(self) -> TaskOpened | None:
-        events = (event for entry in self.router for event in entry.events)
-        return next((event for event in events if isinstance(event, TaskOpened)), None)
+        return next(
+            (event for event in self.router_events() if isinstance(event, TaskOpened)), None
+        )
 
 
 def open_record(sealed: SealedRecord) -> TaskRecord:
@@ -80,3 +85,71 @@ def open_payload(
     if unknown and isinstance(value, Entry):
         raise TooNewError(preamble.version, unknown)
     return value
+
+
+FORMAT = "callboard.record"
+VERSION = 1
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Journal(msgspec.Struct):
+    actor: str
+    instance: str
+    entries: list[msgspec.Raw]
+
+
+class _File(_Header):
+    team: str
+    task: str
+    roster: Roster
+    status: msgspec.Raw
+    journals: list[_Journal]
+    blobs: dict[str, str]
+
+
+def write_record(record: SealedRecord, roster: Roster) -> str:
+    """Each signed part is on a line of its own, byte for byte."""
+    encode = msgspec.json.encode
+    public = {name: Identity(each.roles, each.keys) for name, each in roster.identities.items()}
+    journals = [
+        b'{"actor": %b, "instance": %b, "entries": [\n%b\n]}'
+        % (encode(actor), encode(instance), b",\n".join(entries))
+        for (actor, instance), entries in record.journals.items()
+    ]
+    parts = {
+        "format": encode(FORMAT),
+        "version": encode(VERSION),
+        "team": encode(record.team),
+        "task": encode(record.task),
+        "status": record.status or b"null",
+        "journals": b"[\n%b\n]" % b",\n".join(journals),
+        "blobs": encode({name: data.decode() for name, data in record.blobs.items()}),
+        "roster": encode(Roster(roster.version, public)),
+    }
+    return "{\n" + ",\n".join(f'"{key}": {data.decode()}' for key, data in parts.items()) + "\n}\n"
+
+
+def parse_record(text: str, name: str) -> tuple[SealedRecord, Roster]:
+    """`name` is what an error calls the file."""
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != FORMAT:
+            raise ValueError(f"its format is {header.format[:40]!r}")
+        if header.version > VERSION:
+            message = f"{name} has format {header.version}, and this release reads up to {VERSION}."
+            raise CallboardError("too_new", f"{message} Upgrade callboard.")
+        file = msgspec.json.decode(text, type=_File)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise CallboardError(
+            "bad_record",
+            f"{name} is not a record: {error}. Save what `callboard export ID --format record` "
+            "prints, unchanged, as UTF-8.",
+        ) from None
+    journals = {(j.actor, j.instance): [bytes(entry) for entry in j.entries] for j in file.journals}
+    status = None if bytes(file.status) == b"null" else bytes(file.status)
+    blobs = {name: text.encode() for name, text in file.blobs.items()}
+    return SealedRecord(file.team, file.task, status, journals, blobs), file.roster

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import unquote
 
@@ -61,3 +62,29 @@ def pairs(env: Env, variable: str) -> dict[str, str]:
     if not all(equals for _, equals, _ in parts) or not "".join(found.values()).isprintable():
         raise CallboardError("bad_setting", f"{variable} must read name=value,name=value.")
     return found
+
+
+DEFAULT_INTERVAL_MILLISECONDS = 60_000
+_EXPORTER, _ENDPOINT = "OTEL_METRICS_EXPORTER", "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"
+
+
+@dataclass(frozen=True)
+class MetricsSettings:
+    exporters: tuple[str, ...]
+    interval_seconds: float
+    asked_for: bool
+    """False if only the endpoint for all signals is set. That collector may not take metrics."""
+    env: Env = field(repr=False)
+
+
+def metrics_settings(env: Env) -> MetricsSettings | None:
+    """None if `env` names nowhere to send metrics."""
+    names = exporter_names(env, "metrics")
+    for name in names:
+        choice(_EXPORTER, name, ("otlp", "console", "prometheus", "none"))
+    # Prometheus is sent nothing: the gateway always has /metrics.
+    if not (exporters := tuple(name for name in names if name != "prometheus")):
+        return None
+    interval = number(env, "OTEL_METRIC_EXPORT_INTERVAL", 0) or DEFAULT_INTERVAL_MILLISECONDS
+    asked_for = any(env.get(variable, "").strip() for variable in (_EXPORTER, _ENDPOINT))
+    return MetricsSettings(exporters, interval / 1000, asked_for, env)

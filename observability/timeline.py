@@ -5,16 +5,15 @@ import msgspec
 from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry, Event, span_id
 from callboard.contracts.errors import CallboardError, Failure
-from callboard.contracts.events import task as e
-from callboard.contracts.messages import ROUTER, SYNTHESIZER, TASK, Assign
+from callboard.contracts.events import assignment as agent
+from callboard.contracts.events import task as router
+from callboard.contracts.messages import ROUTER, SYNTHESIZER, TASK, Assign, Finished
+from callboard.contracts.models import FAULT_CODES
 from callboard.contracts.routing import parent_of
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
-from callboard.observability.calls import add_calls
 from callboard.observability.nodes import Kind, Node, State
 from callboard.observability.record import TaskRecord
-
-__all__ = ["Node", "timeline"]
 
 _DECISIONS: dict[str, State] = {"withdrawn": "cancelled", "timeout": "failed"}
 
@@ -32,14 +31,14 @@ def timeline(record: TaskRecord) -> Node:
             tree.read(entry)
         for node in list(tree.nodes.values()):
             if node.kind == "assignment":
-                add_calls(record.task, node, record.journals.get((node.actor, node.id), []))
+                _add_calls(record.task, node, record.journals.get((node.actor, node.id), []))
     except KeyError as error:
         raise CallboardError(
             "bad_record",
             f"The record of task {record.task!r} has lost the start of {error}. "
             "`callboard verify` names what is missing.",
         ) from None
-    root = tree.joined_up()
+    root = tree.assembled()
     if root.end is None and record.status and record.status.result.status == "waiting":
         root.status = "waiting"
     return root
@@ -74,39 +73,39 @@ class _Tree:
     def _on_task(self, event: Event, time: float) -> None:
         root = self._root
         match event:
-            case e.TaskOpened(request=request):
+            case router.TaskOpened(request=request):
                 root.name, root.input = request.flow, request.input
                 root.input_hash = digest(request.input)
                 root.details |= {"submitter": event.submitter, "session": request.session}
-            case e.TaskQueued():
+            case router.TaskQueued():
                 root.status, root.details["behind"] = "queued", event.behind
-            case e.TaskAdmitted() if root.end is None:
+            case router.TaskAdmitted() if root.end is None:
                 root.status = "running"
-            case e.TaskDecided():
+            case router.TaskDecided():
                 root.output, root.failure = event.output, event.failure
-            case e.TaskEnded():
+            case router.TaskEnded():
                 root.close(time, event.status, root.failure)
-            case e.Degraded():
+            case router.Degraded():
                 self.nodes.get(event.step, root).degraded.append(event.note)
 
     def _on_step(self, event: Event, time: float) -> None:
         match event:
-            case e.StepStarted():
+            case router.StepStarted():
                 node = self._add("step", event.step, event.name, ROUTER, time)
                 node.variant, node.input = event.kind, event.input
-            case e.StepEnded():
+            case router.StepEnded():
                 node = self.nodes[event.step]
                 node.close(time, event.status, event.failure)
                 node.output = event.output
                 if event.kept:
                     node.details["kept"] = True
-            case e.LoopStopped():
+            case router.LoopStopped():
                 self.nodes[event.step].details["stopped"] = event.reason
-            case e.JoinOpened():
+            case router.JoinOpened():
                 node = self._add("join", event.join, "join", SYNTHESIZER, time)
                 node.details["branches"] = event.total
                 self._joins[event.step] = node
-            case e.JoinDecided(verdict=verdict):
+            case router.JoinDecided(verdict=verdict):
                 node = self._joins[event.step]
                 node.close(time, "failed" if verdict.failure else "completed", verdict.failure)
                 node.output = msgspec.to_builtins(verdict, str_keys=True)
@@ -114,30 +113,30 @@ class _Tree:
 
     def _on_assignment(self, event: Event, time: float) -> None:
         match event:
-            case e.Dispatched():
+            case router.Dispatched():
                 node = self._add("assignment", event.assignment, event.agent, event.agent, time)
                 node.status, node.attempt = "queued", event.attempt
-            case e.Recalled():
+            case router.Recalled():
                 node = self.nodes[event.assignment]
                 if event.silent and node.details.get("recalled"):
                     node.close(time, node.status if node.end else "cancelled", node.failure)
                 elif event.silent:
                     node.close(time, "failed", Failure("unavailable", "Its agent did not answer."))
                 node.details["recalled"] = True
-            case e.AssignmentClosed() if self.nodes[event.assignment].end is None:
+            case router.AssignmentClosed() if self.nodes[event.assignment].end is None:
                 self.nodes[event.assignment].close(time, event.status, event.failure)
-            case e.Delegated() if event.step.startswith(f"{event.assignment}-"):
+            case router.Delegated() if event.step.startswith(f"{event.assignment}-"):
                 self._callers.setdefault(event.step, f"{event.assignment}/{event.call}")
 
     def _on_question(self, event: Event, time: float) -> None:
         match event:
-            case e.QuestionAsked(question=question):
+            case router.QuestionAsked(question=question):
                 name, parent = question.tool or event.purpose, event.assignment or event.step
                 node = self._add("wait", f"question/{question.id}", name, ROUTER, time, parent)
                 node.status, node.variant = "waiting", event.purpose
                 node.input = msgspec.to_builtins(question)
                 node.details["advisory"] = question.advisory
-            case e.QuestionClosed(decision=decision):
+            case router.QuestionClosed(decision=decision):
                 node = self.nodes[f"question/{event.question}"]
                 late = Failure("timeout", "Nobody answered in time.")
                 state = _DECISIONS.get(decision, "completed")
@@ -155,7 +154,7 @@ class _Tree:
         self.nodes[id] = Node(id=id, span_id=span, kind=kind, name=name, actor=actor, start=time)
         return self.nodes[id]
 
-    def joined_up(self) -> Node:
+    def assembled(self) -> Node:
         calls = {call.id: call for node in self.nodes.values() for call in node.children}
         for id, parent_id in self._parents.items():
             node, parent = self.nodes[id], self.nodes[parent_id]
@@ -194,3 +193,163 @@ def _confidence(output: Json) -> float | None:
     # JSON's integers have no bound, and floats do.
     numeric = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
     return float(output["confidence"]) if numeric else None
+
+
+_TOOL_STATES: dict[str, State] = {
+    "done": "completed",
+    "failed": "failed",
+    "lost": "lost",
+    "unknown": "unknown",
+}
+
+
+def _add_calls(task: str, assignment: Node, entries: list[Entry]) -> None:
+    reader = _AssignmentReader(task, assignment)
+    for entry in entries:
+        if entry.takeover:
+            assignment.takeovers.append(entry.time)
+        for event in entry.events:
+            reader.on_assignment(event, entry.time)
+            reader.on_model(event, entry.time)
+            reader.on_tool(event, entry.time)
+        for said in entry.said:
+            if isinstance(said.body, Finished):
+                assignment.output = said.body.output
+
+
+class _AssignmentReader:
+    def __init__(self, task: str, assignment: Node) -> None:
+        self._task = task
+        self._assignment = assignment
+        self._brief = agent.Brief()
+        self._by_effect: dict[str, Node] = {}
+        self._by_call: dict[str, Node] = {}
+        """The latest start of each call, or the call itself until it has one."""
+        self._started: set[str] = set()
+        self._last_model: Node | None = None
+
+    def on_assignment(self, event: Event, time: float) -> None:
+        node = self._assignment
+        match event:
+            case agent.Assigned(brief=brief):
+                self._brief = brief
+                node.model = brief.model_name or brief.model
+                node.details["queued_seconds"] = round(max(time - node.start, 0), 6)
+                node.details["instructions"] = brief.instructions
+                if node.status == "queued":
+                    node.status = "running"
+            case agent.Noted():
+                node.degraded.append(event.note)
+            case agent.AssignmentEnded() if node.end is None:
+                node.close(time, event.status, event.failure)
+            case agent.AssignmentEnded() if node.end is not None:
+                # The router's word on the outcome stands: it is what the task went on with.
+                node.close(min(time, node.end), node.status, node.failure)
+
+    def on_model(self, event: Event, time: float) -> None:
+        match event:
+            case agent.ModelRequested():
+                self._request(event, time)
+            case agent.ModelAnswered(reply=reply):
+                node = self._stop(event.effect, time, event.seconds, "completed")
+                calls = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
+                node.output, node.usage = {"text": reply.text, "calls": calls}, event.usage
+                node.details |= {"cut_off": reply.cut_off, "estimated": reply.estimated}
+                node.details["repairs"] = list(reply.repairs)
+            case agent.ModelFailed(fault=fault):
+                failure = Failure(FAULT_CODES[fault.kind], fault.message)
+                self._stop(event.effect, time, event.seconds, "failed", failure)
+            case agent.ModelLost(reason="aborted"):
+                self._stop(event.effect, time, event.seconds, "cancelled")
+            case agent.ModelLost():
+                failure = Failure("lost", "Its process stopped before the answer was stored.")
+                self._stop(event.effect, time, event.seconds, "lost", failure)
+            case agent.ModelSettled():
+                self._by_effect[event.effect].usage = event.usage
+                self._by_effect[event.effect].details["settled"] = True
+            case agent.ReplyRefused() if self._last_model:
+                self._last_model.details |= {"refused": True, "correction": event.correction}
+
+    def on_tool(self, event: Event, time: float) -> None:
+        match event:
+            case agent.CallMade():
+                node = self._by_call[event.call] = self._add("tool", event.call, event.name, time)
+                kinds = (o.kind for o in self._brief.offers if o.tool.name == event.name)
+                node.variant = "delegate" if event.delegate else next(kinds, "tool")
+                node.status, node.details["call"] = "queued", event.call
+                _set_input(node, event.arguments)
+            case agent.CallSent() if (node := self._by_call[event.call]).end is None:
+                node.status = "running" if node.variant == "delegate" else "waiting"
+            case agent.CallGranted():
+                _set_input(self._next_start(event.call, time), event.arguments)
+            case agent.ToolStarted():
+                node = self._by_effect[event.effect] = self._next_start(event.call, time)
+                node.span_id = span_id(self._task, self._assignment.id, event.effect)
+                node.start, node.status = time, "running"
+                self._started.add(node.id)
+            case agent.ToolStopped():
+                state = _TOOL_STATES[event.outcome]
+                self._stop(event.effect, time, event.seconds, state, event.failure)
+            case agent.ToolSettled():
+                self._by_effect[event.effect].status = _TOOL_STATES[event.outcome]
+                self._by_effect[event.effect].details["settled"] = True
+            case agent.CallEnded():
+                self._end_call(event, time)
+            case agent.AssignmentEnded():
+                for node in self._by_call.values():
+                    if node.end is None:
+                        node.close(time, "cancelled")
+
+    def _request(self, event: agent.ModelRequested, time: float) -> None:
+        model, before = self._assignment.model, self._last_model
+        node = self._add("model", event.effect, model or "model", time)
+        node.model, node.variant, node.input_hash = model, event.purpose, event.input_hash
+        node.details["input_bytes"] = event.input_bytes
+        if before and before.status != "completed":
+            node.attempt = before.attempt + 1
+        self._last_model = self._by_effect[event.effect] = node
+
+    def _next_start(self, call: str, time: float) -> Node:
+        """The call's own node serves for its first start. Each later one gets another."""
+        last = self._by_call[call]
+        if last.id not in self._started:
+            return last
+        node = self._add("tool", f"{call}.{last.attempt + 1}", last.name, time)
+        node.input, node.input_hash, node.variant = last.input, last.input_hash, last.variant
+        node.attempt, node.details["call"] = last.attempt + 1, call
+        self._by_call[call] = node
+        return node
+
+    def _end_call(self, event: agent.CallEnded, time: float) -> None:
+        node = self._by_call[event.call]
+        if node.end is None:
+            node.close(time, "failed" if event.failure else "completed", event.failure)
+        node.output, node.failure = event.output, node.failure or event.failure
+        marks = ("ref", "characters", "untrusted", "stale", "warning")
+        node.details |= {k: v for k, v in msgspec.structs.asdict(event).items() if k in marks and v}
+
+    def _add(self, kind: Kind, place: str, name: str, time: float) -> Node:
+        owner = self._assignment
+        node = Node(
+            id=f"{owner.id}/{place}",
+            span_id=span_id(self._task, owner.id, place),
+            kind=kind,
+            name=name,
+            actor=owner.actor,
+            start=time,
+        )
+        owner.children.append(node)
+        return node
+
+    def _stop(
+        self, effect: str, time: float, seconds: float, status: State, why: Failure | None = None
+    ) -> Node:
+        node = self._by_effect[effect]
+        if seconds:
+            node.start = max(node.start, time - seconds)
+        node.close(time, status, why)
+        return node
+
+
+def _set_input(node: Node, arguments: Json) -> None:
+    node.input, node.input_hash = arguments, digest(arguments)

@@ -22,7 +22,7 @@ from callboard.contracts.messages import ROUTER, WATCHDOG, Head
 from callboard.contracts.packing import checked_blob
 from callboard.contracts.roster import Roster
 from callboard.contracts.signing import Envelope, Purpose, read_envelope, signing_key
-from callboard.contracts.status import ENDED, Status
+from callboard.contracts.status import Status
 from callboard.contracts.values import blob_name, sha256
 from callboard.observability.record import (
     ENTRIES,
@@ -195,7 +195,7 @@ def _citations(
         yield ROUTER_JOURNAL, status.head, "the status"
     # Anyone may put a head in a message. It counts only from a journal that the router set going.
     addressed = {(said.receiver, said.step) for entry in router.entries for said in entry.said}
-    at_rest = status is not None and status.result.status in ENDED and not status.open_assignments
+    at_rest = status is not None and status.is_at_rest
     for key, chain in chains.items():
         for entry in chain.entries:
             if not (entry.heard and (head := entry.heard.head)):

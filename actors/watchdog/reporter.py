@@ -11,7 +11,7 @@ from callboard.actors.threads import in_thread
 from callboard.actors.watchdog.readings import read_metrics
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import SYSTEM_ACTORS
-from callboard.observability.metrics_settings import MetricsSettings
+from callboard.observability.settings import MetricsSettings
 
 LAST_REPORT_SECONDS = 5.0
 log = logging.getLogger("callboard.metrics")

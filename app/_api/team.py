@@ -52,8 +52,8 @@ class Team:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] = "team.yaml") -> Self:
-        team = cls.__new__(cls)
-        team._deployment = Deployment.of(load(path))  # noqa: SLF001
+        team: Self = cls.__new__(cls)
+        team._deployment = Deployment.of(load(path))
         return team
 
     @property

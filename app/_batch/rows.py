@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,39 +96,35 @@ def _table(lines: list[str]) -> list[Row]:
     separators = sorted(filter(unquoted.count, _SEPARATORS), key=unquoted.count, reverse=True)
     if not separators:
         return _single_column(lines)
-    readings, faults = {}, []
-    for separator in separators:
-        try:
-            readings[separator] = _rows(_records(lines, separator))
-        except _OverLimitError:
-            raise
-        except BadFileError as fault:
-            faults.append(fault)
+    readings = _try_each(separators, lambda separator: _rows(_records(lines, separator)))
     if len(readings) > 1:
         ways = " and with ".join(_SEPARATORS[separator] for separator in readings)
         raise BadFileError(1, f"This can be read with {ways}. Say which in a first line: sep=;")
-    if not readings:
-        raise faults[0]
     return next(iter(readings.values()))
 
 
 def _single_column(lines: list[str]) -> list[Row]:
     """A spreadsheet quotes only its own separator, so the others may stand bare in the cells."""
-    readings, faults = [], []
-    for separator in ",;\t":
+    readings = _try_each(",;\t", lambda separator: _records(lines, separator))
+    for separator, records in readings.items():
+        _refuse_title(records, lines, separator)
+    whole = (rows for rows in readings.values() if all(len(row.value) == 1 for row in rows))
+    return _rows(next(whole, next(iter(readings.values()))))
+
+
+def _try_each(separators: Iterable[str], read: Callable[[str], list[Row]]) -> dict[str, list[Row]]:
+    """Return what each separator that works gives. If none works, raise the first one's error."""
+    readings, faults = {}, []
+    for separator in separators:
         try:
-            records = _records(lines, separator)
+            readings[separator] = read(separator)
         except _OverLimitError:
             raise
         except BadFileError as fault:
             faults.append(fault)
-        else:
-            _refuse_title(records, lines, separator)
-            readings.append(records)
     if not readings:
         raise faults[0]
-    whole = (records for records in readings if all(len(each.value) == 1 for each in records))
-    return _rows(next(whole, readings[0]))
+    return readings
 
 
 def _refuse_title(records: list[Row], lines: list[str], separator: str) -> None:

@@ -1,7 +1,8 @@
 """One task for each row of a file. Running it again reprints what is finished and does the rest."""
 
-from collections import Counter
-from collections.abc import Awaitable, Callable
+import itertools
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -22,9 +23,9 @@ _ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record")
 def row_ids(path: Path, rows: list[Row], prefix: str, key: str | None) -> list[str]:
     """From the key or else the content, never the position, so that rows can be added or sorted."""
     if key is None:
-        seen: Counter[str] = Counter()
+        seen = defaultdict[str, Iterator[int]](lambda: itertools.count(1))
         contents = [digest(row.value)[:16] for row in rows]
-        return [f"{prefix}-{content}-{_count(seen, content)}" for content in contents]
+        return [f"{prefix}-{content}-{next(seen[content])}" for content in contents]
     lines: dict[str, int] = {}
     for row in rows:
         name = _key_of(row, key, f"{path}:{row.line}")
@@ -35,11 +36,6 @@ def row_ids(path: Path, rows: list[Row], prefix: str, key: str | None) -> list[s
                 "Give each row its own, or leave out --key.",
             )
     return [f"{prefix}-{name}" for name in lines]
-
-
-def _count(seen: Counter[str], content: str) -> int:
-    seen[content] += 1
-    return seen[content]
 
 
 def _key_of(row: Row, key: str, where: str) -> str:
@@ -64,20 +60,12 @@ async def run_row(
     try:
         async with AsyncExitStack() as stack:
 
-            async def hold(id: str) -> str:
+            async def claim(id: str) -> None:
                 runs.hold(id)
                 await stack.enter_async_context(runs.in_session(tasks.connection, id, row.session))
-                return id
 
-            await hold(row.id)
-            task, attempt = await tasks.submit(row), 0
-            while task.submission is None and (await task.status()).status == "failed":
-                attempt += 1
-                later = tasks.task(await hold(f"{row.id}~retry{attempt}"))
-                if not await later.lookup():
-                    task = await tasks.fork(task.id, later.id) if retry else task
-                    break
-                task = later
+            await claim(row.id)
+            task = await tasks.latest_retry(await tasks.submit(row), claim, again=retry)
             return await (task.result() if wait else task.status())
     except CallboardError as error:
         if error.code not in _ROW_ERRORS:

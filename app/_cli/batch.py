@@ -1,12 +1,10 @@
 """`--each`, for `run` and `submit`."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 from cyclopts import Group, Parameter
 
@@ -15,7 +13,7 @@ from callboard._batch.rows import read_rows
 from callboard._batch.running import in_order, row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
-from callboard._cli.options import Shared
+from callboard._cli.options import Flag, Shared
 from callboard._cli.request import TaskOptions
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.runs import Runs
@@ -25,7 +23,6 @@ from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
 
 DEFAULT_CONCURRENCY = 16
-PLAIN_PROGRESS_SECONDS = 5
 
 
 @Parameter(name="*", group=Group("Batches", sort_key=0))
@@ -37,7 +34,7 @@ class BatchOptions:
     """How many rows at once. The default is 16."""
     key: str | None = None
     """The column that names a row. Without it, a row is known by its content."""
-    retry_failed: Annotated[bool, Parameter(show_default=False)] = False
+    retry_failed: Flag = False
     """Run the rows that failed again, keeping the steps that they finished."""
 
     def is_given(self, text: str | None, task: TaskOptions) -> bool:
@@ -117,16 +114,8 @@ def _print(result: Result) -> None:
 
 @contextmanager
 def _progress(count: int, totals: _Totals) -> Iterator[Callable[[], None]]:
-    console, said_at = terminal.err_console(), time.monotonic()
-
-    def say_now_and_then() -> None:
-        nonlocal said_at
-        if time.monotonic() - said_at > PLAIN_PROGRESS_SECONDS:
-            said_at = time.monotonic()
-            terminal.say(f"{totals.states.total():,} of {count:,}: {totals}")
-
-    if not console.is_terminal:
-        yield say_now_and_then
+    if not (console := terminal.err_console()).is_terminal:
+        yield terminal.say_occasionally(lambda: f"{totals.states.total():,} of {count:,}: {totals}")
         return
     from rich import progress
 

@@ -1,24 +1,22 @@
 """`check`."""
 
-from collections.abc import Iterator
-from typing import Annotated
-
-from cyclopts import Parameter
+from collections.abc import Iterable, Iterator
 
 from callboard import _teamfile
 from callboard import _words as words
-from callboard._cli import matrix, terminal
-from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli import terminal
+from callboard._cli.options import DEFAULTS, Flag, Shared
 from callboard._teamfile.ignored import ignored_settings, unused_entries
 from callboard._teamfile.problems import Finding, located
+from callboard._teamfile.rights import AgentRights, Permissions, ToolRights
 from callboard.actors.definition import Definition
 from callboard.actors.models.address import address_of, bad_url, missing_key
 
 
 def check(
     *,
-    graph: Annotated[bool, Parameter(show_default=False)] = False,
-    permissions: Annotated[bool, Parameter(show_default=False)] = False,
+    graph: Flag = False,
+    permissions: Flag = False,
     shared: Shared = DEFAULTS,
 ) -> None:
     """Find the team's mistakes, with file and line. No model is called, and no server started.
@@ -45,7 +43,7 @@ def check(
         terminal.out_json({**summed_up, **chart, **rights})
         return
     if permissions:
-        matrix.show(rights["permissions"])
+        _show_permissions(rights["permissions"])
     if graph:
         terminal.out_exact(chart["graph"])
     else:
@@ -62,3 +60,87 @@ def _unready_models(definition: Definition) -> Iterator[Finding]:
             error = bad_url(name, address_of(spec, env)) or missing_key(name, spec, env)
             if error:
                 yield Finding(("models", name), error.message, "warning")
+
+
+_EFFECT_STYLES = {"read": "green", "idempotent": "yellow", "once": "red"}
+_LEGEND = "yes: its own tool. ask: with approval. via: through a delegate. -: out of reach."
+
+
+def _show_permissions(rights: Permissions) -> None:
+    if rights.tools:
+        for agents in _column_groups(rights):
+            _show_grid(rights, agents)
+        terminal.out((_LEGEND, "dim"))
+        terminal.out()
+    for name, tool in rights.tools.items():
+        terminal.out((name, "bold"), f" ({tool.kind})")
+        _show_facts(_tool_facts(tool))
+    for name, agent in rights.agents.items():
+        if facts := list(_agent_facts(agent)):
+            terminal.out((name, "bold"), " (agent)")
+            _show_facts(facts)
+
+
+def _column_groups(rights: Permissions) -> list[list[str]]:
+    """As many agents side by side as fit, so that no row is broken."""
+    room = min(terminal.out_console().width, 160) - _first_width(rights) - len("idempotent  ")
+    groups: list[list[str]] = [[]]
+    for name in rights.agents:
+        if groups[-1] and sum(map(_width, [*groups[-1], name])) > room:
+            groups.append([])
+        groups[-1].append(name)
+    return groups
+
+
+def _first_width(rights: Permissions) -> int:
+    return max(map(len, ["tool", *rights.tools])) + 2
+
+
+def _width(agent: str) -> int:
+    return max(len(agent), 3) + 2
+
+
+def _show_grid(rights: Permissions, agents: list[str]) -> None:
+    widths = [_first_width(rights), len("idempotent  "), *map(_width, agents[:-1]), 0]
+
+    def row(*cells: tuple[str, str]) -> None:
+        padded = zip(cells, widths, strict=True)
+        terminal.out(*((text.ljust(width), style) for (text, style), width in padded))
+
+    row(*((title, "bold") for title in ("tool", "effect", *agents)))
+    for name, tool in rights.tools.items():
+        cells = (_cell(rights.agents[agent], name, tool) for agent in agents)
+        row((name, ""), (tool.effect, _EFFECT_STYLES[tool.effect]), *cells)
+    terminal.out()
+
+
+def _cell(agent: AgentRights, name: str, tool: ToolRights) -> tuple[str, str]:
+    if name in agent.tools:
+        return ("ask", "yellow") if tool.approval else ("yes", "bold")
+    return ("via", "cyan") if name in agent.through_delegates else ("-", "dim")
+
+
+def _tool_facts(tool: ToolRights) -> Iterator[tuple[str, str]]:
+    for key, values in tool.resources.items():
+        yield (
+            key,
+            "every tool that it lists" if (key, values) == ("allow", ["*"]) else ", ".join(values),
+        )
+    if approval := tool.approval:
+        when = f", when {approval.when}" if approval.when else ""
+        yield "approval", ", then ".join(approval.by) + when
+    elif tool.effect != "read":
+        yield "approval", "none"
+
+
+def _agent_facts(agent: AgentRights) -> Iterator[tuple[str, str]]:
+    for key in ("delegates", "fallback", "approves"):
+        if names := getattr(agent, key):
+            yield key, ", ".join(names)
+    for tool, way in agent.through_delegates.items():
+        yield "reaches", f"{tool}, through {' > '.join(way)}"
+
+
+def _show_facts(facts: Iterable[tuple[str, str]]) -> None:
+    for key, value in facts:
+        terminal.out((f"  {key:<12}", "dim"), words.name(value))

@@ -32,30 +32,30 @@ COMMANDS = {
         ("resume", "run:resume", "Carry on with unfinished tasks, in this process."),
         ("submit", "submit:submit", "Publish a task for actors that run elsewhere."),
         ("up", "up:up", "Run one supervised process per actor."),
-        ("actor", "actor:actor", "Run the named actors in this process."),
+        ("actor", "services:actor", "Run the named actors in this process."),
     ],
     "Look": [
         ("tasks", "tasks:tasks", "List the tasks."),
         ("show", "show:show", "Show a task's result and timeline."),
-        ("health", "health:health", "Show actors, queues, breakers and dead letters."),
-        ("verify", "verify:verify", "Check the signatures and chains of what is stored."),
+        ("health", "operations:health", "Show actors, queues, breakers and dead letters."),
+        ("verify", "records:verify", "Check the signatures and chains of what is stored."),
     ],
     "Improve": [
-        ("replay", "replay:replay", "Run today's team on a record's answers."),
-        ("fork", "fork:fork", "Run a task again from one of its steps."),
+        ("replay", "records:replay", "Run today's team on a record's answers."),
+        ("fork", "submit:fork", "Run a task again from one of its steps."),
         ("eval", "eval:evaluate", "Measure the team on a file of cases."),
     ],
     "Operate": [
-        ("export", "export:export", "Print a task's record or audit trail, or send its trace."),
-        ("serve", "serve:serve", "Serve the HTTP gateway and the console."),
-        ("purge", "purge:purge", "Remove finished tasks, and free their space."),
+        ("export", "records:export", "Print a task's record or audit trail, or send its trace."),
+        ("serve", "services:serve", "Serve the HTTP gateway and the console."),
+        ("purge", "operations:purge", "Remove finished tasks, and free their space."),
         ("keys", "keys:keys", "Manage identities, and write NATS permissions."),
     ],
     "Decide": [
-        ("approvals", "decide:approvals", "List what people are asked."),
-        ("approve", "decide:approve", "Approve, edit or answer."),
-        ("reject", "decide:reject", "Say no, with a reason."),
-        ("cancel", "decide:cancel", "Stop a task."),
+        ("approvals", "tasks:approvals", "List what people are asked."),
+        ("approve", "tasks:approve", "Approve, edit or answer."),
+        ("reject", "tasks:reject", "Say no, with a reason."),
+        ("cancel", "tasks:cancel", "Stop a task."),
     ],
 }
 _RUN_THE_TEAM = ("run", "resume", "submit", "up", "actor", "serve", "fork", "eval", "replay")
@@ -72,22 +72,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         # Turns leave almost no cycles, so looking for them this seldom saves CPU.
         gc.set_threshold(GC_YOUNG_OBJECTS, *gc.get_threshold()[1:])
-    with terminal.reserved_stdout(for_good=argv is None):
+    with terminal.reserved_stdout(permanently=argv is None):
         try:
             return _dispatch(tokens)
         except CycloptsError as error:
             known = [name for commands in COMMANDS.values() for name, _, _ in commands]
             help = " ".join(["callboard", *(t for t in tokens[:1] if t in known), "--help"])
-            return _refuse(tokens, CallboardError("usage", f"{_misuse(error)} See `{help}`."))
+            return _print_error(
+                tokens, CallboardError("usage", f"{_usage_message(error)} See `{help}`.")
+            )
         except CallboardError as error:
-            return _refuse(tokens, error)
+            return _print_error(tokens, error)
         except OSError as error:
-            return _refuse(tokens, CallboardError("os_error", str(error)))
+            return _print_error(tokens, CallboardError("os_error", str(error)))
         except KeyboardInterrupt:
-            return _refuse(tokens, StoppedError(signal.SIGINT))
+            return _print_error(tokens, StoppedError(signal.SIGINT))
 
 
-def _misuse(error: CycloptsError) -> str:
+def _usage_message(error: CycloptsError) -> str:
     if isinstance(error, UnusedCliTokensError):
         words = " ".join(error.unused_tokens or ())
         return f"{words[:70]!r} is left over. Remove it, or put text that has spaces in quotes."
@@ -169,7 +171,7 @@ def _version() -> str:
     return version("callboard")
 
 
-def _refuse(tokens: list[str], error: CallboardError) -> int:
+def _print_error(tokens: list[str], error: CallboardError) -> int:
     stopped = isinstance(error, StoppedError)
     terminal.say("" if stopped else ("Error: ", "bold red"), error.message)
     if "--json" in takewhile(lambda token: token != "--", tokens):

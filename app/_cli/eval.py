@@ -1,7 +1,6 @@
 """`eval`."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
@@ -11,22 +10,32 @@ from cyclopts import Parameter, validators
 from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
-from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli.options import DEFAULTS, Flag, Shared
 from callboard._cli.stopping import run_until_stopped
 from callboard._evals.adding import add_case, case_of
 from callboard._evals.cases import Case, Suite, read_suite
-from callboard._evals.figures import page_of, table_of
-from callboard._evals.ignored import ignored_in_cases
-from callboard._evals.report import EvalReport, Run, Trial, read_baseline, regressions
+from callboard._evals.report import (
+    EvalReport,
+    TargetResults,
+    page_of,
+    read_baseline,
+    regressions,
+    table_of,
+)
 from callboard._evals.running import Scoresheet, run_cases
-from callboard._evals.targets import Target, agent_target, check_cases, flow_target
-from callboard._evals.world import STUB_RESULT, World
+from callboard._evals.sandbox import STUB_RESULT, Sandbox
+from callboard._evals.targets import (
+    Target,
+    agent_target,
+    check_cases,
+    flow_target,
+    ignored_in_cases,
+)
 from callboard._tasks.service import TaskService
 from callboard.actors.definition import Definition
 from callboard.contracts.errors import CallboardError
 
 MAX_LISTED = 20
-PROGRESS_SECONDS = 5
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1000))]
 Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
 
@@ -44,7 +53,7 @@ class EvalOptions:
     """How many times to run each case."""
     concurrency: Count | None = None
     """How many runs at once. The default is 4, or 1 with a local model."""
-    allow_actions: Annotated[bool, Parameter(show_default=False)] = False
+    allow_actions: Flag = False
     """Really run the tools that are not `read`."""
     save: Path | None = None
     """Write the report here as JSON, to use as a baseline."""
@@ -86,8 +95,11 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
     labels, names = [target.label for target in targets], [case.name for case in cases]
     baseline = read_baseline(options.baseline, labels, names) if options.baseline else None
 
-    world = World(definition, allow_actions=options.allow_actions)
+    sandbox = Sandbox(definition, allow_actions=options.allow_actions)
     sheet = Scoresheet(cases, targets, options.repeats)
+    tick = terminal.say_occasionally(
+        lambda: f"{sheet.done:,} of {sheet.total:,} run, {sheet.passed:,} passed"
+    )
 
     def report_so_far() -> EvalReport:
         runs = sheet.runs()
@@ -101,8 +113,8 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
         )
 
     run_until_stopped(
-        run_cases(world, cases, targets, options.repeats, options.concurrency, _scoring(sheet)),
-        lambda: _keep_part(report_so_far(), options, shared),
+        run_cases(sandbox, sheet, options.concurrency, tick),
+        lambda: _save_partial(report_so_far(), options, shared),
     )
     report = report_so_far()
     if shared.json:
@@ -129,10 +141,8 @@ def _add(file: Path, id: str, shared: Shared) -> int:
         add_case(file, *await case_of(tasks.task(id)), tasks.deployment.definition.env)
 
     shared.call(add)
-    if shared.json:
-        terminal.out_json({"added": id, "file": str(file)})
-    else:
-        terminal.out(f"Added {words.name(id)} to {file}. Edit its `expect` to the right answer.")
+    line = f"Added {words.name(id)} to {file}. Edit its `expect` to the right answer."
+    shared.emit({"added": id, "file": str(file)}, line)
     return OK
 
 
@@ -169,7 +179,7 @@ def _write(report: EvalReport, options: EvalOptions) -> None:
         options.html.write_text(page_of(report), encoding="utf-8")
 
 
-def _keep_part(report: EvalReport, options: EvalOptions, shared: Shared) -> str:
+def _save_partial(report: EvalReport, options: EvalOptions, shared: Shared) -> str:
     """The cases that were finished have been paid for. They never replace a whole report."""
     if not report.runs:
         return "No case was finished."
@@ -187,20 +197,7 @@ def _save(report: EvalReport, path: Path) -> None:
     path.write_text(terminal.json_text(report, indent=2) + "\n", encoding="utf-8")
 
 
-def _scoring(sheet: Scoresheet) -> Callable[[Target, Case, Trial], None]:
-    said_at = time.monotonic()
-
-    def score(target: Target, case: Case, trial: Trial) -> None:
-        nonlocal said_at
-        sheet.add(target, case, trial)
-        if time.monotonic() - said_at > PROGRESS_SECONDS:
-            said_at = time.monotonic()
-            terminal.say(f"{sheet.done:,} of {sheet.total:,} run, {sheet.passed:,} passed")
-
-    return score
-
-
-def _notes(cases: Sequence[Case], runs: Sequence[Run]) -> list[str]:
+def _notes(cases: Sequence[Case], runs: Sequence[TargetResults]) -> list[str]:
     notes = []
     if stubbed := sorted({name for run in runs for name in run.summary.stubbed}):
         notes.append(

@@ -9,16 +9,13 @@ from cyclopts import App, Parameter
 
 from callboard import _words as words
 from callboard._cli import terminal
-from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli.options import DEFAULTS, Shared, seconds_in
 from callboard._hosting.deployment import run_loop
 from callboard._identities import changes
-from callboard._identities.credentials import ADMIN, with_credentials
+from callboard._identities.credentials import ADMIN
 from callboard.actors.runtime.keys import KeyFolder
 from callboard.bus.address import is_nats
-from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Identity, PublicKey
-from callboard.contracts.routing import LANES
-from callboard.contracts.team import seconds_of
 
 DEFAULT_LISTEN = "127.0.0.1:4222"
 
@@ -56,7 +53,9 @@ def add(
     """
     folder = shared.load().keys()
     changes.add_client(folder, name, [each for given in role for each in given.split(",")])
-    _report(folder, name, shared, f"Added {name}. To act as it, set CALLBOARD_IDENTITY={name}.")
+    _print_change(
+        folder, name, shared, f"Added {name}. To act as it, set CALLBOARD_IDENTITY={name}."
+    )
 
 
 @keys.command
@@ -68,13 +67,9 @@ def rotate(name: str, /, *, grace: str = "5m", shared: Shared = DEFAULTS) -> Non
     grace
         How long the old key may still sign, while the new one reaches every process.
     """
-    try:
-        seconds = seconds_of(grace)
-    except ValueError as error:
-        raise CallboardError("usage", f"--grace: {error}.") from None
-    folder = shared.load().keys()
+    seconds, folder = seconds_in("--grace", grace), shared.load().keys()
     changes.rotate(folder, name, seconds)
-    _report(folder, name, shared, f"{name} has a new key.")
+    _print_change(folder, name, shared, f"{name} has a new key.")
 
 
 @keys.command
@@ -82,7 +77,7 @@ def revoke(name: str, /, *, shared: Shared = DEFAULTS) -> None:
     """Refuse an identity's messages and tokens from now on. Old records still verify."""
     folder = shared.load().keys()
     changes.revoke(folder, name)
-    _report(folder, name, shared, f"Revoked the keys and tokens of {name}.")
+    _print_change(folder, name, shared, f"Revoked the keys and tokens of {name}.")
 
 
 @keys.command
@@ -115,12 +110,12 @@ def export(
     store
         Where the server keeps its data. By default jetstream/, beside the roster.
     """
-    from callboard._cli.local_nats import loopback_place
+    from callboard._cli.up import loopback_endpoint
     from callboard._identities.export import SERVER_FILE, Export
 
     team = shared.load()
     bus = team.address
-    listen = listen or str(loopback_place(bus) or DEFAULT_LISTEN)
+    listen = listen or str(loopback_endpoint(bus) or DEFAULT_LISTEN)
     store = store or team.definition.home / "jetstream"
     names = Export(team.definition, team.keys(), dir, bus, listen, store).write()
     if shared.json:
@@ -141,32 +136,14 @@ def export(
 @keys.command
 def provision(*, shared: Shared = DEFAULTS) -> None:
     """Create the team's streams and consumers on NATS, which its actors may not do."""
-    from callboard._identities.rights import every_subject
-    from callboard.bus.nats import permissions
-
-    team = shared.load()
-    bus, folder = team.address, team.keys()
-    if not is_nats(bus):
-        raise CallboardError("bad_bus", "Only NATS is provisioned. Give a nats:// or tls:// --bus.")
-    if folder.is_export:
-        raise CallboardError(
-            "forbidden", f"{folder.folder} is an exported copy. Run this where the keys were made."
-        )
-    env = with_credentials(team.definition.env, bus, folder)
-    lanes = [(actor, lane) for actor in team.actors for lane in LANES]
-    subjects = every_subject(team.actors)
-    streams = run_loop(permissions.provision(bus, team.name, env, subjects, lanes))
-    if shared.json:
-        terminal.out_json({"streams": streams})
-    else:
-        terminal.out(f"{len(streams)} streams and {len(lanes)} consumers are ready.")
+    streams, consumers = run_loop(shared.load().provision())
+    shared.emit(
+        {"streams": streams}, f"{len(streams)} streams and {consumers} consumers are ready."
+    )
 
 
-def _report(folder: KeyFolder, name: str, shared: Shared, line: str) -> None:
-    if shared.json:
-        terminal.out_json(_described(name, folder.roster.identities[name]))
-    else:
-        terminal.out(line)
+def _print_change(folder: KeyFolder, name: str, shared: Shared, line: str) -> None:
+    shared.emit(_described(name, folder.roster.identities[name]), line)
     if folder.key_file(ADMIN).exists():
         terminal.say(
             "Exported folders and NATS do not know of this yet. Export again, copy every folder "

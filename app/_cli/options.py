@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from cyclopts import Group, Parameter
 
+from callboard._cli import terminal
 from callboard.contracts.errors import CallboardError
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from callboard._tasks.service import TaskService
 
 T = TypeVar("T")
+Flag = Annotated[bool, Parameter(show_default=False)]
 DEFAULT_TEAM = "team.yaml"
 
 
@@ -26,7 +28,7 @@ class Shared:
     """The team file, or app.py:team for a team written in Python."""
     bus: str | None = None
     """A nats:// or tls:// URL, or a SQLite file. Else CALLBOARD_BUS, else the team's own."""
-    json: Annotated[bool, Parameter(show_default=False)] = False
+    json: Flag = False
     """Print JSON alone on stdout."""
 
     @property
@@ -59,6 +61,13 @@ class Shared:
 
         return run_until_stopped(connected(self.load()), advice)
 
+    def emit(self, data: object, *line: terminal.Part) -> None:
+        """Print the data if --json was given, and otherwise the line."""
+        if self.json:
+            terminal.out_json(data)
+        else:
+            terminal.out(*line)
+
     def command(self, name: str, *words: str) -> str:
         """A command to paste, for the same team and bus. The first word may be any id."""
         options = [] if self.team == DEFAULT_TEAM else ["-f", self.team]
@@ -70,6 +79,16 @@ class Shared:
 
 
 DEFAULTS = Shared()
+
+
+def seconds_in(option: str, text: str) -> float:
+    """Parse the duration given for an option."""
+    from callboard.contracts.team import seconds_of
+
+    try:
+        return seconds_of(text)
+    except ValueError as error:
+        raise CallboardError("usage", f"{option}: {error}.") from None
 
 
 def _quoted(word: str) -> str:

@@ -21,7 +21,7 @@ from callboard.bus.concurrency import background
 from callboard.contracts.status import ENDED, Result
 
 MAX_ROWS = 8
-TOLD_SINGLY = 20
+MAX_LISTED_STEPS = 20
 """An agent that completes more steps than this, as in a large map, is only counted."""
 COUNT_EVERY = 100
 TAIL_LINES = 4
@@ -63,12 +63,12 @@ class Progress:
             result = await task.result()
             with suppress(TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS):
-                    while not self._has_told(result):
+                    while not self._has_shown(result):
                         self._changed.clear()
                         await self._changed.wait()
         return result
 
-    def _has_told(self, result: Result) -> bool:
+    def _has_shown(self, result: Result) -> bool:
         if self._following.done():
             return True
         own = {each.id for each in result.waiting_for if each.task == result.id}
@@ -76,12 +76,12 @@ class Progress:
 
     async def _follow(self, task: TaskHandle) -> None:
         async for event in task.events():
-            line = self.hear(event)
+            line = self.apply(event)
             if line and event.data.get("time", self._since) >= self._since:
                 terminal.say(*line)
             self._changed.set()
 
-    def hear(self, event: Event) -> list[Part]:
+    def apply(self, event: Event) -> list[Part]:
         """Takes the event in, and gives the line to print for it, if any."""
         data, work = event.data, self._working.get(event.data.get("id", ""))
         match event.type:
@@ -98,27 +98,27 @@ class Progress:
                 self._asked.add(data["question"]["id"])
                 if data["question"].get("advisory"):
                     return [terminal.mark("waiting"), f"{event.step} is set aside for review"]
-        return _news(event)
+        return _notice_line(event)
 
     def _started(self, step: str, work: _Work, before: _Work | None) -> list[Part]:
         self._working[step] = work
         if before and before.agent != work.agent:
             return [(f"↳ {work.agent} stands in for {before.agent}", "yellow")]
-        if self._animated or self._finished[work.agent] >= TOLD_SINGLY:
+        if self._animated or self._finished[work.agent] >= MAX_LISTED_STEPS:
             return []
         return [terminal.mark("running"), f"{work.agent} started"]
 
     def _ended(self, work: _Work, event: Event) -> list[Part]:
         data, name = event.data, (work.agent, "bold")
-        gist = data["error"]["code"] if data["error"] else data["status"]
+        summary = data["error"]["code"] if data["error"] else data["status"]
         if data["status"] == "completed":
             self._finished[work.agent] += 1
-            if (done := self._finished[work.agent]) > TOLD_SINGLY:
+            if (done := self._finished[work.agent]) > MAX_LISTED_STEPS:
                 tally = [terminal.mark("completed"), name, (f"  {done:,} so far", "dim")]
                 return [] if done % COUNT_EVERY else tally
-            gist = words.brief(data["output"], 60)
+            summary = words.brief(data["output"], 60)
         took = words.duration(data["time"] - work.since)
-        return [terminal.mark(data["status"]), name, (f"  {took}  {gist}", "dim")]
+        return [terminal.mark(data["status"]), name, (f"  {took}  {summary}", "dim")]
 
     def _wrote(self, work: _Work, piece: str) -> list[Part]:
         if self._animated:
@@ -156,7 +156,7 @@ class Progress:
         return Group(*rows)
 
 
-def _news(event: Event) -> list[Part]:
+def _notice_line(event: Event) -> list[Part]:
     data = event.data
     match event.type:
         case "task.queued":

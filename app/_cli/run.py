@@ -1,25 +1,30 @@
 """`run` and `resume`: the actors work in this process."""
 
 import asyncio
+import os
+import select
+import sys
+import termios
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
+from typing import Any
 
 from callboard import _words as words
-from callboard._cli import report, terminal
-from callboard._cli.asking import ask
+from callboard._batch.running import in_order
+from callboard._cli import results, terminal
 from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
 from callboard._cli.exits import exit_code
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.progress import Progress
-from callboard._cli.request import NO_OPTIONS, TaskOptions
+from callboard._cli.request import NO_OPTIONS, TaskOptions, parse_json
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.deployment import Deployment
-from callboard._hosting.runs import Runs
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
-from callboard.contracts.status import ENDED, Result
+from callboard.bus.concurrency import first_of
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.status import Question, Result
 
 AWAITED_AT_ONCE = 32
 
@@ -41,9 +46,9 @@ def run(
     """
     if batch.is_given(text, task):
         return run_batch(batch, task, shared, here=True, wait=True)
-    runner = Runner(shared.load(), shared)
+    runner = _Runner(shared.load(), shared)
     result = run_until_stopped(runner.run(task.read(text)), runner.advice)
-    return report.conclude(result, shared)
+    return results.conclude(result, shared)
 
 
 def resume(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
@@ -54,48 +59,44 @@ def resume(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
     id
         Only this task.
     """
-    runner = Runner(shared.load(), shared)
+    runner = _Runner(shared.load(), shared)
     if id is not None:
-        return report.conclude(run_until_stopped(runner.resume(id), runner.advice), shared)
-    results = run_until_stopped(runner.resume_all(), runner.advice)
+        return results.conclude(run_until_stopped(runner.resume(id), runner.advice), shared)
+    finished = run_until_stopped(runner.resume_all(), runner.advice)
     if shared.json:
-        terminal.out_json(results)
-    elif len(results) == 1:
-        report.conclude(results[0], shared)
-    return exit_code(*(result.status for result in results))
+        terminal.out_json(finished)
+    elif len(finished) == 1:
+        results.conclude(finished[0], shared)
+    return exit_code(*(result.status for result in finished))
 
 
-class Runner:
+class _Runner:
     def __init__(self, team: Deployment, shared: Shared) -> None:
         self._team, self._shared = team, shared
         self._began = time.time()
-        self._carry_on: str | None = None
+        self._resume_command: str | None = None
 
     def advice(self) -> str:
-        return f"Nothing is lost. To carry on: {self._carry_on}" if self._carry_on else ""
+        return (
+            f"Nothing is lost. To carry on: {self._resume_command}" if self._resume_command else ""
+        )
 
-    @asynccontextmanager
-    async def _actors_for(self, id: str, session: str | None) -> AsyncIterator[TaskService]:
-        (runs := Runs()).hold(id)
-        async with (
-            TaskService.over(self._team, self._team.start(runs=runs)) as tasks,
-            runs.in_session(tasks.connection, id, session),
-        ):
-            yield tasks
+    def _actors_for(self, id: str, session: str | None) -> AbstractAsyncContextManager[TaskService]:
+        return TaskService.over(self._team, self._team.start_for(id, session))
 
     async def run(self, submission: Submission) -> Result:
         self._team.plan_of(submission.flow)  # Before a model is loaded for nothing.
         id = task_id(submission.id)
         async with self._actors_for(id, submission.session) as tasks:
-            return await self._attend(tasks, await tasks.submit(submission._replace(id=id)))
+            return await self._follow(tasks, await tasks.submit(submission._replace(id=id)))
 
     async def resume(self, id: str) -> Result:
         async with TaskService.over(self._team) as tasks:
             status = await tasks.task(id).full_status()
-        if status.result.status in ENDED and not status.open_assignments:
+        if status.is_at_rest:
             return status.result
         async with self._actors_for(id, status.session) as tasks:
-            return await self._attend(tasks, tasks.task(id))
+            return await self._follow(tasks, tasks.task(id))
 
     async def resume_all(self) -> list[Result]:
         async with TaskService.over(self._team) as tasks:
@@ -106,30 +107,129 @@ class Runner:
                     listing = self._shared.command("approvals")
                     terminal.say(f"People have {words.count(asked, 'question')}: {listing}")
                 return []
-        self._carry_on = self._shared.command("resume")
+        self._resume_command = self._shared.command("resume")
         async with TaskService.over(self._team, self._team.start()) as tasks:
             if len(ids) == 1:
-                return [await self._attend(tasks, tasks.task(ids[0]))]
+                return [await self._follow(tasks, tasks.task(ids[0]))]
             terminal.say(f"Carrying on with {words.count(len(ids), 'task')}.")
-            slots = asyncio.Semaphore(AWAITED_AT_ONCE)
-            return await asyncio.gather(*(self._finish(tasks.task(id), slots) for id in ids))
+            return await self._await_all([tasks.task(id) for id in ids])
 
-    async def _finish(self, task: TaskHandle, slots: asyncio.Semaphore) -> Result:
-        async with slots:
-            result = await task.result()
-        report.headline(result, terminal.say if self._shared.json else terminal.out)
-        return result
+    async def _await_all(self, handles: list[TaskHandle]) -> list[Result]:
+        async def finish(index: int) -> Result:
+            result = await handles[index].result()
+            results.headline(result, terminal.say if self._shared.json else terminal.out)
+            return result
 
-    async def _attend(self, tasks: TaskService, task: TaskHandle) -> Result:
+        finished: list[Result] = []
+        await in_order(len(handles), AWAITED_AT_ONCE, finish, finished.append)
+        return finished
+
+    async def _follow(self, tasks: TaskService, task: TaskHandle) -> Result:
         """Follows the task until it ends, or waits for someone who is not here."""
-        self._carry_on = self._shared.command("resume", task.id)
+        self._resume_command = self._shared.command("resume", task.id)
         terminal.say((f"Task {words.name(task.id)}", "bold"))
-        progress, left = Progress(self._began), set[str]()
+        progress, postponed = Progress(self._began), set[str]()
         async with progress.following(task):
             while True:
                 result = await progress.result(task)
-                question = next((q for q in result.waiting_for if q.id not in left), None)
+                question = next((q for q in result.waiting_for if q.id not in postponed), None)
                 if not (question and result.status == "waiting" and terminal.is_interactive()):
                     return result
-                if not await ask(tasks, question):
-                    left.add(question.id)
+                if not await _ask(tasks, question):
+                    postponed.add(question.id)
+
+
+POLL_SECONDS = 0.03
+RECHECK_SECONDS = 0.5
+_CHOICES = {
+    "tool": ("approve", "edit", "reject", "later"),
+    "gate": ("approve", "edit", "reject", "later"),
+    "question": ("answer", "reject", "later"),
+    "unknown_outcome": ("done", "try again", "reject", "later"),
+}
+
+
+async def _ask(tasks: TaskService, question: Question) -> bool:
+    """False if the question is left for later."""
+    terminal.say()
+    results.describe(question, terminal.say)
+    # Keys pressed before the question could be read are not an answer to it.
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    return bool((await first_of(_until_decided(tasks, question), _until_gone(tasks, question)))[1])
+
+
+async def _until_gone(tasks: TaskService, question: Question) -> bool:
+    waiting = [question]
+    while any(each.id == question.id for each in waiting):
+        await asyncio.sleep(RECHECK_SECONDS)
+        waiting = (await tasks.task(question.task).status()).waiting_for
+    await asyncio.sleep(RECHECK_SECONDS)  # The decision may be our own, which is about to return.
+    terminal.say("\nThat was decided elsewhere, or has been withdrawn.")
+    return True
+
+
+async def _until_decided(tasks: TaskService, question: Question) -> bool:
+    while True:
+        try:
+            choice = await _choose(_CHOICES[question.kind])
+            if choice != "later":
+                await _decide(tasks, question, choice)
+            return choice != "later"
+        except EOFError:
+            terminal.say()
+            return False
+        except CallboardError as error:
+            terminal.say((error.message, "red"))
+            if error.code not in ("bad_decision", "not_json", "too_deep"):
+                return error.code == "already_decided"
+
+
+async def _choose(choices: tuple[str, ...]) -> str:
+    menu = ", ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
+    while True:
+        typed = (await _read_line(f"{menu}?")).strip().lower()
+        for choice in choices:
+            if typed and choice.startswith(typed):
+                return choice
+
+
+async def _decide(tasks: TaskService, question: Question, choice: str) -> None:
+    match choice:
+        case "approve":
+            await tasks.decide(question.id, "approve")
+        case "try again":
+            await tasks.decide(question.id, "retry")
+        case "reject":
+            await tasks.decide(question.id, "reject", reason=await _read_line("Reason:"))
+        case "edit":
+            await tasks.decide(question.id, "approve", await _edited(question))
+        case _:
+            prompt = "Answer" if choice == "answer" else "What the call returned"
+            as_text = question.schema is None or question.schema.get("type") == "string"
+            await tasks.decide(question.id, "approve", await _read_value(prompt, as_text=as_text))
+
+
+async def _edited(question: Question) -> Any:
+    before = question.arguments if question.kind == "tool" else question.input
+    if not isinstance(before, dict):
+        return await _read_value("New value", as_text=isinstance(before, str))
+    changes = await _read_value("Fields to change", as_text=False)
+    return before | changes if isinstance(changes, dict) else changes
+
+
+async def _read_value(prompt: str, *, as_text: bool) -> Any:
+    typed = await _read_line(f"{prompt}:" if as_text else f"{prompt}, as JSON:")
+    if not typed.strip():
+        raise CallboardError("bad_decision", "Nothing was typed, so nothing is decided.")
+    return typed if as_text else parse_json(typed, "That")
+
+
+async def _read_line(prompt: str) -> str:
+    """Polls, because the actors share this loop, and a thread's read could not be cancelled."""
+    terminal.err_console().print(terminal.text((f"{prompt} ", "bold cyan")), end="")
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        await asyncio.sleep(POLL_SECONDS)
+    typed = os.read(sys.stdin.fileno(), 65536)
+    if not typed:
+        raise EOFError
+    return typed.decode(errors="replace").rstrip("\n")

@@ -1,26 +1,27 @@
 """`show`."""
 
 import time
-from typing import Annotated
-
-from cyclopts import Parameter
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from callboard import _words as words
-from callboard._cli import report, terminal
-from callboard._cli.elsewhere import result_from_elsewhere
+from callboard._cli import results, terminal
 from callboard._cli.exits import exit_code
-from callboard._cli.options import DEFAULTS, Shared
-from callboard._cli.tree import draw
+from callboard._cli.options import DEFAULTS, Flag, Shared
+from callboard._cli.terminal import Part
 from callboard._tasks.service import TaskService
 from callboard.contracts.status import Result
+from callboard.contracts.usage import Usage
+from callboard.observability.nodes import Node
 from callboard.observability.record import open_record
-from callboard.observability.timeline import Node, timeline
+from callboard.observability.timeline import timeline
 
 
 def show(
     id: str,
     *,
-    wait: Annotated[bool, Parameter(show_default=False)] = False,
+    wait: Flag = False,
     shared: Shared = DEFAULTS,
 ) -> int:
     """Show a task's result and timeline.
@@ -34,7 +35,7 @@ def show(
     """
 
     async def look(tasks: TaskService) -> tuple[Result, Node | None]:
-        result = await result_from_elsewhere(tasks, task := tasks.task(id), shared, wait=wait)
+        result = await results.fetch(tasks, task := tasks.task(id), shared, wait=wait)
         record = None if shared.json else open_record(await task.record())
         return result, timeline(record) if record and record.router else None
 
@@ -48,18 +49,179 @@ def show(
 
 def _print(result: Result, root: Node | None, shared: Shared) -> None:
     out = terminal.out
-    report.headline(result, out)
+    results.headline(result, out)
     if root:
         began = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(root.start))
-        report.field(out, "Started", f"{began}, by {root.details.get('submitter')}")
-        report.field(out, "Input", words.brief(root.input, 300))
-    report.field(out, "Trace", result.trace_id)
-    report.particulars(result, shared, out)
+        results.field(out, "Started", f"{began}, by {root.details.get('submitter')}")
+        results.field(out, "Input", words.brief(root.input, 300))
+    results.field(out, "Trace", result.trace_id)
+    results.details(result, shared, out)
     if root:
         if not result.waiting_for:
             out()
-        for line in draw(root, time.time(), terminal.out_console().width):
+        for line in _draw_tree(root, time.time(), terminal.out_console().width):
             out(*line)
     if result.status == "completed":
         out()
-        out(report.shortened(result.output))
+        out(results.shortened(result.output))
+
+
+MAX_CHILDREN = 20
+EDGE = 3
+"""How many are kept at each end of a long list."""
+MAX_NOTABLE = 10
+_DECIDED = {"approve": "approved", "reject": "rejected", "retry": "run again"}
+_HEADINGS = ("START", "TOOK", "TOKENS", "COST")
+
+
+@dataclass
+class _Row:
+    branch: str
+    label: list[Part]
+    figures: tuple[str, ...] = ()
+    """A row without figures is a note on the one above."""
+
+    @property
+    def width(self) -> int:
+        return len(self.branch) + sum(len(p if isinstance(p, str) else p[0]) for p in self.label)
+
+
+def _draw_tree(root: Node, now: float, width: int) -> Iterator[list[Part]]:
+    rows = [_Row("", [], _HEADINGS), *_Drawer(root, now, width).rows(root, "", "")]
+    measured = [row for row in rows if row.figures]
+    columns = [max(len(row.figures[n]) for row in measured) + 2 for n in range(len(_HEADINGS))]
+    left = min(max(row.width for row in measured), width - sum(columns))
+    for row in rows:
+        figures = "".join(cell.rjust(n) for cell, n in zip(row.figures, columns, strict=False))
+        padding = " " * (left - row.width) if figures else ""
+        yield [(row.branch, "dim"), *row.label, (padding + figures.rstrip(), "dim")]
+
+
+class _Drawer:
+    def __init__(self, root: Node, now: float, width: int) -> None:
+        self._start, self._now, self._width = root.start, now, width
+        self._items = {
+            branch.id: number
+            for node in root.walk()
+            if node.variant == "map"
+            for number, branch in enumerate(_branches(node))
+        }
+        failed = [node for node in root.walk() if _is_cause(node)]
+        self._first_failure = min(failed, key=lambda node: node.end or now, default=None)
+
+    def rows(self, node: Node, branch: str, indent: str) -> Iterator[_Row]:
+        merged = [node]
+        # A step with its one assignment, or the task with its sequence, is one thing to a reader.
+        while len(merged[-1].children) == 1 and _adds_nothing(merged[-1].children[0], merged[-1]):
+            merged += merged[-1].children
+        children = self._kept([c for c in merged[-1].children if c.kind != "join" or c.failure])
+        item = f" item {self._items[node.id]}" if node.id in self._items else ""
+        label = [terminal.mark(node.status), *_label(node), (item, "dim")]
+        yield _Row(branch, label, self._figures(node))
+        for note, style in dict.fromkeys(note for each in merged for note in self._notes(each)):
+            for line in terminal.wrapped(note, self._width - len(indent) - 2):
+                yield _Row(indent + ("│ " if children else "  "), [(line, style)])
+        for number, child in enumerate(children, 1):
+            fork, rail = ("└─ ", "   ") if number == len(children) else ("├─ ", "│  ")
+            if isinstance(child, Node):
+                yield from self.rows(child, indent + fork, indent + rail)
+            else:
+                yield _folded(indent + fork, child)
+
+    def _kept(self, children: list[Node]) -> list[Node | list[Node]]:
+        """Of a long list, its ends and what went wrong. Each run between them is folded."""
+        if len(children) <= MAX_CHILDREN:
+            return list(children)
+        notable = [child for child in children if any(map(_is_notable, child.walk()))]
+        first = [c for c in notable if any(n is self._first_failure for n in c.walk())]
+        kept = {c.id for c in (*children[:EDGE], *children[-EDGE:], *notable[:MAX_NOTABLE], *first)}
+        shown: list[Node | list[Node]] = []
+        for child in children:
+            if child.id in kept:
+                shown.append(child)
+            elif isinstance(shown[-1], list):
+                shown[-1].append(child)
+            else:
+                shown.append([child])
+        return shown
+
+    def _figures(self, node: Node) -> tuple[str, ...]:
+        took = words.duration((node.end or self._now) - node.start) + "…" * (node.end is None)
+        return f"+{words.duration(node.start - self._start)}", took, *_spent(node.total)
+
+    def _notes(self, node: Node) -> Iterator[tuple[str, str]]:
+        if node.fallback_for:
+            yield f"fallback for {node.fallback_for}", "yellow"
+        for moment in node.takeovers:
+            yield f"taken over after a crash, at +{words.duration(moment - self._start)}", "yellow"
+        if node.failure and _is_cause(node):
+            first = node is self._first_failure
+            why = f"{node.failure.code}: {words.brief(node.failure.message, 300)}"
+            yield "first failure: " * first + why, "bold red" if first else "red"
+        for note in node.degraded:
+            yield f"degraded: {note.code}", "yellow"
+        if decision := node.details.get("decision"):
+            by, reason = node.details.get("by"), node.details.get("reason")
+            decided = _DECIDED.get(decision, str(decision)) + (f" by {by}" if by else "")
+            yield words.brief(f"{decided}: {reason}" if reason else decided, 300), ""
+
+
+def _label(node: Node) -> list[Part]:
+    name, detail = words.brief(node.name, 40), ""
+    match node.kind:
+        case "task":
+            name = f"flow {name}"
+        case "step" if node.variant not in ("agent", node.name):
+            detail = node.variant
+        case "model":
+            name, detail = "model", words.brief(node.model or "", 40)
+        case "tool":
+            detail = words.brief(node.input, 40)
+        case "wait":
+            name, detail = "person", name
+    remarks = [detail] if detail else []
+    if node.attempt and node.kind in ("model", "tool"):
+        remarks.append(f"retry {node.attempt}")
+    if node.status not in ("completed", "failed"):
+        remarks.append(node.status)
+    style = "bold" if node.kind in ("task", "step", "assignment") else ""
+    return [(name, style), (f" {', '.join(remarks)}" if remarks else "", "dim")]
+
+
+def _branches(map: Node) -> list[Node]:
+    """In the items' order. Steps after them are the join's arbiter and merger."""
+    total = next((c.details["branches"] for c in map.children if c.kind == "join"), None)
+    return [child for child in map.children if child.kind == "step"][:total]
+
+
+def _adds_nothing(child: Node, parent: Node) -> bool:
+    if parent.kind == "task" or parent.variant == "flow":
+        return child.variant == "do" or (parent.kind, child.variant) == ("task", "flow")
+    return child.kind in ("step", "assignment") and child.name == parent.name
+
+
+def _is_cause(node: Node) -> bool:
+    """Whether it failed by itself, and did not just pass on the failure of something below."""
+    if node.failure is None or node.status == "cancelled":
+        return False
+    below = (child.failure for child in node.children if child.failure)
+    return all(failure.message not in node.failure.message for failure in below)
+
+
+def _is_notable(node: Node) -> bool:
+    troubled = node.status in ("failed", "lost", "unknown", "waiting")
+    return troubled or bool(node.takeovers or node.fallback_for or node.degraded)
+
+
+def _folded(branch: str, nodes: list[Node]) -> _Row:
+    states = Counter(node.status for node in nodes)
+    tally = ", ".join(f"{number:,} {state}" for state, number in states.items())
+    total = sum((node.total for node in nodes), Usage())
+    return _Row(branch, [(f"… {len(nodes):,} more: {tally}", "dim")], ("", "", *_spent(total)))
+
+
+def _spent(used: Usage) -> tuple[str, str]:
+    if not used.model_calls:
+        return "", ""
+    cost = "?" if used.usd is None else words.money(used.usd)
+    return f"{used.input_tokens:,}→{used.output_tokens:,}", cost

@@ -11,7 +11,7 @@ from callboard._cli.exits import StoppedError
 from callboard._hosting.deployment import run_loop
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 1.0
+NOTICE_SECONDS = 1.0
 
 
 def run_until_stopped(work: Coroutine[Any, Any, T], advice: Callable[[], str] = str) -> T:
@@ -22,15 +22,15 @@ def run_until_stopped(work: Coroutine[Any, Any, T], advice: Callable[[], str] = 
 async def _stoppable(work: Coroutine[Any, Any, T], advice: Callable[[], str]) -> T:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
-    heard: list[int] = []
+    received: list[int] = []
 
     def stop(number: int) -> None:
         if number == signal.SIGINT and terminal.is_interactive():
             terminal.say()  # The terminal has echoed ^C.
-        if not heard:
+        if not received:
             note = "Letting actions that have started finish. Ctrl-C again abandons them."
-            loop.call_later(PATIENCE_SECONDS, terminal.say, note)
-        heard.append(number)
+            loop.call_later(NOTICE_SECONDS, terminal.say, note)
+        received.append(number)
         task.cancel()
 
     if threading.current_thread() is threading.main_thread():
@@ -39,6 +39,6 @@ async def _stoppable(work: Coroutine[Any, Any, T], advice: Callable[[], str]) ->
     try:
         return await work
     except asyncio.CancelledError:
-        if heard:
-            raise StoppedError(heard[0], advice()) from None
+        if received:
+            raise StoppedError(received[0], advice()) from None
         raise

@@ -3,13 +3,13 @@
 from typing import Annotated
 
 from cyclopts import Parameter
+from msgspec import UNSET
 
 from callboard import _words as words
-from callboard._cli import report, terminal
+from callboard._cli import results, terminal
 from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
-from callboard._cli.elsewhere import result_from_elsewhere
-from callboard._cli.options import DEFAULTS, Shared
-from callboard._cli.request import NO_OPTIONS, TaskOptions
+from callboard._cli.options import DEFAULTS, Flag, Shared
+from callboard._cli.request import NO_OPTIONS, TaskOptions, parse_json
 from callboard._tasks.service import TaskService
 from callboard.contracts.status import Result
 
@@ -20,7 +20,7 @@ def submit(
     *,
     task: TaskOptions = NO_OPTIONS,
     batch: BatchOptions = NO_BATCH,
-    wait: Annotated[bool, Parameter(show_default=False)] = False,
+    wait: Flag = False,
     shared: Shared = DEFAULTS,
 ) -> int:
     """Publish a task for actors that run elsewhere, and print its id.
@@ -42,7 +42,44 @@ def submit(
         advice = f"The task stands. To wait: {shared.command('show', handle.id, '--wait')}"
         if wait:
             terminal.say((f"Task {words.name(handle.id)}", "bold"))
-        return await result_from_elsewhere(tasks, handle, shared, wait=wait)
+        return await results.fetch(tasks, handle, shared, wait=wait)
 
     result = shared.call(publish, lambda: advice)
-    return report.conclude(result, shared) if wait else report.accepted(result, shared)
+    return results.conclude(result, shared) if wait else results.accepted(result, shared)
+
+
+def fork(
+    of: str,
+    /,
+    *,
+    from_: Annotated[str, Parameter(name="--from")],
+    value: str | None = None,
+    id: str | None = None,
+    wait: Flag = False,
+    shared: Shared = DEFAULTS,
+) -> int:
+    """Submit a task that keeps what came before a step, and runs the rest with today's team.
+
+    It needs the `approve` role, and a person is asked before a `once` tool runs again.
+
+    Parameters
+    ----------
+    of
+        The earlier task.
+    from_
+        The step to run again: its name, or its id if the name ran more than once.
+    value
+        JSON to use as that step's output, instead of running it.
+    id
+        The new task's id.
+    wait
+        Wait until the new task ends or needs a person, and print its result.
+    """
+    output = UNSET if value is None else parse_json(value, "--value")
+
+    async def submit(tasks: TaskService) -> Result:
+        task = await tasks.fork(of, id, from_, output)
+        return await results.fetch(tasks, task, shared, wait=wait)
+
+    result = shared.call(submit)
+    return results.conclude(result, shared) if wait else results.accepted(result, shared)

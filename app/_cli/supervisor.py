@@ -50,7 +50,7 @@ class Child:
 
 
 @dataclass
-class _Life:
+class _Attempt:
     ready_at: float | None = None
     error: CallboardError | None = None
     status: int = 0
@@ -68,7 +68,7 @@ def next_pause(last_pause: float, ready_seconds: float) -> float:
     return min(2 * last_pause, LONGEST_PAUSE_SECONDS)
 
 
-def tethered(*command: str) -> list[str]:
+def with_shutdown_watch(*command: str) -> list[str]:
     """For a program that knows nothing of the socket: a shell ends it when the socket closes."""
     watch = 'exec 3<&0 </dev/null; (read -r _ <&3; kill 0) & exec "$@" 3<&-'
     return ["/bin/sh", "-c", watch, "sh", *command]
@@ -79,38 +79,38 @@ class Supervisor:
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """Resolves if a child exits without ever having been ready: a restart would not help."""
         self._processes: set[asyncio.subprocess.Process] = set()
-        self._hurried = False
+        self._forced = False
 
     @asynccontextmanager
     async def running(self, children: Sequence[Child]) -> AsyncIterator[None]:
         """On leaving, every one of these children has ended."""
-        async with background(*map(self._keep, children)):
+        async with background(*map(self._keep_running, children)):
             yield
 
-    def hurry(self) -> None:
+    def kill_all(self) -> None:
         """Kills every child that is taking its time to stop."""
-        self._hurried = True
+        self._forced = True
         for process in self._processes:
             _send(process, signal.SIGKILL)
 
-    async def _keep(self, child: Child) -> None:
+    async def _keep_running(self, child: Child) -> None:
         pause = 0.0
         try:
             while True:
-                life = await self._live(child)
-                if life.status >= 0 and not child.ready.is_set():
-                    why = f"{child.name} {life.ending} before it was ready. {child.advice}"
-                    raise life.error or CallboardError("start_failed", why)
-                pause = next_pause(pause, time.monotonic() - (life.ready_at or time.monotonic()))
-                facts = {"process": child.name, "error": life.error, "restart_seconds": pause}
-                log.warning("%s %s", child.name, life.ending, extra={"facts": facts})
+                attempt = await self._run_once(child)
+                if attempt.status >= 0 and not child.ready.is_set():
+                    why = f"{child.name} {attempt.ending} before it was ready. {child.advice}"
+                    raise attempt.error or CallboardError("start_failed", why)
+                pause = next_pause(pause, time.monotonic() - (attempt.ready_at or time.monotonic()))
+                facts = {"process": child.name, "error": attempt.error, "restart_seconds": pause}
+                log.warning("%s %s", child.name, attempt.ending, extra={"facts": facts})
                 await asyncio.sleep(pause)
         except Exception as error:
             if not self.failure.done():
                 self.failure.set_result(error)
 
-    async def _live(self, child: Child) -> _Life:
-        life = _Life()
+    async def _run_once(self, child: Child) -> _Attempt:
+        attempt = _Attempt()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             # A session of its own keeps Ctrl-C from it: the supervisor chooses who stops first.
@@ -125,15 +125,17 @@ class Supervisor:
             theirs.close()
             ours.setblocking(False)
             try:
-                async with background(_hear(child, life, process.pid, ours)) as hearing:
-                    life.status = await process.wait()
-                    await asyncio.wait(hearing, timeout=0.1)  # Its last message may be unread.
+                async with background(
+                    _read_readiness(child, attempt, process.pid, ours)
+                ) as reading:
+                    attempt.status = await process.wait()
+                    await asyncio.wait(reading, timeout=0.1)  # Its last message may be unread.
             finally:
                 await self._end(process)
-        return life
+        return attempt
 
     async def _end(self, process: asyncio.subprocess.Process) -> None:
-        _send(process, signal.SIGKILL if self._hurried else signal.SIGTERM)
+        _send(process, signal.SIGKILL if self._forced else signal.SIGTERM)
         with suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), STOP_SECONDS)
         _send(process, signal.SIGKILL)
@@ -141,9 +143,9 @@ class Supervisor:
         self._processes.discard(process)
 
 
-async def _hear(child: Child, life: _Life, pid: int, line: socket.socket) -> None:
+async def _read_readiness(child: Child, attempt: _Attempt, pid: int, pipe: socket.socket) -> None:
     def ready() -> None:
-        life.ready_at = time.monotonic()
+        attempt.ready_at = time.monotonic()
         child.ready.set()
         log.info("%s is ready", child.name, extra={"facts": {"process": child.name, "pid": pid}})
 
@@ -151,11 +153,11 @@ async def _hear(child: Child, life: _Life, pid: int, line: socket.socket) -> Non
         await child.probe()
         return ready()
     unread = b""
-    while data := await asyncio.get_running_loop().sock_recv(line, 65536):
+    while data := await asyncio.get_running_loop().sock_recv(pipe, 65536):
         *lines, unread = (unread + data).split(b"\n")
         for report in (msgspec.json.decode(each, type=Readiness) for each in lines):
             if report.error:
-                life.error = CallboardError(report.error.code, report.error.message)
+                attempt.error = CallboardError(report.error.code, report.error.message)
             else:
                 ready()
     return None

@@ -1,13 +1,18 @@
-"""`tasks`."""
+"""`approvals`, `approve`, `reject` and `cancel`: what people decide."""
 
 from typing import Annotated
 
 from cyclopts import Parameter, validators
+from msgspec import UNSET
 
 from callboard import _words as words
-from callboard._cli import terminal
-from callboard._cli.options import DEFAULTS, Shared
-from callboard.contracts.status import Result, TaskState
+from callboard._cli import results, terminal
+from callboard._cli.options import DEFAULTS, Flag, Shared
+from callboard._cli.request import parse_json
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService, Verdict
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.status import ENDED, Result, TaskState
 
 
 def tasks(
@@ -37,15 +42,15 @@ def tasks(
         terminal.say((f"There are more than these {limit:,}. Raise --limit to see them.", "dim"))
 
 
-def _table(results: list[Result]) -> None:
-    rows = [("ID", "STATUS", "TOKENS", "COST", "RESULT"), *map(_row, results)]
+def _table(found: list[Result]) -> None:
+    rows = [("ID", "STATUS", "TOKENS", "COST", "RESULT"), *map(_row, found)]
     widths = [min(max(len(row[column]) for row in rows), 40) for column in range(4)]
     console = terminal.out_console()
-    for number, (id, state, tokens, cost, gist) in enumerate(rows):
+    for number, (id, state, tokens, cost, summary) in enumerate(rows):
         line = terminal.text(
             f"{id:<{widths[0]}}  ",
             (f"{state:<{widths[1]}}  ", terminal.STYLES.get(state, "")),
-            f"{tokens:>{widths[2]}}  {cost:>{widths[3]}}  {gist}",
+            f"{tokens:>{widths[2]}}  {cost:>{widths[3]}}  {summary}",
         )
         line.rstrip()
         line.truncate(max(console.width, len(id) + 12), overflow="ellipsis")
@@ -56,10 +61,10 @@ def _row(result: Result) -> tuple[str, ...]:
     used = result.usage
     tokens = f"{used.input_tokens + used.output_tokens:,}"
     cost = "?" if used.usd is None else words.money(used.usd)
-    return words.name(result.id), result.status, tokens, cost, _gist(result)
+    return words.name(result.id), result.status, tokens, cost, _summary(result)
 
 
-def _gist(result: Result) -> str:
+def _summary(result: Result) -> str:
     if result.error:
         return words.brief(words.failure(result.error))
     if result.waiting_for:
@@ -67,3 +72,101 @@ def _gist(result: Result) -> str:
     if result.status != "completed":
         return ""
     return "(degraded) " * bool(result.degraded) + words.brief(result.output)
+
+
+Reason = Annotated[str, Parameter(show_default=False)]
+
+
+def approvals(*, shared: Shared = DEFAULTS) -> None:
+    """List what people are asked, oldest first."""
+    questions = shared.call(lambda tasks: tasks.listing.questions())
+    if shared.json:
+        terminal.out_json(questions)
+        return
+    if not questions:
+        terminal.say("Nobody is asked anything.")
+    for number, question in enumerate(questions):
+        if number:
+            terminal.out()
+        results.describe(question, terminal.out)
+        results.offer_commands(question, shared, terminal.out)
+
+
+def approve(
+    id: str,
+    *,
+    value: str | None = None,
+    retry: Flag = False,
+    shared: Shared = DEFAULTS,
+) -> None:
+    """Approve, edit or answer. The first decision stands.
+
+    Parameters
+    ----------
+    id
+        A question's id, or that of a task with only one.
+    value
+        JSON: the edited input or arguments, the answer, or what a call returned.
+    retry
+        Run a call whose outcome is unknown again.
+    """
+    if retry and value is not None:
+        raise CallboardError(
+            "usage", "Give --value if the call took effect or --retry if it did not, not both."
+        )
+    parsed = UNSET if value is None else parse_json(value, "--value")
+    _decide(shared, "Approved.", id, "retry" if retry else "approve", parsed)
+
+
+def reject(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:
+    """Say no. The first decision stands.
+
+    Parameters
+    ----------
+    id
+        A question's id, or that of a task with only one.
+    reason
+        Why. The model or the flow is told.
+    """
+    _decide(shared, "Rejected.", id, "reject", UNSET, reason)
+
+
+def cancel(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:
+    """Stop a task, with all its steps and delegates.
+
+    Parameters
+    ----------
+    id
+        The task's id.
+    reason
+        Why, for the record.
+    """
+
+    async def send(tasks: TaskService) -> None:
+        task, name = tasks.task(id), words.name(id)
+        if (state := (await task.status()).status) in ENDED:
+            message = f"Task {name} has already ended, as {state}. Nothing is changed."
+        else:
+            await task.cancel(reason)
+            message = f"Task {name} is told to stop."
+        await _print_outcome(message, tasks, task, shared)
+
+    shared.call(send)
+
+
+def _decide(
+    shared: Shared, message: str, id: str, verdict: Verdict, value: object, reason: str = ""
+) -> None:
+    async def send(tasks: TaskService) -> None:
+        await _print_outcome(message, tasks, await tasks.decide(id, verdict, value, reason), shared)
+
+    shared.call(send)
+
+
+async def _print_outcome(
+    message: str, tasks: TaskService, task: TaskHandle, shared: Shared
+) -> None:
+    terminal.say(message)
+    result = await results.fetch(tasks, task, shared, wait=False)
+    if shared.json:
+        terminal.out_json(result)

@@ -1,10 +1,12 @@
 """Results go to stdout and all else to stderr. Whatever is written stays text."""
 
+import json
 import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TextIO
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 Part = str | tuple[str, str]
 """Text, alone or with a Rich style."""
+
+PROGRESS_SECONDS = 5
 
 # Controls, line separators, marks that reorder what is shown, and halves of characters.
 _UNSAFE = re.compile(
@@ -35,14 +39,14 @@ _streams = _Streams(sys.stdout, sys.stderr)
 
 
 @contextmanager
-def reserved_stdout(*, for_good: bool) -> Iterator[None]:
+def reserved_stdout(*, permanently: bool) -> Iterator[None]:
     """Keeps stdout for results. What a user's code prints goes to stderr.
 
-    `for_good` moves the descriptor too, which covers child processes, C libraries and exit hooks.
+    `permanently` moves the descriptor too, which covers child processes, C libraries and exit hooks.
     """
     global _streams
     _streams = _Streams(sys.stdout, sys.stderr)
-    if for_good:
+    if permanently:
         _streams.out = os.fdopen(os.dup(1), "w", encoding="utf-8", newline="")
         os.dup2(2, 1)
     with redirect_stdout(sys.stderr):
@@ -77,6 +81,19 @@ def say(*parts: Part) -> None:
     err_console().print(text(*parts), soft_wrap=True)
 
 
+def say_occasionally(line: Callable[[], str]) -> Callable[[], None]:
+    """Return a function that prints the line on stderr, at most once in PROGRESS_SECONDS."""
+    last = time.monotonic()
+
+    def tick() -> None:
+        nonlocal last
+        if time.monotonic() - last > PROGRESS_SECONDS:
+            last = time.monotonic()
+            say(line())
+
+    return tick
+
+
 def warn(message: str) -> None:
     say((f"Warning: {message}", "yellow"))
 
@@ -105,8 +122,6 @@ def json_text(value: object, indent: int = 0) -> str:
 
 def _lenient(value: dict[str, object]) -> bytes:
     """An error may quote an argument or a file name that is not valid Unicode."""
-    import json
-
     return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
 
 

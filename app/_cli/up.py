@@ -1,17 +1,27 @@
 """`up`."""
 
+import asyncio
+import fcntl
+import ipaddress
+import json
 import logging
 import os
+import shutil
 import sys
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from callboard._cli import terminal
-from callboard._cli.local_nats import server_needed
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._cli.service import StopSignals, start_logs
-from callboard._cli.supervisor import SUPERVISED, Child, Supervisor
+from callboard._cli.services import StopSignals, start_logs
+from callboard._cli.supervisor import SUPERVISED, Child, Supervisor, with_shutdown_watch
 from callboard._hosting.deployment import Deployment, run_loop
 from callboard.actors.models.address import address_of, bad_url, missing_key
+from callboard.contracts.errors import CallboardError
 
 log = logging.getLogger("callboard.up")
 
@@ -42,16 +52,16 @@ def _check_keys(team: Deployment) -> None:
 
 async def _supervise(team: Deployment, shared: Shared) -> int:
     supervisor, address = Supervisor(), team.address
-    signals = StopSignals(hurry=supervisor.hurry)
+    signals = StopSignals(force=supervisor.kill_all)
 
     # The stack unwinds backwards, so the actors drain while their bus is still there.
     async with AsyncExitStack() as stack:
 
         async def started(*children: Child) -> bool:
             await stack.enter_async_context(supervisor.running(children))
-            return await signals.outlasted_by(_all_ready(children), supervisor.failure)
+            return await signals.wait_for(_all_ready(children), supervisor.failure)
 
-        server = await stack.enter_async_context(server_needed(address, team.definition.home))
+        server = await stack.enter_async_context(_local_server(address, team.definition.home))
         if server is None or await started(server):
             async with team.connect():
                 pass  # A bus that is unreachable or too old is reported here, and only once.
@@ -84,3 +94,101 @@ def _announce(team: Deployment, shared: Shared) -> None:
     terminal.out(f"Team {team.name} is up: {', '.join(team.actors)}. Ctrl-C stops it.")
     submit = shared.command("submit", "Your text", "--wait")
     terminal.out("In another terminal: ", (submit, "cyan"))
+
+
+DEFAULT_PORT = 4222
+OTHER_SERVER_SECONDS = 10.0
+
+
+class HostPort(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def loopback_endpoint(address: str) -> HostPort | None:
+    """Where to listen, if the address is one plain NATS server on this machine."""
+    if not address.startswith("nats://") or "," in address:
+        return None
+    with suppress(ValueError):
+        url = urlsplit(address)
+        host = "127.0.0.1" if url.hostname == "localhost" else url.hostname or ""
+        if ipaddress.ip_address(host).is_loopback:
+            return HostPort(host, url.port or DEFAULT_PORT)
+    return None
+
+
+@asynccontextmanager
+async def _local_server(address: str, home: Path) -> AsyncIterator[Child | None]:
+    """The server to run, if any. Its store is this process's alone until the block ends."""
+    endpoint = loopback_endpoint(address)
+    if endpoint is None or await _is_listening(endpoint):
+        yield None
+        return
+    binary, folder = _binary(endpoint), home / "nats"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            await _wait_for_other_server(endpoint, folder)
+            yield None
+        else:
+            yield _server(binary, endpoint, folder)
+
+
+def _binary(endpoint: HostPort) -> str:
+    if found := shutil.which("nats-server"):
+        return str(Path(found).absolute())
+    raise CallboardError(
+        "no_nats_server",
+        f"Nothing listens at {endpoint}, and there is no nats-server on PATH to start. Install "
+        "2.10.27 or newer (`brew install nats-server`, or a release from "
+        "https://github.com/nats-io/nats-server/releases), or use the SQLite bus, which needs "
+        "no server: --bus .callboard/store.db",
+    )
+
+
+def _server(binary: str, endpoint: HostPort, folder: Path) -> Child:
+    settings = {
+        "listen": str(endpoint),
+        "log_file": "server.log",
+        "logfile_size_limit": 10 * 2**20,
+        # By default it syncs every two minutes, and a power cut loses acknowledged writes.
+        "jetstream": {"store_dir": ".", "sync_interval": "always"},
+    }
+    (folder / "server.conf").write_text(json.dumps(settings, indent=2) + "\n")
+    return Child(
+        "nats-server",
+        with_shutdown_watch(binary, "--config", "server.conf"),
+        folder=folder,
+        probe=partial(_until_listening, endpoint),
+        advice=f"It must be 2.10.27 or newer. See its output above, and {folder / 'server.log'}.",
+    )
+
+
+async def _wait_for_other_server(endpoint: HostPort, folder: Path) -> None:
+    try:
+        await asyncio.wait_for(_until_listening(endpoint), OTHER_SERVER_SECONDS)
+    except TimeoutError:
+        raise CallboardError(
+            "store_in_use",
+            f"Another `callboard up` runs a nats-server on {folder}, but not at {endpoint}. "
+            "Give both the same bus, or stop the other.",
+        ) from None
+
+
+async def _until_listening(endpoint: HostPort) -> None:
+    while not await _is_listening(endpoint):
+        await asyncio.sleep(0.02)
+
+
+async def _is_listening(endpoint: HostPort) -> bool:
+    try:
+        _, writer = await asyncio.open_connection(*endpoint)
+    except OSError:
+        return False
+    writer.close()
+    return True

@@ -100,8 +100,8 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
     def parsed(value: Json, kind: type[S], *where: object) -> S:
         try:
             return _converted(value, kind)
-        except _MisfitError as misfit:
-            raise bad_eval(Problem(*place(*where, *misfit.keys), misfit.cause)) from None
+        except _InvalidCaseError as invalid:
+            raise bad_eval(Problem(*place(*where, *invalid.keys), invalid.cause)) from None
 
     file = parsed(data, _FileSpec)
     defaults = parsed(file.defaults, CaseSpec, "defaults")
@@ -117,7 +117,11 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
         cases = _rows(path.parent / file.cases, column, file.expect_columns, defaults)
     else:
         cases = [
-            Case("", _over(defaults, parsed(each, CaseSpec, "cases", n), each), *place("cases", n))
+            Case(
+                "",
+                _with_defaults(defaults, parsed(each, CaseSpec, "cases", n), each),
+                *place("cases", n),
+            )
             for n, each in enumerate(file.cases)
         ]
         cause = "is not used, as these cases have no columns. Remove it, or name a file in `cases`."
@@ -134,7 +138,7 @@ def read_document(path: Path, env: Mapping[str, str]) -> tuple[Any, dict[tuple[o
         raise CallboardError("bad_eval", error.message) from None
 
 
-class _MisfitError(Exception):
+class _InvalidCaseError(Exception):
     def __init__(self, cause: str, *keys: object) -> None:
         self.cause, self.keys = cause, keys
 
@@ -142,23 +146,25 @@ class _MisfitError(Exception):
 def _converted(value: Json, kind: type[S]) -> S:
     keys = kind.__struct_fields__
     if not isinstance(value, dict):
-        raise _MisfitError(f"This must be a mapping, with keys from: {', '.join(keys)}.")
+        raise _InvalidCaseError(f"This must be a mapping, with keys from: {', '.join(keys)}.")
     for key in value:
         if key not in keys:
-            raise _MisfitError(f"There is no key '{key}'. {suggestion(str(key), keys)}", key)
+            raise _InvalidCaseError(f"There is no key '{key}'. {suggestion(str(key), keys)}", key)
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$.")
         key = next((each for each in keys if path.startswith(each)), None)
-        raise _MisfitError(f"In `{path[:-1]}`: {cause}." if path else f"{cause}.", key) from None
+        raise _InvalidCaseError(
+            f"In `{path[:-1]}`: {cause}." if path else f"{cause}.", key
+        ) from None
 
 
 def _listed(check: str | list[str]) -> list[str]:
     return [check] if isinstance(check, str) else check
 
 
-def _over(defaults: CaseSpec, own: CaseSpec, given: Mapping[str, Json]) -> CaseSpec:
+def _with_defaults(defaults: CaseSpec, own: CaseSpec, given: Mapping[str, Json]) -> CaseSpec:
     merged = {key: getattr(own, key) for key in given} | {
         "expect": defaults.expect | own.expect,
         "tools": defaults.tools | own.tools,
@@ -172,9 +178,9 @@ def _rows(path: Path, column: str, expected: Mapping[str, str], defaults: CaseSp
     for line, row in read_rows(path):
         try:
             given = _keys_of(row, column, expected, from_cells)
-            spec = _over(defaults, _converted(given, CaseSpec), given)
-        except _MisfitError as misfit:
-            raise bad_eval(Problem(str(path), line, misfit.cause)) from None
+            spec = _with_defaults(defaults, _converted(given, CaseSpec), given)
+        except _InvalidCaseError as invalid:
+            raise bad_eval(Problem(str(path), line, invalid.cause)) from None
         cases.append(Case("", spec, str(path), line, from_cells))
     return cases
 
@@ -183,26 +189,32 @@ def _keys_of(
     row: Json, column: str, expected: Mapping[str, str], from_cells: bool
 ) -> dict[str, Json]:
     if not isinstance(row, dict):
-        raise _MisfitError('Each line is an object, such as {"input": "Hello"}.')
+        raise _InvalidCaseError('Each line is an object, such as {"input": "Hello"}.')
     if from_cells:
-        row = _in_our_case(row, column, expected.values())
+        row = _with_normal_headings(row, column, expected.values())
     for needed in (column, *expected.values()):
         if needed not in row:
             cure = " Name the input's with --input-column." * (needed == column)
-            raise _MisfitError(f"There is no column '{needed}'. {suggestion(needed, row)}{cure}")
+            raise _InvalidCaseError(
+                f"There is no column '{needed}'. {suggestion(needed, row)}{cure}"
+            )
     filled = {key: cell for key, cell in row.items() if not from_cells or cell.strip()}
     if column not in filled:
-        raise _MisfitError(f"The cell under '{column}' is empty. Fill it in, or remove the row.")
+        raise _InvalidCaseError(
+            f"The cell under '{column}' is empty. Fill it in, or remove the row."
+        )
     keys = ("name", "check") if from_cells else CaseSpec.__struct_fields__
     given = {key: filled[key] for key in keys if key in filled and key != column}
     paths = {key[len("expect.") :]: key for key in row if key.startswith("expect.")} | {**expected}
     if not isinstance(own := given.get("expect", {}), dict):
-        raise _MisfitError('`expect` is an object, such as {"intent": "refund"}.')
+        raise _InvalidCaseError('`expect` is an object, such as {"intent": "refund"}.')
     expect = own | {path: filled[key] for path, key in paths.items() if key in filled}
     return given | {"input": row[column], "expect": expect}
 
 
-def _in_our_case(row: dict[str, str], column: str, others: Iterable[str]) -> dict[str, str]:
+def _with_normal_headings(
+    row: dict[str, str], column: str, others: Iterable[str]
+) -> dict[str, str]:
     """Headings get capitals, and a `Check` that was ignored would let every case pass."""
     ours = {name.lower(): name for name in ("name", "check", column, *others)}
     renamed = {}

@@ -1,7 +1,7 @@
 """What a run's record shows, and whether it is what the case expects. No I/O."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 from msgspec import UNSET
@@ -9,7 +9,6 @@ from msgspec import UNSET
 from callboard._evals.cases import Case
 from callboard.actors.expressions import evaluate
 from callboard.contracts.base import Json
-from callboard.contracts.entries import Event
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as t
@@ -25,7 +24,7 @@ def names_of(case: Case, result: Result, record: TaskRecord, steps: Collection[s
     """A step that did not complete is null. One that ran more than once has its last output."""
     names: dict[str, Json] = dict.fromkeys(steps)
     labels = {}
-    for event in _routed(record):
+    for event in record.router_events():
         if isinstance(event, t.StepStarted) and event.name in names:
             labels[event.step] = event.name
         elif (
@@ -72,8 +71,8 @@ def claims(case: Case, names: Names, passed: bool) -> list[tuple[float, bool]]:
 
 
 def _confident(held: Mapping[str, bool], names: Names) -> list[tuple[float, bool]]:
-    said = [(_at(f"{root}.confidence", names), right) for root, right in held.items()]
-    return [(float(p), right) for p, right in said if type(p) in (int, float) and 0 <= p <= 1]
+    claimed = [(_at(f"{root}.confidence", names), right) for root, right in held.items()]
+    return [(float(p), right) for p, right in claimed if type(p) in (int, float) and 0 <= p <= 1]
 
 
 def schema_counts(record: TaskRecord) -> tuple[int, int, int]:
@@ -97,14 +96,16 @@ def schema_counts(record: TaskRecord) -> tuple[int, int, int]:
 
 
 def needed_person(record: TaskRecord) -> bool:
-    return any(isinstance(e, t.QuestionAsked) and not e.question.advisory for e in _routed(record))
+    return any(
+        isinstance(e, t.QuestionAsked) and not e.question.advisory for e in record.router_events()
+    )
 
 
 def needed_fallback(record: TaskRecord) -> bool:
     return any(
         (isinstance(e, t.Dispatched) and e.attempt > 0)
         or (isinstance(e, t.QuestionAsked) and e.purpose == "fallback")
-        for e in _routed(record)
+        for e in record.router_events()
     )
 
 
@@ -113,10 +114,6 @@ def verdict_in(output: Json) -> bool | None:
     if isinstance(verdict, str) and (word := _YES_OR_NO.match(verdict)):
         return word[1].lower() == "yes"
     return verdict if isinstance(verdict, bool) else None
-
-
-def _routed(record: TaskRecord) -> Iterator[Event]:
-    return (event for entry in record.router for event in entry.events)
 
 
 def _keys(path: str, names: Names) -> list[str]:

@@ -1,17 +1,71 @@
 """The report, which is also the JSON output and the baseline, and how it is summed up."""
 
 from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from math import ceil, comb, sqrt
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 import msgspec
+from jinja2 import Environment, StrictUndefined
 
-from callboard._evals.statistics import Calibration, calibration, pass_power, percentile, wilson
+from callboard import _words as words
 from callboard._text import BadFileError, read_utf8
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.usage import Usage
+
+Z_95 = 1.959964
+BINS = 10
+
+
+class Bin(Frozen, frozen=True):
+    count: int
+    confidence: float
+    accuracy: float
+
+
+class Calibration(Frozen, frozen=True):
+    count: int
+    ece: float
+    brier: float
+    bins: list[Bin]
+
+
+def wilson(successes: float, count: int) -> tuple[float, float]:
+    """The 95% score interval for a share."""
+    spread = Z_95 * sqrt(successes * (count - successes) / count + Z_95**2 / 4)
+    centre, scale = successes + Z_95**2 / 2, count + Z_95**2
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+
+
+def pass_power(passes: Sequence[int], repeats: int, k: int) -> float:
+    """The chance that k runs of a case all pass, estimated without bias from each case's passes."""
+    return fmean(comb(passed, k) / comb(repeats, k) for passed in passes)
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    """By nearest rank, so it is always a value that was seen."""
+    return sorted(values)[max(1, ceil(percent * len(values) / 100)) - 1]
+
+
+def calibration(claims: Sequence[tuple[float, bool]]) -> Calibration | None:
+    """Each claim is a confidence, and whether its answer was right."""
+    if not claims:
+        return None
+    groups: dict[int, list[tuple[float, bool]]] = {}
+    for claim in sorted(claims):
+        groups.setdefault(min(int(claim[0] * BINS), BINS - 1), []).append(claim)
+    bins = [
+        Bin(len(group), fmean(claimed for claimed, _ in group), fmean(right for _, right in group))
+        for group in groups.values()
+    ]
+    ece = sum(each.count * abs(each.confidence - each.accuracy) for each in bins) / len(claims)
+    return Calibration(
+        len(claims), ece, fmean((claimed - right) ** 2 for claimed, right in claims), bins
+    )
+
 
 MAX_BASELINE_MIB = 1024
 
@@ -56,7 +110,7 @@ class Summary(Frozen, frozen=True, kw_only=True):
     stubbed: list[str]
 
 
-class Run(Frozen, frozen=True):
+class TargetResults(Frozen, frozen=True):
     target: str
     summary: Summary
     cases: dict[str, list[Trial]]
@@ -74,7 +128,7 @@ class EvalReport(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     team: str
     file: str
     repeats: int
-    runs: list[Run]
+    runs: list[TargetResults]
     regressed: list[Regression] | None = None
     """None if there was no baseline."""
     notes: list[str] = []
@@ -108,7 +162,9 @@ def summarise(cases: Mapping[str, Sequence[Trial]], repeats: int) -> Summary:
     )
 
 
-def read_baseline(path: Path, targets: Sequence[str], cases: Sequence[str]) -> dict[str, Run]:
+def read_baseline(
+    path: Path, targets: Sequence[str], cases: Sequence[str]
+) -> dict[str, TargetResults]:
     """The earlier run for each target. One that would compare nothing is refused."""
     try:
         earlier = msgspec.json.decode(read_utf8(path, MAX_BASELINE_MIB), type=EvalReport).runs
@@ -128,7 +184,9 @@ def read_baseline(path: Path, targets: Sequence[str], cases: Sequence[str]) -> d
     return runs
 
 
-def regressions(runs: Sequence[Run], baseline: Mapping[str, Run]) -> list[Regression]:
+def regressions(
+    runs: Sequence[TargetResults], baseline: Mapping[str, TargetResults]
+) -> list[Regression]:
     """The cases that pass in a smaller share of their runs than they did."""
     compared = (
         Regression(run.target, name, share(before), share(trials))
@@ -141,3 +199,42 @@ def regressions(runs: Sequence[Run], baseline: Mapping[str, Run]) -> list[Regres
 
 def share(trials: Sequence[Trial]) -> float:
     return fmean(trial.passed for trial in trials)
+
+
+def table_of(report: EvalReport) -> list[tuple[str, list[str]]]:
+    """A row for each figure that some target has, with a cell for each target."""
+    columns = [_figures(run.summary, report.repeats) for run in report.runs]
+    return [
+        (label, [column[label] or "-" for column in columns])
+        for label in columns[0]
+        if any(column[label] for column in columns)
+    ]
+
+
+def _figures(summary: Summary, repeats: int) -> dict[str, str | None]:
+    s, runs, fit = summary, summary.cases * repeats, summary.calibration
+    low, high = s.interval
+    used, judged = s.usage, s.model_judged
+    schema = f"{s.schema_first_try or 0:.1%} first try, {s.schema_finally or 0:.1%} finally"
+    tokens = f"{used.input_tokens / runs:,.0f} in, {used.output_tokens / runs:,.0f} out"
+    calibrated = f"ECE {fit.ece:.3f}, Brier {fit.brier:.3f}, of {fit.count:,}" if fit else None
+    return {
+        "Cases": f"{s.cases:,}" + f", {repeats} runs each" * (repeats > 1),
+        "Accuracy (95% interval)": f"{s.accuracy:.1%} ({low:.1%} to {high:.1%})",
+        f"pass^{repeats}": f"{s.pass_k[-1]:.1%}" if repeats > 1 else None,
+        "Schema compliance": f"{schema}, of {s.schema_answers:,}" if s.schema_answers else None,
+        "Calibration": calibrated,
+        "Tokens per run": tokens,
+        "Cost in all": words.money(used.usd),
+        "Latency": f"p50 {words.duration(s.p50_seconds)}, p95 {words.duration(s.p95_seconds)}",
+        "Needed a person": f"{s.person:.1%}",
+        "Needed a fallback": f"{s.fallback:.1%}",
+        "Model-judged": f"{s.model_judged_passed:,} of {judged:,} passed" if judged else None,
+        "The judge used": words.usage(s.judge_usage) if s.judge_usage.model_calls else None,
+    }
+
+
+def page_of(report: EvalReport) -> str:
+    source = files("callboard._evals").joinpath("page.html").read_text(encoding="utf-8")
+    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
+    return template.render(report=report, table=table_of(report), brief=words.brief)

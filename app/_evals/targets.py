@@ -1,9 +1,9 @@
 """What cases are run on, and whether they fit it. Nothing here calls a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from callboard._evals.cases import Case, bad_eval
+from callboard._evals.cases import Case, CaseSpec, bad_eval
 from callboard._hosting.deployment import Deployment
 from callboard._teamfile import compile_plans
 from callboard._teamfile.problems import Problem
@@ -43,17 +43,28 @@ def agent_target(definition: Definition, agent: str) -> Target:
 
 
 def check_cases(cases: Sequence[Case], targets: Sequence[Target], definition: Definition) -> None:
-    """A mistake in the defaults is in every case, so each cause is given once."""
+    if problems := _problems(cases, lambda case: _mistakes(case, targets, definition)):
+        raise bad_eval(*problems)
+
+
+def ignored_in_cases(
+    cases: Sequence[Case], targets: Sequence[Target], definition: Definition
+) -> list[Problem]:
+    """Find tool results and faults that no run can reach, which leave a case testing nothing."""
+    return _problems(cases, lambda case: _unreachable(case.spec, targets, definition))
+
+
+def _problems(cases: Sequence[Case], find: Callable[[Case], Iterable[str]]) -> list[Problem]:
+    """Give each cause only once, since one that comes from the defaults is in every case."""
     problems: dict[str, Problem] = {}
     for case in cases:
         try:
-            causes = list(_mistakes(case, targets, definition))
+            causes = list(find(case))
         except CallboardError as error:
             causes = [error.message]
         for cause in causes:
             problems.setdefault(cause, Problem(case.file, case.line, cause))
-    if problems:
-        raise bad_eval(*problems.values())
+    return list(problems.values())
 
 
 def _mistakes(case: Case, targets: Sequence[Target], definition: Definition) -> Iterator[str]:
@@ -67,10 +78,29 @@ def _mistakes(case: Case, targets: Sequence[Target], definition: Definition) -> 
     if spec.judge and spec.judge.agent not in agents:
         hint = suggestion(spec.judge.agent, agents)
         yield f"In `judge`: there is no agent '{spec.judge.agent}'. {hint}"
-    thinkers = [name for name in agents if definition.model_of(name)]
+    with_models = [name for name in agents if definition.model_of(name)]
     for name in spec.faults.models:
-        if name not in thinkers:
-            yield f"In `faults`: no agent '{name}' has a model. {suggestion(name, thinkers)}"
+        if name not in with_models:
+            yield f"In `faults`: no agent '{name}' has a model. {suggestion(name, with_models)}"
     decisions = spec.person if isinstance(spec.person, list) else [spec.person]
     if any(isinstance(each, dict) and len(each) != 1 for each in decisions):
         yield "In `person`: a decision has one key, `approve` or `reject`."
+
+
+def _unreachable(
+    case: CaseSpec, targets: Sequence[Target], definition: Definition
+) -> Iterator[str]:
+    unreached = f"is not used by {' or '.join(target.label for target in targets)}. Remove it."
+    for name in case.faults.models:
+        if not any(name in target.plan.agents for target in targets):
+            yield f"In `faults`: '{name}' {unreached}"
+    for key, names in (("tools", case.tools), ("faults", case.faults.tools)):
+        for name in names:
+            # Any other name is a server's own for one of its tools, or a mistake that is refused.
+            if not any(name in agent.tools for agent in definition.spec.agents.values()):
+                continue
+            if definition.tool_spec(name).builtin in ("ask_human", "read_ref"):
+                cure = "Remove it. A question is answered with `person`."
+                yield f"In `{key}`: the agent handles '{name}' itself, so this is ignored. {cure}"
+            elif not any(name in target.plan.tools for target in targets):
+                yield f"In `{key}`: '{name}' {unreached}"

@@ -5,25 +5,32 @@ import logging
 import os
 import resource
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.runs import Runs
 from callboard._identities.credentials import with_credentials
 from callboard._teamfile import compile_plans
 from callboard.actors.definition import Definition
-from callboard.actors.runtime.keys import KeyFolder, founding_roles
+from callboard.actors.runtime.keys import KeyFolder, Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
-from callboard.bus.address import open_bus
+from callboard.bus.address import is_nats, open_bus
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.plan import Plan
 from callboard.contracts.roster import OPERATOR
+from callboard.contracts.routing import LANES
 from callboard.contracts.values import suggestion
 from callboard.observability.settings import tracing_enabled
+
+if TYPE_CHECKING:
+    from callboard.actors.models.base import ModelClient
+    from callboard.actors.tools.toolbox import Toolbox
 
 T = TypeVar("T")
 BusAddress = str | os.PathLike[str] | None
@@ -115,6 +122,54 @@ class Deployment:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(host.let_notices_out(), EXPORT_SECONDS)
                 await host.drain(DRAIN_SECONDS)
+
+    @asynccontextmanager
+    async def start_for(self, task: str, session: str | None) -> AsyncIterator[Connection]:
+        """Run actors here for one task, and for any abandoned task ahead of it in its session."""
+        (runs := Runs()).hold(task)
+        async with self.start(runs=runs) as connection, runs.in_session(connection, task, session):
+            yield connection
+
+    @asynccontextmanager
+    async def start_isolated(
+        self, keys: Keyring, models: "Mapping[str, ModelClient]", toolbox: "Toolbox"
+    ) -> AsyncIterator[Connection]:
+        """Run the plans' actors on a temporary store, unlogged, with these models and tools."""
+        from callboard.actors.host import Host
+
+        agents = [name for plan in self.plans.values() for name in plan.agents]
+        with TemporaryDirectory(prefix="callboard-eval-") as folder:
+            bus = await open_bus(f"{folder}/store.db", self.name, OPERATOR, patient=True)
+            async with AsyncExitStack() as stack:
+                stack.push_async_callback(bus.close)
+                host = Host(
+                    self.definition,
+                    self.plans,
+                    signed := SignedBus(bus, keys),
+                    [*SYSTEM_ACTORS, *agents],
+                    models=models,
+                    toolbox=toolbox,
+                    observe=lambda entry, trace_id: None,
+                )
+                await stack.enter_async_context(host.running())
+                stack.push_async_callback(host.drain, DRAIN_SECONDS, only_actions=True)
+                yield Connection(signed, OPERATOR, host)
+
+    async def provision(self) -> tuple[list[str], int]:
+        """Create the NATS streams and consumers. Return the former, and a count of the latter."""
+        from callboard._identities.rights import every_subject
+        from callboard.bus.nats import permissions
+
+        address, keys = self.address, self.keys()
+        if not is_nats(address):
+            message = "Only NATS is provisioned. Give a nats:// or tls:// --bus."
+            raise CallboardError("bad_bus", message)
+        if keys.is_export:
+            message = f"{keys.folder} is an exported copy. Run this where the keys were made."
+            raise CallboardError("forbidden", message)
+        env = with_credentials(self.definition.env, address, keys)
+        lanes, subjects = list(product(self.actors, LANES)), every_subject(self.actors)
+        return await permissions.provision(address, self.name, env, subjects, lanes), len(lanes)
 
     @asynccontextmanager
     async def open_bus(self, user: str, *, patient: bool) -> AsyncIterator[SignedBus]:

@@ -48,7 +48,7 @@ class Runs:
 
     @contextmanager
     def holding(self, task: str, deps: object = None) -> Iterator[None]:
-        with _listed(self._held, key_of(task), Caller(deps, copy_context())):
+        with _registered(self._held, key_of(task), Caller(deps, copy_context())):
             yield
 
     @asynccontextmanager
@@ -72,7 +72,7 @@ class Runs:
         assert connection.host
         beats, own_replica = dict[str, Signal](), connection.host.replica
 
-        def hear(sealed: bytes) -> None:
+        def on_heartbeat(sealed: bytes) -> None:
             signal = connection.signed.open_signal(sealed)
             if signal and signal.sender == ROUTER and signal.replica != own_replica:
                 known = beats.get(signal.replica, signal)
@@ -82,10 +82,10 @@ class Runs:
         async with connection.following(f"status.{key_of(task)}") as changed:
             while not (ahead := await _task_ahead(connection, task, changed)):
                 await changed.wait()
-            async with connection.bus.listen(f"beat.{ROUTER}", hear):
+            async with connection.bus.listen(f"beat.{ROUTER}", on_heartbeat):
                 while ahead or await changed.wait():
                     abandoned = ahead and not _is_held(ahead, beats, connection.bus.now())
-                    with _listed(self._adopted, ahead if abandoned else None, caller):
+                    with _registered(self._adopted, ahead if abandoned else None, caller):
                         with suppress(TimeoutError):
                             await asyncio.wait_for(changed.wait(), RECHECK_SECONDS)
                         ahead = await _task_ahead(connection, task, changed)
@@ -104,7 +104,7 @@ def _is_held(key: str, beats: dict[str, Signal], now: float) -> bool:
 
 
 @contextmanager
-def _listed(table: dict[str, list[Caller]], key: str | None, caller: Caller) -> Iterator[None]:
+def _registered(table: dict[str, list[Caller]], key: str | None, caller: Caller) -> Iterator[None]:
     if key is None:
         yield
         return

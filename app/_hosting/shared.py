@@ -10,26 +10,26 @@ from callboard._hosting.deployment import Deployment
 from callboard._hosting.runs import Runs
 
 
-class _HurryError(Exception):
+class _AbandonedError(Exception):
     """Nobody is waiting for the work in hand any more."""
 
 
-class _Actors:
+class _RunningActors:
     def __init__(self, deployment: Deployment) -> None:
         self.runs, self.users = Runs(), 0
         self.connection: asyncio.Future[Connection] = asyncio.get_running_loop().create_future()
-        self.hurry: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        # The last caller to leave awaits this task, since the one that started it may go first.
-        # It has an empty context, so that nothing of that caller's reaches another's work.
+        self.abandoned: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        # No one block can own this task: the caller that starts it may finish first. The last
+        # caller to finish awaits it. Its context is empty, so no caller's variables reach another.
         self.stopped = asyncio.create_task(self._serve(deployment), context=Context())
 
     async def _serve(self, deployment: Deployment) -> None:
         try:
-            with suppress(_HurryError):
+            with suppress(_AbandonedError):
                 async with deployment.start(runs=self.runs) as connection:
                     self.connection.set_result(connection)
-                    if await self.hurry:
-                        raise _HurryError
+                    if await self.abandoned:
+                        raise _AbandonedError
         except Exception as error:
             if self.connection.done():
                 raise
@@ -38,25 +38,25 @@ class _Actors:
 
 class SharedActors:
     def __init__(self) -> None:
-        self._running: dict[tuple[asyncio.AbstractEventLoop, str], _Actors] = {}
+        self._running: dict[tuple[asyncio.AbstractEventLoop, str], _RunningActors] = {}
 
     @asynccontextmanager
     async def using(
         self, deployment: Deployment, task: str, session: str | None, deps: object
     ) -> AsyncIterator[Connection]:
         key = (asyncio.get_running_loop(), deployment.address)
-        actors = self._running.get(key) or self._running.setdefault(key, _Actors(deployment))
+        actors = self._running.get(key) or self._running.setdefault(key, _RunningActors(deployment))
         actors.users += 1
-        hurry = True
+        abandoned = True
         try:
             with actors.runs.holding(task, deps):
                 connection = await asyncio.shield(actors.connection)
                 async with actors.runs.in_session(connection, task, session, deps):
                     yield connection
-            hurry = False
+            abandoned = False
         finally:
             actors.users -= 1
             if not actors.users:
                 del self._running[key]
-                actors.hurry.set_result(hurry)
+                actors.abandoned.set_result(abandoned)
                 await asyncio.shield(actors.stopped)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from callboard._identities.tokens import new_token, token_hash
+from callboard._identities.credentials import new_token, token_hash
 from callboard.actors.runtime.keys import KeyFolder, is_revoked
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import HUMAN

@@ -1,14 +1,39 @@
 """NATS credentials. They are nkeys, so that the server's configuration holds no secret."""
 
 import hashlib
+import hmac
 import secrets
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import Path
 
-from callboard.actors.runtime.keys import KeyFolder, write_whole
+from callboard.actors.runtime.keys import KeyFolder, is_revoked, write_whole
 from callboard.bus.address import is_nats
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.roster import Roster
+
+
+def new_token() -> str:
+    """256 random bits, which is why a fast hash with no salt is enough."""
+    return f"cb_{secrets.token_urlsafe(32)}"
+
+
+def token_hash(token: str) -> str:
+    return sha256(token.encode(errors="replace")).hexdigest()
+
+
+def identity_of_token(roster: Roster, token: str) -> str | None:
+    """Every hash is compared, in constant time, whichever matches."""
+    given = token_hash(token).encode()
+    matches = [
+        name
+        for name, identity in roster.identities.items()
+        for stored in identity.token_hashes
+        if hmac.compare_digest(stored.encode(), given) and not is_revoked(identity)
+    ]
+    return matches[0] if matches else None
+
 
 ADMIN = "nats-admin"
 """The hyphen keeps it apart from every identity's name."""

@@ -19,9 +19,9 @@ def rights_of(team: str, name: str, roles: Sequence[str], actors: Sequence[str])
     rights = Rights(team, name)
     rights.read("blob.>")
     if name in actors:
-        _of_every_actor(rights, name)
+        _grant_actor(rights, name)
     else:
-        _of_every_client(rights)
+        _grant_client(rights)
     if {AGENT, SYNTHESIZER, ROUTER} & set(roles):
         rights.write(f"journal.{name}.>")
         rights.read(f"journal.{name}.>", "tombstone.>")
@@ -38,18 +38,18 @@ def rights_of(team: str, name: str, roles: Sequence[str], actors: Sequence[str])
         rights.listen("beat")
         rights.read("status.>", "flagged.>")
         rights.read(*_journals(actors))  # Traces are made from whole records.
-        _to_measure_inboxes(rights, actors)
+        _grant_inbox_depths(rights, actors)
     if {"submit", "approve"} & set(roles):
         rights.write(f"inbox.{ROUTER}.*.{name}", "requests.>", "blob.>")
     if "submit" in roles:
         rights.write("sessions.>")
         rights.read("sessions.>", "dead.>")  # A dead letter is how it learns of a refusal.
     if "read" in roles:
-        _of_a_reader(rights, actors)
+        _grant_reader(rights, actors)
     return rights
 
 
-def _of_every_actor(rights: Rights, name: str) -> None:
+def _grant_actor(rights: Rights, name: str) -> None:
     for lane in LANES:
         rights.receive(name, lane)
     rights.write(f"inbox.{ROUTER}.*.{name}", f"signal.beat.{name}.>", "blob.>")
@@ -57,20 +57,20 @@ def _of_every_actor(rights: Rights, name: str) -> None:
     rights.listen("breakers")
 
 
-def _of_every_client(rights: Rights) -> None:
+def _grant_client(rights: Rights) -> None:
     rights.follow("status.>")
     rights.read("requests.>", "flagged.>")
     rights.listen(f"beat.{ROUTER}")
 
 
-def _of_a_reader(rights: Rights, actors: Sequence[str]) -> None:
+def _grant_reader(rights: Rights, actors: Sequence[str]) -> None:
     rights.read(f"inbox.{ROUTER}.>", *_journals(actors))
     rights.follow(f"journal.{ROUTER}.>")
     rights.listen("beat", "breakers", "text")
-    _to_measure_inboxes(rights, actors)
+    _grant_inbox_depths(rights, actors)
 
 
-def _to_measure_inboxes(rights: Rights, actors: Sequence[str]) -> None:
+def _grant_inbox_depths(rights: Rights, actors: Sequence[str]) -> None:
     rights.read("dead.>")
     for actor in actors:
         for lane in LANES:

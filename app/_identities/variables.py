@@ -29,13 +29,13 @@ class _Use:
     variable: str
     owner: tuple[str, str] | None
     """The entry whose users may see it, such as ("models", "default"). None for everyone."""
-    stand_in: str = WITHHELD
+    placeholder: str = WITHHELD
 
 
 def variables_of(definition: Definition, name: str) -> dict[str, str]:
     env, owned = definition.env, _entries_of(definition, name)
     uses = [use for use in _uses(definition) if use.variable in env]
-    given = {use.variable: use.stand_in for use in uses}
+    given = {use.variable: use.placeholder for use in uses}
     own = {use.variable for use in uses if use.owner is None or use.owner in owned}
     own |= {*_FOR_EVERYONE, *(v for entry in owned for v in _key_variables(definition, entry))}
     if name == WATCHDOG:

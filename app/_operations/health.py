@@ -22,6 +22,7 @@ from callboard.contracts.versions import VERSION, TooNewError
 LATEST_DEAD_LETTERS = 20
 STATUSES_EXAMINED = 1000
 LATE_SECONDS = 5.0
+PROBE_SECONDS = 3.0
 OLDEST_EXAMINED = 20
 """A postponed message keeps its place, so it is soon among the oldest of its lane."""
 
@@ -42,6 +43,11 @@ class ActorHealth(Frozen, frozen=True, omit_defaults=False):
     """Messages that no replica has taken yet."""
     dead_letters: int
     last_seen: float | None
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether work waits for it with no replica running. The watchdog's inbox can wait."""
+        return bool(self.queued) and not self.replicas and self.name != WATCHDOG
 
 
 class OverdueTask(Frozen, frozen=True, omit_defaults=False):
@@ -71,9 +77,16 @@ async def health_of(tasks: TaskService) -> Health:
     overdue = await _overdue(tasks, {row.name for row in rows if not row.replicas}, now)
     needed = [await _upgrade(signed, a, live_replicas(signals, a, now)) for a in deployment.actors]
     upgrades = list(filter(None, needed))
-    stuck = any(row.queued and not row.replicas for row in rows if row.name != WATCHDOG)
+    stuck = any(row.is_stuck for row in rows)
     ok = not (stuck or overdue or upgrades or "open" in breakers.values())
     return Health(ok, rows, breakers, letters[:LATEST_DEAD_LETTERS], overdue, upgrades)
+
+
+async def bus_answers(tasks: TaskService) -> bool:
+    with suppress(BusError, TimeoutError):
+        await asyncio.wait_for(tasks.connection.bus.get_status("_probe"), PROBE_SECONDS)
+        return True
+    return False
 
 
 async def _actor(

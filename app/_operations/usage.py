@@ -24,7 +24,7 @@ async def usage_over_time(
     """Return the last `count` periods, and whether older tasks in them were left uncounted."""
     tasks.access.require_if_remote("monitor")
     # Periods start on round times, so that a refresh does not move them.
-    last, examined = tasks.connection.bus.now() // seconds * seconds, 0
+    last, examined = tasks.now() // seconds * seconds, 0
     periods = [Period(last - seconds * back) for back in reversed(range(count))]
     async for _, status in tasks.listing.examine(labels_of(), MOST_EXAMINED):
         if status and status.updated_at < periods[0].start:

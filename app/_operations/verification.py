@@ -24,8 +24,7 @@ def verify_record(record: SealedRecord, roster: Roster) -> Verified:
 
 async def verify_task(tasks: TaskService, id: str) -> tuple[SealedRecord, Verified]:
     record = await tasks.task(id).record()
-    roster = tasks.access.keys.roster
-    return record, Verified(id, 0, []) if record.is_empty else verify_record(record, roster)
+    return record, Verified(id, 0, []) if record.is_empty else verify_record(record, tasks.roster)
 
 
 async def verify_all(tasks: TaskService) -> list[Verified]:

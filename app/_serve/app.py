@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from callboard._operations.health import bus_answers
 from callboard._operations.metrics import CONTENT_TYPE, exposition
 from callboard._serve.console.routes import router as console
 from callboard._serve.errors import RefusalError, handle_errors, json_response
@@ -14,10 +15,7 @@ from callboard._serve.http import chat, tasks
 from callboard._serve.http.shapes import SCHEMAS, described
 from callboard._serve.limits import BodyLimit, QueueLimit, RateLimit
 from callboard._tasks.service import TaskService
-from callboard.bus.base import BusError
-from callboard.contracts.messages import ROUTER
 
-PROBE_SECONDS = 3.0
 probes = APIRouter()
 
 
@@ -30,17 +28,17 @@ class _Gateway(FastAPI):
 
 def create_app(service: TaskService) -> FastAPI:
     service.access.require("monitor")  # Whoever asks, it is the gateway that reads.
-    spec, bus = service.deployment.definition.spec, service.connection.bus
+    limits = service.deployment.definition.spec.limits
     # FastAPI's pages of documentation load their scripts from a CDN.
     app = _Gateway(title="callboard", version=version("callboard"), docs_url=None, redoc_url=None)
     app.state.tasks = service
-    app.state.rate = RateLimit(spec.limits.requests_per_minute)
-    app.state.queue = QueueLimit(bus, [ROUTER, *spec.agents], spec.limits.queue_depth)
+    app.state.rate = RateLimit(limits.requests_per_minute)
+    app.state.queue = QueueLimit(service.queue_depth, limits.queue_depth)
     # The first is set when the gateway is told to stop, and the second when its grace is over.
     app.state.closing, app.state.closed = asyncio.Event(), asyncio.Event()
     handle_errors(app)
     app.add_middleware(tasks.EncodedIds)
-    app.add_middleware(BodyLimit, limit=spec.limits.body_bytes)
+    app.add_middleware(BodyLimit, limit=limits.body_bytes)
     for router in (tasks.router, chat.router, probes, console):
         app.include_router(router)
     return app
@@ -56,12 +54,8 @@ async def metrics(request: Request) -> Response:
 @probes.get("/healthz", **described({200: ("It can serve", dict[str, str])}))
 async def healthz(request: Request) -> Response:
     """Whether the bus answers, and any actors in this process still run."""
-    connection = request.app.state.tasks.connection
-    if connection.host and connection.host.failure.done():
+    if request.app.state.tasks.actors_failure.done():
         raise RefusalError(503, "actors_stopped", "The actors have stopped. The log says why.")
-    try:
-        async with asyncio.timeout(PROBE_SECONDS):
-            await connection.bus.get_status("_probe")
-    except (BusError, TimeoutError):
-        raise RefusalError(503, "bus_unreachable", "The bus does not answer.") from None
+    if not await bus_answers(request.app.state.tasks):
+        raise RefusalError(503, "bus_unreachable", "The bus does not answer.")
     return json_response({"status": "ok"})

@@ -7,7 +7,6 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from callboard._identities.tokens import identity_of_token
 from callboard._serve.errors import RefusalError
 from callboard._serve.limits import QueueLimit, queue_full
 from callboard._tasks.handle import TaskHandle
@@ -26,9 +25,8 @@ class Bearer:
 
     async def submit(self, submission: Submission) -> TaskHandle:
         """Submit, unless the task is new and the team's queues are full."""
-        async with self._queue.place() as has_room:
-            id = submission.id
-            if not has_room and not (id and await self.tasks.task(id).lookup(search=False)):
+        async with self._queue.reserve() as has_room:
+            if not has_room and not (submission.id and await self.tasks.exists(submission.id)):
                 raise queue_full(self._queue.limit)
             return await self.tasks.submit(submission)
 
@@ -38,9 +36,7 @@ class Bearer:
 
 
 def _identity(tasks: TaskService, token: str) -> str:
-    keys = tasks.access.keys
-    keys.refresh(now=True)  # One `stat`, so that a revocation holds from the very next request.
-    if identity := identity_of_token(keys.roster, token):
+    if identity := tasks.identity_of(token):
         return identity
     raise _unauthorized("This token is unknown or revoked.", 'Bearer error="invalid_token"')
 

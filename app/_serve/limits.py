@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from math import ceil, inf
 
@@ -10,7 +10,6 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from callboard._serve.errors import RefusalError
-from callboard.bus.base import Bus
 
 QUEUE_RETRY_SECONDS = 5
 MEASURE_SECONDS = 1.0
@@ -42,14 +41,14 @@ class RateLimit:
 class QueueLimit:
     """Counts the work that no actor has taken yet. Well under the limit, an estimate will do."""
 
-    def __init__(self, bus: Bus, actors: Sequence[str], limit: int) -> None:
-        self._bus, self._actors, self.limit = bus, actors, limit
+    def __init__(self, depth: Callable[[], Awaitable[int]], limit: int) -> None:
+        self._depth, self.limit = depth, limit
         self._measured, self._measured_at = 0, -inf
         self._entered = self._left = self._left_when_measured = 0
         self._measuring = asyncio.Lock()
 
     @asynccontextmanager
-    async def place(self) -> AsyncIterator[bool]:
+    async def reserve(self) -> AsyncIterator[bool]:
         """Whether there is room. It is held meanwhile, so that a burst cannot share one place."""
         asked_at = time.monotonic()
         async with self._measuring:
@@ -69,8 +68,7 @@ class QueueLimit:
 
     async def _measure(self) -> None:
         now, left = time.monotonic(), self._left
-        depths = await asyncio.gather(*(self._bus.depth(name, "work") for name in self._actors))
-        self._measured = sum(depth.ready for depth in depths)
+        self._measured = await self._depth()
         self._measured_at, self._left_when_measured = now, left
 
 

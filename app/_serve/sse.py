@@ -15,7 +15,7 @@ from callboard.contracts.errors import CallboardError
 
 Write = Callable[[bytes], Awaitable[None]]
 KEEP_ALIVE_SECONDS = 10.0
-_FAREWELL_SECONDS = 1.0
+_LAST_WRITE_SECONDS = 1.0
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -37,10 +37,15 @@ class EventStream(Response):
         produce: Callable[[Write], Coroutine[Any, Any, None]],
         confirm: Callable[[], None],
         stop: asyncio.Event,
-        farewell: bytes = b"",
+        closing_frame: bytes = b"",
     ) -> None:
         super().__init__()
-        self._produce, self._confirm, self._stop, self._farewell = produce, confirm, stop, farewell
+        self._produce, self._confirm, self._stop, self._closing_frame = (
+            produce,
+            confirm,
+            stop,
+            closing_frame,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
@@ -61,17 +66,19 @@ class EventStream(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         try:
-            first, _ = await first_of(relay(), keep_alive(), departure(receive), self._stop.wait())
+            first, _ = await first_of(
+                relay(), keep_alive(), disconnected(receive), self._stop.wait()
+            )
             if first < 3:
                 return
-            last = self._farewell
+            last = self._closing_frame
         except (CallboardError, RefusalError) as error:
             last = frame(refusal_of(error).body, event="error")
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with asyncio.timeout(_LAST_WRITE_SECONDS):
                 await write(last, more=False)
 
 
-async def departure(receive: Receive) -> None:
+async def disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -6,7 +6,7 @@ from callboard._text import BadFileError, TooLargeError, read_utf8
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Roster
-from callboard.observability.record_file import parse_record
+from callboard.observability.record import parse_record
 
 MAX_RECORD_MIB = 1024
 

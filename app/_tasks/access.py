@@ -15,6 +15,7 @@ Right: TypeAlias = Literal[
     "join_any_session",
     "purge",
     "see_all",
+    "see_prompts",
     "monitor",
 ]
 ROLES_WITH: dict[Right, tuple[str, ...]] = {
@@ -26,6 +27,7 @@ ROLES_WITH: dict[Right, tuple[str, ...]] = {
     "join_any_session": ("approve",),
     "purge": ("approve",),
     "see_all": ("approve", "read"),
+    "see_prompts": ("approve", "read"),
     "monitor": ("read",),
 }
 

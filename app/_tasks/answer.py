@@ -15,11 +15,11 @@ def answering_steps(plan: Plan, team: TeamSpec) -> set[str]:
     return {
         id
         for id, step in last_steps(plan)
-        if not step.summary_tokens and _speaks_once(team.agents.get(step.agent))
+        if not step.summary_tokens and _first_draft_is_final(team.agents.get(step.agent))
     }
 
 
-def _speaks_once(agent: AgentSpec | None) -> bool:
+def _first_draft_is_final(agent: AgentSpec | None) -> bool:
     """Another agent's text may precede a call, or be corrected, retried or replaced."""
     return agent is not None and not (
         agent.tools or agent.delegates or agent.output or agent.retries or agent.fallback

@@ -17,7 +17,7 @@ from callboard.contracts.values import key_of
 
 MAX_WAITING_TEXT = 10_000
 
-_SHOWN: dict[type, tuple[str, tuple[str, ...]]] = {
+_PUBLIC_EVENTS: dict[type, tuple[str, tuple[str, ...]]] = {
     e.TaskOpened: ("task.opened", ("submitter", "trace_id")),
     e.TaskQueued: ("task.queued", ("behind",)),
     e.StepStarted: ("step.started", ("parent", "kind", "input")),
@@ -79,14 +79,14 @@ class _Translator:
         self._tools: dict[tuple[str, str], e.ActionRequested] = {}
         self._drafts: dict[str, _Draft] = {}
         self._closed: set[str] = set()
-        self.heard: list[Signal] = []
+        self.pending_text: list[Signal] = []
 
-    def tell(self, event: Stored, time: float) -> Event | None:
+    def translate(self, event: Stored, time: float) -> Event | None:
         self._learn(event)
-        if type(event) not in _SHOWN:
+        if type(event) not in _PUBLIC_EVENTS:
             return None
-        kind, fields = _SHOWN[type(event)]
-        data = {"time": time, **{name: _shown(event, name) for name in fields}}
+        kind, fields = _PUBLIC_EVENTS[type(event)]
+        data = {"time": time, **{name: _public_field(event, name) for name in fields}}
         dispatched = self._assignments.get(getattr(event, "assignment", None) or "")
         step = getattr(event, "step", None) or (dispatched.step if dispatched else None)
         if isinstance(event, e.ActionGranted | e.ActionSettled):
@@ -114,13 +114,13 @@ class _Translator:
         """Text that arrives before the news of its assignment is held back until then."""
         if self.seq < self._after:
             return
-        heard, self.heard = self.heard, []
-        for signal in sorted(heard, key=lambda signal: signal.time):
+        signals, self.pending_text = self.pending_text, []
+        for signal in sorted(signals, key=lambda signal: signal.time):
             piece = signal.notice
             assert isinstance(piece, Text)
             dispatched = self._assignments.get(piece.step)
             if dispatched is None:
-                self.heard.append(signal)
+                self.pending_text.append(signal)
             elif dispatched.agent == signal.sender and piece.step not in self._closed:
                 step = dispatched.step
                 for kind, data in self._drafts[step].add(piece, signal.time):
@@ -133,7 +133,7 @@ class _Translator:
                 yield Event(self.seq, kind, self._names[event.step], {"id": event.step})
 
 
-def _shown(event: Stored, name: str) -> Any:
+def _public_field(event: Stored, name: str) -> Any:
     value = getattr(event, _STORED_AS.get(name, name))
     return value.shown() if isinstance(value, Amount) else msgspec.to_builtins(value)
 
@@ -141,15 +141,19 @@ def _shown(event: Stored, name: str) -> Any:
 async def follow_events(connection: Connection, task: str, after: int) -> AsyncIterator[Event]:
     subject, translator, position = journal_subject(ROUTER, task, TASK), _Translator(after), 0
 
-    def hear(sealed: bytes) -> None:
+    def on_signal(sealed: bytes) -> None:
         signal = connection.signed.open_signal(sealed)
-        if signal and isinstance(signal.notice, Text) and len(translator.heard) < MAX_WAITING_TEXT:
-            translator.heard.append(signal)
+        if (
+            signal
+            and isinstance(signal.notice, Text)
+            and len(translator.pending_text) < MAX_WAITING_TEXT
+        ):
+            translator.pending_text.append(signal)
             changed.set()
 
     async with (
         connection.following(subject) as changed,
-        connection.bus.listen(f"text.{key_of(task)}", hear),
+        connection.bus.listen(f"text.{key_of(task)}", on_signal),
     ):
         while True:
             changed.clear()
@@ -160,7 +164,7 @@ async def follow_events(connection: Connection, task: str, after: int) -> AsyncI
                 for stored in entry.events:
                     for text in translator.text():
                         yield text
-                    event = translator.tell(stored, entry.time)
+                    event = translator.translate(stored, entry.time)
                     if event and event.seq > after:
                         yield event
                     for reset in translator.reset(stored):

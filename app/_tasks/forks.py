@@ -46,7 +46,7 @@ async def fork_request(
 
 
 def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) -> dict[str, Kept]:
-    events = [event for entry in record.router for event in entry.events]
+    events = list(record.router_events())
     starts = [event for event in events if isinstance(event, e.StepStarted)]
     named = [start for start in starts if name in (start.name, start.step)]
     if not named:
@@ -84,7 +84,7 @@ def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
     started: dict[str, e.StepStarted] = {}
     notes: list[e.Degraded] = []
     kept = {}
-    for event in (event for entry in record.router for event in entry.events):
+    for event in record.router_events():
         if isinstance(event, e.StepStarted):
             started[event.step] = event
         elif isinstance(event, e.Degraded):
@@ -101,7 +101,7 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) ->
     """What the new task must know of this one, and of any that this one is a fork of."""
     earlier, started = opened.request.fork or Fork(record.task), _tools_started(record, opened)
     untrusted, tainted, marks = earlier.untrusted, False, dict(earlier.validated)
-    for event in (event for entry in record.router for event in entry.events):
+    for event in record.router_events():
         if isinstance(event, e.Reported):
             untrusted |= event.report.untrusted
         elif isinstance(event, e.AssignmentClosed):
@@ -134,7 +134,7 @@ def _tools_started(record: TaskRecord, opened: e.TaskOpened) -> set[tuple[str, T
     effects = {name: rule.effect for name, rule in opened.plan.tools.items()} if opened.plan else {}
     requests: dict[tuple[str, str], e.ActionRequested] = {}
     granted = []
-    for event in (event for entry in record.router for event in entry.events):
+    for event in record.router_events():
         if isinstance(event, e.ActionRequested):
             requests[event.assignment, event.call] = event
         elif isinstance(event, e.ActionGranted):

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +12,7 @@ from callboard._hosting.connection import Connection
 from callboard._tasks.access import Access
 from callboard._tasks.events import Event, follow_events
 from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
+from callboard.actors.runtime.presence import live_replicas
 from callboard.actors.runtime.records import read_record
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
@@ -20,6 +23,7 @@ from callboard.contracts.status import ENDED, Result, Status
 from callboard.contracts.values import key_of, plain
 
 RECHECK_SECONDS = 1.0
+TAKE_UP_SECONDS = 1.0
 QUEUED_EXAMINED = 1000
 
 
@@ -70,7 +74,7 @@ class TaskHandle:
     async def result(self) -> Result:
         """Wait until the task ends, or can go no further without a person."""
         dead_letters_read = 0
-        async with self._connection.following(f"status.{key_of(self.id)}") as changed:
+        async with self._following_status() as changed:
             if self.submission is None:
                 await self._requests.pending(self.id, await self._stored_status(), resend=True)
             while True:
@@ -80,19 +84,26 @@ class TaskHandle:
                 if result := await self._outcome(stored or await self.full_status()):
                     return result
                 # No event tells of a refused submission, or of the task ahead in a session.
-                patience = None if stored and not stored.behind else RECHECK_SECONDS
+                timeout = None if stored and not stored.behind else RECHECK_SECONDS
                 try:
-                    await asyncio.wait_for(changed.wait(), patience)
+                    await asyncio.wait_for(changed.wait(), timeout)
                 except TimeoutError:
                     if stored is None:
                         dead_letters_read = await self._raise_if_turned_away(dead_letters_read)
 
-    async def taken_up(self) -> None:
-        """Wait until a router has applied every request for the task."""
-        async with self._connection.following(f"status.{key_of(self.id)}") as changed:
-            while await self._requests.pending(self.id, await self._signed.status(self.id)):
-                await changed.wait()
-                changed.clear()
+    async def router_state(self) -> Literal["attending", "slow", "absent"]:
+        """Say whether a router has applied the task's requests, allowing it a moment to do so."""
+        beats = await self._signed.current_signals(f"beat.{ROUTER}")
+        if not live_replicas(beats, ROUTER, self._connection.bus.now()):
+            return "absent"
+        # A heartbeat is not enough: it outlives a crash, and `run` works only on its own task.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TAKE_UP_SECONDS), self._following_status() as changed:
+                while await self._requests.pending(self.id, await self._signed.status(self.id)):
+                    await changed.wait()
+                    changed.clear()
+                return "attending"
+        return "slow"
 
     async def events(self, after: int = 0) -> AsyncGenerator[Event]:
         await self.full_status()
@@ -119,6 +130,9 @@ class TaskHandle:
         if not ended:
             message = self._requests.message(self.id, Cancel(reason), status.result.trace_id)
             await self._requests.send(message, status)
+
+    def _following_status(self) -> AbstractAsyncContextManager[asyncio.Event]:
+        return self._connection.following(f"status.{key_of(self.id)}")
 
     async def _stored_status(self) -> Status | None:
         return self._checked(await self._signed.status(self.id))

@@ -21,7 +21,7 @@ MOST_EXAMINED = 2000
 Positioned = AsyncGenerator[tuple[int, Status | None]]
 
 
-class _Gist(msgspec.Struct):
+class _StateOnly(msgspec.Struct):
     """The part of a sealed status that says whether it is worth opening."""
 
     class Payload(msgspec.Struct):
@@ -98,7 +98,9 @@ class Listing:
         indexed = self._signed.bus.indexes_every_label or all(map(is_flagged, labels))
         sought = labels if indexed else [*labels_of(), PURGED, PURGING]
         async for at, sealed in self._signed.sealed_statuses(sought, most, before, first_page):
-            status = await self._signed.open_status(sealed) if _may_have(sealed, labels) else None
+            status = (
+                await self._signed.open_status(sealed) if _may_have_label(sealed, labels) else None
+            )
             yield at, status if status and status.label in labels else None
 
     async def _unopened(self, state: TaskState | None, most: int, skip: int) -> Positioned:
@@ -108,9 +110,9 @@ class Listing:
                 yield -count, implied_status(submission)
 
 
-def _may_have(sealed: bytes, labels: Sequence[str]) -> bool:
+def _may_have_label(sealed: bytes, labels: Sequence[str]) -> bool:
     """Spares checking the signature, and fetching the output, of a status that is passed over."""
     with suppress(msgspec.DecodeError):
-        state = msgspec.json.decode(sealed, type=_Gist).payload.result.status
+        state = msgspec.json.decode(sealed, type=_StateOnly).payload.result.status
         return any(label.startswith(state) for label in labels)
     return True

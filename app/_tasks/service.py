@@ -1,8 +1,9 @@
 """The one door to tasks: the Python API, the command line, HTTP and the test kit all call this."""
 
+import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cache
 from typing import Any, Literal, Self
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
+from callboard._identities.credentials import identity_of_token
 from callboard._tasks.access import Access
 from callboard._tasks.forks import fork_request
 from callboard._tasks.handle import TaskHandle, id_conflict, purged
@@ -22,7 +24,8 @@ from callboard.contracts import routing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.session import SessionJoined
-from callboard.contracts.messages import SESSION, AgentMessage, Decide, Submit
+from callboard.contracts.messages import ROUTER, SESSION, AgentMessage, Decide, Submit
+from callboard.contracts.roster import Roster
 from callboard.contracts.status import Question, Status, request_digest
 from callboard.contracts.values import plain
 
@@ -54,6 +57,32 @@ class TaskService:
     def for_caller(self, identity: str) -> "TaskService":
         return TaskService(self.deployment, self.connection, identity)
 
+    def identity_of(self, token: str) -> str | None:
+        """Return the identity that a bearer token belongs to, or None if unknown or revoked."""
+        self._signed.keys.refresh(now=True)  # One `stat`, so a revocation takes effect at once.
+        return identity_of_token(self.roster, token)
+
+    @property
+    def roster(self) -> Roster:
+        return self._signed.keys.roster
+
+    @property
+    def actors_failure(self) -> asyncio.Future[BaseException]:
+        """Resolves with the error that stops this process's actors. With none, it never does."""
+        return self.connection.host.failure if self.connection.host else asyncio.Future()
+
+    def now(self) -> float:
+        return self._bus.now()
+
+    async def queue_depth(self) -> int:
+        """Count the new work that the router and the agents have not taken yet."""
+        actors = [ROUTER, *self.deployment.definition.spec.agents]
+        depths = await asyncio.gather(*(self._bus.depth(name, "work") for name in actors))
+        return sum(depth.ready for depth in depths)
+
+    async def exists(self, id: str) -> bool:
+        return await self.task(id).lookup(search=False) is not None
+
     def task(self, id: str, submission: AgentMessage | None = None) -> TaskHandle:
         return TaskHandle(self.connection, self.requests, self.access, checked_id(id), submission)
 
@@ -73,6 +102,22 @@ class TaskService:
         self.access.require("fork")
         request = await fork_request(self._signed, of, id, from_step, output)
         return await self.submit_request(id, request)
+
+    async def latest_retry(
+        self, task: TaskHandle, claim: Callable[[str], Awaitable[None]], *, again: bool
+    ) -> TaskHandle:
+        """Follow a failed task to its last retry, `ID~retryN`. With `again`, retry that too.
+
+        `claim` is called with each retry's id before that task is read or submitted.
+        """
+        first, attempt = task.id, 0
+        while task.submission is None and (await task.status()).status == "failed":
+            attempt += 1
+            await claim(id := f"{first}~retry{attempt}")
+            if not await (later := self.task(id)).lookup():
+                return await self.fork(task.id, id) if again else task
+            task = later
+        return task
 
     async def submit_request(
         self, id: str | None, request: Submit, traceparent: str | None = None

@@ -41,7 +41,7 @@ class Submission(NamedTuple):
             self.flow,
             None if self.session is None else checked_id(self.session, "A session's name"),
             metadata=plain(dict(self.metadata), "The metadata") if self.metadata else {},
-            history=tuple(Exchange(said, reply) for said, reply in history),
+            history=tuple(Exchange(input, output) for input, output in history),
             deadline_seconds=deadline_seconds,
         )
 

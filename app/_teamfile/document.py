@@ -23,7 +23,7 @@ _TOO_LARGE = (
 )
 _TOO_DEEP = f"This is nested more than {MAX_DEPTH} levels deep. Move a part into a flow of its own."
 _QUOTE_IT = 'YAML reads a bare { as the start of a mapping. Put the value in quotes: "{{ ... }}".'
-_SLIPS = (
+_COMMON_MISTAKES = (
     (r"^\s*```", "This is a code fence from Markdown. Remove it, and the one that closes it."),
     (r"^\s*\t|^[^#'\"]*\t", "YAML does not allow a tab here. Use spaces."),
     (r"^\s*[\u00a0\u2000-\u200b\u3000]", "This line is indented with special spaces. Retype them."),
@@ -93,8 +93,10 @@ def _explained(error: Exception, text: str) -> tuple[int, str]:
         # YAML takes such a line for text, and stumbles only on a later one.
         cause = "The space after this colon is a special one, such as a no-break space. Retype it."
         return text.count("\n", 0, odd.start()) + 1, cause
-    if slip := next((cure for pattern, cure in _SLIPS if re.search(pattern, written)), None):
-        return line, slip
+    if advice := next(
+        (cure for pattern, cure in _COMMON_MISTAKES if re.search(pattern, written)), None
+    ):
+        return line, advice
     cause = f"This is not valid YAML: {getattr(error, 'problem', None) or error}"
     if opened and opened.line + 1 != line:
         cause += f" ({getattr(error, 'context', '')}, from line {opened.line + 1})"

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from callboard._teamfile.tree import Where
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.values import one_line
 
 Severity = Literal["error", "warning"]
 _MAX_LISTED = 50
@@ -33,8 +34,7 @@ class Problem:
 
     def text(self, *, labelled: bool) -> str:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
-        text = f"{place}: {'warning: ' * labelled}{self.cause}"
-        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+        return one_line(f"{place}: {'warning: ' * labelled}{self.cause}")
 
 
 def located(

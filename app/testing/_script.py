@@ -20,13 +20,13 @@ def outage(retry_after: float | None = None) -> ModelFault:
     return ModelFault("transient", "The scripted model is down.", retry_after)
 
 
-def reply_from(line: object, request: ModelRequest) -> ModelReply | ModelFault:
+def reply_from(reply: object, request: ModelRequest) -> ModelReply | ModelFault:
     """Usage is a token for every four bytes, so that budgets have something to count."""
-    if isinstance(line, ModelFault):
-        return line
-    items = line if isinstance(line, list) else [line]
+    if isinstance(reply, ModelFault):
+        return reply
+    items = reply if isinstance(reply, list) else [reply]
     calls = tuple(item for item in items if isinstance(item, ToolCall))
-    text = "" if calls else as_text(plain(line, "A scripted reply"))
+    text = "" if calls else as_text(plain(reply, "A scripted reply"))
     written = min(len(encode(calls or text)) // 4, request.max_output_tokens)
     return ModelReply(text, calls, input_tokens=len(encode(request)) // 4, output_tokens=written)
 

@@ -6,9 +6,11 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from callboard._api.team import Team, deployment_of
+from callboard._simulation.replay import replay_record
 from callboard._simulation.simulation import Simulation
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
@@ -28,17 +30,17 @@ Messages = list[dict[str, Any]]
 log = logging.getLogger("callboard.testing")
 
 
-class _Lines:
+class _Responses:
     """Used in order. A function is never used up: it answers every time from then on."""
 
-    def __init__(self, lines: tuple[object, ...] = (), seconds: float = 0) -> None:
-        self.left, self.seconds = list(lines), seconds
+    def __init__(self, responses: tuple[object, ...] = (), seconds: float = 0) -> None:
+        self.left, self.seconds = list(responses), seconds
 
     async def next(self, *arguments: Any, **named: Any) -> object:
         if not callable(self.left[0]):
             return self.left.pop(0)
-        line = self.left[0](*arguments, **named)
-        return await line if inspect.isawaitable(line) else line
+        response = self.left[0](*arguments, **named)
+        return await response if inspect.isawaitable(response) else response
 
 
 class Stage:
@@ -47,14 +49,14 @@ class Stage:
     def __init__(self, team: Team | str | os.PathLike[str] = "team.yaml", *, deps: object = None):
         self._definition = (deployment := deployment_of(team)).definition
         self._servers = Servers(self._definition)
-        self._world = _World(self._servers)
-        self._simulation = self._world.simulation = Simulation(deployment, self._world, deps)
+        self._script = _Script(self._servers)
+        self._simulation = self._script.simulation = Simulation(deployment, self._script, deps)
         self._tasks = 0
 
     def model(self, agent: str, *replies: object, takes: float | str = 0) -> Self:
         """Text, JSON, `call(...)`, a list of calls, `outage()`, or a function of the messages."""
         names = [name for name in self._definition.spec.agents if self._definition.model_of(name)]
-        self._world.replies[_known(agent, names)] = _Lines(replies, seconds_of(takes))
+        self._script.replies[_known(agent, names)] = _Responses(replies, seconds_of(takes))
         return self
 
     def tool(
@@ -68,18 +70,18 @@ class Stage:
             allowed = self._definition.tool_spec(_known(server, self._servers.names)).allow
             _known(name, [*map(offered_name, allowed or [name])])
             self._servers.scripted[server].add(name)
-        self._world.results[self._known_tool(name)] = _Lines(results, seconds_of(takes))
+        self._script.results[self._known_tool(name)] = _Responses(results, seconds_of(takes))
         self._warn_if_never_run(name)
         return self
 
     def person(self, *decisions: Decision | Callable[[Question], Decision | None]) -> Self:
         """With no decision left, the task is returned as `waiting`, or its question times out."""
-        self._world.decisions = _Lines(decisions)
+        self._script.decisions = _Responses(decisions)
         return self
 
     def kill(self, *, during: str, times: int = 1) -> Self:
         """Kills every actor in this agent's model call, or just after this tool has acted."""
-        self._world.kills[self._known_tool(during, *self._definition.spec.agents)] += times
+        self._script.kills[self._known_tool(during, *self._definition.spec.agents)] += times
         self._warn_if_never_run(during)
         return self
 
@@ -107,11 +109,11 @@ class Stage:
 
     def prompts(self, agent: str) -> list[Messages]:
         """The messages of each call that the agent has made to its model."""
-        return self._world.prompts[_known(agent, self._definition.spec.agents)]
+        return self._script.prompts[_known(agent, self._definition.spec.agents)]
 
     def calls(self, tool: str) -> list[dict[str, Any]]:
         """The arguments of each start of the tool."""
-        return self._world.calls[self._known_tool(tool)]
+        return self._script.calls[self._known_tool(tool)]
 
     @property
     def seconds(self) -> float:
@@ -140,42 +142,42 @@ def _known(name: str, valid: Collection[str]) -> str:
     return name
 
 
-class _World:
+class _Script:
     simulation: Simulation
 
     def __init__(self, servers: Servers) -> None:
         self.servers = servers
-        self.replies: dict[str, _Lines] = defaultdict(_Lines)
-        self.results: dict[str, _Lines] = {}
-        self.decisions = _Lines()
+        self.replies: dict[str, _Responses] = defaultdict(_Responses)
+        self.results: dict[str, _Responses] = {}
+        self.decisions = _Responses()
         self.kills: Counter[str] = Counter()
         self.prompts: dict[str, list[Messages]] = defaultdict(list)
         self.calls: dict[str, list[dict[str, Json]]] = defaultdict(list)
 
     async def model(self, agent: str, step: str, request: ModelRequest) -> ModelReply | ModelFault:
         self.prompts[agent].append(request.messages)
-        await self._die_if_told(agent)
-        lines = self.replies[agent]
-        if not lines.left:
+        await self._kill_if_scripted(agent)
+        responses = self.replies[agent]
+        if not responses.left:
             last = as_text(request.messages[-1]["content"])[:300]
             raise AssertionError(f"{agent} has no scripted reply left for: {last}")
-        await asyncio.sleep(lines.seconds)
-        return reply_from(await lines.next(request.messages), request)
+        await asyncio.sleep(responses.seconds)
+        return reply_from(await responses.next(request.messages), request)
 
     async def tool(
         self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context
     ) -> object:
         self.calls[tool.name].append(arguments)
-        lines = self.results.get(tool.name)
-        if lines is None:
+        responses = self.results.get(tool.name)
+        if responses is None:
             result = await tool.run(arguments, context)
-        elif lines.left:
-            await asyncio.sleep(lines.seconds)
-            result = await lines.next(**arguments)
+        elif responses.left:
+            await asyncio.sleep(responses.seconds)
+            result = await responses.next(**arguments)
         else:
             result = AssertionError(f"{tool.name} has no scripted result left for: {arguments}")
             self.simulation.abandon(result)
-        await self._die_if_told(tool.name)
+        await self._kill_if_scripted(tool.name)
         if isinstance(result, BaseException):
             raise result
         return result
@@ -191,8 +193,21 @@ class _World:
     def stand_ins(self, source: str) -> list[BoundTool] | None:
         return self.servers.tools_of(source) if source in self.servers.names else None
 
-    async def _die_if_told(self, name: str) -> None:
+    async def _kill_if_scripted(self, name: str) -> None:
         if self.kills[name]:
             self.kills[name] -= 1
             self.simulation.kill()
             await asyncio.Event().wait()
+
+
+def replay(
+    record: str | os.PathLike[str],
+    team: Team | str | os.PathLike[str] = "team.yaml",
+    *,
+    deps: object = None,
+) -> Result:
+    """Run today's team on a record's answers, and raise Difference at the first difference.
+
+    No model or tool is called. Function agents run.
+    """
+    return replay_record(Path(record), lambda: deployment_of(team), deps)

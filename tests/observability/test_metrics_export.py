@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as serv
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as rpc
 
 from callboard import Agent, CallboardError, Team
-from callboard.observability.metrics_settings import metrics_settings
+from callboard.observability.settings import metrics_settings
 from support.receiver import receiving
 from support.world import World, until
 

@@ -3,8 +3,7 @@ import pytest
 from callboard._simulation.record_file import read_record_file
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Roster
-from callboard.observability.record import open_record
-from callboard.observability.record_file import write_record
+from callboard.observability.record import open_record, write_record
 from support.scribe import CLERK, eventful_task
 
 

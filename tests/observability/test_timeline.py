@@ -8,8 +8,9 @@ from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as t
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Usage
+from callboard.observability.nodes import Node
 from callboard.observability.record import open_record
-from callboard.observability.timeline import Node, timeline
+from callboard.observability.timeline import timeline
 from support.scribe import CLERK, EPOCH, ROUTER, Scribe, answered, eventful_task
 
 

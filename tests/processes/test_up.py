@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from callboard._cli.local_nats import loopback_place
 from callboard._cli.supervisor import next_pause
+from callboard._cli.up import loopback_endpoint
 from support.model_server import HANG, echo
 from support.processes import SYSTEM, is_alive, until
 from support.servers import free_port, nats_binary
@@ -167,4 +167,4 @@ def test_restarts_slow_down_in_a_crash_loop_and_recover_after_a_steady_run():
     ],
 )
 def test_only_one_plain_loopback_address_gets_a_server(address, place):
-    assert str(loopback_place(address)) == place
+    assert str(loopback_endpoint(address)) == place

@@ -71,14 +71,13 @@ async def task(
     caller: Caller, id: str, width: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 40
 ) -> Response:
     view = await _view(caller, id, lambda record: outline(record, width))
-    return _json((view or {"status": "queued"}) | {"now": caller.tasks.connection.bus.now()})
+    return _json((view or {"status": "queued"}) | {"now": caller.tasks.now()})
 
 
 @router.get("/console/api/node")
 async def node(caller: Caller, task: str, node: str, whole: bool = False) -> Response:
     limit = None if whole else MAX_CHARACTERS
-    # The team's prompts are not for those who may only submit.
-    with_prompts = caller.tasks.access.may("see_all")
+    with_prompts = caller.tasks.access.may("see_prompts")
     view = await _view(caller, task, lambda record: detail(record, node, limit, with_prompts))
     if view is None:
         raise HTTPException(404)

@@ -102,9 +102,8 @@ async def events(
 async def cancel(request: Request, caller: Caller, id: Id) -> Response:
     """Ask for a task to be stopped. One that has ended stays as it is."""
     caller.tasks.access.require("cancel")
-    await (task := caller.tasks.task(id)).cancel(
-        (await body_of(request, Cancellation)).reason or ""
-    )
+    task, body = caller.tasks.task(id), await body_of(request, Cancellation)
+    await task.cancel(body.reason or "")
     return json_response(await task.status())
 
 

@@ -119,7 +119,7 @@ def _of_any_agent(definition: Definition, name: str, agent: AgentSpec) -> Causes
 def _of_role(definition: Definition, roles: Roles, name: str, agent: AgentSpec) -> Causes:
     if name in roles.workers:
         return
-    if covered := sorted(roles.stand_ins.get(name, ())):
+    if covered := sorted(roles.fallbacks.get(name, ())):
         if agent.fallback:
             yield (
                 "fallback",

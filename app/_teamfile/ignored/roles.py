@@ -14,13 +14,13 @@ class Roles:
     """Those that run as a step or as a delegate."""
     reviewers: set[str] = field(default_factory=set)
     """The screen, and those that approve calls."""
-    stand_ins: dict[str, set[str]] = field(default_factory=dict)
+    fallbacks: dict[str, set[str]] = field(default_factory=dict)
     """Each fallback, with the agents that it stands in for."""
     summarisers: set[str] = field(default_factory=set)
 
     @property
     def everyone(self) -> set[str]:
-        return {*self.workers, *self.reviewers, *self.stand_ins, *self.summarisers}
+        return {*self.workers, *self.reviewers, *self.fallbacks, *self.summarisers}
 
     @classmethod
     def of(cls, definition: Definition) -> "Roles":
@@ -43,8 +43,8 @@ class Roles:
         agents = definition.spec.agents
         for name in self.workers:
             for other in set(agents[name].fallback) - {HUMAN}:
-                self.stand_ins.setdefault(other, set()).add(name)
-        for name in {*self.workers, *self.reviewers, *self.stand_ins}:
+                self.fallbacks.setdefault(other, set()).add(name)
+        for name in {*self.workers, *self.reviewers, *self.fallbacks}:
             self.workers.update(agents[name].delegates)
             self.reviewers |= approvers_of(definition, name)
 

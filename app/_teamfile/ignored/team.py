@@ -1,10 +1,12 @@
 """Limits that can never be reached, because of a setting elsewhere in the team."""
 
+import os
 from collections.abc import Iterator
 
 from callboard._teamfile.ignored.roles import approvers_of
 from callboard._teamfile.plans import DEFAULT_TIMEOUT_SECONDS
 from callboard._teamfile.problems import Finding
+from callboard._teamfile.source import read_text, variables_in
 from callboard._teamfile.tree import Where
 from callboard.actors.definition import Definition
 from callboard.contracts.team import BreakerSpec, BudgetSpec
@@ -26,6 +28,7 @@ def ignored(definition: Definition) -> Iterator[Finding]:
         yield Finding(("max_hops",), cause)
     yield from _of_breakers(definition)
     yield from _of_timeouts(definition)
+    yield from _of_variables(definition)
 
 
 def _limits(budget: BudgetSpec | None) -> bool:
@@ -79,3 +82,29 @@ def _working_seconds(definition: Definition, name: str) -> float:
     agent = definition.spec.agents[name]
     slowest = max((definition.tool_spec(tool).timeout or 0 for tool in agent.tools), default=0)
     return agent.timeout or DEFAULT_TIMEOUT_SECONDS + slowest
+
+
+_FOR_ANY_TEAM = ("CALLBOARD_LOG_LEVEL",)
+_FOR_HOSTED_MODELS = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE")
+_FOR_LOCAL_MODELS = ("CALLBOARD_LOCAL_LINGER_SECONDS", "HF_HOME", "HF_TOKEN", "XDG_CACHE_HOME")
+_FOR_MEMORY = ("FASTEMBED_CACHE_PATH", "HF_HOME")
+
+
+def _of_variables(definition: Definition) -> Iterator[Finding]:
+    spec, wanted = definition.spec, {*_FOR_ANY_TEAM}
+    for model in spec.models.values():
+        wanted.update(_FOR_LOCAL_MODELS if model.local else _FOR_HOSTED_MODELS)
+    if any(tool.collection for tool in spec.tools.values()):
+        wanted.update(_FOR_MEMORY)
+    if stranded := {name for name in wanted if definition.env.get(name)} - os.environ.keys():
+        for name in sorted(stranded - _named_by_the_team(definition)):
+            cause = f"{name} is in .env, but is read only from the environment. Export it."
+            yield Finding((), cause)
+
+
+def _named_by_the_team(definition: Definition) -> set[str | None]:
+    spec = definition.spec
+    embeddings = [tool.embeddings for tool in spec.tools.values() if tool.embeddings]
+    named = {model.api_key_env for model in spec.models.values()}
+    named |= {each.api_key_env for each in embeddings}
+    return named | (variables_in(read_text(definition.file)) if definition.file else set())

@@ -99,7 +99,7 @@ def test_streamed_text_is_dropped_when_the_model_starts_again(cli):
     progress = Progress(time.time())
 
     def hear(type, **data):
-        return progress.hear(Event(1, type, "writer", {"id": "1", **data}))
+        return progress.apply(Event(1, type, "writer", {"id": "1", **data}))
 
     hear("step.dispatched", agent="writer", time=time.time())
     assert hear("text", text="One\nfalse st") == ["  writer | One"]

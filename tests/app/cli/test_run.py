@@ -180,11 +180,8 @@ def test_submit_waits_for_actors_elsewhere(cli, on_each_bus):
 
 
 def test_on_nats_a_router_that_is_heard_but_slow_is_not_called_absent(cli, nats_url, monkeypatch):
-    async def beats(_):
-        return True
-
-    monkeypatch.setattr("callboard._cli.elsewhere._router_beats", beats)
-    monkeypatch.setattr("callboard._cli.elsewhere.TAKE_UP_SECONDS", 0.05)
+    monkeypatch.setattr("callboard._tasks.handle.live_replicas", lambda *_: ["a router"])
+    monkeypatch.setattr("callboard._tasks.handle.TAKE_UP_SECONDS", 0.05)
 
     said = cli("submit", "hi", "--bus", nats_url).err
 

@@ -62,7 +62,7 @@ def test_serve_runs_the_actors_and_stops_though_a_stream_is_open(cli):
 def test_a_port_in_use_and_a_missing_extra_are_explained(cli, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         busy = cli.process("serve", "--port", taken.getsockname()[1])
-    monkeypatch.setattr("callboard._cli.serve.find_spec", lambda _: None)
+    monkeypatch.setattr("callboard._cli.services.find_spec", lambda _: None)
     missing = cli("serve")
 
     assert busy.code == 2 and "Change --host or --port" in busy.err

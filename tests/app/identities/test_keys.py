@@ -5,7 +5,7 @@ import time
 import pytest
 
 from callboard import CallboardError, Team
-from callboard._identities.tokens import identity_of_token
+from callboard._identities.credentials import identity_of_token
 from callboard._identities.variables import as_dotenv
 from callboard._teamfile.source import read_env
 from support.cli import Cli

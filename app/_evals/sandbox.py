@@ -9,14 +9,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, repeat
-from tempfile import TemporaryDirectory
 
 from msgspec import UNSET
 
 from callboard._evals.cases import Case, CaseSpec, Decision, bad_eval
 from callboard._evals.targets import Target
-from callboard._hosting.connection import Connection
-from callboard._hosting.deployment import DRAIN_SECONDS, Deployment, allow_many_connections
+from callboard._hosting.deployment import Deployment, allow_many_connections
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
@@ -25,19 +23,14 @@ from callboard.actors.agent.effect_runner import performing
 from callboard.actors.agent.resolved import resolve_agent
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
-from callboard.actors.host import Host
 from callboard.actors.models.base import ModelClient
 from callboard.actors.models.endpoint import Endpoint
 from callboard.actors.runtime.keys import Keyring, founding_roles
-from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.toolbox import Toolbox
-from callboard.bus.address import open_bus
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
-from callboard.contracts.roster import OPERATOR
 from callboard.contracts.status import Result
 from callboard.contracts.values import as_text, suggestion
 from callboard.observability.record import TaskRecord, open_record
@@ -47,7 +40,7 @@ MAX_DECISIONS = 100
 
 
 @dataclass(frozen=True)
-class Played:
+class CaseRun:
     result: Result
     record: TaskRecord
     seconds: float
@@ -57,7 +50,7 @@ class Played:
     """Why the case's `person` could not be applied."""
 
 
-class World:
+class Sandbox:
     """What runs share, since it is slow to open: the models' connections, and the tools."""
 
     def __init__(self, definition: Definition, *, allow_actions: bool) -> None:
@@ -91,36 +84,24 @@ class World:
                 self._models[name] = model
             yield
 
-    async def play(self, target: Target, case: CaseSpec) -> Played:
-        tools, plans = _Tools(self, case), {target.flow: target.plan}
-        async with AsyncExitStack() as stack:
-            folder = stack.enter_context(TemporaryDirectory(prefix="callboard-eval-"))
-            team = self.definition.spec.team
-            bus = await open_bus(f"{folder}/store.db", team, OPERATOR, patient=True)
-            stack.push_async_callback(bus.close)
-            signed = SignedBus(bus, self._keys)
-            host = Host(
-                self.definition,
-                plans,
-                signed,
-                [*SYSTEM_ACTORS, *target.plan.agents],
-                models={n: _Model(model, case.faults.models) for n, model in self._models.items()},
-                toolbox=tools,
-                observe=lambda entry, trace_id: None,
-            )
-            await stack.enter_async_context(host.running())
-            stack.push_async_callback(host.drain, DRAIN_SECONDS, only_actions=True)
-            tasks = TaskService(
-                Deployment(self.definition, plans), Connection(signed, OPERATOR, host)
-            )
+    async def run_case(self, target: Target, case: CaseSpec) -> CaseRun:
+        tools, deployment = (
+            _CaseTools(self, case),
+            Deployment(self.definition, {target.flow: target.plan}),
+        )
+        models = {
+            name: _CaseModel(model, case.faults.models) for name, model in self._models.items()
+        }
+        starting = deployment.start_isolated(self._keys, models, tools)
+        async with TaskService.over(deployment, starting) as tasks:
             began = time.monotonic()
             task = await tasks.submit(
                 Submission(case.input, None, target.flow, None, case.metadata)
             )
-            result, refused = await _attend(tasks, task, _decisions(case))
+            result, refused = await _decide_questions(tasks, task, _decisions(case))
             seconds = time.monotonic() - began
             record = open_record(await task.record())
-        return Played(result, record, seconds, sorted(tools.stubbed), refused)
+        return CaseRun(result, record, seconds, sorted(tools.stubbed), refused)
 
 
 def _check_tools(cases: Sequence[Case], known: set[str]) -> None:
@@ -137,27 +118,24 @@ def _decisions(case: CaseSpec) -> Iterator[Decision]:
     return islice(repeat(case.person), MAX_DECISIONS) if case.person else iter(())
 
 
-async def _attend(
+async def _decide_questions(
     tasks: TaskService, task: TaskHandle, decisions: Iterator[Decision]
 ) -> tuple[Result, str | None]:
     while (result := await task.result()).waiting_for and (decision := next(decisions, None)):
         verdict, value = (
             (decision, UNSET) if isinstance(decision, str) else next(iter(decision.items()))
         )
-        question = result.waiting_for[0].id
+        reason = ""
+        if verdict == "reject" and value is not UNSET:
+            value, reason = UNSET, as_text(value)
         try:
-            if verdict == "approve":
-                await tasks.decide(question, "approve", value)
-            else:
-                await tasks.decide(
-                    question, "reject", UNSET, "" if value is UNSET else as_text(value)
-                )
+            await tasks.decide(result.waiting_for[0].id, verdict, value, reason)
         except CallboardError as error:
             return result, error.message
     return result, None
 
 
-class _Model:
+class _CaseModel:
     def __init__(self, real: ModelClient, down_for: Sequence[str]) -> None:
         self._real, self._down_for = real, down_for
 
@@ -172,14 +150,14 @@ class _Model:
         pass
 
 
-class _Tools(Toolbox):
-    def __init__(self, world: World, case: CaseSpec) -> None:
-        super().__init__(world.definition)
-        self._world, self._case = world, case
+class _CaseTools(Toolbox):
+    def __init__(self, sandbox: Sandbox, case: CaseSpec) -> None:
+        super().__init__(sandbox.definition)
+        self._sandbox, self._case = sandbox, case
         self.stubbed: set[str] = set()
 
     async def _bind(self, tool_name: str) -> list[BoundTool]:
-        tools = await self._world.toolbox.open(tool_name)
+        tools = await self._sandbox.toolbox.open(tool_name)
         return [replace(tool, run=partial(self._run, tool_name, tool)) for tool in tools]
 
     async def _run(
@@ -190,7 +168,7 @@ class _Tools(Toolbox):
         for name in (tool.name, source):
             if name in self._case.tools:
                 return self._case.tools[name]
-        if self._world.allow_actions or self._definition.effect_of(source) == "read":
+        if self._sandbox.allow_actions or self._definition.effect_of(source) == "read":
             return await tool.run(arguments, context)
         self.stubbed.add(tool.name)
         return STUB_RESULT

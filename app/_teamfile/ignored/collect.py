@@ -6,7 +6,7 @@ They are never errors, because a team that an earlier release accepted must stil
 import logging
 from collections.abc import Iterable
 
-from callboard._teamfile.ignored import agents, models, steps, team, tools, variables
+from callboard._teamfile.ignored import agents, models, steps, team, tools
 from callboard._teamfile.ignored.roles import Roles
 from callboard._teamfile.problems import Finding, Problem, located
 from callboard.actors.definition import Definition
@@ -22,7 +22,6 @@ def ignored_settings(definition: Definition) -> list[Problem]:
         *agents.ignored(definition, roles),
         *steps.ignored(definition.spec),
         *team.ignored(definition),
-        *variables.ignored(definition),
     ]
     return _warnings(definition, findings)
 

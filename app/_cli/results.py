@@ -7,6 +7,9 @@ from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import Shared
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard.bus.address import is_nats
 from callboard.contracts.base import Json
 from callboard.contracts.status import Question, Result
 
@@ -24,11 +27,11 @@ def conclude(result: Result, shared: Shared) -> int:
     if shared.json:
         terminal.out_json(result)
     elif result.status == "completed":
-        _gap()
+        _blank_line()
         terminal.out_exact(words.in_full(result.output))
-    _gap()
+    _blank_line()
     headline(result, terminal.say)
-    particulars(result, shared, terminal.say)
+    details(result, shared, terminal.say)
     field(terminal.say, "Timeline", shared.command("show", result.id), COMMAND)
     return exit_code(result.status)
 
@@ -48,15 +51,15 @@ def headline(result: Result, write: Write) -> None:
     write(terminal.mark(result.status), (f"Task {words.name(result.id)} {state}", "bold"))
 
 
-def particulars(result: Result, shared: Shared, write: Write) -> None:
+def details(result: Result, shared: Shared, write: Write) -> None:
     if result.error:
         field(write, "Error", words.failure(result.error), "red")
-    _some(write, "Degraded", [words.failure(note) for note in result.degraded], "yellow")
+    _list_field(write, "Degraded", [words.failure(note) for note in result.degraded], "yellow")
     actions = [
         f"{each.agent} → {each.tool} {words.brief(each.arguments, 200)}: {each.outcome}"
         for each in result.actions
     ]
-    _some(write, "Actions", actions)
+    _list_field(write, "Actions", actions)
     field(write, "Usage", words.usage(result.usage))
     for question in result.waiting_for[:MAX_LISTED]:
         write()
@@ -118,13 +121,34 @@ def field(write: Write, label: str, value: str, style: str = "") -> None:
     write((f"  {label}".ljust(INDENT), "dim"), (("\n" + " " * INDENT).join(lines), style))
 
 
-def _some(write: Write, label: str, lines: list[str], style: str = "") -> None:
+def _list_field(write: Write, label: str, lines: list[str], style: str = "") -> None:
     if len(lines) > MAX_LISTED:
         lines = [*lines[:MAX_LISTED], f"… and {len(lines) - MAX_LISTED:,} more, which --json lists"]
     if lines:
         field(write, label, "\n".join(lines), style)
 
 
-def _gap() -> None:
+def _blank_line() -> None:
     if terminal.err_console().is_terminal:
         terminal.say()
+
+
+async def fetch(tasks: TaskService, task: TaskHandle, shared: Shared, *, wait: bool) -> Result:
+    """Return the result of a task that other processes run. If none does, print how to start it."""
+    running = (await task.status()).status == "running"
+    if running and (router := await task.router_state()) != "attending":
+        _advise(tasks, task, shared, has_router=router == "slow")
+    return await (task.result() if wait else task.status())
+
+
+def _advise(tasks: TaskService, task: TaskHandle, shared: Shared, *, has_router: bool) -> None:
+    if not is_nats(tasks.deployment.address):
+        cause, command = "No actors are running it. To carry on: ", ["resume", task.id]
+    elif has_router:
+        # While NATS elects a leader, running actors can neither take work nor be heard.
+        cause = "It is stored, and not taken up yet: the router may be busy, or NATS electing a "
+        cause, command = f"{cause}leader. To look: ", ["health"]
+    else:
+        cause = "No actors have been heard from lately. It is stored. If they are not running: "
+        command = ["up"]
+    terminal.say(cause, (shared.command(*command), "cyan"))

@@ -1,13 +1,14 @@
 """`health`."""
 
 import time
+from functools import partial
 
 from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
-from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli.options import DEFAULTS, Flag, Shared, seconds_in
+from callboard._operations import retention
 from callboard._operations.health import ActorHealth, Health, health_of
-from callboard.contracts.messages import WATCHDOG
 
 
 def health(*, shared: Shared = DEFAULTS) -> int:
@@ -19,11 +20,11 @@ def health(*, shared: Shared = DEFAULTS) -> int:
     if shared.json:
         terminal.out_json(found)
     else:
-        _draw(found)
+        _print_health(found)
     return OK if found.ok else FAILED
 
 
-def _draw(found: Health) -> None:
+def _print_health(found: Health) -> None:
     width = max(len(actor.name) for actor in found.actors)
     terminal.out((f"{'ACTOR':<{width}}  REPLICAS  BUSY  QUEUED  DEAD LETTERS  LAST SEEN", "bold"))
     for actor in found.actors:
@@ -34,7 +35,7 @@ def _draw(found: Health) -> None:
         terminal.out((f"{actor.name:<{width}}  {counts}  {_last_seen(actor)}", style))
     terminal.out()
     for actor in found.actors:
-        if actor.queued and not actor.replicas and actor.name != WATCHDOG:
+        if actor.is_stuck:
             terminal.out((f"Work waits for {actor.name}, which is not running.", "red"))
     for upgrade in found.upgrades:
         terminal.out((upgrade.message, "red"))
@@ -64,3 +65,31 @@ def _last_seen(actor: ActorHealth) -> str:
     return (
         "-" if actor.last_seen is None else f"{words.duration(time.time() - actor.last_seen)} ago"
     )
+
+
+def purge(
+    *,
+    older_than: str,
+    dry_run: Flag = False,
+    shared: Shared = DEFAULTS,
+) -> None:
+    """Remove finished tasks, and free their space. An unfinished task is never touched.
+
+    Parameters
+    ----------
+    older_than
+        How long ago a task must have last changed, such as 30d.
+    dry_run
+        Only say what would be removed.
+    """
+    before = time.time() - seconds_in("--older-than", older_than)
+    remove = partial(retention.purge, before=before, dry_run=dry_run)
+    totals = shared.call(remove, lambda: "Run it again to finish.")
+    if shared.json:
+        terminal.out_json({"dry_run": dry_run, **vars(totals)})
+        return
+    verb = "Would remove" if dry_run else "Removed"
+    terminal.out(f"{verb} {words.count(totals.tasks, 'task')}, {totals.bytes / 1e6:,.1f} MB.")
+    if totals.kept:
+        kept = words.count(totals.kept, "task")
+        terminal.out(f"Kept {kept} with an open review, an unreported agent or a later format.")
