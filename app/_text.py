@@ -10,7 +10,7 @@ MIB = 2**20
 
 
 class BadFileError(Exception):
-    """Whoever knows what the file is for gives this its name and error code."""
+    """A problem in a file. The caller adds the file's name and an error code."""
 
     def __init__(self, line: int | None, cause: str) -> None:
         self.line, self.cause = line, cause
@@ -25,7 +25,7 @@ class TooLargeError(BadFileError):
 
 
 def read_utf8(path: Path, limit_mib: int) -> str:
-    """Without a byte order mark, and with every line end as LF. Raises BadFileError."""
+    """Return the text with LF line ends and no byte order mark. Raises BadFileError."""
     try:
         if path.stat().st_size > limit_mib * MIB:
             raise TooLargeError(limit_mib)
@@ -36,7 +36,7 @@ def read_utf8(path: Path, limit_mib: int) -> str:
 
 
 def read_utf8_stream(stream: BinaryIO, limit_mib: int) -> str:
-    """A pipe has no size, so what is read is counted."""
+    """Like `read_utf8`, but counts bytes as it reads, since a pipe has no size."""
     chunks = list(islice(iter(partial(stream.read, MIB), b""), limit_mib + 1))
     if len(chunks) > limit_mib:
         raise TooLargeError(limit_mib)

@@ -1,4 +1,4 @@
-"""Values, times and amounts as people read them."""
+"""Formats values, durations and amounts for people."""
 
 import msgspec
 
@@ -7,25 +7,21 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.usage import Usage
 
 
-def in_full(value: Json) -> str:
+def in_full(value: Json, indent: int = 2) -> str:
     if isinstance(value, str):
         return value
-    return msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
-
-
-def as_line(value: Json) -> str:
-    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
 
 
 def brief(value: Json, limit: int = 100) -> str:
-    """On one line, so that it cannot pass for a line of ours."""
-    whole = value if isinstance(value, str) else as_line(value)
+    """Shorten a value to one line, so that it cannot fake a line of our output."""
+    whole = in_full(value, indent=0)
     line = " ".join(whole[: 4 * limit].split())
     return line if len(line) <= limit and len(whole) <= 4 * limit else line[: limit - 1] + "…"
 
 
 def name(id: str) -> str:
-    """An id in full, on one line."""
+    """Return an id in full, on one line."""
     return id.replace("\n", "\\n").replace("\t", "\\t")
 
 

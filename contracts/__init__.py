@@ -1,1 +1,1 @@
-"""Internal. What is said and stored: messages, entries, signatures and the team file."""
+"""Internal. The data that is sent and stored: messages, entries, signatures and the team file."""

@@ -1,4 +1,4 @@
-"""Whether a decision answers its question. Clients check this first, and the router again."""
+"""Checks that a decision fits its question. Clients check first, and the router again."""
 
 from msgspec import UNSET
 

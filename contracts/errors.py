@@ -7,7 +7,7 @@ from callboard.contracts.base import Frozen
 
 
 class CallboardError(Exception):
-    """Something that a person can put right. The message gives the cause and the cure."""
+    """An error that a person can fix. The message gives the cause and the remedy."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)
@@ -29,7 +29,7 @@ class ToolError(CallboardError):
 
 
 class Failure(Frozen, frozen=True, omit_defaults=False):
-    """Why something failed, or in what way a result is less than it should be."""
+    """Why something failed, or how a result is degraded."""
 
     code: str
     message: str
@@ -45,9 +45,9 @@ def missing_extra(extra: str, needed_for: str) -> CallboardError:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as a short line that can be stored."""
+    """Return an exception as a short line that can be stored."""
     text = type(error).__name__
-    with suppress(Exception):  # Its __str__ is a user's code too.
+    with suppress(Exception):  # A user's __str__ may itself raise.
         text = str(error) if isinstance(error, CallboardError) else f"{text}: {error}"
     return shortened(text, 2000).encode(errors="replace").decode()
 

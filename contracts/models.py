@@ -1,4 +1,4 @@
-"""What an agent asks of a model and what comes back, whoever the provider is."""
+"""Model requests and replies, independent of the provider."""
 
 from typing import Literal
 
@@ -22,7 +22,7 @@ class ModelRequest(Frozen, frozen=True):
 class ToolCall(Frozen, frozen=True):
     name: str
     arguments: Json
-    """An object; or, if the model wrote something that is not one, that text."""
+    """A JSON object, or the model's raw text if that was not one."""
     extra: dict[str, Json] = {}
     """The provider's own fields on the call, to be sent back with it."""
 
@@ -40,18 +40,18 @@ class ModelReply(Frozen, frozen=True):
     extra: dict[str, Json] = {}
     """The provider's own fields on the message, to be sent back with it."""
     repairs: tuple[str, ...] = ()
-    """What had to be mended in the request or the reply, for the record."""
+    """The repairs made to the request or the reply, kept for the record."""
 
 
 FaultKind = Literal["transient", "exhausted", "refused", "overflow", "bad_output", "rejected"]
 
 
 class ModelFault(Frozen, frozen=True):
-    """A call that brought no reply.
+    """A model call that gave no reply.
 
     `transient` can succeed later, `exhausted` is an account out of credit, `refused` is a content
     filter, `overflow` a prompt that is too long, `bad_output` a reply that the server could not
-    parse, and `rejected` a request that is wrong as it stands: a bad key, model or parameter.
+    parse, and `rejected` an invalid request: a bad key, model or parameter.
     """
 
     kind: FaultKind

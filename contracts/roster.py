@@ -1,4 +1,4 @@
-"""Who is who: public keys and roles."""
+"""The roster: each identity's public keys and roles."""
 
 from typing import Literal
 

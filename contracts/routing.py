@@ -1,4 +1,4 @@
-"""Who may say what to whom, on which lane, and into which journal."""
+"""Who may send which message to whom, on which lane, and the subjects where things are stored."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ Lane = Literal["control", "resume", "work"]
 LANES: tuple[Lane, ...] = ("control", "resume", "work")
 AGENT = "agent"
 BREAKERS_TASK = "\x1fbreakers"
-"""What stands in `task` for the router's journal of breakers that have opened."""
+"""The reserved task id of the router's journal of opened breakers."""
 
 _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     ("submit", m.ROUTER): (m.Submit, m.Cancel),
@@ -39,7 +39,8 @@ def may_send(roster: Roster, message: m.AgentMessage) -> bool:
 
 def lane_of(message: m.AgentMessage) -> Lane:
     if message.receiver == m.ROUTER and isinstance(message.body, m.Cancel) and message.cause:
-        return "resume"  # It waits for a decision, and decisions wait for the control lane.
+        # This cancel must follow a decision, and decisions wait until the control lane is empty.
+        return "resume"
     return _LANES.get(type(message.body), "resume")
 
 
@@ -57,12 +58,12 @@ def requests_subject(task: str) -> str:
 
 
 def tombstone_subject(task: str) -> str:
-    """Apart from the statuses, because the right to read one of those is the right to read all."""
+    """Kept apart from statuses, since whoever may read one status may read them all."""
     return f"tombstone.{key_of(task)}"
 
 
 def session_log_subject(session: str) -> str:
-    """Clients note each submission here, so that the next can name the one before it."""
+    """Clients log each submission here, so that the next one can name its predecessor."""
     return f"sessions.{key_of(session)}"
 
 
@@ -76,5 +77,5 @@ def parent_of(step: str) -> str | None:
 
 
 def session_task(session: str) -> str:
-    """What stands in `task` for a session's own journal."""
+    """Return the reserved task id of a session's journal."""
     return f"\x1fsession {session}"

@@ -18,7 +18,7 @@ class Outcome(Frozen, frozen=True):
 
 
 class Count(Frozen, frozen=True):
-    """A replica's total since it started. Its actor is whoever signed the heartbeat."""
+    """One metric's total since the replica started. Its actor is the heartbeat's signer."""
 
     metric: str
     labels: tuple[str, ...]
@@ -36,13 +36,13 @@ class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
     reads: Annotated[int, IGNORABLE] = FIRST_VERSION
     """The highest format version that the replica reads."""
     needs: Annotated[int, IGNORABLE] = 0
-    """The format version of work that it has lately postponed as too new."""
+    """The format version of work that the replica has recently postponed as too new."""
     holds: Annotated[tuple[str, ...], IGNORABLE] = ()
     """The keys of the sessions' tasks that a `run` in this process is waiting for."""
 
 
 class Breakers(Frozen, frozen=True, tag="breakers"):
-    """What the watchdog sees. A breaker that is not listed is closed."""
+    """The watchdog's breaker states, and its silent agents. An unlisted breaker is closed."""
 
     states: dict[str, BreakerState] = {}
     silent: tuple[str, ...] = ()
@@ -78,11 +78,11 @@ class Signal(Frozen, frozen=True):
 
 
 class DeadLetter(Frozen, frozen=True):
-    """A message that an actor would not act on. It is kept unsigned, as evidence."""
+    """A message that an actor refused. It is kept unsigned, for diagnosis."""
 
     actor: str
     time: float
     code: str
     reason: str
     message: str
-    """Its first 64 KiB, as text."""
+    """The message's first 64 KiB, as text."""

@@ -14,7 +14,7 @@ QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
 ENDED = ("completed", "failed", "cancelled")
 PURGED = "purged"
 PURGING = "purging"
-"""The label of a tombstone whose task may not be fully erased. The next purge finishes it."""
+"""The label of a tombstone whose task may be partly erased. The next purge finishes it."""
 
 
 class Question(Frozen, frozen=True, kw_only=True):
@@ -33,9 +33,9 @@ class Question(Frozen, frozen=True, kw_only=True):
     confidence: float | None = None
     alternatives: Json = None
     schema: dict[str, Json] | None = None
-    """What a value given in answer must match."""
+    """The JSON Schema that an answer must match."""
     advisory: bool = False
-    """The task does not wait for it."""
+    """True if the task does not wait for the decision."""
     asked_at: float
     expires_at: float | None = None
 
@@ -70,12 +70,15 @@ class Status(Frozen, frozen=True, kw_only=True):
     flow: str
     submitter: str
     request_digest: str
-    """Of the input, flow and session: the same id with another digest is an `id_conflict`."""
+    """The digest of input, flow and session.
+
+    The same id with another digest is an `id_conflict`.
+    """
     opened_at: float
     updated_at: float
     session: str | None = None
     behind: str | None = None
-    """The task of its session that it is queued behind."""
+    """The earlier task in the session that this one is queued behind."""
     due: float | None = None
     """When its next timeout or deadline falls."""
     reviews: list[Question] = []
@@ -101,16 +104,16 @@ class Status(Frozen, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        """What listings filter on. A `+` marks a task that has something for a person."""
+        """The label that listings filter on. A `+` marks a task with an open question."""
         if self.purged:
             return PURGED
         return self.result.status + ("+" if self.result.waiting_for or self.reviews else "")
 
 
 def labels_of(state: TaskState | None = None) -> list[str]:
-    """Of tasks in that state, or in any."""
+    """Return the labels of tasks in that state, or in any state."""
     if state == "waiting":
-        return ["waiting+"]  # It always has a question.
+        return ["waiting+"]  # A waiting task always has a question.
     states = [state] if state else get_args(TaskState)
     return [each + mark for each in states for mark in ("", "+")]
 

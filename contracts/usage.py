@@ -1,4 +1,4 @@
-"""What was used, what it costs and what may be spent."""
+"""Token usage, prices and budget amounts."""
 
 import math
 
@@ -34,7 +34,7 @@ def used_since(earlier: Usage, now: Usage) -> Usage:
 
 
 class Amount(Frozen, frozen=True):
-    """Budget, in whole numbers so that sums are exact."""
+    """An amount of budget, in integers so that sums are exact."""
 
     tokens: int = 0
     nano_usd: int = 0
@@ -58,7 +58,7 @@ class Amount(Frozen, frozen=True):
         return Amount(int(self.tokens * factor), int(self.nano_usd * factor))
 
     def shown(self) -> dict[str, float | None]:
-        """In the team file's words. None is no limit."""
+        """Return the amount with the team file's keys. None means no limit."""
         return {
             "tokens": self.tokens if self.tokens < UNLIMITED else None,
             "usd": self.nano_usd / NANO if self.nano_usd < UNLIMITED else None,

@@ -21,10 +21,10 @@ _sorted = msgspec.json.Encoder(order="sorted")
 
 
 def plain(value: object, what: str) -> Json:
-    """The value exactly as it will read back from the store, or an error naming `what`."""
+    """Return the value as it will read back from the store. An error calls it `what`."""
     try:
         data = msgspec.json.encode(value, enc_hook=_jsonable)
-        # The two quotes around a text are not the user's bytes.
+        # The two quotes around a string do not count towards the limit.
         if len(data) - 2 > MAX_VALUE_BYTES:
             raise CallboardError(
                 "too_large",
@@ -58,13 +58,13 @@ def _too_deep(what: str) -> CallboardError:
 def _jsonable(value: object) -> Json:
     from pydantic_core import to_jsonable_python
 
-    if isinstance(value, tuple | frozenset):  # msgspec asks about these only as keys.
+    if isinstance(value, tuple | frozenset):  # msgspec passes these here only as dict keys.
         raise TypeError(f"a {type(value).__name__} cannot be an object's key")
     return to_jsonable_python(value)
 
 
 def as_text(value: Json) -> str:
-    """Text as it is, anything else as JSON."""
+    """Return text unchanged, and anything else as JSON."""
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
@@ -73,7 +73,7 @@ def sha256(data: bytes) -> str:
 
 
 def digest(*values: Json) -> str:
-    """128 bits, in hex, that are the same for equal values whatever the order of their keys."""
+    """Return a 128-bit hex digest that does not depend on the order of keys."""
     return sha256(_sorted.encode(values))[:32]
 
 
@@ -83,21 +83,21 @@ def blob_name(data: bytes) -> str:
 
 @lru_cache(maxsize=1024)
 def key_of(identifier: str) -> str:
-    """A task's or session's id as one token that is safe in a subject, path or URL."""
+    """Return a task's or session's id as one token that is safe in a subject, path or URL."""
     if _PLAIN_ID.fullmatch(identifier):
         return identifier
     return "_" + sha256(identifier.encode())[:32]
 
 
 def field_of(value: Json, path: str) -> Json:
-    """The value at a dotted path, or None."""
+    """Return the value at a dotted path, or None."""
     for name in path.split("."):
         value = value.get(name) if isinstance(value, dict) else None
     return value
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    """A sentence that gives the nearest valid name, or else all of them."""
+    """Return a sentence that suggests the nearest valid name, or else lists them all."""
     names = sorted(valid)
     if nearest := get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"

@@ -1,1 +1,1 @@
-"""Internal. What can be read from journals: timeline, spans and verification."""
+"""Internal. What is derived from journals: timelines, traces, metrics, logs and verification."""

@@ -1,4 +1,4 @@
-"""A task's record as an audit trail: who said, called, refused and decided what, in time order."""
+"""Builds a task's audit trail: its messages, calls, refusals and decisions, in time order."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -21,7 +21,7 @@ from callboard.observability.timeline import timeline
 from callboard.observability.verify import Fault
 
 VERSION = 1
-"""Of a line's form. It rises if a field goes or changes its meaning, not if one is added."""
+"""The version of a line's format. Removing or redefining a field raises it; adding one does not."""
 Kind = Literal["message", "model_call", "tool_call", "refusal", "decision", "damage"]
 
 
@@ -48,14 +48,14 @@ class Line(Frozen, frozen=True, kw_only=True, omit_defaults=False):
 
 
 def audit(record: TaskRecord) -> list[Line]:
-    """Tokens and cost are on model calls alone, so summing a column counts nothing twice."""
+    """Return the trail. Only model calls carry tokens and cost, so a column's sum is the total."""
     trail = _Trail(record)
     lines = [*trail.messages(), *trail.calls(), *trail.decisions()]
     return sorted(lines, key=lambda line: line.time or "")
 
 
 def damage(task: str, faults: list[Fault]) -> list[Line]:
-    """What `verify` found, in the same form, so that a saved trail cannot pass for a sound one."""
+    """Return `verify`'s faults as audit lines, so that a damaged trail cannot look sound."""
     return [
         Line(
             time=None,
@@ -86,7 +86,7 @@ class _Trail:
                     yield self._line(entry.time, said.step, "message", actor, name, **what)
 
     def _from_outside(self, entry: Entry) -> Iterator[Line]:
-        """Clients, the watchdog and a session have no journal here to show what they said."""
+        """Yield a message whose sender (a client, the watchdog or a session) has no journal here."""
         heard = entry.heard
         if heard is None or entry.actor != ROUTER:
             return
@@ -131,7 +131,7 @@ class _Trail:
             )
 
     def _refused_calls(self) -> Iterator[tuple[str, str]]:
-        """Those that the router turned down, or that their own agent neither sent nor started."""
+        """Yield the calls that the router refused, or that their agent neither sent nor started."""
         for (_, instance), entries in self._record.journals.items():
             under_way: set[str] = set()
             for event in (event for entry in entries for event in entry.events):
@@ -144,7 +144,7 @@ class _Trail:
                         yield instance, event.call
 
     def decisions(self) -> Iterator[Line]:
-        """What people and reviewers decided, and what the router refused other than calls."""
+        """Yield people's and reviewers' decisions, and the router's refusals except of calls."""
         reviews: set[str | None] = set()
         steps: dict[str, str] = {}
         for entry in self._record.router:

@@ -47,7 +47,7 @@ def metric_exporter(name: str, env: Env, max_seconds: float) -> MetricExporter:
 
 
 def deliver(make: Callable[[], Any], batches: Iterable[object]) -> str | None:
-    """Blocks. Returns why the exporter failed, if it did."""
+    """Export the batches, blocking. Return the reason if the exporter failed."""
     try:
         exporter = make()
         try:
@@ -55,7 +55,7 @@ def deliver(make: Callable[[], Any], batches: Iterable[object]) -> str | None:
         finally:
             exporter.shutdown()
     except (OSError, ValueError) as error:
-        return type(error).__name__  # Its text may quote the endpoint, password and all.
+        return type(error).__name__  # The error's text may quote the endpoint and its password.
     return None if taken else "the collector did not take it"
 
 
@@ -143,6 +143,6 @@ def _json_line(data: Any) -> str:
 
 
 def _timeout_seconds(env: Env, variable: str) -> float:
-    """The standard says milliseconds, and Python's own exporters read seconds. Both are in use."""
+    """Read a timeout in either unit: the standard has milliseconds, Python's exporters seconds."""
     value = number(env, variable, 0) or DEFAULT_TIMEOUT_SECONDS
     return value if value < 100 else value / 1000

@@ -24,7 +24,7 @@ _log = logging.getLogger("callboard.journal")
 
 
 def configure_logs(format: Literal["json", "text"] = "text", level: str = "INFO") -> None:
-    """Sends the `callboard` logger to stderr. CALLBOARD_LOG_LEVEL, if set, overrides `level`."""
+    """Send the `callboard` logger to stderr. CALLBOARD_LOG_LEVEL, if set, overrides `level`."""
     level = (os.environ.get("CALLBOARD_LOG_LEVEL", "").strip() or level).upper()
     if level not in LEVELS:
         raise CallboardError(
@@ -33,7 +33,7 @@ def configure_logs(format: Literal["json", "text"] = "text", level: str = "INFO"
         )
     handler = _Stderr()
     handler.setFormatter(_JsonLines() if format == "json" else _TextLines())
-    # Left alone, the exporters would write bare lines among the JSON ones.
+    # Include the exporters' logger, or it would write plain lines among the JSON ones.
     for name, threshold in {"callboard": level, "opentelemetry.exporter": "ERROR"}.items():
         logger = logging.getLogger(name)
         logger.handlers = [*(h for h in logger.handlers if not isinstance(h, _Stderr)), handler]
@@ -42,7 +42,7 @@ def configure_logs(format: Literal["json", "text"] = "text", level: str = "INFO"
 
 
 def log_entry(entry: Entry, trace_id: str) -> None:
-    """Call once for each entry appended, and not on replay."""
+    """Log an entry's events. Call this once when the entry is appended, and not on replay."""
     if entry.takeover:
         taken: _Line = "Took over interrupted work", {"effects": len(entry.closes)}
         _write(logging.WARNING, taken, entry, trace_id)
@@ -122,7 +122,7 @@ def _time(record: logging.LogRecord) -> str:
 
 
 def _traceback(formatter: logging.Formatter, record: logging.LogRecord) -> str:
-    """One from users' code comes as text, in which secrets have been masked."""
+    """Return the traceback. One from users' code is already text, with its secrets masked."""
     return formatter.formatException(record.exc_info) if record.exc_info else record.exc_text or ""
 
 
@@ -148,7 +148,7 @@ def _quoted(text: str) -> str:
 
 
 class _Stderr(logging.Handler):
-    """Follows `sys.stderr`, which a live display replaces while it draws."""
+    """Looks up `sys.stderr` for each line, since a live display replaces it while drawing."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

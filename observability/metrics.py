@@ -90,7 +90,10 @@ class Tally:
         self._endings = LRUCache[str, tuple[str, float]](ENDINGS_REMEMBERED)
 
     def expect_end(self, task: str, flow: str | None, opened_at: float) -> None:
-        """Counts nothing yet: another replica may be the one to store this task's end."""
+        """Remember the task's flow and start.
+
+        Only the replica that stores its end will count it.
+        """
         self._endings[task] = (flow or UNKNOWN_FLOW, opened_at)
 
     def add(self, entry: Entry) -> None:
@@ -139,9 +142,9 @@ _COUNTED: dict[type, Callable[[Any], _Amounts]] = {
 
 
 def samples_of(signal: Signal, beat: Heartbeat, flows: Collection[str]) -> Iterator[Sample]:
-    """An actor is believed only about itself.
+    """Yield a heartbeat's samples, only for the series that belong to its sender.
 
-    What it has not counted yet is 0, or Prometheus would miss the first increase.
+    A series with no count yet is 0, or Prometheus would miss its first increase.
     """
     actor, kinds = signal.sender, _series_of(signal.sender, flows)
     reported = {(count.metric, count.labels): count for count in beat.counts}

@@ -18,7 +18,7 @@ UNASKED_TIMEOUT_SECONDS = 0.75
 """Less than the exporters' first backoff, so that an absent collector does not delay an exit."""
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
 
-# The exporters log each refusal, some with the endpoint. Here the caller decides what to say.
+# Silence the exporters' own error logs, which may quote the endpoint. The caller reports errors.
 _sending = ContextVar("sending_metrics", default=False)
 for _name in ("http.metric_exporter", "grpc.exporter"):
     _logger = logging.getLogger(f"opentelemetry.exporter.otlp.proto.{_name}")
@@ -26,7 +26,7 @@ for _name in ("http.metric_exporter", "grpc.exporter"):
 
 
 def send_metrics(team: str, samples: Iterable[Sample], settings: MetricsSettings) -> None:
-    """Blocks. Raises CallboardError if they were not taken."""
+    """Send the samples, blocking. Raises CallboardError if an exporter fails."""
     metrics = [_metric(metric, own, team) for metric, own in by_metric(samples).items()]
     scope = otel.ScopeMetrics(InstrumentationScope("callboard"), metrics, "")
     source = resource(settings.env, {"service.name": "callboard", "service.namespace": team})

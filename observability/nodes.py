@@ -1,4 +1,4 @@
-"""The tree that a record is drawn as."""
+"""The nodes of a task's timeline."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -39,19 +39,19 @@ class Node(msgspec.Struct, kw_only=True):
     usage: Usage = Usage()
     """A model call's, or the sum of an assignment's own model calls."""
     total: Usage = Usage()
-    """Of every model call at or below this node, delegates' included."""
+    """The usage of every model call at or below this node, including delegates' calls."""
     attempt: int = 0
     """Above 0, an assignment is a fallback, and a model or tool call a retry."""
     fallback_for: str | None = None
     takeovers: list[float] = []
-    """When another delivery took over this work from one that had died."""
+    """The times at which this work was taken over from a process that had died."""
     degraded: list[Failure] = []
     details: dict[str, Json] = {}
-    """What only some kinds have, such as an assignment's `instructions` or a wait's `decision`."""
+    """Fields of only some kinds, such as an assignment's `instructions` or a wait's `decision`."""
     children: list["Node"] = []
 
     def walk(self) -> Iterator["Node"]:
-        """This node and all below it, each parent before its children."""
+        """Yield this node and its descendants, each parent before its children."""
         stack = [self]
         while stack:
             node = stack.pop()

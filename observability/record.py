@@ -1,4 +1,4 @@
-"""A task's stored bytes, decoded."""
+"""A task's record: decoded from its stored bytes, and written to or read from one JSON file."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ ROUTER_JOURNAL: JournalKey = (ROUTER, TASK)
 ENTRIES = msgspec.json.Decoder(Entry)
 MESSAGES = msgspec.json.Decoder(AgentMessage)
 STATUSES = msgspec.json.Decoder(Status)
+FORMAT = "callboard.record"
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class TaskRecord:
     status: Status | None
     journals: dict[JournalKey, list[Entry]]
     blobs: dict[str, bytes]
-    """Those that entries were packed with are already in the entries. `ref:` values are here."""
+    """The values behind `ref:`.
+
+    Blobs that entries were packed with are already unpacked into them.
+    """
 
     @property
     def router(self) -> list[Entry]:
@@ -50,7 +55,7 @@ class TaskRecord:
 
 
 def open_record(sealed: SealedRecord) -> TaskRecord:
-    """Raises if a part cannot be read. Signatures and chains are left to `verify`."""
+    """Decode a record, and raise if a part is unreadable. `verify` checks signatures and chains."""
 
     def opened(data: bytes, decoder: msgspec.json.Decoder[T], where: str) -> T:
         try:
@@ -87,10 +92,6 @@ def open_payload(
     return value
 
 
-FORMAT = "callboard.record"
-VERSION = 1
-
-
 class _Header(msgspec.Struct):
     format: str
     version: int
@@ -112,7 +113,7 @@ class _File(_Header):
 
 
 def write_record(record: SealedRecord, roster: Roster) -> str:
-    """Each signed part is on a line of its own, byte for byte."""
+    """Return the record as JSON, with its public keys. Each signed part keeps its exact bytes."""
     encode = msgspec.json.encode
     public = {name: Identity(each.roles, each.keys) for name, each in roster.identities.items()}
     journals = [
@@ -134,7 +135,7 @@ def write_record(record: SealedRecord, roster: Roster) -> str:
 
 
 def parse_record(text: str, name: str) -> tuple[SealedRecord, Roster]:
-    """`name` is what an error calls the file."""
+    """Parse an exported record. Errors refer to the file as `name`."""
     try:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:

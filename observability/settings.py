@@ -11,6 +11,8 @@ from callboard.contracts.values import suggestion
 
 Env = Mapping[str, str]
 Signal = Literal["traces", "metrics"]
+DEFAULT_INTERVAL_MILLISECONDS = 60_000
+_EXPORTER, _ENDPOINT = "OTEL_METRICS_EXPORTER", "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"
 
 
 def is_true(value: str | None) -> bool:
@@ -18,7 +20,7 @@ def is_true(value: str | None) -> bool:
 
 
 def otlp_variable(env: Env, signal: Signal, name: str) -> str:
-    """The signal's own variable if that is set, else the one for all signals."""
+    """Return the name of the signal's own variable if that is set, else of the general one."""
     own = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}"
     return own if env.get(own, "").strip() else f"OTEL_EXPORTER_OTLP_{name}"
 
@@ -37,10 +39,6 @@ def tracing_enabled(env: Env) -> bool:
     return bool(exporter_names(env))
 
 
-def captures_content(env: Env) -> bool:
-    return is_true(env.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"))
-
-
 def choice(variable: str, value: str, valid: Collection[str]) -> str:
     if value not in valid:
         raise CallboardError("bad_setting", f"{variable} is {value!r}. {suggestion(value, valid)}")
@@ -56,16 +54,12 @@ def number(env: Env, variable: str, default: float) -> float:
 
 
 def pairs(env: Env, variable: str) -> dict[str, str]:
-    """The error does not quote the text, which may hold a key."""
+    """Parse `name=value` pairs. The error does not quote the text, which may hold a key."""
     parts = [part.partition("=") for part in env.get(variable, "").split(",") if part.strip()]
     found = {name.strip(): unquote(value).strip() for name, _, value in parts}
     if not all(equals for _, equals, _ in parts) or not "".join(found.values()).isprintable():
         raise CallboardError("bad_setting", f"{variable} must read name=value,name=value.")
     return found
-
-
-DEFAULT_INTERVAL_MILLISECONDS = 60_000
-_EXPORTER, _ENDPOINT = "OTEL_METRICS_EXPORTER", "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"
 
 
 @dataclass(frozen=True)
@@ -78,7 +72,7 @@ class MetricsSettings:
 
 
 def metrics_settings(env: Env) -> MetricsSettings | None:
-    """None if `env` names nowhere to send metrics."""
+    """Return the settings, or None if `env` names nowhere to send metrics."""
     names = exporter_names(env, "metrics")
     for name in names:
         choice(_EXPORTER, name, ("otlp", "console", "prometheus", "none"))

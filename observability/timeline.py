@@ -16,10 +16,16 @@ from callboard.observability.nodes import Kind, Node, State
 from callboard.observability.record import TaskRecord
 
 _DECISIONS: dict[str, State] = {"withdrawn": "cancelled", "timeout": "failed"}
+_TOOL_STATES: dict[str, State] = {
+    "done": "completed",
+    "failed": "failed",
+    "lost": "lost",
+    "unknown": "unknown",
+}
 
 
 def timeline(record: TaskRecord) -> Node:
-    """The task as far as it has got. What has not ended has no `end`."""
+    """Return the task's tree so far. A node that has not ended has no `end`."""
     if not record.router:
         raise CallboardError(
             "no_record",
@@ -45,7 +51,7 @@ def timeline(record: TaskRecord) -> Node:
 
 
 class _Tree:
-    """What the router's journal says. Nodes are joined up last, when the calls are known too."""
+    """Reads the router's journal into nodes. They are linked last, once the calls are known too."""
 
     def __init__(self, task: str, time: float) -> None:
         self._task = task
@@ -169,13 +175,13 @@ def _reconcile(node: Node, parent: Node) -> None:
     if node.kind == "join" and node.end is None and parent.end is not None:
         node.close(parent.end, "cancelled")
     if node.kind == "assignment" and parent.degraded:
-        # The router repeats an agent's notes on its step once it has heard of them.
+        # The router copies an agent's notes to its step, so drop the duplicates.
         repeated = {(note.code, note.message) for note in parent.degraded}
         node.degraded = [n for n in node.degraded if (n.code, n.message) not in repeated]
 
 
 def _sum_up(node: Node) -> None:
-    """Its children have been summed up already."""
+    """Compute a node's totals and status. Its children's must be computed already."""
     node.children.sort(key=lambda child: child.start)
     if node.kind == "assignment":
         node.usage = sum((c.usage for c in node.children if c.kind == "model"), Usage())
@@ -193,14 +199,6 @@ def _confidence(output: Json) -> float | None:
     # JSON's integers have no bound, and floats do.
     numeric = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
     return float(output["confidence"]) if numeric else None
-
-
-_TOOL_STATES: dict[str, State] = {
-    "done": "completed",
-    "failed": "failed",
-    "lost": "lost",
-    "unknown": "unknown",
-}
 
 
 def _add_calls(task: str, assignment: Node, entries: list[Entry]) -> None:
@@ -243,7 +241,7 @@ class _AssignmentReader:
             case agent.AssignmentEnded() if node.end is None:
                 node.close(time, event.status, event.failure)
             case agent.AssignmentEnded() if node.end is not None:
-                # The router's word on the outcome stands: it is what the task went on with.
+                # The router's outcome takes precedence, since the task continued with that one.
                 node.close(min(time, node.end), node.status, node.failure)
 
     def on_model(self, event: Event, time: float) -> None:
@@ -310,7 +308,7 @@ class _AssignmentReader:
         self._last_model = self._by_effect[event.effect] = node
 
     def _next_start(self, call: str, time: float) -> Node:
-        """The call's own node serves for its first start. Each later one gets another."""
+        """Return the node for a call's next start: the call's own node first, and then new ones."""
         last = self._by_call[call]
         if last.id not in self._started:
             return last

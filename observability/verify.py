@@ -1,11 +1,11 @@
 """Finds what has been changed in, moved into or removed from a task's record.
 
-Signatures show a changed part, and the chain a gap. Only a head, cited from somewhere else,
-shows that a journal has lost its tail or is gone.
+Signatures reveal a changed part, and the hash chain reveals a gap. A missing tail or journal shows
+only through a head (an entry's number and hash) that another journal or the status cites.
 
-A record is not a snapshot: the status is read first, then the router's journal, then the others.
-What an earlier-read part cites must therefore be there, while a later-read part may cite an entry
-that was appended in between.
+A record is not a snapshot: the status is read first, then the router's journal, then the others. So
+whatever an earlier part cites must be present, but a later part may cite an entry that was appended
+in between.
 """
 
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ class Fault(Frozen, frozen=True, omit_defaults=False):
 
 
 def verify(sealed: SealedRecord, roster: Roster) -> list[Fault]:
-    """Every fault, each reported once. None means that the record is as its actors wrote it."""
+    """Return every fault once. An empty list means that the record is as its actors wrote it."""
     checker = _Checker(sealed, roster)
     status = checker.status()
     chains = {key: checker.journal(key, stored) for key, stored in sealed.journals.items()}
@@ -160,7 +160,7 @@ class _Checker:
 
 
 def _link(key: JournalKey, chain: _Chain, entry: Entry, hash: str) -> list[Fault]:
-    """Adds the entry to the chain, and says what is wrong with its place there."""
+    """Add the entry to the chain, and return any fault in its position or link."""
     name, expected = _name(key), chain.length + 1
     if entry.seq < expected:
         message = f"It is repeated or out of order: it stands after entry {chain.length}."
@@ -178,7 +178,7 @@ def _link(key: JournalKey, chain: _Chain, entry: Entry, hash: str) -> list[Fault
 
 
 def _status_missed(router: _Chain) -> list[Fault]:
-    """A task that has only just opened may have had no status when the reading began."""
+    """Report a missing status, unless the task may have opened after the reading began."""
     if not router.length:
         return [Fault("status", None, "missing", "The task has no status and no router's journal.")]
     if any(isinstance(event, TaskEnded) for entry in router.entries for event in entry.events):
@@ -189,11 +189,11 @@ def _status_missed(router: _Chain) -> list[Fault]:
 def _citations(
     chains: dict[JournalKey, _Chain], status: Status | None
 ) -> Iterator[tuple[JournalKey, Head, str]]:
-    """Each head that must be in the record: of which journal, and who says so."""
+    """Yield each head that the record must contain, with its journal and what cites it."""
     router = chains[ROUTER_JOURNAL]
     if status and status.head:
         yield ROUTER_JOURNAL, status.head, "the status"
-    # Anyone may put a head in a message. It counts only from a journal that the router set going.
+    # Any sender can put a head in a message, so count only journals that the router addressed.
     addressed = {(said.receiver, said.step) for entry in router.entries for said in entry.said}
     at_rest = status is not None and status.is_at_rest
     for key, chain in chains.items():

@@ -1,4 +1,4 @@
-"""`Client` and `Task`."""
+"""`Client` and `Task`: the public, typed wrappers around `TaskService` and `TaskHandle`."""
 
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -63,7 +63,7 @@ class Client:
         deadline: float | str | None = None,
         traceparent: str | None = None,
     ) -> Task:
-        """Return once the task is stored. A known id carries on with that task.
+        """Submit a task, and return once it is stored. A known id returns the existing task.
 
         `history` is earlier inputs and outputs, for agents that have `history`. Without a
         `traceparent`, the task joins the current OpenTelemetry span's trace, if there is one.
@@ -79,16 +79,16 @@ class Client:
         return [each.result for each in await self._service.listing.latest(status, limit)]
 
     async def approvals(self, limit: int = 1000) -> list[Question]:
-        """List what people are asked, oldest first: what tasks wait for, and advisory reviews."""
+        """List open questions, oldest first: those that block tasks, and advisory reviews."""
         return await self._service.listing.questions(limit)
 
     async def approve(
         self, id: str, value: Any = UNSET, *, retry: bool = False, reason: str = ""
     ) -> Task:
-        """`id` is a question's, or that of a task with only one. The first decision stands.
+        """Approve a question, named by its own id or by that of a task with only one.
 
-        `value` is the edited input or arguments, the answer, or the result of a call whose outcome
-        is unknown. For such a call, `retry` runs it again.
+        The first decision stands. `value` is the edited input or arguments, the answer, or the
+        result of a call whose outcome is unknown. For such a call, `retry` runs it again.
         """
         if retry and value is not UNSET:
             log.warning("A value has no effect with `retry`, which runs the call as it was.")

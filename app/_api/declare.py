@@ -1,4 +1,4 @@
-"""A team written in Python, in the words of the team file. None leaves a setting at its default."""
+"""Declares a team in Python, with the team file's keys. None leaves a setting at its default."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Duration: TypeAlias = float | str
 """Seconds, or text such as `30s`, `2m` or `3d`."""
 Keys: TypeAlias = Mapping[str, Any]
-"""What the team file takes as a mapping."""
+"""A mapping with the same keys as in the team file."""
 Function: TypeAlias = Callable[..., Any] | str
 Schema: TypeAlias = type[Any] | Keys | str
 Step: TypeAlias = "Agent | str | Sequence[Step] | Keys"
@@ -57,7 +57,7 @@ class Model:
 
 
 class ToolSettings(TypedDict, total=False):
-    """What every tool takes."""
+    """The settings that every kind of tool accepts."""
 
     description: str
     effect: ToolEffect
@@ -145,7 +145,7 @@ def tool(function: F, /, **settings: Unpack[ToolSettings]) -> F: ...
 @overload
 def tool(**settings: Unpack[ToolSettings]) -> Callable[[F], F]: ...
 def tool(function: Any = None, /, **settings: Unpack[ToolSettings]) -> Any:
-    """Gives a function its settings as a tool. It stays the same function."""
+    """Attach tool settings to a function, and return the same function."""
     if function is None:
         return partial(tool, **settings)
     name = _name_of(function)
@@ -183,7 +183,7 @@ def team_data(
     budget: Budget | Keys | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """The team as its file would have it, with every agent, tool and model that it reaches."""
+    """Return the team as team-file data, including every agent, tool and model it refers to."""
     found = _Collector(models={key: _keys(each) for key, each in (models or {}).items()})
     if isinstance(tools, Mapping):
         tools = [
@@ -204,7 +204,7 @@ def team_data(
 
 @dataclass
 class _Collector:
-    """Replaces objects with their names, and keeps what each declares. `define` judges the rest."""
+    """Replaces objects with their names, and collects their settings. `define` validates them."""
 
     models: dict[str, Any] = field(default_factory=dict)
     tools: dict[str, Any] = field(default_factory=dict)

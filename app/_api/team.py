@@ -32,7 +32,7 @@ class TeamSettings(TypedDict, total=False):
 
 
 class Team:
-    """Takes the same keys as the team file. A mistake raises CallboardError."""
+    """A team of agents. Takes the team file's keys, and raises CallboardError for a mistake."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Team:
     async def connect(
         self, bus: BusAddress = None, *, identity: str | None = None
     ) -> AsyncIterator[Client]:
-        """A client for actors that run elsewhere."""
+        """Yield a client for actors that run in other processes."""
         deployment = self._deployment.on(bus)
         async with deployment.connect(identity) as connection:
             yield Client(TaskService(deployment, connection))
@@ -81,10 +81,10 @@ class Team:
         actors: Sequence[str] | None = None,
         identity: str | None = None,
     ) -> AsyncIterator[Client]:
-        """Runs the actors, or only those named, in this process, and gives a client.
+        """Run the actors, or only those named, in this process, and yield a client.
 
-        On leaving, work in hand has 25 s to finish; after an exception, only calls that change the
-        world do. Whatever is left carries on when the actors next run.
+        On leaving, work in progress has 25 s to finish. After an exception, only tool calls with
+        side effects do. Unfinished work resumes when the actors next run.
         """
         deployment = self._deployment.on(bus)
         async with deployment.start(identity, deps=deps, actors=actors) as connection:
@@ -102,7 +102,10 @@ class Team:
         bus: BusAddress = None,
         deps: object = None,
     ) -> Result:
-        """Runs one task here, until it ends or waits for a person. A failed task is not raised."""
+        """Run one task in this process until it ends or waits for a person.
+
+        A failed task is returned, not raised.
+        """
         deployment, id = self._deployment.on(bus), task_id(id)
         async with self._shared.using(deployment, id, session, deps) as connection:
             submission = Submission(input, id, flow, session, metadata, deadline=deadline)
@@ -120,7 +123,7 @@ class Team:
         bus: BusAddress = None,
         deps: object = None,
     ) -> Result:
-        """`run`, for code with no event loop."""
+        """Like `run`, for code that has no event loop."""
         with suppress(RuntimeError):
             asyncio.get_running_loop()
             raise CallboardError(
@@ -145,5 +148,5 @@ class Team:
 
 
 def deployment_of(team: Team | str | os.PathLike[str]) -> Deployment:
-    """For the command line and the test kit, which take a Team or the path of a team file."""
+    """Return the Deployment behind a Team or a team file, for the CLI and the test kit."""
     return (team if isinstance(team, Team) else Team.load(team))._deployment  # noqa: SLF001

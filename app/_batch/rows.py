@@ -1,4 +1,4 @@
-"""Reads rows: CSV as spreadsheets save it, or JSON Lines. What is ambiguous is refused."""
+"""Reads rows from CSV, as spreadsheets save it, or from JSON Lines. Ambiguous files are refused."""
 
 import csv
 import re
@@ -16,7 +16,7 @@ from callboard.contracts.values import MAX_VALUE_DEPTH, plain
 
 MAX_FILE_MIB = 256
 MAX_LINES = 2_000_000
-"""A spreadsheet can write all of its 1,048,576 rows, even the empty ones."""
+"""Above 1,048,576, since a spreadsheet may save all of its rows, even the empty ones."""
 MAX_LINE_CHARACTERS = 16 * MIB
 MAX_COLUMNS = 16_384
 LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -33,11 +33,11 @@ class Row(NamedTuple):
 
 
 class _OverLimitError(BadFileError):
-    """Another separator is not worth trying."""
+    """A size limit was passed, so trying another separator would not help."""
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A CSV row is an object of its columns' text. Raises with the line and the cause."""
+    """Read the file. A CSV row becomes an object of text cells. Errors give the line and cause."""
     suffix = path.suffix.lower()
     try:
         if suffix in _WORKBOOK_SUFFIXES:
@@ -104,7 +104,10 @@ def _table(lines: list[str]) -> list[Row]:
 
 
 def _single_column(lines: list[str]) -> list[Row]:
-    """A spreadsheet quotes only its own separator, so the others may stand bare in the cells."""
+    """Read a one-column file.
+
+    A spreadsheet quotes only its own separator, so cells may hold others.
+    """
     readings = _try_each(",;\t", lambda separator: _records(lines, separator))
     for separator, records in readings.items():
         _refuse_title(records, lines, separator)
@@ -144,7 +147,7 @@ def _refuse_title(records: list[Row], lines: list[str], separator: str) -> None:
 
 
 def _records(lines: list[str], separator: str) -> list[Row]:
-    """Each line's cells, leaving out lines that have nothing in any."""
+    """Return each line's cells, skipping lines whose cells are all empty."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     ended = (f"{line}\n" for line in lines)
     reader = csv.reader(ended, delimiter=separator, strict=True, skipinitialspace=True)

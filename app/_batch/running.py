@@ -1,4 +1,4 @@
-"""One task for each row of a file. Running it again reprints what is finished and does the rest."""
+"""Runs one task for each row. A repeated batch reprints finished rows and runs the rest."""
 
 import itertools
 from collections import defaultdict
@@ -21,7 +21,7 @@ _ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record")
 
 
 def row_ids(path: Path, rows: list[Row], prefix: str, key: str | None) -> list[str]:
-    """From the key or else the content, never the position, so that rows can be added or sorted."""
+    """Derive task ids from each row's key or content, so that rows can be added or reordered."""
     if key is None:
         seen = defaultdict[str, Iterator[int]](lambda: itertools.count(1))
         contents = [digest(row.value)[:16] for row in rows]
@@ -55,7 +55,7 @@ def _key_of(row: Row, key: str, where: str) -> str:
 async def run_row(
     tasks: TaskService, runs: Runs, row: Submission, *, retry: bool, wait: bool
 ) -> Result:
-    """Submit the row, or follow it through its earlier retries. `retry` forks a last failure."""
+    """Submit the row, or find its existing task. With `retry`, a failed row runs again."""
     assert row.id
     try:
         async with AsyncExitStack() as stack:
@@ -79,7 +79,10 @@ async def in_order(
     work: Callable[[int], Awaitable[T]],
     emit: Callable[[T], None],
 ) -> None:
-    """A slow row holds back the output of later ones, but not the work on them."""
+    """Run `work` on each index concurrently, and emit the results in order.
+
+    A slow item delays later output, but not later work.
+    """
     indexes, ready, emitted = iter(range(count)), dict[int, T](), 0
 
     async def worker() -> None:

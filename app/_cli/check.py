@@ -1,4 +1,4 @@
-"""`check`."""
+"""`check`: validates the team, and prints its flows and permissions."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +11,9 @@ from callboard._teamfile.problems import Finding, located
 from callboard._teamfile.rights import AgentRights, Permissions, ToolRights
 from callboard.actors.definition import Definition
 from callboard.actors.models.address import address_of, bad_url, missing_key
+
+_EFFECT_STYLES = {"read": "green", "idempotent": "yellow", "once": "red"}
+_LEGEND = "yes: its own tool. ask: with approval. via: through a delegate. -: out of reach."
 
 
 def check(
@@ -53,17 +56,13 @@ def check(
 
 
 def _unready_models(definition: Definition) -> Iterator[Finding]:
-    """Only warnings: the machine that checks a team need not be one that runs it."""
+    """Warn of missing keys and bad URLs. They are not errors, since the team may run elsewhere."""
     used, env = set(map(definition.model_of, definition.spec.agents)), definition.env
     for name, spec in definition.spec.models.items():
         if name in used and not spec.local:
             error = bad_url(name, address_of(spec, env)) or missing_key(name, spec, env)
             if error:
                 yield Finding(("models", name), error.message, "warning")
-
-
-_EFFECT_STYLES = {"read": "green", "idempotent": "yellow", "once": "red"}
-_LEGEND = "yes: its own tool. ask: with approval. via: through a delegate. -: out of reach."
 
 
 def _show_permissions(rights: Permissions) -> None:
@@ -82,7 +81,7 @@ def _show_permissions(rights: Permissions) -> None:
 
 
 def _column_groups(rights: Permissions) -> list[list[str]]:
-    """As many agents side by side as fit, so that no row is broken."""
+    """Split the agents into groups of columns that each fit the terminal's width."""
     room = min(terminal.out_console().width, 160) - _first_width(rights) - len("idempotent  ")
     groups: list[list[str]] = [[]]
     for name in rights.agents:

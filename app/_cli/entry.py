@@ -1,7 +1,7 @@
-"""The table of commands, and what holds for all of them.
+"""The table of commands, and the parsing and error handling that they share.
 
 A command is a function that returns its exit code, or None for 0. It raises CallboardError for
-whatever the user can put right, and writes with `terminal`: `print` goes to stderr.
+anything that the user can fix. It writes with `terminal`, since `print` is redirected to stderr.
 """
 
 import gc
@@ -67,10 +67,10 @@ _HYPHENATED_TEXT = re.compile(r"-\Z|-[^=\s]*\s")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code. Without `argv`, this process is the command's alone."""
+    """Run a command and return its exit code. Without `argv`, assume that it owns the process."""
     tokens = _command_first(list(sys.argv[1:] if argv is None else argv))
     if argv is None:
-        # Turns leave almost no cycles, so looking for them this seldom saves CPU.
+        # Actors create few reference cycles, so collecting less often saves CPU.
         gc.set_threshold(GC_YOUNG_OBJECTS, *gc.get_threshold()[1:])
     with terminal.reserved_stdout(permanently=argv is None):
         try:
@@ -97,7 +97,7 @@ def _usage_message(error: CycloptsError) -> str:
 
 
 def _command_first(tokens: list[str]) -> list[str]:
-    """Cyclopts wants the shared options after the command, and people put them anywhere."""
+    """Move shared options after the command's name, where Cyclopts expects them."""
     names: list[str] = []
     options: list[str] = []
     while tokens and (not names or names[-1] in _HAVE_SUBCOMMANDS):
@@ -136,7 +136,7 @@ def _dispatch(tokens: list[str]) -> int:
 
 @contextmanager
 def _team_warnings(command: str) -> Iterator[None]:
-    """Loading logs a team's ignored settings: worth saying to whoever runs it, and only once."""
+    """Log the team's ignored settings only for commands that run it, and not in `up`'s children."""
     from callboard._cli.supervisor import SUPERVISED
 
     log = logging.getLogger("callboard.team")

@@ -1,4 +1,4 @@
-"""`eval`."""
+"""`eval`: runs a file of cases, and prints or saves the report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -12,8 +12,7 @@ from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Flag, Shared
 from callboard._cli.stopping import run_until_stopped
-from callboard._evals.adding import add_case, case_of
-from callboard._evals.cases import Case, Suite, read_suite
+from callboard._evals.cases import Case, Suite, add_case, case_of, read_suite
 from callboard._evals.report import (
     EvalReport,
     TargetResults,
@@ -22,8 +21,7 @@ from callboard._evals.report import (
     regressions,
     table_of,
 )
-from callboard._evals.running import Scoresheet, run_cases
-from callboard._evals.sandbox import STUB_RESULT, Sandbox
+from callboard._evals.running import STUB_RESULT, Sandbox, Scoresheet, run_cases
 from callboard._evals.targets import (
     Target,
     agent_target,
@@ -157,7 +155,7 @@ def _targets(definition: Definition, suite: Suite, options: EvalOptions) -> list
 
 
 def _check_outputs(options: EvalOptions, inputs: set[Path]) -> None:
-    """Before any model is paid."""
+    """Check the report's paths before any money is spent on models."""
     taken = {path.resolve() for path in inputs}
     for path in filter(None, (options.save, options.html)):
         if path.resolve() in taken:
@@ -180,7 +178,7 @@ def _write(report: EvalReport, options: EvalOptions) -> None:
 
 
 def _save_partial(report: EvalReport, options: EvalOptions, shared: Shared) -> str:
-    """The cases that were finished have been paid for. They never replace a whole report."""
+    """Report the cases that finished before an interruption, without overwriting a full report."""
     if not report.runs:
         return "No case was finished."
     if not shared.json:

@@ -1,4 +1,4 @@
-"""How a command ends."""
+"""The commands' exit codes."""
 
 from callboard.contracts.errors import CallboardError
 
@@ -7,7 +7,7 @@ _CODES = {"failed": FAILED, "cancelled": FAILED, "waiting": WAITING}
 
 
 def exit_code(*states: str) -> int:
-    """For tasks in these states. A failure counts for more than a wait."""
+    """Return the exit code for tasks in these states. A failure outranks a wait."""
     return min((_CODES[state] for state in states if state in _CODES), default=OK)
 
 

@@ -8,7 +8,6 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from callboard._cli import terminal
 from callboard._cli.options import DEFAULT_TEAM, DEFAULTS, Shared
 from callboard.contracts.errors import CallboardError, missing_extra
 from callboard.contracts.values import suggestion
@@ -40,7 +39,7 @@ OPENAI_API_KEY=
 # LOCAL_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
 """
 GITIGNORE = ".callboard/\n.env\n__pycache__/\n"
-# A project often has its own, and the team runs without ours.
+# If the folder has one of these already, it is kept. The team runs without ours.
 DISPENSABLE = {".env.example", ".gitignore", "README.md", "team.schema.json"}
 
 
@@ -70,19 +69,17 @@ def init(
         )
     new = {name: data for name, data in files.items() if name not in kept}
     _write(directory, new)
-    if shared.json:
-        terminal.out_json({"folder": str(directory), "written": sorted(new), "kept": kept})
-        return
-    terminal.out(f"Wrote {', '.join(sorted(new))}.")
+    lines = [f"Wrote {', '.join(sorted(new))}."]
     if kept:
-        terminal.out(f"Kept your {', '.join(kept)}.")
+        lines.append(f"Kept your {', '.join(kept)}.")
     if ".gitignore" in kept:
-        terminal.out("Make sure that git ignores .env, which will hold your key.")
-    terminal.out(_next_steps(directory, example, replace(shared, team=team_file.name)))
+        lines.append("Make sure that git ignores .env, which will hold your key.")
+    lines.append(_next_steps(directory, example, replace(shared, team=team_file.name)))
+    shared.emit({"folder": str(directory), "written": sorted(new), "kept": kept}, "\n".join(lines))
 
 
 def files_of(example: str) -> dict[str, bytes]:
-    """By path. What running an example in a checkout leaves beside it is left out."""
+    """Return the example's files by path, leaving out hidden files and caches."""
     from callboard._teamfile import json_schema
 
     if example not in FIRST_TASKS:
@@ -102,7 +99,7 @@ def files_of(example: str) -> dict[str, bytes]:
 
 
 def _write(directory: Path, files: dict[str, bytes]) -> None:
-    """All or none, so that a failure does not stand in the way of the next try."""
+    """Write every file or none, so that a failure does not block the next attempt."""
     written: list[Path] = []
     try:
         for name, data in files.items():

@@ -1,4 +1,4 @@
-"""`keys` and its subcommands."""
+"""`keys` and its subcommands, which manage identities."""
 
 import shlex
 import time

@@ -1,4 +1,4 @@
-"""`health`."""
+"""`health` and `purge`."""
 
 import time
 from functools import partial
@@ -85,11 +85,9 @@ def purge(
     before = time.time() - seconds_in("--older-than", older_than)
     remove = partial(retention.purge, before=before, dry_run=dry_run)
     totals = shared.call(remove, lambda: "Run it again to finish.")
-    if shared.json:
-        terminal.out_json({"dry_run": dry_run, **vars(totals)})
-        return
     verb = "Would remove" if dry_run else "Removed"
-    terminal.out(f"{verb} {words.count(totals.tasks, 'task')}, {totals.bytes / 1e6:,.1f} MB.")
+    text = f"{verb} {words.count(totals.tasks, 'task')}, {totals.bytes / 1e6:,.1f} MB."
     if totals.kept:
         kept = words.count(totals.kept, "task")
-        terminal.out(f"Kept {kept} with an open review, an unreported agent or a later format.")
+        text += f"\nKept {kept} with an open review, an unreported agent or a later format."
+    shared.emit({"dry_run": dry_run, **vars(totals)}, text)

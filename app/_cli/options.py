@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+import msgspec
 from cyclopts import Group, Parameter
 
 from callboard._cli import terminal
@@ -51,7 +52,7 @@ class Shared:
     def call(
         self, work: "Callable[[TaskService], Awaitable[T]]", advice: Callable[[], str] = str
     ) -> T:
-        """Load the team, connect to it, and do the work, until a signal stops it."""
+        """Load the team, connect to it, and return what `work` returns. A signal cancels it."""
         from callboard._cli.stopping import run_until_stopped
         from callboard._tasks.service import TaskService
 
@@ -69,7 +70,7 @@ class Shared:
             terminal.out(*line)
 
     def command(self, name: str, *words: str) -> str:
-        """A command to paste, for the same team and bus. The first word may be any id."""
+        """Return a shell command for the same team and bus. The first word may be any id."""
         options = [] if self.team == DEFAULT_TEAM else ["-f", self.team]
         if self.bus:
             options += ["--bus", re.sub(r"(^|(?<=,))(\w+://)[^/]*@", r"\2***@", self.bus)]
@@ -79,6 +80,20 @@ class Shared:
 
 
 DEFAULTS = Shared()
+
+
+def parse_json(text: str, what: str) -> Any:
+    if not text.strip():
+        raise CallboardError("not_json", f"{what} is empty. Give it a JSON value.")
+    try:
+        return msgspec.json.decode(text)
+    except RecursionError:
+        raise CallboardError("too_deep", f"{what} is nested too deeply. Flatten it.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        cause = str(error).removeprefix("JSON is malformed: ")
+        unquoted = "invalid character" in cause or "keys must be strings" in cause
+        cure = 'In JSON, text takes "double quotes".' if unquoted else "Correct it."
+        raise CallboardError("not_json", f"{what} is not JSON: {cause}. {cure}") from None
 
 
 def seconds_in(option: str, text: str) -> float:

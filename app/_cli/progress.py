@@ -1,4 +1,4 @@
-"""Shows a task's agents at work, on stderr."""
+"""Shows a task's progress on stderr."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ from callboard.contracts.status import ENDED, Result
 
 MAX_ROWS = 8
 MAX_LISTED_STEPS = 20
-"""An agent that completes more steps than this, as in a large map, is only counted."""
+"""Past this many completed steps, as in a large map, an agent's steps are only counted."""
 COUNT_EVERY = 100
 TAIL_LINES = 4
 TAIL_CHARACTERS = 2000
@@ -38,11 +38,11 @@ class _Work:
 
 
 class Progress:
-    """What has happened is printed as lines. A terminal also shows what is going on now."""
+    """Prints a line for each past event. On a terminal, also animates the steps in progress."""
 
     def __init__(self, since: float) -> None:
         self._since = since
-        """Events from before this belong to an earlier run, and are not told again."""
+        """Events before this time belong to an earlier run, and are not printed again."""
         self._working: dict[str, _Work] = {}
         self._asked: set[str] = set()
         self._finished: Counter[str] = Counter()
@@ -52,13 +52,13 @@ class Progress:
 
     @asynccontextmanager
     async def following(self, task: TaskHandle) -> AsyncIterator[None]:
-        # A task that cannot go on is reported to only one of its readers, so this fails the block.
+        # If the task is stuck, the error may reach only this follower, so it must fail the block.
         async with background(self._follow(task)) as [self._following]:
             self._following.add_done_callback(lambda _: self._changed.set())
             yield
 
     async def result(self, task: TaskHandle) -> Result:
-        """Waits for the result, and for the events that led to it to be told."""
+        """Wait for the result, and for the events that led to it to be printed."""
         with self._drawing():
             result = await task.result()
             with suppress(TimeoutError):
@@ -82,7 +82,7 @@ class Progress:
             self._changed.set()
 
     def apply(self, event: Event) -> list[Part]:
-        """Takes the event in, and gives the line to print for it, if any."""
+        """Update the display's state with the event, and return the line to print, if any."""
         data, work = event.data, self._working.get(event.data.get("id", ""))
         match event.type:
             case "step.dispatched":
@@ -141,7 +141,10 @@ class Progress:
             yield
 
     def drawing(self) -> Group:
-        """Called from Rich's thread, hence the copy."""
+        """Render the steps in progress.
+
+        Rich calls this from its own thread, so the state is copied.
+        """
         now, working = time.time(), self._working.copy()
         rows: list[Text] = []
         for work in islice(working.values(), MAX_ROWS):

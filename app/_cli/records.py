@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`, `verify` and `replay`: the commands that read a task's record."""
 
 import os
 from collections.abc import Mapping
@@ -60,7 +60,7 @@ def _print_audit(record: SealedRecord, faults: list[Fault]) -> None:
     try:
         lines += audit(open_record(record))
     except (CallboardError, LookupError, TypeError):
-        # A damaged record may be past reading. The lines about its damage are then all there is.
+        # A damaged record may be unreadable. Then only the lines about its damage are printed.
         if not faults:
             raise
     for line in lines:
@@ -109,7 +109,7 @@ def _verify(id: str | None, shared: Shared) -> list[Verified]:
     try:
         return [shared.call(lambda tasks: verify_task(tasks, id))[1]]
     except CallboardError as error:
-        # A task may be named after a file, so the task comes first.
+        # An id may also be a file's name. The task takes precedence.
         if file and error.code in ("unknown_task", "bad_team"):
             return [_verify_file(file)]
         raise

@@ -1,4 +1,4 @@
-"""A task's result, and the questions in it, for people."""
+"""Prints a task's result and its open questions."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,7 @@ MAX_SHOWN_CHARACTERS = 10_000
 
 
 def conclude(result: Result, shared: Shared) -> int:
-    """The output alone on stdout, and the rest on stderr. Returns the exit code."""
+    """Print the output on stdout and the details on stderr. Return the exit code."""
     if shared.json:
         terminal.out_json(result)
     elif result.status == "completed":
@@ -34,15 +34,6 @@ def conclude(result: Result, shared: Shared) -> int:
     details(result, shared, terminal.say)
     field(terminal.say, "Timeline", shared.command("show", result.id), COMMAND)
     return exit_code(result.status)
-
-
-def accepted(result: Result, shared: Shared) -> int:
-    """For a task that was submitted and not waited for: its id alone on stdout."""
-    if shared.json:
-        terminal.out_json(result)
-    else:
-        terminal.out_exact(result.id)
-    return 0
 
 
 def headline(result: Result, write: Write) -> None:
@@ -73,7 +64,7 @@ def details(result: Result, shared: Shared, write: Write) -> None:
 
 
 def describe(question: Question, write: Write) -> None:
-    """All that the decision rests on. Arguments are never shortened: they are what is approved."""
+    """Print a question in full. Arguments are never shortened, since they are what is approved."""
     write(terminal.mark("waiting"), (words.brief(question.question, 2000), "bold"))
     asker = question.agent or question.step
     kind = question.kind.replace("_", " ") + ", advisory" * question.advisory
@@ -114,7 +105,7 @@ def shortened(value: Json) -> str:
 
 
 def field(write: Write, label: str, value: str, style: str = "") -> None:
-    """Later lines are indented, so that no value can pass for another field."""
+    """Print a labelled value. Later lines are indented, so that a value cannot fake a field."""
     console = terminal.out_console() if write is terminal.out else terminal.err_console()
     fitted = console.is_terminal and style != COMMAND
     lines = terminal.wrapped(value, console.width - INDENT) if fitted else value.split("\n")
@@ -145,7 +136,7 @@ def _advise(tasks: TaskService, task: TaskHandle, shared: Shared, *, has_router:
     if not is_nats(tasks.deployment.address):
         cause, command = "No actors are running it. To carry on: ", ["resume", task.id]
     elif has_router:
-        # While NATS elects a leader, running actors can neither take work nor be heard.
+        # While NATS elects a leader, running actors can neither take work nor send heartbeats.
         cause = "It is stored, and not taken up yet: the router may be busy, or NATS electing a "
         cause, command = f"{cause}leader. To look: ", ["health"]
     else:

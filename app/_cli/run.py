@@ -1,4 +1,4 @@
-"""`run` and `resume`: the actors work in this process."""
+"""`run` and `resume`: the actors work in this process, and questions are asked at the terminal."""
 
 import asyncio
 import os
@@ -12,11 +12,10 @@ from typing import Any
 from callboard import _words as words
 from callboard._batch.running import in_order
 from callboard._cli import results, terminal
-from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
 from callboard._cli.exits import exit_code
-from callboard._cli.options import DEFAULTS, Shared
+from callboard._cli.inputs import NO_BATCH, NO_OPTIONS, BatchOptions, TaskOptions, run_batch
+from callboard._cli.options import DEFAULTS, Shared, parse_json
 from callboard._cli.progress import Progress
-from callboard._cli.request import NO_OPTIONS, TaskOptions, parse_json
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.deployment import Deployment
 from callboard._tasks.handle import TaskHandle
@@ -27,6 +26,14 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question, Result
 
 AWAITED_AT_ONCE = 32
+POLL_SECONDS = 0.03
+RECHECK_SECONDS = 0.5
+_CHOICES = {
+    "tool": ("approve", "edit", "reject", "later"),
+    "gate": ("approve", "edit", "reject", "later"),
+    "question": ("answer", "reject", "later"),
+    "unknown_outcome": ("done", "try again", "reject", "later"),
+}
 
 
 def run(
@@ -85,7 +92,7 @@ class _Runner:
         return TaskService.over(self._team, self._team.start_for(id, session))
 
     async def run(self, submission: Submission) -> Result:
-        self._team.plan_of(submission.flow)  # Before a model is loaded for nothing.
+        self._team.plan_of(submission.flow)  # Check the flow's name before a model is loaded.
         id = task_id(submission.id)
         async with self._actors_for(id, submission.session) as tasks:
             return await self._follow(tasks, await tasks.submit(submission._replace(id=id)))
@@ -125,7 +132,7 @@ class _Runner:
         return finished
 
     async def _follow(self, tasks: TaskService, task: TaskHandle) -> Result:
-        """Follows the task until it ends, or waits for someone who is not here."""
+        """Show progress and ask questions, until the task ends or waits for someone else."""
         self._resume_command = self._shared.command("resume", task.id)
         terminal.say((f"Task {words.name(task.id)}", "bold"))
         progress, postponed = Progress(self._began), set[str]()
@@ -139,21 +146,11 @@ class _Runner:
                     postponed.add(question.id)
 
 
-POLL_SECONDS = 0.03
-RECHECK_SECONDS = 0.5
-_CHOICES = {
-    "tool": ("approve", "edit", "reject", "later"),
-    "gate": ("approve", "edit", "reject", "later"),
-    "question": ("answer", "reject", "later"),
-    "unknown_outcome": ("done", "try again", "reject", "later"),
-}
-
-
 async def _ask(tasks: TaskService, question: Question) -> bool:
-    """False if the question is left for later."""
+    """Ask the question at the terminal. Return False if it is left for later."""
     terminal.say()
     results.describe(question, terminal.say)
-    # Keys pressed before the question could be read are not an answer to it.
+    # Discard keys that were pressed before the question appeared.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
     return bool((await first_of(_until_decided(tasks, question), _until_gone(tasks, question)))[1])
 
@@ -225,7 +222,10 @@ async def _read_value(prompt: str, *, as_text: bool) -> Any:
 
 
 async def _read_line(prompt: str) -> str:
-    """Polls, because the actors share this loop, and a thread's read could not be cancelled."""
+    """Read a line by polling.
+
+    A blocking read would stall the actors, and a thread cannot be cancelled.
+    """
     terminal.err_console().print(terminal.text((f"{prompt} ", "bold cyan")), end="")
     while not select.select([sys.stdin], [], [], 0)[0]:
         await asyncio.sleep(POLL_SECONDS)

@@ -1,11 +1,10 @@
-"""What `up`, `actor` and `serve` share: they run until told to stop, and speak in log lines."""
+"""`actor` and `serve`, which run until a signal stops them. `up` shares their signals and logs."""
 
 import asyncio
 import logging
 import os
 import signal
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from importlib.util import find_spec
 from typing import Any
@@ -26,7 +25,7 @@ def start_logs(shared: Shared) -> None:
 
 
 class StopSignals:
-    """The first signal resolves `stopping`. Any after it calls `force`."""
+    """The first stop signal resolves `stopping`. Each later one calls `force`."""
 
     def __init__(self, force: Callable[[], object]) -> None:
         loop = asyncio.get_running_loop()
@@ -35,7 +34,7 @@ class StopSignals:
         self._force = force
         self._signalled = False
         numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Else this runs under nohup.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
             numbers.append(signal.SIGHUP)
         for number in numbers:
             loop.add_signal_handler(number, self._on_signal, number)
@@ -56,7 +55,10 @@ class StopSignals:
         self.stop()
 
     async def wait_for(self, work: Coroutine[Any, Any, Any], failure: asyncio.Future[Any]) -> bool:
-        """Waits for `work`. False if a signal comes first; raises a failure that does."""
+        """Wait for `work`.
+
+        Return False if a signal comes first, and raise `failure` if that does.
+        """
         async with background(work) as waiting:
             await asyncio.wait(
                 [*waiting, self.stopping, failure], return_when=asyncio.FIRST_COMPLETED
@@ -69,25 +71,19 @@ class StopSignals:
         await self.wait_for(asyncio.Event().wait(), failure)
 
 
-class Service(ABC):
-    """A failure before it is ready is the command's error. One after that is logged."""
+class _Service:
+    """A failure before the service is ready is the command's error. A later one is logged."""
 
-    log: logging.Logger
-    failure_notice: str
+    def __init__(self, name: str, failure_notice: str, **facts: object) -> None:
+        self.log = logging.getLogger(f"callboard.{name}")
+        self.failure_notice, self.facts, self.ready = failure_notice, facts, False
 
-    def __init__(self, **facts: object) -> None:
-        self.facts = facts
-        self.ready = False
-
-    @abstractmethod
-    async def serve(self) -> None:
-        """Sets `ready`, waits on `signals`, and drains."""
-
-    async def run(self) -> int:
+    async def run(self, serve: Coroutine[Any, Any, None]) -> int:
+        """Return the exit code. `serve` must set `ready`, wait on `signals`, and then drain."""
         try:
-            async with background(self.serve()) as [serving]:
+            async with background(serve) as [serving]:
                 self.signals = StopSignals(force=serving.cancel)
-                # Until it is ready there is nothing to drain, and it may be waiting for a download.
+                # Before it is ready there is nothing to drain, so a signal cancels it at once.
                 self.signals.stopping.add_done_callback(lambda _: self.ready or serving.cancel())
                 await asyncio.wait([serving])
         except Exception as error:
@@ -123,38 +119,34 @@ def actor(names: list[str], /, *, shared: Shared = DEFAULTS) -> int:
     pipe = SupervisorPipe.to_supervisor()
     try:
         start_logs(shared)
-        return run_loop(_Actors(shared.load(), names, pipe).run())
+        notice = "The actors had to stop. What they held will be taken over."
+        service = _Service("actor", notice, actors=",".join(names), pid=os.getpid())
+        return run_loop(service.run(_run_actors(service, shared.load(), names, pipe)))
     except CallboardError as error:
         if pipe is None:
             raise
-        pipe.report(error)  # Many children may share one mistake.
+        pipe.report(error)  # The supervisor prints it once, however many children have it.
         return USAGE
 
 
-class _Actors(Service):
-    log = logging.getLogger("callboard.actor")
-    failure_notice = "The actors had to stop. What they held will be taken over."
-
-    def __init__(self, team: Deployment, names: list[str], pipe: SupervisorPipe | None) -> None:
-        super().__init__(actors=",".join(names), pid=os.getpid())
-        self._team, self._names, self._pipe = team, names, pipe
-
-    async def serve(self) -> None:
-        if self._pipe:
-            self._pipe.when_closed(self.signals.stop)
-        async with self._team.start(actors=self._names) as connection:
-            host, self.ready = connection.host, True
-            assert host
-            if self._pipe:
-                self._pipe.report(error=None)
-            else:
-                self.log.info("Ready", extra={"facts": self.facts})
-            await self.signals.wait(host.failure)
-            if host.busy:
-                facts = {**self.facts, "busy": host.busy, "seconds": DRAIN_SECONDS}
-                self.log.info("Finishing the work in hand", extra={"facts": facts})
-        if host.failure.done():
-            raise host.failure.result()
+async def _run_actors(
+    service: _Service, team: Deployment, names: list[str], pipe: SupervisorPipe | None
+) -> None:
+    if pipe:
+        pipe.when_closed(service.signals.stop)
+    async with team.start(actors=names) as connection:
+        host, service.ready = connection.host, True
+        assert host
+        if pipe:
+            pipe.report(error=None)
+        else:
+            service.log.info("Ready", extra={"facts": service.facts})
+        await service.signals.wait(host.failure)
+        if host.busy:
+            facts = {**service.facts, "busy": host.busy, "seconds": DRAIN_SECONDS}
+            service.log.info("Finishing the work in hand", extra={"facts": facts})
+    if host.failure.done():
+        raise host.failure.result()
 
 
 def serve(*, host: str = "127.0.0.1", port: int = 8000, shared: Shared = DEFAULTS) -> int:
@@ -173,42 +165,32 @@ def serve(*, host: str = "127.0.0.1", port: int = 8000, shared: Shared = DEFAULT
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise missing_extra("serve", "`callboard serve`")
     start_logs(shared)
-    return run_loop(_Gateway(shared.load(), shared, host, port).run())
+    service = _Service("gateway", "The gateway had to stop. No task is lost.")
+    return run_loop(service.run(_run_gateway(service, shared.load(), shared, (host, port))))
 
 
-class _Gateway(Service):
-    log = logging.getLogger("callboard.gateway")
-    failure_notice = "The gateway had to stop. No task is lost."
+async def _run_gateway(
+    service: _Service, team: Deployment, shared: Shared, address: tuple[str, int]
+) -> None:
+    from callboard._serve.app import create_app
+    from callboard._serve.server import listen, serving, url_of
 
-    def __init__(self, team: Deployment, shared: Shared, host: str, port: int) -> None:
-        super().__init__()
-        self._team, self._shared, self._address = team, shared, (host, port)
-
-    async def serve(self) -> None:
-        deadline = asyncio.timeout(None)
-        try:
-            await self._serve(deadline)
-        except Exception:
-            if not deadline.expired():
-                raise
-
-    async def _serve(self, deadline: asyncio.Timeout) -> None:
-        from callboard._serve.app import create_app
-        from callboard._serve.server import listen, serving, url_of
-
-        team = self._team
-        opening = team.connect() if is_nats(team.address) else team.start()
-        # The port first, so that a second `serve` fails before its actors take any work.
-        with listen(*self._address) as listener:
-            async with deadline, TaskService.over(team, opening) as tasks:
-                async with serving(create_app(tasks), listener):
-                    self._announce(url_of(listener))
-                    await self.signals.wait(tasks.actors_failure)
-                    # Requests and then actors drain, within one allowance.
-                    deadline.reschedule(asyncio.get_running_loop().time() + DRAIN_SECONDS)
-
-    def _announce(self, url: str) -> None:
-        self.ready = True
-        command = self._shared.command("keys", "token", "operator")
-        facts = {"facts": {"url": url}}
-        self.log.info("Serving on %s. For a token, run: %s", url, command, extra=facts)
+    opening = team.connect() if is_nats(team.address) else team.start()
+    deadline, command = asyncio.timeout(None), shared.command("keys", "token", "operator")
+    try:
+        # Bind the port first, so that a second `serve` fails before its actors take any work.
+        with listen(*address) as listener:
+            async with (
+                deadline,
+                TaskService.over(team, opening) as tasks,
+                serving(create_app(tasks), listener),
+            ):
+                service.ready, url = True, url_of(listener)
+                facts = {"facts": {"url": url}}
+                service.log.info("Serving on %s. For a token, run: %s", url, command, extra=facts)
+                await service.signals.wait(tasks.actors_failure)
+                # Requests drain first and then actors, both within one deadline.
+                deadline.reschedule(asyncio.get_running_loop().time() + DRAIN_SECONDS)
+    except Exception:
+        if not deadline.expired():
+            raise

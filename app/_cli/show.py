@@ -1,4 +1,4 @@
-"""`show`."""
+"""`show`: a task's result, and its timeline as a tree with times, tokens and cost."""
 
 import time
 from collections import Counter
@@ -16,6 +16,13 @@ from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 from callboard.observability.record import open_record
 from callboard.observability.timeline import timeline
+
+MAX_CHILDREN = 20
+EDGE = 3
+"""How many children are shown at each end of a long list."""
+MAX_NOTABLE = 10
+_DECIDED = {"approve": "approved", "reject": "rejected", "retry": "run again"}
+_HEADINGS = ("START", "TOOK", "TOKENS", "COST")
 
 
 def show(
@@ -66,14 +73,6 @@ def _print(result: Result, root: Node | None, shared: Shared) -> None:
         out(results.shortened(result.output))
 
 
-MAX_CHILDREN = 20
-EDGE = 3
-"""How many are kept at each end of a long list."""
-MAX_NOTABLE = 10
-_DECIDED = {"approve": "approved", "reject": "rejected", "retry": "run again"}
-_HEADINGS = ("START", "TOOK", "TOKENS", "COST")
-
-
 @dataclass
 class _Row:
     branch: str
@@ -111,7 +110,7 @@ class _Drawer:
 
     def rows(self, node: Node, branch: str, indent: str) -> Iterator[_Row]:
         merged = [node]
-        # A step with its one assignment, or the task with its sequence, is one thing to a reader.
+        # Show a step and its only assignment, or the task and its sequence, as one row.
         while len(merged[-1].children) == 1 and _adds_nothing(merged[-1].children[0], merged[-1]):
             merged += merged[-1].children
         children = self._kept([c for c in merged[-1].children if c.kind != "join" or c.failure])
@@ -129,7 +128,7 @@ class _Drawer:
                 yield _folded(indent + fork, child)
 
     def _kept(self, children: list[Node]) -> list[Node | list[Node]]:
-        """Of a long list, its ends and what went wrong. Each run between them is folded."""
+        """Keep a long list's ends and problems, and group the runs between them for folding."""
         if len(children) <= MAX_CHILDREN:
             return list(children)
         notable = [child for child in children if any(map(_is_notable, child.walk()))]
@@ -189,7 +188,7 @@ def _label(node: Node) -> list[Part]:
 
 
 def _branches(map: Node) -> list[Node]:
-    """In the items' order. Steps after them are the join's arbiter and merger."""
+    """Return a map's branches in item order, without the arbiter and merge steps after them."""
     total = next((c.details["branches"] for c in map.children if c.kind == "join"), None)
     return [child for child in map.children if child.kind == "step"][:total]
 
@@ -201,7 +200,7 @@ def _adds_nothing(child: Node, parent: Node) -> bool:
 
 
 def _is_cause(node: Node) -> bool:
-    """Whether it failed by itself, and did not just pass on the failure of something below."""
+    """Whether the node failed by itself, and did not just pass on a child's failure."""
     if node.failure is None or node.status == "cancelled":
         return False
     below = (child.failure for child in node.children if child.failure)

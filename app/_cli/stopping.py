@@ -1,4 +1,4 @@
-"""Runs a command's coroutine so that Ctrl-C and SIGTERM stop it in good order."""
+"""Runs a command's coroutine so that Ctrl-C and SIGTERM stop it cleanly."""
 
 import asyncio
 import signal
@@ -15,7 +15,10 @@ NOTICE_SECONDS = 1.0
 
 
 def run_until_stopped(work: Coroutine[Any, Any, T], advice: Callable[[], str] = str) -> T:
-    """Each signal cancels `work`. Once it has cleaned up, raises StoppedError with the advice."""
+    """Run `work`.
+
+    A signal cancels it, and after its cleanup raises StoppedError with the advice.
+    """
     return run_loop(_stoppable(work, advice))
 
 

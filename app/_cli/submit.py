@@ -1,4 +1,4 @@
-"""`submit`."""
+"""`submit` and `fork`: the task is run by actors in other processes."""
 
 from typing import Annotated
 
@@ -7,9 +7,9 @@ from msgspec import UNSET
 
 from callboard import _words as words
 from callboard._cli import results, terminal
-from callboard._cli.batch import NO_BATCH, BatchOptions, run_batch
-from callboard._cli.options import DEFAULTS, Flag, Shared
-from callboard._cli.request import NO_OPTIONS, TaskOptions, parse_json
+from callboard._cli.exits import OK
+from callboard._cli.inputs import NO_BATCH, NO_OPTIONS, BatchOptions, TaskOptions, run_batch
+from callboard._cli.options import DEFAULTS, Flag, Shared, parse_json
 from callboard._tasks.service import TaskService
 from callboard.contracts.status import Result
 
@@ -44,8 +44,7 @@ def submit(
             terminal.say((f"Task {words.name(handle.id)}", "bold"))
         return await results.fetch(tasks, handle, shared, wait=wait)
 
-    result = shared.call(publish, lambda: advice)
-    return results.conclude(result, shared) if wait else results.accepted(result, shared)
+    return _print(shared.call(publish, lambda: advice), shared, waited=wait)
 
 
 def fork(
@@ -81,5 +80,15 @@ def fork(
         task = await tasks.fork(of, id, from_, output)
         return await results.fetch(tasks, task, shared, wait=wait)
 
-    result = shared.call(submit)
-    return results.conclude(result, shared) if wait else results.accepted(result, shared)
+    return _print(shared.call(submit), shared, waited=wait)
+
+
+def _print(result: Result, shared: Shared, *, waited: bool) -> int:
+    """Print the result of a task that was waited for, and otherwise only its id."""
+    if waited:
+        return results.conclude(result, shared)
+    if shared.json:
+        terminal.out_json(result)
+    else:
+        terminal.out_exact(result.id)
+    return OK

@@ -1,7 +1,8 @@
-"""Keeps child processes running, and leaves none behind.
+"""Restarts child processes that die, and makes sure that none outlives its supervisor.
 
-A child's stdin is a socket to its supervisor. Through it the child says that it is ready, or why it
-cannot run; and when it closes, which the system sees to even after SIGKILL, the child stops.
+A child's stdin is a socket to the supervisor. The child uses it to report that it is ready, or why
+it cannot run. The child stops when the socket closes, which happens even if the supervisor gets
+SIGKILL.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ log = logging.getLogger("callboard.up")
 
 
 class Readiness(msgspec.Struct):
-    """What a child says: the error that stops it, or with none, that it is ready."""
+    """A child's message to its supervisor: the error that stops it, or None if it is ready."""
 
     error: Failure | None
 
@@ -43,7 +44,7 @@ class Child:
     env: Mapping[str, str] | None = field(default=None, repr=False)
     folder: Path | None = None
     probe: Callable[[], Awaitable[None]] | None = None
-    """Returns when a child that cannot report for itself is ready."""
+    """For a child that sends no Readiness: returns once the child is ready."""
     advice: str = "Its own output is above."
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     """Stays set across restarts."""
@@ -69,7 +70,7 @@ def next_pause(last_pause: float, ready_seconds: float) -> float:
 
 
 def with_shutdown_watch(*command: str) -> list[str]:
-    """For a program that knows nothing of the socket: a shell ends it when the socket closes."""
+    """Wrap a command in a shell that kills it when the supervisor's socket closes."""
     watch = 'exec 3<&0 </dev/null; (read -r _ <&3; kill 0) & exec "$@" 3<&-'
     return ["/bin/sh", "-c", watch, "sh", *command]
 
@@ -83,12 +84,12 @@ class Supervisor:
 
     @asynccontextmanager
     async def running(self, children: Sequence[Child]) -> AsyncIterator[None]:
-        """On leaving, every one of these children has ended."""
+        """Keep the children running for the block, and wait for them to end when it is left."""
         async with background(*map(self._keep_running, children)):
             yield
 
     def kill_all(self) -> None:
-        """Kills every child that is taking its time to stop."""
+        """Kill every child without letting it drain."""
         self._forced = True
         for process in self._processes:
             _send(process, signal.SIGKILL)
@@ -113,7 +114,8 @@ class Supervisor:
         attempt = _Attempt()
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            # A session of its own keeps Ctrl-C from it: the supervisor chooses who stops first.
+            # A new session shields the child from Ctrl-C, so the supervisor controls the stop
+            # order.
             process = await asyncio.create_subprocess_exec(
                 *child.command,
                 stdin=theirs.fileno(),
@@ -174,7 +176,7 @@ class SupervisorPipe:
 
     def __init__(self) -> None:
         self._socket = socket.socket(fileno=os.dup(0))
-        # Tools that start programs must not hand it on.
+        # Replace stdin, so that programs started by tools do not inherit the socket.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
 

@@ -1,4 +1,4 @@
-"""`approvals`, `approve`, `reject` and `cancel`: what people decide."""
+"""`tasks` and `approvals`, which list, and `approve`, `reject` and `cancel`, which decide."""
 
 from typing import Annotated
 
@@ -7,8 +7,7 @@ from msgspec import UNSET
 
 from callboard import _words as words
 from callboard._cli import results, terminal
-from callboard._cli.options import DEFAULTS, Flag, Shared
-from callboard._cli.request import parse_json
+from callboard._cli.options import DEFAULTS, Flag, Shared, parse_json
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService, Verdict
 from callboard.contracts.errors import CallboardError

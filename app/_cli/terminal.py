@@ -1,4 +1,4 @@
-"""Results go to stdout and all else to stderr. Whatever is written stays text."""
+"""Terminal output. Results go to stdout and all else to stderr, with control characters escaped."""
 
 import json
 import os
@@ -22,7 +22,7 @@ Part = str | tuple[str, str]
 
 PROGRESS_SECONDS = 5
 
-# Controls, line separators, marks that reorder what is shown, and halves of characters.
+# Control characters, line separators, bidirectional overrides and lone surrogates.
 _UNSAFE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
@@ -40,9 +40,10 @@ _streams = _Streams(sys.stdout, sys.stderr)
 
 @contextmanager
 def reserved_stdout(*, permanently: bool) -> Iterator[None]:
-    """Keeps stdout for results. What a user's code prints goes to stderr.
+    """Reserve stdout for results, and redirect what users' code prints to stderr.
 
-    `permanently` moves the descriptor too, which covers child processes, C libraries and exit hooks.
+    `permanently` also moves the descriptor, which covers child processes, C libraries and exit
+    hooks.
     """
     global _streams
     _streams = _Streams(sys.stdout, sys.stderr)
@@ -58,7 +59,7 @@ def released_stdout() -> AbstractContextManager[object]:
 
 
 def printable(value: str) -> str:
-    """Keeps lines and tabs, and spells out whatever could drive a terminal."""
+    """Escape anything that could control a terminal, keeping newlines and tabs."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], value.replace("\r\n", "\n"))
 
 
@@ -70,14 +71,14 @@ def text(*parts: Part) -> "Text":
 
 
 def wrapped(value: str, width: int) -> list[str]:
-    """Its lines, broken at spaces where it can be done. No word is lost."""
+    """Wrap the text to the width, at spaces where possible."""
     lines = printable(value).split("\n")
     breaker = textwrap.TextWrapper(max(width, 20), break_on_hyphens=False)
     return [piece for line in lines for piece in breaker.wrap(line) or [""]]
 
 
 def say(*parts: Part) -> None:
-    """A line on stderr. It is never broken up, so a command in it can be copied."""
+    """Print a line on stderr. It is never wrapped, so that a command in it can be copied."""
     err_console().print(text(*parts), soft_wrap=True)
 
 
@@ -99,18 +100,18 @@ def warn(message: str) -> None:
 
 
 def out(*parts: Part) -> None:
-    """A line on stdout."""
+    """Print a line on stdout."""
     out_console().print(text(*parts), soft_wrap=True)
 
 
 def out_exact(value: str) -> None:
-    """A file or a pipe gets every character as it is."""
+    """Print a value on stdout: unchanged to a file or pipe, and escaped on a terminal."""
     value = printable(value) if _streams.out.isatty() else value
     _write(value if value.endswith("\n") else value + "\n")
 
 
 def out_json(value: object) -> None:
-    """One line, or indented for a terminal."""
+    """Print JSON on stdout: on one line, or indented on a terminal."""
     _write(json_text(value, indent=2 if _streams.out.isatty() else 0) + "\n")
 
 
@@ -121,7 +122,7 @@ def json_text(value: object, indent: int = 0) -> str:
 
 
 def _lenient(value: dict[str, object]) -> bytes:
-    """An error may quote an argument or a file name that is not valid Unicode."""
+    """Encode with replacement, since an error may quote a name that is not valid Unicode."""
     return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
 
 
@@ -161,7 +162,7 @@ def _write(value: str) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Its reader has gone, as `head` does. The command still ends with its own exit code."""
+    """Silence a stream whose reader has exited, so that the command keeps its own exit code."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

@@ -1,4 +1,4 @@
-"""`up`."""
+"""`up`: supervises one process for each actor, and a local nats-server if the bus needs one."""
 
 import asyncio
 import fcntl
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.services import StopSignals, start_logs
 from callboard._cli.supervisor import SUPERVISED, Child, Supervisor, with_shutdown_watch
@@ -24,6 +23,8 @@ from callboard.actors.models.address import address_of, bad_url, missing_key
 from callboard.contracts.errors import CallboardError
 
 log = logging.getLogger("callboard.up")
+DEFAULT_PORT = 4222
+OTHER_SERVER_SECONDS = 10.0
 
 
 def up(*, shared: Shared = DEFAULTS) -> int:
@@ -64,7 +65,7 @@ async def _supervise(team: Deployment, shared: Shared) -> int:
         server = await stack.enter_async_context(_local_server(address, team.definition.home))
         if server is None or await started(server):
             async with team.connect():
-                pass  # A bus that is unreachable or too old is reported here, and only once.
+                pass  # Report an unreachable or outdated bus once, not from every child.
             if await started(*(_child(name, address, shared) for name in team.actors)):
                 _announce(team, shared)
                 await signals.wait(supervisor.failure)
@@ -79,7 +80,7 @@ async def _all_ready(children: tuple[Child, ...]) -> None:
 
 
 def _child(name: str, address: str, shared: Shared) -> Child:
-    # -P, or a file in the team's folder could stand in for a module, as it cannot for `callboard`.
+    # Without -P, a file in the team's folder could shadow a module.
     command = [sys.executable, "-P", "-m", "callboard._cli", "actor", name, f"--team={shared.team}"]
     # The address may hold a password, which any user could read in a command line.
     env = {**os.environ, "CALLBOARD_BUS": address, SUPERVISED: "1"}
@@ -88,16 +89,12 @@ def _child(name: str, address: str, shared: Shared) -> Child:
 
 def _announce(team: Deployment, shared: Shared) -> None:
     log.info("All actors are ready", extra={"facts": {"team": team.name}})
-    if shared.json:
-        terminal.out_json({"team": team.name, "status": "ready", "actors": team.actors})
-        return
-    terminal.out(f"Team {team.name} is up: {', '.join(team.actors)}. Ctrl-C stops it.")
-    submit = shared.command("submit", "Your text", "--wait")
-    terminal.out("In another terminal: ", (submit, "cyan"))
-
-
-DEFAULT_PORT = 4222
-OTHER_SERVER_SECONDS = 10.0
+    shared.emit(
+        {"team": team.name, "status": "ready", "actors": team.actors},
+        f"Team {team.name} is up: {', '.join(team.actors)}. Ctrl-C stops it.\n",
+        "In another terminal: ",
+        (shared.command("submit", "Your text", "--wait"), "cyan"),
+    )
 
 
 class HostPort(NamedTuple):
@@ -109,7 +106,7 @@ class HostPort(NamedTuple):
 
 
 def loopback_endpoint(address: str) -> HostPort | None:
-    """Where to listen, if the address is one plain NATS server on this machine."""
+    """Return the host and port, if the address is one plain NATS server on this machine."""
     if not address.startswith("nats://") or "," in address:
         return None
     with suppress(ValueError):
@@ -122,7 +119,7 @@ def loopback_endpoint(address: str) -> HostPort | None:
 
 @asynccontextmanager
 async def _local_server(address: str, home: Path) -> AsyncIterator[Child | None]:
-    """The server to run, if any. Its store is this process's alone until the block ends."""
+    """Yield the nats-server to start, if any, and lock its store until the block ends."""
     endpoint = loopback_endpoint(address)
     if endpoint is None or await _is_listening(endpoint):
         yield None

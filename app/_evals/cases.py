@@ -1,25 +1,33 @@
-"""Reads cases from YAML, CSV or JSON Lines. Every mistake has its file and line."""
+"""Reads files of cases (YAML, CSV or JSON Lines), and appends finished tasks to them."""
 
+import json
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import UNSET
 
 from callboard._batch.rows import LINES_SUFFIXES, read_rows
+from callboard._tasks.handle import TaskHandle
 from callboard._teamfile.document import read_yaml
 from callboard._teamfile.problems import Finding, Problem, located, refusal
+from callboard.actors.runtime.keys import write_whole
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.status import ENDED
 from callboard.contracts.values import as_text, digest, suggestion
+from callboard.observability.record import open_record
 
 YAML_SUFFIXES = (".yaml", ".yml")
 Verdict: TypeAlias = Literal["approve", "reject"]
 Decision: TypeAlias = Verdict | dict[Verdict, Any]
+_NOT_FOR_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -68,7 +76,7 @@ class Case:
     file: str
     line: int | None
     from_cells: bool = False
-    """What it expects was a spreadsheet's text, which may stand for a number or a boolean."""
+    """The expected values are spreadsheet text, which may stand for numbers or booleans."""
 
     @property
     def checks(self) -> list[str]:
@@ -215,7 +223,7 @@ def _keys_of(
 def _with_normal_headings(
     row: dict[str, str], column: str, others: Iterable[str]
 ) -> dict[str, str]:
-    """Headings get capitals, and a `Check` that was ignored would let every case pass."""
+    """Match headings in any letter case, since an ignored `Check` column would pass every case."""
     ours = {name.lower(): name for name in ("name", "check", column, *others)}
     renamed = {}
     for heading, cell in row.items():
@@ -225,7 +233,7 @@ def _with_normal_headings(
 
 
 def _named(cases: list[Case]) -> list[Case]:
-    """A name does not depend on a case's place in the file, so baselines survive edits."""
+    """Name each case independently of its position, so that baselines survive edits."""
     named: dict[str, Case] = {}
     seen: Counter[str] = Counter()
     for case in cases:
@@ -244,3 +252,89 @@ def _named(cases: list[Case]) -> list[Case]:
             raise bad_eval(Problem(case.file, case.line, cause))
         named[name] = replace(case, name=name)
     return list(named.values())
+
+
+async def case_of(task: TaskHandle) -> tuple[str, dict[str, Json]]:
+    """Return the task's flow, and a case that expects the task's output."""
+    id, result = task.id, await task.status()
+    opened = open_record(await task.record()).opened
+    if result.status not in ENDED or opened is None:
+        raise CallboardError("bad_request", f"Task {id!r} is {result.status}. Add it once it ends.")
+    request = opened.request
+    case = {"name": id, "input": request.input}
+    if request.metadata:
+        case["metadata"] = request.metadata
+    if result.status == "completed":
+        case["expect"] = {"output": result.output}
+    return request.flow, case
+
+
+def add_case(path: Path, flow: str, case: dict[str, Json], env: Mapping[str, str]) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in (*YAML_SUFFIXES, *LINES_SUFFIXES):
+        raise _cannot(path, "A table has no place for all of a task. Name a .yaml or .jsonl file.")
+    old = path.read_bytes() if path.is_file() else b""
+    suite = read_suite(path, env) if old.removeprefix(BOM_UTF8).strip() else None
+    if suite and any(each.name == case["name"] for each in suite.cases):
+        raise _cannot(path, f"It already has a case named {case['name']!r}.")
+    lines = old.splitlines(keepends=True)
+    if suffix in LINES_SUFFIXES:
+        at, added = len(lines), [json.dumps(case, ensure_ascii=False)]
+    elif suite is None:
+        at, added = len(lines), [f"flow: {_yaml(flow)}", "cases:", *_item(case, "  ")]
+    elif suite.agent or (suite.flow or "main") != flow:
+        raise _cannot(path, f"Its cases are not for the task's flow, {flow}. Name another file.")
+    else:
+        at, indent = _end_of_cases(path, lines, env)
+        added = _item(case, indent)
+    newline = b"\r\n" if b"\r\n" in old else b"\n"
+    head = b"".join(lines[:at])
+    head += newline if head and not head.endswith(b"\n") else b""
+    new = head + b"".join(line.encode() + newline for line in added) + b"".join(lines[at:])
+    if suite and suffix in YAML_SUFFIXES:
+        _check_reads_back(path, new, case, env)
+    try:
+        write_whole(path.resolve(), new, path.stat().st_mode & 0o777 if path.exists() else 0o644)
+    except OSError as error:
+        raise _cannot(path, f"It cannot be written: {error.strerror}.") from None
+
+
+def _end_of_cases(path: Path, lines: list[bytes], env: Mapping[str, str]) -> tuple[int, str]:
+    _, places = read_document(path, env)
+    start = places["cases",]
+    later = [line for where, line in places.items() if len(where) == 1 and line > start]
+    end = min(later, default=len(lines) + 1) - 1
+    dash = re.search(rb"(?m)^( *)-\s", b"".join(lines[start:end]))
+    if dash is None:
+        raise _cannot(path, "Its `cases` is not a list with a dash for each. Name another file.")
+    while not lines[end - 1].strip() or lines[end - 1].startswith(b"#"):
+        end -= 1
+    return end, dash[1].decode()
+
+
+def _check_reads_back(path: Path, new: bytes, case: Json, env: Mapping[str, str]) -> None:
+    before, _ = read_document(path, env)
+    with TemporaryDirectory() as folder:
+        (draft := Path(folder, path.name)).write_bytes(new)
+        try:
+            after, _ = read_document(draft, env)
+        except CallboardError as error:
+            raise _cannot(path, error.message.replace(str(draft), "With the case, line")) from None
+    if after != before | {"cases": [*before["cases"], case]}:
+        raise _cannot(path, "That would change its other cases. Name another file.")
+
+
+def _item(case: Mapping[str, Json], indent: str) -> list[str]:
+    pairs = enumerate(case.items())
+    return [f"{indent}{' ' if n else '-'} {key}: {_yaml(value)}" for n, (key, value) in pairs]
+
+
+def _yaml(value: Json) -> str:
+    """Write a value as JSON, which is valid YAML, with `${` escaped so that it is not expanded."""
+    text = json.dumps(value, ensure_ascii=False)
+    text = re.sub(r"\$\$\{|\$\{(?!\{)", lambda found: f"${found[0]}", text)
+    return _NOT_FOR_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _cannot(path: Path, cause: str) -> CallboardError:
+    return CallboardError("bad_eval", f"Nothing was added to {path}. {cause}")

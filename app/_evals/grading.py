@@ -1,4 +1,4 @@
-"""What a run's record shows, and whether it is what the case expects. No I/O."""
+"""Grades a run's result and record against its case. No I/O."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -21,7 +21,7 @@ _YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
 
 
 def names_of(case: Case, result: Result, record: TaskRecord, steps: Collection[str]) -> Names:
-    """A step that did not complete is null. One that ran more than once has its last output."""
+    """Return the names that checks can use. A step has its last output, or null if it has none."""
     names: dict[str, Json] = dict.fromkeys(steps)
     labels = {}
     for event in record.router_events():
@@ -58,9 +58,9 @@ def misses(case: Case, result: Result, names: Names) -> list[str]:
 
 
 def claims(case: Case, names: Names, passed: bool) -> list[tuple[float, bool]]:
-    """Each `confidence`, with whether what was expected of that same output held.
+    """Pair each output's `confidence` with whether the expectations on that output held.
 
-    Failing that, the final output's, with whether the case passed.
+    If there are none, pair the final output's confidence with whether the case passed.
     """
     held: dict[str, bool] = {}
     for path, expected in case.spec.expect.items():
@@ -76,7 +76,7 @@ def _confident(held: Mapping[str, bool], names: Names) -> list[tuple[float, bool
 
 
 def schema_counts(record: TaskRecord) -> tuple[int, int, int]:
-    """Of the models' answers that had a schema: how many, valid at once, and valid in the end."""
+    """Count the answers that had a schema: all, valid at once, and valid in the end."""
     asked = at_once = finally_ = 0
     for entries in record.journals.values():
         events = [event for entry in entries for event in entry.events]

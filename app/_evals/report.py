@@ -1,4 +1,4 @@
-"""The report, which is also the JSON output and the baseline, and how it is summed up."""
+"""An eval's report: its data (also the JSON output and the baseline), statistics and rendering."""
 
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
@@ -18,6 +18,7 @@ from callboard.contracts.usage import Usage
 
 Z_95 = 1.959964
 BINS = 10
+MAX_BASELINE_MIB = 1024
 
 
 class Bin(Frozen, frozen=True):
@@ -34,24 +35,24 @@ class Calibration(Frozen, frozen=True):
 
 
 def wilson(successes: float, count: int) -> tuple[float, float]:
-    """The 95% score interval for a share."""
+    """Return the Wilson 95% score interval for a proportion."""
     spread = Z_95 * sqrt(successes * (count - successes) / count + Z_95**2 / 4)
     centre, scale = successes + Z_95**2 / 2, count + Z_95**2
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
 def pass_power(passes: Sequence[int], repeats: int, k: int) -> float:
-    """The chance that k runs of a case all pass, estimated without bias from each case's passes."""
+    """Estimate, without bias, the chance that k runs of a case all pass."""
     return fmean(comb(passed, k) / comb(repeats, k) for passed in passes)
 
 
 def percentile(values: Sequence[float], percent: int) -> float:
-    """By nearest rank, so it is always a value that was seen."""
+    """Return the nearest-rank percentile, which is always one of the values."""
     return sorted(values)[max(1, ceil(percent * len(values) / 100)) - 1]
 
 
 def calibration(claims: Sequence[tuple[float, bool]]) -> Calibration | None:
-    """Each claim is a confidence, and whether its answer was right."""
+    """Measure calibration from pairs of a confidence and whether its answer was right."""
     if not claims:
         return None
     groups: dict[int, list[tuple[float, bool]]] = {}
@@ -65,9 +66,6 @@ def calibration(claims: Sequence[tuple[float, bool]]) -> Calibration | None:
     return Calibration(
         len(claims), ece, fmean((claimed - right) ** 2 for claimed, right in claims), bins
     )
-
-
-MAX_BASELINE_MIB = 1024
 
 
 class Trial(Frozen, frozen=True, kw_only=True, omit_defaults=False):
@@ -165,7 +163,7 @@ def summarise(cases: Mapping[str, Sequence[Trial]], repeats: int) -> Summary:
 def read_baseline(
     path: Path, targets: Sequence[str], cases: Sequence[str]
 ) -> dict[str, TargetResults]:
-    """The earlier run for each target. One that would compare nothing is refused."""
+    """Return the baseline's results for each target. Raises if it shares no case with this eval."""
     try:
         earlier = msgspec.json.decode(read_utf8(path, MAX_BASELINE_MIB), type=EvalReport).runs
     except BadFileError as error:
@@ -187,7 +185,7 @@ def read_baseline(
 def regressions(
     runs: Sequence[TargetResults], baseline: Mapping[str, TargetResults]
 ) -> list[Regression]:
-    """The cases that pass in a smaller share of their runs than they did."""
+    """Return the cases that pass in a smaller share of their runs than in the baseline."""
     compared = (
         Regression(run.target, name, share(before), share(trials))
         for run in runs
@@ -202,7 +200,7 @@ def share(trials: Sequence[Trial]) -> float:
 
 
 def table_of(report: EvalReport) -> list[tuple[str, list[str]]]:
-    """A row for each figure that some target has, with a cell for each target."""
+    """Return a row for each figure that some target has, with a cell for each target."""
     columns = [_figures(run.summary, report.repeats) for run in report.runs]
     return [
         (label, [column[label] or "-" for column in columns])

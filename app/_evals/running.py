@@ -1,21 +1,186 @@
-"""Runs every case on every target, and grades each run."""
+"""Runs every case on every target with real models, and grades each run.
+
+Each run has its own actors and temporary store, so that its breakers, caches and faults cannot
+affect another run or the team's real store.
+"""
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, repeat
+
+from msgspec import UNSET
 
 from callboard._batch.running import in_order
 from callboard._evals import grading
-from callboard._evals.cases import Case, CaseSpec, Judge
+from callboard._evals.cases import Case, CaseSpec, Decision, Judge, bad_eval
 from callboard._evals.report import TargetResults, Trial, summarise
-from callboard._evals.sandbox import Sandbox
 from callboard._evals.targets import Target, agent_target
-from callboard.contracts.errors import describe
+from callboard._hosting.deployment import Deployment, allow_many_connections
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission
+from callboard._teamfile.problems import Problem
+from callboard.actors.agent.effect_runner import performing
+from callboard.actors.agent.resolved import resolve_agent
+from callboard.actors.context import Context
+from callboard.actors.definition import Definition
+from callboard.actors.models.base import ModelClient
+from callboard.actors.models.endpoint import Endpoint
+from callboard.actors.runtime.keys import Keyring, founding_roles
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.toolbox import Toolbox
+from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError, describe
+from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
-from callboard.contracts.values import as_text
+from callboard.contracts.values import as_text, suggestion
+from callboard.observability.record import TaskRecord, open_record
 
+STUB_RESULT = "Done."
+MAX_DECISIONS = 100
 DEFAULT_CONCURRENCY = 4
+
+
+@dataclass(frozen=True)
+class CaseRun:
+    result: Result
+    record: TaskRecord
+    seconds: float
+    stubbed: list[str]
+    """The tools that were called but not run, because they have side effects."""
+    refused: str | None
+    """Why the case's `person` could not be applied."""
+
+
+class Sandbox:
+    """Runs cases in isolation. They share only what is slow to open: model clients and tools."""
+
+    def __init__(self, definition: Definition, *, allow_actions: bool) -> None:
+        self.definition, spec = definition.muted(), definition.spec
+        self.allow_actions = allow_actions
+        self.toolbox = Toolbox(self.definition)
+        self._keys = Keyring.for_tests(spec.team, founding_roles(spec.agents))
+        self._models: dict[str, ModelClient] = {}
+
+    @asynccontextmanager
+    async def open(self, targets: Iterable[Target], cases: Sequence[Case]) -> AsyncIterator[None]:
+        allow_many_connections()
+        definition = self.definition
+        agents = sorted({name for target in targets for name in target.plan.agents})
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.toolbox.close)
+            resolved = [await resolve_agent(definition, name, self.toolbox) for name in agents]
+            # Tool names can be checked only now, since an MCP server names its own tools.
+            offered = {name for agent in resolved for name in agent.tools}
+            declared = {name for agent in definition.spec.agents.values() for name in agent.tools}
+            _check_tools(cases, offered | declared)
+            for name in sorted({agent.model for agent in resolved if agent.model}):
+                model = Endpoint(
+                    name, definition.spec.models[name], definition.env, definition.base
+                )
+                stack.push_async_callback(model.close)
+                try:
+                    await model.warm()
+                except CallboardError as error:
+                    raise definition.blame(error, "models", name) from None
+                self._models[name] = model
+            yield
+
+    async def run_case(self, target: Target, case: CaseSpec) -> CaseRun:
+        tools, deployment = (
+            _CaseTools(self, case),
+            Deployment(self.definition, {target.flow: target.plan}),
+        )
+        models: dict[str, ModelClient] = {
+            name: _CaseModel(model, case.faults.models) for name, model in self._models.items()
+        }
+        starting = deployment.start_isolated(self._keys, models, tools)
+        async with TaskService.over(deployment, starting) as tasks:
+            began = time.monotonic()
+            task = await tasks.submit(
+                Submission(case.input, None, target.flow, None, case.metadata)
+            )
+            result, refused = await _decide_questions(tasks, task, _decisions(case))
+            seconds = time.monotonic() - began
+            record = open_record(await task.record())
+        return CaseRun(result, record, seconds, sorted(tools.stubbed), refused)
+
+
+def _check_tools(cases: Sequence[Case], known: set[str]) -> None:
+    for case in cases:
+        for name in (*case.spec.tools, *case.spec.faults.tools):
+            if name not in known:
+                cause = f"No agent has a tool '{name}'. {suggestion(name, known)}"
+                raise bad_eval(Problem(case.file, case.line, cause))
+
+
+def _decisions(case: CaseSpec) -> Iterator[Decision]:
+    if isinstance(case.person, list):
+        return iter(case.person)
+    return islice(repeat(case.person), MAX_DECISIONS) if case.person else iter(())
+
+
+async def _decide_questions(
+    tasks: TaskService, task: TaskHandle, decisions: Iterator[Decision]
+) -> tuple[Result, str | None]:
+    while (result := await task.result()).waiting_for and (decision := next(decisions, None)):
+        verdict, value = (
+            (decision, UNSET) if isinstance(decision, str) else next(iter(decision.items()))
+        )
+        reason = ""
+        if verdict == "reject" and value is not UNSET:
+            value, reason = UNSET, as_text(value)
+        try:
+            await tasks.decide(result.waiting_for[0].id, verdict, value, reason)
+        except CallboardError as error:
+            return result, error.message
+    return result, None
+
+
+class _CaseModel:
+    def __init__(self, real: ModelClient, down_for: Sequence[str]) -> None:
+        self._real, self._down_for = real, down_for
+
+    async def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> ModelReply | ModelFault:
+        if performing.get()[0] in self._down_for:
+            return ModelFault("transient", "The model is down, as this case asks.")
+        return await self._real.complete(request, on_text)
+
+    async def close(self) -> None:
+        pass
+
+
+class _CaseTools(Toolbox):
+    def __init__(self, sandbox: Sandbox, case: CaseSpec) -> None:
+        super().__init__(sandbox.definition)
+        self._sandbox, self._case = sandbox, case
+        self.stubbed: set[str] = set()
+
+    async def _bind(self, tool_name: str) -> list[BoundTool]:
+        tools = await self._sandbox.toolbox.open(tool_name)
+        return [replace(tool, run=partial(self._run, tool_name, tool)) for tool in tools]
+
+    async def _run(
+        self, source: str, tool: BoundTool, arguments: dict[str, Json], context: Context
+    ) -> object:
+        if {source, tool.name} & {*self._case.faults.tools}:
+            raise ConnectionRefusedError(f"{tool.name} is down, as this case asks.")
+        for name in (tool.name, source):
+            if name in self._case.tools:
+                return self._case.tools[name]
+        if self._sandbox.allow_actions or self._definition.effect_of(source) == "read":
+            return await tool.run(arguments, context)
+        self.stubbed.add(tool.name)
+        return STUB_RESULT
 
 
 async def run_cases(
@@ -24,7 +189,7 @@ async def run_cases(
     cases, targets = sheet.cases, sheet.targets
     judging = {case.spec.judge.agent for case in cases if case.spec.judge}
     judges = {name: agent_target(sandbox.definition, name) for name in judging}
-    # Targets take turns, so that a slow hour at the provider falls on all of them alike.
+    # Interleave the targets, so that a slow period at the provider affects them equally.
     jobs = [(target, case) for _ in range(sheet.repeats) for case in cases for target in targets]
 
     async def work(index: int) -> None:
@@ -38,7 +203,10 @@ async def run_cases(
 
 
 def _is_local(sandbox: Sandbox, targets: Sequence[Target]) -> bool:
-    """A local model writes one reply at a time, so a queue for it would count as latency."""
+    """Whether a target has a local model.
+
+    It serves one call at a time, so queueing skews latency.
+    """
     definition = sandbox.definition
     models = (definition.model_of(name) for target in targets for name in target.plan.agents)
     return any(model and definition.spec.models[model].local for model in models)
@@ -106,7 +274,7 @@ class Scoresheet:
         self.done, self.passed = self.done + 1, self.passed + trial.passed
 
     def runs(self) -> list[TargetResults]:
-        """Of the cases that every target has finished, so that their figures can be compared."""
+        """Return results for the cases that all targets have finished, so they are comparable."""
         whole = {
             name: by_target
             for name, by_target in self._trials.items()

@@ -1,4 +1,4 @@
-"""What cases are run on, and whether they fit it. Nothing here calls a model."""
+"""Targets, the flows or agents that cases run on, and the checks that cases fit them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ def flow_target(definition: Definition, flow: str) -> Target:
 
 
 def agent_target(definition: Definition, agent: str) -> Target:
-    """The agent with its delegates and fallbacks, and without the team's screen."""
+    """Return a target of one agent, with its delegates and fallbacks but without the screen."""
     if agent not in definition.spec.agents:
         hint = suggestion(agent, definition.spec.agents)
         raise CallboardError("unknown_actor", f"There is no agent '{agent}'. {hint}")
@@ -96,7 +96,7 @@ def _unreachable(
             yield f"In `faults`: '{name}' {unreached}"
     for key, names in (("tools", case.tools), ("faults", case.faults.tools)):
         for name in names:
-            # Any other name is a server's own for one of its tools, or a mistake that is refused.
+            # Any other name is either an MCP server's tool, or a mistake that is refused later.
             if not any(name in agent.tools for agent in definition.spec.agents.values()):
                 continue
             if definition.tool_spec(name).builtin in ("ask_human", "read_ref"):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from callboard.actors.host import Host
 
 STUCK_SECONDS = 20
-"""Shorter than the actors' wait before they try again, by when a backup may have been restored."""
+"""How long a task counts as stuck. It expires before the actors retry, which may then succeed."""
 
 
 class Connection:
@@ -30,7 +30,7 @@ class Connection:
 
     @asynccontextmanager
     async def following(self, subject: str) -> AsyncIterator[asyncio.Event]:
-        """Give an event that is set when the subject changes, or when `check` may have news."""
+        """Yield an event that is set when the subject changes, or `check` may start to raise."""
         async with self.bus.follow(subject) as changed:
             self.waiters.add(changed)
             try:
@@ -39,7 +39,7 @@ class Connection:
                 self.waiters.discard(changed)
 
     def check(self, task: str) -> None:
-        """Raise if the actors here cannot finish the task, so that no wait for it is endless."""
+        """Raise if this process's actors cannot finish the task, so that nobody waits forever."""
         if self.host and self.host.failure.done():
             raise self.host.failure.result()
         if error := self._stuck.get(task):

@@ -1,4 +1,4 @@
-"""A team in its place: where its bus and keys are, and how to connect to it or start its actors."""
+"""Locates a team's bus and keys, connects to it, and starts its actors."""
 
 import asyncio
 import logging
@@ -73,7 +73,7 @@ class Deployment:
         return str(definition.home / "store.db")
 
     def keys(self) -> KeyFolder:
-        """Open the key folder, and make any actor's key that it lacks."""
+        """Open the key folder, and create any missing actor keys."""
         keys = KeyFolder(self.name, self.definition.home)
         keys.enrol(founding_roles(self.definition.spec.agents))
         return keys
@@ -100,7 +100,7 @@ class Deployment:
         actors: Sequence[str] | None = None,
         runs: Runs | None = None,
     ) -> AsyncIterator[Connection]:
-        """Run actors here: as a service for every task, or with `runs`, only for those."""
+        """Run actors in this process: for every task, or only for those that `runs` holds."""
         from callboard.actors.host import Host
 
         names, identity = self._chosen(actors), self._identity(identity)
@@ -118,7 +118,7 @@ class Deployment:
                     raise
                 definition = self.definition
                 if not actors and (definition.spec.webhook or tracing_enabled(definition.env)):
-                    # A notice whose receiver is down stays in the watchdog's inbox for next time.
+                    # A webhook or trace that cannot be delivered stays in the watchdog's inbox.
                     with suppress(TimeoutError):
                         await asyncio.wait_for(host.let_notices_out(), EXPORT_SECONDS)
                 await host.drain(DRAIN_SECONDS)
@@ -132,7 +132,7 @@ class Deployment:
 
     @asynccontextmanager
     async def start_isolated(
-        self, keys: Keyring, models: "Mapping[str, ModelClient]", toolbox: "Toolbox"
+        self, keys: Keyring, models: "dict[str, ModelClient]", toolbox: "Toolbox"
     ) -> AsyncIterator[Connection]:
         """Run the plans' actors on a temporary store, unlogged, with these models and tools."""
         from callboard.actors.host import Host
@@ -175,7 +175,8 @@ class Deployment:
     async def open_bus(self, user: str, *, patient: bool) -> AsyncIterator[SignedBus]:
         keys, address = await asyncio.to_thread(self.keys), self.address
         if keys.is_export:
-            keys.signer(user)  # Names a wrong folder, which NATS would only refuse.
+            # Raises a clear error for the wrong folder. NATS would only refuse to connect.
+            keys.signer(user)
         env = with_credentials(self.definition.env, address, keys)
         bus = await open_bus(address, self.name, user, patient=patient, env=env)
         try:
@@ -197,7 +198,7 @@ class Deployment:
 
 
 def allow_many_connections() -> None:
-    """Raise the limit of open files: each model call is one, and some systems start at 256."""
+    """Raise the open-file limit. Each model call takes a socket, and some systems allow 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     if 0 <= soft < wanted:

@@ -1,12 +1,13 @@
-"""The calls of `run` under way in one process, and whose work each may do.
+"""Tracks the calls of `run` in this process, and decides which tasks its actors may work on.
 
-A run lends its `deps` and context variables to its own task. In a session it also takes on the
-task ahead of it, unless a live run, here or elsewhere, holds that one. All other work is left.
+A run holds its own task, which gets the run's `deps` and context variables. In a session, a run
+also adopts the task ahead of it, unless a live run in any process holds that one. The actors leave
+all other tasks alone.
 """
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from contextvars import copy_context
 
 from callboard._hosting.connection import Connection
@@ -28,11 +29,11 @@ class Runs:
         self._in_sessions: list[str] = []
 
     def wants(self, actor: str, topic: str) -> bool:
-        """Whether to take a message, for a bus that lets a process choose."""
+        """Whether the actor should take a message, on a bus that lets a process choose."""
         if topic in self._held or topic in self._adopted:
             return True
-        # The watchdog takes everything, or finished tasks' alarms would never be cleared away.
-        # In a session, so does the router: any other task may turn out to be ahead.
+        # The watchdog takes every message, or finished tasks' alarms would never be cleared. In a
+        # session all system actors do, since any other task may turn out to be ahead.
         return actor == WATCHDOG or (actor in SYSTEM_ACTORS and bool(self._in_sessions))
 
     def caller_of(self, task: str) -> Caller | None:
@@ -43,19 +44,20 @@ class Runs:
         return tuple(self._in_sessions)
 
     def hold(self, task: str, deps: object = None) -> None:
-        """Holds the task for as long as these actors run."""
+        """Hold the task for as long as these actors run."""
         self._held.setdefault(key_of(task), []).append(Caller(deps, copy_context()))
 
-    @contextmanager
-    def holding(self, task: str, deps: object = None) -> Iterator[None]:
-        with _registered(self._held, key_of(task), Caller(deps, copy_context())):
-            yield
+    def holding(self, task: str, deps: object = None) -> AbstractContextManager[None]:
+        return _registered(self._held, key_of(task), Caller(deps, copy_context()))
 
     @asynccontextmanager
     async def in_session(
         self, connection: Connection, task: str, session: str | None, deps: object = None
     ) -> AsyncIterator[None]:
-        """Enter this before submitting, so that no other process takes the task for abandoned."""
+        """Announce a hold on a session's task.
+
+        Enter before submitting, or another process may adopt it.
+        """
         if session is None or connection.host is None:
             yield
             return
@@ -68,7 +70,7 @@ class Runs:
             self._in_sessions.remove(key)
 
     async def _adopt(self, connection: Connection, task: str, caller: Caller) -> None:
-        """Keep taking on whichever task is ahead of this one, while no other process holds it."""
+        """Adopt whichever task is ahead of this one, for as long as no other process holds it."""
         assert connection.host
         beats, own_replica = dict[str, Signal](), connection.host.replica
 
@@ -112,7 +114,7 @@ def _registered(table: dict[str, list[Caller]], key: str | None, caller: Caller)
     try:
         yield
     finally:
-        # By identity: comparing callers would compare users' deps.
+        # Compare by identity: `==` would compare users' deps.
         table[key] = [each for each in table[key] if each is not caller]
         if not table[key]:
             del table[key]

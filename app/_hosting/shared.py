@@ -11,7 +11,7 @@ from callboard._hosting.runs import Runs
 
 
 class _AbandonedError(Exception):
-    """Nobody is waiting for the work in hand any more."""
+    """The last caller left with an error, so only calls with side effects need to finish."""
 
 
 class _RunningActors:

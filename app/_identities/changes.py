@@ -43,7 +43,7 @@ def add_client(keys: KeyFolder, name: str, roles: Sequence[str]) -> None:
 
 
 def rotate(keys: KeyFolder, name: str, grace_seconds: float) -> None:
-    """The old key may sign for a little longer. A revoked identity comes back with the new one."""
+    """Issue a new key, which also restores a revoked identity. The old one has a grace period."""
     with keys.editing() as identities:
         identity, until = _known(identities, name), time.time() + grace_seconds
         old = [
@@ -54,7 +54,7 @@ def rotate(keys: KeyFolder, name: str, grace_seconds: float) -> None:
 
 
 def revoke(keys: KeyFolder, name: str) -> None:
-    """Retired keys go too: whoever holds one could date a message before its retirement."""
+    """Revoke all keys and tokens. Retired keys too, since their holder could backdate a message."""
     with keys.editing() as identities:
         identity = _known(identities, name)
         revoked = tuple(replace(key, state="revoked") for key in identity.keys)

@@ -1,4 +1,4 @@
-"""NATS credentials. They are nkeys, so that the server's configuration holds no secret."""
+"""Bearer tokens and NATS nkeys. The roster and the NATS configuration hold no secret of either."""
 
 import hashlib
 import hmac
@@ -13,9 +13,14 @@ from callboard.bus.address import is_nats
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Roster
 
+ADMIN = "nats-admin"
+"""The NATS administrator. No identity's name can clash, since those have no hyphens."""
+NKEY = "CALLBOARD_NATS_NKEY"
+_CREDENTIALS = (NKEY, "CALLBOARD_NATS_USER", "CALLBOARD_NATS_CREDS")
+
 
 def new_token() -> str:
-    """256 random bits, which is why a fast hash with no salt is enough."""
+    """Return a token of 256 random bits, for which a fast, unsalted hash is enough."""
     return f"cb_{secrets.token_urlsafe(32)}"
 
 
@@ -24,7 +29,7 @@ def token_hash(token: str) -> str:
 
 
 def identity_of_token(roster: Roster, token: str) -> str | None:
-    """Every hash is compared, in constant time, whichever matches."""
+    """Return the token's owner, if any. Every stored hash is compared, in constant time."""
     given = token_hash(token).encode()
     matches = [
         name
@@ -35,14 +40,8 @@ def identity_of_token(roster: Roster, token: str) -> str | None:
     return matches[0] if matches else None
 
 
-ADMIN = "nats-admin"
-"""The hyphen keeps it apart from every identity's name."""
-NKEY = "CALLBOARD_NATS_NKEY"
-_CREDENTIALS = (NKEY, "CALLBOARD_NATS_USER", "CALLBOARD_NATS_CREDS")
-
-
 def nkey_seed(key_file: Path) -> str:
-    """Derived one way from a private key, so that replacing that key replaces both."""
+    """Derive an nkey from a private key, so that rotating the key replaces both."""
     import nkeys  # type: ignore[import-untyped]
 
     try:
@@ -62,13 +61,13 @@ def public_nkey(seed: str) -> str:
 
 
 def make_admin(keys: KeyFolder) -> None:
-    """Only while `keys.editing`."""
+    """Create the administrator's key if it is missing. Call this inside `keys.editing`."""
     if not (file := keys.key_file(ADMIN)).exists():
         write_whole(file, b64encode(secrets.token_bytes(32)) + b"\n", 0o600)
 
 
 def with_credentials(env: Mapping[str, str], address: str, keys: KeyFolder) -> Mapping[str, str]:
-    """The folder in which the keys were made connects as the admin, unless told otherwise."""
+    """Add the administrator's nkey, if this key folder has it and `env` has no credentials."""
     given = "@" in address or any(map(env.get, _CREDENTIALS))
     if given or not is_nats(address) or not keys.key_file(ADMIN).is_file():
         return env

@@ -1,4 +1,4 @@
-"""What each role needs of NATS, and nothing more."""
+"""The least NATS permissions that each role needs."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ def rights_of(team: str, name: str, roles: Sequence[str], actors: Sequence[str])
         rights.write(f"inbox.{ROUTER}.*.{name}", "requests.>", "blob.>")
     if "submit" in roles:
         rights.write("sessions.>")
-        rights.read("sessions.>", "dead.>")  # A dead letter is how it learns of a refusal.
+        rights.read("sessions.>", "dead.>")  # A submitter learns of a refusal from a dead letter.
     if "read" in roles:
         _grant_reader(rights, actors)
     return rights

@@ -24,7 +24,7 @@ STATUSES_EXAMINED = 1000
 LATE_SECONDS = 5.0
 PROBE_SECONDS = 3.0
 OLDEST_EXAMINED = 20
-"""A postponed message keeps its place, so it is soon among the oldest of its lane."""
+"""How many messages of a lane are read. A postponed one keeps its place, so is soon oldest."""
 
 
 class Upgrade(Frozen, frozen=True, omit_defaults=False):
@@ -61,7 +61,7 @@ class Health(Frozen, frozen=True, omit_defaults=False):
     """False if work waits for a replica or an upgrade, a breaker is open or a task is overdue."""
     actors: list[ActorHealth]
     breakers: dict[str, BreakerState]
-    """Those that are not closed."""
+    """The breakers that are not closed."""
     dead_letters: list[DeadLetter]
     overdue: list[OverdueTask]
     upgrades: list[Upgrade]
@@ -102,7 +102,7 @@ async def _actor(
 
 
 def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict[str, BreakerState]:
-    """The watchdog's word; or, with none running, what the next one will work out."""
+    """Return the watchdog's breaker states or, if none is running, derive them from heartbeats."""
     for signal in reversed(signals):
         if signal.sender == WATCHDOG and isinstance(signal.notice, Breakers):
             return signal.notice.states
@@ -115,7 +115,7 @@ def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict
 async def _overdue(tasks: TaskService, absent: set[str], now: float) -> list[OverdueTask]:
     silence = tasks.deployment.definition.spec.silence
     found: dict[str, OverdueTask] = {}
-    # Apart, because tasks with questions have an index, which finds them however old they are.
+    # Query separately: tasks with questions are indexed, so they are found however old.
     for labels in (["running"], ["running+", "waiting+"]):
         async for _, status in tasks.listing.examine(labels, STATUSES_EXAMINED):
             if status and (task := _as_overdue(status, silence, absent, now)):
@@ -124,7 +124,7 @@ async def _overdue(tasks: TaskService, absent: set[str], now: float) -> list[Ove
 
 
 def _as_overdue(status: Status, silence: float, absent: set[str], now: float) -> OverdueTask | None:
-    """A task that is only slow is not overdue. One that nothing can move is."""
+    """A task is overdue if nothing can advance it, and not if it is merely slow."""
     if status.due is not None and now - status.due > LATE_SECONDS:
         return OverdueTask(status.task, now - status.due, "Its deadline or a timeout has passed.")
     idle = now - status.updated_at

@@ -32,9 +32,9 @@ _ERASING = b'"This journal is being purged."'
 class Purged:
     tasks: int = 0
     bytes: int = 0
-    """Of their journals, statuses and blobs."""
+    """The size of their journals, statuses and blobs."""
     kept: int = 0
-    """Old and finished, but with an unreported agent, an open review or a later format."""
+    """Old finished tasks that were kept for an unreported agent, open review or newer format."""
 
 
 async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
@@ -77,7 +77,7 @@ async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
 async def purge_task(
     signed: SignedBus, status: Status, before: float = float("inf")
 ) -> SealedRecord:
-    """Returns what was removed."""
+    """Replace the task with a tombstone, and return the record that was removed."""
     task, result = status.task, status.result
     record = await read_record(signed, task, whole=True)
     tombstone = replace(
@@ -90,7 +90,7 @@ async def purge_task(
     purging = signed.latest(tombstone, _LAST_VERSION - 1, {})._replace(label=PURGING)
     await signed.bus.append(routing.tombstone_subject(task), None, purging.data)
     await signed.bus.put_status(purging)
-    # The router's journal goes last, because it is what names the others.
+    # Erase the router's journal last, since a resumed purge finds the others through it.
     others = [routing.journal_subject(a, task, i) for a, i in record.journals if a != ROUTER]
     own = [routing.journal_subject(a, task, i) for a, i in record.journals if a == ROUTER]
     await signed.bus.erase(key_of(task), [routing.requests_subject(task), *others, *own])
@@ -101,7 +101,7 @@ async def purge_task(
 
 
 async def _purge_session(signed: SignedBus, session: str, before: float) -> None:
-    """A session's journal holds its history. It goes once the session has been idle as long."""
+    """Erase a session's journal, which holds its history, if it has been idle since `before`."""
     journal = Journal(signed, Session(), ROUTER, routing.session_task(session), SESSION)
     if await _close_if_idle(signed, journal, before, lambda state: state.current or state.queue):
         subjects = [routing.session_log_subject(session), journal.subject]
@@ -117,7 +117,10 @@ async def _purge_breakers(signed: SignedBus, before: float) -> None:
 async def _close_if_idle(
     signed: SignedBus, journal: Journal, before: float, is_busy: Callable[[Any], object]
 ) -> bool:
-    """Whether the journal is now closed, by this purge or by one that was interrupted."""
+    """Close the journal if it is idle.
+
+    Return whether this or an interrupted purge has closed it.
+    """
     last = await signed.bus.read_last(journal.subject)
     if last is None or last.data == _ERASING:
         return last is not None
@@ -127,7 +130,7 @@ async def _close_if_idle(
             return False
         if (await signed.open_entry(last.data, ROUTER)).time >= before:
             return False
-        # No router can read past this, so none can add to what is about to go.
+        # A router cannot read past this marker, so it cannot append to the journal being erased.
         await signed.bus.append(journal.subject, journal.position, _ERASING)
     except (ConflictError, JournalError, TooNewError):
         return False

@@ -36,7 +36,7 @@ async def usage_over_time(
 
 
 def _tally(periods: list[Period], seconds: int, status: Status) -> None:
-    """All of a task's usage counts at its latest change, which is within or after the periods."""
+    """Count all of a task's usage in the period of its latest change."""
     # Another machine's clock may be ahead of this one's.
     index = min(int((status.updated_at - periods[0].start) // seconds), len(periods) - 1)
     period, usage = periods[index], status.result.usage

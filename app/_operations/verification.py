@@ -1,4 +1,4 @@
-"""Verifies what is stored: of one task, or of all."""
+"""Verifies the stored records of one task, or of all."""
 
 import msgspec
 
@@ -13,7 +13,7 @@ from callboard.observability.verify import Fault, verify
 
 class Verified(msgspec.Struct):
     id: str | None
-    """None if the status is so damaged that it no longer says whose it is."""
+    """None if the status is too damaged to name its task."""
     entries: int
     faults: list[Fault]
 
@@ -44,5 +44,5 @@ async def _verify_listed(tasks: TaskService, sealed: bytes) -> Verified:
         _, verified = await verify_task(tasks, msgspec.json.decode(sealed)["payload"]["task"])
     except (msgspec.DecodeError, ValueError, LookupError, TypeError, CallboardError):
         return nameless
-    # The damage may be in the id itself, which then names another task, and a sound one.
+    # If the id itself is damaged it may name another, sound task, which must not hide the fault.
     return verified if verified.faults else nameless

@@ -1,4 +1,4 @@
-"""Puts the gateway together, and answers the probes that need no token."""
+"""Builds the gateway's FastAPI app, with the probes that need no token."""
 
 import asyncio
 from importlib.metadata import version
@@ -27,14 +27,14 @@ class _Gateway(FastAPI):
 
 
 def create_app(service: TaskService) -> FastAPI:
-    service.access.require("monitor")  # Whoever asks, it is the gateway that reads.
+    service.access.require("monitor")  # The gateway reads the bus as itself, for every caller.
     limits = service.deployment.definition.spec.limits
     # FastAPI's pages of documentation load their scripts from a CDN.
     app = _Gateway(title="callboard", version=version("callboard"), docs_url=None, redoc_url=None)
     app.state.tasks = service
     app.state.rate = RateLimit(limits.requests_per_minute)
     app.state.queue = QueueLimit(service.queue_depth, limits.queue_depth)
-    # The first is set when the gateway is told to stop, and the second when its grace is over.
+    # `closing` is set when the gateway starts to stop, and `closed` when its grace period ends.
     app.state.closing, app.state.closed = asyncio.Event(), asyncio.Event()
     handle_errors(app)
     app.add_middleware(tasks.EncodedIds)

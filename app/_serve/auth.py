@@ -1,4 +1,4 @@
-"""Authenticates a request by its bearer token, and holds the caller to the team's limits."""
+"""Authenticates a request by its bearer token, and applies the team's limits to the caller."""
 
 import time
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Bearer:
             return await self.tasks.submit(submission)
 
     def confirm(self) -> None:
-        """Check the token again, since a revocation must also end a long answer."""
+        """Check the token again, since a revocation must also end a long response."""
         _identity(self.tasks, self._token)
 
 

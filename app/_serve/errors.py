@@ -1,4 +1,4 @@
-"""Every error as `{"error": {"code", "message"}}`, with the status that its code stands for."""
+"""Turns every error into `{"error": {"code", "message"}}`, with the HTTP status for its code."""
 
 import logging
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _ROUTING_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
 class RefusalError(HTTPException):
-    """An error that is about HTTP, and so knows its own status and headers."""
+    """An error with its HTTP status and headers."""
 
     def __init__(
         self,

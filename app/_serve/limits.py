@@ -39,7 +39,7 @@ class RateLimit:
 
 
 class QueueLimit:
-    """Counts the work that no actor has taken yet. Well under the limit, an estimate will do."""
+    """Limits the work that no actor has taken yet. Under the limit, a recent count is reused."""
 
     def __init__(self, depth: Callable[[], Awaitable[int]], limit: int) -> None:
         self._depth, self.limit = depth, limit
@@ -49,7 +49,7 @@ class QueueLimit:
 
     @asynccontextmanager
     async def reserve(self) -> AsyncIterator[bool]:
-        """Whether there is room. It is held meanwhile, so that a burst cannot share one place."""
+        """Yield whether there is room, and hold the slot so that a burst cannot overfill the queue."""
         asked_at = time.monotonic()
         async with self._measuring:
             oldest = asked_at if self._is_full else asked_at - MEASURE_SECONDS
@@ -83,7 +83,7 @@ def queue_full(limit: int) -> RefusalError:
 
 
 class BodyLimit:
-    """Refuses by the declared length before reading, and by the real one while reading."""
+    """Refuses a large body: by Content-Length before reading, and by size while reading."""
 
     def __init__(self, app: ASGIApp, limit: int) -> None:
         self._app, self._limit = app, limit

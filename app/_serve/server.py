@@ -12,13 +12,13 @@ from callboard.bus.concurrency import background
 from callboard.contracts.errors import CallboardError
 
 GRACE_SECONDS = 20
-"""For answers under way. Event streams end at once, because they can be resumed."""
+"""How long responses in progress get to finish. Event streams end at once, and can be resumed."""
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # They belong to the command, which has actors to drain as well.
+        yield  # The command handles signals, since it must drain the actors too.
 
 
 def listen(host: str, port: int) -> socket.socket:

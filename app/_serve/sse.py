@@ -24,7 +24,7 @@ _HEADERS = [
 
 
 def frame(data: object, **fields: object) -> bytes:
-    """JSON has no raw line break, so no text in it can start a field of its own."""
+    """Encode one event. JSON has no raw line breaks, so the data cannot inject a field."""
     head = "".join(f"{name}: {value}\n" for name, value in fields.items())
     return b"%sdata: %s\n\n" % (head.encode(), msgspec.json.encode(data))
 

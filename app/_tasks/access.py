@@ -1,4 +1,4 @@
-"""Who may do what with tasks. The router checks again whatever reaches it."""
+"""The roles that each operation on tasks needs. The router checks requests again on arrival."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -36,7 +36,7 @@ class Access(NamedTuple):
     keys: Keyring
     identity: str
     remote: bool = False
-    """Whether it calls through a server. Whoever holds the bus can read all that is on it."""
+    """True for a server's caller. A local identity holds the bus, so it can read everything."""
 
     @property
     def roles(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""A task's events: its router's journal as people read it, with streamed text in between."""
+"""A task's public events: the router's journal translated, with streamed text in between."""
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
@@ -7,11 +7,14 @@ from typing import Any
 import msgspec
 
 from callboard._hosting.connection import Connection
+from callboard.actors.router.step_ids import last_steps
 from callboard.contracts.entries import Event as Stored
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import ROUTER, TASK
+from callboard.contracts.plan import Plan
 from callboard.contracts.routing import journal_subject
 from callboard.contracts.signals import Signal, Text
+from callboard.contracts.team import AgentSpec, TeamSpec
 from callboard.contracts.usage import Amount
 from callboard.contracts.values import key_of
 
@@ -36,7 +39,10 @@ _STORED_AS = {"error": "failure", "question_id": "question", "budget": "pool"}
 
 @dataclass(frozen=True)
 class Event:
-    """`text` and `text.reset` are not stored, and repeat the `seq` of the event before them."""
+    """Something that happened in a task.
+
+    `text` and `text.reset` are not stored, and repeat the `seq` of the event before them.
+    """
 
     seq: int
     type: str
@@ -46,7 +52,7 @@ class Event:
 
 @dataclass
 class _Draft:
-    """What a listener has of one step's text. Pieces can repeat, overlap or go missing."""
+    """How much of one step's text the listener has. Pieces can repeat, overlap or be lost."""
 
     shown: bool = False
     length: int = 0
@@ -103,7 +109,8 @@ class _Translator:
                 self._names[event.step] = event.name
             case e.Dispatched():
                 self._assignments[event.assignment] = event
-                # A listener that resumes may hold some of the text, and gets all of it again.
+                # A resuming listener may already have some text, so it gets a reset and then all of
+                # it.
                 self._drafts.setdefault(event.step, _Draft(shown=self.seq < self._after))
             case e.ActionRequested():
                 self._tools[event.assignment, event.call] = event
@@ -111,7 +118,10 @@ class _Translator:
                 self._closed.add(event.assignment)
 
     def text(self) -> Iterator[Event]:
-        """Text that arrives before the news of its assignment is held back until then."""
+        """Yield the text received so far.
+
+        Text whose dispatch has not been read yet is held back.
+        """
         if self.seq < self._after:
             return
         signals, self.pending_text = self.pending_text, []
@@ -127,7 +137,7 @@ class _Translator:
                     yield Event(self.seq, kind, self._names[step], {"id": step, **data})
 
     def reset(self, event: Stored) -> Iterator[Event]:
-        """A fallback replaces what its step has shown, even if it does not stream."""
+        """Clear a step's text when its fallback starts, even if the fallback does not stream."""
         if isinstance(event, e.Dispatched) and event.attempt and self.seq > self._after:
             for kind, _ in self._drafts[event.step].clear():
                 yield Event(self.seq, kind, self._names[event.step], {"id": event.step})
@@ -175,3 +185,19 @@ async def follow_events(connection: Connection, task: str, after: int) -> AsyncI
             for text in translator.text():
                 yield text
             await changed.wait()
+
+
+def answering_steps(plan: Plan, team: TeamSpec) -> set[str]:
+    """Return the steps whose first draft is the task's output, if the task completes at all."""
+    return {
+        id
+        for id, step in last_steps(plan)
+        if not step.summary_tokens and _first_draft_is_final(team.agents.get(step.agent))
+    }
+
+
+def _first_draft_is_final(agent: AgentSpec | None) -> bool:
+    """With any of these settings, a draft may precede a call, or be corrected or replaced."""
+    return agent is not None and not (
+        agent.tools or agent.delegates or agent.output or agent.retries or agent.fallback
+    )

@@ -28,7 +28,7 @@ async def fork_request(
     if id == of or not sealed.status:
         message = "A fork needs an id of its own." if id == of else f"There is no task {of!r}."
         raise CallboardError("id_conflict" if id == of else "unknown_task", message)
-    # What is kept skips gates and approvals, so it must be what the router really recorded.
+    # Kept steps skip their gates and approvals, so the record must be verified first.
     if faults := verify(sealed, signed.keys.roster):
         raise CallboardError("bad_record", f"Task {of!r} cannot be forked: {faults[0]}")
     record = open_record(sealed)
@@ -59,7 +59,8 @@ def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) 
     earlier = takewhile(
         lambda x: not (isinstance(x, e.StepEnded) and x.step == chosen.step), events
     )
-    # A branch that ran beside it does not depend on it. Those around and inside it do.
+    # Keep parallel branches, which do not depend on the chosen step. Drop its ancestors and
+    # descendants.
     before = {
         event.step: kept[event.step]
         for event in earlier
@@ -98,7 +99,7 @@ def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
 
 
 def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) -> Fork:
-    """What the new task must know of this one, and of any that this one is a fork of."""
+    """Summarise this task, and any that it was forked from, for the new task."""
     earlier, started = opened.request.fork or Fork(record.task), _tools_started(record, opened)
     untrusted, tainted, marks = earlier.untrusted, False, dict(earlier.validated)
     for event in record.router_events():
@@ -130,7 +131,7 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) ->
 
 
 def _tools_started(record: TaskRecord, opened: e.TaskOpened) -> set[tuple[str, ToolEffect]]:
-    """Each tool that was granted a call, with the stricter of the plan's effect and its agent's."""
+    """Return each tool that was granted a call, with its plan's or agent's stricter effect."""
     effects = {name: rule.effect for name, rule in opened.plan.tools.items()} if opened.plan else {}
     requests: dict[tuple[str, str], e.ActionRequested] = {}
     granted = []
@@ -139,7 +140,7 @@ def _tools_started(record: TaskRecord, opened: e.TaskOpened) -> set[tuple[str, T
             requests[event.assignment, event.call] = event
         elif isinstance(event, e.ActionGranted):
             granted.append(requests[event.assignment, event.call])
-    # From what the agents said, since the router may not have heard all of it yet.
+    # Read the agents' own journals, since the router may not have received every report yet.
     for said in (said for log in record.journals.values() for entry in log for said in entry.said):
         stricter = said.body.report.stricter if isinstance(said.body, FromAgent) else {}
         for source, rule in stricter.items():

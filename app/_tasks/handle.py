@@ -1,4 +1,4 @@
-"""One task, as one identity sees it: its status, result, events and record, and its cancel."""
+"""Reads, awaits and cancels one task on behalf of one identity."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -28,7 +28,7 @@ QUEUED_EXAMINED = 1000
 
 
 class TaskHandle:
-    """To an identity that may not see the task, every method says that there is none."""
+    """If the identity may not see the task, every method but `lookup` raises `unknown_task`."""
 
     def __init__(
         self,
@@ -40,13 +40,13 @@ class TaskHandle:
     ) -> None:
         self.id = id
         self.submission = submission
-        """Set if this handle comes from the very call that submitted the task."""
+        """The submission message, if this handle was returned by the call that created the task."""
         self._connection, self._signed = connection, connection.signed
         self._requests, self._access = requests, access
         self._implied = implied_status(submission) if submission else None
 
     async def lookup(self, *, search: bool = True) -> Status | None:
-        """Return the stored status or the one that a submission implies, whoever may see it.
+        """Return the stored status, or the one that a submission implies, without checking rights.
 
         `search` also looks in the router's inbox, for a submission that was not logged.
         """
@@ -54,7 +54,7 @@ class TaskHandle:
             return status
         if message := await self._find_submission(search=search):
             return implied_status(message)
-        # The router may have taken it from the inbox meanwhile.
+        # The router may have opened the task while its inbox was being searched.
         return await self._signed.status(self.id) if search else None
 
     async def full_status(self) -> Status:
@@ -83,7 +83,8 @@ class TaskHandle:
                 stored = await self._stored_status()
                 if result := await self._outcome(stored or await self.full_status()):
                     return result
-                # No event tells of a refused submission, or of the task ahead in a session.
+                # Poll in two cases that change no status of this task: a refused submission, and a
+                # session's earlier task starting to wait.
                 timeout = None if stored and not stored.behind else RECHECK_SECONDS
                 try:
                     await asyncio.wait_for(changed.wait(), timeout)
@@ -111,7 +112,7 @@ class TaskHandle:
             yield event
 
     async def record(self) -> SealedRecord:
-        """Return all that is stored, unchecked. It is empty until a router opens the task."""
+        """Return the task's record, unverified. It is empty until a router opens the task."""
         if self._access.remote:
             await self.full_status()
         record = await read_record(self._signed, self.id)
@@ -159,7 +160,7 @@ class TaskHandle:
             return status.result
         ahead = await self._signed.status(status.behind) if status.behind else None
         if ahead and await self._stays_waiting(ahead):
-            # Its session is held up, so it too can go no further without that person.
+            # The task ahead in the session waits for a person, so this one does too.
             return replace(status.result, status="waiting", waiting_for=ahead.result.waiting_for)
         return None
 
@@ -172,7 +173,10 @@ class TaskHandle:
         )
 
     async def _raise_if_turned_away(self, after: int) -> int:
-        """Look for the submission among the router's dead letters. Return how far was read."""
+        """Raise if the submission is among the router's dead letters.
+
+        Return the position reached.
+        """
         submission = self.submission or await self._find_submission(search=True)
         if submission is None:
             return after

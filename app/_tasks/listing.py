@@ -17,12 +17,12 @@ from callboard.contracts.values import key_of
 
 MOST_UNOPENED = 1000
 MOST_EXAMINED = 2000
-"""For one page. A filter that matches little gives a short page and a cursor, not a long wait."""
+"""The limit for one page. A rare filter then gives a short page and a cursor, not a long wait."""
 Positioned = AsyncGenerator[tuple[int, Status | None]]
 
 
 class _StateOnly(msgspec.Struct):
-    """The part of a sealed status that says whether it is worth opening."""
+    """Decodes only the state from a sealed status."""
 
     class Payload(msgspec.Struct):
         class Result(msgspec.Struct):
@@ -67,7 +67,7 @@ class Listing:
         return list(found.values()), None
 
     async def questions(self, limit: int = 1000) -> list[Question]:
-        """Return what people are asked, oldest first, from up to `limit` tasks."""
+        """Return the open questions of up to `limit` tasks, oldest first."""
         self._access.require_if_remote("see_all")
         found: list[Question] = []
         async for status in self._signed.statuses([f"{s}+" for s in get_args(TaskState)], limit):
@@ -75,7 +75,7 @@ class Listing:
         return sorted(found, key=lambda question: question.asked_at)
 
     async def unfinished(self) -> list[str]:
-        """Return the ids of the tasks that actors could carry on with now."""
+        """Return the ids of the tasks that actors could make progress on."""
         queued = await self._requests.queued(100_000)
         ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
         async for status in self._signed.statuses(["running", "running+", "waiting+"]):
@@ -92,8 +92,8 @@ class Listing:
     ) -> Positioned:
         """Yield up to `most` positions, each with its status if that has one of the labels.
 
-        Only SQLite finds every label by an index. For a rare one, NATS would read back through all
-        that it has stored, so it is asked for every label, and those passed over count too.
+        Only SQLite indexes every label. NATS would scan its whole store for a rare one, so it is
+        asked for all labels, and the statuses that are skipped count towards `most`.
         """
         indexed = self._signed.bus.indexes_every_label or all(map(is_flagged, labels))
         sought = labels if indexed else [*labels_of(), PURGED, PURGING]
@@ -111,7 +111,7 @@ class Listing:
 
 
 def _may_have_label(sealed: bytes, labels: Sequence[str]) -> bool:
-    """Spares checking the signature, and fetching the output, of a status that is passed over."""
+    """Check the state first, to avoid verifying and decoding a status that will be skipped."""
     with suppress(msgspec.DecodeError):
         state = msgspec.json.decode(sealed, type=_StateOnly).payload.result.status
         return any(label.startswith(state) for label in labels)

@@ -24,7 +24,7 @@ class RequestLog:
         self._signed, self._bus = signed, signed.bus
         self._identity = identity
         self._publisher = publisher
-        """The connection's own name. NATS lets it publish under no other, whoever has signed."""
+        """The connection's identity. NATS lets it publish only under this name, whoever signed."""
 
     def message(
         self, task: str, body: Body, trace_id: str, parent_id: str | None = None
@@ -49,9 +49,9 @@ class RequestLog:
         status: Status | None,
         needed: Callable[[list[AgentMessage]], bool] = lambda earlier: True,
     ) -> bool:
-        """Log and send the message, unless `needed` says otherwise of the task's earlier requests.
+        """Log and send the message, unless `needed` is false for the task's earlier requests.
 
-        If `status` does not show the last of those as applied, this one is made to wait for it.
+        If an earlier request is still pending, the router is made to apply that one first.
         """
         # A submission is almost always its task's first request, and a conflict shows if it is not.
         stored, position = ([], 0) if _is_submit(message) else await self._read(message.task)
@@ -85,7 +85,7 @@ class RequestLog:
         return [message for sealed in waiting if (message := await self._open(sealed))]
 
     async def _resend(self, message: AgentMessage, sealed: bytes) -> None:
-        """A client may have died between logging a request and sending it."""
+        """Send a logged request again, since its client may have died before sending it."""
         await self._bus.send(addressed(message, sealed)._replace(sender=self._publisher))
 
     async def _read(self, task: str) -> tuple[list[tuple[AgentMessage, bytes]], int]:
@@ -119,7 +119,7 @@ def still_open(questions: Iterable[Question], pending: list[AgentMessage]) -> li
 
 
 def implied_status(submission: AgentMessage) -> Status:
-    """The status of a task that has been submitted, and that no router has opened yet."""
+    """Return the status of a task that is submitted, but that no router has opened yet."""
     request = submission.body
     assert isinstance(request, Submit)
     return Status(

@@ -1,9 +1,9 @@
-"""The one door to tasks: the Python API, the command line, HTTP and the test kit all call this."""
+"""The operations on tasks. The Python API, the CLI, HTTP, evals and the test kit all call these."""
 
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cache
 from typing import Any, Literal, Self
@@ -15,6 +15,7 @@ from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
 from callboard._identities.credentials import identity_of_token
 from callboard._tasks.access import Access
+from callboard._tasks.events import answering_steps
 from callboard._tasks.forks import fork_request
 from callboard._tasks.handle import TaskHandle, id_conflict, purged
 from callboard._tasks.listing import Listing
@@ -24,7 +25,8 @@ from callboard.contracts import routing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.session import SessionJoined
-from callboard.contracts.messages import ROUTER, SESSION, AgentMessage, Decide, Submit
+from callboard.contracts.events.task import TaskOpened
+from callboard.contracts.messages import ROUTER, SESSION, TASK, AgentMessage, Decide, Submit
 from callboard.contracts.roster import Roster
 from callboard.contracts.status import Question, Status, request_digest
 from callboard.contracts.values import plain
@@ -50,7 +52,7 @@ class TaskService:
     async def over(
         cls, deployment: Deployment, opening: AbstractAsyncContextManager[Connection] | None = None
     ) -> AsyncIterator[Self]:
-        """Serve for the length of `deployment.start(...)`, or by default of `connect()`."""
+        """Yield a service on the connection that `opening` gives, by default `connect()`."""
         async with opening or deployment.connect() as connection:
             yield cls(deployment, connection)
 
@@ -87,7 +89,7 @@ class TaskService:
         return TaskHandle(self.connection, self.requests, self.access, checked_id(id), submission)
 
     async def submit(self, submission: Submission) -> TaskHandle:
-        """Return once the task is stored. A known id carries on with that task."""
+        """Return once the task is stored. A known id returns the existing task."""
         request = submission.request()
         plan = self.deployment.plans.get(request.flow)
         if request.history and plan and not plan.reads_history:
@@ -162,6 +164,24 @@ class TaskService:
             raise _not_open(id)
         return self.task(status.task)
 
+    async def answer_text(self, id: str) -> AsyncGenerator[str]:
+        """Yield the final answer as it is written, for a client that cannot retract text.
+
+        Stops early if a draft is withdrawn, as when its agent is killed.
+        """
+        steps: set[str] = set()
+        async for event in self.task(id).events():
+            if event.type == "task.opened":
+                # Use the router's plan: during a rolling restart it may differ from this process's.
+                opened = await self._signed.first_event(id, TASK, TaskOpened)
+                plan, team = opened and opened.plan, self.deployment.definition.spec
+                if not plan or not (steps := answering_steps(plan, team)):
+                    return
+            elif event.type == "text" and event.data["id"] in steps:
+                yield event.data["text"]
+            elif event.type == "text.reset" and event.data["id"] in steps:
+                return
+
     async def _rejoin(self, id: str, request: Submit, status: Status | None) -> TaskHandle:
         """Return the existing task for a submission that repeats its id."""
         task = self.task(id)
@@ -175,7 +195,8 @@ class TaskService:
                 if getattr(request, field) and getattr(request, field) != getattr(first, field):
                     log.warning("Task %r exists, and keeps its own `%s`. Use a new id.", id, option)
         if self.access.remote and not ((known := await task.lookup()) and self.access.sees(known)):
-            # The same words as for another input, or they would confirm a guess at this one.
+            # Raise the same error as for a different input, so that a caller cannot confirm a guess
+            # at someone else's input.
             raise id_conflict(id)
         return task
 
@@ -206,7 +227,7 @@ class TaskService:
         )
 
     async def _check_session(self, session: str | None) -> None:
-        """Spare a remote caller a task that the router would fail for its session's owner."""
+        """Refuse a remote caller another's session now, since the router would fail the task."""
         access = self.access
         if session is None or not access.remote or access.may("join_any_session"):
             return
@@ -230,7 +251,7 @@ class TaskService:
 
 @cache
 def _warn_of_unread_history(team: str, flow: str) -> None:
-    """Cached, since a chat sends its history with every message."""
+    """Warn only once, since a chat client sends its history with every message."""
     log.warning("`history` has no effect: no agent of %s's flow %r has `history`.", team, flow)
 
 

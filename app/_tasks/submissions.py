@@ -1,4 +1,4 @@
-"""A submission's options: checked, and turned into the request that the router gets."""
+"""Validates a submission's options, and builds the router's request from them."""
 
 import re
 import secrets
@@ -17,7 +17,7 @@ _TRACEPARENT = re.compile(
 
 
 class Submission(NamedTuple):
-    """What every way in says about a new task. `Client.submit` documents the fields."""
+    """The options of a new task, from any interface. `Client.submit` documents the fields."""
 
     input: Any
     id: str | None = None

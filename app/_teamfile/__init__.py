@@ -3,19 +3,16 @@
 from callboard._teamfile.checks import check
 from callboard._teamfile.editor import json_schema
 from callboard._teamfile.graph import mermaid
-from callboard._teamfile.loading import define, load, load_with_warnings
+from callboard._teamfile.loading import define, load
 from callboard._teamfile.plans import compile_plans
-from callboard._teamfile.problems import Problem
 from callboard._teamfile.rights import permissions
 
 __all__ = [
-    "Problem",
     "check",
     "compile_plans",
     "define",
     "json_schema",
     "load",
-    "load_with_warnings",
     "mermaid",
     "permissions",
 ]

@@ -1,21 +1,24 @@
-"""Reads a YAML file into plain data, and notes the line of every value."""
+"""Reads a team's YAML and `.env` into plain data, expanding `${}` and noting each value's line."""
 
+import io
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from callboard._teamfile.problems import Problem, refusal
-from callboard._teamfile.source import MAX_CHARACTERS, expand, read_text
 from callboard._teamfile.tree import Where
-from callboard._text import BadFileError
+from callboard._text import MIB, BadFileError, read_utf8
 
 MAX_DEPTH = 64
 MAX_VALUES = 25_000
-"""The parser is pure Python, and takes about two seconds to reach this."""
+"""The parser is pure Python, and takes about two seconds to read this many values."""
 
 _TOO_LARGE = (
     f"With its aliases and variables expanded, the file passes the limit of {MAX_VALUES:,} keys "
@@ -31,18 +34,22 @@ _COMMON_MISTAKES = (
     (r"[{\[][^\"']*\$\{", 'Inside { } or [ ], a variable needs quotes: "${NAME}".'),
     (r"^\s*[\w -]+: [^\"'{\[].*:(\s|$)", "Text that contains ': ' needs quotes around it."),
 )
+MAX_FILE_MIB = 1
+MAX_CHARACTERS = 8 * MIB
+_TOKEN = re.compile(r"\$\$\{|\$\{(?!\{)(?:(?P<name>[A-Za-z_]\w*)(?P<ending>\}|:-))?|[{}]")
+_MISWRITTEN = "Write ${NAME} or ${NAME:-default}, or $${ for the text ${."
 
 
 class Document(NamedTuple):
     data: Any
-    """With variables expanded. None if the file is empty."""
+    """The data, with variables expanded. None if the file is empty."""
     lines: dict[Where, int]
     variables: dict[Where, list[str]]
     """The names of the variables in each value that has any."""
 
 
 def read_yaml(path: Path, env: Mapping[str, str]) -> Document:
-    """Raises `bad_team`."""
+    """Read a YAML file. Raises `bad_team`."""
     text, yaml = read_text(path), _parser()
     try:
         root = yaml.compose(text)
@@ -60,7 +67,7 @@ def read_yaml(path: Path, env: Mapping[str, str]) -> Document:
 
 
 def _parser() -> Any:
-    """It stops at the limits, since a megabyte of tiny values would take a minute to parse."""
+    """Return a parser that stops at the limits: a megabyte of tiny values would take a minute."""
     from ruamel.yaml import YAML
     from ruamel.yaml.composer import Composer
 
@@ -90,7 +97,7 @@ def _explained(error: Exception, text: str) -> tuple[int, str]:
         return line, _TOO_DEEP
     written = "".join(text.split("\n")[line - 1 : line])[:1000]
     if odd := re.search(r"(?m)^[ -]*\w+:[\u00a0\u2000-\u200b\u3000]", text):
-        # YAML takes such a line for text, and stumbles only on a later one.
+        # YAML reads such a line as text, and reports an error only on a later one.
         cause = "The space after this colon is a special one, such as a no-break space. Retype it."
         return text.count("\n", 0, odd.start()) + 1, cause
     if advice := next(
@@ -192,3 +199,99 @@ class _Reader:
 
     def _problem(self, node: Any, cause: str) -> Problem:
         return Problem(self.file, node.start_mark.line + 1, cause)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_utf8(path, MAX_FILE_MIB)
+    except BadFileError as error:
+        raise refusal(Problem(str(path), error.line, error.cause)) from None
+
+
+def read_env(base: Path) -> dict[str, str]:
+    """Return the environment, over the `.env` in CALLBOARD_HOME or else the one in `base`.
+
+    Only one is read, so that an actor with its own folder does not load the whole team's secrets.
+    """
+    home = os.environ.get("CALLBOARD_HOME")
+    path = Path(home, ".env") if home and os.path.isfile(Path(home, ".env")) else base / ".env"
+    exported = dict(os.environ)
+    try:
+        return _dotenv(read_text(path), exported) | exported if path.is_file() else exported
+    except BadFileError as error:
+        raise refusal(Problem(str(path), error.line, error.cause)) from None
+
+
+def _dotenv(text: str, exported: dict[str, str]) -> dict[str, str]:
+    """Parse a `.env`. `dotenv_values` would skip bad lines, and expand variables without limit."""
+    from dotenv.parser import parse_stream
+    from dotenv.variables import Variable, parse_variables
+
+    values: dict[str, str] = {}
+    known, characters = ChainMap(exported, values), 0
+    for entry in parse_stream(io.StringIO(text)):
+        written = entry.original.string
+        line = entry.original.line + written.removesuffix(written.lstrip()).count("\n")
+        if entry.error or "\0" in written:
+            cause = "This is not NAME=value in UTF-8. Correct it, or start the line with #."
+            raise BadFileError(line, cause)
+        if entry.key is None or entry.value is None:
+            continue
+        parts = list(parse_variables(entry.value))
+        if any(isinstance(part, Variable) and "${" in (part.default or "") for part in parts):
+            cause = "In .env, a default cannot hold another variable. Nest them in the team file."
+            raise BadFileError(line, cause)
+        pieces = [part.resolve(known) for part in parts]
+        characters += sum(map(len, pieces))
+        if characters > MAX_CHARACTERS:
+            cause = "With its variables expanded, the file passes the limit of 8 MiB. Shorten it."
+            raise BadFileError(line, cause)
+        values[entry.key] = "".join(pieces)
+    return values
+
+
+def variables_in(text: str) -> set[str]:
+    return {token["name"] for token in _TOKEN.finditer(text) if token["name"]}
+
+
+def expand(text: str, env: Mapping[str, str]) -> Iterator[str]:
+    """Yield the text with its variables expanded, in pieces, so the caller can stop at a limit.
+
+    A default can hold variables and matching braces. A value is never expanded again. Raises
+    ValueError with a message for the user.
+    """
+    # One entry for each open default or brace in one: the text that its `}` yields, and whether the
+    # surrounding text is output. A default is not output if its variable has a value.
+    unclosed: list[tuple[str, bool]] = []
+    wanted, position = True, 0
+    for token in _TOKEN.finditer(text):
+        was_wanted, name, piece = wanted, token["name"], token[0].replace("$$", "$")
+        if token[0] == "${":
+            raise ValueError(_MISWRITTEN)
+        if token["ending"] == ":-":
+            unclosed.append(("", wanted))
+            piece = env.get(name, "")
+            wanted = wanted and not piece
+        elif name:
+            piece = _required(name, env) if wanted else ""
+        elif unclosed and piece == "}":
+            piece, wanted = unclosed.pop()
+        elif unclosed:
+            unclosed.append(("}", wanted))
+        if was_wanted:
+            yield from (text[position : token.start()], piece)
+        position = token.end()
+    if unclosed:
+        raise ValueError(f"A default has no }} to close it. {_MISWRITTEN}")
+    yield text[position:]
+
+
+def _required(name: str, env: Mapping[str, str]) -> str:
+    if name in env:
+        return env[name]
+    # Not `suggestion`, which could list every name in the environment.
+    near = [f" Did you mean '{each}'?" for each in get_close_matches(name, env, 1, 0.8)]
+    raise ValueError(
+        f"The variable {name} is not set. Export it, put it in .env beside this file, "
+        f"or write ${{{name}:-default}}.{''.join(near)}"
+    )

@@ -10,7 +10,7 @@ _NOT_TEXT = ("integer", "number", "boolean")
 
 
 def json_schema() -> dict[str, Any]:
-    """It describes the file as it is typed: short forms, empty entries and `${}` included."""
+    """Return a schema of the file as written, with its short forms, empty entries and `${}`."""
     kinds: list[Any] = []
 
     def as_typed(part: Any) -> Any:

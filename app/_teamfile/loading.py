@@ -1,4 +1,4 @@
-"""From a file, or from data made in Python, to a checked Definition."""
+"""Builds a validated Definition from a team file, or from data made in Python."""
 
 import os
 from collections.abc import Mapping
@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from callboard._teamfile.checks import check
-from callboard._teamfile.document import read_yaml
+from callboard._teamfile.document import read_env, read_yaml
 from callboard._teamfile.ignored import log_ignored
 from callboard._teamfile.problems import Problem, located, refusal
-from callboard._teamfile.source import read_env
 from callboard._teamfile.tree import Where
 from callboard._teamfile.validation import validated
 from callboard.actors.definition import Definition
@@ -18,11 +17,7 @@ _MAY_HOLD_SECRETS = frozenset({"url", "base_url", "bus", "mcp", "headers", "env"
 
 
 def load(path: str | os.PathLike[str]) -> Definition:
-    """Raises one `bad_team` that lists the errors, each with its file and line."""
-    return load_with_warnings(path)[0]
-
-
-def load_with_warnings(path: str | os.PathLike[str]) -> tuple[Definition, list[Problem]]:
+    """Load a team file. Raises one `bad_team` that lists the errors, each with its line."""
     file = Path(path)
     if not os.path.exists(file):
         cause = "There is no such file. Name one with -f, or run `callboard init`."
@@ -42,8 +37,8 @@ def load_with_warnings(path: str | os.PathLike[str]) -> tuple[Definition, list[P
 
 
 def define(data: dict[str, Any], base: Path) -> Definition:
-    """The same checks for a team written in Python. Its text is literal: `${}` is not expanded."""
-    return _checked(data, base.resolve(), read_env(base), None, {})[0]
+    """Validate a team written in Python. Its text is literal: `${}` is not expanded."""
+    return _checked(data, base.resolve(), read_env(base), None, {})
 
 
 def _checked(
@@ -53,13 +48,12 @@ def _checked(
     file: Path | None,
     lines: Mapping[Where, int],
     expanded: frozenset[str] = frozenset(),
-) -> tuple[Definition, list[Problem]]:
+) -> Definition:
     spec = validated(data)
     if isinstance(spec, list):
         raise refusal(*located(spec, file, lines))
     definition = Definition(spec, base, env, file, lines, expanded)
-    problems = check(definition)
-    if errors := [each for each in problems if each.severity == "error"]:
+    if errors := [each for each in check(definition) if each.severity == "error"]:
         raise refusal(*errors)
     log_ignored(definition)
-    return definition, problems
+    return definition

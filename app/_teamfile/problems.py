@@ -1,4 +1,4 @@
-"""What is wrong with a team, and where."""
+"""Errors and warnings about a team, with their locations."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _MAX_LISTED = 50
 
 
 class Finding(NamedTuple):
-    """A problem that has yet to be given its line."""
+    """A problem located by its keys. `located` turns those into a line."""
 
     where: Where
     cause: str
@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     file: str
-    """For a team written in Python, the keys that lead to the value."""
+    """The file's path or, for a team written in Python, the keys that lead to the value."""
     line: int | None
     cause: str
     severity: Severity = "error"
@@ -50,7 +50,7 @@ def located(
 
 
 def _line(where: Where, lines: Mapping[Where, int]) -> int:
-    """Keys that the file leaves out, as a step's short form does, are passed over."""
+    """Return the line of the deepest key that the file has. A step's short form omits some."""
     reached: Where = ()
     for key in where:
         if (*reached, key) in lines:

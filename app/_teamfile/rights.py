@@ -1,4 +1,4 @@
-"""Who can use what, on whose word, as the team is declared."""
+"""Works out which agents can use which tools, and who approves, for `check --permissions`."""
 
 import re
 import shlex
@@ -28,7 +28,7 @@ class AgentRights(Frozen, frozen=True, omit_defaults=False):
     delegates: list[str]
     fallback: list[str]
     through_delegates: dict[str, tuple[str, ...]]
-    """The tools that it lacks but can have used, each with the shortest chain of agents to it."""
+    """The tools that it can reach only through delegates, each with the shortest chain to it."""
     approves: list[str]
 
 
@@ -93,7 +93,7 @@ def _server(spec: ToolSpec) -> str:
 
 
 def _without_secrets(url: str) -> str:
-    """As text, because a password with a bare `/`, `?` or `@` misleads a URL parser."""
+    """Mask a URL's credentials by hand: a bare `/`, `?` or `@` in a password misleads a parser."""
     scheme, mark, rest = url.partition("://")
     if not mark:
         return HIDDEN if "=" in url else url

@@ -1,4 +1,4 @@
-"""Turns plain data into a TeamSpec, and pydantic's complaints into the team file's words."""
+"""Turns plain data into a TeamSpec, and pydantic's errors into messages about the team file."""
 
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -54,7 +54,7 @@ def validated(data: Any) -> t.TeamSpec | list[Finding]:
 
 
 def _tidied(data: Any) -> Any:
-    """A key with nothing after it, such as `read_ref:`, is an empty entry or an unset setting."""
+    """Treat a key with no value, such as `read_ref:`, as an empty entry or an unset setting."""
     if not isinstance(data, dict):
         return data
     tidy = _without_blanks(data, t.TeamSpec, (None, ""))
@@ -72,7 +72,8 @@ def _entry(kind: type[t.Spec], entry: Any) -> Any:
     model = _without_blanks(entry, kind, (None, ""))
     if "name" in model:
         model.pop("local", None)  # So `name: ${MODEL:-}` beside `local` is a switch.
-        # Kept, to be refused: unset, it would send a private server's prompts elsewhere.
+        # Keep an empty `base_url` so that it is refused. Unset, it would send prompts meant for a
+        # private server elsewhere.
         if entry.get("base_url") == "":
             model["base_url"] = ""
     return model

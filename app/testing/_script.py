@@ -1,27 +1,42 @@
-"""The words of a script: what a model replies, and what a person decides."""
+"""The parts of a test's script: model replies, people's decisions and MCP servers."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import UNSET
 
+from callboard.actors.context import Context
+from callboard.actors.definition import Definition
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.shapes import JsonShape
+from callboard.actors.tools.toolbox import Toolbox
+from callboard.contracts.base import Json
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest, ToolCall
 from callboard.contracts.packing import encode
 from callboard.contracts.values import as_text, plain
 
+if TYPE_CHECKING:
+    from anyio.from_thread import BlockingPortal
+REAL_CALL_SECONDS = 60
+
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
-    """A reply that calls a tool or delegate. A list of these is one reply with several."""
+    """Script a model reply that calls a tool or delegate. A list of these makes several calls."""
     return ToolCall(tool, plain(arguments, "The arguments"))
 
 
 def outage(retry_after: float | None = None) -> ModelFault:
-    """A call that fails in a way that is retried, as an HTTP 503 is."""
+    """Script a model call that fails and is retried, as after an HTTP 503."""
     return ModelFault("transient", "The scripted model is down.", retry_after)
 
 
 def reply_from(reply: object, request: ModelRequest) -> ModelReply | ModelFault:
-    """Usage is a token for every four bytes, so that budgets have something to count."""
+    """Build a model's reply. Usage is one token for every four bytes, so that budgets apply."""
     if isinstance(reply, ModelFault):
         return reply
     items = reply if isinstance(reply, list) else [reply]
@@ -39,7 +54,7 @@ class Decision:
 
 
 def approve(value: Any = UNSET) -> Decision:
-    """Optionally with an edit, an answer, or the result of a call whose outcome is unknown."""
+    """Script an approval, optionally with an edit, an answer or an uncertain call's result."""
     return Decision("approve", value)
 
 
@@ -48,5 +63,70 @@ def reject(reason: str = "") -> Decision:
 
 
 def retry() -> Decision:
-    """Runs a call whose outcome is unknown again."""
+    """Script a decision to run a call again when its outcome is unknown."""
     return Decision("retry")
+
+
+class Servers:
+    """A team's MCP servers, each scripted or really started.
+
+    A real server runs on its own event loop in real time, while virtual time stands still.
+    """
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        used = {tool for agent in definition.spec.agents.values() for tool in agent.tools}
+        self.names = {name for name in used if definition.tool_spec(name).mcp is not None}
+        self.scripted: dict[str, set[str]] = defaultdict(set)
+        self._listed: dict[str, set[str]] = {}
+        self._started = ExitStack()
+        self._real: tuple[BlockingPortal, Toolbox] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Stop, at the end of the block, any server that was started in it."""
+        try:
+            with self._started:
+                yield
+        finally:
+            self._real = None
+
+    def tool_names(self) -> set[str]:
+        """Return every server's tool names, starting the unscripted servers to ask them."""
+        with self.running():
+            for name in self.names - self.scripted.keys() - self._listed.keys():
+                self.tools_of(name)
+        return set().union(*(self._listed | self.scripted).values())
+
+    def tools_of(self, server: str) -> list[BoundTool]:
+        if server in self.scripted:
+            anything = JsonShape({"type": "object"})
+            names = sorted(self.scripted[server])
+            return [BoundTool(name, "", anything, _unscripted, untrusted=True) for name in names]
+        portal, toolbox = self._real = self._real or self._start()
+        tools = portal.call(toolbox.open, server)
+        self._listed[server] = {tool.name for tool in tools}
+        seconds = self._definition.tool_spec(server).timeout or REAL_CALL_SECONDS
+        return [replace(tool, run=partial(_run, portal, tool, seconds)) for tool in tools]
+
+    def _start(self) -> tuple["BlockingPortal", Toolbox]:
+        from anyio.from_thread import start_blocking_portal
+
+        portal = self._started.enter_context(start_blocking_portal())
+        toolbox = Toolbox(self._definition)
+        self._started.callback(portal.call, toolbox.close)
+        return portal, toolbox
+
+
+async def _run(
+    portal: "BlockingPortal",
+    tool: BoundTool,
+    seconds: float,
+    arguments: dict[str, Json],
+    context: Context,
+) -> object:
+    return portal.call(lambda: asyncio.wait_for(tool.run(arguments, context), seconds))
+
+
+async def _unscripted(arguments: dict[str, Json], context: Context) -> object:
+    raise AssertionError("A scripted server offers only the tools that have a script.")

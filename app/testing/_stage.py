@@ -1,4 +1,4 @@
-"""A team with its outside world scripted."""
+"""`Stage` and `replay`: run a team with scripted or recorded models, tools and people."""
 
 import asyncio
 import inspect
@@ -23,15 +23,14 @@ from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.status import Question, Result
 from callboard.contracts.team import seconds_of
 from callboard.contracts.values import as_text, suggestion
-from callboard.testing._script import Decision, reply_from
-from callboard.testing._servers import Servers
+from callboard.testing._script import Decision, Servers, reply_from
 
 Messages = list[dict[str, Any]]
 log = logging.getLogger("callboard.testing")
 
 
 class _Responses:
-    """Used in order. A function is never used up: it answers every time from then on."""
+    """Scripted responses, used in order. A function among them answers every later call."""
 
     def __init__(self, responses: tuple[object, ...] = (), seconds: float = 0) -> None:
         self.left, self.seconds = list(responses), seconds
@@ -44,7 +43,7 @@ class _Responses:
 
 
 class Stage:
-    """Runs the team's real actors, with no key, server or file of its own."""
+    """Runs the team's real actors in virtual time, with no API key, server or store."""
 
     def __init__(self, team: Team | str | os.PathLike[str] = "team.yaml", *, deps: object = None):
         self._definition = (deployment := deployment_of(team)).definition
@@ -54,7 +53,10 @@ class Stage:
         self._tasks = 0
 
     def model(self, agent: str, *replies: object, takes: float | str = 0) -> Self:
-        """Text, JSON, `call(...)`, a list of calls, `outage()`, or a function of the messages."""
+        """Script the agent's model replies.
+
+        Each is text, JSON, `call(...)`, a list of calls, `outage()`, or a function of the messages.
+        """
         names = [name for name in self._definition.spec.agents if self._definition.model_of(name)]
         self._script.replies[_known(agent, names)] = _Responses(replies, seconds_of(takes))
         return self
@@ -62,9 +64,10 @@ class Stage:
     def tool(
         self, name: str, *results: object, takes: float | str = 0, server: str | None = None
     ) -> Self:
-        """Values, exceptions to raise, or a function of the arguments. Others run for real.
+        """Script a tool's results: values, exceptions to raise, or a function of the arguments.
 
-        An MCP `server` that is named is not started, and offers only its scripted tools.
+        Unscripted tools run for real. An MCP `server` that is named is not started, and offers only
+        its scripted tools.
         """
         if server is not None:
             allowed = self._definition.tool_spec(_known(server, self._servers.names)).allow
@@ -75,18 +78,21 @@ class Stage:
         return self
 
     def person(self, *decisions: Decision | Callable[[Question], Decision | None]) -> Self:
-        """With no decision left, the task is returned as `waiting`, or its question times out."""
+        """Script people's decisions.
+
+        With none left, the task is returned as `waiting`, or its question times out.
+        """
         self._script.decisions = _Responses(decisions)
         return self
 
     def kill(self, *, during: str, times: int = 1) -> Self:
-        """Kills every actor in this agent's model call, or just after this tool has acted."""
+        """Kill every actor during this agent's model call, or just after this tool has run."""
         self._script.kills[self._known_tool(during, *self._definition.spec.agents)] += times
         self._warn_if_never_run(during)
         return self
 
     def silence(self, agent: str) -> Self:
-        """The agent has no replica from now on."""
+        """Stop running the agent, as if it had no replica."""
         self._simulation.silent.add(_known(agent, self._definition.spec.agents))
         return self
 
@@ -100,7 +106,7 @@ class Stage:
         metadata: Mapping[str, Any] | None = None,
         deadline: float | str | None = None,
     ) -> Result:
-        """As `Team.run`. A known id carries on with that task."""
+        """Run one task, like `Team.run`. A known id continues that task."""
         self._tasks += 1
         id = id or f"task-{self._tasks}"
         submission = Submission(input, id, flow, session, metadata, deadline=deadline)
@@ -108,11 +114,11 @@ class Stage:
             return self._simulation.play(lambda: self._simulation.tasks().submit(submission))
 
     def prompts(self, agent: str) -> list[Messages]:
-        """The messages of each call that the agent has made to its model."""
+        """Return the messages of each call that the agent has made to its model."""
         return self._script.prompts[_known(agent, self._definition.spec.agents)]
 
     def calls(self, tool: str) -> list[dict[str, Any]]:
-        """The arguments of each start of the tool."""
+        """Return the arguments of each call of the tool."""
         return self._script.calls[self._known_tool(tool)]
 
     @property
@@ -121,7 +127,7 @@ class Stage:
         return self._simulation.seconds
 
     def _warn_if_never_run(self, name: str) -> None:
-        """A script takes effect in a model call or in a tool's own code."""
+        """Warn if the name has no model call or tool code in which a script could take effect."""
         definition, agents = self._definition, self._definition.spec.agents
         if any(name in agent.tools for agent in agents.values()):
             if definition.tool_spec(name).builtin in ("ask_human", "read_ref"):
@@ -206,7 +212,7 @@ def replay(
     *,
     deps: object = None,
 ) -> Result:
-    """Run today's team on a record's answers, and raise Difference at the first difference.
+    """Run the current team on a record's answers, and raise Difference where it first differs.
 
     No model or tool is called. Function agents run.
     """

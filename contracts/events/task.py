@@ -75,10 +75,10 @@ class AlarmRang(Frozen, frozen=True, tag="task.alarm_rang.v1"):
 
 class StepStarted(Frozen, frozen=True, tag="step.started.v1"):
     step: str
-    """Its parent's id, a dash and its place there: the same in every run that takes this course."""
+    """The parent's id, a dash and the step's index. It is the same in every run of this path."""
     parent: str | None
     at: int
-    """Its position in the plan's table."""
+    """The step's position in the plan's table."""
     slot: int
     """Which child of its parent: an index or round, or a negative number for a special role."""
     kind: str
@@ -153,7 +153,7 @@ class Recalled(Frozen, frozen=True, tag="assignment.recalled.v1"):
 
     assignment: str
     silent: bool = False
-    """Its agent is not answering, so nothing waits for its last report."""
+    """True if the agent is not responding, so the router does not wait for its last report."""
 
 
 class AssignmentClosed(Frozen, frozen=True, tag="assignment.closed.v1"):
@@ -186,7 +186,7 @@ class BudgetWarned(Frozen, frozen=True, tag="budget.warned.v1"):
     limit: Amount
     assignment: str
     level: int
-    """Which of the budgets above that assignment, counted from the outermost."""
+    """Which of the assignment's enclosing budgets it is, counted from the outermost."""
 
 
 class CallHeard(Frozen, frozen=True, tag="call.heard.v1"):

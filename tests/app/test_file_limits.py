@@ -34,7 +34,7 @@ READERS = {
     "cases.yaml": "from callboard._evals.cases import read_suite; read_suite(path, {})",
     "baseline.json": "from callboard._evals.report import read_baseline as r; r(path, [], [])",
     "record.json": "from callboard._simulation.record_file import read_record_file as r; r(path)",
-    "input.json": "from callboard._cli.request import TaskOptions as T; "
+    "input.json": "from callboard._cli.inputs import TaskOptions as T; "
     "T(input_file=path).read(None)",
 }
 LAUGHS = "x0: &x0 [1]\n" + "".join(f"x{n + 1}: &x{n + 1} [{f'*x{n},' * 9}]\n" for n in range(12))

@@ -16,11 +16,10 @@ import pytest
 from cyclopts import CycloptsError, MissingArgumentError
 from ruamel.yaml import YAML
 
-from callboard import Agent, Model, Team, steps
+from callboard import Agent, Model, Team, _teamfile, steps
 from callboard._cli import entry
 from callboard._evals.cases import read_suite
 from callboard._evals.targets import check_cases, flow_target
-from callboard._teamfile import load_with_warnings
 from callboard.testing import Stage, approve, call, reject
 from support.cli import Cli
 from support.manual import PAGES, ROOT, blocks, prose
@@ -125,7 +124,8 @@ def folder(tmp_path, monkeypatch):
 def load(folder, block):
     whole = "team" in parsed(block)
     (folder / "team.yaml").write_text(block.text if whole else json.dumps(completed(parsed(block))))
-    return load_with_warnings(folder / "team.yaml")
+    definition = _teamfile.load(folder / "team.yaml")
+    return definition, _teamfile.check(definition)
 
 
 def staged(team):
@@ -154,7 +154,7 @@ def test_a_team_or_a_part_of_one_loads(block, folder):
 @pytest.mark.parametrize("block", [b for b in of_language("yaml") if not is_team(b)], ids=str)
 def test_an_eval_file_loads_and_fits_a_team(block, folder):
     (folder / "evals.yaml").write_text(block.text)
-    definition, _ = load_with_warnings(folder / "team.yaml")
+    definition = _teamfile.load(folder / "team.yaml")
 
     cases = read_suite(folder / "evals.yaml", {}).cases
 

@@ -11,7 +11,7 @@ from callboard import CallboardError
 from callboard._cli import init as command
 from callboard._cli import main
 from callboard._cli.init import EXAMPLES, FIRST_TASKS, init
-from callboard._teamfile import load_with_warnings
+from callboard._teamfile import check, load
 from support.model_server import ModelServer, calls
 
 
@@ -48,7 +48,7 @@ def test_an_example_has_no_warnings_and_fits_the_schema_that_it_links(tmp_path, 
     text = (tmp_path / "team.yaml").read_text()
     linked = tmp_path / text.splitlines()[0].partition("$schema=")[2]
     jsonschema.validate(YAML(typ="safe").load(text), json.loads(linked.read_text()))
-    assert not load_with_warnings(tmp_path / "team.yaml")[1]
+    assert not check(load(tmp_path / "team.yaml"))
 
 
 def test_a_clash_writes_nothing(callboard, tmp_path):

@@ -103,11 +103,11 @@ async def spend(caller: Caller, range: Literal["hour", "day", "month"] = "day") 
 async def _view(
     caller: Bearer, task: str, draw: Callable[[TaskRecord], dict[str, object] | None]
 ) -> dict[str, object] | None:
-    """None until a router has opened the task."""
+    """Return what `draw` makes of the task's record, or None until a router has opened it."""
     sealed = await caller.tasks.task(task).record()
     if not any(sealed.journals.values()):
         return None
-    # Off the loop, which may be running the actors too.
+    # Use a thread, since this event loop may be running the actors too.
     return await asyncio.to_thread(lambda: draw(open_record(sealed)))
 
 

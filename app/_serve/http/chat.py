@@ -1,4 +1,4 @@
-"""The routes that OpenAI's clients use. Each flow is a model."""
+"""The OpenAI-compatible routes. A flow is a model, and a chat's messages are input and history."""
 
 import asyncio
 import time
@@ -15,7 +15,6 @@ from callboard._serve.auth import Caller
 from callboard._serve.errors import RefusalError, json_response, refusal_of
 from callboard._serve.http.shapes import body_of, described
 from callboard._serve.sse import EventStream, Write, disconnected, frame
-from callboard._tasks.answer import answer_text
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
@@ -25,6 +24,10 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import Plan
 from callboard.contracts.status import Result
 from callboard.contracts.values import as_text, digest
+
+router = APIRouter(prefix="/v1")
+_NO_RETRY = {"x-should-retry": "false"}
+"""Without this header OpenAI's SDK retries the request, and each retry would be a new task."""
 
 
 class ContentPart(Frozen, frozen=True):
@@ -56,7 +59,7 @@ class ChatRequest(Frozen, frozen=True):
 
 
 def _input_and_history(messages: list[ChatMessage]) -> tuple[str, list[tuple[str, str]]]:
-    """The user's last turn, and the exchanges before it. Messages in a row are one turn."""
+    """Return the user's last turn and earlier exchanges. A role's adjacent messages are joined."""
     dialogue = [each for each in messages if each.role in ("user", "assistant")]
     if not dialogue or dialogue[-1].role != "user":
         raise CallboardError("bad_request", "End with a user's message: it is the task's input.")
@@ -71,7 +74,7 @@ def _input_and_history(messages: list[ChatMessage]) -> tuple[str, list[tuple[str
 def _ignored_fields(
     chat: ChatRequest, body: Mapping[str, Raw], *, history_is_read: bool
 ) -> list[str]:
-    """What the caller may have counted on, and no agent will see."""
+    """List the parts of the request that no agent will see."""
     roles = {each.role for each in chat.messages}
     unused = {
         "system": roles & {"system", "developer"},
@@ -95,11 +98,6 @@ def _text(message: ChatMessage) -> str:
                 "text. Send text, or the name of a file that a tool can read.",
             )
     return "\n".join(part.text or part.refusal or "" for part in message.content)
-
-
-router = APIRouter(prefix="/v1")
-_NO_RETRY = {"x-should-retry": "false"}
-"""Without this the SDK repeats the request, and each repeat would be a new task."""
 
 
 @router.get("/models", **described({200: ("The flows, as OpenAI lists models", dict[str, Any])}))
@@ -171,7 +169,7 @@ class _Reply:
         await write(self._chunk({"role": "assistant", "content": ""}))
         async with background(self._preview(write, writing := asyncio.Lock())):
             result = await self._result()
-            await writing.acquire()  # So that the preview is not cancelled halfway through a piece.
+            await writing.acquire()  # Do not cancel the preview in the middle of a write.
         output = as_text(result.output)
         if not output.startswith(self.sent):
             cause = "completed, but its agent had to start again, and the text so far is void."
@@ -184,16 +182,16 @@ class _Reply:
         await write(b"data: [DONE]\n\n")
 
     async def _preview(self, write: Write, writing: asyncio.Lock) -> None:
-        # A preview that fails costs nothing: the rest of the text comes with the result.
+        # A failed preview is harmless: the rest of the text comes with the result.
         with suppress(CallboardError):
-            async with aclosing(answer_text(self.tasks, self.task.id)) as texts:
+            async with aclosing(self.tasks.answer_text(self.task.id)) as texts:
                 async for text in texts:
                     async with writing:
                         await write(self._chunk({"content": text}))
                         self.sent += text
 
     async def _result(self) -> Result:
-        """Of a completed task. Anything else is raised."""
+        """Return the result if the task completed, and otherwise raise."""
         try:
             result = await self.task.result()
         except CallboardError as error:

@@ -1,4 +1,4 @@
-"""Bodies: how they are read, and how OpenAPI describes them. Both come from the same structs."""
+"""Request and response bodies. The same structs drive parsing and the OpenAPI document."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
@@ -70,7 +70,7 @@ class Refusal(Frozen, frozen=True):
 
 
 async def body_of(request: Request, kind: type[T]) -> T:
-    """Read after the token is checked, and as JSON whatever the Content-Type says."""
+    """Parse the body as JSON, whatever its Content-Type. Call this after authentication."""
     try:
         return msgspec.json.decode((await request.body()).decode("utf-8-sig") or "{}", type=kind)
     except msgspec.ValidationError as error:
@@ -88,7 +88,7 @@ async def body_of(request: Request, kind: type[T]) -> T:
 def described(
     answers: Mapping[int, tuple[str, object]], body: object = None, *, header: str | None = None
 ) -> dict[str, Any]:
-    """A route's arguments for OpenAPI. An answer's type is None for server-sent events."""
+    """Return a route's OpenAPI arguments. A response type of None means server-sent events."""
     headers = {"headers": {header: {"schema": {"type": "string"}}}} if header else {}
     responses: dict[int | str, object] = {
         status: {"description": meaning, **headers, **_content(kind)}

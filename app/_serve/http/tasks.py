@@ -28,7 +28,7 @@ _TASK = {200: ("The task as it stands", Result)}
 
 
 class EncodedIds:
-    """Routes by the path as it was sent, so that the id `a%2Fevents` is not the events of `a`."""
+    """Routes on the undecoded path, so that the id `a%2Fevents` does not mean the events of `a`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -88,7 +88,7 @@ async def events(
     request: Request, caller: Caller, id: Id, last_event_id: Annotated[int, Header(ge=0)] = 0
 ) -> Response:
     """Follow a task, from the start or from after `Last-Event-ID`."""
-    await (task := caller.tasks.task(id)).full_status()  # A refusal must come before the stream.
+    await (task := caller.tasks.task(id)).full_status()  # Raise any error before the stream starts.
 
     async def relay(write: Write) -> None:
         async with aclosing(task.events(last_event_id)) as events:

@@ -10,7 +10,7 @@ from callboard.contracts.plan import HUMAN
 from callboard.contracts.team import AgentSpec, BudgetSpec, Schema, ToolSpec
 
 Causes = Iterator[tuple[str, str]]
-"""Each a key of the agent, and what to say of it."""
+"""Pairs of an agent's key and the warning about it."""
 _WHILE_REVIEWING = {
     "output": "It always answers {approve, reason}. Remove `output`.",
     "accepts": "Its input is not checked. Remove `accepts`, and test the input in the agent.",
@@ -60,7 +60,7 @@ def _of_function_agent(definition: Definition, name: str, agent: AgentSpec) -> C
         )
     function = definition.function(agent.python)
     mark = getattr(function.func if isinstance(function, partial) else function, TOOL_MARK, None)
-    # Even if the function is a tool too: as an agent, it runs with no approval.
+    # Warn even if the function is also a tool, since as an agent it runs with no approval.
     if isinstance(mark, ToolSpec) and (marked := sorted(mark.model_fields_set - {"description"})):
         yield (
             "python",

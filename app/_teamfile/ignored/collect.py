@@ -27,13 +27,13 @@ def ignored_settings(definition: Definition) -> list[Problem]:
 
 
 def log_ignored(definition: Definition) -> None:
-    """Logged, since `warnings.warn` would stop a program that runs under `-W error`."""
+    """Log the warnings. `warnings.warn` would stop a program that runs under `-W error`."""
     for problem in ignored_settings(definition):
         log.warning("%s", problem.text(labelled=False))
 
 
 def unused_entries(definition: Definition) -> list[Problem]:
-    """For `check` alone: a spare entry misleads nobody, and an agent may be there for evals."""
+    """Find unused entries. Only `check` shows these: they are harmless, and may be for evals."""
     spec, used = definition.spec, Roles.of(definition).everyone
     listed = {tool for agent in spec.agents.values() for tool in agent.tools}
     named = set(map(definition.model_of, spec.agents))

@@ -1,4 +1,4 @@
-"""In which capacities a team's flows can run each agent. Some settings count in only one."""
+"""Finds the roles in which a team's flows can run each agent. Some settings apply in only one."""
 
 from dataclasses import dataclass, field
 
@@ -11,11 +11,11 @@ from callboard.contracts.plan import HUMAN
 @dataclass
 class Roles:
     workers: set[str] = field(default_factory=set)
-    """Those that run as a step or as a delegate."""
+    """The agents that run as a step or as a delegate."""
     reviewers: set[str] = field(default_factory=set)
-    """The screen, and those that approve calls."""
+    """The screen, and the agents that approve calls."""
     fallbacks: dict[str, set[str]] = field(default_factory=dict)
-    """Each fallback, with the agents that it stands in for."""
+    """Each fallback agent, with the agents that it replaces."""
     summarisers: set[str] = field(default_factory=set)
 
     @property
@@ -50,6 +50,6 @@ class Roles:
 
 
 def approvers_of(definition: Definition, agent: str) -> set[str]:
-    """The agents that review this one's calls."""
+    """Return the agents that review this one's calls."""
     approvals = map(definition.approval_of, definition.spec.agents[agent].tools)
     return {name for approval in approvals if approval for name in approval.by} - {HUMAN}

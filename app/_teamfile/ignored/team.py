@@ -1,15 +1,20 @@
-"""Limits that can never be reached, because of a setting elsewhere in the team."""
+"""Finds limits that can never be reached, and `.env` variables that are never read."""
 
 import os
 from collections.abc import Iterator
 
+from callboard._teamfile.document import read_text, variables_in
 from callboard._teamfile.ignored.roles import approvers_of
 from callboard._teamfile.plans import DEFAULT_TIMEOUT_SECONDS
 from callboard._teamfile.problems import Finding
-from callboard._teamfile.source import read_text, variables_in
 from callboard._teamfile.tree import Where
 from callboard.actors.definition import Definition
 from callboard.contracts.team import BreakerSpec, BudgetSpec
+
+_FOR_ANY_TEAM = ("CALLBOARD_LOG_LEVEL",)
+_FOR_HOSTED_MODELS = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE")
+_FOR_LOCAL_MODELS = ("CALLBOARD_LOCAL_LINGER_SECONDS", "HF_HOME", "HF_TOKEN", "XDG_CACHE_HOME")
+_FOR_MEMORY = ("FASTEMBED_CACHE_PATH", "HF_HOME")
 
 
 def ignored(definition: Definition) -> Iterator[Finding]:
@@ -53,7 +58,7 @@ def _of_breakers(definition: Definition) -> Iterator[Finding]:
 
 
 def _of_timeouts(definition: Definition) -> Iterator[Finding]:
-    """A call ends when its agent's time does, whatever its own `timeout`."""
+    """Find call timeouts longer than the agent's own, which ends the call first."""
     spec = definition.spec
     for name, model in spec.models.items():
         if "timeout" in model.model_fields_set:
@@ -82,12 +87,6 @@ def _working_seconds(definition: Definition, name: str) -> float:
     agent = definition.spec.agents[name]
     slowest = max((definition.tool_spec(tool).timeout or 0 for tool in agent.tools), default=0)
     return agent.timeout or DEFAULT_TIMEOUT_SECONDS + slowest
-
-
-_FOR_ANY_TEAM = ("CALLBOARD_LOG_LEVEL",)
-_FOR_HOSTED_MODELS = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE")
-_FOR_LOCAL_MODELS = ("CALLBOARD_LOCAL_LINGER_SECONDS", "HF_HOME", "HF_TOKEN", "XDG_CACHE_HOME")
-_FOR_MEMORY = ("FASTEMBED_CACHE_PATH", "HF_HOME")
 
 
 def _of_variables(definition: Definition) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from callboard import Agent, CallboardError, Team
-from callboard._identities.variables import variables_of
+from callboard._identities.export import variables_of
 from callboard.actors.watchdog import webhook
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts.models import ModelFault

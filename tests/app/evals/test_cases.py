@@ -1,8 +1,7 @@
 import pytest
 
 from callboard import CallboardError
-from callboard._evals.adding import add_case
-from callboard._evals.cases import read_suite
+from callboard._evals.cases import add_case, read_suite
 
 
 def cases_in(tmp_path, text):

@@ -6,8 +6,8 @@ import pytest
 
 from callboard import CallboardError, Team
 from callboard._identities.credentials import identity_of_token
-from callboard._identities.variables import as_dotenv
-from callboard._teamfile.source import read_env
+from callboard._identities.export import as_dotenv
+from callboard._teamfile.document import read_env
 from support.cli import Cli
 
 TEAM = """

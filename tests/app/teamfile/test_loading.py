@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from callboard._teamfile import compile_plans, json_schema, load, load_with_warnings, mermaid
+from callboard._teamfile import check, compile_plans, json_schema, load, mermaid
 from callboard.contracts.errors import CallboardError
 
 HEAD = "team: t\nmodels: {default: {name: unlisted}}\n"
@@ -207,7 +207,7 @@ def test_a_missing_file_is_named(tmp_path):
 def test_risks_are_warnings_and_do_not_stop_loading(write):
     reads = "".join(f"  r{n}: {{builtin: read_ref}}\n" for n in range(5))
     text = f"{ONE}    tools: [r0, r1, r2, r3, r4, pay]\ntools:\n  pay: {{python: tools.py:pay}}\n"
-    _, (many, unapproved) = load_with_warnings(write(text + reads))
+    many, unapproved = check(load(write(text + reads)))
     assert (many.line, unapproved.line, many.severity) == (5, 7, "warning")
     assert "6 tools" in many.cause
     assert "no approval" in unapproved.cause

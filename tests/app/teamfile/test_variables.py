@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard._teamfile.source import expand, variables_in
+from callboard._teamfile.document import expand, variables_in
 from support.properties import seeded
 
 ENV = {"SET": "${OTHER}}", "OTHER": "other", "EMPTY": ""}

@@ -1,10 +1,12 @@
-"""`--each`, for `run` and `submit`."""
+"""The inputs of `run` and `submit`: one task's options, or with `--each`, a batch of rows."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cyclopts import Group, Parameter
 
@@ -13,16 +15,67 @@ from callboard._batch.rows import read_rows
 from callboard._batch.running import in_order, row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
-from callboard._cli.options import Flag, Shared
-from callboard._cli.request import TaskOptions
+from callboard._cli.options import Flag, Shared, parse_json
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.runs import Runs
 from callboard._tasks.service import TaskService
+from callboard._tasks.submissions import Submission
+from callboard._text import MIB, BadFileError, TooLargeError, read_utf8, read_utf8_stream
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
+from callboard.contracts.values import MAX_VALUE_BYTES
 
 DEFAULT_CONCURRENCY = 16
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    input_file: Path | None = None
+    """Read the input from this file: parsed if it ends in .json, and otherwise as text."""
+    flow: str = "main"
+    """The flow to run."""
+    id: str | None = None
+    """The task's id. A known id carries on with that task, and never starts it twice."""
+    session: str | None = None
+    """Tasks that share a session run in order."""
+    metadata: str | None = None
+    """A JSON object for tools and function agents. No model sees it."""
+
+    def read(self, text: str | None) -> Submission:
+        return self.request(_input(text, self.input_file), self.id)
+
+    def request(self, input: Any, id: str | None) -> Submission:
+        metadata = None if self.metadata is None else parse_json(self.metadata, "--metadata")
+        if not isinstance(metadata, dict | None):
+            raise CallboardError("usage", '--metadata is a JSON object, such as {"user": 17}.')
+        return Submission(input, id, self.flow, self.session, metadata)
+
+
+NO_OPTIONS = TaskOptions()
+
+
+def _input(text: str | None, file: Path | None) -> Any:
+    if (text is None) == (file is None):
+        raise CallboardError(
+            "usage", "Give one input: text in quotes, - for standard input, or --input-file FILE."
+        )
+    if file is None:
+        return _read(None) if text == "-" else text
+    return parse_json(_read(file), str(file)) if file.suffix.lower() == ".json" else _read(file)
+
+
+def _read(file: Path | None) -> str:
+    what, limit = file or "Standard input", MAX_VALUE_BYTES // MIB
+    try:
+        return read_utf8(file, limit) if file else read_utf8_stream(sys.stdin.buffer, limit)
+    except TooLargeError:
+        cure = "Pass a file's name, and let a tool read it."
+        message = f"{what} is over the limit of {limit} MiB. {cure}"
+        raise CallboardError("too_large", message) from None
+    except BadFileError as error:
+        raise CallboardError("bad_input", error.about(what)) from None
 
 
 @Parameter(name="*", group=Group("Batches", sort_key=0))
@@ -107,7 +160,7 @@ def run_batch(
 def _print(result: Result) -> None:
     line = terminal.json_text(result)
     if terminal.out_console().is_terminal and terminal.err_console().is_terminal:
-        terminal.say(line)  # One screen: through the bar's console, or it would tear the bar.
+        terminal.say(line)  # Print through the progress bar's console, or the bar would be garbled.
     else:
         terminal.out_exact(line)
 
