@@ -86,7 +86,7 @@ class _Trail:
                     yield self._line(entry.time, said.step, "message", actor, name, **what)
 
     def _from_outside(self, entry: Entry) -> Iterator[Line]:
-        """Yield a message whose sender (a client, the watchdog or a session) has no journal here."""
+        """Yield a message whose sender (a client, watchdog or session) has no journal here."""
         heard = entry.heard
         if heard is None or entry.actor != ROUTER:
             return

@@ -39,7 +39,7 @@ class RateLimit:
 
 
 class QueueLimit:
-    """Limits the work that no actor has taken yet. Under the limit, a recent count is reused."""
+    """Limits the work that no actor has taken. Under the limit, a recent count is reused."""
 
     def __init__(self, depth: Callable[[], Awaitable[int]], limit: int) -> None:
         self._depth, self.limit = depth, limit
