@@ -12,12 +12,13 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from callboard.actors.decimals import DecimalText, is_mistaken_for_text
+from callboard.actors.decimals import Computed, DecimalText, is_mistaken_for_text
 from callboard.contracts.base import Json
 from callboard.contracts.values import MAX_VALUE_BYTES, as_text, plain, suggestion
 
 _FUNCTIONS = ("range", "dict", "namespace")
 _MAX_POWER_BITS = 4096
+_MAX_DECIMAL_POWER = 1000
 _MAX_FIELDS_SUGGESTED = 100
 
 
@@ -32,6 +33,8 @@ def _as_json(value: object) -> Json:
 
 
 def _settled(value: object) -> object:
+    if isinstance(value, Computed):
+        return value.as_json()
     if isinstance(value, str | Undefined):
         return "".join(value)  # Drops a subclass of text, and makes what is undefined say why.
     if isinstance(value, Iterable):
@@ -40,7 +43,7 @@ def _settled(value: object) -> object:
 
 
 def _text(value: object) -> str:
-    return value if type(value) is str else as_text(_as_json(value))
+    return "".join(value) if isinstance(value, str) else as_text(_as_json(value))
 
 
 def _json_text(value: object, indent: int | None = None) -> str:
@@ -96,7 +99,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _is_huge(operator: str, left: object, right: object) -> bool:
-    if not isinstance(right, int) or isinstance(left, DecimalText):
+    if isinstance(left, DecimalText):
+        return operator == "**" and abs(float(right)) > _MAX_DECIMAL_POWER  # type: ignore[arg-type]
+    if not isinstance(right, int):
         return False
     if operator == "**" and isinstance(left, int):
         return (abs(left).bit_length() - 1) * right > _MAX_POWER_BITS

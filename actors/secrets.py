@@ -14,7 +14,10 @@ SHORTEST_SECRET = 6
 """Anything shorter would be found by chance in ordinary text."""
 _USUAL_KEY_VARIABLES = ("OPENAI_API_KEY", "BRAVE_API_KEY")
 
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)([^\s/]{1,512})(?=@)")
+_URL_PASSWORD = re.compile(
+    r"(://[^\s:/?#\[]{0,256}:)(?!\d{1,5}[/?#])([^\s/]{1,512}|\S{1,512}?)(?=@)"
+)
+_SHORTEST_PART, _LONGEST_PART = 8, 200
 _PARAMETER = re.compile(r"([\w-]+)=([^&\s]+)")
 _CREDENTIAL_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|credentials?|cookie|authorization"
@@ -43,7 +46,13 @@ class Secrets:
 
     def hide_in_error(self, text: str) -> str:
         """Also masks the password of any URL, which in a result might be the point of it."""
-        return _URL_PASSWORD.sub(rf"\1{HIDDEN}", self.hide(text))
+        text = self.hide(text)
+        # Libraries such as pydantic shorten a long value to its two ends.
+        for secret in self._longest_first if "..." in text else ():
+            for length in range(min(len(secret), _LONGEST_PART), _SHORTEST_PART - 1, -1):
+                text = text.replace(f"{secret[:length]}...", f"{HIDDEN}...")
+                text = text.replace(f"...{secret[-length:]}", f"...{HIDDEN}")
+        return _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
 
 
 def _written_forms(value: str) -> tuple[str, ...]:

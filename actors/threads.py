@@ -24,7 +24,7 @@ async def in_thread(function: Callable[[], T], on_cancel: threading.Event | None
     def run() -> None:
         try:
             future.set_result(function())
-        except (SystemExit, StopIteration) as error:
+        except (SystemExit, StopIteration, GeneratorExit) as error:
             # Through a future, these would stop the event loop or never arrive.
             future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:

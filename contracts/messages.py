@@ -186,6 +186,8 @@ class RequestAction(FromAgent, frozen=True, tag="request_action"):
     """Their schema, so that a person's edit can be checked before it uses up their decision."""
     repeat: Annotated[bool, Since(2)] = False
     """The assignment has made this very call before, and it may have taken effect."""
+    written: Annotated[str | None, IGNORABLE] = None
+    """The digest of the call before validators, which may add an id that is new each time."""
 
 
 class ActionEnded(FromAgent, frozen=True, tag="action_ended"):

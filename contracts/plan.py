@@ -154,7 +154,7 @@ class Plan(Frozen, frozen=True):
     history: int = 0
     """How many earlier exchanges a session must keep for this team."""
     decimals: Annotated[tuple[str, ...], IGNORABLE] = ()
-    """Fields declared as Decimal. JSON holds them as text, and expressions take them as numbers."""
+    """Keys of the Decimal fields. JSON holds them as text, and expressions take them as numbers."""
 
     @property
     def reads_history(self) -> bool:

@@ -1,4 +1,9 @@
-"""Validation marks: which values of a task have already passed the validators of which class."""
+"""Validation marks: which values of a task have already passed which validators.
+
+A value travels between steps as JSON. Validating that JSON again would apply a validator that
+converts, such as from euros to cents, a second time. So each validated object gets a *mark*, which
+travels with the task, and marked JSON is rebuilt without the validators.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, TypeAlias
@@ -8,16 +13,28 @@ from callboard.contracts.values import digest
 from callboard.contracts.versions import IGNORABLE
 
 Marks: TypeAlias = Annotated[dict[str, str], IGNORABLE]
-"""A class's name, by the digest of a value's JSON. Without one, a value is validated again."""
+"""Each key is a value's digest followed by a tag for the validators, and maps to that tag."""
+
+
+def mark(value: Json, tag: str) -> dict[str, str]:
+    return {digest(value) + tag: tag}
+
+
+def has_mark(value: Json, tag: str, marks: Mapping[str, str]) -> bool:
+    return digest(value) + tag in marks
+
+
+def is_marked(value: Json, marks: Mapping[str, str]) -> bool:
+    return any(has_mark(value, tag, marks) for tag in set(marks.values()))
 
 
 def marks_in(value: Json, known: Mapping[str, str]) -> dict[str, str]:
-    """Return those of the known marks that are for this value or a part of it."""
-    found, pending = {}, [value] if known else []
+    """Return those of the known marks that are for this value or an object or list inside it."""
+    found: dict[str, str] = {}
+    pending, tags = [value] if known else [], sorted(set(known.values()))
     while pending:
-        part = pending.pop()
-        if (key := digest(part)) in known:
-            found[key] = known[key]
+        key = digest(part := pending.pop())
+        found |= {key + tag: tag for tag in tags if key + tag in known}
         parts = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
         pending += [inner for inner in parts if isinstance(inner, dict | list)]
     return found

@@ -19,7 +19,7 @@ from callboard.contracts.messages import (
     Delegate,
     RequestAction,
 )
-from callboard.contracts.validated import marks_in
+from callboard.contracts.validated import is_marked, marks_in
 from callboard.contracts.values import digest, suggestion
 
 
@@ -35,11 +35,24 @@ def make(
     """`checked` is what users' validators made of the arguments, if there are any."""
     id, checked = f"c{len(turn.state.calls) + 1}", checked or Checked()
     marks = marks_in(arguments, marks) | checked.marks
+    arguments = _as_first_spelled(turn, name, arguments)
     occurrence = _kept_occurrence(turn, name, arguments)
     turn.record(e.CallMade(id, name, arguments, delegate, occurrence, checked.value, marks))
     call = turn.state.calls[id]
     if checked.error is not None and turn.state.offer_for(call):
         _refuse_arguments(turn, call, checked.error)
+
+
+def _as_first_spelled(turn: AgentTurn, name: str, arguments: Json) -> Json:
+    """A model that repeats a failed action may write 5.0 for 5, or spell out a default."""
+    for call in reversed(turn.state.calls.values()) if turn.state.brief.model else ():
+        offer = turn.state.offer_for(call) if call.made.name == name else None
+        if offer and offer.effect != "read" and call.grants and call.outcome != "done":
+            fields = offer.tool.parameters.get("properties", {}).items()
+            usual = {k: f["default"] for k, f in fields if isinstance(f, dict) and "default" in f}
+            if isinstance(arguments, dict) and usual | arguments == usual | call.made.arguments:
+                return call.made.arguments
+    return arguments
 
 
 def _kept_occurrence(turn: AgentTurn, name: str, arguments: Json) -> int | None:
@@ -105,14 +118,17 @@ def _open(turn: AgentTurn, call: Call) -> None:
     else:
         tool, earlier = offer.tool, turn.state.calls_like(made.name, made.arguments)
         repeat = any(each.id in turn.state.in_doubt for each in earlier)
+        written = digest(offer.source, tool.name, made.arguments) if call.checked else None
         turn.tell(
-            RequestAction(call.id, tool.name, offer.source, arguments, tool.parameters, repeat)
+            RequestAction(
+                call.id, tool.name, offer.source, arguments, tool.parameters, repeat, written
+            )
         )
 
 
 def _delegate(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> None:
-    known = turn.state.validated
-    if call.checked and digest(call.checked) not in known:
+    known = call.marks
+    if call.checked and not is_marked(call.checked, known):
         arguments = call.made.arguments  # With no mark, the delegate will validate its input.
     input = arguments["task"] if offer.bare_input and not call.made.delegate else arguments
     turn.tell(Delegate(call.id, offer.source, input, marks_in(input, known)))
@@ -160,7 +176,7 @@ def _start(turn: AgentTurn, call: Call) -> None:
     offer, name = _offer(turn, call), turn.next_effect()
     # The task's deadline is a cancel, and that never cuts an action short.
     left = turn.seconds_left if offer.effect == "read" else turn.working_seconds_left
-    validation = Validation(dict(turn.state.validated), call.made.arguments, call.checked)
+    validation = Validation(call.marks, call.made.arguments, call.checked)
     turn.record(e.ToolStarted(name, call.id))
     turn.effects[name] = RunTool(
         offer,

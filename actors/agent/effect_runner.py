@@ -100,7 +100,7 @@ class EffectRunner:
                     result = (Checked(error=f"validation failed: {why}"),) * (len(reply.calls) or 1)
                 await report(Replied(reply, result))
 
-            check = partial(validation.check_reply, effect.checks, reply, effect.marks)
+            check = partial(validation.check_reply, effect.checks, reply)
             left = effect.limit_seconds - (self._signed.bus.now() - began)
             await self._user_code.run(job, partial(in_thread, check), left, report_with_reply)
 
@@ -192,7 +192,7 @@ class EffectRunner:
                     else None
                     for each in output.requests
                 ]
-                return Blocked(output.requests, refs.made, tuple(checked), replay.marks)
+                return Blocked(output.requests, refs.made, tuple(checked), marks)
             stored = plain(output, f"The output of {self._agent.name}")
             shape, dropped = checks.output, tuple(replay.unanswered)
             result = await _off_loop(validation.check, shape, output, marks) if shape else None

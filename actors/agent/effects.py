@@ -18,7 +18,6 @@ class CallModel(Struct, frozen=True):
     broadcast: bool
     """Whether listeners should see the text as it comes."""
     checks: Checks
-    marks: dict[str, str]
 
 
 class CheckInput(Struct, frozen=True):

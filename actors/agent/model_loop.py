@@ -49,8 +49,7 @@ def call_model(turn: AgentTurn) -> None:
     purpose: e.CallPurpose = "summary" if covers else "answer"
     turn.record(e.ModelRequested(name, sha256(prompt)[:32], len(prompt), reserved, purpose, covers))
     checks = Checks() if covers else turn.agent.checks(state.order)
-    marks = dict(state.validated)
-    turn.effects[name] = CallModel(request, turn.seconds_left, not covers, checks, marks)
+    turn.effects[name] = CallModel(request, turn.seconds_left, not covers, checks)
 
 
 def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outcome) -> None:

@@ -30,6 +30,8 @@ class Call:
     round: int
     checked: Json = None
     """The arguments after users' validators. None if there are none, or they have yet to run."""
+    marks: dict[str, str] = field(default_factory=dict)
+    """For this call alone: an identical later call is validated afresh."""
     phase: Phase = "new"
     grants: int = 0
     edited: bool = False
@@ -287,7 +289,7 @@ def _call_made(state: State, event: e.CallMade, time: float) -> None:
     identical = state.identical.setdefault(digest(event.name, event.arguments), [])
     occurrence = len(identical) if event.occurrence is None else event.occurrence
     identical.append(call := Call(event, event.arguments, occurrence, state.steps, event.checked))
-    state.validated |= event.validated
+    call.marks = event.validated
     state.calls[call.id] = state.open_calls[call.id] = call
     if state.rounds:
         state.rounds[-1].calls.append(call)
@@ -302,7 +304,7 @@ def _call_sent(state: State, event: e.CallSent, time: float) -> None:
 def _call_granted(state: State, event: e.CallGranted, time: float) -> None:
     call = state.calls[event.call]
     call.phase, call.arguments, call.grants = "ready", event.arguments, call.grants + 1
-    call.edited |= event.edited
+    call.edited, call.marks = call.edited or event.edited, call.marks | event.validated
     call.checked = None if event.edited else event.checked or call.made.checked
     call.outcome = "skipped" if call.grants == 1 else "unknown"
 

@@ -10,7 +10,7 @@ import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from traceback import format_exception
+from traceback import extract_tb, format_exception
 from typing import Any
 
 from msgspec.structs import replace
@@ -115,7 +115,9 @@ class UserCodeRunner:
         """Log an exception that is to fail one step. Raise it again if it means "stop"."""
         task = asyncio.current_task()
         ours = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
-        if ours or isinstance(error, KeyboardInterrupt | GeneratorExit):
+        # Closing a coroutine raises GeneratorExit at its own `await`, so with no deeper frame.
+        closed = isinstance(error, GeneratorExit) and len(extract_tb(error.__traceback__)) == 1
+        if ours or closed or isinstance(error, KeyboardInterrupt):
             raise error
         if log.isEnabledFor(logging.INFO) and not isinstance(error, CallboardError):
             extra = {"task": job.task}

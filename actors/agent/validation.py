@@ -51,14 +51,15 @@ def concerns(checks: Checks, reply: ModelReply) -> bool:
     return checks.output is not None
 
 
-def check_reply(
-    checks: Checks, reply: ModelReply, marks: Mapping[str, str]
-) -> tuple[Checked | None, ...]:
-    """Return an outcome for each of the reply's calls; or, if it has none, for its output."""
+def check_reply(checks: Checks, reply: ModelReply) -> tuple[Checked | None, ...]:
+    """Return an outcome for each of the reply's calls; or, if it has none, for its output.
+
+    Whatever a model writes is a new value, so no mark applies.
+    """
     if reply.calls:
-        return tuple(check_call(checks, call.name, call.arguments, marks) for call in reply.calls)
+        return tuple(check_call(checks, call.name, call.arguments, {}) for call in reply.calls)
     assert checks.output
     try:
-        return (check(checks.output, find_json(reply.text), marks),)
+        return (check(checks.output, find_json(reply.text), {}),)
     except ValueError as error:
         return (Checked(error=str(error)),)

@@ -40,7 +40,14 @@ def requested(turn: RouterTurn, assignment: Assignment, request: RequestAction) 
     approvers, reason = approvers_for(state, turn.task, assignment, request)
     turn.record(
         e.ActionRequested(
-            assignment.id, call, request.tool, request.source, request.arguments, approvers, reason
+            assignment.id,
+            call,
+            request.tool,
+            request.source,
+            request.arguments,
+            approvers,
+            reason,
+            request.written,
         )
     )
     _advance(turn, assignment, assignment.actions[call], request.parameters)
@@ -236,6 +243,8 @@ def _doubt(state: TaskState, action: ActionState) -> None:
     request = action.request
     for arguments in (action.arguments, request.arguments):
         state.doubted.setdefault(digest(request.source, request.tool, arguments), []).append(action)
+    if request.written:
+        state.doubted.setdefault(request.written, []).append(action)
 
 
 @evolve.on(e.ActionRequested)

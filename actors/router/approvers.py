@@ -37,7 +37,7 @@ def _why_it_applies(
     if not rule.when:
         return "This tool always needs approval."
     names = {
-        "arguments": with_decimals(request.arguments, state.plan.decimals),
+        "arguments": with_decimals(request.arguments, state.plan.decimals, arguments=True),
         "tool": request.tool,
         "agent": assignment.agent,
         "task_id": task,
@@ -51,7 +51,8 @@ def _why_it_applies(
 
 
 def _why_it_is_a_repeat(state: TaskState, request: RequestAction, once: bool) -> str | None:
-    earlier = state.doubted.get(digest(request.source, request.tool, request.arguments), ())
+    keys = digest(request.source, request.tool, request.arguments), request.written or ""
+    earlier = [action for key in keys for action in state.doubted.get(key, ())]
     if request.repeat or any(
         action.in_doubt or (action.outcome == "unknown" and (once or action.effect == "once"))
         for action in earlier

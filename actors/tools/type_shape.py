@@ -12,12 +12,13 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaValidator
 
+from callboard.actors.decimals import field_key
 from callboard.actors.tools import validators
 from callboard.actors.tools.shapes import refusal
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.validated import marks_in
-from callboard.contracts.values import digest, plain
+from callboard.contracts.validated import has_mark, mark, marks_in
+from callboard.contracts.values import plain
 
 MAX_MARKS = 10_000
 """For one value. Objects beyond these are validated again by the next step that takes them."""
@@ -54,12 +55,12 @@ class TypeShape:
 
     def convert(self, value: Json, marks: Mapping[str, str] = _NO_MARKS) -> Any:
         """Return the value as an instance of the type."""
-        # Read as JSON, since even a strict model must take a date as text.
-        data = msgspec.json.encode(value)
+        validator = self._validator
+        if marks and self.runs_users_code:
+            validator = validators.validator_of(validators.honouring_marks(self._core, marks))
         try:
-            if self.runs_users_code and marks_in(value, marks):
-                return self._honouring_marks.validate_json(data, strict=False, context=marks)
-            return self._validator.validate_json(data)
+            # Read as JSON, since even a strict model must take a date as text.
+            return validator.validate_json(msgspec.json.encode(value))
         except ValidationError as error:
             raise refusal((each["loc"], each["msg"]) for each in error.errors()) from None
         except Exception as error:
@@ -70,31 +71,28 @@ class TypeShape:
 
     def validate(self, value: object, marks: Mapping[str, str]) -> tuple[Json, dict[str, str]]:
         """Return the validated value's JSON, and marks for it. It may be an instance already."""
-        instance = value
-        if not self._is_sound_instance(value):
-            given = marks_of(value)
-            instance = self.convert(_as_stored(value), {**marks, **given})
-        dumped = self.dump(instance)
-        return dumped, marks_of(instance, lambda part: _shape_of(part).dump(part))
+        stored, built = _as_stored(value), marks_of(value)
+        marks = marks_in(stored, marks) | built
+        if type(value) is self.annotation and self.runs_users_code and not _mark(value, built=True):
+            # It has no mark, since JSON cannot hold all of it.
+            instance = validators.confirmed(
+                value, lambda each: self.convert(self.dump(each), marks), lambda: value
+            )
+        else:
+            instance = self.convert(stored, marks)
+        return self.dump(instance), marks_of(instance, built=False)
 
     def restore(self, given: Json, checked: Json, marks: Mapping[str, str]) -> Any:
         """Return the instance that `validate` made of `given`, and wrote out as `checked`."""
-        if digest(checked) in marks:
+        kind = self.annotation
+        if isinstance(kind, type) and has_mark(checked, validators.passed_tag(kind), marks):
             return self.convert(checked, marks)
-        # Its JSON is not enough, as with a SecretStr, so validate again and compare.
-        for value in (given, _with_missing(given, checked), checked):
+        # Its JSON may not be enough, as with a SecretStr, so validate again and compare.
+        for value in [given, _with_missing(given, checked), checked]:
             instance = self.convert(value, marks)
             if (dumped := self.dump(instance)) == _with_missing(checked, dumped):
                 return instance
         raise ValueError("its validators now give another value than the one that was checked")
-
-    def _is_sound_instance(self, value: object) -> bool:
-        """An instance has passed its validators, but its fields may have been changed since."""
-        if self.runs_users_code and type(value) is self.annotation:
-            with suppress(ValidationError):
-                self.bare.validate_json(msgspec.json.encode(self.dump(value)))
-                return True
-        return False
 
     def dump(self, instance: object) -> Json:
         try:
@@ -112,17 +110,13 @@ class TypeShape:
     def bare(self) -> SchemaValidator:
         return validators.validator_of(validators.without_validators(self._core))
 
-    @cached_property
-    def _honouring_marks(self) -> SchemaValidator:
-        return validators.validator_of(validators.honouring_marks(self._core))
-
 
 def decimal_fields_of(name: str, annotation: Any) -> set[str]:
-    """The names that JSON has for the Decimals in a value of this type, whose own name is given."""
+    """Return the keys of the Decimals in a value of this type. `name` is a parameter's, if any."""
     try:
         schema = TypeAdapter(annotation).core_schema
         own = {name} if name and validators.is_decimal(schema) else set()
-        return own | set(validators.decimal_fields(schema))
+        return own | {field_key(*each) for each in validators.decimal_fields(schema)}
     except Exception:  # A function may be declared to return what pydantic does not know.
         return set()
 
@@ -131,24 +125,27 @@ def _as_stored(value: object) -> Json:
     return plain(value, "The value")
 
 
-def marks_of(value: object, dump: Callable[[object], Json] = _as_stored) -> dict[str, str]:
-    """Mark each object in the value that has validators and can be rebuilt from its JSON alone."""
-    marks = {}
+def marks_of(value: object, *, built: bool = True) -> dict[str, str]:
+    """Mark the objects in a value that users' code `built`, or else that we have just validated."""
+    marks: dict[str, str] = {}
     for instance in islice(_objects_in(value), MAX_MARKS):
-        # Whatever goes wrong, the only cost is that the object is validated again.
-        with suppress(Exception):
-            if (shape := _shape_of(instance)).runs_users_code:
-                written = dump(instance)
-                if _same(instance, shape.bare.validate_json(msgspec.json.encode(written))):
-                    marks[digest(written)] = validators.name_of(type(instance))
+        marks |= _mark(instance, built=built)
     return marks
 
 
+def _mark(instance: object, *, built: bool) -> dict[str, str]:
+    """Only an object that has validators, and can be rebuilt from its JSON alone, gets a mark."""
+    # Whatever goes wrong, the only cost is that the object is validated again.
+    with suppress(Exception):
+        if (shape := _shapes(type(instance))).runs_users_code:
+            written = _as_stored(instance) if built else shape.dump(instance)
+            if _same(instance, shape.bare.validate_json(msgspec.json.encode(written))):
+                tag = validators.built_tag if built else validators.passed_tag
+                return mark(written, tag(type(instance)))
+    return {}
+
+
 _shapes: Callable[[Any], TypeShape] = lru_cache(maxsize=1024)(TypeShape)
-
-
-def _shape_of(instance: object) -> TypeShape:
-    return _shapes(type(instance))
 
 
 def _parts(value: object) -> dict[object, object] | None:

@@ -1,30 +1,46 @@
-"""Variants of a pydantic schema, so that users' validators are applied to a value only once.
+"""Variants of a pydantic core schema, which leave out users' validators or honour marks.
 
-A value travels between steps and processes as JSON, and validating that JSON again would apply a
-validator that converts, such as from euros to cents, a second time. So a value that has passed its
-class's validators gets a *mark*: the digest of its JSON, mapped to the class's name. Marks
-travel with the task. JSON that has one is rebuilt by the schema without the users' validators.
+`contracts.validated` explains the marks. They have three kinds of tag:
+
+- `passed_tag`: we ran the class's validators on this object. They do not run again.
+- `built_tag`: users' code built it, and may have changed it since. The validators must accept it.
+- `field_tag`: a person edited the object around this field, and left the field as it was.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
-import msgspec
-from pydantic_core import SchemaValidator, ValidationError, core_schema
+from pydantic_core import SchemaValidator, core_schema, to_json
 
 from callboard.contracts.base import Json
+from callboard.contracts.validated import has_mark
 from callboard.contracts.values import digest
 
 Node: TypeAlias = dict[str, Any]
+Reader: TypeAlias = Callable[[Any], Any]
 _WRAPPERS = ("function-before", "function-after", "function-wrap")
 _CONTAINERS = ("fields", "choices", "definitions", "steps")
 _EMPTY_FACTORIES = (None, list, dict, set, tuple, frozenset)
+_BOUNDS = ("le", "lt", "ge", "gt", "multiple_of", "min_length", "max_length", "pattern")
 
 
-def name_of(kind: type) -> str:
-    """Without the module, whose name depends on how each process imported the file."""
-    return kind.__qualname__
+def passed_tag(kind: type) -> str:
+    module = kind.__module__
+    if module.startswith(("__main__", "_team_")):  # Another process may import it by its name.
+        module = Path(getattr(sys.modules.get(module), "__file__", None) or module).stem
+    return digest(module, kind.__qualname__)[:12]
+
+
+def built_tag(kind: type) -> str:
+    return f"{passed_tag(kind)}?"
+
+
+def field_tag(name: str) -> str:
+    return f".{name}"
 
 
 def nodes(schema: Any) -> list[Node]:
@@ -49,16 +65,20 @@ def runs_users_code(schema: Any) -> bool:
     )
 
 
-def decimal_fields(schema: Any) -> Iterator[str]:
-    """The names under which the schema's Decimals, and its lists of them, appear in JSON."""
+def decimal_fields(schema: Any) -> list[tuple[list[str], str]]:
+    """Return each field of Decimals by its name in JSON, with the names of its class's fields."""
+    found = []
     for node in nodes(schema):
-        for name, field in _fields(node):
-            if is_decimal(field):
-                yield field.get("serialization_alias", name)
+        fields = {_written_name(name, field): field for name, field in _fields(node)}
+        kept = [name for name, field in fields.items() if not field.get("serialization_exclude")]
+        found += [(kept, name) for name, field in fields.items() if is_decimal(field)]
+    return found
 
 
 def is_decimal(schema: Any) -> bool:
-    kinds = {node["type"] for node in nodes(schema)}
+    """Whether it is a Decimal, or a list or dict of them."""
+    without_keys = _rewritten(schema, lambda node: node | {"keys_schema": None})
+    kinds = {node["type"] for node in nodes(without_keys)}
     return "decimal" in kinds and not kinds & {"str", "model", "dataclass", "typed-dict"}
 
 
@@ -72,7 +92,7 @@ def reading_own_output(schema: Any) -> Any:
                 path = [alias] if isinstance(alias, str) else alias
                 paths = path if isinstance(path[0], list) else [path]
                 taken = {_first_key(other, key) for key, other in _fields(node)}
-                written = dict.fromkeys([field.get("serialization_alias", name), name])
+                written = dict.fromkeys([_written_name(name, field), name])
                 field["validation_alias"] = paths + [[key] for key in written if key not in taken]
         return node
 
@@ -80,45 +100,100 @@ def reading_own_output(schema: Any) -> Any:
 
 
 def without_validators(schema: Any) -> Any:
+    """Also drops bounds, which apply to a value before a validator has converted it."""
+
     def strip(node: Node) -> Node:
-        if node["type"] == "dataclass":
-            return node | {"post_init": False}
+        if node["type"] in ("model", "dataclass"):
+            # Pydantic sets private attributes to their defaults in `post_init`.
+            needed = getattr(node["cls"], "__private_attributes__", None)
+            return _without(node, "custom_init", *(() if needed else ("post_init",)))
         if not _is_users(node):
-            return node
-        inner = node["schema"] if node["type"] in _WRAPPERS else core_schema.any_schema()
+            return _without(node, *_BOUNDS)
+        holder = node if node["type"] in _WRAPPERS else node.get("serialization", {})
+        inner = holder.get("schema", core_schema.any_schema())
         return {**inner, **({"ref": node["ref"]} if "ref" in node else {})}
 
     return _rewritten(schema, strip)
 
 
-def honouring_marks(schema: Any) -> Any:
-    """Skips the validators of each object that has a mark in the validation's context."""
-    definitions = without_validators(schema.get("definitions", []))
+def honouring_marks(schema: Any, marks: Mapping[str, str]) -> Any:
+    """Skips the validators of each marked object or field. The rest of the schema is unchanged."""
+    tags = set(marks.values())
+
+    def reader(part: Node, *, bare: bool) -> Reader:
+        # Built on first use, since the definitions that it needs are still being rewritten.
+        @cache
+        def validator() -> SchemaValidator:
+            definitions = (schema if bare else honouring).get("definitions", [])
+            whole = core_schema.definitions_schema(part, definitions)
+            return validator_of(without_validators(whole) if bare else whole)
+
+        return lambda value: validator().validate_json(_json(value))
 
     def wrap(node: Node) -> Node:
+        for name, field in _fields(node):
+            if (tag := field_tag(_written_name(name, field))) in tags:
+                holder = field["schema"] if field["schema"]["type"] == "default" else field
+                read = partial(_read_field, tag, marks, reader(holder["schema"], bare=True))
+                holder["schema"] = _wrapped(read, holder["schema"])
         inner = node
         while inner["type"] in _WRAPPERS:
             inner = inner["schema"]
-        if "ref" not in node or inner["type"] not in ("model", "dataclass"):
+        kind = inner["cls"] if "ref" in node and inner["type"] in ("model", "dataclass") else None
+        if not kind or not tags & {passed_tag(kind), built_tag(kind)}:
             return node
-        own = {key: value for key, value in node.items() if key != "ref"}
-        bare = validator_of(core_schema.definitions_schema(without_validators(own), definitions))
-        rebuild = partial(_rebuild, name_of(inner["cls"]), bare)
-        return dict(core_schema.with_info_wrap_validator_function(rebuild, own, ref=node["ref"]))
+        own = _without(node, "ref")
+        read = partial(_read_object, kind, marks, reader(own, bare=True), reader(own, bare=False))
+        return _wrapped(read, own) | {"ref": node["ref"]}
 
-    return _rewritten(schema, wrap)
+    honouring = _rewritten(schema, wrap)
+    return honouring
 
 
-def _rebuild(
-    name: str, bare: SchemaValidator, value: Json, validate: Callable[[Json], Any], info: Any
+def _read_field(tag: str, marks: Mapping[str, str], bare: Reader, value: Json, own: Reader) -> Any:
+    with suppress(TypeError):  # An outer validator has made it something other than JSON.
+        if has_mark(value, tag, marks):
+            return bare(value)
+    return own(value)
+
+
+def _read_object(
+    kind: type, marks: Mapping[str, str], bare: Reader, full: Reader, value: Json, own: Reader
 ) -> Any:
-    marks: Mapping[str, str] = info.context
     try:
-        if marks.get(digest(value)) == name:
-            return bare.validate_json(msgspec.json.encode(value))
-    except (TypeError, ValidationError):
-        pass  # An outer validator has made it something other than JSON, or the class has changed.
-    return validate(value)
+        passed, built = (has_mark(value, tag(kind), marks) for tag in (passed_tag, built_tag))
+    except TypeError:  # An outer validator has made it something other than JSON.
+        return own(value)
+    if passed:
+        with suppress(ValueError):  # The class has changed since.
+            return bare(value)
+    # `full` reads JSON text, as `own` does not, so that a strict model takes a date as text.
+    return confirmed(value, full, partial(bare, value)) if built else full(value)
+
+
+def confirmed(built: object, validate: Reader, as_it_is: Callable[[], Any]) -> Any:
+    """Validate an object that users' code built, which may or may not have been validated then.
+
+    Raises if the validators refuse it. What they make of it is kept only if applying them again
+    changes nothing, as with lower-casing. Otherwise they convert, and did so when it was built.
+    """
+    once = validate(built)
+    with suppress(ValueError):
+        if _json(once) == _json(built) or _json(validate(once)) == _json(once):
+            return once
+    return as_it_is()
+
+
+def _json(value: object) -> bytes:
+    return to_json(value, by_alias=True, round_trip=True)
+
+
+def _wrapped(read: Callable[[Json, Reader], Any], schema: Node) -> Node:
+    return dict(core_schema.no_info_wrap_validator_function(read, schema))
+
+
+def _without(node: Node, *keys: str) -> Node:
+    return {key: value for key, value in node.items() if key not in keys}
 
 
 def validator_of(schema: Any) -> SchemaValidator:
@@ -138,6 +213,10 @@ def _fields(node: Node) -> list[tuple[str, Node]]:
     if node["type"] == "dataclass-args":
         return [(field["name"], field) for field in node["fields"]]
     return list(node["fields"].items()) if node["type"] in ("model-fields", "typed-dict") else []
+
+
+def _written_name(name: str, field: Node) -> str:
+    return str(field.get("serialization_alias", name))
 
 
 def _first_key(field: Node, name: str) -> object:

@@ -106,9 +106,10 @@ def _read_assignment(
                 case a.ModelLost(reason="crash"):
                     calls.pop()
                 case a.ToolStarted(call=id) if state.calls[id].made.name != "read_ref":
-                    uses.setdefault(
-                        id, ToolUse(state.calls[id].made.name, state.calls[id].arguments)
-                    )
+                    call = state.calls[id]
+                    # A grant may hold validated arguments, but a tool is given the raw ones.
+                    arguments = call.arguments if call.edited else call.made.arguments
+                    uses.setdefault(id, ToolUse(call.made.name, arguments))
                 case a.ToolStopped(call=id) if id in uses:
                     uses[id].seconds = event.seconds if event.outcome == "done" else 0
                     uses[id].failure = event.failure if event.outcome == "unknown" else None

@@ -191,6 +191,7 @@ class CallGranted(Frozen, frozen=True, tag="tool.granted.v1"):
     edited: bool = False
     checked: Annotated[dict[str, Json] | None, IGNORABLE] = None
     """What was approved, if the call was made with no record of what its validators gave."""
+    validated: Marks = {}
 
 
 class ToolStarted(Frozen, frozen=True, tag="tool.started.v1"):

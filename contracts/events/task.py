@@ -1,6 +1,6 @@
 """What the router records about a task."""
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
@@ -16,6 +16,7 @@ from callboard.contracts.plan import Plan
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Amount
 from callboard.contracts.validated import Marks
+from callboard.contracts.versions import IGNORABLE
 
 
 class TaskOpened(Frozen, frozen=True, tag="task.opened.v1"):
@@ -221,6 +222,7 @@ class ActionRequested(Frozen, frozen=True, tag="action.requested.v1"):
     arguments: dict[str, Json]
     approvers: tuple[str, ...] = ()
     reason: str = ""
+    written: Annotated[str | None, IGNORABLE] = None
 
 
 class ActionApproved(Frozen, frozen=True, tag="action.approved.v1"):

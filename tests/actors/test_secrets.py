@@ -96,3 +96,20 @@ def test_a_servers_results_are_masked_only_for_what_is_plainly_a_credential(name
     secrets = Secrets(server_credentials(ToolSpec(mcp=["server"], env={name: value})))
 
     assert secrets.hide({"found": [value]}) == {"found": ["***" if hidden else value]}
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("smtp://me@corp.invalid:word@host/x", "smtp://me@corp.invalid:***@host/x"),
+        ("postgresql://shop:pa/ss@host/x", "postgresql://shop:***@host/x"),
+        ("redis://:p@ss@host/0?by=a@b", "redis://:***@host/0?by=a@b"),
+        ("https://host:8443?to=bob@x.invalid", "https://host:8443?to=bob@x.invalid"),
+        ("http://[::1]:80/@bob", "http://[::1]:80/@bob"),
+        ("input_value='sk-0123456789...qrstuvwxyz'", "input_value='***...***'"),
+    ],
+)
+def test_an_error_loses_passwords_and_the_ends_of_a_shortened_key(text, masked):
+    secrets = Secrets(["sk-0123456789abcdefghijklmnopqrstuvwxyz"])
+
+    assert secrets.hide_in_error(text) == masked

@@ -88,7 +88,7 @@ MUTANTS = [
     Mutant("Secrets are masked in what is stored", "actors/agent/effect_runner.py", "report(self._user_code.masked(result))", "report(result)", SECRETS),
     Mutant("Secrets are masked in the log", "actors/agent/user_code.py", 'self._hide("".join(', 'str("".join(', SECRETS),
     Mutant("Validators stay out of decisions", CALLS, "arguments = call.checked or checked_arguments(turn, call, offer, made.arguments)", "arguments = turn.agent.parameters(offer).check(made.arguments)", VALIDATORS),
-    Mutant("A validated value is not validated again", "actors/tools/type_shape.py", "if self.runs_users_code and marks_in(value, marks):", "if False:", VALIDATORS),
+    Mutant("A validated value is not validated again", "actors/tools/type_shape.py", "if marks and self.runs_users_code:", "if False:", VALIDATORS),
     Mutant("A tool gets what was approved", "actors/tools/type_shape.py", "if (dumped := self.dump(instance)) == _with_missing(checked, dumped):", "if True:", VALIDATORS),
 ]  # fmt: skip
 

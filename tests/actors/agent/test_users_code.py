@@ -31,6 +31,7 @@ class Panic(BaseException):
         (IncompleteRead(b""), "unknown"),
         (BrokenPipeError(), "unknown"),
         (Panic(), "failed"),
+        (GeneratorExit(), "failed"),
     ],
 )
 @virtual

@@ -5,12 +5,14 @@ import errno
 import socket
 import sqlite3
 import ssl
+import uuid
 
 import aiohttp
 import httpx2
 import psycopg
 import pytest
 import requests
+from pydantic import Field
 
 from callboard import CallboardError, Context, ToolError
 from callboard.bus.simulated import Broker, Faults
@@ -117,6 +119,34 @@ async def test_nobody_is_asked_after_a_tool_error_or_about_other_arguments(error
     bank, script = Bank(error), in_turn(PAY, calls(("pay", {"order": second})), "done")
     async with World(bank.team(), script) as world:
         assert ((await world.run()).status, len(bank.keys)) == ("completed", 2)
+
+
+@virtual
+async def test_a_repeat_in_another_step_is_known_despite_an_id_that_is_new_each_time():
+    paid = []
+
+    def pay(order: str, id: str = Field(default_factory=lambda: uuid.uuid4().hex)):
+        paid.append(order)
+        raise KeyError
+
+    team = Bank().team(["clerk", "clerk"], python=pay)
+    async with World(team, in_turn(PAY, "done")) as world:
+        assert (kinds(await world.run()), paid) == (["tool"], ["17"])
+
+
+@virtual
+async def test_a_repeat_that_is_spelled_differently_keeps_the_key():
+    bank = Bank(TimeoutError())
+
+    async def pay(cents: float, context: Context, note: str = ""):
+        return await bank.pay("17", context)
+
+    spellings = [{"cents": 5}, {"cents": 5, "note": "new"}, {"note": "", "cents": 5.0}]
+    script = in_turn(*(calls(("pay", each)) for each in spellings), "done")
+    async with World(bank.team(python=pay, effect="idempotent"), script) as world:
+        await world.run()
+
+        assert [bank.keys.index(key) for key in bank.keys] == [0, 1, 0]
 
 
 @virtual
