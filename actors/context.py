@@ -37,7 +37,7 @@ class Context:
     _: KW_ONLY
     agent: str = ""
     idempotency_key: str = ""
-    """The same each time that this one call is repeated."""
+    """The same on every attempt at this one call."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Given when the task was submitted. Stored, and never shown to a model."""
     deps: Any = None
@@ -45,28 +45,28 @@ class Context:
     history: Sequence[tuple[Any, Any]] = ()
     """Earlier inputs and outputs of the conversation, oldest first, if the agent has `history`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
-    """Set when the work is no longer wanted. A sync function cannot be interrupted: it can look."""
+    """Set when the work is no longer wanted. A sync function must poll it to stop."""
     _validation: Validation = field(default=Validation(), repr=False)
     _refs: Refs | None = None
     _requester: Requester | None = None
 
     def ask(self, agent: str, input: Any) -> Pending:
-        """A delegate's output, which is recorded. Raises ToolError if the delegate fails."""
-        return self._lead().request(agent, input, delegate=True)
+        """Return a delegate's output, which is recorded. Raises ToolError if it fails."""
+        return self._agents_requester().request(agent, input, delegate=True)
 
     def call(self, tool: str, /, **arguments: Any) -> Pending:
-        """A tool's result, which is recorded. Raises ToolError if it fails or is rejected."""
-        return self._lead().request(tool, arguments, delegate=False)
+        """Return a tool's result, which is recorded. Raises ToolError on failure or rejection."""
+        return self._agents_requester().request(tool, arguments, delegate=False)
 
     async def read_ref(self, ref: str) -> Any:
-        """The whole value behind a reference that this assignment was given."""
+        """Return the whole value behind a reference that this assignment was given."""
         return await self._store().open(ref)
 
     async def make_ref(self, value: Any) -> str:
-        """Stores a value with the task. Returns a reference to pass on in its place."""
+        """Store a value with the task, and return a reference to pass on in its place."""
         return await self._store().keep(value)
 
-    def _lead(self) -> Requester:
+    def _agents_requester(self) -> Requester:
         if self._requester is None:
             raise CallboardError(
                 "not_an_agent", "Only a function agent can use ask() and call(). A tool cannot."

@@ -11,7 +11,7 @@ from callboard.contracts.team import TeamSpec, ToolSpec
 
 HIDDEN = "***"
 SHORTEST_SECRET = 6
-"""Anything shorter would be found by chance in ordinary text."""
+"""A shorter value is not masked, since it would occur by chance in ordinary text."""
 _USUAL_KEY_VARIABLES = ("OPENAI_API_KEY", "BRAVE_API_KEY")
 
 _URL_PASSWORD = re.compile(
@@ -45,7 +45,7 @@ class Secrets:
         return value
 
     def hide_in_error(self, text: str) -> str:
-        """Also masks the password of any URL, which in a result might be the point of it."""
+        """Mask secrets, and also any URL's password, which a tool's result is allowed to hold."""
         text = self.hide(text)
         # Libraries such as pydantic shorten a long value to its two ends.
         for secret in self._longest_first if "..." in text else ():
@@ -79,7 +79,7 @@ def team_secrets(spec: TeamSpec, env: Mapping[str, str], expanded: Iterable[str]
 
 
 def server_credentials(spec: ToolSpec) -> Iterator[str]:
-    """Only what is plainly one: masking a time zone or a project's key would garble results."""
+    """Yield an MCP server's credentials. Masking an ordinary value would corrupt results."""
     words = [spec.mcp] if isinstance(spec.mcp, str) else spec.mcp or []
     flags = [pair for pair in pairwise(words) if pair[0].startswith("-") and "=" not in pair[0]]
     named = [*(spec.env or {}).items(), *(spec.headers or {}).items(), *flags]

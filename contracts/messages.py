@@ -1,4 +1,4 @@
-"""AgentMessage and its bodies: everything that one actor can say to another."""
+"""AgentMessage and its bodies: every message that one actor can send to another."""
 
 from typing import Annotated, Literal, TypeAlias
 
@@ -25,7 +25,7 @@ class Exchange(Frozen, frozen=True):
     input: Json
     output: Json
     untrusted: Annotated[bool, Since(2)] = False
-    """Its task had read outsiders' text."""
+    """Its task had read untrusted text."""
 
 
 class Kept(Frozen, frozen=True):
@@ -43,11 +43,11 @@ class Fork(Frozen, frozen=True):
     acted: tuple[str, ...] = ()
     """The `once` tools that have run, or may have, for the earlier task."""
     repeatable: Annotated[tuple[str, ...], IGNORABLE] = ()
-    """The `idempotent` tools that have, in case one has been made `once` since."""
+    """The `idempotent` tools that have run, in case one has since been made `once`."""
     origin: Annotated[str | None, Since(2)] = None
     """The task that idempotency keys derive from, if any have been given out."""
     untrusted: Annotated[bool, Since(2)] = False
-    """What is kept may hold outsiders' text."""
+    """The kept outputs may hold untrusted text."""
     validated: Marks = {}
 
 
@@ -74,7 +74,7 @@ class Decide(Frozen, frozen=True, tag="decide"):
 
 
 class Cancel(Frozen, frozen=True, tag="cancel"):
-    """Also what the router says to an agent."""
+    """From a client to the router, and from the router to an agent."""
 
     reason: str = ""
 
@@ -97,7 +97,7 @@ class Assign(Frozen, frozen=True, tag="assign"):
     review: bool = False
     """The input is a tool call to approve or reject."""
     untrusted: bool = False
-    """The task has read outsiders' text, so a reference in the input may hold some."""
+    """The task has read untrusted text, so a reference in the input may hold some."""
     rules: Annotated[dict[str, ToolRule], IGNORABLE] = {}
     """The router's rule for each of `tools`. A router of the first release sends none."""
     origin: Annotated[str | None, Since(2)] = None
@@ -110,14 +110,14 @@ class Loan(Frozen, frozen=True, tag="loan"):
 
 
 class Grant(Frozen, frozen=True, tag="grant"):
-    """Leave for one start of this call, with these arguments."""
+    """Permission to start this call once, with these arguments."""
 
     call: str
     arguments: dict[str, Json]
 
 
 class Answer(Frozen, frozen=True, tag="answer"):
-    """What came of a call that the agent did not run itself."""
+    """The result of a call that the agent did not run itself."""
 
     call: str
     output: Json = None
@@ -183,7 +183,7 @@ class RequestAction(FromAgent, frozen=True, tag="request_action"):
     """The team file's name for the tool. One MCP server is the source of several."""
     arguments: dict[str, Json]
     parameters: dict[str, Json] | None = None
-    """Their schema, so that a person's edit can be checked before it uses up their decision."""
+    """The arguments' schema, so that a bad edit is refused before it counts as a decision."""
     repeat: Annotated[bool, Since(2)] = False
     """The assignment has made this very call before, and it may have taken effect."""
     written: Annotated[str | None, IGNORABLE] = None
@@ -196,7 +196,7 @@ class ActionEnded(FromAgent, frozen=True, tag="action_ended"):
     """Which grant of the call this is about, from 1."""
     outcome: ActionOutcome
     output: Json = None
-    """Only where the router has a use for it: to cache it, or because it came late."""
+    """Sent only if the router must cache it, or if the outcome is late."""
     failure: Failure | None = None
     late: bool = False
     cache: bool = False
@@ -230,7 +230,7 @@ class Branches(Frozen, frozen=True, tag="branches"):
 
 
 class CloseJoin(Frozen, frozen=True, tag="close_join"):
-    """Time is up: decide on the `sent` branches that ended before it was."""
+    """The join's timeout has passed: decide on the `sent` branches that ended before it."""
 
     join: Join
     total: int
@@ -293,7 +293,7 @@ class Enqueue(Frozen, frozen=True, tag="enqueue"):
 class Queued(Frozen, frozen=True, tag="queued"):
     behind: str
     serial: int = 0
-    """The highest is the newest."""
+    """Orders these messages: the highest is the newest."""
 
 
 class Admit(Frozen, frozen=True, tag="admit"):
@@ -362,4 +362,4 @@ class AgentMessage(Versioned, frozen=True, kw_only=True):
     """How many delegations lie between the flow and this message."""
     time: float
     head: Head | None = None
-    """The sender's entry that said this, so that a journal with its tail cut off shows."""
+    """The entry of the sender's journal that sent this. It shows if that journal is truncated."""

@@ -1,4 +1,4 @@
-"""Where each input to an assignment goes, and what the agent does next after every one."""
+"""The agent's behaviour: it handles one input, and then starts whatever can come next."""
 
 from functools import partial
 from typing import Any
@@ -32,28 +32,28 @@ class AgentRules(Behaviour[AssignmentState]):
             turn.apply_own_rules()
         match input:
             case Outcome(late=True):
-                _hear_late(turn, input)
+                _on_late_outcome(turn, input)
                 turn.report()
                 return
             case Outcome():
-                _hear_outcome(turn, input)
+                _on_outcome(turn, input)
             case m.AgentMessage(body=body) if not turn.state.ended:
-                _hear_router(turn, body)
+                _on_message(turn, body)
             case Interrupted(effects, crashes):
-                _lose(turn, effects)
+                _record_lost(turn, effects)
                 if crashes >= MAX_CRASHES:
                     message = f"Its process stopped {crashes} times in a row during the same work."
                     turn.halt(
                         "crashed", f"{message} Look for a tool that kills it, or exhausts memory."
                     )
             case Broken(failure=failure, effects=effects):
-                _lose(turn, effects)
+                _record_lost(turn, effects)
                 turn.halt(failure.code, failure.message)
-        _go_on(turn)
+        _advance(turn)
         turn.report()
 
 
-def _hear_router(turn: AgentTurn, body: m.Body) -> None:
+def _on_message(turn: AgentTurn, body: m.Body) -> None:
     match body:
         case m.Assign() if not turn.state.assigned:
             turn.record(e.Assigned(body, turn.agent.brief(body, turn.task)))
@@ -70,7 +70,7 @@ def _hear_router(turn: AgentTurn, body: m.Body) -> None:
             turn.halt("cancelled", f"{turn.agent.name} was cancelled.", "cancelled")
 
 
-def _hear_outcome(turn: AgentTurn, outcome: Outcome) -> None:
+def _on_outcome(turn: AgentTurn, outcome: Outcome) -> None:
     match opened := turn.state.effects[outcome.effect]:
         case e.ModelRequested():
             model_loop.model_call_ended(turn, opened, outcome)
@@ -84,14 +84,14 @@ def _hear_outcome(turn: AgentTurn, outcome: Outcome) -> None:
             turn.record(e.Resumed(outcome.effect, outcome.seconds))
 
 
-def _hear_late(turn: AgentTurn, outcome: Outcome) -> None:
+def _on_late_outcome(turn: AgentTurn, outcome: Outcome) -> None:
     if outcome.effect in turn.state.lost:
         model_loop.settle_lost_call(turn, outcome)
     elif outcome.effect in turn.state.given_up:
         calls.settle_unknown(turn, outcome)
 
 
-def _lose(turn: AgentTurn, effects: tuple[str, ...]) -> None:
+def _record_lost(turn: AgentTurn, effects: tuple[str, ...]) -> None:
     for effect in effects:
         match opened := turn.state.effects[effect]:
             case e.ModelRequested():
@@ -104,7 +104,7 @@ def _lose(turn: AgentTurn, effects: tuple[str, ...]) -> None:
                 turn.record(e.Resumed(effect))
 
 
-def _go_on(turn: AgentTurn) -> None:
+def _advance(turn: AgentTurn) -> None:
     state = turn.state
     if state.ended:
         return

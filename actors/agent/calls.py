@@ -1,4 +1,10 @@
-"""The life of a call: checked, sent to the router if it needs leave, started, and ended."""
+"""An agent's calls of tools, delegates and people.
+
+A call is `new` until its arguments have been checked. A plain read then runs at once. Any other
+call is `sent` to the router, which answers it or grants one start of it; with a grant it is
+`ready`, then `running`, then `ended`. A `once` call whose outcome is unknown goes back to `sent`,
+and only another grant starts it again.
+"""
 
 from itertools import count
 
@@ -32,7 +38,7 @@ def make(
     *,
     delegate: bool = False,
 ) -> None:
-    """`checked` is what users' validators made of the arguments, if there are any."""
+    """Record a new call. `checked` is the result of users' validators, if it has any."""
     id, checked = f"c{len(turn.state.calls) + 1}", checked or Checked()
     marks = marks_in(arguments, marks) | checked.marks
     arguments = _as_first_spelled(turn, name, arguments)
@@ -67,7 +73,7 @@ def _kept_occurrence(turn: AgentTurn, name: str, arguments: Json) -> int | None:
 
 
 def drive(turn: AgentTurn) -> None:
-    """Takes every open call as far as it can go."""
+    """Advance every open call as far as it can go in this turn."""
     state = turn.state
     children = sum(
         _is_child(turn, call) for call in state.open_calls.values() if call.phase == "sent"
@@ -94,10 +100,10 @@ def _is_child(turn: AgentTurn, call: Call) -> bool:
 
 def _open(turn: AgentTurn, call: Call) -> None:
     offer, made = turn.state.offer_for(call), call.made
-    leads_in_code = turn.state.brief.model is None
-    if offer is None or (leads_in_code and made.delegate != (offer.kind == "delegate")):
+    is_function = turn.state.brief.model is None
+    if offer is None or (is_function and made.delegate != (offer.kind == "delegate")):
         kinds = ("delegate",) if made.delegate else ("tool", "human")
-        names = [o.tool.name for o in turn.state.offers if not leads_in_code or o.kind in kinds]
+        names = [o.tool.name for o in turn.state.offers if not is_function or o.kind in kinds]
         hint = suggestion(made.name, names)
         message = f"{turn.agent.name} has no {kinds[0]} {made.name[:64]!r}. {hint}"
         results.end(turn, call, failure=Failure("not_allowed", message))
@@ -114,12 +120,12 @@ def _open(turn: AgentTurn, call: Call) -> None:
     if offer.kind == "delegate":
         _delegate(turn, call, offer, arguments)
     elif offer.kind == "human":
-        turn.tell(AskHuman(call.id, arguments["question"]))
+        turn.to_router(AskHuman(call.id, arguments["question"]))
     else:
         tool, earlier = offer.tool, turn.state.calls_like(made.name, made.arguments)
         repeat = any(each.id in turn.state.in_doubt for each in earlier)
         written = digest(offer.source, tool.name, made.arguments) if call.checked else None
-        turn.tell(
+        turn.to_router(
             RequestAction(
                 call.id, tool.name, offer.source, arguments, tool.parameters, repeat, written
             )
@@ -131,11 +137,11 @@ def _delegate(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> N
     if call.checked and not is_marked(call.checked, known):
         arguments = call.made.arguments  # With no mark, the delegate will validate its input.
     input = arguments["task"] if offer.bare_input and not call.made.delegate else arguments
-    turn.tell(Delegate(call.id, offer.source, input, marks_in(input, known)))
+    turn.to_router(Delegate(call.id, offer.source, input, marks_in(input, known)))
 
 
 def checked_arguments(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> Json:
-    """Ends the call if the arguments are wrong. Users' validators are left to an effect."""
+    """Check the arguments, and end the call if they are wrong. Users' validators run elsewhere."""
     try:
         if not isinstance(arguments, dict):
             raise ValueError("they must be one JSON object")
@@ -174,7 +180,7 @@ def _start(turn: AgentTurn, call: Call) -> None:
         turn.run_out_of_time()
         return
     offer, name = _offer(turn, call), turn.next_effect()
-    # The task's deadline is a cancel, and that never cuts an action short.
+    # The task's deadline acts as a cancel, and a cancel never interrupts an action.
     left = turn.seconds_left if offer.effect == "read" else turn.working_seconds_left
     validation = Validation(call.marks, call.made.arguments, call.checked)
     turn.record(e.ToolStarted(name, call.id))
@@ -191,7 +197,7 @@ def _start(turn: AgentTurn, call: Call) -> None:
 def answered(turn: AgentTurn, answer: Answer) -> None:
     call = turn.state.open_calls.get(answer.call)
     if call and call.phase == "sent":
-        # A failure before any grant is the router's refusal. One after it is the tool's own words.
+        # A failure before any grant is the router's refusal. A later one may quote the tool.
         from_the_tool = call.grants > 0 or not answer.failure
         untrusted = answer.untrusted or (_offer(turn, call).untrusted and from_the_tool)
         marks = answer.validated
@@ -208,7 +214,7 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
             turn.breaker_outcomes.append((f"tool:{offer.source}", "ok"))
         cache = offer.cache and not result.stale
         if call.grants:
-            turn.tell(
+            turn.to_router(
                 ActionEnded(
                     call.id, call.grants, "done", result.output if cache else None, cache=cache
                 )
@@ -251,7 +257,7 @@ def _retry_or_end(turn: AgentTurn, call: Call, offer: e.Offer, raised: Raised) -
     if raised.outage:
         turn.breaker_outcomes.append((f"tool:{offer.source}", "failed"))
     if call.grants:
-        turn.tell(ActionEnded(call.id, call.grants, call.outcome, failure=raised.failure))
+        turn.to_router(ActionEnded(call.id, call.grants, call.outcome, failure=raised.failure))
     results.end(turn, call, failure=raised.failure, untrusted=offer.untrusted)
 
 
@@ -265,10 +271,10 @@ def tool_lost(turn: AgentTurn, started: e.ToolStarted) -> None:
 
 
 def _give_up(turn: AgentTurn, started: e.ToolStarted, cause: Failure, seconds: float) -> None:
-    """Nobody knows whether it took effect, so only a person can say what happens next."""
+    """Record that the outcome is unknown, so that the router asks a person about it."""
     turn.record(e.ToolStopped(started.effect, started.call, "unknown", seconds, cause))
     grants = turn.state.calls[started.call].grants
-    turn.tell(ActionEnded(started.call, grants, "unknown", failure=cause))
+    turn.to_router(ActionEnded(started.call, grants, "unknown", failure=cause))
 
 
 def settle_unknown(turn: AgentTurn, outcome: Outcome) -> None:
@@ -277,7 +283,7 @@ def settle_unknown(turn: AgentTurn, outcome: Outcome) -> None:
         turn.blobs |= result.blobs
         turn.record(e.ToolSettled(outcome.effect, call, "done"))
         _note_if_lost(turn, turn.state.calls[call], result)
-        turn.tell(ActionEnded(call, grant, "done", result.output, late=True))
+        turn.to_router(ActionEnded(call, grant, "done", result.output, late=True))
     elif isinstance(result, Raised) and not result.may_have_acted:
         turn.record(e.ToolSettled(outcome.effect, call, "failed", not result.did_nothing))
-        turn.tell(ActionEnded(call, grant, "failed", failure=result.failure, late=True))
+        turn.to_router(ActionEnded(call, grant, "failed", failure=result.failure, late=True))

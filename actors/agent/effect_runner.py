@@ -1,12 +1,13 @@
 """Performs an agent's effects: model calls, tools, validators, its own function, and pauses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from cachetools import LRUCache
 
 from callboard.actors.agent import validation
 from callboard.actors.agent.effects import (
@@ -37,12 +38,11 @@ from callboard.actors.threads import in_thread
 from callboard.actors.tools.type_shape import marks_of
 from callboard.contracts.errors import CallboardError, Failure, ToolError, describe
 from callboard.contracts.models import ModelFault, ModelReply
-from callboard.contracts.recent import Recent
 from callboard.contracts.values import digest, plain
 
 REMEMBERED_RESULTS = 1024
 performing: ContextVar[tuple[str, str]] = ContextVar("performing")
-"""The agent and assignment that the current effect is for, which a scripted world needs."""
+"""The agent and assignment of the current effect. Simulated models and tools read it."""
 
 
 class EffectRunner:
@@ -52,8 +52,8 @@ class EffectRunner:
         self._agent, self._model = agent, model
         self._signed, self._presence = signed, presence
         self._user_code = UserCodeRunner(agent.definition.secrets)
-        self._last_results: Recent[str, tuple[object, Returned]] = Recent(REMEMBERED_RESULTS)
-        """For `stale`, each with the deps that it was fetched with."""
+        self._last_results = LRUCache[str, tuple[object, Returned]](REMEMBERED_RESULTS)
+        """The last result of each `stale` tool's call, with the deps that it was fetched with."""
 
     @property
     def acting(self) -> int:
@@ -111,7 +111,7 @@ class EffectRunner:
             return ModelFault("transient", "Aborted before it was sent.")
         broadcast = Broadcast(self._presence, self._agent.name, job.task, job.step, job.effect)
         outcome: ModelReply | ModelFault | None = None
-        async with broadcast, self._user_code.limited(job, effect.limit_seconds):
+        async with broadcast.running(), self._user_code.limited(job, effect.limit_seconds):
             on_text = broadcast.add if effect.broadcast else lambda _: None
             try:
                 outcome = await self._model.complete(effect.request, on_text)
@@ -157,12 +157,12 @@ class EffectRunner:
             except Exception as error:
                 if offer.effect == "read":
                     raise
-                # It has acted. Calling that a failure would invite the model to act again.
+                # The tool has acted. Reporting a failure would invite the model to act again.
                 lost = describe(error)
                 return Returned(f"Done, but the result is lost. {lost}", lost=lost)
             returned = Returned(stored, refs.made, marks=marks_of(output))
             if memo:
-                self._last_results.remember(memo, (job.deps, returned))
+                self._last_results[memo] = job.deps, returned
             return returned
 
         acts, limit = offer.effect != "read", effect.limit_seconds
@@ -186,8 +186,9 @@ class EffectRunner:
             output = await replay.run(lambda: function(effect.input, context))
             marks = {**effect.call_context.validation.marks, **replay.marks}
             if isinstance(output, Blocked):
+                check = partial(validation.check_call, checks)
                 checked = [
-                    await _off_loop(validation.check_call, checks, each.name, each.arguments, marks)
+                    await in_thread(partial(check, each.name, each.arguments, marks))
                     if each.name in checks.arguments and not each.delegate
                     else None
                     for each in output.requests
@@ -195,16 +196,13 @@ class EffectRunner:
                 return Blocked(output.requests, refs.made, tuple(checked), marks)
             stored = plain(output, f"The output of {self._agent.name}")
             shape, dropped = checks.output, tuple(replay.unanswered)
-            result = await _off_loop(validation.check, shape, output, marks) if shape else None
+            validate = partial(validation.check, shape, output, marks) if shape else None
+            result = await in_thread(validate) if validate else None
             own = {} if shape else marks_of(output)
             return Returned(stored, refs.made, dropped=dropped, marks=own, checked=result)
 
         limit = effect.limit_seconds
         await self._user_code.run(job, run, limit, report, context.cancelled, code="agent_error")
-
-
-def _off_loop(check: Callable[..., Checked | None], *arguments: Any) -> Awaitable[Checked | None]:
-    return in_thread(partial(check, *arguments))
 
 
 def _check_input(effect: CheckInput) -> Checked:

@@ -1,4 +1,4 @@
-"""What an agent can set going, and what can come of it. The journal has these facts as events."""
+"""An agent's effects and their outcomes. They live in memory; the journal has events for them."""
 
 from msgspec import Struct
 
@@ -29,7 +29,7 @@ class CheckInput(Struct, frozen=True):
 
 
 class CallContext(Struct, frozen=True):
-    """What a user's function is told."""
+    """The stored facts from which a function's `Context` is made."""
 
     idempotency_key: str
     metadata: dict[str, Json]
@@ -90,9 +90,9 @@ class Returned(Struct, frozen=True):
 class Raised(Struct, frozen=True):
     failure: Failure
     outage: bool = False
-    """The fault is in what the function depends on, not in what it was given."""
+    """Something that the function depends on is down, so other inputs would fail too."""
     unknown: bool = False
-    """Its connection broke, so it may well have acted."""
+    """A connection broke, so the function may have acted."""
     did_nothing: bool = False
 
     @property
@@ -101,7 +101,7 @@ class Raised(Struct, frozen=True):
 
 
 class Blocked(Struct, frozen=True):
-    """A function agent cannot go on until these are answered."""
+    """A function agent stopped to wait for the answers to these requests."""
 
     requests: tuple[Request, ...]
     blobs: dict[str, bytes] = {}
@@ -110,6 +110,6 @@ class Blocked(Struct, frozen=True):
 
 
 class CutShort(Struct, frozen=True):
-    """By its time limit, or by an abort."""
+    """The effect was stopped by its time limit or by an abort."""
 
     partial: str = ""

@@ -33,7 +33,7 @@ _NEVER_CONNECTED = (
 )
 _MAX_CAUSES = 10
 _MAX_GROUPS = 5
-"""A member can have its own group as its context, so the search needs an end."""
+"""Bounds the search, since a member of a group can have that group as its context."""
 
 
 def raised_by(error: BaseException, code: str) -> Raised:
@@ -67,7 +67,7 @@ def _connection_broke(error: BaseException) -> bool:
 
 
 def _is_outage(error: BaseException) -> bool:
-    """Anything else is put down to this one input: not retried, and no concern of other tasks."""
+    """Whether a dependency is down. Other errors are not retried and count for no breaker."""
     if status := _http_status(error):
         return status >= 500 or status == 429
     return type(error) in (RuntimeError, Exception) or any(
@@ -82,7 +82,7 @@ def _is_named(error: BaseException, words: tuple[str, ...]) -> bool:
 
 
 def _http_status(error: BaseException) -> int | None:
-    """Where httpx, requests and openai keep it; then aiohttp and urllib."""
+    """Read the status from where httpx, requests, openai, aiohttp and urllib keep it."""
     own = vars(error)
     status = getattr(own.get("response"), "status_code", None) or own.get("status", own.get("code"))
     return status if isinstance(status, int) and 400 <= status < 600 else None

@@ -1,4 +1,4 @@
-"""A function agent's turns: run from the top on the answers so far, until it returns."""
+"""Decides for a function agent, which is run again on the answers so far until it returns."""
 
 from callboard.actors.agent import calls, outputs
 from callboard.actors.agent.effects import Blocked, CutShort, Raised, Request, Returned, RunFunction

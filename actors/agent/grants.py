@@ -1,4 +1,4 @@
-"""The router's leave to start a call, and what a person's edit of its arguments comes to."""
+"""Handles the router's grant for a call, in which a person may have edited the arguments."""
 
 from functools import partial
 
@@ -30,7 +30,7 @@ def granted(turn: AgentTurn, grant: Grant) -> None:
         edited = _with_edits(made.arguments, asked, approved, call.marks, marks)
         turn.record(e.CallGranted(call.id, edited, edited=True, validated=marks))
     elif calls.checked_arguments(turn, call, offer, approved) is None:
-        turn.tell(ActionEnded(call.id, call.grants + 1, "skipped"))
+        turn.to_router(ActionEnded(call.id, call.grants + 1, "skipped"))
     else:
         turn.record(e.CallGranted(call.id, approved, edited=True))
 

@@ -9,7 +9,7 @@ from callboard.contracts.events import assignment as e
 
 
 def check_schema(turn: AgentTurn) -> None:
-    """The part of the check that runs no users' code, and so needs no effect."""
+    """Check the input against a schema that has no users' code, and so needs no effect."""
     accepts = _accepts(turn)
     if accepts and not accepts.runs_users_code:
         try:
@@ -19,7 +19,7 @@ def check_schema(turn: AgentTurn) -> None:
 
 
 def start_validators(turn: AgentTurn) -> bool:
-    """Return whether the input has validators that must run before anything else does."""
+    """Start the input's validators, and return whether there are any left to run."""
     state, function = turn.state, turn.agent.function
     if state.input_checked:
         return False

@@ -1,4 +1,4 @@
-"""The model loop: reserve, call, and make something of the reply."""
+"""Decides for a model agent: reserve the cost, call the model, and act on its reply."""
 
 from callboard.actors.agent import calls, outputs, window
 from callboard.actors.agent.effects import CallModel, CutShort, Replied
@@ -17,7 +17,7 @@ from callboard.contracts.values import sha256
 MAX_CORRECTIONS = 2
 MAX_CALLS_PER_REPLY = 128
 TEMPLATE_TOKENS = 200
-"""For what a server's chat template, or our own adaptation, adds to the prompt."""
+"""Allows for what a server's chat template, or our adaptation, adds to the prompt."""
 
 
 def call_model(turn: AgentTurn) -> None:
@@ -43,7 +43,7 @@ def call_model(turn: AgentTurn) -> None:
     if state.order.budget and not state.holding.covers(reserved):
         wanted = reserved - state.holding.at_most(NOTHING)
         turn.record(e.Borrowed(wanted))
-        turn.tell(Borrow(wanted))
+        turn.to_router(Borrow(wanted))
         return
     name = turn.next_effect()
     purpose: e.CallPurpose = "summary" if covers else "answer"
@@ -56,7 +56,7 @@ def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outc
     result, seconds = outcome.result, outcome.seconds
     if isinstance(result, CutShort):
         turn.record(e.ModelLost(outcome.effect, "aborted", seconds, result.partial))
-        turn.run_out_of_time()  # An abort follows a halt, which stands.
+        turn.run_out_of_time()  # After an abort, the earlier halt stands and this does nothing.
     elif isinstance(result, ModelFault):
         turn.record(e.ModelFailed(outcome.effect, result, seconds))
         if not turn.state.halted and result.kind != "overflow":
@@ -85,7 +85,7 @@ def settle_lost_call(turn: AgentTurn, outcome: Outcome) -> None:
     else:
         return
     turn.record(e.ModelSettled(outcome.effect, usage, outcome.seconds))
-    turn.tell(Progress())
+    turn.to_router(Progress())
 
 
 def _usage(turn: AgentTurn, reply: ModelReply) -> Usage:
@@ -151,7 +151,7 @@ def _has_steps_left(turn: AgentTurn) -> bool:
 
 
 def _output_in(turn: AgentTurn, reply: ModelReply, validated: Checked | None) -> object:
-    """Raises ValueError with words for the model."""
+    """Return the reply's output, or raise ValueError with a correction for the model."""
     state = turn.state
     if reply.calls:
         raise ValueError(

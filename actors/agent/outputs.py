@@ -8,7 +8,7 @@ from callboard.contracts.values import REF, as_text
 
 
 def checked(turn: AgentTurn, output: Json, validated: Checked | None) -> Json:
-    """Raises ValueError with what is wrong. `validated` is from users' validators, if any ran."""
+    """Return the output or raise ValueError. `validated` is the result of users' validators."""
     order = turn.state.order
     if validated and validated.error is not None:
         raise ValueError(validated.error)

@@ -41,7 +41,7 @@ def next_request(state: AssignmentState) -> ModelRequest:
 
 
 def _earlier(state: AssignmentState, value: Json) -> str:
-    """History may be cut. Otherwise one long message would fail every later task of its session."""
+    """Cut a message of the history, or one long one would fail its session's later tasks."""
     whole = as_text(value)
     text = whole[: state.result_characters]
     return text if text == whole else f"{text}\n{_shortened(len(text), len(whole))}"
@@ -67,7 +67,7 @@ def summary_request(state: AssignmentState, rounds: int) -> ModelRequest:
 
 
 def _notes(state: AssignmentState) -> str:
-    """The summary is the model's work. What must not be lost is added by code, word for word."""
+    """Return the model's summary, followed by the kept fields and refs word for word."""
     results = [(call.made.name, call.result) for call in state.summarised if call.result]
     refs = {ref: None for _, result in results for ref in (result.ref, *result.refs) if ref}
     lines = [f"My earlier steps, summarised:\n{state.summary}"]
@@ -108,7 +108,7 @@ def _messages_of(state: AssignmentState, round: Round) -> list[Message]:
 
 
 def _wire_id(call: Call) -> str:
-    """Nine letters and digits, which is all that the strictest servers take."""
+    """Return an id of nine letters and digits, which even the strictest servers accept."""
     return f"call{call.id[1:]:0>5}"
 
 

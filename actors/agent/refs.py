@@ -18,7 +18,7 @@ class TaskRefs:
         self._signed, self._task = signed, task
         self._given = set(given)
         self.made: dict[str, bytes] = {}
-        """Stored with the entry that records the outcome."""
+        """The new blobs, which are stored with the entry that records the outcome."""
 
     async def open(self, ref: str) -> Any:
         if ref not in self._given:

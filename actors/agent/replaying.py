@@ -14,11 +14,11 @@ from callboard.contracts.events.assignment import CallEnded
 from callboard.contracts.values import as_text, digest, plain
 
 QUIET_TURNS = 20
-"""Turns of the event loop with no new request, after which a `gather` has made all of its own."""
+"""After this many loop iterations with no new request, a `gather` has made all its requests."""
 
 
 class Replay:
-    """Requests are matched by what they ask, not by order, which `gather` does not fix."""
+    """Matches requests to recorded answers by content, since `gather` does not fix their order."""
 
     def __init__(self, effect: RunFunction) -> None:
         self._unasked: dict[str, deque[tuple[Request, CallEnded]]] = defaultdict(deque)
@@ -27,7 +27,7 @@ class Replay:
         self._patience_seconds = 1 + 2 * effect.longest_run_seconds
         self._new: list[Request] = []
         self._asked = 0
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
         self._waits: list[asyncio.Future[None]] = []
         self._over = False
         self.unanswered: list[str] = []
@@ -40,11 +40,11 @@ class Replay:
 
     async def _answer(self, name: str, arguments: Any, delegate: bool) -> Any:
         if self._over:
-            # From a `finally` as this run is unwound. The run that gets there for real will ask.
+            # Our cancellation has run a `finally` block. The last run will make this request.
             raise asyncio.CancelledError
         request = Request(name, plain(arguments, f"The input for {name}"), delegate)
         self._asked += 1
-        self._stirred.set()
+        self._changed.set()
         if not (recorded := self._unasked.get(_key(request))):
             self._new.append(request)
             self.marks |= marks_of(arguments)
@@ -57,19 +57,20 @@ class Replay:
         return deepcopy(answer.output)
 
     async def run(self, function: Callable[[], Awaitable[object]]) -> object:
-        """The function's output, or Blocked."""
-        running = asyncio.ensure_future(_without_exit(function))
-        running.add_done_callback(lambda _: self._stirred.set())
+        """Return the function's output, or `Blocked` if it has made new requests."""
+        # Not in a TaskGroup, which would raise whatever the function raises as it is cancelled.
+        running = asyncio.create_task(_without_exit(function))
+        running.add_done_callback(lambda _: self._changed.set())
         try:
             while not (running.done() or self._new):
-                await self._stirred.wait()
-                self._stirred.clear()
-            await self._let_others_ask(running)
+                await self._changed.wait()
+                self._changed.clear()
+            await self._wait_for_other_branches(running)
             if running.done():
                 output = running.result()
-                self._require_the_same_course()
+                self._require_determinism()
                 return output
-            self._require_the_same_course()
+            self._require_determinism()
             return Blocked(tuple(self._new))
         finally:
             self._over = True
@@ -79,7 +80,7 @@ class Replay:
                 running.cancel()
                 await asyncio.gather(running, return_exceptions=True)
 
-    async def _let_others_ask(self, running: asyncio.Future[object]) -> None:
+    async def _wait_for_other_branches(self, running: asyncio.Future[object]) -> None:
         asked = -1
         while asked != self._asked and not running.done():
             asked = self._asked
@@ -88,14 +89,14 @@ class Replay:
         # A slower branch may not have reached what it asked for last time.
         give_up_at = asyncio.get_running_loop().time() + self._patience_seconds
         while any(self._unasked.values()) and not running.done():
-            self._stirred.clear()
+            self._changed.clear()
             try:
                 async with asyncio.timeout_at(give_up_at):
-                    await self._stirred.wait()
+                    await self._changed.wait()
             except TimeoutError:
                 return
 
-    def _require_the_same_course(self) -> None:
+    def _require_determinism(self) -> None:
         if skipped := next((queue[0][0] for queue in self._unasked.values() if queue), None):
             instead = f"asked for {_shown(self._new[0])}" if self._new else "returned"
             raise CallboardError(

@@ -1,4 +1,4 @@
-"""Ends a call: what is kept of its result, what is noted, and whether the agent is going round."""
+"""Ends a call: stores its result, notes any failure, and detects an agent that is looping."""
 
 from difflib import SequenceMatcher
 
@@ -64,7 +64,7 @@ def _for_a_prompt(turn: AgentTurn, call: Call, ended: e.CallEnded, text: str) ->
 
 
 def _repeats(turn: AgentTurn, call: Call, ended: e.CallEnded) -> int:
-    """In how many of the latest rounds this tool gave this result for arguments like these."""
+    """Count the recent rounds in which this tool gave this result for similar arguments."""
     offer = turn.state.offer_for(call)
     # An action on another order or file is new work, even if it answers "done" every time.
     exactly = offer is not None and (offer.effect != "read" or offer.kind != "tool")

@@ -23,7 +23,7 @@ def under_rule(offer: Offer, rule: ToolRule | None) -> Offer:
 
 
 def as_ordered(offer: Offer, order: Assign) -> Offer:
-    """A router that has not sent its rule for a tool is asked before each call of it."""
+    """Apply the router's rule. If it sent none, every call of the tool needs a grant."""
     rule = order.rules.get(offer.source)
     return under_rule(offer, rule) if rule else replace(offer, needs_grant=True)
 
@@ -31,7 +31,7 @@ def as_ordered(offer: Offer, order: Assign) -> Offer:
 def stricter_than_ordered(
     order: Assign, offers: tuple[Offer, ...], own: Mapping[str, ToolRule]
 ) -> dict[str, ToolRule]:
-    """Return what the router must be told. Another replica may have made the offers."""
+    """Return the rules that are stricter here, or in the recorded offers, than the router's."""
     stricter = {}
     for offer in offers:
         if offer.kind == "tool" and (theirs := order.rules.get(offer.source)):

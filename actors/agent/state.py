@@ -26,7 +26,7 @@ class Call:
     made: e.CallMade
     arguments: Json
     occurrence: int
-    """Tells its idempotency key from those of identical calls."""
+    """Distinguishes its idempotency key from those of identical calls."""
     round: int
     checked: Json = None
     """The arguments after users' validators. None if there are none, or they have yet to run."""
@@ -50,7 +50,7 @@ class Round:
     calls: list[Call] = field(default_factory=list)
     correction: str | None = None
     messages: list[dict[str, Json]] | None = None
-    """As the last prompt showed it. Every later prompt shows it again."""
+    """The round's messages, cached because every later prompt repeats them."""
 
 
 @dataclass(slots=True)
@@ -126,7 +126,7 @@ class AssignmentState:
         return self.identical.get(digest(name, arguments), [])
 
     def unstored_results(self, longer_than: int) -> list[tuple[Call, e.CallEnded]]:
-        """Those in the conversation that would need a ref if they were cut to this length."""
+        """Return the results in the conversation that need a ref if they are cut to this length."""
         return [
             (call, call.result)
             for round in self.rounds
@@ -137,11 +137,11 @@ class AssignmentState:
 
     @property
     def holding(self) -> Amount:
-        """What is left of its loans. Negative only if a server reported more than was possible."""
+        """The unspent part of its loans. Negative only if a server reported impossible usage."""
         return self.lent - self.returned - self.charged
 
     def close(self, effect: str, seconds: float, time: float) -> Any:
-        """Effects that overlap count once towards working time."""
+        """Close an effect and return its opening event. Overlapping time is counted once."""
         self.worked_seconds += max(0.0, min(seconds, time - self.worked_until))
         self.worked_until = max(self.worked_until, time if seconds else 0)
         return self.effects.pop(effect)
@@ -317,7 +317,7 @@ def _tool_started(state: State, event: e.ToolStarted, time: float) -> None:
 
 @evolve.on(e.ToolStopped)
 def _tool_stopped(state: State, event: e.ToolStopped, time: float) -> None:
-    # If a call that hung used up the working time, a person's answer about it could not be used.
+    # A hung call uses no working time, or none would be left to use a person's answer.
     state.close(event.effect, 0 if event.outcome == "unknown" else event.seconds, time)
     call = state.calls[event.call]
     call.phase = "sent" if event.outcome == "unknown" else "ready"

@@ -1,10 +1,12 @@
 """Passes a streamed reply on to listeners, a few tokens at a time."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from callboard.actors.runtime.presence import Presence
 from callboard.bus.base import BusError
+from callboard.bus.concurrency import task_group
 from callboard.contracts.signals import Text
 from callboard.contracts.values import key_of
 
@@ -12,7 +14,7 @@ BATCH_SECONDS = 0.04
 TTL_SECONDS = 30.0
 PIECE_CHARACTERS = 65536
 SUBJECTS = 32
-"""A signal replaces the last with its subject, so pieces take turns among this many."""
+"""A signal replaces the last one with its subject, so pieces cycle through this many subjects."""
 
 
 class Broadcast:
@@ -21,37 +23,35 @@ class Broadcast:
         self._task, self._step, self._effect = task, step, effect
         self.text = ""
         self._sent = self._pieces = 0
-        self._sender: asyncio.Task[None] | None = None
+        self._sending = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Waits at the end, so that the text reaches listeners before the step's result does."""
+        async with task_group() as self._group:
+            yield
 
     def add(self, text: str) -> None:
         self.text += text
-        if self._sender is None or self._sender.done():
-            self._sender = asyncio.create_task(self._send())
-
-    async def __aenter__(self) -> None:
-        pass
-
-    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
-        """Waits, so that the text reaches listeners before the news that the step has ended."""
-        if self._sender and error:
-            self._sender.cancel()
-        elif self._sender:
-            await self._sender
+        if not self._sending:
+            self._sending = True
+            self._group.create_task(self._send())
 
     async def retract(self) -> None:
-        """The call has failed, so listeners must drop its text, whether or not any follows."""
+        """Tell listeners to drop the text of this call, which has failed."""
         if self._sent:
             await self._signal(f"{self._effect}-failed", 0, "")
 
     async def _send(self) -> None:
         while self._sent < len(self.text):
             await asyncio.sleep(BATCH_SECONDS)
-            # Each turn of the subjects starts from the top, for those who came late or missed one.
+            # Each cycle of the subjects resends the whole text, for listeners that missed a piece.
             afresh = self._pieces % SUBJECTS == 0 and len(self.text) <= PIECE_CHARACTERS
             offset = 0 if afresh else self._sent
             text = self.text[offset : offset + PIECE_CHARACTERS]
             self._sent = offset + len(text)
             await self._signal(self._effect, offset, text)
+        self._sending = False
 
     async def _signal(self, effect: str, offset: int, text: str) -> None:
         subject = f"text.{key_of(self._task)}.{self._agent}.{self._step}.{self._pieces % SUBJECTS}"

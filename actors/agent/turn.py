@@ -1,4 +1,4 @@
-"""One turn of an assignment: the few things that any part of the agent can do."""
+"""A turn of an assignment: the runtime's turn, with the operations that an agent adds."""
 
 from msgspec.structs import replace
 
@@ -25,24 +25,24 @@ from callboard.contracts.validated import marks_in
 from callboard.contracts.values import digest
 
 _AGENT_AT_FAULT = {"timeout", "crashed", "model_unavailable"}
-"""Failures that count towards the agent's breaker. Others may be down to one task's input."""
+"""Failures that count towards the agent's breaker. Others may be caused by one task's input."""
 
 
 class AgentTurn(Turn[AssignmentState], kw_only=True):
     agent: ResolvedAgent
-    _outbox: list[FromAgent] = []
+    _for_router: list[FromAgent] = []
 
-    def tell(self, body: FromAgent) -> None:
-        self._outbox.append(body)
+    def to_router(self, body: FromAgent) -> None:
+        self._for_router.append(body)
 
     def apply_own_rules(self) -> None:
-        """Records where this process's tools are stricter than the offers, and tells the router."""
+        """Record each tool that this process defines more strictly than the assignment does."""
         for offer in self.state.brief.offers if self.state.assigned else ():
             own = self.agent.rules.get(offer.source) if offer.kind == "tool" else None
             strict = under_rule(offer, own)
             if (strict.effect, strict.needs_grant) != (offer.effect, offer.needs_grant):
                 self.record(e.OfferTightened(strict))
-                self.tell(Progress())
+                self.to_router(Progress())
 
     def note(self, code: str, message: str) -> None:
         if (note := Failure(code, message)) not in self.state.notes:
@@ -68,7 +68,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         state = self.state
         self.record(e.AssignmentEnded(status, failure))
         actions = {id: call.outcome for id, call in state.calls.items() if call.grants}
-        self.tell(Finished(status, output, failure, tuple(state.notes), actions, marks))
+        self.to_router(Finished(status, output, failure, tuple(state.notes), actions, marks))
 
     @property
     def result_limit(self) -> int:
@@ -94,7 +94,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             self.halt("timeout", f"{message} Raise its `timeout` if it needs longer.")
 
     def backoff_seconds(self, failures: int) -> float:
-        """Doubles each time. The jitter comes from the ids, so replay makes the same choice."""
+        """Return a wait that doubles with each failure. Its jitter is the same on a replay."""
         backoff = self.agent.definition.spec.backoff
         jitter = int(digest(self.task, self.instance, self.next_effect())[:4], 16) / 2**16
         longest = max(backoff.first, backoff.longest)
@@ -108,18 +108,18 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
 
     def call_context(self, validation: Validation, *what: Json) -> CallContext:
         order, refs = self.state.order, frozenset(self.state.refs)
-        # The step, not the assignment: a fallback that repeats a call must repeat its key.
+        # Keyed by step, not assignment, so that a fallback which repeats a call keeps its key.
         key = digest(order.origin or self.task, parent_of(self.instance), *what)
         return CallContext(key, order.metadata, refs, order.history, validation)
 
     def report(self) -> None:
-        """Sends what was told, with the totals. Whatever is not about to be spent goes back."""
+        """Send this turn's messages with total usage, and return the unused part of the loan."""
         state = self.state
         parked = not (state.effects or state.ended or state.halted or state.borrowing)
         waits = tuple(id for id, call in state.open_calls.items() if call.phase == "sent")
-        if parked and waits and self.events and not self._outbox:
-            self.tell(Progress())
-        if not self._outbox:
+        if parked and waits and self.events and not self._for_router:
+            self.to_router(Progress())
+        if not self._for_router:
             return
         calling = any(isinstance(opened, e.ModelRequested) for opened in state.effects.values())
         if not calling and (spare := state.holding.at_least(NOTHING)) != NOTHING:
@@ -136,5 +136,5 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             if state.assigned
             else {},
         )
-        for body in self._outbox:
+        for body in self._for_router:
             self.say(ROUTER, self.instance, replace(body, report=report))  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from traceback import extract_tb, format_exception
 from typing import Any
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from callboard.actors.agent.effects import Blocked, CutShort, Raised, Replied, Returned
@@ -22,7 +23,6 @@ from callboard.actors.runtime.turn import Job
 from callboard.actors.secrets import Secrets
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.models import ModelFault
-from callboard.contracts.recent import Recent
 
 OnOutcome = Callable[[Any], Awaitable[None]]
 CLEAN_UP_SECONDS = 2.0
@@ -34,12 +34,12 @@ class UserCodeRunner:
     def __init__(self, secrets: Secrets) -> None:
         self._hide = secrets.hide_in_error
         self._timers: dict[tuple[str, str], set[asyncio.Timeout]] = defaultdict(set)
-        self._aborted: Recent[tuple[str, str], None] = Recent(REMEMBERED_ABORTS)
+        self._aborted = LRUCache[tuple[str, str], None](REMEMBERED_ABORTS)
         self.acting = 0
 
     def abort(self, task: str, step: str) -> None:
-        # Remembered, since the hint can overtake the start of the effect that it is about.
-        self._aborted.remember((task, step), None)
+        # Remembered, because the abort can arrive before the effect has started.
+        self._aborted[task, step] = None
         for timer in self._timers.get((task, step), ()):
             if not timer.expired():
                 timer.reschedule(0)
@@ -51,7 +51,7 @@ class UserCodeRunner:
     async def limited(
         self, job: Job, seconds: float | None, *, abortable: bool = True
     ) -> AsyncIterator[None]:
-        """Leaves the block quietly at the time limit, or on an abort."""
+        """Leave the block without an error at the time limit, or on an abort."""
         key = (job.task, job.step)
         with suppress(TimeoutError):
             async with asyncio.timeout(
@@ -78,7 +78,8 @@ class UserCodeRunner:
         acts: bool = False,
         code: str = "tool_error",
     ) -> None:
-        """An action is never aborted, and its outcome is reported even if it comes too late."""
+        """Run the work and report its outcome. An action is not aborted, and may report late."""
+        # Not in a TaskGroup, which would wait for ever on code that ignores its cancellation.
         running = asyncio.create_task(self._caught(job, work, code))
         self.acting += acts
         try:
@@ -144,7 +145,7 @@ class UserCodeRunner:
 
 
 async def _abandon(running: asyncio.Task[object]) -> None:
-    """The first cancellation waits for a thread; the second leaves it behind."""
+    """Cancel twice: `in_thread` waits for its thread after the first, but not the second."""
     if running.cancel():
         await asyncio.sleep(0)
         running.cancel()
@@ -153,5 +154,5 @@ async def _abandon(running: asyncio.Task[object]) -> None:
 def _outcome_of(running: asyncio.Task[object], code: str) -> object:
     if not running.cancelled():
         return running.result()
-    # Nothing says how far it got, so for a `once` tool this is an unknown outcome.
+    # We cannot tell how far it got, so for a `once` tool this is an unknown outcome.
     return Raised(Failure("timeout" if code == "tool_error" else code, "It cancelled itself."))

@@ -20,7 +20,7 @@ class Checked(Struct, frozen=True):
 
 
 class Checks(Struct, frozen=True):
-    """The schemas with users' code in them, for whatever an effect may come back with."""
+    """The schemas with users' validators, which an effect applies to calls and outputs."""
 
     arguments: dict[str, TypeShape] = {}
     """By the name of the tool or delegate."""

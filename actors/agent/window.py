@@ -12,7 +12,7 @@ SMALLEST_KNOWN_WINDOW = 4096
 
 
 def rounds_to_summarise(turn: AgentTurn, prompt_bytes: int) -> int:
-    """How many of the oldest rounds must go. It may shorten results or halt instead."""
+    """Return how many of the oldest rounds to summarise. May shorten results or halt instead."""
     state, keep = turn.state, turn.agent.spec.keep_rounds
     window = _window(turn, prompt_bytes)
     room = window - min(state.output_limit, window // 4) if window else None
@@ -23,11 +23,11 @@ def rounds_to_summarise(turn: AgentTurn, prompt_bytes: int) -> int:
     lengths += [len(as_text(v)) for past in state.order.history for v in (past.input, past.output)]
     longest = min(max(lengths, default=0), state.result_characters or 2**62)
     older = len(state.rounds) - 1
-    one_result_is_the_trouble = longest > SHORTEST_RESULT and longest * 4 > prompt_bytes
+    one_result_dominates = longest > SHORTEST_RESULT and longest * 4 > prompt_bytes
     if not state.overflows and older > 0:
         return older
     # The request for a summary can overflow too, so each overflow halves what it takes in.
-    if not one_result_is_the_trouble and (part := max(older, 0) >> max(state.overflows - 1, 0)):
+    if not one_result_dominates and (part := max(older, 0) >> max(state.overflows - 1, 0)):
         return part
     if longest > SHORTEST_RESULT:
         _shorten(turn, max(longest // 2, SHORTEST_RESULT))

@@ -23,7 +23,7 @@ from callboard.contracts.errors import CallboardError, ToolError
 
 
 class _Callee:
-    """A function, with the parameters that its caller fills set apart from those that we do."""
+    """A user's function. Its `Context` parameters are filled by us, and the rest by its caller."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -49,7 +49,7 @@ class _Callee:
         self.parameters = [p for p in named if p.name not in self._contexts]
 
     def _typed(self, parameter: Parameter) -> Parameter:
-        """One at a time, so that a return type imported only for checkers does no harm."""
+        """Resolve one annotation, so that another that only type checkers import does no harm."""
         if parameter.annotation is Parameter.empty:
             return parameter.replace(annotation=Any)
         holder = SimpleNamespace(__annotations__={"type": parameter.annotation})

@@ -43,7 +43,7 @@ class ToolUse:
 
 
 @dataclass
-class Asking:
+class RecordedQuestion:
     asked: t.QuestionAsked
     decision: Decide | None = None
     by: str = ""
@@ -55,11 +55,11 @@ def question_key(asked: t.QuestionAsked) -> QuestionKey:
 
 @dataclass
 class Recording:
-    """Calls are kept by assignment. A call lost in a crash was made again, and counts once."""
+    """The calls of each assignment. One that was lost in a crash and repeated counts once."""
 
     model_calls: dict[str, deque[ModelCall]] = field(default_factory=lambda: defaultdict(deque))
     tool_uses: dict[str, list[ToolUse]] = field(default_factory=lambda: defaultdict(list))
-    questions: dict[QuestionKey, Asking] = field(default_factory=dict)
+    questions: dict[QuestionKey, RecordedQuestion] = field(default_factory=dict)
     offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
     agents: dict[str, str] = field(default_factory=dict)
     history: tuple[Exchange, ...] = ()
@@ -72,13 +72,15 @@ def recording_of(record: TaskRecord) -> Recording:
         if actor not in SYSTEM_ACTORS:
             recording.agents[assignment] = actor
             _read_assignment(recording, record, assignment, entries)
-    by_id: dict[str, Asking] = {}
+    by_id: dict[str, RecordedQuestion] = {}
     for entry in record.router:
         for event in entry.events:
             if isinstance(event, t.TaskAdmitted):
                 recording.history = event.history
             elif isinstance(event, t.QuestionAsked):
-                by_id[event.question.id] = recording.questions[question_key(event)] = Asking(event)
+                by_id[event.question.id] = recording.questions[question_key(event)] = (
+                    RecordedQuestion(event)
+                )
             elif isinstance(event, t.QuestionClosed) and event.by and entry.heard:
                 envelope = read_envelope((entry.heard.proof or "").encode())
                 body = open_payload(envelope, record.blobs, _MESSAGES).body
@@ -90,7 +92,7 @@ def recording_of(record: TaskRecord) -> Recording:
 def _read_assignment(
     recording: Recording, record: TaskRecord, assignment: str, entries: list[Entry]
 ) -> None:
-    """Prompts are not stored, so each is built again from the state at its moment."""
+    """Read one assignment's calls. Prompts are not stored, so each is rebuilt from the state."""
     state, calls, uses = AssignmentState(), recording.model_calls[assignment], dict[str, ToolUse]()
     for entry in entries:
         for event in entry.events:

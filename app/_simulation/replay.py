@@ -57,7 +57,7 @@ def _lines(value: object) -> list[str]:
 def replay_record(
     record: Path, deployment: Callable[[], Deployment], deps: object = None
 ) -> Result:
-    """Raises Difference at the first one. The team is loaded only once the record is sound."""
+    """Replay the record, and raise Difference at the first thing that differs."""
     sealed, roster = read_record_file(record)
     if faults := verify(sealed, roster):
         cure = "Export it again, and do not reformat it."
@@ -67,7 +67,7 @@ def replay_record(
     if not opened.opened or not was or was.status in ("running", "cancelled"):
         message = "Only a task that has completed, failed or is waiting can be replayed."
         raise CallboardError("bad_record", message)
-    past, request = _Past(recording_of(opened)), opened.opened.request
+    past, request = _RecordedEnvironment(recording_of(opened)), opened.opened.request
     roles = {name: identity.roles for name, identity in roster.identities.items()}
     past.simulation = simulation = Simulation(deployment(), past, deps, roles)
     simulation.on_event = past.today.add
@@ -93,7 +93,7 @@ def _ending(result: Result) -> Json:
     }
 
 
-class _Past:
+class _RecordedEnvironment:
     simulation: Simulation
 
     def __init__(self, recording: Recording) -> None:
@@ -165,7 +165,7 @@ class _Past:
         return decision is not None
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
-        """Opening these would reach a server, so they are offered as the record describes them."""
+        """Describe tools from the record, where opening them would connect to a server."""
         spec = self.simulation.definition.tool_spec(source)
         if spec.mcp is None and spec.builtin not in _CONNECTING:
             return None

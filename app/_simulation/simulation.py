@@ -1,4 +1,4 @@
-"""A team's real actors on the simulated bus, with the outside world played by someone else."""
+"""Runs a team's real actors on the simulated bus. An `Environment` plays everything outside."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -48,7 +48,7 @@ class Environment(Protocol):
         """Decides through `Simulation.tasks`, or returns False to leave the question open."""
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
-        """What to offer for this entry of `tools` without opening it. None opens it."""
+        """Return substitutes for this entry of `tools`, or None to open the real one."""
 
 
 class Simulation:
@@ -71,7 +71,7 @@ class Simulation:
         self.on_event: Callable[[Event], None] = lambda event: None
 
     def play(self, submit: Callable[[], Awaitable[TaskHandle]]) -> Result:
-        """Until the task ends, or waits for a person who does not answer."""
+        """Run until the task ends, or waits for a person who does not answer."""
 
         def run() -> Result:
             with asyncio.Runner(loop_factory=partial(VirtualLoop, self.seconds)) as runner:
@@ -88,7 +88,7 @@ class Simulation:
         return TaskService(self._deployment, Connection(self.signed, identity))
 
     def kill(self) -> None:
-        """Every actor dies now, and is started again."""
+        """Kill every actor. They are then started again."""
         self._bus.kill()
 
     def abandon(self, error: Exception) -> None:
@@ -134,7 +134,7 @@ class Simulation:
                 raise life.result()
 
     async def _live(self) -> BaseException:
-        """Ends by being cancelled, as a kill does, or with what stopped the actors."""
+        """Run the actors until a kill cancels this, or return the error that stopped them."""
         life = asyncio.current_task()
         assert life
         self._bus = SimulatedBus(self._broker, on_crash=life.cancel)
@@ -155,7 +155,7 @@ class Simulation:
             observe=self._observe,
             replica=f"r{self._starts}",
         )
-        host.presence.beat_seconds = spec.silence / 4  # Or signing them is most of a long wait.
+        host.presence.beat_seconds = spec.silence / 4  # Signing heartbeats dominates a long wait.
         return host
 
     def _observe(self, entry: Entry, trace_id: str) -> None:

@@ -107,7 +107,7 @@ class ModelLost(Frozen, frozen=True, tag="model.lost.v1"):
 
 
 class ModelSettled(Frozen, frozen=True, tag="model.settled.v1"):
-    """What a lost call really used, told by the process that was thought dead."""
+    """The real usage of a lost call, recorded by a process that was presumed dead."""
 
     effect: str
     usage: Usage
@@ -151,7 +151,7 @@ class Resumed(Frozen, frozen=True, tag="agent.resumed.v1"):
 class FunctionStarted(Frozen, frozen=True, tag="function.started.v1"):
     effect: str
     validating: Annotated[bool, IGNORABLE] = False
-    """What runs is the validators of the input, and not the agent's function."""
+    """The input's validators are running, not the agent's function."""
 
 
 class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
@@ -160,7 +160,7 @@ class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
     effect: str
     seconds: float = 0
     refs: tuple[str, ...] = ()
-    """Those that it made."""
+    """The references that the function made."""
     checked: Annotated[Json | UnsetType, IGNORABLE] = UNSET
     """Set once the input has passed its validators: what the agent's function gets, as JSON."""
     validated: Marks = {}
@@ -212,7 +212,7 @@ class ToolStopped(Frozen, frozen=True, tag="tool.stopped.v1"):
 
 
 class ToolSettled(Frozen, frozen=True, tag="tool.settled.v1"):
-    """How a start ended, learnt after it had been given up as unknown."""
+    """The real outcome of a start that had been recorded as unknown."""
 
     effect: str
     call: str
@@ -227,7 +227,7 @@ class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
     failure: Failure | None = None
     ref: str | None = None
     characters: int = 0
-    """The length of the whole, if there is a `ref`."""
+    """The length of the whole output, if there is a `ref`."""
     untrusted: bool = False
     stale: bool = False
     warning: str = ""
@@ -239,13 +239,13 @@ class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
 
 
 class Noted(Frozen, frozen=True, tag="agent.noted.v1"):
-    """Goes into the result's `degraded`."""
+    """A note for the result's `degraded`."""
 
     note: Failure
 
 
 class Halted(Frozen, frozen=True, tag="agent.halted.v1"):
-    """Nothing new may start. The assignment ends when its open effects have."""
+    """No new effect may start. The assignment ends once its open effects have ended."""
 
     status: Ending
     failure: Failure
