@@ -87,7 +87,8 @@ class Runs:
                     abandoned = ahead and not _is_held(ahead, beats, connection.bus.now())
                     with _listed(self._adopted, ahead if abandoned else None, caller):
                         with suppress(TimeoutError):
-                            await asyncio.wait_for(changed.wait(), RECHECK_SECONDS)
+                            async with asyncio.timeout(RECHECK_SECONDS):
+                                await changed.wait()
                         ahead = await _task_ahead(connection, task, changed)
 
 

@@ -61,7 +61,7 @@ MUTANTS = [
     Mutant("Loans in hand count against the budget", "actors/router/budget.py", "return pool.limit - pool.committed", "return pool.limit - pool.charged", BUDGET),
     Mutant("A lost call counts as spent", "actors/agent/state.py", "    state.charged += state.lost[event.effect]\n", "", BUDGET),
     Mutant("A run leaves other tasks' work", "app/_hosting/runs.py", "self._held.get(key := key_of(task)) or self._adopted.get(key)", "next(iter(self._held.values()), None)", CALLERS),
-    Mutant("A run leaves a task that a live run holds", "app/_hosting/runs.py", "key in beat.notice.holds", "False", CALLERS),
+    Mutant("A run leaves a task that a live run holds", "app/_hosting/runs.py", "key in beat.holds", "False", CALLERS),
     Mutant("A run takes on an abandoned task of its session", "app/_hosting/runs.py", "ahead if abandoned else None", "None", CALLERS),
     Mutant("An effect has its own copy of its caller's context", WORKER, "lease.caller.variables.copy()", "lease.caller.variables", CALLERS),
     Mutant("A broken connection is an unknown outcome", "actors/agent/effects.py", "return self.unknown or ", "return ", REPEATS),

@@ -105,7 +105,7 @@ async def test_a_task_joins_its_callers_trace_over_http_and_from_python(idle):
         task = await idle.client.submit("hi")
 
     assert reply.json()["trace_id"] == TRACE
-    assert (await idle.client.task("t")._find_submission(search=False)).parent_id == SPAN
+    assert (await idle.client.task("t")._handle._find_submission(search=False)).parent_id == SPAN
     assert int(broken.json()["trace_id"], 16)
     assert (await task.status()).trace_id == f"{span.context.trace_id:032x}"
     assert (await task._find_submission(search=False)).parent_id == f"{span.context.span_id:016x}"
