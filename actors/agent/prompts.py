@@ -5,7 +5,7 @@ import re
 from callboard.actors.agent.refs import FOOTER_CHARACTERS
 from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import AssignmentState, Call, Round
-from callboard.actors.models.requests import SummaryRequest
+from callboard.actors.models.base import SummaryRequest
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelRequest
 from callboard.contracts.values import as_text

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import unquote, urlsplit
 
+from callboard.actors.models.adapter import Adapter
+from callboard.actors.models.protocols import ADAPTERS, adapter_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.team import ModelSpec
-
-OPENAI_URL = "https://api.openai.com/v1"
-_ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 
 
 @dataclass(frozen=True)
@@ -19,19 +18,21 @@ class Address:
     base_url: str = field(repr=False)
     key: str = field(default="", repr=False)
     key_env: str | None = None
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    account_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    adapter: Adapter = field(default=ADAPTERS["chat"], repr=False)
 
     @cached_property
-    def chat_url(self) -> str:
+    def url(self) -> str:
         _, mark, query = self.base_url.partition("?")
-        return f"{self.shown.rstrip('/')}/chat/completions{mark}{query}"
+        return f"{self.shown.rstrip('/')}{self.adapter.path}{mark}{query}"
 
     @cached_property
-    def authorization(self) -> str | None:
-        if self.key:
-            return f"Bearer {self.key}"
-        login = urlsplit(self.base_url).netloc.rpartition("@")[0]
-        return f"Basic {b64encode(unquote(login).encode()).decode()}" if login else None
+    def headers(self) -> dict[str, str]:
+        """With no key, a user and password in the URL are sent as Basic authentication."""
+        headers = {**self.account_headers, **self.adapter.headers(self.key)}
+        if not self.key and (login := urlsplit(self.base_url).netloc.rpartition("@")[0]):
+            headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
+        return headers
 
     @property
     def is_http(self) -> bool:
@@ -47,20 +48,22 @@ class Address:
         if self.is_http:
             parts = urlsplit(self.base_url)
             return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        # It may be a password's / or ? that made it unreadable, so all up to an @ is left out.
+        # A / or ? in a password can make the URL invalid, so everything up to an @ is hidden.
         return re.sub(r"^(\w+://)?.*@", r"\1", self.base_url, flags=re.DOTALL).partition("?")[0]
 
 
 def address_of(spec: ModelSpec, env: Mapping[str, str]) -> Address:
-    """OpenAI's variables apply only where the team file names no endpoint of its own."""
+    """The provider's variables apply only if the team file gives the model no `base_url`."""
+    adapter = adapter_of(spec)
+    provider = adapter.provider
     if spec.base_url:
         url, key_env, headers = spec.base_url, spec.api_key_env, {}
     else:
-        url = env.get("OPENAI_BASE_URL") or OPENAI_URL
-        key_env = spec.api_key_env or "OPENAI_API_KEY"
-        headers = {header: env[var] for header, var in _ACCOUNT_HEADERS.items() if env.get(var)}
+        url = env.get(provider.base_url_env) or provider.base_url
+        key_env = spec.api_key_env or provider.key_env
+        headers = {header: env[var] for header, var in provider.header_envs.items() if env.get(var)}
     key = env.get(key_env, "").strip() if key_env else ""
-    return Address(url.strip(), key, key_env, headers)
+    return Address(url.strip(), key, key_env, headers, adapter)
 
 
 def missing_key(name: str, spec: ModelSpec, env: Mapping[str, str]) -> CallboardError | None:
@@ -68,12 +71,13 @@ def missing_key(name: str, spec: ModelSpec, env: Mapping[str, str]) -> Callboard
     if spec.local:
         return None
     address = address_of(spec, env)
+    provider = address.adapter.provider
     if not (address.key.isascii() and address.key.isprintable()):
         problem = (
             f"cannot use the key in {address.key_env}, which holds a line break or a character "
             "that no key has. Copy the key again."
         )
-    elif address.key or not (spec.api_key_env or address.shown.rstrip("/") == OPENAI_URL):
+    elif address.key or not (spec.api_key_env or address.shown.rstrip("/") == provider.base_url):
         return None
     elif address.key_env:
         problem = (
@@ -81,7 +85,7 @@ def missing_key(name: str, spec: ModelSpec, env: Mapping[str, str]) -> Callboard
             f"Export {address.key_env}, or put it in a .env file beside the team file."
         )
     else:
-        problem = f"needs a key for {address.shown}. Add `api_key_env: OPENAI_API_KEY` to it."
+        problem = f"needs a key for {address.shown}. Add `api_key_env: {provider.key_env}` to it."
     return CallboardError("missing_key", f"Model {name!r} {problem}")
 
 
@@ -91,5 +95,6 @@ def bad_url(name: str, address: Address) -> CallboardError | None:
     return CallboardError(
         "bad_model_url",
         f"Model {name!r} has the address {address.shown!r}, which is not an HTTP URL. "
-        "Set its base_url, or OPENAI_BASE_URL, to one like http://localhost:11434/v1.",
+        f"Set its base_url, or {address.adapter.provider.base_url_env}, "
+        "to one like http://localhost:11434/v1.",
     )

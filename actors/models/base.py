@@ -6,10 +6,17 @@ from typing import Protocol
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 
 
+class SummaryRequest(ModelRequest, frozen=True):
+    """A request to summarise a text. It gets no provider tools, since they could act on the text.
+
+    It is a subclass because a new field would change the request digests in stored records.
+    """
+
+
 class ModelClient(Protocol):
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> ModelReply | ModelFault:
-        """Buys at most one reply, and raises only if cancelled. A stream feeds `on_text`."""
+        """Make at most one billed call. Raises only if cancelled. `on_text` gets streamed text."""
 
     async def close(self) -> None: ...

@@ -1,21 +1,19 @@
-"""A model behind the OpenAI chat-completions protocol, hosted or local."""
+"""Calls one model, hosted or local, in the protocol of its adapter."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from callboard.actors.models.adaptation import describe, refusal_in
-from callboard.actors.models.address import OPENAI_URL, Address, address_of, bad_url, missing_key
-from callboard.actors.models.complaints import Complaint
-from callboard.actors.models.faults import Mishap, Trouble, classify
-from callboard.actors.models.replies import read_reply
-from callboard.actors.models.requests import PROVIDER_TOOLS, RESERVED_OPTIONS, Draft, Refusal, draft
+from callboard.actors.models.adapter import PROVIDER_TOOLS, PreparedRequest, Unsupported
+from callboard.actors.models.address import Address, address_of, bad_url, missing_key
+from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
+from callboard.actors.models.faults import classify, rejects_request
+from callboard.actors.models.local.client import LocalModel
 from callboard.actors.models.schemas import unwrapped
 from callboard.actors.threads import in_thread
 from callboard.contracts.errors import CallboardError
@@ -24,37 +22,35 @@ from callboard.contracts.team import ModelSpec
 
 if TYPE_CHECKING:
     from callboard.actors.models.connection import Connection
-    from callboard.actors.models.local import LocalModel
 
-__all__ = ["Endpoint", "missing_key"]
 log = logging.getLogger("callboard.model")
 
 
 class Endpoint:
-    """A ModelClient. Share one between agents: it keeps the connections and what it has learnt."""
+    """A ModelClient. Agents share one, with its connections and its set of unsupported features."""
 
     def __init__(self, name: str, spec: ModelSpec, env: Mapping[str, str], base: Path) -> None:
         self._name = name
         self._spec = spec
         self._address = address_of(spec, env)
-        self._local = _local_model(spec.local, base) if spec.local else None
-        self._unusable = (
+        self._local = LocalModel(spec.local, base) if spec.local else None
+        self._config_error = (
             None if spec.local else missing_key(name, spec, env) or bad_url(name, self._address)
         )
-        # OpenAI and our own server show the model its schema. llama.cpp, for one, does not.
-        self._tell_schema = not (spec.local or self._address.shown.startswith(OPENAI_URL))
-        self._refusals: frozenset[Refusal] = frozenset()
+        # The provider and the local server show the model its schema. Others may only enforce it.
+        provider_url = self._address.adapter.provider.base_url
+        self._schema_in_prompt = not (spec.local or self._address.shown.startswith(provider_url))
+        self._unsupported: frozenset[Unsupported] = frozenset()
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
 
     async def warm(self) -> None:
-        """Loads the SDK, and a local model, without blocking the loop. Raises CallboardError."""
+        """Load the SDK, and a local model, without blocking the loop. Raises CallboardError."""
         await self._ready()
 
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> ModelReply | ModelFault:
-        """Buys at most one reply, and raises only if cancelled. A stream feeds `on_text`."""
         try:
             connection, address = await self._ready()
         except CallboardError as error:
@@ -63,7 +59,7 @@ class Endpoint:
             async with asyncio.timeout(self._spec.timeout):
                 outcome = await self._negotiate(connection, address, request, on_text)
         except TimeoutError:
-            outcome = Mishap("timeout", f"{self._spec.timeout:g} s")
+            outcome = TransportFailure("timeout", f"{self._spec.timeout:g} s")
         if isinstance(outcome, ModelReply):
             return outcome
         return classify(outcome, self._name, address)
@@ -77,8 +73,8 @@ class Endpoint:
             await self._local.close()
 
     async def _ready(self) -> tuple["Connection", Address]:
-        if self._unusable:
-            raise CallboardError(self._unusable.code, self._unusable.message)
+        if self._config_error:
+            raise CallboardError(self._config_error.code, self._config_error.message)
         address = Address(*await self._local.endpoint()) if self._local else self._address
         if self._connection is None:
             async with self._connecting:
@@ -92,53 +88,58 @@ class Endpoint:
         address: Address,
         request: ModelRequest,
         on_text: Callable[[str], None],
-    ) -> ModelReply | Trouble:
-        """Resends, for free, as long as the server names something new that it does not take."""
-        learnt: list[Refusal] = []
-        write = partial(draft, request, self._spec, tell_schema=self._tell_schema)
-        sent = write(self._refusals)
+    ) -> ModelReply | CallFailure:
+        """Resend while the server names a new unsupported feature. Rejections are not billed."""
+        adapter, found = address.adapter, list[Unsupported]()
+        sent = adapter.prepare(request, self._spec, self._unsupported, self._schema_in_prompt)
         while True:
             outcome = await _exchange(connection, address, sent, on_text)
-            refusal = refusal_in(outcome, sent) if isinstance(outcome, Complaint) else None
-            if refusal is None or refusal in learnt:
+            if not (isinstance(outcome, ErrorResponse) and rejects_request(outcome)):
                 break
-            learnt.append(refusal)
-            refused, sent = sent, write(self._refusals.union(learnt))
-            if sent == refused:
+            feature = adapter.unsupported_in(outcome, sent)
+            if feature is None or feature in found:
                 break
-        if learnt and isinstance(outcome, ModelReply):
+            found.append(feature)
+            rejected, unsupported = sent, self._unsupported.union(found)
+            sent = adapter.prepare(request, self._spec, unsupported, self._schema_in_prompt)
+            if sent == rejected:
+                break
+        if found and isinstance(outcome, ModelReply):
             # Only a change that worked is remembered, so a misread error does no lasting harm.
-            self._remember(learnt)
-            return replace(outcome, repairs=(*map(describe, learnt), *outcome.repairs))
+            self._remember(found)
+            return replace(outcome, repairs=(*map(adapter.describe, found), *outcome.repairs))
         return outcome
 
-    def _remember(self, learnt: list[Refusal]) -> None:
-        """Warns, once, of each setting of the user's that calls will now go without."""
-        given = [*self._spec.options.keys() - RESERVED_OPTIONS, "stream"]
-        settings = {PROVIDER_TOOLS, *(Refusal("parameter", name) for name in given)}
-        for refusal in learnt:
-            if refusal in settings and refusal not in self._refusals:
+    def _remember(self, found: list[Unsupported]) -> None:
+        """Record unsupported features, and warn once of each that the user had set."""
+        given = [*self._spec.options.keys() - self._address.adapter.options.reserved, "stream"]
+        settings = {PROVIDER_TOOLS, *(Unsupported("parameter", name) for name in given)}
+        for feature in found:
+            if feature in settings and feature not in self._unsupported:
                 log.warning(
                     "The server of the model '%s' refuses `%s`, so calls go without it. "
                     "Remove it, or use a server that takes it.",
                     self._name,
-                    refusal.name,
+                    feature.name,
                 )
-        self._refusals = self._refusals.union(learnt)
+        self._unsupported = self._unsupported.union(found)
 
 
 async def _exchange(
-    connection: "Connection", address: Address, sent: Draft, on_text: Callable[[str], None]
-) -> ModelReply | Trouble:
+    connection: "Connection",
+    address: Address,
+    sent: PreparedRequest,
+    on_text: Callable[[str], None],
+) -> ModelReply | CallFailure:
     try:
         body = msgspec.json.encode(sent.body)
     except (TypeError, ValueError, RecursionError) as error:
-        return Mishap("unsendable", str(error))
+        return TransportFailure("unsendable", str(error))
     stream = "stream" in sent.body
     received = await connection.post(address, body, stream, on_text)
-    if isinstance(received, Trouble):
+    if isinstance(received, CallFailure):
         return received
-    reply = read_reply(received.completion, len(body), sent.body[sent.limit_name])
+    reply = address.adapter.read_reply(received.body, len(body), sent.body[sent.limit_name])
     if not isinstance(reply, ModelReply):
         return reply
     if sent.is_wrapped:
@@ -159,9 +160,3 @@ def _connect(address: Address) -> "Connection":
             f"Cannot set up a connection to {address.shown} ({type(error).__name__}). "
             "Check HTTPS_PROXY, ALL_PROXY, NO_PROXY and SSL_CERT_FILE.",
         ) from None
-
-
-def _local_model(source: str, base: Path) -> "LocalModel":
-    from callboard.actors.models.local import LocalModel
-
-    return LocalModel(source, base)

@@ -1,27 +1,14 @@
-"""The one classifier: turns whatever went wrong with a call into a ModelFault.
+"""Classifies a failed call as a ModelFault, for every protocol.
 
-Codes and wording come before the status, which misleads: an overflow can be a 500, a model's
-mistake a 400, and an empty account has the same 429 as a rate limit.
+An error's codes and text take priority over its HTTP status, which can mislead: a context overflow
+can be a 500, a model's bad output a 400, and an account with no credit a 429.
 """
 
 import re
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
 from callboard.actors.models.address import Address
-from callboard.actors.models.complaints import Complaint
+from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
 from callboard.contracts.models import FaultKind, ModelFault
-
-
-@dataclass(frozen=True)
-class Mishap:
-    """A call that failed without an error from the server."""
-
-    what: Literal["unsendable", "unreachable", "timeout", "broken", "garbled", "not_an_api"]
-    detail: str = ""
-
-
-Trouble: TypeAlias = Complaint | Mishap
 
 _LONGEST_QUOTE = 500
 _OVERFLOW = re.compile(
@@ -46,7 +33,7 @@ _NO_CREDIT = re.compile(
 _DAILY_LIMIT = re.compile(r"per.?(day|month)|(daily|monthly) (\w+ )?(limit|quota)")
 _BAD_KEY = re.compile(r"api.?key")
 
-_CURES: dict[FaultKind, str] = {
+_ADVICE: dict[FaultKind, str] = {
     "transient": "It may work later.",
     "exhausted": "The account is out of credit or over its quota: top it up, or use another model.",
     "refused": "A content filter stopped the call: reword the input or the instructions.",
@@ -54,7 +41,7 @@ _CURES: dict[FaultKind, str] = {
     "bad_output": "The server could not parse what the model wrote. Asking again may help.",
     "rejected": "Check the model's name, options and max_output_tokens.",
 }
-_MISHAPS: dict[str, tuple[FaultKind, bool, str]] = {
+_TRANSPORT_FAULTS: dict[str, tuple[FaultKind, bool, str]] = {
     "unsendable": ("rejected", False, "was not called, as the request is not JSON ({}). Correct "
                    "the input or the model's options."),
     "unreachable": ("transient", False, "cannot be reached ({}). Check that the server is running "
@@ -68,28 +55,35 @@ _MISHAPS: dict[str, tuple[FaultKind, bool, str]] = {
 }  # fmt: skip
 
 
-def classify(trouble: Trouble, name: str, address: Address) -> ModelFault:
-    """The message names the model, its URL, the cause and the cure, and never the key."""
+def classify(failure: CallFailure, name: str, address: Address) -> ModelFault:
+    """The message names the model, its URL, the cause and what to do, and never the key."""
     who = f"Model {name!r} at {address.shown}"
-    if isinstance(trouble, Mishap):
-        kind, maybe_billed, template = _MISHAPS[trouble.what]
-        message = f"{who} {template.format(_quote(trouble.detail, address))}"
+    if isinstance(failure, TransportFailure):
+        kind, maybe_billed, template = _TRANSPORT_FAULTS[failure.reason]
+        message = f"{who} {template.format(_quote(failure.detail, address))}"
         return ModelFault(kind, message, maybe_billed=maybe_billed)
-    kind = kind_of(trouble)
-    said = _quote(trouble.text or trouble.labels or "no reason given", address).rstrip(".")
-    if trouble.categories:
-        said += f" ({_quote(', '.join(trouble.categories), address)})"
-    cure = _cure_for_rejection(trouble, address) if kind == "rejected" else _CURES[kind]
-    message = f"{who} answered {trouble.status}: {said}. {cure}"
-    return ModelFault(kind, message, trouble.retry_after_seconds, trouble.maybe_billed)
+    kind = _kind_of(failure)
+    cause = _quote(failure.text or failure.labels or "no reason given", address).rstrip(".")
+    if failure.categories:
+        cause += f" ({_quote(', '.join(failure.categories), address)})"
+    advice = _advice_for_rejection(failure, address) if kind == "rejected" else _ADVICE[kind]
+    message = f"{who} answered {failure.status}: {cause}. {advice}"
+    return ModelFault(kind, message, failure.retry_after_seconds, failure.maybe_billed)
 
 
-def kind_of(complaint: Complaint) -> FaultKind:
-    status, words = complaint.status, f"{complaint.labels} {complaint.text.lower()}"
+def rejects_request(error: ErrorResponse) -> bool:
+    """Whether the server rejected the request's form, unbilled, so that another form may work."""
+    return (
+        not error.maybe_billed and error.status in (400, 422, 501) and _kind_of(error) == "rejected"
+    )
+
+
+def _kind_of(error: ErrorResponse) -> FaultKind:
+    status, words = error.status, f"{error.labels} {error.text.lower()}"
     if status == 402 or _NO_CREDIT.search(words):
         return "exhausted"
     if status == 429:
-        if "request too large" in words:  # More than a whole minute's allowance: no wait helps.
+        if "request too large" in words:  # It exceeds a whole minute's limit, so no wait helps.
             return "overflow"
         return "exhausted" if _DAILY_LIMIT.search(words) else "transient"
     if status in (401, 404):
@@ -98,28 +92,28 @@ def kind_of(complaint: Complaint) -> FaultKind:
         return "overflow"
     if _BAD_OUTPUT.search(words):
         return "bad_output"
-    if complaint.categories or _FILTERED.search(words):
+    if error.categories or _FILTERED.search(words):
         return "refused"
     if status in (408, 409, 424, 425, 498, 499) or (status >= 500 and status not in (501, 505)):
         return "transient"
     return "rejected"
 
 
-def _cure_for_rejection(complaint: Complaint, address: Address) -> str:
-    if complaint.status in (401, 403) or _BAD_KEY.search(complaint.text.lower()):
+def _advice_for_rejection(error: ErrorResponse, address: Address) -> str:
+    if error.status in (401, 403) or _BAD_KEY.search(error.text.lower()):
         if address.key and address.key_env:
             return f"Check the key in {address.key_env}, and that it may use this model."
         if address.key_env:
             return f"No key was sent: set {address.key_env}."
         return "No key was sent: set the model's api_key_env to the variable that holds one."
-    if complaint.status < 400 or complaint.status in (404, 405):
+    if error.status < 400 or error.status in (404, 405):
         return "Check the model's name, and its base_url, which usually ends in /v1."
-    return _CURES["rejected"]
+    return _ADVICE["rejected"]
 
 
 def _quote(text: str, address: Address) -> str:
-    """A server's words as one short, printable line without our secrets."""
-    text = text.replace(address.chat_url, address.shown)
+    """The server's text as one short, printable line, with the key and the URL's query hidden."""
+    text = text.replace(address.url, address.shown)
     if address.key:
         # A placeholder key such as "x" is hidden only where it stands alone.
         edge = r"\b" if len(address.key) < 8 else ""

@@ -1,3 +1,1 @@
-from callboard.actors.models.local.client import LocalModel
-
-__all__ = ["LocalModel"]
+"""Runs a model on this machine, in a helper process that speaks Chat Completions."""

@@ -93,7 +93,7 @@ class EndpointEmbedder:
             @property
             def default_headers(self) -> dict[str, str | openai.Omit]:
                 """The SDK's own include some from the environment, meant for OpenAI alone."""
-                return {"Content-Type": "application/json", **address.headers}
+                return {"Content-Type": "application/json"}
 
         self.name, self._address = name, address
         self._client = Client(
@@ -104,7 +104,10 @@ class EndpointEmbedder:
             timeout=ENDPOINT_SECONDS,
         )
         self._create = self._client.embeddings.with_raw_response.create
-        self._headers = {"Authorization": address.authorization or openai.omit}
+        self._headers: dict[str, str | openai.Omit] = {
+            "Authorization": openai.omit,
+            **address.headers,
+        }
 
     async def embed(self, texts: list[str], *, query: bool = False) -> list[Vector]:
         where = f"The embeddings endpoint {self._address.shown}"

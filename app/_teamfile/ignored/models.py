@@ -6,35 +6,28 @@ from callboard._teamfile.ignored.roles import Roles
 from callboard._teamfile.problems import Finding
 from callboard._teamfile.tree import Where
 from callboard.actors.definition import Definition
-from callboard.actors.models.requests import (
-    LIMITS,
-    ONLY_WITH_TOOLS,
-    RESERVED_OPTIONS,
-    is_provider_tool,
-    provider_tools,
-)
+from callboard.actors.models.protocols import adapter_of
 from callboard.contracts.team import ModelSpec
 
 
 def ignored(definition: Definition, roles: Roles) -> Iterator[Finding]:
     for name, model in definition.spec.models.items():
         where = ("models", name)
-        users = [each for each in definition.spec.agents if definition.model_of(each) == name]
         for option in model.options:
-            cause = _never_sent(model, option) or _overridden(definition, roles, users, option)
+            cause = _never_sent(model, option) or _overridden(definition, roles, name, option)
             if cause:
                 yield Finding((*where, "options", option), f"The option `{option}` {cause}")
-        # Beside a `name` that a variable has left empty, they wait for the hosted model.
+        # If a variable has left `name` empty, the hosted settings apply once it is set.
         if model.local and (*where, "name") not in definition.lines:
             yield from _hosted_only(where, model)
 
 
 def _never_sent(model: ModelSpec, option: str) -> str | None:
-    value = model.options[option]
-    if option in RESERVED_OPTIONS:
-        is_so_anyway = value == {"n": 1, "best_of": 1, "stream": model.stream}.get(option)
-        return None if is_so_anyway else f"is not sent. {RESERVED_OPTIONS[option]}"
-    if option in LIMITS and value is not None:
+    value, rules = model.options[option], adapter_of(model).options
+    if option in rules.reserved:
+        is_harmless = value == {"n": 1, "best_of": 1, "stream": model.stream}.get(option)
+        return None if is_harmless else f"is not sent. {rules.reserved[option]}"
+    if option in rules.output_limits and value is not None:
         if type(value) is not int or value < 1:
             return "is not sent, as it is not a positive whole number. Set `max_output_tokens`."
         if value > (limit := _output_limit(model)):
@@ -44,7 +37,7 @@ def _never_sent(model: ModelSpec, option: str) -> str | None:
             return "is not sent to a local model. Give the agent `tools` of the team's own."
         if not isinstance(value, list | tuple):
             return "is not sent, as it is not a list. Write it as [{type: ...}]."
-        if not all(map(is_provider_tool, value)):
+        if not all(map(rules.is_provider_tool, value)):
             return (
                 "is for tools that the provider runs, such as {type: web_search}, and its other "
                 "entries are not sent. Declare a function under the team's `tools`."
@@ -58,18 +51,19 @@ def _output_limit(model: ModelSpec) -> int:
     return model.max_output_tokens or DEFAULT_OUTPUT_TOKENS
 
 
-def _overridden(definition: Definition, roles: Roles, users: list[str], option: str) -> str | None:
-    spec = definition.spec
-    if option == "response_format":
+def _overridden(definition: Definition, roles: Roles, model: str, option: str) -> str | None:
+    spec, rules = definition.spec, adapter_of(definition.spec.models[model]).options
+    users = [each for each in spec.agents if definition.model_of(each) == model]
+    if option == rules.output_format:
         for name in users:
             if spec.agents[name].output is not None or name in roles.reviewers:
                 return (
                     f"is replaced by the schema that '{name}' must answer in. Remove it and use "
                     f"`output`, or give '{name}' another entry of `models`."
                 )
-    if option in ONLY_WITH_TOOLS and users:
-        ours = any(spec.agents[name].tools or spec.agents[name].delegates for name in users)
-        if not ours and not provider_tools(spec.models[definition.model_of(users[0]) or ""]):
+    if option in rules.only_with_tools and users:
+        has_tools = any(spec.agents[name].tools or spec.agents[name].delegates for name in users)
+        if not has_tools and not rules.provider_tools(spec.models[model]):
             return "is sent only with tools, and no agent of this model has any. Remove it."
     return None
 
@@ -81,7 +75,7 @@ def _hosted_only(where: Where, model: ModelSpec) -> Iterator[Finding]:
         if getattr(model, key):
             cause = f"A `local` model runs here, so `{key}` is not used. For a server's model, "
             yield Finding((*where, key), f"{cause}write `name` in place of `local`.")
-    known = {*Request.__struct_fields__, *RESERVED_OPTIONS}
+    known = {*Request.__struct_fields__, *adapter_of(model).options.reserved}
     for option in model.options:
         if option not in known:
             cause = f"A `local` model has no option `{option}`. Remove it, or use a hosted model."

@@ -12,7 +12,7 @@ from callboard.actors.models.address import Address, bad_url
     ],
 )
 def test_nothing_in_a_path_can_send_the_key_to_another_host(url):
-    assert Address(url).chat_url == f"{url}/chat/completions"
+    assert Address(url).url == f"{url}/chat/completions"
     assert Address(url.replace("://", "://me:hush@", 1) + "?key=hush").shown == url
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from callboard.actors.models.endpoint import Endpoint, missing_key
-from callboard.actors.models.requests import SummaryRequest, draft
+from callboard.actors.models.address import missing_key
+from callboard.actors.models.base import SummaryRequest
+from callboard.actors.models.chat.requests import prepare
+from callboard.actors.models.endpoint import Endpoint
 from callboard.contracts.models import ModelRequest, ToolCall, ToolOffer
 from callboard.contracts.packing import encode
 from callboard.contracts.team import ModelSpec
@@ -117,7 +119,9 @@ async def test_a_summary_is_plain_text_without_tools_and_keeps_its_digest():
 
 def test_a_local_model_is_sent_no_providers_tools():
     spec = ModelSpec(local="some/model", options={"tools": [SEARCH]})
-    assert "tools" not in draft(ModelRequest(MESSAGES, 50), spec, set(), tell_schema=False).body
+    assert (
+        "tools" not in prepare(ModelRequest(MESSAGES, 50), spec, set(), schema_in_prompt=False).body
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from callboard.actors.models.address import Address
-from callboard.actors.models.complaints import read_complaint
+from callboard.actors.models.failures import read_error
 from callboard.actors.models.faults import classify
 
 NOW = 1_000_000_000  # Sun, 09 Sep 2001 01:46:40 GMT
@@ -11,7 +11,7 @@ NOW = 1_000_000_000  # Sun, 09 Sep 2001 01:46:40 GMT
 
 def fault(status, error, headers=None):
     body = json.dumps([{"error": error}]).encode()
-    return classify(read_complaint(status, body, headers or {}, NOW), "m", Address("http://h/v1"))
+    return classify(read_error(status, body, headers or {}, NOW), "m", Address("http://h/v1"))
 
 
 @pytest.mark.parametrize(

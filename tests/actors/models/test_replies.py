@@ -1,7 +1,7 @@
 import pytest
 
-from callboard.actors.models.replies import read_reply
-from callboard.actors.models.streams import StreamedCompletion
+from callboard.actors.models.chat.replies import read_reply
+from callboard.actors.models.chat.streams import StreamedCompletion
 from callboard.contracts.models import ToolCall
 
 

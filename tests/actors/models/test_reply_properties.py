@@ -6,10 +6,10 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard.actors.models.faults import Trouble
+from callboard.actors.models.chat.replies import read_reply
+from callboard.actors.models.chat.streams import StreamedCompletion
+from callboard.actors.models.failures import CallFailure
 from callboard.actors.models.output import ReasoningFilter, find_json
-from callboard.actors.models.replies import read_reply
-from callboard.actors.models.streams import StreamedCompletion
 from callboard.contracts.models import ModelReply
 from support.properties import json_values, mangled, seeded
 
@@ -55,4 +55,4 @@ def test_a_stream_of_mangled_chunks_gives_a_reply_or_a_trouble(chunks):
     for chunk in chunks:
         completion.add(chunk)
 
-    assert isinstance(read_reply(completion.whole(), 300, 50), ModelReply | Trouble)
+    assert isinstance(read_reply(completion.whole(), 300, 50), ModelReply | CallFailure)

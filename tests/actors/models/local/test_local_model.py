@@ -9,14 +9,14 @@ import jsonschema
 import openai
 import pytest
 
-from callboard.actors.models.local import LocalModel
+from callboard.actors.models.local.client import LocalModel
 from callboard.actors.models.local.rendezvous import Rendezvous
 from callboard.contracts.errors import CallboardError
 
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHER_CLIENT = """
 import asyncio, pathlib, sys
-from callboard.actors.models.local import LocalModel
+from callboard.actors.models.local.client import LocalModel
 model = LocalModel(sys.argv[1], pathlib.Path())
 print(*asyncio.run(model.endpoint()), flush=True)
 sys.stdin.read()

@@ -4,28 +4,27 @@ import math
 
 import msgspec
 
-from callboard.actors.models.complaints import Complaint
-from callboard.actors.models.faults import Mishap, Trouble
+from callboard.actors.models.chat.requests import CALL_FIELDS, MESSAGE_FIELDS
+from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
 from callboard.actors.models.output import without_reasoning
-from callboard.actors.models.requests import CALL_FIELDS, MESSAGE_FIELDS
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelReply, ToolCall
 
-_BYTES_PER_TOKEN = 3  # Fewer than English prose has, so that an estimate errs on the high side.
+_BYTES_PER_TOKEN = 3  # English has more, so the token estimate errs on the high side.
 _NOT_ECHOED = MESSAGE_FIELDS | {"refusal", "annotations", "audio", "function_call", "index"}
 _CALL_NOT_ECHOED = CALL_FIELDS | {"index", "name", "arguments"}
 _CUT_OFF = ("length", "max_tokens", "model_length")
 _FAILED = ("error", "abort", "content_filter", "safety", "refusal", "malformed", "insufficient")
 
 
-def read_reply(completion: Json, request_bytes: int, output_limit: int) -> ModelReply | Trouble:
+def read_reply(completion: Json, request_bytes: int, output_limit: int) -> ModelReply | CallFailure:
     choice = first_choice(completion)
     message = choice.get("message")
     finish = str(choice.get("finish_reason") or "").lower()
     if failure := _failure(finish, fields(message).get("refusal")):
         return failure
     if not isinstance(message, dict):
-        return Mishap("garbled", "it holds no message")
+        return TransportFailure("garbled", "it holds no message")
     repairs: list[str] = []
     cut_off = finish in _CUT_OFF
     content = text_of(message.get("content"))
@@ -46,7 +45,6 @@ def read_reply(completion: Json, request_bytes: int, output_limit: int) -> Model
 
 
 def error_in(completion: Json) -> Json:
-    """The error that a reply or a chunk carries in spite of its status, if any."""
     if isinstance(completion, list) and completion:
         completion = completion[0]
     top = fields(completion)
@@ -85,15 +83,17 @@ def function_of(call: dict[str, Json]) -> dict[str, Json]:
     return fields(call.get("function")) or call
 
 
-def _failure(finish: str, refusal: Json) -> Complaint | None:
+def _failure(finish: str, refusal: Json) -> ErrorResponse | None:
     if refusal:
-        return Complaint(200, f"the model declined: {refusal}", "content_filter", maybe_billed=True)
+        return ErrorResponse(
+            200, f"the model declined: {refusal}", "content_filter", maybe_billed=True
+        )
     if not any(word in finish for word in _FAILED):
         return None
     text = f"the reply ended with {finish!r}"
     if finish in ("content_filter", "safety", "refusal"):
-        return Complaint(200, text, "content_filter", maybe_billed=True)
-    return Complaint(502, text, maybe_billed=True)
+        return ErrorResponse(200, text, "content_filter", maybe_billed=True)
+    return ErrorResponse(502, text, maybe_billed=True)
 
 
 def _call(call: dict[str, Json], cut_off: bool, repairs: list[str]) -> ToolCall:
@@ -104,7 +104,7 @@ def _call(call: dict[str, Json], cut_off: bool, repairs: list[str]) -> ToolCall:
         repairs.append(f"cut the tool name {written!r} to {name!r}")
     arguments = function.get("arguments")
     if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
-        # In a reply that was cut off, the arguments are not empty: they never came.
+        # In a truncated reply, missing arguments must not pass for an empty object.
         arguments = "" if cut_off else {}
     return ToolCall(name, _arguments(arguments), _extra(call, _CALL_NOT_ECHOED))
 
@@ -112,7 +112,7 @@ def _call(call: dict[str, Json], cut_off: bool, repairs: list[str]) -> ToolCall:
 def _arguments(written: Json) -> Json:
     value = written
     try:
-        for _ in range(2):  # Some servers encode them twice.
+        for _ in range(2):  # Some servers encode the arguments twice.
             if isinstance(value, str):
                 value = msgspec.json.decode(value)
     except (msgspec.DecodeError, RecursionError):
@@ -127,7 +127,7 @@ def _extra(item: dict[str, Json], known: frozenset[str]) -> dict[str, Json]:
 
 
 def _usage(usage: dict[str, Json]) -> tuple[int, int]:
-    """Input and output tokens, or zero for unknown. Some servers count reasoning apart."""
+    """Input and output tokens, or zero if unknown. Some servers count reasoning separately."""
     read = _count(usage.get("prompt_tokens") or usage.get("input_tokens"))
     written = _count(usage.get("completion_tokens") or usage.get("output_tokens"))
     reasoning = _count(fields(usage.get("completion_tokens_details")).get("reasoning_tokens"))

@@ -1,9 +1,10 @@
-"""Reads a server's error, whatever envelope it comes in."""
+"""The two ways in which a call fails, and a parser for servers' errors in any JSON shape."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
+from typing import Literal, TypeAlias
 
 import msgspec
 
@@ -11,17 +12,19 @@ from callboard.contracts.base import Json
 
 _LONGEST_TEXT = 8000
 _DEEPEST = 8
-_WORDING = {"", "error", "message", "msg", "detail", "raw", "title"}
-_LABELS = {"code", "type", "status", "reason", "quotaId"}
-# These repeat what we or the model wrote, which must not be mistaken for the server's words.
-_ECHOES = {"input", "failed_generation", "flagged_input", "choices", "body"}
+_MESSAGE_KEYS = {"", "error", "message", "msg", "detail", "raw", "title"}
+_LABEL_KEYS = {"code", "type", "status", "reason", "quotaId"}
+# These keys echo the request or the model's output, which must not be read as the error's text.
+_ECHO_KEYS = {"input", "failed_generation", "flagged_input", "choices", "body"}
 _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _SPAN = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(ms|milli|s|m|h)")
 _WAIT_IN_WORDS = re.compile(r"(?:try again|retry) (?:in|after) ((?:[\d.]+ ?[a-z]+ ?)+)", re.I)
 
 
 @dataclass(frozen=True)
-class Complaint:
+class ErrorResponse:
+    """An error that the server reported."""
+
     status: int
     """The HTTP status; or, for an error inside a 200, the status that the error gives itself."""
     text: str
@@ -34,29 +37,42 @@ class Complaint:
     maybe_billed: bool = False
 
 
-def read_complaint(status: int, body: Json, headers: Mapping[str, str], now: float) -> Complaint:
+@dataclass(frozen=True)
+class TransportFailure:
+    """A call that ended with neither a readable reply nor an error from the server."""
+
+    reason: Literal["unsendable", "unreachable", "timeout", "broken", "garbled", "not_an_api"]
+    detail: str = ""
+
+
+CallFailure: TypeAlias = ErrorResponse | TransportFailure
+
+
+def read_error(status: int, body: Json, headers: Mapping[str, str], now: float) -> ErrorResponse:
     """`body` is raw or decoded, `headers` has lower-case names, and `now` is Unix time."""
     if isinstance(body, bytes):
         body = _decoded(body.decode(errors="replace"))
     leaves = list(_leaves(body, "", "", 0))
 
-    def under(keys: set[str]) -> list[str]:
+    def values_of(keys: set[str]) -> list[str]:
         return [str(value) for _, key, value in leaves if key in keys and value is not None]
 
-    text = " ".join(under(_WORDING | {"loc"}))[:_LONGEST_TEXT]
+    text = " ".join(values_of(_MESSAGE_KEYS | {"loc"}))[:_LONGEST_TEXT]
     if 300 <= status < 400:
         text = f"moved to {headers.get('location', 'another address').partition('?')[0]}"
-    labels = under(_LABELS)
+    labels = values_of(_LABEL_KEYS)
     inside_200 = status < 300
     if inside_200:
         status = next((int(label) for label in labels if re.fullmatch(r"[45]\d\d", label)), 502)
-    return Complaint(
+    return ErrorResponse(
         status,
         text,
         " ".join(labels).lower(),
-        param=next(iter(under({"param"})), ""),
+        param=next(iter(values_of({"param"})), ""),
         categories=tuple(owner for owner, *leaf in leaves if leaf == ["filtered", True]),
-        retry_after_seconds=_retry_after(headers, under({"retryDelay", "retry_after"}), text, now),
+        retry_after_seconds=_retry_after(
+            headers, values_of({"retryDelay", "retry_after"}), text, now
+        ),
         maybe_billed=inside_200 and status >= 500,
     )
 
@@ -70,7 +86,7 @@ def _decoded(text: str) -> Json:
 
 def _leaves(value: Json, owner: str, key: str, depth: int) -> Iterator[tuple[str, str, Json]]:
     """Each plain value, with its key and the key of the object that holds it."""
-    if depth > _DEEPEST or key in _ECHOES:
+    if depth > _DEEPEST or key in _ECHO_KEYS:
         return
     if key == "raw" and isinstance(value, str):
         value = _decoded(value)  # A gateway passes on its upstream's error as text.
@@ -100,7 +116,7 @@ def _retry_after(
 
 
 def _seconds(span: str) -> float | None:
-    """Reads `2`, `250ms`, `1m30.5s` or `20 seconds`."""
+    """Parse `2`, `250ms`, `1m30.5s` or `20 seconds`."""
     span = span.strip().lower()
     if re.fullmatch(r"\d{1,12}(\.\d+)?", span):
         return float(span)

@@ -1,10 +1,16 @@
-"""Puts the chunks of a stream together into the completion that would have come whole."""
+"""Assembles a stream's chunks into the completion that an unstreamed call would return."""
 
 import re
 from dataclasses import dataclass, field
 
+from callboard.actors.models.chat.replies import (
+    calls_in,
+    fields,
+    first_choice,
+    function_of,
+    text_of,
+)
 from callboard.actors.models.output import ReasoningFilter, is_json
-from callboard.actors.models.replies import calls_in, fields, first_choice, function_of, text_of
 from callboard.contracts.base import Json
 
 _COMES_IN_PIECES = re.compile(r"reasoning(_content|_text)?|thinking|refusal|text|summary")
@@ -32,21 +38,20 @@ class StreamedCompletion:
         self._filter = ReasoningFilter()
 
     def add(self, chunk: Json) -> str:
-        """Takes the next chunk, and returns the new text that can be shown."""
         choice = first_choice(chunk)
         self._usage |= fields(fields(chunk).get("usage") or choice.get("usage"))
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
         delta = fields(choice.get("delta"))
         for call in calls_in(delta):
             self._add_to_call(call)
-        _merge(self._extra, delta, but=("content", "tool_calls", "function_call"))
+        _merge(self._extra, delta, skip=("content", "tool_calls", "function_call"))
         piece = text_of(delta.get("content"))
         self._pieces.append(piece)
         return self._filter.feed(piece)
 
-    def is_finished(self, saw_done: bool) -> bool:
-        """`[DONE]` alone is no proof: a gateway sends it after losing its upstream, too."""
-        return bool(self._finish_reason or (saw_done and self._usage))
+    def is_finished(self, saw_end_marker: bool) -> bool:
+        """`[DONE]` alone is not enough: gateways also send it after losing their upstream."""
+        return bool(self._finish_reason or (saw_end_marker and self._usage))
 
     def whole(self) -> dict[str, Json]:
         calls = [call.whole() for call in self._calls]
@@ -63,10 +68,10 @@ class StreamedCompletion:
         if name != call.name:
             call.name += name
         call.pieces.append(arguments)
-        _merge(call.extra, delta, but=("function", "name", "arguments"))
+        _merge(call.extra, delta, skip=("function", "name", "arguments"))
 
     def _continued_by(self, index: Json, call_id: Json, name: str) -> _Call | None:
-        """Neither index nor id can be trusted alone: each can be missing, or the same for all."""
+        """The call that a delta continues. Index and id may each be absent, or equal for all."""
         calls = [call for call in reversed(self._calls) if index in (None, call.index)]
         if not calls:
             return None
@@ -83,10 +88,10 @@ class StreamedCompletion:
         return None if is_json("".join(last.pieces)) else last
 
 
-def _merge(into: dict[str, Json], delta: dict[str, Json], but: tuple[str, ...] = ()) -> None:
+def _merge(into: dict[str, Json], delta: dict[str, Json], skip: tuple[str, ...] = ()) -> None:
     for key, new in delta.items():
         old = into.get(key)
-        if key in but or new is None:
+        if key in skip or new is None:
             continue
         if isinstance(old, str) and isinstance(new, str):
             into[key] = old + new if _COMES_IN_PIECES.fullmatch(key) else new or old
@@ -99,7 +104,7 @@ def _merge(into: dict[str, Json], delta: dict[str, Json], but: tuple[str, ...] =
 
 
 def _extend(blocks: list[Json], more: list[Json]) -> None:
-    """A block of text with the same index and type as the last one continues it."""
+    """Append blocks. A text block with the last block's index and type is merged into it."""
     for block in more:
         last, new = fields(blocks[-1] if blocks else None), fields(block)
         same = all(last.get(key) == new.get(key) for key in ("index", "type"))
