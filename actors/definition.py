@@ -1,62 +1,47 @@
-"""A team as it was declared, and the answers that follow from the declaration."""
+"""A loaded team: resolves the functions, schemas, tools and models that it declares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from callboard.actors.secrets import Secrets, team_secrets
+from callboard.actors.team_source import TeamSource
 from callboard.actors.tools.base import Shape
+from callboard.actors.tools.builtin import BUILTINS
 from callboard.actors.tools.imports import resolve
+from callboard.actors.tools.kind import ToolKind
+from callboard.actors.tools.mcp_settings import MCP
 from callboard.actors.tools.shapes import REPORT, JsonShape, ReportOutput
-from callboard.actors.tools.toolbox import BUILTINS
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import ToolEffect, ToolRule
-from callboard.contracts.team import ApprovalSpec, Function, Schema, TeamSpec, ToolSpec
+from callboard.contracts.team import ApprovalSpec, Function, Schema, ToolSpec
 from callboard.contracts.values import suggestion
 
 DEFAULT_MODEL = "default"
 TOOL_MARK = "__callboard_tool__"
-"""The attribute in which `@tool` leaves a ToolSpec on a function."""
+"""The attribute in which `@tool` stores a ToolSpec on a function."""
 
 
 @dataclass(frozen=True)
-class Definition:
-    spec: TeamSpec = field(repr=False)
-    base: Path
-    """The folder that the team's paths are relative to."""
-    env: Mapping[str, str] = field(repr=False)
-    """The process's environment, over the `.env` beside the team file."""
-    file: Path | None = None
-    """None for a team written in Python."""
-    lines: Mapping[tuple[object, ...], int] = field(default_factory=dict, repr=False)
-    """The line of each value in the file, by the keys that lead to it."""
-    expanded: frozenset[str] = field(default=frozenset(), repr=False)
-    """The values of the variables that the file puts into a URL, `headers` or `env`."""
+class Definition(TeamSource):
     _shapes: dict[object, tuple[Schema, Shape]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
     _tools: dict[str, ToolSpec] = field(default_factory=dict, init=False, repr=False, compare=False)
-
-    @property
-    def home(self) -> Path:
-        """Where the keys and the default stores are."""
-        home = self.env.get("CALLBOARD_HOME")
-        return Path(home).absolute() if home else self.base / ".callboard"
 
     @cached_property
     def secrets(self) -> Secrets:
         return team_secrets(self.spec, self.env, self.expanded)
 
     def muted(self) -> "Definition":
-        """The same team for a trial run: it sends no trace, metric or webhook."""
+        """A copy for evals and simulations, which exports no traces or metrics and has no webhook."""
         env = {name: value for name, value in self.env.items() if not name.startswith("OTEL_")}
         return replace(self, spec=self.spec.model_copy(update={"webhook": None}), env=env)
 
     def function(self, ref: Function) -> Callable[..., Any]:
-        """What `file.py:name` or `module:name` refers to. A function stands for itself."""
+        """Resolve `file.py:name` or `module:name`. A function is returned as it is."""
         found = resolve(ref, self.base) if isinstance(ref, str) else ref
         if not callable(found):
             raise CallboardError(
@@ -67,7 +52,7 @@ class Definition:
     def shape(self, schema: Schema) -> Shape:
         key = schema if isinstance(schema, str) else id(schema)
         if key not in self._shapes:
-            # The schema is kept too, so that no other object can be given its id.
+            # Holding the schema stops Python from reusing its id for another object.
             self._shapes[key] = schema, self._new_shape(schema)
         return self._shapes[key][1]
 
@@ -78,7 +63,7 @@ class Definition:
         return JsonShape(found) if isinstance(found, dict) else TypeShape(found)
 
     def tool_spec(self, tool_name: str) -> ToolSpec:
-        """The team's settings over those of `@tool`, with `builtin` filled in for a built-in."""
+        """The settings of `@tool`, overridden by the team's. A built-in has `builtin` set."""
         if tool_name not in self._tools:
             self._tools[tool_name] = self._merged_spec(tool_name)
         return self._tools[tool_name]
@@ -93,12 +78,16 @@ class Definition:
                 return declared.model_copy(update={"builtin": tool_name})
             return declared
         given = {k: v for k, v in declared if k in declared.model_fields_set and v is not None}
-        return _mark_of(self.function(declared.python)).model_copy(update=given)
+        return _decorator_spec(self.function(declared.python)).model_copy(update=given)
+
+    def kind_of(self, tool_name: str) -> ToolKind | None:
+        """None for a Python function, or for an unknown built-in."""
+        spec = self.tool_spec(tool_name)
+        return BUILTINS.get(spec.builtin or "", None if spec.mcp is None else MCP)
 
     def effect_of(self, tool_name: str) -> ToolEffect:
-        spec = self.tool_spec(tool_name)
-        builtin = BUILTINS.get(spec.builtin or "")
-        return spec.effect or (builtin.effect if builtin else "once")
+        kind = self.kind_of(tool_name)
+        return self.tool_spec(tool_name).effect or (kind.effect if kind else "once")
 
     def approval_of(self, tool_name: str) -> ApprovalSpec | None:
         return self.tool_spec(tool_name).approval
@@ -113,23 +102,18 @@ class Definition:
         )
 
     def helpers_of(self, agent_name: str) -> dict[str, tuple[str, ...]]:
-        """Each agent that can end up working for this one, with the shortest way there.
+        """Each agent that this one's work can reach, with the shortest path to it.
 
-        Those are its delegates, and their delegates and fallbacks in turn.
+        Those are its delegates and, recursively, their delegates and fallbacks.
         """
         agents = self.spec.agents
-        ways: dict[str, tuple[str, ...]] = {}
+        paths: dict[str, tuple[str, ...]] = {}
         frontier: list[tuple[str, ...]] = [(name,) for name in agents[agent_name].delegates]
-        for way in frontier:
-            if (name := way[-1]) in agents and name not in ways:
-                ways[name] = way
-                frontier += [(*way, n) for n in (*agents[name].delegates, *agents[name].fallback)]
-        return ways
-
-    def blame(self, error: CallboardError, *keys: str) -> CallboardError:
-        """The error, starting with the file and line of the entry that caused it."""
-        line = self.lines.get(keys)
-        return CallboardError(error.code, f"{self.file}:{line}: {error}") if line else error
+        for path in frontier:
+            if (name := path[-1]) in agents and name not in paths:
+                paths[name] = path
+                frontier += [(*path, n) for n in (*agents[name].delegates, *agents[name].fallback)]
+        return paths
 
     def model_of(self, agent_name: str) -> str | None:
         """The agent's key in `models`, or None for a function agent."""
@@ -137,9 +121,9 @@ class Definition:
         return None if agent.python is not None else agent.model or DEFAULT_MODEL
 
 
-def _mark_of(function: Callable[..., Any]) -> ToolSpec:
+def _decorator_spec(function: Callable[..., Any]) -> ToolSpec:
     mark = getattr(function, TOOL_MARK, None)
     if isinstance(mark, ToolSpec):
         return mark
-    # Binding an argument must not strip a function of its need for approval.
-    return _mark_of(function.func) if isinstance(function, partial) else ToolSpec()
+    # A partial keeps the settings of its function, such as the need for approval.
+    return _decorator_spec(function.func) if isinstance(function, partial) else ToolSpec()

@@ -26,7 +26,7 @@ from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Behaviour
 from callboard.actors.runtime.worker import Worker
 from callboard.actors.synthesizer import Synthesizer
-from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.watchdog.reporter import Reporter
 from callboard.actors.watchdog.watchdog import Watchdog
 from callboard.bus.base import BusError

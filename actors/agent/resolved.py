@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 from pydantic import BaseModel
@@ -10,8 +9,11 @@ from pydantic import BaseModel
 from callboard.actors.agent.rules import as_ordered
 from callboard.actors.agent.validation import Checks, with_users_code
 from callboard.actors.definition import Definition
+from callboard.actors.models.prices import context_window_of, price_of
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool, Shape
-from callboard.actors.tools.toolbox import Toolbox, builtin_of
+from callboard.actors.tools.files import for_task
+from callboard.actors.tools.python import BoundAgent, bind_agent
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
@@ -22,9 +24,6 @@ from callboard.contracts.plan import ToolRule
 from callboard.contracts.team import AgentSpec, ModelSpec, Schema
 from callboard.contracts.usage import Amount, Price
 
-if TYPE_CHECKING:
-    from callboard.actors.tools.python import BoundAgent
-
 DEFAULT_OUTPUT_TOKENS = 4096
 SUMMARISE = (
     "Summarise the text that you are given in at most {words} words. Keep names, numbers and "
@@ -32,7 +31,7 @@ SUMMARISE = (
 )
 
 
-def _one_text(name: str, description: str, **others: Json) -> dict[str, Json]:
+def _string_argument(name: str, description: str, **others: Json) -> dict[str, Json]:
     properties = {name: {"type": "string", "description": description}, **others}
     return {
         "type": "object",
@@ -46,14 +45,14 @@ READ_REF = Offer(
     ToolOffer(
         "read_ref",
         "Reads a stored result, one page at a time.",
-        _one_text(
+        _string_argument(
             "ref", "A reference that starts with ref:", page={"type": "integer", "minimum": 1}
         ),
     ),
     source="read_ref",
 )
-_QUESTION = _one_text("question", "Complete in itself: they cannot see this conversation.")
-_TASK = _one_text("task", "Complete in itself: the agent cannot see this conversation.")
+_QUESTION = _string_argument("question", "Complete in itself: they cannot see this conversation.")
+_TASK = _string_argument("task", "Complete in itself: the agent cannot see this conversation.")
 
 
 class Verdict(BaseModel):
@@ -68,7 +67,7 @@ class ResolvedAgent:
     price: Price | None = None
     offers: list[Offer] = field(default_factory=list)
     tools: dict[str, BoundTool] = field(default_factory=dict)
-    function: "BoundAgent | None" = None
+    function: BoundAgent | None = None
 
     @cached_property
     def spec(self) -> AgentSpec:
@@ -88,9 +87,7 @@ class ResolvedAgent:
 
     @cached_property
     def listed_window(self) -> int | None:
-        """Costs an import, so it is asked for only once a conversation is long."""
-        from callboard.actors.models.prices import context_window_of
-
+        """The model's context window. Looking it up is slow, so only long conversations do."""
         return context_window_of(self.model_spec)
 
     def output_of(self, order: Assign) -> Schema | None:
@@ -126,7 +123,7 @@ class ResolvedAgent:
         return {name: found for name, shape in shapes.items() if (found := with_users_code(shape))}
 
     def brief(self, order: Assign, task: str) -> Brief:
-        """Offers only what both this process's team and the router's order allow."""
+        """The assignment's settings. It offers only what both this team and the router allow."""
         allowed = {*order.tools, *order.delegates}
         offers = tuple(
             _for_task(as_ordered(offer, order) if offer.tool.name in self.tools else offer, task)
@@ -145,7 +142,7 @@ class ResolvedAgent:
         return Brief(self.model, name, instructions, offers, schema, limit, self.price)
 
     def _output_limit(self, budget: Amount | None) -> int:
-        """With no limit given, one call must not need most of a small budget or window."""
+        """The default output limit, lowered so that one call leaves most of the budget and window."""
         limits = [DEFAULT_OUTPUT_TOKENS]
         if window := self.model_spec.context_window:
             limits.append(window // 4)
@@ -159,41 +156,34 @@ class ResolvedAgent:
 def _for_task(offer: Offer, task: str) -> Offer:
     if "{{" not in offer.tool.description:
         return offer
-    from callboard.actors.tools.files import for_task
-
-    return replace(
-        offer, tool=replace(offer.tool, description=for_task(offer.tool.description, task))
-    )
+    description = for_task(offer.tool.description, task)
+    return replace(offer, tool=replace(offer.tool, description=description))
 
 
 async def resolve_agent(definition: Definition, name: str, toolbox: Toolbox) -> ResolvedAgent:
     agent = ResolvedAgent(name, definition)
     if agent.spec.python is not None:
-        from callboard.actors.tools.python import bind_agent
-
         agent.function = bind_agent(definition.function(agent.spec.python))
     else:
-        from callboard.actors.models.prices import price_of
-
         agent.price = price_of(agent.model_spec, definition.env)
     for source in agent.spec.tools:
-        builtin = builtin_of(definition, source)
+        builtin = definition.tool_spec(source).builtin
         if builtin == "read_ref":
             agent.offers.append(replace(READ_REF, source=source))
         elif builtin == "ask_human":
-            about = definition.tool_spec(source).description or "Asks a person, and waits."
-            agent.offers.append(Offer(ToolOffer(source, about, _QUESTION), source, "human"))
+            description = definition.tool_spec(source).description or "Asks a person, and waits."
+            agent.offers.append(Offer(ToolOffer(source, description, _QUESTION), source, "human"))
         else:
             for tool in await toolbox.open(source):
                 agent.tools[tool.name] = tool
                 agent.offers.append(_tool_offer(definition, source, tool))
     agent.offers += [_delegate_offer(definition, delegate) for delegate in agent.spec.delegates]
-    _refuse_clashes(agent)
+    _check_unique_names(agent)
     return agent
 
 
-def _refuse_clashes(agent: ResolvedAgent) -> None:
-    """A server names its own tools. Renaming one would slip it past a `when` that tests `tool`."""
+def _check_unique_names(agent: ResolvedAgent) -> None:
+    """Raise on duplicate names. Renaming an MCP tool would bypass a `when` that tests `tool`."""
     sources = {READ_REF.tool.name: READ_REF.source}
     for offer in agent.offers:
         name = offer.tool.name
@@ -234,5 +224,5 @@ def _delegate_offer(definition: Definition, name: str) -> Offer:
         # A tool's arguments must be an object.
         inner = {key: value for key, value in schema.items() if key != "$defs"}
         schema = {**_TASK, "properties": {"task": inner}, "$defs": schema.get("$defs", {})}
-    about = spec.description or f"Hands work to the agent {name}, and waits for its answer."
-    return Offer(ToolOffer(name, about, schema), name, "delegate", bare_input=bare)
+    description = spec.description or f"Hands work to the agent {name}, and waits for its answer."
+    return Offer(ToolOffer(name, description, schema), name, "delegate", bare_input=bare)

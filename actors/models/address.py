@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import unquote, urlsplit
@@ -98,3 +98,12 @@ def bad_url(name: str, address: Address) -> CallboardError | None:
         f"Set its base_url, or {address.adapter.provider.base_url_env}, "
         "to one like http://localhost:11434/v1.",
     )
+
+
+def check_key_name(api_key_env: str | None, *where: str) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield a path and an error if `api_key_env` holds a key instead of a variable's name."""
+    if api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", api_key_env):
+        yield (
+            (*where, "api_key_env"),
+            "`api_key_env` is the name of a variable, such as OPENAI_API_KEY, and not the key.",
+        )

@@ -1,27 +1,22 @@
-"""What the built-in tools share."""
+"""The table of built-in tools."""
 
-from importlib import import_module
+from callboard.actors.tools import agent_handled, files
+from callboard.actors.tools.kind import ToolKind
+from callboard.actors.tools.memory import tools as memory
+from callboard.actors.tools.sandbox import tool as sandbox
+from callboard.actors.tools.sql import tool as sql
+from callboard.actors.tools.web import tools as web
 
-from callboard.contracts.errors import CallboardError, missing_extra
-from callboard.contracts.team import ToolSpec
-
-
-def require(tool_name: str, extra: str, *modules: str) -> None:
-    """Blocks, to import what the tool needs of an extra."""
-    try:
-        for module in modules:
-            import_module(module)
-    except ImportError:
-        raise missing_extra(extra, f"The tool '{tool_name}'") from None
-
-
-def bad_tool(name: str, problem: str) -> CallboardError:
-    return CallboardError("bad_tool", f"The tool '{name}' {problem}")
-
-
-def own_limit_seconds(spec: ToolSpec, default: float) -> float:
-    """Just short of `timeout`, at which the agent cuts a call off and counts it as an outage.
-
-    By stopping first, the tool can say what was slow and whose fault that is.
-    """
-    return spec.timeout - min(spec.timeout / 5, 1.0) if spec.timeout else default
+BUILTINS: dict[str, ToolKind] = {
+    "read_file": files.READ_FILE,
+    "list_files": files.LIST_FILES,
+    "write_file": files.WRITE_FILE,
+    "http_get": web.HTTP_GET,
+    "web_search": web.WEB_SEARCH,
+    "sql_query": sql.SQL_QUERY,
+    "run_python": sandbox.RUN_PYTHON,
+    "recall": memory.RECALL,
+    "remember": memory.REMEMBER,
+    "read_ref": agent_handled.READ_REF,
+    "ask_human": agent_handled.ASK_HUMAN,
+}

@@ -5,16 +5,17 @@ import os
 import re
 import shutil
 import uuid
-from contextlib import AsyncExitStack
+from collections.abc import Callable
 from itertools import islice, takewhile
 from pathlib import Path
 
 from callboard.actors.context import Context
-from callboard.actors.definition import Definition
 from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.kind import Issues, ToolKind, ToolSetup
 from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.roots import Roots
 from callboard.contracts.errors import ToolError
+from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import key_of
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -45,7 +46,7 @@ def read_text(roots: Roots, path: str) -> str:
 
 def list_folder(roots: Roots, path: str) -> list[str]:
     """Paths that the other file tools accept. `.` stands for all the roots."""
-    if Path(path) == Path() and not roots.holds(roots.real(path)):
+    if Path(path) == Path() and not roots.contains(roots.real(path)):
         return sorted({entry for name in roots.names for entry in _entries(roots, name)})
     return sorted(_entries(roots, path))
 
@@ -54,7 +55,7 @@ def _entries(roots: Roots, path: str) -> list[str]:
     target = roots.locate(path)
     try:
         if target in roots.folders and not target.exists():
-            return []  # A task's workspace appears with its first file.
+            return []  # A root such as a task's workspace is created with its first file.
         if target.is_file():
             return [path]
         if not target.is_dir():
@@ -66,7 +67,7 @@ def _entries(roots: Roots, path: str) -> list[str]:
     if len(found) > MAX_ENTRIES:
         raise ToolError(f"'{path}' has more than {MAX_ENTRIES:,} entries, too many to list.")
     return [
-        # A name on disk need not be valid text, but a result must be.
+        # A file's name may not be valid UTF-8, but the result must be.
         f"{Path(path, each.name)}{'/' * os.path.isdir(each)}".encode(errors="replace").decode()
         for each in found
         if roots.allows(each.path) and not each.name.startswith(_UNFINISHED)
@@ -78,13 +79,13 @@ def write_text(roots: Roots, path: str, text: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ToolError(f"The text is {len(data):,} bytes, and this tool writes up to 16 MiB.")
     try:
-        taken = target.exists() or target in roots.folders
-        if path.endswith("/") or (taken and not target.is_file()):
+        exists = target.exists() or target in roots.folders
+        if path.endswith("/") or (exists and not target.is_file()):
             raise ToolError(f"'{path}' is not a file. Give a path that ends in a file's name.")
-        # A rename would replace it regardless.
-        if taken and not os.access(target, os.W_OK):
+        # Checked here, because a rename ignores the old file's permissions.
+        if exists and not os.access(target, os.W_OK):
             raise ToolError(f"'{path}' is read-only.")
-        _replace(target, data)
+        _write_atomically(target, data)
     except (FileExistsError, NotADirectoryError):
         raise ToolError(f"'{path}' cannot be written: one of its folders is a file.") from None
     except OSError as error:
@@ -93,21 +94,21 @@ def write_text(roots: Roots, path: str, text: str) -> str:
     return f"Wrote {len(data):,} bytes to {path}."
 
 
-def _replace(target: Path, data: bytes) -> None:
-    """Readers, and whoever looks after a power cut, find the old file or the whole new one."""
+def _write_atomically(target: Path, data: bytes) -> None:
+    """Write atomically: even after a power cut, the file is either the old or the new one."""
     missing = list(takewhile(lambda folder: not folder.exists(), target.parents))
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{_UNFINISHED}{uuid.uuid4().hex}")
+    temporary = target.with_name(f"{_UNFINISHED}{uuid.uuid4().hex}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     for changed in (target, *missing):
         descriptor = os.open(changed.parent, os.O_RDONLY)
         try:
@@ -116,37 +117,45 @@ def _replace(target: Path, data: bytes) -> None:
             os.close(descriptor)
 
 
-def _scope(definition: Definition, name: str, path: str, context: Context) -> tuple[Roots, str]:
-    names = definition.tool_spec(name).roots or []
-    roots = Roots(definition, tuple(for_task(each, context.task_id) for each in names))
-    return roots, for_task(path, context.task_id)
+def _scope(setup: ToolSetup, path: str, context: Context) -> tuple[Roots, str]:
+    names = tuple(for_task(each, context.task_id) for each in setup.spec.roots or ())
+    return Roots(setup.team, names), for_task(path, context.task_id)
 
 
-def _about(definition: Definition, name: str, default: str) -> str:
-    spec = definition.tool_spec(name)
-    return (
-        f"{spec.description or default} The path must start with {' or '.join(spec.roots or ())}."
-    )
+def _bind(setup: ToolSetup, function: Callable[..., object], default: str) -> list[BoundTool]:
+    roots = " or ".join(setup.spec.roots or ())
+    description = f"{setup.spec.description or default} The path must start with {roots}."
+    return [bind_function(setup.name, function, description)]
 
 
-async def open_read_file(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+async def _open_read_file(setup: ToolSetup) -> list[BoundTool]:
     def read_file(path: str, context: Context) -> str:
-        return read_text(*_scope(definition, name, path, context))
+        return read_text(*_scope(setup, path, context))
 
-    return [bind_function(name, read_file, _about(definition, name, "Read a text file."))]
+    return _bind(setup, read_file, "Read a text file.")
 
 
-async def open_list_files(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+async def _open_list_files(setup: ToolSetup) -> list[BoundTool]:
     def list_files(context: Context, path: str = ".") -> list[str]:
-        return list_folder(*_scope(definition, name, path, context))
+        return list_folder(*_scope(setup, path, context))
 
-    about = _about(definition, name, "List what is in a folder. Folders end in /.")
-    return [bind_function(name, list_files, about)]
+    return _bind(setup, list_files, "List what is in a folder. Folders end in /.")
 
 
-async def open_write_file(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+async def _open_write_file(setup: ToolSetup) -> list[BoundTool]:
     def write_file(path: str, text: str, context: Context) -> str:
-        return write_text(*_scope(definition, name, path, context), text)
+        return write_text(*_scope(setup, path, context), text)
 
-    about = _about(definition, name, "Create or replace a text file. Missing folders are made.")
-    return [bind_function(name, write_file, about)]
+    return _bind(setup, write_file, "Create or replace a text file. Missing folders are made.")
+
+
+def _check(spec: ToolSpec) -> Issues:
+    for n, root in enumerate(spec.roots or ()):
+        if not root.strip() or re.search(r"\{[{%]|\\|\x00", for_task(root, "id")):
+            cause = "A root is a path, with / between folders and no template but {{ task_id }}."
+            yield ("roots", n), cause
+
+
+READ_FILE = ToolKind("read", _open_read_file, required=("roots",), check=_check)
+LIST_FILES = ToolKind("read", _open_list_files, required=("roots",), check=_check)
+WRITE_FILE = ToolKind("idempotent", _open_write_file, required=("roots",), check=_check)

@@ -1,8 +1,8 @@
 """Finds what `file.py:name` and `module:name` refer to.
 
 A team's files are imported under their own names, so that a file which the team names and a
-sibling also imports is one module. When two teams in a process use the same name, the name goes
-to the one being loaded, and the other keeps the modules that it already holds.
+sibling also imports is one module. When two teams in a process use the same module name, the one
+being loaded gets it in `sys.modules`, and the other keeps its references to its own modules.
 """
 
 import importlib
@@ -19,8 +19,8 @@ from callboard.contracts.values import digest, suggestion
 
 _lock = threading.RLock()
 _files: dict[Path, ModuleType] = {}
-_set_aside: dict[Path, dict[str, ModuleType]] = {}
-"""For each folder that we put on the path, the modules that have had to give up their names."""
+_displaced: dict[Path, dict[str, ModuleType]] = {}
+"""For each team folder on `sys.path`, its modules that another team's displaced from sys.modules."""
 
 
 def resolve(ref: str, base: Path) -> object:
@@ -39,14 +39,14 @@ def resolve(ref: str, base: Path) -> object:
 
 def _module(source: str, base: Path) -> ModuleType:
     if not source.endswith(".py"):
-        _prefer(base)
+        _activate_folder(base)
         return _importing(source, lambda: importlib.import_module(source))
     path = (base / source).resolve()
     if path not in _files:
         if not path.is_file():
             nearby = [str(Path(source).with_name(each.name)) for each in path.parent.glob("*.py")]
             raise _bad(f"There is no file '{source}' in {base}. {suggestion(source, nearby)}")
-        _prefer(base)
+        _activate_folder(base)
         _files[path] = _importing(source, lambda: _import_file(path))
     return _files[path]
 
@@ -56,11 +56,13 @@ def _importing(source: str, load: Callable[[], ModuleType]) -> ModuleType:
         return load()
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if Path(f.filename).parent in _set_aside]
+        own = [f for f in frames if Path(f.filename).parent in _displaced]
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-        cure = "Install it or correct its name." if isinstance(error, ImportError) else "Fix that."
+        advice = (
+            "Install it or correct its name." if isinstance(error, ImportError) else "Fix that."
+        )
         raise _bad(
-            f"Importing {source} failed with {type(error).__name__}: {error}{where}. {cure}"
+            f"Importing {source} failed with {type(error).__name__}: {error}{where}. {advice}"
         ) from error
 
 
@@ -68,12 +70,12 @@ def _import_file(path: Path) -> ModuleType:
     if _is_at(sys.modules.get("__main__"), path):
         return sys.modules["__main__"]
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-    _prefer(path.parent)
-    _prefer(root)
+    _activate_folder(path.parent)
+    _activate_folder(root)
     parts = path.relative_to(root).with_suffix("").parts
     if "." not in "".join(parts) and _folder_of(parts[0]) == root:
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))
-    # Its name is taken, as email.py's is, or is not one that `import` can spell.
+    # The file's name is already a module's (email.py), or is not a valid module name.
     spec = importlib.util.spec_from_file_location(f"_team_{digest(str(path))}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -96,21 +98,21 @@ def _folder_of(name: str) -> Path | None:
     return Path(place).parent.resolve() if place and Path(place).is_absolute() else None
 
 
-def _prefer(folder: Path) -> None:
-    """Lets imports find this folder: before other teams' folders, but after what is installed."""
-    if folder not in _set_aside and str(folder) in sys.path:
-        return  # The program itself runs from here, and its modules are not ours to move.
-    returning = _set_aside.setdefault(folder, {})
+def _activate_folder(folder: Path) -> None:
+    """Put the folder on `sys.path`, after installed packages and before other teams' folders."""
+    if folder not in _displaced and str(folder) in sys.path:
+        return  # The host program put this folder on the path, so its modules are left alone.
+    restored = _displaced.setdefault(folder, {})
     for name in {entry.stem for entry in folder.iterdir()} & sys.modules.keys():
         owner = _folder_of(name)
-        if owner in _set_aside and owner != folder:
+        if owner in _displaced and owner != folder:
             family = [each for each in list(sys.modules) if each.partition(".")[0] == name]
-            _set_aside[owner].update({each: sys.modules.pop(each) for each in family})
-    sys.modules.update(returning)
-    returning.clear()
-    ours = [str(each) for each in _set_aside if each != folder]
-    theirs = [entry for entry in sys.path if entry not in {str(folder), *ours}]
-    sys.path[:] = [*theirs, str(folder), *reversed(ours)]
+            _displaced[owner].update({each: sys.modules.pop(each) for each in family})
+    sys.modules.update(restored)
+    restored.clear()
+    team_folders = [str(each) for each in _displaced if each != folder]
+    installed = [entry for entry in sys.path if entry not in {str(folder), *team_folders}]
+    sys.path[:] = [*installed, str(folder), *reversed(team_folders)]
     importlib.invalidate_caches()
 
 

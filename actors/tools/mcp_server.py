@@ -1,4 +1,4 @@
-"""The connection to one MCP server, made afresh when it has been lost."""
+"""The connection to one MCP server, reopened when it is lost."""
 
 import asyncio
 import logging
@@ -23,9 +23,9 @@ START_SECONDS = 60.0
 """Long enough for a command such as `uvx` to download the server first."""
 CONNECT_SECONDS = 10.0
 MAX_PAGES = 100
-_KEPT_BYTES = 16_384
+_STDERR_TAIL_BYTES = 16_384
 
-# Unhandled, the SDK's tracebacks would go to stderr, and they quote what servers send.
+# With no handler, the SDK's tracebacks would go to stderr, and they quote what servers send.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
@@ -37,33 +37,33 @@ class Server:
         self._lock = asyncio.Lock()
 
     async def connect(self) -> tuple[Client, list[Tool]]:
-        """A client that has just been answered, and the server's tools. Raises ConnectionError.
+        """Return a live client and the server's tools. Raises ConnectionError.
 
-        Asking first is what tells a server that died earlier, when nothing is in doubt, from one
-        that dies during a call.
+        The server is probed before each call. So one that died earlier is simply reconnected, and
+        only one that dies during the call leaves the outcome unknown.
         """
-        tried = self._session
-        starting = tried is not None and tried.starting
-        if tried and (client := tried.client) and await self._is_there(client):
-            return client, tried.tools
+        current = self._session
+        starting = current is not None and current.starting
+        if current and (client := current.client) and await self._is_alive(client):
+            return client, current.tools
         async with self._lock:
-            if self._session is tried and not starting:
+            if self._session is current and not starting:
                 await self.close()
                 self._session = _Session(self)
             session = self._session
         assert session
         return await session.opened(), session.tools
 
-    async def _is_there(self, client: Client) -> bool:
+    async def _is_alive(self, client: Client) -> bool:
         try:
             await client.list_tools()
         except (ConnectionClosedError, SessionNotFoundError):
             return False
         except MCPError as error:
-            # Some servers answer a session that they have forgotten with a 400, in their own words.
+            # Some servers report an expired session as a 400 with a message of their own.
             if "session" in error.message.lower():
                 return False
-            # It may be working on other calls, so it is left running.
+            # The server may be working on other calls, so it is left running.
             raise ConnectionError(
                 f"The MCP server '{self.name}' is not taking calls ({self.explain(error)})."
             ) from None
@@ -84,7 +84,7 @@ class Server:
 
 
 class _Session:
-    """Lives in a task of its own, since anyio's scopes must be left by the task that entered."""
+    """One connection, run in its own task because an anyio scope must exit in the same task."""
 
     def __init__(self, server: Server) -> None:
         self.client: Client | None = None
@@ -93,25 +93,26 @@ class _Session:
         self._fault = f"no answer in {START_SECONDS:g} s"
         self._stderr = b""
         self._status: int | None = None
-        self._settled = asyncio.Event()
+        self._started_or_failed = asyncio.Event()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + START_SECONDS)
-        self._task = asyncio.create_task(self._live())
+        # The task outlives the tool call that connects, so no block can own it. `close` ends it.
+        self._task = asyncio.create_task(self._run())
 
     @property
     def starting(self) -> bool:
-        return not self._settled.is_set()
+        return not self._started_or_failed.is_set()
 
     async def opened(self) -> Client:
-        await self._settled.wait()
+        await self._started_or_failed.wait()
         if self.client is None:
-            raise ConnectionError(self._why_not())
+            raise ConnectionError(self._failure_message())
         return self.client
 
     async def close(self) -> None:
         self._scope.cancel()
         await asyncio.wait([self._task])
 
-    def _why_not(self) -> str:
+    def _failure_message(self) -> str:
         server = self._server
         if isinstance(server.spec.mcp, str):
             why = f"HTTP {self._status}" if self._status else self._fault
@@ -119,25 +120,25 @@ class _Session:
                 f"The MCP server '{server.name}' cannot be reached ({why}). "
                 "Check that it is running, and its URL and `headers`."
             )
-        said = " ".join(server.secrets.hide(self._stderr.decode(errors="replace")).split())
+        stderr = " ".join(server.secrets.hide(self._stderr.decode(errors="replace")).split())
         return (
             f"The MCP server '{server.name}' did not start ({self._fault}). Check its command "
-            f"and `env`.{f' Its last words: {said[-500:]}' if said else ''}"
+            f"and `env`.{f' Its last words: {stderr[-500:]}' if stderr else ''}"
         )
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         try:
             with self._scope:
                 async with self._connected() as client:
-                    self.tools = await _every_tool(client)
+                    self.tools = await _list_all_tools(client)
                     self.client, self._scope.deadline = client, float("inf")
-                    self._settled.set()
+                    self._started_or_failed.set()
                     await anyio.sleep_forever()
         except Exception as error:
             self._fault = self._server.explain(error)
         finally:
             self.client = None
-            self._settled.set()
+            self._started_or_failed.set()
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Client]:
@@ -161,7 +162,7 @@ class _Session:
                     command=spec.mcp[0], args=spec.mcp[1:], env=spec.env, cwd=self._server.folder
                 )
                 transport = stdio_client(command, stack.enter_context(self._stderr_pipe()))
-            # A result that misses its own schema is still the result of something that was done.
+            # A result that breaks the tool's output schema still shows that the tool ran.
             client = Client(transport, cache=None, validate_tool_results=False)
             yield await stack.enter_async_context(client)
 
@@ -170,25 +171,25 @@ class _Session:
 
     @contextmanager
     def _stderr_pipe(self) -> Iterator[TextIO]:
-        """Only the end is kept, to explain a failed start. Servers log arguments and keys."""
-        loop, (ours, theirs) = asyncio.get_running_loop(), os.pipe()
-        os.set_blocking(ours, False)
+        """Keep the end of stderr, only to explain a failed start: servers log secrets there."""
+        loop, (read_end, write_end) = asyncio.get_running_loop(), os.pipe()
+        os.set_blocking(read_end, False)
 
         def read() -> None:
             with suppress(BlockingIOError):
-                self._stderr = (self._stderr + os.read(ours, 65_536))[-_KEPT_BYTES:]
+                self._stderr = (self._stderr + os.read(read_end, 65_536))[-_STDERR_TAIL_BYTES:]
 
-        with open(theirs, "w") as pipe:
-            loop.add_reader(ours, read)
+        with open(write_end, "w") as pipe:
+            loop.add_reader(read_end, read)
             try:
                 yield pipe
             finally:
                 read()
-                loop.remove_reader(ours)
-                os.close(ours)
+                loop.remove_reader(read_end)
+                os.close(read_end)
 
 
-async def _every_tool(client: Client) -> list[Tool]:
+async def _list_all_tools(client: Client) -> list[Tool]:
     tools: list[Tool] = []
     cursor = None
     for _ in range(MAX_PAGES):

@@ -1,8 +1,58 @@
-"""The names under which an MCP server's tools are offered."""
+"""An MCP server's settings. The MCP SDK is imported only when a server is opened."""
 
 import re
 
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.kind import HTTP_URL, Issues, ToolKind, ToolSetup
+from callboard.contracts.errors import missing_extra
+from callboard.contracts.team import ToolSpec
 
-def offered_name(name: str) -> str:
-    """Providers take fewer characters in a tool's name than MCP does."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+
+
+async def _open(setup: ToolSetup) -> list[BoundTool]:
+    try:
+        from callboard.actors.tools.mcp_tools import open_server
+    except ImportError:
+        raise missing_extra("mcp", f"The tool '{setup.name}'") from None
+    return await open_server(setup)
+
+
+def _check(spec: ToolSpec) -> Issues:
+    """No message quotes a value, since any of them may be a secret."""
+    if isinstance(spec.mcp, str):
+        if not HTTP_URL.fullmatch(spec.mcp):
+            cause = "`mcp` is an http:// or https:// URL, or a command as a list: [uvx, a-server]."
+            yield ("mcp",), cause
+        elif spec.env:
+            yield (
+                ("env",),
+                "`env` is for a server that is started here. One at a URL takes `headers`.",
+            )
+    elif not spec.mcp or not spec.mcp[0].strip():
+        yield ("mcp",), "The command is empty. Write it as [uvx, a-server]."
+    elif spec.headers:
+        yield (
+            ("headers",),
+            "`headers` is for a server at a URL. One that is started here takes `env`.",
+        )
+    if spec.allow == []:
+        yield (
+            ("allow",),
+            "`allow` is empty, so nothing would be offered. List tools, or remove it for all.",
+        )
+    if not all(re.fullmatch(r"[^=\x00]+", name) for name in spec.env or ()):
+        yield ("env",), "Write each variable as NAME: value, with no = sign."
+    for name, value in (spec.headers or {}).items():
+        if not _HEADER_NAME.fullmatch(name):
+            yield ("headers",), "Write each header as Name: value."
+        elif not _HEADER_VALUE.fullmatch(value):
+            yield (
+                ("headers", name),
+                f"The header {name} must be one line of ASCII, not empty and with no space at "
+                "either end. If it comes from a variable, check that variable's value.",
+            )
+
+
+MCP = ToolKind("once", _open, optional=("allow", "env", "headers"), check=_check)

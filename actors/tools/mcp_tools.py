@@ -1,50 +1,44 @@
 """An MCP server's tools, as tools of a team."""
 
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mcp import MCPError, types
 
 from callboard.actors.context import Context
-from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.base import BoundTool, offered_name
+from callboard.actors.tools.kind import ToolSetup
 from callboard.actors.tools.mcp_server import Server
-from callboard.actors.tools.mcp_settings import offered_name
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.values import as_text, suggestion
 
-if TYPE_CHECKING:
-    from callboard.actors.definition import Definition
-
 IDEMPOTENCY_KEY = "callboard/idempotency_key"
-_IN_DOUBT = (
+_OUTCOME_UNKNOWN = (
     types.CONNECTION_CLOSED,
     types.REQUEST_TIMEOUT,
     types.PARSE_ERROR,
     types.INVALID_REQUEST,
     types.INTERNAL_ERROR,
 )
-"""The SDK also gives these for a lost or garbled reply, and for a proxy's 502 or 504."""
+"""The tool may have run: the SDK also uses these codes for a lost reply or a proxy's 502 or 504."""
 
 
-async def open_server(
-    name: str, definition: "Definition", stack: AsyncExitStack
-) -> list[BoundTool]:
-    spec, effect = definition.tool_spec(name), definition.effect_of(name)
-    server = Server(name, spec, definition.base)
-    async with AsyncExitStack() as unless_sound:
-        unless_sound.push_async_callback(server.close)
+async def open_server(setup: ToolSetup) -> list[BoundTool]:
+    server = Server(setup.name, setup.spec, setup.team.base)
+    async with AsyncExitStack() as on_failure:
+        on_failure.push_async_callback(server.close)
         try:
             _, listed = await server.connect()
-            tools = [_bind(server, tool, effect) for tool in _allowed(server, listed)]
+            tools = [_bind(server, tool, setup.effect) for tool in _allowed(server, listed)]
         except ConnectionError as error:
             unavailable = CallboardError("mcp_unavailable", str(error))
-            raise definition.blame(unavailable, "tools", name) from None
+            raise setup.team.blame(unavailable, "tools", setup.name) from None
         except CallboardError as error:
-            raise definition.blame(error, "tools", name) from None
-        stack.push_async_exit(unless_sound.pop_all())
+            raise setup.team.blame(error, "tools", setup.name) from None
+        setup.resources.push_async_exit(on_failure.pop_all())
     return tools
 
 
@@ -69,7 +63,7 @@ def _allowed(server: Server, listed: list[types.Tool]) -> list[types.Tool]:
 
 class _Arguments(JsonShape):
     def check(self, value: Json) -> Json:
-        """Servers list defaults, such as null for a text, that their own schemas refuse."""
+        """Fill in defaults only if they are valid. Some servers list null for a string."""
         filled = super().check(value)
         return filled if self._validator.is_valid(filled) else value
 
@@ -93,7 +87,7 @@ def _bind(server: Server, tool: types.Tool, effect: ToolEffect) -> BoundTool:
             raise _failure(server, error, effect) from None
         output = server.secrets.hide(_output_of(result))
         if result.is_error:
-            # Not a ToolError: servers report any exception like this, even one after they acted.
+            # Not a ToolError: servers report any exception this way, even after a side effect.
             why = as_text(output) or f"{tool.name} failed, and did not say why."
             raise CallboardError("tool_error", why)
         return output
@@ -104,10 +98,10 @@ def _bind(server: Server, tool: types.Tool, effect: ToolEffect) -> BoundTool:
 
 def _failure(server: Server, error: Exception, effect: ToolEffect) -> Exception:
     why = server.explain(error)
-    if isinstance(error, MCPError) and error.code not in _IN_DOUBT:
+    if isinstance(error, MCPError) and error.code not in _OUTCOME_UNKNOWN:
         return ToolError(why)
     message = f"The call was sent to the MCP server '{server.name}', but no result came ({why})."
-    # To the runtime, a timeout is what leaves an action's outcome unknown.
+    # The agent treats a TimeoutError as an action with an unknown outcome.
     return ConnectionError(message) if effect == "read" else TimeoutError(message)
 
 
@@ -115,7 +109,7 @@ def _output_of(result: types.CallToolResult) -> Json:
     data = result.structured_content
     if data is None or (result.is_error and result.content):
         return "\n".join(map(_text_of, result.content))
-    # The SDK's servers wrap whatever is not an object.
+    # Servers built on the SDK wrap any value that is not an object as {"result": value}.
     return data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from callboard.actors.tools.builtin import bad_tool
+from callboard.actors.tools.kind import ToolSetup
 
 if TYPE_CHECKING:
     import psycopg
@@ -22,12 +22,11 @@ class PostgresAddress:
     settings: dict[str, Any] = field(repr=False)
 
     @classmethod
-    def parse(cls, tool_name: str, url: str) -> "PostgresAddress":
+    def parse(cls, setup: ToolSetup, url: str) -> "PostgresAddress":
         from psycopg import ProgrammingError
         from psycopg.conninfo import conninfo_to_dict
 
-        unreadable = bad_tool(
-            tool_name,
+        unreadable = setup.error(
             "cannot read its url. Write postgresql://user:password@host:5432/database, with "
             "any @, /, % or space in the password as %40, %2F, %25 or %20.",
         )

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from callboard.actors.definition import Definition
+from callboard.actors.team_source import TeamSource
 from callboard.contracts.errors import ToolError
 
 _MAX_PATH_CHARACTERS = 1024
@@ -25,15 +25,15 @@ _IMPORTABLE = {".py", ".pyc", ".pyd", ".pyw", ".pth", ".so"}
 class Roots:
     """The files that one tool may touch for one task."""
 
-    definition: Definition
+    team: TeamSource
     names: tuple[str, ...]
 
     def locate(self, path: str) -> Path:
-        """Where the path really leads. Raises ToolError if the tool may not go there."""
+        """Resolve the path and its links. Raises ToolError if the tool may not use it."""
         target = self.real(path)
         if self._is_private(target):
             raise ToolError(f"'{path}' is private to the team, and no tool may use it.")
-        if not self.holds(target):
+        if not self.contains(target):
             raise ToolError(
                 f"'{path}' is outside what this tool may use. "
                 f"Give a path that starts with {' or '.join(self.names)}.{self.hint(path)}"
@@ -41,12 +41,12 @@ class Roots:
         return target
 
     def locate_for_writing(self, path: str) -> Path:
-        """Also refuses whatever would let a model rewrite its permissions or have code run."""
+        """Like `locate`, but also refuse a file that could change permissions or run as code."""
         target = self.locate(path)
-        declaration = [self.real(each) for each in _declaration(self.definition)]
+        declaration = [self.real(each) for each in _declared_files(self.team)]
         if any(_within(target, each) for each in declaration) or ".git" in _folded(target).parts:
             raise ToolError(f"'{path}' is part of the team's own setup, and no tool may change it.")
-        if target.suffix.lower() in _IMPORTABLE and self._holds_code(target, declaration):
+        if target.suffix.lower() in _IMPORTABLE and self._root_has_code(target, declaration):
             raise ToolError(
                 f"'{path}' could be imported by the team's own code, so no tool may write it. "
                 "Use a name that ends in .txt."
@@ -56,8 +56,8 @@ class Roots:
     def real(self, path: str | Path) -> Path:
         if len(str(path)) > _MAX_PATH_CHARACTERS or "\0" in str(path):
             raise ToolError("That is not a file's path.")
-        # realpath gives up at a loop of links and returns the rest unresolved. Then look again.
-        once = os.path.realpath(self.definition.base / path)
+        # At a loop of links, realpath returns the rest unresolved. A second pass detects that.
+        once = os.path.realpath(self.team.base / path)
         if os.path.realpath(once) != once or os.path.islink(once):
             raise ToolError(f"'{path}' leads through a loop of links.")
         return Path(once)
@@ -66,7 +66,7 @@ class Roots:
     def folders(self) -> list[Path]:
         return [self.real(name) for name in self.names]
 
-    def holds(self, target: Path) -> bool:
+    def contains(self, target: Path) -> bool:
         return any(map(target.is_relative_to, self.folders))
 
     def allows(self, path: str | Path) -> bool:
@@ -74,10 +74,10 @@ class Roots:
             target = self.real(path)
         except ToolError:
             return False
-        return self.holds(target) and not self._is_private(target)
+        return self.contains(target) and not self._is_private(target)
 
     def hint(self, path: str) -> str:
-        """The nearest file that the tool may use, or else a few of them."""
+        """A suggestion: the most similar file that the tool may use, or else a few such files."""
         files = sorted(filter(self.allows, islice(self._files(), _MAX_FILES_SEARCHED)))
         same_name = [each for each in files if Path(each).name == Path(path).name]
         if nearest := same_name or get_close_matches(path, files, n=1):
@@ -97,32 +97,32 @@ class Roots:
 
     @cached_property
     def _secrets(self) -> list[Path]:
-        """Any of these may be a link to somewhere with an innocent name."""
+        """The real paths of `.env` and the key folders, since each may be a link."""
         places = [".env", ".callboard"]
-        if home := self.definition.env.get("CALLBOARD_HOME"):
+        if home := self.team.env.get("CALLBOARD_HOME"):
             places.append(os.path.abspath(home))
         return [self.real(each) for each in places]
 
     @cached_property
     def _stores(self) -> list[Path]:
-        given, declared = self.definition.env.get("CALLBOARD_BUS"), self.definition.spec.bus
+        given, declared = self.team.env.get("CALLBOARD_BUS"), self.team.spec.bus
         return [self.real(each) for each in (given and os.path.abspath(given), declared) if each]
 
     def _is_private(self, target: Path) -> bool:
         return (
             any(map(_PRIVATE.fullmatch, Path(os.path.relpath(target, self._base)).parts))
             or any(_within(target, each) for each in self._secrets)
-            or any(map(self._is_of_a_store, (target, target.parent)))
+            or any(map(self._belongs_to_store, (target, target.parent)))
         )
 
-    def _is_of_a_store(self, path: Path) -> bool:
+    def _belongs_to_store(self, path: Path) -> bool:
         store = _BESIDE_STORE.sub("", str(path))
-        # One given by --bus is known only by its lock. Opening it to look would release the
-        # locks that SQLite holds on it in this process.
+        # A store given by --bus is recognised by its lock file. Opening and closing the store
+        # itself would release the locks that SQLite holds on it in this process.
         return Path(store) in self._stores or all(map(os.path.isfile, (f"{store}-lock", store)))
 
-    def _holds_code(self, target: Path, declaration: list[Path]) -> bool:
-        """Whether the target's root has code in it. Even a new file there can shadow a module."""
+    def _root_has_code(self, target: Path, declaration: list[Path]) -> bool:
+        """Whether the target's root contains code, where even a new file can shadow a module."""
         modules = [getattr(each, "__dict__", {}) for each in sys.modules.copy().values()]
         loaded = {os.path.dirname(file) for each in modules if (file := each.get("__file__"))}
         code = {self._base, *(each.parent for each in declaration), *map(self.real, loaded)}
@@ -130,12 +130,12 @@ class Roots:
         return any(folder.is_relative_to(root) for root in roots for folder in code)
 
 
-def _declaration(definition: Definition) -> Iterator[str]:
+def _declared_files(team: TeamSource) -> Iterator[str]:
     """The team file and the Python files that it names, whether or not they are loaded here."""
-    if definition.file:
-        yield definition.file.name
-    refs: list[object] = [tool.python for tool in definition.spec.tools.values()]
-    for agent in definition.spec.agents.values():
+    if team.file:
+        yield team.file.name
+    refs: list[object] = [tool.python for tool in team.spec.tools.values()]
+    for agent in team.spec.agents.values():
         refs += [agent.python, agent.accepts, agent.output]
     for source in (ref.rpartition(":")[0] for ref in refs if isinstance(ref, str)):
         if source.endswith(".py"):

@@ -41,7 +41,7 @@ class JsonShape:
         try:
             draft.check_schema(self.schema)
         except SchemaError as error:
-            cause = refusal([_fault(error)])
+            cause = refusal([_path_and_message(error)])
             raise CallboardError("bad_schema", f"This is not a JSON Schema. {cause}.") from None
         _require_own_refs(self.schema)
         self._validator = draft(self.schema, registry=Registry())
@@ -52,7 +52,7 @@ class JsonShape:
         except RecursionError:
             raise ValueError("the schema refers to itself without end") from None
         if errors:
-            raise refusal(map(_fault, errors))
+            raise refusal(map(_path_and_message, errors))
         return _with_defaults(value, self.schema)
 
 
@@ -95,7 +95,7 @@ def _with_defaults(value: Json, schema: Json) -> Json:
     return filled
 
 
-def _fault(error: Any) -> tuple[Iterable[str | int], str]:
+def _path_and_message(error: Any) -> tuple[Iterable[str | int], str]:
     from jsonschema.exceptions import best_match
 
     best = best_match(error.context) or error

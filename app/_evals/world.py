@@ -30,8 +30,8 @@ from callboard.actors.models.base import ModelClient
 from callboard.actors.models.endpoint import Endpoint
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.bus.address import open_bus
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError

@@ -17,8 +17,8 @@ from callboard.actors.definition import Definition
 from callboard.actors.host import Host
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.bus.concurrency import background, first_of
 from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import VirtualLoop

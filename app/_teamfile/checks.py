@@ -3,24 +3,23 @@
 from collections.abc import Iterator
 
 from callboard._teamfile.flow_checks import (
-    check_expression,
     check_flows,
     check_known,
     check_unreserved,
 )
 from callboard._teamfile.problems import Finding, Problem, located
-from callboard._teamfile.tool_checks import check_key_name, check_settings
+from callboard._teamfile.tool_checks import check_tool
 from callboard._teamfile.tree import Where
 from callboard.actors.definition import DEFAULT_MODEL, Definition
-from callboard.actors.tools.mcp_settings import offered_name
-from callboard.actors.tools.python import bind_agent, bind_function
-from callboard.actors.tools.toolbox import BUILTINS
+from callboard.actors.models.address import check_key_name
+from callboard.actors.models.prices import price_of
+from callboard.actors.tools.base import offered_name
+from callboard.actors.tools.builtin import BUILTINS
+from callboard.actors.tools.python import bind_agent
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import HUMAN
-from callboard.contracts.team import AgentSpec, ModelSpec, Schema, ToolSpec
-from callboard.contracts.values import suggestion
+from callboard.contracts.team import AgentSpec, ModelSpec, Schema
 
-APPROVAL_NAMES = frozenset({"arguments", "tool", "agent", "task_id", "metadata", "untrusted"})
 _MANY_TOOLS = 5
 _MODEL_KEYS = ("model", "instructions", "keep_rounds", "keep")
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
@@ -33,7 +32,7 @@ def check(definition: Definition) -> list[Problem]:
     for name, model in spec.models.items():
         findings += _check_model(name, model)
     for name in spec.tools:
-        findings += _check_tool(definition, name)
+        findings += check_tool(definition, name)
     for name, agent in spec.agents.items():
         findings += _check_agent(definition, name, agent)
     if spec.screen:
@@ -54,57 +53,7 @@ def _check_model(name: str, model: ModelSpec) -> Iterator[Finding]:
             ("models", name, "base_url"),
             "`base_url` is empty. Set its variable, or remove the key to use the default endpoint.",
         )
-    yield from check_key_name(("models", name), model.api_key_env)
-
-
-def _check_tool(definition: Definition, name: str) -> Iterator[Finding]:
-    where = ("tools", name)
-    try:
-        tool = definition.tool_spec(name)
-        if tool.python is not None:
-            bind_function(name, definition.function(tool.python))
-    except CallboardError as error:
-        yield Finding((*where, "python"), error.message)
-        return
-    kinds = [key for key in ("python", "builtin", "mcp") if getattr(tool, key) is not None]
-    if len(kinds) > 1:
-        cause = f"The tool '{name}' has both `{kinds[0]}` and `{kinds[1]}`. Keep one."
-        yield Finding(where, cause)
-    elif tool.builtin:
-        yield from check_known((*where, "builtin"), "built-in tool", tool.builtin, BUILTINS)
-    elif not kinds:
-        cause = f"'{name}' is not built in, and has no `python`, `mcp` or `builtin`."
-        yield Finding(where, f"{cause} {suggestion(name, BUILTINS)}")
-    if tool.python is not None or tool.mcp is not None or tool.builtin in BUILTINS:
-        yield from check_settings(where, tool)
-        yield from _check_effect(definition, name, tool)
-    if tool.approval:
-        for n, approver in enumerate(tool.approval.by):
-            valid = [*definition.spec.agents, HUMAN]
-            yield from check_known((*where, "approval", "by", n), "approver", approver, valid)
-        yield from check_expression(
-            (*where, "approval", "when"), tool.approval.when, APPROVAL_NAMES
-        )
-
-
-def _check_effect(definition: Definition, name: str, tool: ToolSpec) -> Iterator[Finding]:
-    where, effect = ("tools", name), definition.effect_of(name)
-    if effect == "once" and tool.retries:
-        yield Finding(
-            (*where, "retries"),
-            f"'{name}' has the effect `once`, so it is never retried. Remove `retries`, or if it "
-            "is safe to repeat, set `effect` to read or idempotent.",
-        )
-    for key in ("cache", "stale"):
-        if getattr(tool, key) and effect != "read":
-            yield Finding((*where, key), f"`{key}` needs `effect: read`, and this is `{effect}`.")
-    if effect == "once" and not tool.approval:
-        yield Finding(
-            where,
-            f"'{name}' has the effect `once` and no approval, so a model can act alone. Add "
-            "`approval: human`, or `effect: read` if it changes nothing.",
-            "warning",
-        )
+    yield from (Finding(*issue) for issue in check_key_name(model.api_key_env, "models", name))
 
 
 def _check_agent(definition: Definition, name: str, agent: AgentSpec) -> Iterator[Finding]:
@@ -200,7 +149,7 @@ def _check_use(definition: Definition, where: Where, agent: str, tool: str) -> I
 
 
 def _check_clashes(definition: Definition, name: str, agent: AgentSpec) -> Iterator[Finding]:
-    """As far as `allow` tells. The rest is found when the servers start."""
+    """Find duplicate names among those in `allow`. Others are found when the servers start."""
     declared = definition.spec.tools
     servers = [tool for tool in agent.tools if tool in declared and declared[tool].mcp]
     taken = {each: each for each in ("read_ref", *agent.tools) if each not in servers}
@@ -226,12 +175,9 @@ def _check_prices(definition: Definition) -> Iterator[Finding]:
         limited += helpers & spec.agents.keys() - set(limited)
     used = {definition.model_of(name) for name in limited}
     for name, model in spec.models.items():
-        if name in used and model.name and not model.price:
-            from callboard.actors.models.prices import price_of
-
-            if price_of(model, definition.env) is None:
-                yield Finding(
-                    ("models", name),
-                    f"A `usd` budget needs prices, and that of '{model.name}' is not known. Add "
-                    "`price: {input: ..., output: ...}`, in USD per million tokens.",
-                )
+        if name in used and model.name and price_of(model, definition.env) is None:
+            yield Finding(
+                ("models", name),
+                f"A `usd` budget needs prices, and that of '{model.name}' is not known. Add "
+                "`price: {input: ..., output: ...}`, in USD per million tokens.",
+            )

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.base import Json
 
 if TYPE_CHECKING:

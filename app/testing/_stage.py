@@ -12,8 +12,7 @@ from callboard._api.team import Team, deployment_of
 from callboard._simulation.simulation import Simulation
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.mcp_settings import offered_name
+from callboard.actors.tools.base import BoundTool, offered_name
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import QuestionAsked

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from callboard.actors.definition import TOOL_MARK, Definition
-from callboard.actors.tools.toolbox import Toolbox, builtin_of
+from callboard.actors.toolbox import Toolbox
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.team import TeamSpec, ToolSpec
 
@@ -78,7 +78,7 @@ def test_the_file_wins_over_the_decorator_and_the_default_is_once(tmp_path):
     assert effects == ["idempotent", "read", "once", "read", "read"]
     assert definition.approval_of("kept").by == ["human"]
     assert definition.tool_spec("changed").timeout == 5
-    assert [builtin_of(definition, n) for n in ("bare", "notes", "read_ref")] == [
+    assert [definition.tool_spec(n).builtin for n in ("bare", "notes", "read_ref")] == [
         None,
         "read_file",
         "read_ref",

@@ -15,8 +15,8 @@ import callboard
 from callboard._cli import entry, terminal
 from callboard._evals import cases
 from callboard.actors.tools import files
+from callboard.actors.tools.builtin import BUILTINS
 from callboard.actors.tools.sql import tool as sql_tool
-from callboard.actors.tools.toolbox import BUILTINS
 from callboard.actors.watchdog import webhook
 from callboard.contracts.team import TeamSpec
 from support.error_codes import source_trees

@@ -2,17 +2,15 @@
 
 import os
 import threading
-from contextlib import AsyncExitStack
 from functools import cache
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
-from callboard.actors.definition import Definition
 from callboard.actors.models.address import Address, address_of, bad_url, missing_key
 from callboard.actors.threads import in_thread
-from callboard.actors.tools.builtin import bad_tool, require
+from callboard.actors.tools.kind import ToolSetup
 from callboard.contracts.errors import ToolError
 from callboard.contracts.team import EmbeddingsSpec, ModelSpec
 from callboard.contracts.values import suggestion
@@ -34,19 +32,19 @@ class Embedder(Protocol):
 
 
 class LocalEmbedder:
-    def __init__(self, tool_name: str, name: str) -> None:
+    def __init__(self, setup: ToolSetup, name: str) -> None:
         """Blocks, and downloads the model on first use."""
-        require(tool_name, "memory", "fastembed")
+        setup.require("memory", "fastembed")
         self.name = name
         with _loading:
             if name not in (known := _local_models()):
                 hint = suggestion(name, known)
-                raise bad_tool(tool_name, f"names {name}, which fastembed does not have. {hint}")
+                raise setup.error(f"names {name}, which fastembed does not have. {hint}")
             try:
                 self._model = _load(name)
             except Exception as error:
                 problem = f"cannot load {name}. Its first use needs huggingface.co. {error}"
-                raise bad_tool(tool_name, problem) from None
+                raise setup.error(problem) from None
 
     async def embed(self, texts: list[str], *, query: bool = False) -> list[Vector]:
         embed = self._model.query_embed if query else self._model.passage_embed
@@ -92,7 +90,7 @@ class EndpointEmbedder:
         class Client(openai.AsyncOpenAI):
             @property
             def default_headers(self) -> dict[str, str | openai.Omit]:
-                """The SDK's own include some from the environment, meant for OpenAI alone."""
+                """Omit the SDK's headers from the environment, which must go only to OpenAI."""
                 return {"Content-Type": "application/json"}
 
         self.name, self._address = name, address
@@ -134,10 +132,10 @@ class EndpointEmbedder:
         except openai.APIConnectionError:
             raise ConnectionError(f"{where} cannot be reached.") from None
         except openai.APIStatusError as error:
-            status, said = error.status_code, " ".join(error.response.text.split())
+            status, body = error.status_code, " ".join(error.response.text.split())
             if self._address.key:
-                said = said.replace(self._address.key, "[key]")
-            message = f"{where} answered {status}: {said[:300]}"
+                body = body.replace(self._address.key, "[key]")
+            message = f"{where} answered {status}: {body[:300]}"
             if status in (400, 413, 422):
                 raise ToolError(message) from None
             raise ConnectionError(message) from None
@@ -147,19 +145,14 @@ class EndpointEmbedder:
         await self._client.close()
 
 
-async def open_embedder(name: str, definition: Definition, resources: AsyncExitStack) -> Embedder:
-    spec = definition.tool_spec(name).embeddings or EmbeddingsSpec()
-    model = spec.name
-    if (model and spec.local) or (not model and (spec.base_url or spec.api_key_env)):
-        raise bad_tool(
-            name, "needs `embeddings` to be either {local: MODEL} or {name, base_url, api_key_env}."
-        )
-    if not model:
-        return await in_thread(lambda: LocalEmbedder(name, spec.local or DEFAULT_MODEL))
+async def open_embedder(setup: ToolSetup) -> Embedder:
+    spec, env = setup.spec.embeddings or EmbeddingsSpec(), setup.team.env
+    if not (model := spec.name):
+        return await in_thread(lambda: LocalEmbedder(setup, spec.local or DEFAULT_MODEL))
     endpoint = ModelSpec(name=model, base_url=spec.base_url, api_key_env=spec.api_key_env)
-    address = address_of(endpoint, definition.env)
-    if error := bad_url(model, address) or missing_key(model, endpoint, definition.env):
+    address = address_of(endpoint, env)
+    if error := bad_url(model, address) or missing_key(model, endpoint, env):
         raise error
     embedder = await in_thread(lambda: EndpointEmbedder(model, address))
-    resources.push_async_callback(embedder.close)
+    setup.resources.push_async_callback(embedder.close)
     return embedder

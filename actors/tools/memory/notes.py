@@ -28,7 +28,7 @@ class Passage:
 
 
 def split(text: str) -> list[str]:
-    """Whole paragraphs where they fit, each passage under the heading of its section."""
+    """Split into passages, between paragraphs if possible. Each repeats its section's heading."""
     passages: list[str] = []
     heading, parts = "", list[str]()
     for paragraph in re.split(r"\n\s*\n|\n(?=#{1,6} )", text):
@@ -56,7 +56,7 @@ def _length(parts: list[str]) -> int:
 
 
 def read_notes(base: Path, folder: str) -> list[Passage]:
-    """Raises rather than leave a note out, since what is not found here is then forgotten."""
+    """Read every note, or raise. A skipped note would be deleted from the collection."""
     root = base / folder
     if not root.is_dir():
         raise _bad(f"There is no folder of notes at {root}. It is relative to the team file.")

@@ -42,10 +42,10 @@ class Store(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Makes the tables, if nobody has."""
+        """Create the tables if they are missing."""
 
     def exists(self, collection: str, model: str) -> bool:
-        """Raises if the collection was made by a later release, or with another model."""
+        """Whether it exists. Raises if a later release or another embedding model made it."""
         with self._transaction() as run:
             return _check(run, collection, model)
 
@@ -68,7 +68,7 @@ class Store(ABC):
                 [collection, FORMAT_VERSION, model, len(vectors[0])],
             )
             _check(run, collection, model, len(vectors[0]))
-            # Always in the same order, so that two writers cannot deadlock.
+            # Rows are written in order of id, so that two writers cannot deadlock.
             for passage, vector in sorted(
                 zip(passages, vectors, strict=True), key=lambda p: p[0].id
             ):
@@ -126,7 +126,7 @@ def _check_format(run: Run, collection: str) -> None:
 
 
 class SqliteStore(Store):
-    """Through APSW, because many builds of Python's own sqlite3 cannot load an extension."""
+    """Uses APSW, because many builds of Python's own sqlite3 cannot load an extension."""
 
     _vector, _distance = "vec_f32(?)", "vec_distance_cosine"
 
@@ -164,10 +164,10 @@ class PostgresStore(Store):
 
     def prepare(self) -> None:
         with self._transaction(writes=True) as run:
-            # Looking first lets a role that may create nothing use tables that exist.
+            # Checking first lets a role without the CREATE privilege use existing tables.
             if run("SELECT to_regclass('callboard_passages')", [])[0][0]:
                 return
-            # IF NOT EXISTS does not hold against a rival that has yet to commit.
+            # IF NOT EXISTS still fails if another transaction is creating the same object.
             run("SELECT pg_advisory_xact_lock(hashtext('callboard_passages'))", [])
             try:
                 run("CREATE EXTENSION IF NOT EXISTS vector", [])

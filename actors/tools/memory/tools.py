@@ -1,15 +1,14 @@
 """The built-ins `recall` and `remember`. The team file chooses the collection, never the model."""
 
 import re
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
 from callboard.actors.context import Context
-from callboard.actors.definition import Definition
+from callboard.actors.models.address import check_key_name
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.builtin import bad_tool, require
+from callboard.actors.tools.kind import Issues, ToolKind, ToolSetup
 from callboard.actors.tools.memory.embeddings import Embedder, open_embedder
 from callboard.actors.tools.memory.notes import Passage, read_notes, split
 from callboard.actors.tools.memory.store import PostgresStore, SqliteStore, Store
@@ -17,6 +16,7 @@ from callboard.actors.tools.postgres import PostgresAddress, is_postgres
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError
+from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import key_of
 
 PER_TASK = "task"
@@ -24,7 +24,6 @@ DEFAULT_RESULTS = 5
 MAX_QUERY_CHARACTERS = 2_000
 MAX_TEXT_CHARACTERS = 20_000
 _BATCH = 32
-_NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Memory:
             await self._add(collection, new)
 
     async def load(self, collection: str, notes: list[Passage]) -> None:
-        """Embeds only what is new. An interrupted load keeps its batches, and removes nothing."""
+        """Embed new notes, then remove old ones. An interrupted load keeps its finished batches."""
         wanted = {passage.id: passage for passage in notes}
         held = await in_thread(partial(self.store.note_ids, collection))
         new = [passage for id, passage in wanted.items() if id not in held]
@@ -72,48 +71,44 @@ class Memory:
         await in_thread(partial(self.store.add, collection, self.embedder.name, passages, vectors))
 
 
-def _open_store(name: str, definition: Definition) -> Store:
-    url = definition.tool_spec(name).url
+def _open_store(setup: ToolSetup) -> Store:
+    url = setup.spec.url
     if url and not is_postgres(url):
-        raise bad_tool(name, "takes only a postgresql:// url. Leave it out to use SQLite.")
-    require(name, "memory", *(["psycopg"] if url else ["apsw", "sqlite_vec"]))
+        raise setup.error("takes only a postgresql:// url. Leave it out to use SQLite.")
+    setup.require("memory", *(["psycopg"] if url else ["apsw", "sqlite_vec"]))
     store = (
-        PostgresStore(PostgresAddress.parse(name, url))
+        PostgresStore(PostgresAddress.parse(setup, url))
         if url
-        else SqliteStore(definition.home / "memory.db")
+        else SqliteStore(setup.team.home / "memory.db")
     )
     store.prepare()
     return store
 
 
-def _notes_of(name: str, definition: Definition) -> list[Passage]:
-    """From every tool of the same collection, so that one's load does not undo another's."""
-    own = definition.tool_spec(name)
+def _notes_of(setup: ToolSetup) -> list[Passage]:
+    """The notes of every tool with this collection, so that no load removes another tool's."""
+    own = setup.spec
     folders = {
         spec.notes
-        for spec in definition.spec.tools.values()
+        for spec in setup.team.spec.tools.values()
         if spec.notes and (spec.collection, spec.url or "") == (own.collection, own.url or "")
     }
-    return [each for folder in sorted(folders) for each in read_notes(definition.base, folder)]
+    return [each for folder in sorted(folders) for each in read_notes(setup.team.base, folder)]
 
 
-async def _open(name: str, definition: Definition, resources: AsyncExitStack) -> Memory:
-    spec = definition.tool_spec(name)
-    if not spec.collection or not _NAME.fullmatch(spec.collection):
-        raise bad_tool(name, "needs a `collection` in a-z, 0-9 and _, or `task` for one per task.")
-    if spec.notes and spec.collection == PER_TASK:
-        raise bad_tool(name, "cannot load `notes` into each task. Give the `collection` a name.")
+async def _open(setup: ToolSetup) -> Memory:
+    spec = setup.spec
+    assert spec.collection
     try:
-        store = await in_thread(partial(_open_store, name, definition))
-        embedder = await open_embedder(name, definition, resources)
-        memory = Memory(store, embedder, definition.spec.team, spec.collection)
+        store = await in_thread(partial(_open_store, setup))
+        memory = Memory(store, await open_embedder(setup), setup.team.spec.team, spec.collection)
         if spec.collection != PER_TASK:
             collection = memory.collection_for("")
             await memory.exists(collection)
             if spec.notes:
-                await memory.load(collection, await in_thread(partial(_notes_of, name, definition)))
+                await memory.load(collection, await in_thread(partial(_notes_of, setup)))
     except OSError as error:
-        raise bad_tool(name, f"cannot open its collection. {error}") from None
+        raise setup.error(f"cannot open its collection. {error}") from None
     return memory
 
 
@@ -123,10 +118,8 @@ def _checked(text: str, what: str, limit: int) -> str:
     return text
 
 
-async def open_recall(
-    name: str, definition: Definition, resources: AsyncExitStack
-) -> list[BoundTool]:
-    spec, memory = definition.tool_spec(name), await _open(name, definition, resources)
+async def _open_recall(setup: ToolSetup) -> list[BoundTool]:
+    spec, memory = setup.spec, await _open(setup)
 
     async def recall(query: str, context: Context) -> list[Json]:
         return await memory.recall(
@@ -137,14 +130,12 @@ async def open_recall(
 
     scope = "what was remembered in this task" if spec.collection == PER_TASK else "stored notes"
     about = f"Search {scope} by meaning. The closest passages come first, relevant or not."
-    # What an agent remembered may have come from a page that it read.
-    return [replace(bind_function(name, recall, spec.description or about), untrusted=True)]
+    # Results are untrusted, because an agent may have remembered text from a web page.
+    return [replace(bind_function(setup.name, recall, spec.description or about), untrusted=True)]
 
 
-async def open_remember(
-    name: str, definition: Definition, resources: AsyncExitStack
-) -> list[BoundTool]:
-    spec, memory = definition.tool_spec(name), await _open(name, definition, resources)
+async def _open_remember(setup: ToolSetup) -> list[BoundTool]:
+    spec, memory = setup.spec, await _open(setup)
 
     async def remember(text: str, context: Context) -> str:
         collection = memory.collection_for(context.task_id)
@@ -153,4 +144,25 @@ async def open_remember(
 
     scope = "the rest of this task" if spec.collection == PER_TASK else "this and later tasks"
     about = f"Keep a fact for {scope}. Write it so that it makes sense on its own."
-    return [bind_function(name, remember, spec.description or about)]
+    return [bind_function(setup.name, remember, spec.description or about)]
+
+
+def _check(spec: ToolSpec) -> Issues:
+    if spec.collection and not re.fullmatch(r"[a-z][a-z0-9_]*", spec.collection):
+        yield (
+            ("collection",),
+            "A `collection` is a name in a-z, 0-9 and _, or `task` for one per task.",
+        )
+    if spec.notes and spec.collection == PER_TASK:
+        yield ("notes",), "`notes` cannot be loaded into each task. Give the `collection` a name."
+    if model := spec.embeddings:
+        yield from check_key_name(model.api_key_env, "embeddings")
+        if model.name and model.local:
+            yield ("embeddings",), "`embeddings` takes `name` (hosted) or `local`, not both."
+        elif not model.name and (model.base_url or model.api_key_env):
+            yield ("embeddings",), "`embeddings` at an endpoint needs the model's `name`."
+
+
+_OPTIONAL = ("url", "notes", "embeddings")
+RECALL = ToolKind("read", _open_recall, ("collection",), (*_OPTIONAL, "max_results"), _check)
+REMEMBER = ToolKind("idempotent", _open_remember, ("collection",), _OPTIONAL, _check)

@@ -1,8 +1,8 @@
 """A program that runs one piece of code in Monty, and prints a short outcome as JSON.
 
-Monty copies a value out whole before anyone can measure it, with the GIL held. That happens here,
-so that it cannot stall an agent. This file is run by its path and imports nothing of callboard's,
-to start quickly.
+Monty copies a result out in full, with the GIL held, before its size can be checked. A separate
+process keeps that from stalling an agent. This file is run by its path and imports nothing from
+callboard, so that it starts quickly.
 
 Its input is one line of JSON, with the arguments of `run`. Closing its input stops the code.
 """
@@ -56,12 +56,14 @@ def _evaluate(code: str, seconds: float, megabytes: int, printed: CollectString)
             }
         ) as session,
     ):
-        threading.Thread(target=_kill_when_unwanted, args=[session.worker_pid], daemon=True).start()
+        threading.Thread(
+            target=_kill_when_stdin_closes, args=[session.worker_pid], daemon=True
+        ).start()
         return session.feed_run(code, print_callback=printed)
 
 
-def _kill_when_unwanted(worker: int) -> None:
-    """The input also closes if the agent's process dies."""
+def _kill_when_stdin_closes(worker: int) -> None:
+    """Stdin closes when the call is cancelled, and also when the agent's process dies."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(worker, signal.SIGKILL)
 
@@ -78,7 +80,7 @@ class _TooLargeError(Exception):
 class _Converter:
     """Turns a value into JSON, and gives up as soon as it is too large.
 
-    Lists that share their parts are tiny in the sandbox, yet can be endless when written out.
+    Lists that share their parts are small in the sandbox, but can be huge when serialised.
     """
 
     def __init__(self, max_characters: int) -> None:

@@ -1,17 +1,15 @@
-"""The built-in `run_python`: a model's code, in a Monty process that is given nothing."""
+"""The built-in `run_python`: a model's code, in a Monty process with no files or network."""
 
 import asyncio
 import json
 import os
 import sys
-from contextlib import AsyncExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from subprocess import PIPE
 
-from callboard.actors.definition import Definition
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.builtin import own_limit_seconds
+from callboard.actors.tools.kind import ToolKind, ToolSetup
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError, missing_extra
@@ -34,32 +32,34 @@ _SUBSET = (
 )
 
 
-async def open_run_python(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
+async def _open(setup: ToolSetup) -> list[BoundTool]:
     if not find_spec("pydantic_monty"):
-        raise missing_extra("sandbox", f"The tool '{name}'")
-    spec = definition.tool_spec(name)
-    seconds = own_limit_seconds(spec, DEFAULT_SECONDS)
-    megabytes = spec.max_memory_mb or DEFAULT_MEMORY_MB
+        raise missing_extra("sandbox", f"The tool '{setup.name}'")
+    seconds = setup.time_limit_seconds(DEFAULT_SECONDS)
+    megabytes = setup.spec.max_memory_mb or DEFAULT_MEMORY_MB
     slots = asyncio.Semaphore(os.cpu_count() or 1)
 
     async def run_python(code: str) -> dict[str, Json]:
         async with slots:
             return await _run(code, seconds, megabytes)
 
-    about = spec.description or "Run Python code."
+    about = setup.spec.description or "Run Python code."
     returns = "Returns the value of the last expression, and what was printed."
     limits = f"Limits: {seconds:g} s and {megabytes} MB."
-    return [bind_function(name, run_python, f"{about} {returns} {_SUBSET} {limits}")]
+    return [bind_function(setup.name, run_python, f"{about} {returns} {_SUBSET} {limits}")]
+
+
+RUN_PYTHON = ToolKind("read", _open, optional=("max_memory_mb",))
 
 
 async def _run(code: str, seconds: float, megabytes: int) -> dict[str, Json]:
     if len(code) > MAX_CODE_CHARACTERS:
         raise ToolError(f"The code is longer than {MAX_CODE_CHARACTERS:,} characters. Shorten it.")
-    order = {"code": code, "seconds": seconds, "megabytes": megabytes, "max_output": MAX_OUTPUT}
+    arguments = {"code": code, "seconds": seconds, "megabytes": megabytes, "max_output": MAX_OUTPUT}
     try:
-        # A little after Monty's own limit, which can also say where the code had got to.
+        # Slightly later than Monty's own limit, whose error says which line was running.
         async with asyncio.timeout(seconds + min(seconds / 10, 0.5)):
-            outcome = await _in_a_new_host(order)
+            outcome = await _run_in_subprocess(arguments)
     except TimeoutError:
         raise ToolError(f"The code ran for more than {seconds:g} s. Do less work.") from None
     if "value" in outcome:
@@ -69,22 +69,22 @@ async def _run(code: str, seconds: float, megabytes: int) -> dict[str, Json]:
     raise ToolError(f"{failure}\nPrinted before that:\n{printed}" if printed else failure)
 
 
-async def _in_a_new_host(order: dict[str, Json]) -> dict[str, Json]:
-    """So no task's code meets what another's left behind. Even a cancel leaves no process."""
-    # In its own session, it is spared a Ctrl-C, after which calls under way may finish.
+async def _run_in_subprocess(arguments: dict[str, Json]) -> dict[str, Json]:
+    """Run in a new process, so that calls share no state. It ends even on cancellation."""
+    # A new session shields the process from Ctrl-C, so that a running call can finish.
     host = await asyncio.create_subprocess_exec(
         sys.executable, "-P", _HOST, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
     )
     assert host.stdin and host.stdout
     try:
-        host.stdin.write(json.dumps(order).encode() + b"\n")
+        host.stdin.write(json.dumps(arguments).encode() + b"\n")
         answer = await host.stdout.read()
     finally:
         host.stdin.close()
-        _, said = await host.communicate()
+        _, stderr = await host.communicate()
     if not answer.endswith(b"\n"):
-        last_words = said.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ConnectionError(f"The sandbox ended with status {host.returncode}. {last_words}")
+        last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ConnectionError(f"The sandbox ended with status {host.returncode}. {last_line}")
     return dict(json.loads(answer))
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from callboard.actors.tools.postgres import PostgresAddress
-from callboard.actors.tools.sql.base import ONLY_READS, Call, Rows
-from callboard.actors.tools.sql.results import MAX_VALUE_CHARACTERS
+from callboard.actors.tools.sql.base import MAX_VALUE_CHARACTERS, ONLY_READS, Query, Rows
 from callboard.contracts.errors import ToolError
 
 _NUMBERS_AND_BOOLEAN = {16, 20, 21, 23, 700, 701, 1700}
@@ -27,21 +26,23 @@ class Postgres:
         return connection
 
     @contextmanager
-    def select(self, connection: Any, call: Call) -> Iterator[Rows]:
+    def select(self, connection: Any, query: Query) -> Iterator[Rows]:
         import psycopg
 
-        threading.Thread(target=_cancel_when_unwanted, args=(connection, call), daemon=True).start()
+        threading.Thread(
+            target=_forward_cancellation, args=(connection, query), daemon=True
+        ).start()
         try:
             # After a first query, a transaction can no longer be made writable. The server's
-            # own time limit is for when this process dies.
-            milliseconds = str(min(math.ceil(call.seconds * 1000) + 1000, 2**31 - 1))
+            # own time limit stops the query if this process dies.
+            milliseconds = str(min(math.ceil(query.seconds * 1000) + 1000, 2**31 - 1))
             connection.execute("SELECT set_config('statement_timeout', %s, true)", [milliseconds])
             # A cursor can be declared for exactly one query: not for COMMIT, SET, COPY or DO.
             with connection.cursor("described") as cursor:
-                columns = cursor.execute(call.sql).description or []
+                columns = cursor.execute(query.sql).description or []
             with connection.cursor("fetched") as cursor:
                 cursor.itersize = 16
-                cursor.execute(_clipped(call.sql, [column.type_code for column in columns]))
+                cursor.execute(_clipped(query.sql, [column.type_code for column in columns]))
                 yield [column.name for column in columns], cursor
         except psycopg.Error as error:
             cause = (error.diag.message_primary or str(error)).rstrip(".")
@@ -62,11 +63,11 @@ def _clipped(sql: str, types: list[int]) -> str:
     return f"SELECT {', '.join(values)} FROM ({body}\n) AS result ({', '.join(names)})"
 
 
-def _cancel_when_unwanted(connection: Any, call: Call) -> None:
+def _forward_cancellation(connection: Any, query: Query) -> None:
     import psycopg
 
-    # Again and again, because a request that arrives between two fetches has no effect.
-    while not call.ended.wait(0.05):
-        if call.unwanted.is_set():
+    # Repeated, because a cancel request that arrives between two fetches has no effect.
+    while not query.ended.wait(0.05):
+        if query.cancelled.is_set():
             with suppress(psycopg.Error):
                 connection.cancel_safe(timeout=5)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from callboard.actors.tools.sql.base import ONLY_READS, Call, Rows
+from callboard.actors.tools.sql.base import ONLY_READS, Query, Rows
 from callboard.bus.sqlite.database import APPLICATION_ID
 from callboard.contracts.errors import ToolError
 
@@ -41,7 +41,7 @@ class Sqlite:
                 f"{self.path.as_uri()}?mode=ro", uri=True, isolation_level=None, timeout=2
             )
             connection.execute("PRAGMA query_only = ON")
-            # Loads the schema before the limits apply, which a wide table would not meet.
+            # Load the schema before the limits apply, since a wide table would exceed them.
             connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
         except sqlite3.Error as error:
             raise ConnectionError(f"Cannot read {self.path.name}: {error}.") from None
@@ -49,18 +49,18 @@ class Sqlite:
         return connection
 
     def is_a_store(self) -> bool:
-        """`--bus` can put a team's store anywhere, so it is known by its mark."""
+        """`--bus` can put a team's store anywhere, so it is recognised by its application id."""
         with closing(self.connect()) as connection:
             return bool(connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID)
 
     @contextmanager
-    def select(self, connection: sqlite3.Connection, call: Call) -> Iterator[Rows]:
+    def select(self, connection: sqlite3.Connection, query: Query) -> Iterator[Rows]:
         for limit, value in _LIMITS.items():
             connection.setlimit(limit, value)
         connection.set_authorizer(_authorize)
-        connection.set_progress_handler(call.unwanted.is_set, 1000)
+        connection.set_progress_handler(query.cancelled.is_set, 1000)
         try:
-            with closing(connection.execute(call.sql)) as cursor:
+            with closing(connection.execute(query.sql)) as cursor:
                 if cursor.description is None:
                     raise ToolError(ONLY_READS)
                 yield [column[0] for column in cursor.description], cursor

@@ -5,102 +5,100 @@ the next, or another task.
 """
 
 import asyncio
-from contextlib import AsyncExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
-from callboard.actors.definition import Definition
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.builtin import bad_tool, own_limit_seconds, require
+from callboard.actors.tools.kind import ToolKind, ToolSetup
 from callboard.actors.tools.postgres import PostgresAddress, is_postgres
 from callboard.actors.tools.python import bind_function
-from callboard.actors.tools.sql.base import Call, Database
+from callboard.actors.tools.sql.base import Database, Query, describe_tables, table_of
 from callboard.actors.tools.sql.postgres import Postgres
-from callboard.actors.tools.sql.results import table_of
-from callboard.actors.tools.sql.sqlite import Sqlite
-from callboard.actors.tools.sql.tables import describe_tables
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError
 
 DEFAULT_ROWS = 200
 DEFAULT_SECONDS = 30.0
 MAX_SQL_CHARACTERS = 100_000
+_OWN_STORE = "may not read a team's own store, which holds every task's record."
 
 
-async def open_sql_query(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
-    spec = definition.tool_spec(name)
-    database, tables = await in_thread(lambda: _open(name, definition))
-    max_rows, seconds = spec.max_rows or DEFAULT_ROWS, own_limit_seconds(spec, DEFAULT_SECONDS)
+async def _open(setup: ToolSetup) -> list[BoundTool]:
+    spec = setup.spec
+    database, tables = await in_thread(lambda: _connect(setup))
+    max_rows, seconds = spec.max_rows or DEFAULT_ROWS, setup.time_limit_seconds(DEFAULT_SECONDS)
 
     async def sql_query(sql: str) -> dict[str, Json]:
-        return await _query(database, Call(sql, seconds), max_rows)
+        return await _query(database, Query(sql, seconds), max_rows)
 
     description = (
         f"{spec.description or 'Query a database.'} Give one SELECT statement for "
         f"{database.title}. It is read-only, and returns up to {max_rows} rows. {tables}"
     )
-    return [bind_function(name, sql_query, description)]
+    return [bind_function(setup.name, sql_query, description)]
 
 
-async def _query(database: Database, call: Call, max_rows: int) -> dict[str, Json]:
-    if len(call.sql) > MAX_SQL_CHARACTERS or "\0" in call.sql:
+SQL_QUERY = ToolKind("read", _open, required=("url",), optional=("max_rows",))
+
+
+async def _query(database: Database, query: Query, max_rows: int) -> dict[str, Json]:
+    if len(query.sql) > MAX_SQL_CHARACTERS or "\0" in query.sql:
         raise ToolError(f"Give up to {MAX_SQL_CHARACTERS:,} characters of SQL, without NUL.")
     try:
-        async with asyncio.timeout(call.seconds):
-            return await in_thread(lambda: _read(database, call, max_rows))
+        async with asyncio.timeout(query.seconds):
+            return await in_thread(lambda: _read(database, query, max_rows))
     except TimeoutError:
-        if not call.connected:
-            raise ConnectionError(f"The database did not answer in {call.seconds:g} s.") from None
-        message = f"The query was stopped at its limit of {call.seconds:g} s. Ask for less."
+        if not query.connected:
+            raise ConnectionError(f"The database did not answer in {query.seconds:g} s.") from None
+        message = f"The query was stopped at its limit of {query.seconds:g} s. Ask for less."
         raise ToolError(message, code="timeout") from None
     finally:
-        call.unwanted.set()
+        query.cancelled.set()
 
 
-def _read(database: Database, call: Call, max_rows: int) -> dict[str, Json]:
-    # Closing rolls back.
+def _read(database: Database, query: Query, max_rows: int) -> dict[str, Json]:
+    # Closing the connection rolls its transaction back.
     with closing(database.connect()) as connection:
-        call.connected = True
+        query.connected = True
         try:
-            with database.select(connection, call) as (columns, rows):
+            with database.select(connection, query) as (columns, rows):
                 return table_of(columns, rows, max_rows)
         finally:
-            call.ended.set()
+            query.ended.set()
 
 
-def _open(name: str, definition: Definition) -> tuple[Database, str]:
-    url = definition.tool_spec(name).url or ""
-    require(name, "sql", "sqlalchemy", *(["psycopg"] if is_postgres(url) else []))
+def _connect(setup: ToolSetup) -> tuple[Database, str]:
+    """The database and a description of its tables. Blocks."""
+    from callboard.actors.tools.sql.sqlite import Sqlite
+
+    url = setup.spec.url or ""
+    setup.require("sql", "sqlalchemy", *(["psycopg"] if is_postgres(url) else []))
     database = (
-        Postgres(PostgresAddress.parse(name, url))
+        Postgres(PostgresAddress.parse(setup, url))
         if is_postgres(url)
-        else Sqlite(_sqlite_file(name, url, definition))
+        else Sqlite(_sqlite_file(setup, url))
     )
     try:
         if isinstance(database, Sqlite) and database.is_a_store():
-            raise _own_store(name)
+            raise setup.error(_OWN_STORE)
         return database, describe_tables(database)
     except ConnectionError as error:
-        raise bad_tool(name, f"cannot list its tables. Check its url. {error}") from None
+        raise setup.error(f"cannot list its tables. Check its url. {error}") from None
 
 
-def _sqlite_file(name: str, url: str, definition: Definition) -> Path:
+def _sqlite_file(setup: ToolSetup, url: str) -> Path:
     if "://" in url and not url.startswith("sqlite:///"):
-        raise bad_tool(
-            name,
+        raise setup.error(
             "can keep only SQLite and PostgreSQL read-only. "
-            "Give as its url a file's path, sqlite:///path or postgresql://host/database.",
+            "Give as its url a file's path, sqlite:///path or postgresql://host/database."
         )
-    if "://" not in url and ("=" in url or "@" in url) and not (definition.base / url).is_file():
-        # Perhaps a connection string of another form, so it is not repeated.
-        raise bad_tool(name, "has a url that is neither a file nor postgresql://host/database.")
-    path = (definition.base / url.removeprefix("sqlite:///")).resolve()
-    if path.is_relative_to(definition.home.resolve()) or ".callboard" in path.parts:
-        raise _own_store(name)
+    if "://" not in url and ("=" in url or "@" in url) and not (setup.team.base / url).is_file():
+        # The url may be a connection string with a password, so the error does not quote it.
+        raise setup.error("has a url that is neither a file nor postgresql://host/database.")
+    path = (setup.team.base / url.removeprefix("sqlite:///")).resolve()
+    if path.is_relative_to(setup.team.home.resolve()) or ".callboard" in path.parts:
+        raise setup.error(_OWN_STORE)
     if not path.is_file():
-        raise bad_tool(name, f"finds no database at {path}. Its url is relative to the team file.")
+        raise setup.error(f"finds no database at {path}. Its url is relative to the team file.")
     return path
-
-
-def _own_store(name: str) -> Exception:
-    return bad_tool(name, "may not read a team's own store, which holds every task's record.")

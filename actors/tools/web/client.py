@@ -1,10 +1,8 @@
-"""What the web tools share: a session that carries nothing over, and bounded reading."""
+"""What the web tools share: a stateless HTTP session, and reading with a size limit."""
 
 import aiohttp
 
 from callboard.contracts.errors import ToolError
-
-DEFAULT_SECONDS = 30.0
 
 
 def new_session(connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
@@ -19,7 +17,7 @@ def new_session(connector: aiohttp.TCPConnector | None = None) -> aiohttp.Client
 
 
 async def read_body(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
-    """Counts bytes after decompression, and stops reading at the limit."""
+    """Read the body, and raise as soon as its decompressed size passes the limit."""
     body = bytearray()
     async for chunk in response.content.iter_chunked(2**16):
         body += chunk
@@ -33,7 +31,7 @@ def is_outage(status: int) -> bool:
 
 
 def cause_of(error: aiohttp.ClientError) -> str:
-    """aiohttp's own messages quote URLs and headers, which may hold secrets."""
+    """Describe the error without aiohttp's message, which may quote a secret URL or header."""
     match error:
         case aiohttp.ClientConnectorDNSError():
             return "its name was not found"

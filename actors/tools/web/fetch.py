@@ -1,30 +1,22 @@
-"""The built-in `http_get`."""
+"""Fetches a page as text for `http_get`, checking every redirect and address."""
 
 import asyncio
 import re
 import socket
-import warnings
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import aiohttp
 
-from callboard.actors.definition import Definition
 from callboard.actors.threads import in_thread
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.builtin import own_limit_seconds, require
-from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.web.client import (
-    DEFAULT_SECONDS,
     cause_of,
     is_outage,
     new_session,
     read_body,
 )
 from callboard.actors.tools.web.hosts import Hosts, Target, is_public
-from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.errors import ToolError
 
-DEFAULT_MAX_BYTES = 2 * 2**20
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HTML = ("text/html", "application/xhtml+xml")
@@ -40,32 +32,32 @@ class _Page:
     body: bytes
 
 
-class _Gate:
-    """Makes the sockets for one request, so it judges the very address that is connected to."""
+class _CheckedSockets:
+    """Makes one request's sockets, so that the address checked is the one connected to."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._verdicts: list[bool] = []
+        self._allowed: list[bool] = []
 
     def __call__(self, info: aiohttp.AddrInfoType) -> socket.socket:
         family, kind, protocol, _, address = info
-        self._verdicts.append(self._target.named or is_public(str(address[0])))
-        if not self._verdicts[-1]:
+        self._allowed.append(self._target.named or is_public(str(address[0])))
+        if not self._allowed[-1]:
             raise PermissionError("not a public address")
         return socket.socket(family, kind, protocol)
 
     @property
     def refused_all(self) -> bool:
-        return bool(self._verdicts) and not any(self._verdicts)
+        return bool(self._allowed) and not any(self._allowed)
 
 
-def _down(target: Target, cause: str) -> Exception:
-    """Only a named host's failure is an outage. Else any dead link could open the breaker."""
+def _unreachable(target: Target, cause: str) -> Exception:
+    """Only a host listed by name has outages. Otherwise any dead link could open the breaker."""
     fault = ConnectionError if target.named else ToolError
     return fault(f"{target.host} could not be read: {cause}.")
 
 
-async def _fetch(hosts: Hosts, url: str, max_bytes: int, seconds: float) -> str:
+async def fetch_text(hosts: Hosts, url: str, max_bytes: int, seconds: float) -> str:
     target = hosts.admit(url)
     try:
         async with asyncio.timeout(seconds):
@@ -79,21 +71,21 @@ async def _fetch(hosts: Hosts, url: str, max_bytes: int, seconds: float) -> str:
             page = answer
             return await in_thread(lambda: _text_of(page))
     except TimeoutError:
-        raise _down(target, f"it took more than {seconds:g} s") from None
+        raise _unreachable(target, f"it took more than {seconds:g} s") from None
 
 
 async def _request(target: Target, max_bytes: int) -> _Page | str:
     """The page, or where it redirects to. Each request has a connection of its own."""
-    gate = _Gate(target)
+    sockets = _CheckedSockets(target)
     try:
         async with (
-            new_session(aiohttp.TCPConnector(socket_factory=gate)) as session,
+            new_session(aiohttp.TCPConnector(socket_factory=sockets)) as session,
             session.get(target.url, allow_redirects=False) as response,
         ):
             if response.status in _REDIRECTS and "Location" in response.headers:
                 return response.headers["Location"]
             if is_outage(response.status):
-                raise _down(target, f"it answered HTTP {response.status}")
+                raise _unreachable(target, f"it answered HTTP {response.status}")
             if response.status >= 300:
                 raise ToolError(f"{target.host} answered HTTP {response.status} for that URL.")
             kind = response.content_type if "Content-Type" in response.headers else "text/plain"
@@ -104,19 +96,19 @@ async def _request(target: Target, max_bytes: int) -> _Page | str:
     except aiohttp.InvalidURL:
         raise ToolError("The URL has no valid host and port.") from None
     except aiohttp.ClientError as error:
-        if gate.refused_all:
+        if sockets.refused_all:
             raise ToolError(
                 f"{target.host} is at a private address. "
                 "This tool may reach one only if `hosts` lists that host by name."
             ) from None
-        raise _down(target, cause_of(error)) from None
+        raise _unreachable(target, cause_of(error)) from None
 
 
 def _text_of(page: _Page) -> str:
     import trafilatura
     from w3lib.encoding import html_to_unicode
 
-    # Decoded here: given bytes, trafilatura would unpack an archive, past our limit on size.
+    # Decoded first, because trafilatura would decompress bytes past the size limit.
     _, text = html_to_unicode(page.content_type, page.body)
     if page.kind not in _HTML:
         return text
@@ -126,24 +118,3 @@ def _text_of(page: _Page) -> str:
     if found := main or trafilatura.html2txt(text):
         return found
     raise ToolError("The page has no text. It may need JavaScript, which this tool does not run.")
-
-
-async def open_http_get(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
-    # Importing trafilatura warns of a proxy library that only its own downloader would use.
-    warnings.filterwarnings("ignore", "SOCKS support in urllib3")
-    await in_thread(lambda: require(name, "web", "trafilatura", "w3lib"))
-    spec = definition.tool_spec(name)
-    try:
-        hosts = Hosts(spec.hosts or ())
-    except CallboardError as error:
-        raise definition.blame(error, "tools", name, "hosts") from None
-    seconds = own_limit_seconds(spec, DEFAULT_SECONDS)
-
-    async def http_get(url: str) -> str:
-        return await _fetch(hosts, url, spec.max_bytes or DEFAULT_MAX_BYTES, seconds)
-
-    about = (
-        spec.description or "Fetch an http or https URL. A web page comes back as its main text."
-    )
-    tool = bind_function(name, http_get, f"{about} It may reach: {hosts}.")
-    return [replace(tool, untrusted=True)]

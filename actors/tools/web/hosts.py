@@ -31,7 +31,7 @@ def is_public(text: str) -> bool:
 
 
 def _host_of(url: URL) -> str:
-    """One spelling for each host. Raises ValueError for any that resolvers might disagree on."""
+    """The host in canonical form. Raises ValueError if resolvers might read it differently."""
     host = (url.raw_host or "").lower().removesuffix(".")
     if "%" not in host and (":" in host or _NUMBER.fullmatch(host.rpartition(".")[2])):
         return str(ip_address(host))
@@ -88,7 +88,7 @@ class Hosts:
         return ", ".join("any public host" if each == "*" else each for each in self._rules)
 
     def admit(self, text: str, after: URL | None = None) -> Target:
-        """The URL to request, parsed once. `after` is the URL that redirected to it."""
+        """Parse a URL, or raise ToolError if it is not allowed. `after` redirected to it."""
         what = "The page redirects to a URL that" if after else "The URL"
         if len(text) > MAX_URL_CHARACTERS:
             raise ToolError(f"{what} is longer than {MAX_URL_CHARACTERS:,} characters.")

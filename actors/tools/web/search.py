@@ -1,22 +1,17 @@
-"""The built-in `web_search`, on SearXNG or the Brave Search API."""
+"""The providers behind `web_search`: SearXNG and the Brave Search API."""
 
 import asyncio
 import html
 import re
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from callboard.actors.definition import Definition
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.builtin import own_limit_seconds
-from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.web.client import (
-    DEFAULT_SECONDS,
     cause_of,
     is_outage,
     new_session,
@@ -26,10 +21,6 @@ from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.team import ToolSpec
 
 BRAVE_URL = "https://api.search.brave.com/res/v1/web/search"
-DEFAULT_RESULTS = 5
-MAX_QUERY_CHARACTERS = 400
-MAX_QUERY_WORDS = 50
-_BRAVE_MAX_RESULTS = 20
 _MAX_ANSWER_BYTES = 4 * 2**20
 
 
@@ -38,6 +29,13 @@ class _Hit(msgspec.Struct):
     title: str | None = None
     content: str | None = None
     description: str | None = None
+
+    def as_result(self) -> dict[str, str]:
+        return {
+            "title": html.unescape(self.title or ""),
+            "url": self.url or "",
+            "snippet": html.unescape(self.content or self.description or ""),
+        }
 
 
 class _SearxngAnswer(msgspec.Struct):
@@ -59,11 +57,11 @@ class _Searxng:
     url: URL
     headers: dict[str, str] = field(default_factory=dict)
     name = "SearXNG"
-    cure = "Check its `url`, and that `search.formats` in its settings.yml includes json."
+    advice = "Check its `url`, and that `search.formats` in its settings.yml includes json."
 
     def hits(self, body: bytes) -> list[_Hit]:
         answer = msgspec.json.decode(body, type=_SearxngAnswer)
-        # It answers 200 even when every engine behind it has failed.
+        # SearXNG answers 200 even when every engine behind it has failed.
         if answer.unresponsive_engines and not answer.results:
             raise ConnectionError("SearXNG found nothing, and some of its engines did not answer.")
         return answer.results
@@ -74,19 +72,18 @@ class _Brave:
     url: URL
     headers: dict[str, str]
     name = "Brave Search"
-    cure = "Check the key that `api_key_env` names, and its plan."
+    advice = "Check the key that `api_key_env` names, and its plan."
 
     def hits(self, body: bytes) -> list[_Hit]:
         web = msgspec.json.decode(body, type=_BraveAnswer).web
         return web.results if web else []
 
 
-def _provider(name: str, spec: ToolSpec, env: Mapping[str, str]) -> _Searxng | _Brave:
+def provider_of(name: str, spec: ToolSpec, env: Mapping[str, str], count: int) -> _Searxng | _Brave:
     if spec.provider == "searxng":
         url = _endpoint(name, spec.url or "")
         path = url.path.rstrip("/").removesuffix("/search") + "/search"
         return _Searxng(url.with_path(path, keep_query=True).update_query(format="json"))
-    count = min(spec.max_results or DEFAULT_RESULTS, _BRAVE_MAX_RESULTS)
     url = _endpoint(name, spec.url or BRAVE_URL).update_query(count=count, text_decorations="false")
     key = _key(name, spec.api_key_env or "BRAVE_API_KEY", env)
     return _Brave(url, {"X-Subscription-Token": key, "Accept": "application/json"})
@@ -105,7 +102,7 @@ def _key(name: str, variable: str, env: Mapping[str, str]) -> str:
     key = env.get(variable, "").strip()
     if re.fullmatch(r"[!-~]+", key):
         return key
-    # People paste the key itself where its variable's name belongs.
+    # `api_key_env` may wrongly hold the key itself, which must not be shown.
     is_name = re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable)
     raise CallboardError(
         "missing_key",
@@ -115,7 +112,7 @@ def _key(name: str, variable: str, env: Mapping[str, str]) -> str:
     )
 
 
-async def _search(provider: _Searxng | _Brave, query: str, seconds: float) -> list[_Hit]:
+async def search(provider: _Searxng | _Brave, query: str, seconds: float) -> list[_Hit]:
     """Errors never quote the server, which may echo the key."""
     url = provider.url.update_query(q=query)
     try:
@@ -128,7 +125,9 @@ async def _search(provider: _Searxng | _Brave, query: str, seconds: float) -> li
             if is_outage(response.status):
                 raise ConnectionError(f"{provider.name} answered HTTP {response.status}.")
             if response.status != 200:
-                raise ToolError(f"{provider.name} answered HTTP {response.status}. {provider.cure}")
+                raise ToolError(
+                    f"{provider.name} answered HTTP {response.status}. {provider.advice}"
+                )
             return provider.hits(await read_body(response, _MAX_ANSWER_BYTES))
     except TimeoutError:
         raise TimeoutError(f"{provider.name} took more than {seconds:g} s.") from None
@@ -136,31 +135,3 @@ async def _search(provider: _Searxng | _Brave, query: str, seconds: float) -> li
         raise ConnectionError(f"{provider.name} failed: {cause_of(error)}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise ConnectionError(f"{provider.name} sent no search results. Check `url`.") from None
-
-
-def _result(hit: _Hit) -> dict[str, str]:
-    return {
-        "title": html.unescape(hit.title or ""),
-        "url": hit.url or "",
-        "snippet": html.unescape(hit.content or hit.description or ""),
-    }
-
-
-async def open_web_search(name: str, definition: Definition, _: AsyncExitStack) -> list[BoundTool]:
-    spec = definition.tool_spec(name)
-    try:
-        provider = _provider(name, spec, definition.env)
-    except CallboardError as error:
-        raise definition.blame(error, "tools", name) from None
-
-    async def web_search(query: str) -> list[dict[str, str]]:
-        if len(query) > MAX_QUERY_CHARACTERS or not 0 < len(query.split()) <= MAX_QUERY_WORDS:
-            raise ToolError(
-                f"Give a query of 1 to {MAX_QUERY_WORDS} words, "
-                f"in at most {MAX_QUERY_CHARACTERS} characters."
-            )
-        hits = await _search(provider, query, own_limit_seconds(spec, DEFAULT_SECONDS))
-        return [_result(hit) for hit in hits if hit.url][: spec.max_results or DEFAULT_RESULTS]
-
-    about = spec.description or "Search the web. Gives each result's title, URL and snippet."
-    return [replace(bind_function(name, web_search, about), untrusted=True)]

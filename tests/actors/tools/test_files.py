@@ -4,8 +4,8 @@ import pytest
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.files import MAX_FILE_BYTES
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.errors import ToolError
 from callboard.contracts.team import TeamSpec
 from callboard.contracts.values import key_of

@@ -18,7 +18,7 @@ from callboard import CallboardError, Context
 from callboard._teamfile import define
 from callboard.actors.agent.resolved import resolve_agent
 from callboard.actors.runtime.records import read_record
-from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.toolbox import Toolbox
 from support.cli import Cli
 from support.model_server import calls
 from support.servers import free_port

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.memory.notes import PASSAGE_CHARACTERS, split
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.team import TeamSpec
 from support.model_server import calls
@@ -24,7 +24,7 @@ from support.world import World, in_turn, tool_results
 OPEN_IN_A_PROCESS = """
 import asyncio, pathlib, sys
 from callboard.actors.definition import Definition
-from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.toolbox import Toolbox
 from callboard.contracts.team import TeamSpec
 
 async def main():

@@ -10,8 +10,8 @@ import uvloop
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.sandbox.tool import MODULES
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.events.assignment import ToolStarted
 from callboard.contracts.team import TeamSpec

@@ -8,8 +8,8 @@ import pytest
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
-from callboard.actors.tools.sql.results import MAX_VALUE_CHARACTERS
-from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.toolbox import Toolbox
+from callboard.actors.tools.sql.base import MAX_VALUE_CHARACTERS
 from callboard.bus.address import open_bus
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.team import TeamSpec

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
-from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.web import fetch
 from callboard.actors.tools.web.hosts import Hosts, is_public
 from callboard.contracts.errors import CallboardError, ToolError

@@ -6,8 +6,8 @@ import pytest
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools import files
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.bus.address import open_bus
 from callboard.contracts.errors import ToolError
 from callboard.contracts.team import TeamSpec

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from callboard import CallboardError, Context, ToolError
-from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.toolbox import Toolbox
 from support.model_server import Calls
 from support.simulation.scenario import just_woke, work
 from support.world import system, this_process, tool_results

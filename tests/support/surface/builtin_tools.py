@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 
-from callboard.actors.tools.toolbox import BUILTINS
+from callboard.actors.tools.builtin import BUILTINS
 from support.surface.items import Item
 from support.surface.running import scratch_team, succeed
 from support.surface.schemas import schema_fields
