@@ -7,10 +7,9 @@ from typing import Any
 
 from callboard.actors.secrets import Secrets, team_secrets
 from callboard.actors.team_source import TeamSource
-from callboard.actors.tools.base import Shape
+from callboard.actors.tools.base import Shape, ToolKind
 from callboard.actors.tools.builtin import BUILTINS
 from callboard.actors.tools.imports import resolve
-from callboard.actors.tools.kind import ToolKind
 from callboard.actors.tools.mcp_settings import MCP
 from callboard.actors.tools.shapes import REPORT, JsonShape, ReportOutput
 from callboard.actors.tools.type_shape import TypeShape
@@ -36,7 +35,7 @@ class Definition(TeamSource):
         return team_secrets(self.spec, self.env, self.expanded)
 
     def muted(self) -> "Definition":
-        """A copy for evals and simulations, which exports no traces or metrics and has no webhook."""
+        """A copy for evals and simulations, which sends no traces, metrics or webhooks."""
         env = {name: value for name, value in self.env.items() if not name.startswith("OTEL_")}
         return replace(self, spec=self.spec.model_copy(update={"webhook": None}), env=env)
 

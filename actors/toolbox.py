@@ -6,8 +6,7 @@ from contextlib import AsyncExitStack
 
 from callboard.actors.definition import Definition
 from callboard.actors.tools import python
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.kind import ToolSetup
+from callboard.actors.tools.base import BoundTool, ToolSetup
 from callboard.contracts.errors import CallboardError
 
 

@@ -142,7 +142,7 @@ class ResolvedAgent:
         return Brief(self.model, name, instructions, offers, schema, limit, self.price)
 
     def _output_limit(self, budget: Amount | None) -> int:
-        """The default output limit, lowered so that one call leaves most of the budget and window."""
+        """The default output limit, lowered so that one call cannot use most of a budget."""
         limits = [DEFAULT_OUTPUT_TOKENS]
         if window := self.model_spec.context_window:
             limits.append(window // 4)

@@ -14,7 +14,7 @@ from callboard.actors.models.address import Address, address_of, bad_url, missin
 from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
 from callboard.actors.models.faults import classify, rejects_request
 from callboard.actors.models.local.client import LocalModel
-from callboard.actors.models.schemas import unwrapped
+from callboard.actors.models.output import unwrapped
 from callboard.actors.threads import in_thread
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest

@@ -1,8 +1,9 @@
-"""Finds what a model meant in the text that it wrote."""
+"""A model's output: finding the JSON in its text, and fitting a schema to what servers accept."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import msgspec
 
@@ -14,27 +15,30 @@ _BRACKET = re.compile(r"[{\[]")
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
 _STARTS_LIKE_JSON = re.compile(r"""\{\s*["']|\[\s*(?:["{\[]|-?[\d.]+\s*,)""")
 _CALL_MARKUP = re.compile(r"<tool_call>|<function[=_ ]|\[TOOL_CALLS\]|<\|python_tag\|>|<invoke ")
-_MOST_CANDIDATES = 1000
+_MAX_CANDIDATES = 1000
+_WRAPPER_KEY = "value"
+_DEFINITIONS = ("$defs", "definitions")
+_STRICT_KEYWORDS = {
+    *("type", "title", "description", "enum", "const", "anyOf", "$ref", *_DEFINITIONS),
+    *("properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
+    *("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
 
 
 def find_json(text: str) -> Json:
-    """The JSON value in a reply, behind any reasoning, code fence or prose.
+    """The JSON value in a reply, ignoring any reasoning, code fence or prose around it.
 
     Of several, the last fenced one wins, or else the longest. A part of a broken value is never
-    taken for the whole. Raises ValueError, in words meant for the model.
+    taken for the whole. Raises ValueError, with a message for the model.
     """
     text = without_reasoning(text).strip()
     if not text:
         raise ValueError("The reply is empty, where JSON was expected.")
-    try:
+    with suppress(ValueError):
         return _decode(text)
-    except ValueError:
-        pass
-    if fenced := _FENCED.findall(text):
-        try:
+    with suppress(ValueError):
+        if fenced := _FENCED.findall(text):
             return _decode(fenced[-1])
-        except ValueError:
-            pass
     for candidate in sorted(_bracketed(text), key=len)[::-1]:
         try:
             return _decode(candidate)
@@ -58,7 +62,7 @@ def looks_like_tool_call(text: str, tool_names: Iterable[str]) -> bool:
 
 
 def without_reasoning(text: str) -> str:
-    """Drops leading reasoning. Its opening tag may be absent, having been part of the prompt."""
+    """Remove leading reasoning. Its opening tag is absent if the chat template supplied it."""
     if "<" not in text:
         return text
     start = text.lstrip()
@@ -78,30 +82,30 @@ def _is_inside_json(text: str, tag: str) -> bool:
 
 
 class ReasoningFilter:
-    """Lets streamed text through once it is known not to be tagged reasoning."""
+    """Buffers streamed text until it is known not to be tagged reasoning, which is dropped."""
 
     def __init__(self) -> None:
-        self._held = ""
+        self._buffer = ""
         self._awaited_tag = ""
         self._answering = False
 
     def feed(self, piece: str) -> str:
         if self._answering:
             return piece
-        self._held += piece
-        start = self._held.lstrip()
+        self._buffer += piece
+        start = self._buffer.lstrip()
         if self._awaited_tag:
-            _, closed, after = self._held.partition(self._awaited_tag)
-            self._held = self._held[-len(self._awaited_tag) :]
+            _, closed, after = self._buffer.partition(self._awaited_tag)
+            self._buffer = self._buffer[-len(self._awaited_tag) :]
             if closed:
-                self._held = self._awaited_tag
+                self._buffer = self._awaited_tag
                 self._answering = bool(after.strip())
             return after.lstrip()
         if start.startswith(_OPENING_TAGS):
             self._awaited_tag = _closing_tag(start)
             return self.feed("")
         self._answering = not any(tag.startswith(start) for tag in _OPENING_TAGS)
-        return self._held if self._answering else ""
+        return self._buffer if self._answering else ""
 
 
 def _closing_tag(text: str) -> str:
@@ -111,7 +115,7 @@ def _closing_tag(text: str) -> str:
 def _bracketed(text: str) -> Iterator[str]:
     """The outermost bracketed spans. One that opens like JSON and never closes runs to the end."""
     position = 0
-    for _ in range(_MOST_CANDIDATES):
+    for _ in range(_MAX_CANDIDATES):
         if not (opening := _BRACKET.search(text, position)):
             return
         start = opening.start()
@@ -121,7 +125,7 @@ def _bracketed(text: str) -> Iterator[str]:
 
 def _end_of_span(text: str, start: int) -> int:
     if not _STARTS_LIKE_JSON.match(text, start):
-        # Prose has stray brackets and quotes, so it is not trusted to balance them.
+        # This may be prose, whose brackets and quotes need not balance.
         following = _BRACKET.search(text, start + 1)
         closing = text.find("}" if text[start] == "{" else "]", start)
         if closing < 0 or (following and following.start() < closing and text[start] == "["):
@@ -136,12 +140,10 @@ def _end_of_span(text: str, start: int) -> int:
 
 def _decode(text: str) -> Json:
     try:
-        # json forgives a raw line break in a string; msgspec then refuses what we could not store.
+        # json allows a raw line break in a string. msgspec then rejects what cannot be stored.
         return msgspec.json.decode(json.dumps(json.loads(text, strict=False), allow_nan=False))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    except msgspec.DecodeError as error:
-        raise ValueError(str(error)) from None
 
 
 def is_json(text: str) -> bool:
@@ -150,3 +152,65 @@ def is_json(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def needs_wrapping(schema: dict[str, Json]) -> bool:
+    return schema.get("type") != "object"
+
+
+def wrapped(schema: dict[str, Json]) -> dict[str, Json]:
+    """Put the schema inside an object, which servers require at the root."""
+    inner = _rebased(schema)
+    hoisted = {key: inner.pop(key) for key in (*_DEFINITIONS, "$schema") if key in inner}
+    return {
+        "type": "object",
+        "properties": {_WRAPPER_KEY: inner},
+        "required": [_WRAPPER_KEY],
+        "additionalProperties": False,
+        **hoisted,
+    }
+
+
+def unwrapped(text: str) -> str:
+    """The JSON text of the value inside the wrapper. Any other text is left for the validator."""
+    try:
+        found = find_json(text)
+    except ValueError:
+        return text
+    is_wrapper = isinstance(found, dict) and found.keys() == {_WRAPPER_KEY}
+    return msgspec.json.encode(found[_WRAPPER_KEY]).decode() if is_wrapper else text
+
+
+def can_be_strict(schema: Json) -> bool:
+    """Strict mode takes a subset of JSON Schema, with closed objects and no optional property."""
+    if not isinstance(schema, dict) or not schema.keys() <= _STRICT_KEYWORDS:
+        return False
+    if "$ref" in schema:
+        return len(schema) == 1
+    if "type" not in schema and "anyOf" not in schema:
+        return False
+    types, properties = schema.get("type", ()), schema.get("properties", {})
+    if "object" in types and (
+        schema.get("additionalProperties") is not False
+        or set(schema.get("required", ())) != set(properties)
+    ):
+        return False
+    parts = [*properties.values(), *schema.get("anyOf", ())]
+    parts += [part for key in _DEFINITIONS for part in schema.get(key, {}).values()]
+    if "array" in types:
+        parts.append(schema.get("items"))
+    return all(map(can_be_strict, parts))
+
+
+def _rebased(node: Json) -> Json:
+    """A copy of the schema whose references to its root are valid inside the wrapper."""
+    if isinstance(node, list):
+        return [_rebased(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = {key: _rebased(value) for key, value in node.items()}
+    if isinstance(reference := copy.get("$ref"), str):
+        root, *path = reference.split("/")
+        if root == "#" and not (path and path[0] in _DEFINITIONS):
+            copy["$ref"] = f"#/properties/{_WRAPPER_KEY}{reference[1:]}"
+    return copy

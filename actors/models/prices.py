@@ -1,4 +1,4 @@
-"""What a model costs and how much it can read: the team file's word, else genai-prices' data."""
+"""A model's price and context window, from the team file or else from genai-prices."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def price_of(spec: ModelSpec, env: Mapping[str, str]) -> Price | None:
-    """None if unknown. A listed price is the day's highest, at the longest prompts' tier."""
+    """None if unknown. A listed price is the highest of any hour and prompt length."""
     if spec.price:
         return Price(spec.price.input, spec.price.output)
     if spec.local:
@@ -31,7 +31,7 @@ def context_window_of(spec: ModelSpec) -> int | None:
 
 
 def _listed(name: str | None, url: str | None) -> "ModelInfo | None":
-    """The model as the URL's provider lists it; behind an unknown URL, as its maker does."""
+    """The entry of the URL's provider for the model, or its maker's if the URL is unknown."""
     if not name:
         return None
     from genai_prices.data_snapshot import get_snapshot

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from callboard.actors.tools.kind import Issues, ToolKind
+from callboard.actors.tools.base import Issues, ToolKind
 from callboard.contracts.team import ToolSpec
 
 

@@ -1,7 +1,7 @@
 """The table of built-in tools."""
 
 from callboard.actors.tools import agent_handled, files
-from callboard.actors.tools.kind import ToolKind
+from callboard.actors.tools.base import ToolKind
 from callboard.actors.tools.memory import tools as memory
 from callboard.actors.tools.sandbox import tool as sandbox
 from callboard.actors.tools.sql import tool as sql

@@ -6,15 +6,16 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 
 from callboard.actors.context import Context
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.kind import Issues, ToolKind, ToolSetup
+from callboard.actors.tools.base import BoundTool, Issues, ToolKind, ToolSetup
 from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.roots import Roots
 from callboard.contracts.errors import ToolError
+from callboard.contracts.plan import ToolEffect
 from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import key_of
 
@@ -30,7 +31,8 @@ def for_task(text: str, task_id: str) -> str:
     return _TASK_ID.sub(key_of(task_id), text)
 
 
-def read_text(roots: Roots, path: str) -> str:
+def read_file(setup: ToolSetup, path: str, context: Context) -> str:
+    roots, path = _scope(setup, path, context)
     target = roots.locate(path)
     try:
         if not target.is_file():
@@ -44,8 +46,9 @@ def read_text(roots: Roots, path: str) -> str:
         raise ToolError(f"'{path}' cannot be read: {error.strerror}.") from None
 
 
-def list_folder(roots: Roots, path: str) -> list[str]:
+def list_files(setup: ToolSetup, context: Context, path: str = ".") -> list[str]:
     """Paths that the other file tools accept. `.` stands for all the roots."""
+    roots, path = _scope(setup, path, context)
     if Path(path) == Path() and not roots.contains(roots.real(path)):
         return sorted({entry for name in roots.names for entry in _entries(roots, name)})
     return sorted(_entries(roots, path))
@@ -74,7 +77,8 @@ def _entries(roots: Roots, path: str) -> list[str]:
     ]
 
 
-def write_text(roots: Roots, path: str, text: str) -> str:
+def write_file(setup: ToolSetup, path: str, text: str, context: Context) -> str:
+    roots, path = _scope(setup, path, context)
     target, data = roots.locate_for_writing(path), text.encode()
     if len(data) > MAX_FILE_BYTES:
         raise ToolError(f"The text is {len(data):,} bytes, and this tool writes up to 16 MiB.")
@@ -118,35 +122,9 @@ def _write_atomically(target: Path, data: bytes) -> None:
 
 
 def _scope(setup: ToolSetup, path: str, context: Context) -> tuple[Roots, str]:
+    """The tool's roots and the path, for this task."""
     names = tuple(for_task(each, context.task_id) for each in setup.spec.roots or ())
     return Roots(setup.team, names), for_task(path, context.task_id)
-
-
-def _bind(setup: ToolSetup, function: Callable[..., object], default: str) -> list[BoundTool]:
-    roots = " or ".join(setup.spec.roots or ())
-    description = f"{setup.spec.description or default} The path must start with {roots}."
-    return [bind_function(setup.name, function, description)]
-
-
-async def _open_read_file(setup: ToolSetup) -> list[BoundTool]:
-    def read_file(path: str, context: Context) -> str:
-        return read_text(*_scope(setup, path, context))
-
-    return _bind(setup, read_file, "Read a text file.")
-
-
-async def _open_list_files(setup: ToolSetup) -> list[BoundTool]:
-    def list_files(context: Context, path: str = ".") -> list[str]:
-        return list_folder(*_scope(setup, path, context))
-
-    return _bind(setup, list_files, "List what is in a folder. Folders end in /.")
-
-
-async def _open_write_file(setup: ToolSetup) -> list[BoundTool]:
-    def write_file(path: str, text: str, context: Context) -> str:
-        return write_text(*_scope(setup, path, context), text)
-
-    return _bind(setup, write_file, "Create or replace a text file. Missing folders are made.")
 
 
 def _check(spec: ToolSpec) -> Issues:
@@ -156,6 +134,19 @@ def _check(spec: ToolSpec) -> Issues:
             yield ("roots", n), cause
 
 
-READ_FILE = ToolKind("read", _open_read_file, required=("roots",), check=_check)
-LIST_FILES = ToolKind("read", _open_list_files, required=("roots",), check=_check)
-WRITE_FILE = ToolKind("idempotent", _open_write_file, required=("roots",), check=_check)
+def _kind(
+    effect: ToolEffect, function: Callable[..., object], default_description: str
+) -> ToolKind:
+    async def open_tool(setup: ToolSetup) -> list[BoundTool]:
+        about, roots = setup.spec.description or default_description, setup.spec.roots or ()
+        description = f"{about} The path must start with {' or '.join(roots)}."
+        return [bind_function(setup.name, partial(function, setup), description)]
+
+    return ToolKind(effect, open_tool, required=("roots",), check=_check)
+
+
+READ_FILE = _kind("read", read_file, "Read a text file.")
+LIST_FILES = _kind("read", list_files, "List what is in a folder. Folders end in /.")
+WRITE_FILE = _kind(
+    "idempotent", write_file, "Create or replace a text file. Missing folders are made."
+)

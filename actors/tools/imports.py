@@ -20,7 +20,7 @@ from callboard.contracts.values import digest, suggestion
 _lock = threading.RLock()
 _files: dict[Path, ModuleType] = {}
 _displaced: dict[Path, dict[str, ModuleType]] = {}
-"""For each team folder on `sys.path`, its modules that another team's displaced from sys.modules."""
+"""For each team's folder, its modules whose names another team has taken in `sys.modules`."""
 
 
 def resolve(ref: str, base: Path) -> object:

@@ -2,9 +2,7 @@
 
 import re
 
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.kind import HTTP_URL, Issues, ToolKind, ToolSetup
-from callboard.contracts.errors import missing_extra
+from callboard.actors.tools.base import HTTP_URL, BoundTool, Issues, ToolKind, ToolSetup
 from callboard.contracts.team import ToolSpec
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -12,10 +10,9 @@ _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 
 
 async def _open(setup: ToolSetup) -> list[BoundTool]:
-    try:
-        from callboard.actors.tools.mcp_tools import open_server
-    except ImportError:
-        raise missing_extra("mcp", f"The tool '{setup.name}'") from None
+    setup.require("mcp", "mcp")
+    from callboard.actors.tools.mcp_client import open_server
+
     return await open_server(setup)
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from callboard.actors.tools.kind import ToolSetup
+from callboard.actors.tools.base import ToolSetup
 
 if TYPE_CHECKING:
     import psycopg

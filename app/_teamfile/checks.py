@@ -133,17 +133,17 @@ def _check_use(definition: Definition, where: Where, agent: str, tool: str) -> I
     try:
         approval = definition.approval_of(tool)
     except CallboardError:
-        return  # Reported at the tool.
+        return  # The tool's own check reports this.
     if approval and agent in approval.by:
         yield Finding(where, f"'{agent}' would approve its own use of '{tool}'. Name another.")
     for reviewer in approval.by if approval else ():
         if reviewer == agent or reviewer not in definition.spec.agents:
             continue
-        if way := definition.helpers_of(reviewer).get(agent):
+        if path := definition.helpers_of(reviewer).get(agent):
             yield Finding(
                 where,
                 f"'{reviewer}' approves '{agent}' using '{tool}', but can also hand it work "
-                f"({' > '.join((reviewer, *way))}), so either could approve its own call through "
+                f"({' > '.join((reviewer, *path))}), so either could approve its own call through "
                 "the other. Name a reviewer that does not delegate to it.",
             )
 

@@ -6,8 +6,8 @@ from callboard._teamfile.flow_checks import check_expression, check_known
 from callboard._teamfile.problems import Finding
 from callboard.actors.definition import Definition
 from callboard.actors.models.address import check_key_name
+from callboard.actors.tools.base import Issues, ToolKind
 from callboard.actors.tools.builtin import BUILTINS
-from callboard.actors.tools.kind import Issues, ToolKind
 from callboard.actors.tools.mcp_settings import MCP
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.errors import CallboardError

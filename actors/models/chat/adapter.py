@@ -1,7 +1,7 @@
 """Chat Completions, as OpenAI and most other servers speak it."""
 
 from callboard.actors.models.adapter import Adapter, Provider
-from callboard.actors.models.chat import adaptation, replies, requests, streams
+from callboard.actors.models.chat import replies, requests
 
 CHAT = Adapter(
     provider=Provider(
@@ -15,9 +15,9 @@ CHAT = Adapter(
     options=requests.OPTIONS,
     prepare=requests.prepare,
     error_in=replies.error_in,
-    new_stream=streams.StreamedCompletion,
+    new_stream=replies.StreamedCompletion,
     stream_end_marker="[DONE]",
     read_reply=replies.read_reply,
-    unsupported_in=adaptation.unsupported_in,
-    describe=adaptation.describe,
+    unsupported_in=requests.unsupported_in,
+    describe=requests.describe,
 )

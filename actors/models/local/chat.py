@@ -1,4 +1,4 @@
-"""Between OpenAI's chat protocol and a model that knows only three roles and a grammar. No I/O."""
+"""Converts Chat Completions requests to a local model's prompt and grammar, and its text back."""
 
 import json
 from collections.abc import Iterable
@@ -90,7 +90,7 @@ class Prompt:
     grammar: str | None
     sampling: dict[str, Any]
     may_call: bool
-    """The reply is a call or an answer, wrapped in JSON."""
+    """The model writes a JSON wrapper that holds either a tool call or its answer."""
     answers_in_text: bool
 
 
@@ -154,7 +154,7 @@ def _text(message: Message) -> str:
 
 
 def _render(messages: list[Message], guidance: str | None) -> list[dict[str, str]]:
-    """One system message, then turns that alternate, which is all that some templates accept."""
+    """One system message, then alternating turns, as some chat templates require."""
     system = [_text(message) for message in messages if message.role in ("system", "developer")]
     parts = [("system", text) for text in (*system, guidance) if text]
     tool_names: dict[str, str] = {}
@@ -178,15 +178,15 @@ def _render(messages: list[Message], guidance: str | None) -> list[dict[str, str
     return turns
 
 
-def defuse(text: str, special_tokens: Iterable[str]) -> str:
-    """Breaks up a model's control tokens, so that text cannot end its turn and forge another."""
+def escape_special_tokens(text: str, special_tokens: Iterable[str]) -> str:
+    """Break up a model's control tokens, so that text cannot end its turn and forge another."""
     for token in special_tokens:
         text = text.replace(token, token[0] + "\N{ZERO WIDTH SPACE}" + token[1:])
     return text
 
 
 def to_reply(prompt: Prompt, text: str, finish: str, call_id: str) -> tuple[dict[str, Any], str]:
-    """The assistant's message and the finish reason. A call that was cut short is no call."""
+    """The assistant's message and the finish reason. A truncated tool call is dropped."""
     if not prompt.may_call:
         return {"role": "assistant", "content": text}, finish
     if text.startswith(grammar.ANSWER_OPENING):

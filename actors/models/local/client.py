@@ -41,17 +41,17 @@ class LocalModel:
     def __init__(self, source: str, base: Path) -> None:
         self._source = source
         self._base = base
-        self._one_at_a_time = asyncio.Lock()
+        self._connecting = asyncio.Lock()
         self._session: _Session | None = None
 
     async def endpoint(self) -> tuple[str, str]:
         """The base URL and API key of a helper that is ready, starting one if there is none.
 
-        Cancelling leaves a download or a load going, for the next call to pick up.
+        Cancelling does not stop a download or a load, and the next call waits for the same one.
         """
-        if self._session and (found := self._session.place.live_endpoint()):
+        if self._session and (found := self._session.rendezvous.live_endpoint()):
             return found
-        async with self._one_at_a_time:
+        async with self._connecting:
             try:
                 self._session = session = self._session or _Session(self._source, self._base)
                 while not (found := await asyncio.to_thread(session.advance)):
@@ -71,55 +71,57 @@ class LocalModel:
 
 
 class _Session:
-    """One client's claim on a model. Its methods block briefly."""
+    """Registers this process as a client of a model's helper. Its methods block briefly."""
 
     def __init__(self, source: str, base: Path) -> None:
         if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub"))):
             raise missing_extra("local", f"The local model {source}")
         self._source = locate(source, base)
-        self.place = Rendezvous(self._source)
-        self._guard = threading.Lock()  # A cancelled call's thread may still be running.
+        self.rendezvous = Rendezvous(self._source)
+        self._lock = threading.Lock()  # A cancelled call's thread may still be running.
         self._closed = False
-        self._claim: BinaryIO | None = None
+        self._clients_lock: BinaryIO | None = None
         self._starting: subprocess.Popen[bytes] | None = None
         self._shown_bytes = 0
 
     def advance(self) -> tuple[str, str] | None:
-        """Takes the next step towards a running helper. Returns its endpoint once there is one."""
-        with self._guard:
+        """Start or poll the helper. Returns its endpoint once it is ready."""
+        with self._lock:
             if self._closed:
                 raise CallboardError("model_unavailable", f"{self._source} has been closed.")
-            self.place.create()
-            self._claim = self._claim or try_lock(self.place.clients_lock, fcntl.LOCK_SH)
-            if not self._claim:
-                return None  # The helper is counting its clients, or leaving.
-            found = self.place.live_endpoint()
+            self.rendezvous.create()
+            self._clients_lock = self._clients_lock or try_lock(
+                self.rendezvous.clients_lock, fcntl.LOCK_SH
+            )
+            if not self._clients_lock:
+                return None  # The helper is checking for clients, or exiting.
+            found = self.rendezvous.live_endpoint()
             if self._starting:
                 status = self._starting.poll()
                 self._show_progress()
                 if found or status is not None:
                     self._starting = None
                 if not found and status is not None:
-                    raise self.place.recorded_failure() or self._death(status)
+                    raise self.rendezvous.recorded_failure() or self._exit_error(status)
             elif not found:
                 self._start_unless_running()
             return found
 
     def close(self) -> None:
-        with self._guard:
+        with self._lock:
             self._closed = True
-            if self._claim:
-                self._claim.close()
+            if self._clients_lock:
+                self._clients_lock.close()
 
     def _start_unless_running(self) -> None:
-        lock = try_lock(self.place.helper_lock, fcntl.LOCK_EX)
+        lock = try_lock(self.rendezvous.helper_lock, fcntl.LOCK_EX)
         if lock is None:
             return
-        with lock, self.place.log.open("wb") as log:
-            self.place.failure.unlink(missing_ok=True)
-            self.place.progress.write_bytes(b"")
+        with lock, self.rendezvous.log.open("wb") as log:
+            self.rendezvous.failure.unlink(missing_ok=True)
+            self.rendezvous.progress.write_bytes(b"")
             self._shown_bytes = 0
-            # The helper inherits the lock. In its own session, our Ctrl-C spares its other clients.
+            # The helper inherits the lock. A new session shields it from this client's Ctrl-C.
             self._starting = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.helper", self._source],
                 stdin=subprocess.DEVNULL,
@@ -128,17 +130,17 @@ class _Session:
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
-        threading.Thread(target=self._starting.wait, daemon=True).start()  # Leaves no zombie.
+        threading.Thread(target=self._starting.wait, daemon=True).start()  # Reaps the process.
 
     def _show_progress(self) -> None:
-        news = self.place.progress.read_bytes()[self._shown_bytes :]
-        self._shown_bytes += len(news)
-        print(news.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+        new_output = self.rendezvous.progress.read_bytes()[self._shown_bytes :]
+        self._shown_bytes += len(new_output)
+        print(new_output.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
-    def _death(self, status: int) -> CallboardError:
+    def _exit_error(self, status: int) -> CallboardError:
         return CallboardError(
             "model_unavailable",
             f"The process for the local model {self._source} ended with status {status} while "
             "starting. Status -9 usually means too little memory: choose a smaller model. "
-            f"Its log is {self.place.log}.",
+            f"Its log is {self.rendezvous.log}.",
         )

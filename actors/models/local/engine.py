@@ -7,14 +7,14 @@ from typing import Any, cast
 
 import mistralrs
 
-from callboard.actors.models.local.chat import Prompt, defuse
+from callboard.actors.models.local.chat import Prompt, escape_special_tokens
 from callboard.actors.models.local.server import Piece
 from callboard.contracts.errors import CallboardError
 
 QUANTIZATION = "Q8_0"
-# Each remembered prompt saves reading an agent's instructions again, and holds its attention
-# cache: 0.2 MB a token for a model of 1.7B parameters.
-REMEMBERED_PROMPTS = 4
+# A cached prefix saves processing an agent's instructions again. Its attention cache costs
+# 0.2 MB a token for a model of 1.7B parameters.
+CACHED_PREFIXES = 4
 
 
 class Engine:
@@ -24,7 +24,7 @@ class Engine:
             self._runner: mistralrs.Runner = library.Runner(
                 which=library.Which.Plain(model_id=str(folder), dtype=library.ModelDType.F16),
                 in_situ_quant=QUANTIZATION,
-                prefix_cache_n=REMEMBERED_PROMPTS,
+                prefix_cache_n=CACHED_PREFIXES,
                 token_source="none",
             )
         except BaseException as error:  # A panic in Rust is not an Exception.
@@ -41,7 +41,7 @@ class Engine:
         request = mistralrs.ChatCompletionRequest(
             model="default",
             messages=[
-                turn | {"content": defuse(turn["content"], self._special_tokens)}
+                turn | {"content": escape_special_tokens(turn["content"], self._special_tokens)}
                 for turn in prompt.messages
             ],
             grammar=prompt.grammar,

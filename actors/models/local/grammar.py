@@ -1,4 +1,4 @@
-"""Grammars that leave a model no way to break a schema, in the Lark dialect of llguidance."""
+"""Grammars that constrain a model's output to a schema, in the Lark dialect of llguidance."""
 
 import json
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 
-# Given free whitespace, a small model can write it for ever. `lenient` passes over keywords that
+# If whitespace is flexible, a small model can write it without end. `lenient` skips keywords that
 # a grammar cannot express, such as uniqueItems; the agent's own validation still applies them.
 _OPTIONS = {
     "whitespace_flexible": False,
@@ -17,7 +17,7 @@ _OPTIONS = {
 
 
 def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """Changes a schema and those within it, except parts of an allOf, which are not whole."""
+    """Apply `change` to a schema and its subschemas, except the partial ones of an allOf."""
     if isinstance(schema, list):
         return [_rewrite(part, change) for part in schema]
     if not isinstance(schema, dict):
@@ -32,7 +32,7 @@ def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def closed(schema: Schema) -> Schema:
-    """Forbids properties that the schema does not name, which a small model invents without end."""
+    """Forbid properties that the schema does not name, which a small model invents without end."""
     if '"allOf"' in json.dumps(schema):
         return schema  # Its parts may each name some of an object's properties.
 
@@ -48,7 +48,7 @@ def closed(schema: Schema) -> Schema:
 
 
 def describe(schema: Schema) -> str:
-    """The schema for a prompt, without what only costs tokens."""
+    """The schema as text for a prompt, without keywords that only cost tokens."""
 
     def shorten(part: Schema) -> Schema:
         return {
@@ -76,7 +76,7 @@ ANSWER_OPENING = '{"answer": '
 
 
 def for_call_or_answer(tools: dict[str, Schema], answer: Schema | None) -> str:
-    """One call of one of the tools or, unless `answer` is None, an answer.
+    """A grammar for one tool call or, unless `answer` is None, for an answer.
 
     Each schema is a rule of its own, so that its references still start from its own root.
     """

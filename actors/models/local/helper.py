@@ -22,47 +22,47 @@ LINGER_SECONDS = float(os.environ.get("CALLBOARD_LOCAL_LINGER_SECONDS") or 60)
 WATCH_SECONDS = 0.25
 
 
-def exit_when_unused(place: Rendezvous) -> None:
+def exit_when_unused(rendezvous: Rendezvous) -> None:
     last_used = time.monotonic()
     try:
         while True:
             time.sleep(WATCH_SECONDS)
-            alone = try_lock(place.clients_lock, fcntl.LOCK_EX)
-            if alone is None:
+            exclusive = try_lock(rendezvous.clients_lock, fcntl.LOCK_EX)
+            if exclusive is None:
                 last_used = time.monotonic()
             elif time.monotonic() - last_used < LINGER_SECONDS:
-                alone.close()
+                exclusive.close()
             else:
-                # Still holding the lock, so that nobody can join a helper that is leaving.
-                place.endpoint.unlink(missing_ok=True)
+                # The lock stays held, so that no client can join a helper that is exiting.
+                rendezvous.endpoint.unlink(missing_ok=True)
                 return
     finally:
-        os._exit(0)  # Also if the cache was deleted: then no client can find this process.
+        os._exit(0)  # Exit on errors too: if the cache was deleted, no client can connect.
 
 
-async def serve(engine: Engine, place: Rendezvous) -> None:
+async def serve(engine: Engine, rendezvous: Rendezvous) -> None:
     key = secrets.token_urlsafe(32)
     runner = make_runner(engine, key)
     await runner.setup()
     listener = socket.create_server(("127.0.0.1", 0))
     await web.SockSite(runner, listener).start()
-    with place.publish(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", key):
+    with rendezvous.publish(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", key):
         await asyncio.Event().wait()
 
 
 def main(source: str) -> None:
-    place = Rendezvous(source)
-    threading.Thread(target=exit_when_unused, args=(place,), daemon=True).start()
+    rendezvous = Rendezvous(source)
+    threading.Thread(target=exit_when_unused, args=(rendezvous,), daemon=True).start()
     try:
-        folder = fetch_weights(source, place.report)
-        place.report(f"Loading {source}")
+        folder = fetch_weights(source, rendezvous.report)
+        rendezvous.report(f"Loading {source}")
         started = time.monotonic()
         engine = Engine(folder)
     except CallboardError as error:
-        place.record_failure(error)
+        rendezvous.record_failure(error)
         sys.exit(1)
-    place.report(f"Loaded {source} in {time.monotonic() - started:.0f} s")
-    asyncio.run(serve(engine, place))
+    rendezvous.report(f"Loaded {source} in {time.monotonic() - started:.0f} s")
+    asyncio.run(serve(engine, rendezvous))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """The files through which a model's helper process and its clients find each other.
 
-All that they know of each other comes from file locks, which the system releases however a
-process ends:
+They detect each other only through file locks, which the system releases however a process ends:
 
-- `clients.lock` is shared by the clients. When the helper can have it alone, it has none.
+- `clients.lock` is shared by the clients. If the helper can lock it exclusively, none is left.
 - `helper.lock` is held by the helper from before it starts, so there is never a second one.
 - `endpoint.json` is locked by the helper that wrote it. Unlocked, it is left over from a dead one.
 """
@@ -12,6 +11,7 @@ import fcntl
 import hashlib
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +19,7 @@ from callboard.contracts.errors import CallboardError
 
 
 def try_lock(path: Path, mode: int) -> BinaryIO | None:
-    """The open file, locked until it is closed; None if someone else's lock is in the way."""
+    """The open file, locked until it is closed; None if another lock conflicts."""
     file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")  # noqa: SIM115
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
@@ -45,7 +45,7 @@ class Rendezvous:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def publish(self, url: str, key: str) -> BinaryIO:
-        """Announces the endpoint for as long as the returned file stays open."""
+        """Publish the endpoint for as long as the returned file stays open."""
         draft = self.endpoint.with_suffix(".draft")
         file = try_lock(draft, fcntl.LOCK_EX)
         assert file, "only the holder of helper.lock publishes"
@@ -56,15 +56,13 @@ class Rendezvous:
         return file
 
     def live_endpoint(self) -> tuple[str, str] | None:
-        try:
-            with self.endpoint.open("rb") as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    published = json.load(file)
-                    return published["url"], published["key"]
-        except FileNotFoundError:
-            pass
+        """The URL and key, if the helper that published them still holds its lock."""
+        with suppress(FileNotFoundError), self.endpoint.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                published = json.load(file)
+                return published["url"], published["key"]
         return None
 
     def report(self, line: str) -> None:

@@ -28,22 +28,22 @@ class Piece(NamedTuple):
     output_tokens: int = 0
 
 
-class Writer(Protocol):
+class TextGenerator(Protocol):
     def generate(self, prompt: Prompt) -> Generator[Piece]: ...
 
 
-def make_runner(writer: Writer, key: str) -> web.AppRunner:
+def make_runner(generator: TextGenerator, key: str) -> web.AppRunner:
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    app.router.add_post("/v1/chat/completions", _Completions(writer, key).handle)
-    # A client that disconnects cancels its handler, and so gives up its turn.
+    app.router.add_post("/v1/chat/completions", _Completions(generator, key).handle)
+    # A client that disconnects cancels its handler, which frees the model for the next request.
     return web.AppRunner(app, handler_cancellation=True, access_log=None)
 
 
 class _Completions:
-    def __init__(self, writer: Writer, key: str) -> None:
-        self._writer = writer
+    def __init__(self, generator: TextGenerator, key: str) -> None:
+        self._generator = generator
         self._authorization = f"Bearer {key}".encode()
-        self._turn = asyncio.Lock()
+        self._busy = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1)
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
@@ -73,8 +73,8 @@ class _Completions:
 
     async def _generate(self, prompt: Prompt) -> AsyncGenerator[Piece]:
         loop = asyncio.get_running_loop()
-        async with self._turn:
-            pieces = self._writer.generate(prompt)
+        async with self._busy:
+            pieces = self._generator.generate(prompt)
             try:
                 while piece := await loop.run_in_executor(self._thread, lambda: next(pieces, None)):
                     yield piece
@@ -82,7 +82,7 @@ class _Completions:
                         return
                 raise CallboardError("server_error", "The local model stopped in mid-reply.")
             finally:
-                self._thread.submit(pieces.close)  # After any piece that is still being made.
+                self._thread.submit(pieces.close)  # Runs after any piece in progress.
 
 
 def _error(error: CallboardError) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _error(error: CallboardError) -> dict[str, Any]:
     return {"error": {"type": kind, "code": error.code, "message": error.message}}
 
 
-def _heading(request: Request, kind: str) -> dict[str, Any]:
+def _envelope(request: Request, kind: str) -> dict[str, Any]:
     reply_id = f"chatcmpl-{secrets.token_hex(12)}"
     return {"id": reply_id, "object": kind, "created": int(time.time()), "model": request.model}
 
@@ -112,25 +112,25 @@ def _whole(request: Request, prompt: Prompt, pieces: list[Piece]) -> web.Respons
     message, finish = _reply(prompt, pieces)
     choice = {"index": 0, "message": message, "finish_reason": finish}
     body = {"choices": [choice], "usage": _usage(pieces[-1])}
-    return web.json_response(_heading(request, "chat.completion") | body)
+    return web.json_response(_envelope(request, "chat.completion") | body)
 
 
 async def _stream(
     http: web.Request, request: Request, prompt: Prompt, pieces: AsyncIterator[Piece]
 ) -> web.StreamResponse:
-    heading = _heading(request, "chat.completion.chunk")
+    envelope = _envelope(request, "chat.completion.chunk")
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
 
     async def send(event: dict[str, Any]) -> None:
         await response.write(b"data: " + msgspec.json.encode(event) + b"\n\n")
 
     async def send_delta(delta: dict[str, Any], finish: str | None = None) -> None:
-        await send(heading | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
+        await send(envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
 
     seen: list[Piece] = []
     try:
         async for piece in pieces:
-            if not seen:  # Only now, so that a refused request still gets its own status.
+            if not seen:  # Headers wait for the first piece, so an early error keeps its status.
                 await response.prepare(http)
                 await send_delta({"role": "assistant"})
             seen.append(piece)
@@ -147,6 +147,6 @@ async def _stream(
     elif prompt.may_call:
         await send_delta({"content": message["content"]})
     await send_delta({}, finish)
-    await send(heading | {"choices": [], "usage": _usage(seen[-1])})
+    await send(envelope | {"choices": [], "usage": _usage(seen[-1])})
     await response.write(b"data: [DONE]\n\n")
     return response

@@ -55,7 +55,7 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
         files = snapshot_download(name, dry_run=True, **_WANTED)
         megabytes = sum(file.file_size or 0 for file in files if file.will_download) / 1e6
         report(f"Downloading {name} ({megabytes:,.0f} MB) into the Hugging Face cache")
-        # The weights last: once they are there, so is everything else.
+        # The weights are fetched last, so their presence shows that the download is complete.
         for file in sorted(files, key=lambda file: file.filename.endswith(".safetensors")):
             hf_hub_download(name, file.filename, tqdm_class=_progress(file.filename, report))
         return Path(snapshot_download(name, **_WANTED))
@@ -65,7 +65,7 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
             f"{name} is neither a folder nor a model that you may read on Hugging Face. "
             "Check the spelling. For a gated or private model, set HF_TOKEN.",
         ) from error
-    except Exception as error:  # The hub's client raises those of several libraries.
+    except Exception as error:  # The hub's client raises several libraries' exceptions.
         raise CallboardError(
             "model_unavailable",
             f"Cannot download {name} from Hugging Face: {error}\n"
@@ -75,7 +75,7 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
 
 def _progress(filename: str, report: Callable[[str], None]) -> type[Any]:
     class Lines(tqdm):
-        """Whole lines now and then, which suit a log as well as a terminal."""
+        """Reports progress as periodic whole lines, which suit a log as well as a terminal."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             self._reported = time.monotonic()

@@ -10,7 +10,7 @@ import msgspec
 
 from callboard.actors.models.address import Address, address_of, bad_url, missing_key
 from callboard.actors.threads import in_thread
-from callboard.actors.tools.kind import ToolSetup
+from callboard.actors.tools.base import ToolSetup
 from callboard.contracts.errors import ToolError
 from callboard.contracts.team import EmbeddingsSpec, ModelSpec
 from callboard.contracts.values import suggestion

@@ -7,8 +7,7 @@ from functools import partial
 from callboard.actors.context import Context
 from callboard.actors.models.address import check_key_name
 from callboard.actors.threads import in_thread
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.kind import Issues, ToolKind, ToolSetup
+from callboard.actors.tools.base import BoundTool, Issues, ToolKind, ToolSetup
 from callboard.actors.tools.memory.embeddings import Embedder, open_embedder
 from callboard.actors.tools.memory.notes import Passage, read_notes, split
 from callboard.actors.tools.memory.store import PostgresStore, SqliteStore, Store
@@ -99,6 +98,8 @@ def _notes_of(setup: ToolSetup) -> list[Passage]:
 async def _open(setup: ToolSetup) -> Memory:
     spec = setup.spec
     assert spec.collection
+    for _, cause in _check(spec):
+        raise setup.error(f"has a mistake in its settings. {cause}")
     try:
         store = await in_thread(partial(_open_store, setup))
         memory = Memory(store, await open_embedder(setup), setup.team.spec.team, spec.collection)

@@ -8,8 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from subprocess import PIPE
 
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.kind import ToolKind, ToolSetup
+from callboard.actors.tools.base import BoundTool, ToolKind, ToolSetup
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError, missing_extra

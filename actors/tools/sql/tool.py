@@ -9,8 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from callboard.actors.threads import in_thread
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.kind import ToolKind, ToolSetup
+from callboard.actors.tools.base import BoundTool, ToolKind, ToolSetup
 from callboard.actors.tools.postgres import PostgresAddress, is_postgres
 from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.sql.base import Database, Query, describe_tables, table_of

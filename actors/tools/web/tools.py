@@ -4,8 +4,7 @@ import warnings
 from dataclasses import replace
 
 from callboard.actors.threads import in_thread
-from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.kind import HTTP_URL, Issues, ToolKind, ToolSetup
+from callboard.actors.tools.base import HTTP_URL, BoundTool, Issues, ToolKind, ToolSetup
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.team import ToolSpec

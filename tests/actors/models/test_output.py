@@ -3,11 +3,12 @@ import pytest
 
 from callboard.actors.models.output import (
     ReasoningFilter,
+    can_be_strict,
     find_json,
     looks_like_tool_call,
     without_reasoning,
+    wrapped,
 )
-from callboard.actors.models.schemas import can_be_strict, wrapped
 
 
 @pytest.mark.parametrize(

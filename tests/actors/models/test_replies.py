@@ -1,7 +1,6 @@
 import pytest
 
-from callboard.actors.models.chat.replies import read_reply
-from callboard.actors.models.chat.streams import StreamedCompletion
+from callboard.actors.models.chat.replies import StreamedCompletion, read_reply
 from callboard.contracts.models import ToolCall
 
 

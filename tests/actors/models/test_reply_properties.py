@@ -6,8 +6,7 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard.actors.models.chat.replies import read_reply
-from callboard.actors.models.chat.streams import StreamedCompletion
+from callboard.actors.models.chat.replies import StreamedCompletion, read_reply
 from callboard.actors.models.failures import CallFailure
 from callboard.actors.models.output import ReasoningFilter, find_json
 from callboard.contracts.models import ModelReply

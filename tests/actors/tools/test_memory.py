@@ -292,11 +292,11 @@ async def test_an_endpoint_s_failure_is_an_outage_unless_the_text_caused_it(
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
-        ({"collection": "task/t1"}, "needs a `collection`"),
-        ({"collection": "task", "notes": "."}, "cannot load `notes`"),
+        ({"collection": "task/t1"}, "A `collection` is a name"),
+        ({"collection": "task", "notes": "."}, "`notes` cannot be loaded"),
         ({"notes": "nowhere"}, "no folder of notes"),
         ({"url": "memory.db"}, "only a postgresql"),
-        ({"embeddings": {"name": "a", "local": "b"}}, "either"),
+        ({"embeddings": {"name": "a", "local": "b"}}, "not both"),
         ({"embeddings": {"local": "BAAI/bge-smal-en-v1.5"}}, "Did you mean 'BAAI/bge-small"),
     ],
 )
