@@ -26,10 +26,12 @@ class Call:
     made: e.CallMade
     arguments: Json
     occurrence: int
-    """Tells its idempotency key from those of identical calls."""
+    """Distinguishes its idempotency key from those of identical calls."""
     round: int
     checked: Json = None
     """The arguments after users' validators. None if there are none, or they have yet to run."""
+    marks: dict[str, str] = field(default_factory=dict)
+    """For this call alone: an identical later call is validated afresh."""
     phase: Phase = "new"
     grants: int = 0
     edited: bool = False
@@ -48,7 +50,7 @@ class Round:
     calls: list[Call] = field(default_factory=list)
     correction: str | None = None
     messages: list[dict[str, Json]] | None = None
-    """As the last prompt showed it. Every later prompt shows it again."""
+    """The round's messages, cached because every later prompt repeats them."""
 
 
 @dataclass(slots=True)
@@ -124,7 +126,7 @@ class AssignmentState:
         return self.identical.get(digest(name, arguments), [])
 
     def unstored_results(self, longer_than: int) -> list[tuple[Call, e.CallEnded]]:
-        """Those in the conversation that would need a ref if they were cut to this length."""
+        """Return the results in the conversation that need a ref if they are cut to this length."""
         return [
             (call, call.result)
             for round in self.rounds
@@ -135,11 +137,11 @@ class AssignmentState:
 
     @property
     def holding(self) -> Amount:
-        """What is left of its loans. Negative only if a server reported more than was possible."""
+        """The unspent part of its loans. Negative only if a server reported impossible usage."""
         return self.lent - self.returned - self.charged
 
     def close(self, effect: str, seconds: float, time: float) -> Any:
-        """Effects that overlap count once towards working time."""
+        """Close an effect and return its opening event. Overlapping time is counted once."""
         self.worked_seconds += max(0.0, min(seconds, time - self.worked_until))
         self.worked_until = max(self.worked_until, time if seconds else 0)
         return self.effects.pop(effect)
@@ -287,7 +289,7 @@ def _call_made(state: State, event: e.CallMade, time: float) -> None:
     identical = state.identical.setdefault(digest(event.name, event.arguments), [])
     occurrence = len(identical) if event.occurrence is None else event.occurrence
     identical.append(call := Call(event, event.arguments, occurrence, state.steps, event.checked))
-    state.validated |= event.validated
+    call.marks = event.validated
     state.calls[call.id] = state.open_calls[call.id] = call
     if state.rounds:
         state.rounds[-1].calls.append(call)
@@ -302,7 +304,7 @@ def _call_sent(state: State, event: e.CallSent, time: float) -> None:
 def _call_granted(state: State, event: e.CallGranted, time: float) -> None:
     call = state.calls[event.call]
     call.phase, call.arguments, call.grants = "ready", event.arguments, call.grants + 1
-    call.edited |= event.edited
+    call.edited, call.marks = call.edited or event.edited, call.marks | event.validated
     call.checked = None if event.edited else event.checked or call.made.checked
     call.outcome = "skipped" if call.grants == 1 else "unknown"
 
@@ -315,7 +317,7 @@ def _tool_started(state: State, event: e.ToolStarted, time: float) -> None:
 
 @evolve.on(e.ToolStopped)
 def _tool_stopped(state: State, event: e.ToolStopped, time: float) -> None:
-    # If a call that hung used up the working time, a person's answer about it could not be used.
+    # A hung call uses no working time, or none would be left to use a person's answer.
     state.close(event.effect, 0 if event.outcome == "unknown" else event.seconds, time)
     call = state.calls[event.call]
     call.phase = "sent" if event.outcome == "unknown" else "ready"

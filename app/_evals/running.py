@@ -33,8 +33,8 @@ from callboard.actors.definition import Definition
 from callboard.actors.models.base import ModelClient
 from callboard.actors.models.endpoint import Endpoint
 from callboard.actors.runtime.keys import Keyring, founding_roles
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, describe
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest

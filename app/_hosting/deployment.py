@@ -30,7 +30,7 @@ from callboard.observability.settings import tracing_enabled
 
 if TYPE_CHECKING:
     from callboard.actors.models.base import ModelClient
-    from callboard.actors.tools.toolbox import Toolbox
+    from callboard.actors.toolbox import Toolbox
 
 T = TypeVar("T")
 BusAddress = str | os.PathLike[str] | None

@@ -84,7 +84,8 @@ async def health_of(tasks: TaskService) -> Health:
 
 async def bus_answers(tasks: TaskService) -> bool:
     with suppress(BusError, TimeoutError):
-        await asyncio.wait_for(tasks.connection.bus.get_status("_probe"), PROBE_SECONDS)
+        async with asyncio.timeout(PROBE_SECONDS):
+            await tasks.connection.bus.get_status("_probe")
         return True
     return False
 

@@ -87,7 +87,8 @@ class TaskHandle:
                 # session's earlier task starting to wait.
                 timeout = None if stored and not stored.behind else RECHECK_SECONDS
                 try:
-                    await asyncio.wait_for(changed.wait(), timeout)
+                    async with asyncio.timeout(timeout):
+                        await changed.wait()
                 except TimeoutError:
                     if stored is None:
                         dead_letters_read = await self._raise_if_turned_away(dead_letters_read)

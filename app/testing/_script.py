@@ -12,9 +12,9 @@ from msgspec import UNSET
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest, ToolCall
 from callboard.contracts.packing import encode

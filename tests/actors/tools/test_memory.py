@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.memory.notes import PASSAGE_CHARACTERS, split
-from callboard.actors.tools.toolbox import Toolbox
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.team import TeamSpec
 from support.model_server import calls
@@ -24,7 +24,7 @@ from support.world import World, in_turn, tool_results
 OPEN_IN_A_PROCESS = """
 import asyncio, pathlib, sys
 from callboard.actors.definition import Definition
-from callboard.actors.tools.toolbox import Toolbox
+from callboard.actors.toolbox import Toolbox
 from callboard.contracts.team import TeamSpec
 
 async def main():
@@ -292,11 +292,11 @@ async def test_an_endpoint_s_failure_is_an_outage_unless_the_text_caused_it(
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
-        ({"collection": "task/t1"}, "needs a `collection`"),
-        ({"collection": "task", "notes": "."}, "cannot load `notes`"),
+        ({"collection": "task/t1"}, "A `collection` is a name"),
+        ({"collection": "task", "notes": "."}, "`notes` cannot be loaded"),
         ({"notes": "nowhere"}, "no folder of notes"),
         ({"url": "memory.db"}, "only a postgresql"),
-        ({"embeddings": {"name": "a", "local": "b"}}, "either"),
+        ({"embeddings": {"name": "a", "local": "b"}}, "not both"),
         ({"embeddings": {"local": "BAAI/bge-smal-en-v1.5"}}, "Did you mean 'BAAI/bge-small"),
     ],
 )
