@@ -49,7 +49,7 @@ class QueueLimit:
 
     @asynccontextmanager
     async def reserve(self) -> AsyncIterator[bool]:
-        """Yield whether there is room, and hold the slot so that a burst cannot overfill the queue."""
+        """Yield whether there is room, and hold the slot so that a burst cannot share it."""
         asked_at = time.monotonic()
         async with self._measuring:
             oldest = asked_at if self._is_full else asked_at - MEASURE_SECONDS

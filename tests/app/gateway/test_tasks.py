@@ -108,7 +108,7 @@ async def test_a_task_joins_its_callers_trace_over_http_and_from_python(idle):
     assert (await idle.client.task("t")._handle._find_submission(search=False)).parent_id == SPAN
     assert int(broken.json()["trace_id"], 16)
     assert (await task.status()).trace_id == f"{span.context.trace_id:032x}"
-    assert (await task._find_submission(search=False)).parent_id == f"{span.context.span_id:016x}"
+    assert (await task._handle._find_submission(search=False)).parent_id == f"{span.context.span_id:016x}"
 
 
 async def test_events_resume_on_another_replica(tmp_path, team, nats_url):

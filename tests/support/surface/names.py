@@ -30,7 +30,7 @@ def _variables() -> set[str]:
 
 
 def _event_types() -> Iterator[Item]:
-    shown = list(events._SHOWN.values())
+    shown = list(events._PUBLIC_EVENTS.values())
     for node in ast.walk(source_trees()[events.__name__]):
         match node:
             case ast.Yield(value=ast.Tuple(elts=[ast.Constant(value=name), ast.Dict(keys=keys)])):
