@@ -1,7 +1,7 @@
 """The steps of a flow, for teams written in Python. Each takes the team file's keys.
 
-Wherever a step goes, so does an Agent, an agent's name, a list of steps or the file's own form.
-`as` and `else` are Python's words, so here they are `as_` and `else_`.
+A step may also be an Agent, an agent's name, a list of steps, or a mapping as in the team file.
+`as` and `else` are Python keywords, so they are spelled `as_` and `else_`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,17 +37,17 @@ def _step(common: _Common, **keys: Any) -> Keys:
 
 
 def agent(agent: Agent | str, /, **common: Unpack[_Common]) -> Keys:
-    """One assignment."""
+    """Runs one agent."""
     return _step(common, agent=agent)
 
 
 def do(steps: Sequence[Step], /, **common: Unpack[_Common]) -> Keys:
-    """In sequence: each step gets the output of the one before."""
+    """Runs the steps in order. Each gets the output of the one before."""
     return _step(common, do=steps)
 
 
 def value(template: Any, /, **common: Unpack[_Common]) -> Keys:
-    """That value, with its `{{ }}` filled in, without a model."""
+    """Outputs the template with its `{{ }}` filled in. Calls no model."""
     return {"value": template, **_step(common)}
 
 
@@ -102,7 +102,7 @@ def debate(
     join: Join | Keys | None = None,
     **common: Unpack[_Common],
 ) -> Keys:
-    """Peers read each other's last posts, until the fields that the join compares agree."""
+    """Peers read each other's answers and answer again, until the join finds that they agree."""
     return _step(common, debate=peers, max_rounds=max_rounds, join=join)
 
 
@@ -117,11 +117,11 @@ def gate(
     else_: "Step | None" = None,
     **common: Unpack[_Common],
 ) -> Keys:
-    """A person reviews the input, which passes on as edited."""
+    """A person reviews the input and may edit it. The output is the input as they left it."""
     review = {"question": question, "when": when, "rate": rate, "timeout": timeout}
     return _step(common, gate=kind, else_=else_, **review)
 
 
 def flow(name: str, /, **common: Unpack[_Common]) -> Keys:
-    """Another flow of the team, which sees only its input."""
+    """Runs another flow of the team, which sees only its input."""
     return _step(common, flow=name)

@@ -1,6 +1,7 @@
-"""A flow as the router records it when a task opens, so that later edits cannot change it.
+"""A compiled flow. The router stores it when a task opens, so later edits cannot change the task.
 
-Steps sit in one table and name each other by position.
+Steps are kept in one table and refer to each other by position. `steps.py` declares which of a
+step's fields hold positions, agents and expressions.
 """
 
 from typing import Annotated, Literal, TypeAlias, get_args
@@ -21,7 +22,7 @@ def strictest(*effects: ToolEffect) -> ToolEffect:
 
 class Join(Frozen, frozen=True):
     need: int | None = None
-    """None is every branch."""
+    """How many branches must succeed. None means all of them."""
     first: bool = False
     timeout_seconds: float | None = None
     vote: str | None = None
@@ -32,14 +33,32 @@ class Join(Frozen, frozen=True):
 
 class BaseStep(Frozen, frozen=True, kw_only=True):
     name: str | None = None
-    """What expressions call its output."""
+    """The name by which expressions refer to the step's output."""
     input: Json | UnsetType = UNSET
+
+    @classmethod
+    def kind(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
+    def title(self) -> str:
+        """Return the name to show for the step, or "" if it has none."""
+        return self.name or ""
+
+    def note(self) -> str:
+        """Return a few words about the step's settings, to show under its title."""
+        return ""
 
 
 class AgentStep(BaseStep, frozen=True, tag="agent"):
     agent: str
     summary_tokens: int | None = None
     """If set, the agent's model only summarises the input."""
+
+    def title(self) -> str:
+        return self.name or self.agent
+
+    def note(self) -> str:
+        return "" if self.title() == self.agent else self.agent
 
 
 class DoStep(BaseStep, frozen=True, tag="do"):
@@ -61,11 +80,17 @@ class MapStep(BaseStep, frozen=True, tag="map"):
     concurrency: int
     join: Join
 
+    def note(self) -> str:
+        return self.items
+
 
 class RouteStep(BaseStep, frozen=True, tag="route"):
     on: str
     cases: dict[str, int]
     otherwise: int | None = None
+
+    def note(self) -> str:
+        return self.on
 
 
 class LoopStep(BaseStep, frozen=True, tag="loop"):
@@ -76,11 +101,17 @@ class LoopStep(BaseStep, frozen=True, tag="loop"):
     patience: int | None = None
     otherwise: int | None = None
 
+    def note(self) -> str:
+        return f"until {self.until}" if self.until else f"up to {self.max_rounds} rounds"
+
 
 class DebateStep(BaseStep, frozen=True, tag="debate"):
     peers: tuple[str, ...]
     max_rounds: int
     join: Join
+
+    def note(self) -> str:
+        return f"up to {self.max_rounds} rounds"
 
 
 class GateStep(BaseStep, frozen=True, tag="gate"):
@@ -91,12 +122,18 @@ class GateStep(BaseStep, frozen=True, tag="gate"):
     timeout_seconds: float | None = None
     otherwise: int | None = None
 
+    def note(self) -> str:
+        return "" if self.blocking else "advisory"
+
 
 class FlowStep(BaseStep, frozen=True, tag="flow"):
     flow: str
     body: int
     names: tuple[str, ...] = ()
     """Every name that the flow's steps bind. Each is null until its step has run."""
+
+    def note(self) -> str:
+        return self.flow
 
 
 Step: TypeAlias = (
@@ -129,7 +166,7 @@ class AgentRule(Frozen, frozen=True):
     """What the router enforces for one agent."""
 
     step: int
-    """The plain step that runs this agent: as a delegate, peer, arbiter, merger or reviewer."""
+    """Position of the step that runs the agent as a delegate, peer, arbiter, merger or reviewer."""
     timeout_seconds: float
     tools: tuple[str, ...] = ()
     delegates: tuple[str, ...] = ()
@@ -137,7 +174,7 @@ class AgentRule(Frozen, frozen=True):
     budget: Amount | None = None
     history: int = 0
     output_schema: dict[str, Json] | None = None
-    """Only where a person may have to answer in this agent's place."""
+    """The schema for a person's answer. Set only if `human` is among the fallbacks."""
 
 
 class Plan(Frozen, frozen=True):

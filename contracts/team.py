@@ -1,52 +1,19 @@
 """The team file's schema. A team written in Python is held in the same form."""
 
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    WithJsonSchema,
-)
+from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from callboard.contracts.plan import ToolEffect
+from callboard.contracts.spec import Count, Duration, Name, Names, Spec, Texts
+from callboard.contracts.steps import StepSpec
 
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
-_LONGEST_SECONDS = 36_500 * 86400
-
-
-def seconds_of(duration: object) -> float:
-    written = str(duration).strip()
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e[+-]\d+)?)\s?(ms|s|m|h|d|)", written)
-    if not match:
-        raise ValueError(
-            f"{written[:70]!r} is not a duration. Write 30s, 2m, 3d or a number of seconds"
-        )
-    seconds = float(match[1]) * _UNIT_SECONDS[match[2]]
-    if seconds > _LONGEST_SECONDS:
-        raise ValueError(f"{written[:70]!r} is too long a duration. The limit is 36500d")
-    return seconds
-
-
-Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$", max_length=64)]
-Count = Annotated[int, Field(ge=1)]
-Duration = Annotated[
-    float, Field(gt=0), BeforeValidator(seconds_of), WithJsonSchema({"type": ["string", "number"]})
-]
 Function: TypeAlias = str | SkipJsonSchema[Callable[..., Any]]
 """`file.py:name`, `module:name`, or the function itself."""
 Schema: TypeAlias = str | dict[str, Any] | SkipJsonSchema[type[Any]]
 """A pydantic model or its `file.py:Name`, a JSON Schema, or `report`."""
-
-
-class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
 
 class PriceSpec(Spec):
@@ -104,16 +71,10 @@ def _approval(value: object) -> object:
     return value
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 Approval = Annotated[
     ApprovalSpec,
     BeforeValidator(_approval, json_schema_input_type=Name | list[Name] | ApprovalSpec),
 ]
-Names = Annotated[list[Name], BeforeValidator(_listed, json_schema_input_type=Name | list[Name])]
-Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 
 class EmbeddingsSpec(Spec):
@@ -181,113 +142,6 @@ class AgentSpec(Spec):
     keep: Texts = Field(
         default=[], description="Fields of results that summaries keep word for word."
     )
-
-
-class JoinSpec(Spec):
-    need: Count | Literal["all"] | None = None
-    first: bool = False
-    timeout: Duration | None = None
-    vote: str | None = None
-    agree_on: Texts = []
-    arbiter: Name | None = None
-    merge: Name | None = None
-
-
-class BaseStepSpec(Spec):
-    input: Any = None
-    as_: Name | None = Field(default=None, alias="as")
-    summarize: Count | None = Field(
-        default=None, description="Hand on a summary of this many tokens."
-    )
-
-
-class AgentStepSpec(BaseStepSpec):
-    agent: Name
-
-
-class DoSpec(BaseStepSpec):
-    do: list["StepSpec"] = Field(min_length=1)
-
-
-class ValueSpec(BaseStepSpec):
-    value: Any
-
-
-class ParallelSpec(BaseStepSpec):
-    parallel: list["StepSpec"] = Field(min_length=1)
-    join: JoinSpec | None = None
-
-
-class MapSpec(BaseStepSpec):
-    map: str
-    do: "StepSpec"
-    concurrency: Count = 8
-    join: JoinSpec | None = None
-
-
-class RouteSpec(BaseStepSpec):
-    route: str
-    cases: dict[Any, "StepSpec"]
-    else_: "StepSpec | None" = Field(default=None, alias="else")
-
-
-class LoopSpec(BaseStepSpec):
-    loop: "StepSpec"
-    until: str | None = None
-    max_rounds: int = Field(default=5, ge=1, le=10_000)
-    score: str | None = None
-    patience: Count | None = None
-    else_: "StepSpec | None" = Field(default=None, alias="else")
-
-
-class DebateSpec(BaseStepSpec):
-    debate: list[Name] = Field(min_length=2)
-    max_rounds: int = Field(default=3, ge=1, le=10_000)
-    join: JoinSpec | None = None
-
-
-class GateSpec(BaseStepSpec):
-    gate: Literal["blocking", "advisory"]
-    question: str | None = None
-    when: str | None = None
-    rate: Annotated[float, Field(ge=0, le=1)] | None = None
-    timeout: Duration | None = None
-    else_: "StepSpec | None" = Field(default=None, alias="else")
-
-
-class FlowSpec(BaseStepSpec):
-    flow: Name
-
-
-STEP_KINDS = ("agent", "value", "parallel", "map", "route", "loop", "debate", "gate", "flow", "do")
-"""`do` is last because a `map` has that key too."""
-
-
-def _step_kind(step: object) -> str | None:
-    keys = step if isinstance(step, dict) else getattr(step, "__dict__", ())
-    return next((f"<{kind}>" for kind in STEP_KINDS if kind in keys), None)
-
-
-def _long_form(step: object) -> object:
-    if isinstance(step, str):
-        return {"agent": step}
-    return {"do": step} if isinstance(step, list) else step
-
-
-AnyStep: TypeAlias = (
-    Annotated[AgentStepSpec, Tag("<agent>")]
-    | Annotated[DoSpec, Tag("<do>")]
-    | Annotated[ValueSpec, Tag("<value>")]
-    | Annotated[ParallelSpec, Tag("<parallel>")]
-    | Annotated[MapSpec, Tag("<map>")]
-    | Annotated[RouteSpec, Tag("<route>")]
-    | Annotated[LoopSpec, Tag("<loop>")]
-    | Annotated[DebateSpec, Tag("<debate>")]
-    | Annotated[GateSpec, Tag("<gate>")]
-    | Annotated[FlowSpec, Tag("<flow>")]
-)
-StepSpec: TypeAlias = Annotated[AnyStep, Discriminator(_step_kind), BeforeValidator(_long_form)]
-"""A name is short for `{agent: name}`, and a list for `{do: list}`."""
 
 
 class LimitsSpec(Spec):

@@ -14,6 +14,7 @@ from callboard._teamfile.validation import findings_of
 from callboard.actors.definition import TOOL_MARK
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import ToolEffect
+from callboard.contracts.steps import CHILD_ROLES, KEY_ROLES, Role
 from callboard.contracts.team import ToolSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -275,15 +276,15 @@ class _Collector:
         if isinstance(step, list | tuple):
             return [self.step(each) for each in step]
         if isinstance(step, Mapping):
-            return {key: self._part(key, value) for key, value in step.items()}
+            return {key: self._part(KEY_ROLES.get(key), value) for key, value in step.items()}
         return self.agent(step)
 
-    def _part(self, key: str, value: Any) -> Any:
-        if key in ("agent", "do", "parallel", "loop", "debate", "else"):
-            return self.step(value)
-        if key == "cases" and isinstance(value, Mapping):
+    def _part(self, role: Role | None, value: Any) -> Any:
+        if role == "cases" and isinstance(value, Mapping):
             return {case: self.step(each) for case, each in value.items()}
-        if key == "join" and isinstance(value, Join | Mapping):
+        if role in (*CHILD_ROLES, "agent", "peers"):
+            return self.step(value)
+        if role == "join" and isinstance(value, Join | Mapping):
             return {name: self.agent(each) for name, each in _keys(value).items()}
         return value
 

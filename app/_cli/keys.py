@@ -18,7 +18,7 @@ from callboard.bus.address import is_nats
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Identity, PublicKey
 from callboard.contracts.routing import LANES
-from callboard.contracts.team import seconds_of
+from callboard.contracts.spec import seconds_of
 
 DEFAULT_LISTEN = "127.0.0.1:4222"
 

@@ -11,7 +11,7 @@ from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._operations import retention
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.team import seconds_of
+from callboard.contracts.spec import seconds_of
 
 
 def purge(

@@ -11,7 +11,7 @@ from callboard.actors.definition import Definition
 from callboard.actors.expressions import free_names
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import Plan
-from callboard.contracts.team import AgentStepSpec
+from callboard.contracts.steps import AgentStepSpec
 from callboard.contracts.values import suggestion
 
 GIVEN_NAMES = ("input", "metadata", "output", "result")

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 
 from callboard._tasks.service import TaskService
-from callboard.actors.router.step_ids import last_steps
+from callboard.actors.router.children import last_steps
 from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.messages import TASK
 from callboard.contracts.plan import Plan

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import Exchange, Submit
-from callboard.contracts.team import seconds_of
+from callboard.contracts.spec import seconds_of
 from callboard.contracts.values import MAX_ID_CHARACTERS, plain
 
 _TRACEPARENT = re.compile(

@@ -9,7 +9,7 @@ from callboard._teamfile.flow_checks import (
 )
 from callboard._teamfile.problems import Finding, Problem, located
 from callboard._teamfile.tool_checks import check_tool
-from callboard._teamfile.tree import Where
+from callboard.contracts.steps import Where
 from callboard.actors.definition import DEFAULT_MODEL, Definition
 from callboard.actors.models.address import check_key_name
 from callboard.actors.models.prices import price_of

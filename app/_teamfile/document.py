@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from callboard._teamfile.problems import Problem, refusal
 from callboard._teamfile.source import MAX_CHARACTERS, expand, read_text
-from callboard._teamfile.tree import Where
 from callboard._text import BadFileError
+from callboard.contracts.steps import Where
 
 MAX_DEPTH = 64
 MAX_VALUES = 25_000

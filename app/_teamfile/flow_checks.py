@@ -1,24 +1,25 @@
-"""Finds the mistakes in a team's flows: names, scopes, joins and cycles."""
+"""Checks a team's flows for unknown names, scope errors, cycles and keys that have no effect."""
 
 from collections.abc import Callable, Collection, Iterator
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 from typing import Any
 
 from callboard._teamfile import tree
 from callboard._teamfile.plans import summariser_of
 from callboard._teamfile.problems import Finding
-from callboard._teamfile.tree import Where
 from callboard.actors.definition import Definition
 from callboard.actors.expressions import free_names, template_names
-from callboard.contracts import team as t
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.plan import HUMAN
-from callboard.contracts.values import as_text, plain, suggestion
+from callboard.contracts.steps import CHILD_ROLES, BaseStepSpec, Faults, JoinSpec, Where
+from callboard.contracts.team import TeamSpec
+from callboard.contracts.values import plain, suggestion
 
 FLOW_NAMES = frozenset({"input", "previous", "task_id", "degraded"})
-_WORDS = {"true", "false", "null", "none", "and", "or", "not", "in", "is", "if", "else", "self"}
-RESERVED = frozenset({*SYSTEM_ACTORS, HUMAN, "operator", "item", *FLOW_NAMES, *_WORDS})
+_KEYWORDS = {"true", "false", "null", "none", "and", "or", "not", "in", "is", "if", "else", "self"}
+RESERVED = frozenset({*SYSTEM_ACTORS, HUMAN, "operator", "item", *FLOW_NAMES, *_KEYWORDS})
 MAX_FLOW_DEPTH = 100
 
 
@@ -39,6 +40,7 @@ def check_expression(
     names_in: Callable[[Any], frozenset[str]] = free_names,
     elsewhere: Collection[str] = (),
 ) -> Iterator[Finding]:
+    """Check syntax and names. `elsewhere` has the names that exist, but in another scope."""
     try:
         names = names_in(source) if source is not None else frozenset()
     except CallboardError as error:
@@ -70,27 +72,37 @@ def check_flows(definition: Definition) -> Iterator[Finding]:
         yield from _check_scope(("flows", name), body, visible, everywhere)
         for where, step in tree.walk(body, ("flows", name)):
             yield from _check_step(definition, where, step)
-            yield from _check_join(where, step)
     yield from _check_nesting(spec)
 
 
+def unused_keys(spec: TeamSpec) -> Iterator[Finding]:
+    """Yield the keys of steps and joins that have no effect."""
+    for name, body in spec.flows.items():
+        for where, step in tree.walk(body, ("flows", name)):
+            yield from _placed(where, chain(step.unused(), _unused_in_join(step)))
+
+
+def _placed(where: Where, faults: Faults) -> Iterator[Finding]:
+    return (Finding((*where, *keys), cause) for keys, cause in faults)
+
+
 def _check_scope(
-    where: Where, step: t.AnyStep, visible: frozenset[str], everywhere: frozenset[str]
+    where: Where, step: BaseStepSpec, visible: frozenset[str], everywhere: frozenset[str]
 ) -> Iterator[Finding]:
-    for key in ("map", "route", "until", "score", "when"):
-        source = getattr(step, key, None)
-        yield from check_expression((*where, key), source, visible, free_names, everywhere)
-    for key in ("input", "value", "question"):
+    """Check that the expressions and templates in the step use only names that they can see."""
+    for keys, source in step.values("expression"):
+        yield from check_expression((*where, *keys), source, visible, free_names, everywhere)
+    for keys, value in [(("input",), step.input), *step.values("template")]:
         try:
-            template = plain(getattr(step, key, None), f"`{key}`")
+            template = plain(value, f"`{keys[0]}`")
         except CallboardError as error:
-            yield Finding((*where, key), error.message)
+            yield Finding((*where, *keys), error.message)
             continue
-        for place, text in _leaves((*where, key), template):
+        for place, text in _leaves((*where, *keys), template):
             yield from check_expression(place, text, visible, template_names, everywhere)
-    if isinstance(step, t.MapSpec):
-        visible = visible.union(["item"], tree.names_bound(step.do, inside_maps=False))
-    for keys, child in tree.children(step):
+    if body := step.first("each"):
+        visible = visible.union(["item"], tree.names_bound(body, inside_maps=False))
+    for keys, child in step.values(*CHILD_ROLES):
         yield from _check_scope((*where, *keys), child, visible, everywhere)
 
 
@@ -102,46 +114,48 @@ def _leaves(where: Where, value: Any) -> Iterator[tuple[Where, Any]]:
         yield where, value
 
 
-def _check_step(definition: Definition, where: Where, step: t.AnyStep) -> Iterator[Finding]:
+def _check_step(definition: Definition, where: Where, step: BaseStepSpec) -> Iterator[Finding]:
     spec = definition.spec
     for keys, agent in tree.agents_of(step):
         if agent not in spec.agents and agent in spec.flows:
             yield Finding((*where, *keys), f"'{agent}' is a flow. Write {{flow: {agent}}}.")
         else:
             yield from check_known((*where, *keys), "agent", agent, spec.agents)
-    if name := step.as_ or getattr(step, "flow", None):
+    if name := step.as_ or step.first("flow"):
         yield from check_unreserved((*where, "as"), name)
     if step.summarize and not summariser_of(definition, step):
         yield Finding((*where, "summarize"), "`summarize` needs an agent with a model. Add one.")
-    match step:
-        case t.FlowSpec():
-            yield from check_known((*where, "flow"), "flow", step.flow, spec.flows)
-        case t.LoopSpec() if step.patience and not step.score:
-            yield Finding((*where, "patience"), "`patience` needs a `score` to watch. Add one.")
-        case t.DebateSpec() if len(set(step.debate)) < len(step.debate):
-            yield Finding((*where, "debate"), "A peer is listed twice. Keep only one.")
-        case t.RouteSpec() if not all(isinstance(k, str | int | float | None) for k in step.cases):
-            yield Finding((*where, "cases"), "A case is text, a number, true, false or null.")
-        case t.RouteSpec() if len(set(map(as_text, step.cases))) < len(step.cases):
-            yield Finding((*where, "cases"), "Two cases are the same as text. Keep only one.")
-
-
-def _check_join(where: Where, step: t.AnyStep) -> Iterator[Finding]:
-    join = tree.join_of(step)
-    branches = getattr(step, "parallel", None) or getattr(step, "debate", None)
-    if join and branches and isinstance(join.need, int) and join.need > len(branches):
+    for keys, flow in step.values("flow"):
+        yield from check_known((*where, *keys), "flow", flow, spec.flows)
+    yield from _placed(where, step.errors())
+    join, branches = step.first("join"), len(step.values("branches", "peers"))
+    if join and branches and isinstance(join.need, int) and join.need > branches:
         yield Finding(
             (*where, "join", "need"),
-            f"`need` is {join.need}, but there are only {len(branches)} branches. Lower it.",
+            f"`need` is {join.need}, but there are only {branches} branches. Lower it.",
         )
 
 
-def _check_nesting(spec: t.TeamSpec) -> Iterator[Finding]:
+def _unused_in_join(step: BaseStepSpec) -> Faults:
+    join = step.first("join") or JoinSpec()
+    if join.arbiter and not join.vote and not join.agree_on:
+        yield (
+            ("join", "arbiter"),
+            "The `arbiter` is never asked, since only `vote` and `agree_on` find conflicts. "
+            "Add one of them, or use `merge` for an agent that always has the last word.",
+        )
+    if join.first and join.need in ("all", len(step.values("branches", "peers"))):
+        cause = "The join needs every branch, so `first` cancels none. Lower `need`."
+        yield ("join", "first"), cause
+
+
+def _check_nesting(spec: TeamSpec) -> Iterator[Finding]:
     calls = {
         name: {
-            step.flow: (*where, "flow")
+            flow: (*where, *keys)
             for where, step in tree.walk(body, ("flows", name))
-            if isinstance(step, t.FlowSpec) and step.flow in spec.flows
+            for keys, flow in step.values("flow")
+            if flow in spec.flows
         }
         for name, body in spec.flows.items()
     }
@@ -161,7 +175,6 @@ def _check_nesting(spec: t.TeamSpec) -> Iterator[Finding]:
             return
 
 
-def _depth(step: t.AnyStep, flows: dict[str, int]) -> int:
-    if isinstance(step, t.FlowSpec):
-        return 1 + flows.get(step.flow, 0)
-    return 1 + max((_depth(child, flows) for _, child in tree.children(step)), default=0)
+def _depth(step: BaseStepSpec, flows: dict[str, int]) -> int:
+    children = [_depth(child, flows) for _, child in step.values(*CHILD_ROLES)]
+    return 1 + max(children, default=flows.get(step.first("flow"), 0))

@@ -10,9 +10,9 @@ from callboard._teamfile.document import read_yaml
 from callboard._teamfile.ignored import log_ignored
 from callboard._teamfile.problems import Problem, located, refusal
 from callboard._teamfile.source import read_env
-from callboard._teamfile.tree import Where
 from callboard._teamfile.validation import validated
 from callboard.actors.definition import Definition
+from callboard.contracts.steps import Where
 
 _MAY_HOLD_SECRETS = frozenset({"url", "base_url", "bus", "mcp", "headers", "env"})
 

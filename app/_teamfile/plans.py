@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import assert_never
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from callboard.actors.tools.python import declared_types
 from callboard.actors.tools.type_shape import TypeShape, decimal_fields_of
 from callboard.contracts import plan as p
 from callboard.contracts import team as t
+from callboard.contracts.steps import CHILD_ROLES, BaseStepSpec, JoinSpec, Key, keys_of
 from callboard.contracts.usage import NANO, UNLIMITED, Amount
 from callboard.contracts.values import as_text, plain
 
@@ -20,22 +21,22 @@ DEFAULT_TIMEOUT_SECONDS = 600
 
 
 def compile_plans(definition: Definition) -> dict[str, p.Plan]:
-    """A plan for each flow. It is stored with every task, so it has only what the flow reaches."""
+    """Compile each flow. A plan is stored with every task, so it omits what its flow cannot use."""
     return {flow: _Compiler(definition).plan(flow) for flow in tree.flows_of(definition.spec)}
 
 
-def summariser_of(definition: Definition, step: t.AnyStep) -> str | None:
-    """The last agent with a model in the step, or else the team's first."""
+def summariser_of(definition: Definition, step: BaseStepSpec) -> str | None:
+    """Return the step's last agent that has a model, or else the team's first that has one."""
     agents = definition.spec.agents
     candidates = [*reversed(_agents_inside(definition.spec, step, set())), *agents]
     return next((name for name in candidates if name in agents and definition.model_of(name)), None)
 
 
-def _agents_inside(spec: t.TeamSpec, step: t.AnyStep, entered: set[str]) -> list[str]:
-    inner = [child for _, child in tree.children(step)]
-    if isinstance(step, t.FlowSpec) and step.flow in spec.flows.keys() - entered:
-        entered.add(step.flow)
-        inner.append(spec.flows[step.flow])
+def _agents_inside(spec: t.TeamSpec, step: BaseStepSpec, entered: set[str]) -> list[str]:
+    inner = [child for _, child in step.values(*CHILD_ROLES)]
+    if (flow := step.first("flow")) in spec.flows.keys() - entered:
+        entered.add(flow)
+        inner.append(spec.flows[flow])
     names = [name for child in inner for name in _agents_inside(spec, child, entered)]
     return names + [name for _, name in tree.agents_of(step)]
 
@@ -54,7 +55,7 @@ class _Compiler:
         self.reached += [spec.screen] if spec.screen else []
         agents: dict[str, p.AgentRule] = {}
         tools: dict[str, p.ToolRule] = {}
-        for name in self.reached:  # The list grows as each agent brings in others.
+        for name in self.reached:  # Grows as delegates, fallbacks and approvers are found.
             if name in agents or name == p.HUMAN:
                 continue
             rule = agents[name] = self._agent_rule(name)
@@ -89,6 +90,7 @@ class _Compiler:
         return {field for name, kind in types for field in decimal_fields_of(name, kind)}
 
     def _store(self, step: p.Step) -> int:
+        """Add the step to the table, unless an equal one is there, and return its position."""
         position = self.positions.setdefault(msgspec.json.encode(step), len(self.steps))
         if position == len(self.steps):
             self.steps.append(step)
@@ -101,7 +103,7 @@ class _Compiler:
             self.flows[flow] = p.FlowStep(flow=flow, body=self._step(body), names=names)
         return self.flows[flow]
 
-    def _step(self, spec: t.AnyStep) -> int:
+    def _step(self, spec: BaseStepSpec) -> int:
         self.reached += [name for _, name in tree.agents_of(spec)]
         step = replace(self._bare(spec), name=tree.name_of(spec))
         if "input" in spec.model_fields_set:
@@ -115,56 +117,33 @@ class _Compiler:
         summary = self._store(p.AgentStep(agent=summariser, summary_tokens=spec.summarize))
         return self._store(p.DoStep(name=step.name, steps=(position, summary)))
 
-    def _optional(self, spec: t.AnyStep | None) -> int | None:
-        return None if spec is None else self._step(spec)
+    def _bare(self, spec: BaseStepSpec) -> p.Step:
+        """Compile the step, apart from its name and input."""
+        if flow := spec.first("flow"):
+            return self._flow(flow)
+        keys = keys_of(type(spec)).items()
+        return spec.compiles_to(
+            **{key.stored_as: self._stored(key, getattr(spec, name)) for name, key in keys}
+        )
 
-    def _bare(self, spec: t.AnyStep) -> p.Step:
-        """The step without its name and input."""
-        match spec:
-            case t.AgentStepSpec():
-                return p.AgentStep(agent=spec.agent)
-            case t.DoSpec():
-                return p.DoStep(steps=tuple(map(self._step, spec.do)))
-            case t.ValueSpec():
-                return p.ValueStep(value=plain(spec.value, "A step's value"))
-            case t.ParallelSpec():
-                branches = {name: self._step(each) for name, each in tree.branches_of(spec).items()}
-                return p.ParallelStep(branches=branches, join=_join(spec.join))
-            case t.MapSpec():
-                return p.MapStep(
-                    items=spec.map,
-                    body=self._step(spec.do),
-                    concurrency=spec.concurrency,
-                    join=_join(spec.join),
-                )
-            case t.RouteSpec():
-                cases = {as_text(key): self._step(each) for key, each in spec.cases.items()}
-                return p.RouteStep(on=spec.route, cases=cases, otherwise=self._optional(spec.else_))
-            case t.LoopSpec():
-                return p.LoopStep(
-                    body=self._step(spec.loop),
-                    max_rounds=spec.max_rounds,
-                    until=spec.until,
-                    score=spec.score,
-                    patience=spec.patience,
-                    otherwise=self._optional(spec.else_),
-                )
-            case t.DebateSpec():
-                return p.DebateStep(
-                    peers=tuple(spec.debate), max_rounds=spec.max_rounds, join=_join(spec.join)
-                )
-            case t.GateSpec():
-                return p.GateStep(
-                    blocking=spec.gate == "blocking",
-                    question=spec.question,
-                    when=spec.when,
-                    rate=spec.rate,
-                    timeout_seconds=spec.timeout,
-                    otherwise=self._optional(spec.else_),
-                )
-            case t.FlowSpec():
-                return self._flow(spec.flow)
-        assert_never(spec)
+    def _stored(self, key: Key, value: Any) -> Any:
+        """Return a key's value as the plan stores it. A step becomes its position."""
+        match key.role:
+            case "sequence":
+                return tuple(map(self._step, value))
+            case "branches":
+                return {name: self._step(s) for name, s in tree.named_branches(value).items()}
+            case "cases":
+                return {as_text(case): self._step(each) for case, each in value.items()}
+            case "each" | "round" | "else":
+                return None if value is None else self._step(value)
+            case "peers":
+                return tuple(value)
+            case "join":
+                return _join(value or JoinSpec())
+            case "template":
+                return plain(value, "A step's value")
+        return key.convert(value)
 
     def _agent_rule(self, name: str) -> p.AgentRule:
         agent = self.definition.spec.agents[name]
@@ -183,9 +162,7 @@ class _Compiler:
         )
 
 
-def _join(spec: t.JoinSpec | None) -> p.Join:
-    if spec is None:
-        return p.Join()
+def _join(spec: JoinSpec) -> p.Join:
     return p.Join(
         need=None if spec.need == "all" else spec.need or (1 if spec.first else None),
         first=spec.first,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from callboard._teamfile.tree import Where
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.steps import Where
 
 Severity = Literal["error", "warning"]
 _MAX_LISTED = 50

@@ -1,93 +1,60 @@
-"""Ways to look at a flow's steps that the checks, the plans and the graph share."""
+"""Walks a flow's steps, using the roles that each kind declares for its keys."""
 
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
 
-from callboard.contracts import team as t
 from callboard.contracts.plan import HUMAN
+from callboard.contracts.steps import CHILD_ROLES, AgentStepSpec, BaseStepSpec, Where
+from callboard.contracts.team import TeamSpec
 
 MAIN = "main"
-Where: TypeAlias = tuple[object, ...]
-"""The keys and positions that lead to a value, from the top of the team file."""
 
 
-def flows_of(spec: t.TeamSpec) -> dict[str, t.AnyStep]:
-    """The team's flows, with the one that a team of one agent need not write."""
+def flows_of(spec: TeamSpec) -> Mapping[str, BaseStepSpec]:
+    """Return the team's flows. A team of one agent that declares none gets `main`."""
     workers = [name for name in spec.agents if name != spec.screen]
     if not spec.flows and len(workers) == 1:
-        return {MAIN: t.AgentStepSpec(agent=workers[0])}
+        return {MAIN: AgentStepSpec(agent=workers[0])}
     return spec.flows
 
 
-def children(step: t.AnyStep) -> list[tuple[Where, t.AnyStep]]:
-    """The steps directly inside this one, each with the keys that lead to it."""
-    found: list[tuple[Where, t.AnyStep]] = []
-    match step:
-        case t.DoSpec():
-            found += [(("do", n), each) for n, each in enumerate(step.do)]
-        case t.ParallelSpec():
-            found += [(("parallel", n), each) for n, each in enumerate(step.parallel)]
-        case t.MapSpec():
-            found.append((("do",), step.do))
-        case t.RouteSpec():
-            found += [(("cases", key), each) for key, each in step.cases.items()]
-        case t.LoopSpec():
-            found.append((("loop",), step.loop))
-    if isinstance(step, t.RouteSpec | t.LoopSpec | t.GateSpec) and step.else_:
-        found.append((("else",), step.else_))
-    return found
-
-
-def walk(step: t.AnyStep, where: Where = ()) -> Iterator[tuple[Where, t.AnyStep]]:
+def walk(step: BaseStepSpec, where: Where = ()) -> Iterator[tuple[Where, BaseStepSpec]]:
+    """Yield the step and every step inside it, each with its place in the file."""
     yield where, step
-    for keys, child in children(step):
+    for keys, child in step.values(*CHILD_ROLES):
         yield from walk(child, (*where, *keys))
 
 
-def join_of(step: t.AnyStep) -> t.JoinSpec | None:
-    return step.join if isinstance(step, t.ParallelSpec | t.MapSpec | t.DebateSpec) else None
+def name_of(step: BaseStepSpec) -> str | None:
+    """Return the name by which expressions refer to the step's output."""
+    return step.as_ or step.first("agent", "flow")
 
 
-def name_of(step: t.AnyStep) -> str | None:
-    """What expressions call the step's output."""
-    if step.as_:
-        return step.as_
-    if isinstance(step, t.AgentStepSpec):
-        return step.agent
-    return step.flow if isinstance(step, t.FlowSpec) else None
-
-
-def agents_of(step: t.AnyStep) -> list[tuple[Where, str]]:
-    """The agents that this step itself runs, in order."""
-    found: list[tuple[Where, str]] = []
-    if isinstance(step, t.AgentStepSpec):
-        found.append((("agent",), step.agent))
-    if isinstance(step, t.DebateSpec):
-        found += [(("debate", n), peer) for n, peer in enumerate(step.debate)]
-    if join := join_of(step):
+def agents_of(step: BaseStepSpec) -> list[tuple[Where, str]]:
+    """Return the agents that the step itself runs, in order."""
+    found = step.values("agent", "peers")
+    for keys, join in step.values("join"):
         if join.arbiter and join.arbiter != HUMAN:
-            found.append((("join", "arbiter"), join.arbiter))
+            found.append(((*keys, "arbiter"), join.arbiter))
         if join.merge:
-            found.append((("join", "merge"), join.merge))
+            found.append(((*keys, "merge"), join.merge))
     return found
 
 
-def names_bound(step: t.AnyStep, *, inside_maps: bool) -> list[str]:
-    """The names that the step and those inside it give to outputs."""
+def names_bound(step: BaseStepSpec, *, inside_maps: bool) -> list[str]:
+    """Return the names that the step and those inside it give to outputs."""
     names = [name] if (name := name_of(step)) else []
-    if not isinstance(step, t.AgentStepSpec):
+    if not step.first("agent"):
         names += [agent for _, agent in agents_of(step)]
-    if inside_maps or not isinstance(step, t.MapSpec):
-        for _, child in children(step):
-            names += names_bound(child, inside_maps=inside_maps)
+    for _, child in step.values(*(role for role in CHILD_ROLES if inside_maps or role != "each")):
+        names += names_bound(child, inside_maps=inside_maps)
     return list(dict.fromkeys(names))
 
 
-def branches_of(step: t.ParallelSpec) -> dict[str, t.AnyStep]:
-    """The branches, under the names that they have in the results."""
-    wanted = [_branch_name(each) or f"branch_{n}" for n, each in enumerate(step.parallel, 1)]
-    branches: dict[str, t.AnyStep] = {}
-    for stem, branch in zip(wanted, step.parallel, strict=True):
+def named_branches(steps: Sequence[BaseStepSpec]) -> dict[str, BaseStepSpec]:
+    """Return the branches under the unique names that they have in the results."""
+    wanted = [_branch_name(each) or f"branch_{n}" for n, each in enumerate(steps, 1)]
+    branches: dict[str, BaseStepSpec] = {}
+    for stem, branch in zip(wanted, steps, strict=True):
         name, count = stem, 1
         while name in branches or (name != stem and name in wanted):
             count += 1
@@ -96,5 +63,7 @@ def branches_of(step: t.ParallelSpec) -> dict[str, t.AnyStep]:
     return branches
 
 
-def _branch_name(step: t.AnyStep) -> str | None:
-    return name_of(step) or (_branch_name(step.do[-1]) if isinstance(step, t.DoSpec) else None)
+def _branch_name(step: BaseStepSpec) -> str | None:
+    """An unnamed sequence is named after its last step."""
+    sequence = step.values("sequence")
+    return name_of(step) or (_branch_name(sequence[-1][1]) if sequence else None)

@@ -2,30 +2,31 @@
 
 from collections.abc import Iterator
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from callboard._teamfile.problems import Finding
-from callboard._teamfile.tree import Where
 from callboard.contracts import team as t
+from callboard.contracts.spec import Spec
+from callboard.contracts.steps import SPECS, STEP_KINDS, DoSpec, JoinSpec, Where
 from callboard.contracts.values import suggestion
 
-_SECTIONS: dict[object, type[t.Spec]] = {
+_SECTIONS: dict[object, type[Spec]] = {
     "models": t.ModelSpec,
     "tools": t.ToolSpec,
     "agents": t.AgentSpec,
 }
-_STEPS = {tag.tag: kind for kind, tag in map(get_args, get_args(t.AnyStep))}
-_PARTS: dict[object, type[t.Spec]] = {
+_STEPS: dict[object, type[Spec]] = {f"<{kind}>": spec for kind, spec in SPECS.items()}
+_PARTS: dict[object, type[Spec]] = {
     "price": t.PriceSpec,
     "budget": t.BudgetSpec,
     "breaker": t.BreakerSpec,
     "backoff": t.BackoffSpec,
     "approval": t.ApprovalSpec,
     "embeddings": t.EmbeddingsSpec,
-    "join": t.JoinSpec,
+    "join": JoinSpec,
     **_STEPS,
 }
 _UNIONS = {
@@ -64,7 +65,7 @@ def _tidied(data: Any) -> Any:
     return tidy
 
 
-def _entry(kind: type[t.Spec], entry: Any) -> Any:
+def _entry(kind: type[Spec], entry: Any) -> Any:
     if not isinstance(entry, dict):
         return {} if entry is None else entry
     if kind is not t.ModelSpec:
@@ -79,7 +80,7 @@ def _entry(kind: type[t.Spec], entry: Any) -> Any:
 
 
 def _without_blanks(
-    data: dict[Any, Any], kind: type[t.Spec], blanks: tuple[object, ...]
+    data: dict[Any, Any], kind: type[Spec], blanks: tuple[object, ...]
 ) -> dict[Any, Any]:
     return {k: v for k, v in data.items() if k not in kind.model_fields or v not in blanks}
 
@@ -128,17 +129,17 @@ def _cause(error: ErrorDetails, loc: Where) -> str:
 
 def _not_a_step(given: object) -> str:
     for key in given if isinstance(given, dict) else ():
-        if near := get_close_matches(str(key), t.STEP_KINDS, n=1):
+        if near := get_close_matches(str(key), STEP_KINDS, n=1):
             return f"Unknown kind of step '{key}'. Did you mean '{near[0]}'?"
-    return f"A step is an agent's name, a list, or has one of the keys {', '.join(t.STEP_KINDS)}."
+    return f"A step is an agent's name, a list, or has one of the keys {', '.join(STEP_KINDS)}."
 
 
 def _keys_at(loc: Where) -> list[str]:
     if not loc:
-        kind: type[t.Spec] = t.TeamSpec
+        kind: type[Spec] = t.TeamSpec
     elif len(loc) == 2 and loc[0] in _SECTIONS:
         kind = _SECTIONS[loc[0]]
     else:
-        kind = _PARTS.get(loc[-1], t.Spec)
+        kind = _PARTS.get(loc[-1], Spec)
     keys = [info.alias or name for name, info in kind.model_fields.items()]
-    return [*keys, "map"] if kind is t.DoSpec else keys
+    return [*keys, "map"] if kind is DoSpec else keys

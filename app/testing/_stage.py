@@ -17,8 +17,8 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.spec import seconds_of
 from callboard.contracts.status import Question, Result
-from callboard.contracts.team import seconds_of
 from callboard.contracts.values import as_text, suggestion
 from callboard.testing._script import Decision, reply_from
 from callboard.testing._servers import Servers

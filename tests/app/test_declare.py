@@ -7,6 +7,7 @@ from callboard._api.declare import Agent, Budget, Model, Tool, ToolKeys, team_da
 from callboard._teamfile import compile_plans, define, load
 from callboard.contracts import team as t
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.steps import JoinSpec
 
 MODEL = Model("Some-Model-1.5")
 
@@ -19,7 +20,7 @@ def team(tmp_path):
 def test_python_has_every_word_of_the_file():
     assert {f.name for f in fields(Agent)} == {"name", *t.AgentSpec.model_fields}
     assert set(ToolKeys.__annotations__) == set(t.ToolSpec.model_fields)
-    for ours, spec in ((Model, t.ModelSpec), (Budget, t.BudgetSpec), (steps.Join, t.JoinSpec)):
+    for ours, spec in ((Model, t.ModelSpec), (Budget, t.BudgetSpec), (steps.Join, JoinSpec)):
         assert {f.name for f in fields(ours)} == set(spec.model_fields)
 
 

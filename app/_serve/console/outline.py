@@ -1,4 +1,4 @@
-"""A task's timeline in sizes that a page can hold. Values are fetched a node at a time."""
+"""A task's timeline, cut to a size that a page can show. `detail` gives one node's values."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from callboard._serve.console.graph import graph
 from callboard.actors.router.router import Router
 from callboard.contracts.base import Json
 from callboard.contracts.status import Result
+from callboard.contracts.steps import SPECS, roles_of
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 from callboard.observability.record import TaskRecord
@@ -19,10 +20,11 @@ MAX_ROWS = 5000
 MAX_LISTED = 200
 MAX_CHARACTERS = 50_000
 BRIEF_CHARACTERS = 2000
+_REPEATED_ROLES = {"branches", "each", "round"}
 
 
 def outline(record: TaskRecord, width: int) -> dict[str, object]:
-    """`width` is how many of a node's children are listed, and as many again that need a look."""
+    """Describe the task. Each node lists `width` children, and `width` more not yet completed."""
     root = timeline(record)
     rows = list(islice(_rows(root, 0, width), MAX_ROWS + 1))
     failed = first_failure(root)
@@ -64,7 +66,7 @@ def outline(record: TaskRecord, width: int) -> dict[str, object]:
 def detail(
     record: TaskRecord, id: str, limit: int | None, with_instructions: bool
 ) -> dict[str, object] | None:
-    """One node, with each value as text of at most `limit` characters."""
+    """Describe one node, with each value as text of at most `limit` characters."""
     node = next((node for node in timeline(record).walk() if node.id == id), None)
     if node is None:
         return None
@@ -86,7 +88,7 @@ def detail(
 
 
 def first_failure(root: Node) -> Node | None:
-    """The step that failed soonest of its own accord, and not because one of its parts did."""
+    """Return the earliest failed step that has no failed step inside it."""
     failed = [node for node in root.walk() if node.kind == "step" and node.status == "failed"]
     causes = [
         node
@@ -97,7 +99,7 @@ def first_failure(root: Node) -> Node | None:
 
 
 def _result(record: TaskRecord) -> Result | None:
-    """From the journal: the status record of a running task can lag behind it."""
+    """Replay the journal for the result, since a running task's status record can lag."""
     router = Router({})
     state = router.initial()
     for entry in record.router:
@@ -131,12 +133,14 @@ def _children(node: Node) -> Iterator[Node]:
 
 
 def _adds_nothing(child: Node, parent: Node) -> bool:
-    """Whether its row would only repeat its parent's: a plain sequence, or a lone assignment."""
+    """Whether the child's row would repeat its parent's: a plain sequence or a sole assignment."""
     if child.kind == "assignment":
         return child is _sole_assignment(parent)
     if parent.kind == "task":
         return child.variant in ("do", "flow")
-    return child.variant == child.name == "do" and parent.variant not in ("map", "parallel", "loop")
+    # The row of a branch, an item or a round is needed to tell it from the others.
+    is_one_of_many = parent.variant in SPECS and roles_of(parent.variant) & _REPEATED_ROLES
+    return child.variant == child.name == "do" and not is_one_of_many
 
 
 def _sole_assignment(node: Node) -> Node | None:

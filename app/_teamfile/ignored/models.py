@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from callboard._teamfile.ignored.roles import Roles
 from callboard._teamfile.problems import Finding
-from callboard._teamfile.tree import Where
 from callboard.actors.definition import Definition
 from callboard.actors.models.protocols import adapter_of
+from callboard.contracts.steps import Where
 from callboard.contracts.team import ModelSpec
 
 

@@ -6,7 +6,8 @@ They are never errors, because a team that an earlier release accepted must stil
 import logging
 from collections.abc import Iterable
 
-from callboard._teamfile.ignored import agents, models, steps, team, tools, variables
+from callboard._teamfile.flow_checks import unused_keys
+from callboard._teamfile.ignored import agents, models, team, tools, variables
 from callboard._teamfile.ignored.roles import Roles
 from callboard._teamfile.problems import Finding, Problem, located
 from callboard.actors.definition import Definition
@@ -20,7 +21,7 @@ def ignored_settings(definition: Definition) -> list[Problem]:
         *models.ignored(definition, roles),
         *tools.ignored(definition),
         *agents.ignored(definition, roles),
-        *steps.ignored(definition.spec),
+        *unused_keys(definition.spec),
         *team.ignored(definition),
         *variables.ignored(definition),
     ]

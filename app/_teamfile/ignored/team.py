@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from callboard._teamfile.ignored.roles import approvers_of
 from callboard._teamfile.plans import DEFAULT_TIMEOUT_SECONDS
 from callboard._teamfile.problems import Finding
-from callboard._teamfile.tree import Where
 from callboard.actors.definition import Definition
+from callboard.contracts.steps import Where
 from callboard.contracts.team import BreakerSpec, BudgetSpec
 
 
