@@ -90,8 +90,15 @@ def loop(
     **common: Unpack[_Common],
 ) -> Keys:
     """Repeats the step, each round on the output of the last."""
-    limits = {"until": until, "max_rounds": max_rounds, "score": score, "patience": patience}
-    return _step(common, loop=step, else_=else_, **limits)
+    return _step(
+        common,
+        loop=step,
+        else_=else_,
+        until=until,
+        max_rounds=max_rounds,
+        score=score,
+        patience=patience,
+    )
 
 
 def debate(
@@ -118,8 +125,9 @@ def gate(
     **common: Unpack[_Common],
 ) -> Keys:
     """A person reviews the input and may edit it. The output is the input as they left it."""
-    review = {"question": question, "when": when, "rate": rate, "timeout": timeout}
-    return _step(common, gate=kind, else_=else_, **review)
+    return _step(
+        common, gate=kind, else_=else_, question=question, when=when, rate=rate, timeout=timeout
+    )
 
 
 def flow(name: str, /, **common: Unpack[_Common]) -> Keys:

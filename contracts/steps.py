@@ -100,8 +100,8 @@ class BaseStepSpec(Spec):
 
     def figure(self) -> Figure | None:
         """Return the step's own node in a flowchart, or None to draw only what it contains."""
-        kind = self.compiles_to.kind()
-        return None if self.values("agent", "sequence", "branches") else Figure("box", kind)
+        is_drawn_by_content = self.values("agent", "sequence", "branches")
+        return None if is_drawn_by_content else Figure("box", self.compiles_to.kind())
 
     def values(self, *roles: Role) -> list[tuple[Where, Any]]:
         """Return what the keys with these roles hold, one step, name or text at a time."""

@@ -1,15 +1,36 @@
-"""Tool calls that need the router's leave: approvals, grants, and outcomes that nobody saw."""
+"""Grants: the router's permission for an agent to make one tool call.
+
+A call that needs a grant is an action. The agent sends `RequestAction`, and may run the tool
+only after it receives `Grant`. The grant is stored before it is sent, so whichever process dies,
+the journal shows every call that may have happened.
+
+    requested --> running --> done, failed
+        |          ^   |
+        v          |   v
+    rejected       unknown
+
+- requested: each approver is asked in turn. A person gets a question, and an agent gets a review
+  step. One refusal rejects the call. Only the first approver may edit the arguments.
+- running: every approver has agreed, and the grant is sent. After the grant of a `once` call,
+  the step cannot fall back to another agent, which might repeat the call.
+- unknown: the agent could not tell how the call ended. For a `once` call, a person reports it
+  done, grants it again or stops the step. A late outcome from the agent settles it too.
+- skipped: the assignment ended before the call was run.
+
+Grants are numbered, so the outcome of an earlier attempt cannot settle a later one. The rule for
+a tool is the stricter of the plan's and the agent's own. `approvers.py` decides who is asked, and
+adds a person when an identical call may already have taken effect.
+"""
 
 from typing import Any
 
 from msgspec import UNSET
 
+from callboard.actors.router.agent_node import BaseAgentNode, agent_node, answer, refuse
 from callboard.actors.router.approvers import approvers_for, rules_for
-from callboard.actors.router.node import Node
-from callboard.actors.router.state import ActionState, Assignment, TaskState, evolve
+from callboard.actors.router.state import ActionState, Assignment, TaskState
 from callboard.actors.router.step_ids import REVIEWER
-from callboard.actors.router.turn import RouterTurn
-from callboard.actors.router.working import WorkingNode, answer, refuse, working
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import (
@@ -56,24 +77,20 @@ def requested(turn: RouterTurn, assignment: Assignment, request: RequestAction) 
 def _advance(
     turn: RouterTurn, assignment: Assignment, action: ActionState, schema: Json = None
 ) -> None:
-    """Asks the next approver, or grants the call if none is left."""
-    request, node = action.request, working(turn.state, assignment.step)
+    """Ask the next approver, or grant the call if none is left."""
+    request, node = action.request, agent_node(turn.state, assignment.step)
     if action.approvals == len(request.approvers):
         _grant(turn, assignment, action)
         return
     approver = request.approvers[action.approvals]
     subject = {"agent": assignment.agent, "tool": request.tool, "arguments": action.arguments}
     if approver == HUMAN:
-        question, call = (
-            f"May {assignment.agent} call {request.tool}?",
-            (assignment.id, request.call),
-        )
         turn.ask(
             node,
             "approval",
             "tool",
-            question,
-            call,
+            f"May {assignment.agent} call {request.tool}?",
+            (assignment.id, request.call),
             reason=request.reason,
             input=node.input,
             schema=schema,
@@ -82,8 +99,8 @@ def _advance(
     elif approver == assignment.agent or node.hops > turn.state.plan.max_hops:
         _reject(turn, assignment, action, f"{approver} cannot review this call.")
     else:
-        at, id = turn.state.plan.agents[approver].step, _review_id(assignment, action)
-        turn.begin(node, at, REVIEWER, {**subject, "input": node.input}, id=id)
+        id = _review_id(assignment, action)
+        turn.begin_agent(node, approver, REVIEWER, {**subject, "input": node.input}, id=id)
 
 
 def _review_id(assignment: Assignment, action: ActionState) -> str:
@@ -100,7 +117,7 @@ def _reject(turn: RouterTurn, assignment: Assignment, action: ActionState, reaso
     refuse(turn, assignment, action.request.call, "rejected", reason.strip())
 
 
-def reviewed(turn: RouterTurn, node: WorkingNode, review: Node[Any], ended: e.StepEnded) -> None:
+def reviewed(turn: RouterTurn, node: BaseAgentNode, review: Node[Any], ended: e.StepEnded) -> None:
     assignment = turn.state.assignments[node.assignment or ""]
     action = next(a for a in assignment.actions.values() if _review_id(assignment, a) == review.id)
     if field_of(ended.output, "approve") is True:
@@ -118,12 +135,12 @@ def reviewed(turn: RouterTurn, node: WorkingNode, review: Node[Any], ended: e.St
 
 
 def may_edit(state: TaskState, asked: e.QuestionAsked) -> bool:
-    """An edit would slip past those who approved the call as it was."""
+    """Whether nobody has approved the call yet. An edit would bypass an earlier approver."""
     return state.assignments[asked.assignment or ""].actions[asked.call or ""].approvals == 0
 
 
 def decided(
-    turn: RouterTurn, node: WorkingNode, asked: e.QuestionAsked, decision: Decide, by: str
+    turn: RouterTurn, node: BaseAgentNode, asked: e.QuestionAsked, decision: Decide, by: str
 ) -> None:
     assert asked.assignment and asked.call
     assignment, call = turn.state.assignments[asked.assignment], asked.call
@@ -141,8 +158,10 @@ def decided(
         case _, "retry":
             _grant(turn, assignment, action)
         case _:
-            message = f"It is not known whether {action.request.tool} took effect, and {by} "
-            message += f"stopped the step. {decision.reason}"
+            message = (
+                f"It is not known whether {action.request.tool} took effect, and {by} "
+                f"stopped the step. {decision.reason}"
+            )
             turn.fail(node, node.failure("unknown_outcome", message.strip()))
 
 
@@ -161,26 +180,26 @@ def ended(turn: RouterTurn, assignment: Assignment, notice: ActionEnded) -> None
     if assignment.recalled:
         return
     if notice.outcome == "unknown" and action.effect == "once":
-        _ask_about(turn, assignment, action, notice.failure.message if notice.failure else "")
+        _ask_outcome(turn, assignment, action, notice.failure.message if notice.failure else "")
     elif notice.late:
         if was == "running":
             turn.record(e.CallHeard(assignment.id, notice.call))
-        node = working(turn.state, assignment.step)
+        node = agent_node(turn.state, assignment.step)
         for id in [id for id in node.questions if turn.state.questions[id].call == notice.call]:
             turn.record(e.QuestionClosed(id, "withdrawn"))
         answer(turn, assignment, Answer(notice.call, notice.output, notice.failure))
 
 
 def ask_if_stranded(turn: RouterTurn, assignment: Assignment) -> None:
-    """An agent of the first release may wait on an unknown outcome without saying so."""
+    """Ask about unknown outcomes that a first-release agent waits on without a notice."""
     for call in () if assignment.recalled else assignment.report.parked_on:
         action = assignment.actions.get(call)
         if action and action.outcome == "unknown" and call not in assignment.calls:
-            _ask_about(turn, assignment, action, "The agent does not know how it ended.")
+            _ask_outcome(turn, assignment, action, "The agent does not know how it ended.")
 
 
-def _ask_about(turn: RouterTurn, assignment: Assignment, action: ActionState, cause: str) -> None:
-    request, node = action.request, working(turn.state, assignment.step)
+def _ask_outcome(turn: RouterTurn, assignment: Assignment, action: ActionState, cause: str) -> None:
+    request, node = action.request, agent_node(turn.state, assignment.step)
     turn.record(e.CallHeard(assignment.id, request.call))
     turn.ask(
         node,
@@ -197,23 +216,19 @@ def _ask_about(turn: RouterTurn, assignment: Assignment, action: ActionState, ca
 
 
 def close_all(turn: RouterTurn, assignment: Assignment, outcomes: dict[str, ActionOutcome]) -> None:
-    """The assignment's result can overtake its notices, so it restates every outcome."""
+    """Settle the open actions from the assignment's result, which can overtake its notices."""
     for call, action in assignment.actions.items():
         if action.outcome in ("requested", "running"):
             outcome = outcomes.get(call, "skipped") if action.starts else "skipped"
             turn.record(e.ActionSettled(assignment.id, call, outcome))
 
 
-def _action(state: TaskState, assignment: str, call: str) -> ActionState:
-    return (state.assignments.get(assignment) or state.unsettled[assignment]).actions[call]
-
-
 def apply_report(state: TaskState, assignment: Assignment, report: AssignmentReport) -> None:
-    """Every report restates these facts, so they hold whichever message comes first."""
+    """Apply the calls in doubt and the stricter rules, which every report repeats."""
     for call in report.in_doubt:
         if (action := assignment.actions.get(call)) and not action.in_doubt:
             action.in_doubt = True
-            _doubt(state, action)
+            _mark_doubted(state, action)
     for source, rule in report.stricter.items():
         if rule not in (known := assignment.stricter.setdefault(source, [])):
             known.append(rule)
@@ -229,17 +244,18 @@ def _raise_effect(
         state.actions.append(action)
     action.effect = strictest(action.effect, effect)
     if action.starts:
-        _bar_fallback(state, assignment, action)
+        _forbid_fallback(state, assignment, action)
 
 
-def _bar_fallback(state: TaskState, assignment: Assignment, action: ActionState) -> None:
-    node: Node[Any] | None = state.nodes.get(assignment.step)
-    while action.effect == "once" and isinstance(node, WorkingNode):
+def _forbid_fallback(state: TaskState, assignment: Assignment, action: ActionState) -> None:
+    """After a `once` call, mark its step and those that delegated to it as having acted."""
+    node = state.nodes.get(assignment.step)
+    while action.effect == "once" and isinstance(node, BaseAgentNode):
         node.acted, node = True, node.parent
 
 
-def _doubt(state: TaskState, action: ActionState) -> None:
-    """Under the arguments as they were asked for, too, since a person may have edited them."""
+def _mark_doubted(state: TaskState, action: ActionState) -> None:
+    """Index a call that may have taken effect, by both its edited and its original arguments."""
     request = action.request
     for arguments in (action.arguments, request.arguments):
         state.doubted.setdefault(digest(request.source, request.tool, arguments), []).append(action)
@@ -247,8 +263,7 @@ def _doubt(state: TaskState, action: ActionState) -> None:
         state.doubted.setdefault(request.written, []).append(action)
 
 
-@evolve.on(e.ActionRequested)
-def _requested(state: TaskState, event: e.ActionRequested, time: float) -> None:
+def apply_action_requested(state: TaskState, event: e.ActionRequested) -> None:
     assignment = state.assignments[event.assignment]
     action = ActionState(event, assignment.agent, event.arguments, "read")
     assignment.actions[event.call] = action
@@ -256,27 +271,23 @@ def _requested(state: TaskState, event: e.ActionRequested, time: float) -> None:
         _raise_effect(state, assignment, action, rule.effect)
 
 
-@evolve.on(e.ActionApproved)
-def _approved(state: TaskState, event: e.ActionApproved, time: float) -> None:
-    action = _action(state, event.assignment, event.call)
+def apply_action_approved(state: TaskState, event: e.ActionApproved) -> None:
+    action = state.assignment(event.assignment).actions[event.call]
     action.approvals, action.arguments = action.approvals + 1, event.arguments
 
 
-@evolve.on(e.ActionGranted)
-def _granted(state: TaskState, event: e.ActionGranted, time: float) -> None:
-    action = _action(state, event.assignment, event.call)
+def apply_action_granted(state: TaskState, event: e.ActionGranted) -> None:
+    action = state.assignment(event.assignment).actions[event.call]
     action.outcome, action.starts = "running", action.starts + 1
-    _bar_fallback(state, state.assignments[event.assignment], action)
+    _forbid_fallback(state, state.assignments[event.assignment], action)
 
 
-@evolve.on(e.ActionSettled)
-def _settled(state: TaskState, event: e.ActionSettled, time: float) -> None:
-    action = _action(state, event.assignment, event.call)
+def apply_action_settled(state: TaskState, event: e.ActionSettled) -> None:
+    action = state.assignment(event.assignment).actions[event.call]
     action.outcome = event.outcome
     if event.outcome == "unknown":
-        _doubt(state, action)
+        _mark_doubted(state, action)
 
 
-@evolve.on(e.ResultCached)
-def _cached(state: TaskState, event: e.ResultCached, time: float) -> None:
+def apply_result_cached(state: TaskState, event: e.ResultCached) -> None:
     state.cached[event.work] = event

@@ -1,7 +1,7 @@
-"""Deadlines, timeouts and silent agents, all watched through one alarm per task."""
+"""Watches a task's deadline, its steps' timers and its agents' silence, with one alarm."""
 
 from callboard.actors.router import assignments, lifecycle
-from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -27,17 +27,17 @@ def rang(turn: RouterTurn, notice: Overdue) -> None:
     for step, due in sorted(state.timers.items(), key=lambda timer: timer[1]):
         if due <= now and state.timers.get(step) == due:
             turn.record(e.TimerSet(step, None))
-            state.nodes[step].timed_out(turn)
-            turn.settle()
+            turn.node(step).timed_out(turn)
+            turn.run_deferred()
     for assignment in list(state.assignments.values()):
         if assignment.agent in notice.silent and not assignment.silent and not assignment.parked:
             failure = assignments.unavailable(turn, assignment.agent)
             assignments.give_up_on(turn, assignment, failure, silent=True)
-            turn.settle()
+            turn.run_deferred()
 
 
 def arm(turn: RouterTurn) -> None:
-    """Sets a new alarm only if it is sooner than the one outstanding, which is then stale."""
+    """Set an alarm if one is needed sooner than the current one, which `rang` then ignores."""
     state, now = turn.state, turn.now
     if not state.opened or state.ended:
         return
@@ -54,11 +54,16 @@ def arm(turn: RouterTurn) -> None:
         turn.say(WATCHDOG, TASK, Alarm(min(dues)))
 
 
-@evolve.on(e.AlarmSet)
-def _set(state: TaskState, event: e.AlarmSet, time: float) -> None:
+def apply_alarm_set(state: TaskState, event: e.AlarmSet) -> None:
     state.alarm = event.due
 
 
-@evolve.on(e.AlarmRang)
-def _rang(state: TaskState, event: e.AlarmRang, time: float) -> None:
+def apply_alarm_rang(state: TaskState, event: e.AlarmRang) -> None:
     state.alarm = None
+
+
+def apply_timer_set(state: TaskState, event: e.TimerSet) -> None:
+    if event.due is None:
+        state.timers.pop(event.step, None)
+    else:
+        state.timers[event.step] = event.due

@@ -1,12 +1,12 @@
-"""Gives work to agents, takes it back, and hears how it ended."""
+"""Sends assignments to agents, recalls them, and handles their results."""
 
 from functools import reduce
 
 from callboard.actors.router import actions, budget
-from callboard.actors.router.state import Assignment, Pool, TaskState, evolve
+from callboard.actors.router.agent_node import BaseAgentNode, agent_node
+from callboard.actors.router.state import Assignment, Pool, TaskState
 from callboard.actors.router.step_ids import REVIEWER
 from callboard.actors.router.turn import RouterTurn
-from callboard.actors.router.working import WorkingNode, working
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Assign, Cancel, Finished
@@ -14,18 +14,18 @@ from callboard.contracts.usage import Amount
 from callboard.contracts.validated import marks_in
 
 
-def dispatch(turn: RouterTurn, node: WorkingNode, agent: str, attempt: int) -> None:
+def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) -> None:
     state, id = turn.state, f"{node.id}-a{attempt}"
     turn.record(e.Dispatched(node.id, id, agent, attempt))
     rule, limits = state.plan.agents[agent], [pool.limit for pool in state.assignments[id].pools]
-    whole_job = node.step.summary_tokens is None
-    tools, fork = rule.tools if whole_job else (), state.opening.request.fork
-    history = state.history[-rule.history :] if rule.history and whole_job else ()
-    order = Assign(
+    is_full_job = node.step.summary_tokens is None
+    tools, fork = rule.tools if is_full_job else (), state.opening.request.fork
+    history = state.history[-rule.history :] if rule.history and is_full_job else ()
+    assign = Assign(
         input=node.input,
         timeout_seconds=rule.timeout_seconds,
         tools=tools,
-        delegates=rule.delegates if whole_job else (),
+        delegates=rule.delegates if is_full_job else (),
         deadline=state.deadline,
         budget=reduce(Amount.at_most, limits) if limits else None,
         metadata=state.opening.request.metadata,
@@ -38,7 +38,7 @@ def dispatch(turn: RouterTurn, node: WorkingNode, agent: str, attempt: int) -> N
         origin=fork.origin if fork else None,
         validated=marks_in(node.input, state.validated),
     )
-    turn.say(agent, id, order, node.hops)
+    turn.say(agent, id, assign, node.hops)
 
 
 def recall(turn: RouterTurn, assignment: Assignment, *, silent: bool = False) -> None:
@@ -48,11 +48,11 @@ def recall(turn: RouterTurn, assignment: Assignment, *, silent: bool = False) ->
 
 
 def give_up_on(turn: RouterTurn, assignment: Assignment, failure: Failure, *, silent: bool) -> None:
-    """Fails an assignment whose own result will not come."""
+    """Fail an assignment whose result will never arrive."""
     wanted = not assignment.recalled
     recall(turn, assignment, silent=silent)
     if wanted:
-        working(turn.state, assignment.step).assignment_failed(turn, failure)
+        agent_node(turn.state, assignment.step).assignment_failed(turn, failure)
 
 
 def unavailable(turn: RouterTurn, agent: str) -> Failure:
@@ -72,7 +72,7 @@ def finished(turn: RouterTurn, assignment: Assignment, result: Finished) -> None
     )
     if not wanted:
         return
-    node = working(turn.state, assignment.step)
+    node = agent_node(turn.state, assignment.step)
     for note in result.degraded:
         turn.degrade(node, node.failure(note.code, note.message))
     if complete:
@@ -81,12 +81,11 @@ def finished(turn: RouterTurn, assignment: Assignment, result: Finished) -> None
         node.assignment_failed(turn, result.failure or Failure("cancelled", "It was cancelled."))
 
 
-@evolve.on(e.Dispatched)
-def _dispatched(state: TaskState, event: e.Dispatched, time: float) -> None:
-    node = working(state, event.step)
+def apply_dispatched(state: TaskState, event: e.Dispatched) -> None:
+    node = agent_node(state, event.step)
     node.assignment, node.attempt = event.assignment, event.attempt
     pools: tuple[Pool, ...] = (state.pool,) if state.pool else ()
-    if isinstance(node.parent, WorkingNode) and node.parent.assignment:
+    if isinstance(node.parent, BaseAgentNode) and node.parent.assignment:
         pools = state.assignments[node.parent.assignment].pools
     if limit := state.plan.agents[event.agent].budget:
         pools = (*pools, Pool(event.agent, limit))
@@ -94,28 +93,26 @@ def _dispatched(state: TaskState, event: e.Dispatched, time: float) -> None:
     state.assignments[assignment.id] = assignment
 
 
-def _let_go(state: TaskState, assignment: Assignment) -> None:
+def _detach(state: TaskState, assignment: Assignment) -> None:
     if not assignment.recalled:
-        working(state, assignment.step).assignment = None
+        agent_node(state, assignment.step).assignment = None
     assignment.recalled = True
-    state.borrowers.pop(assignment.id, None)
+    state.loan_requests.pop(assignment.id, None)
 
 
-@evolve.on(e.Recalled)
-def _recalled(state: TaskState, event: e.Recalled, time: float) -> None:
+def apply_recalled(state: TaskState, event: e.Recalled) -> None:
     assignment = state.assignments[event.assignment]
-    _let_go(state, assignment)
-    with budget.rebooking(assignment):
+    _detach(state, assignment)
+    with budget.updating_pools(assignment):
         assignment.silent |= event.silent
 
 
-@evolve.on(e.AssignmentClosed)
-def _closed(state: TaskState, event: e.AssignmentClosed, time: float) -> None:
+def apply_assignment_closed(state: TaskState, event: e.AssignmentClosed) -> None:
     assignment = state.assignments.pop(event.assignment)
     state.validated |= event.validated
-    _let_go(state, assignment)
-    with budget.rebooking(assignment):
-        # It can spend nothing more, so a loan that it never received is free again.
+    _detach(state, assignment)
+    with budget.updating_pools(assignment):
+        # A closed assignment spends nothing more, so a loan that it never received is freed.
         assignment.silent = True
         assignment.lent = assignment.report.returned + assignment.report.charged
     if event.partial and not assignment.hops:

@@ -1,11 +1,31 @@
-"""The task's budgets, lent to assignments before each model call."""
+"""Loans: how a budget holds while many agents spend from it at once.
+
+The router owns every budget, as a `Pool`: one for the task, and one for each assignment whose
+agent has a budget. An assignment draws on its own pool and on every pool above it.
+
+An agent may call a model only if its loan covers the most that the call can cost. Otherwise it
+sends `Borrow` and waits. Its reports give running totals of what it was charged and what it has
+returned, so a repeated or overtaken report does no harm. For each assignment and pool:
+
+    committed  = lent - returned        never more than the pool's limit
+    returnable = committed - charged    zero once the assignment is silent
+
+The router answers each request, in order of arrival, in one of three ways:
+
+- It grants it whole, if every pool has that much uncommitted.
+- It keeps it waiting, if returnable loans could make up the difference. Later requests on the
+  same pool wait behind it, so that a large request is not starved.
+- It refuses it, if even the return of every loan would be too little.
+
+A loan to an assignment that has gone silent counts as spent, until a late report says otherwise.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
 from callboard.actors.router import actions
-from callboard.actors.router.state import Assignment, Pool, TaskState, evolve
+from callboard.actors.router.state import Assignment, Pool, TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -15,7 +35,8 @@ from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Amount, used_sin
 TASK_POOL = "task"
 
 
-def hear(turn: RouterTurn, assignment: Assignment, report: AssignmentReport) -> None:
+def record_report(turn: RouterTurn, assignment: Assignment, report: AssignmentReport) -> None:
+    """Record a report that is newer than the last, and warn of any pool that is nearly spent."""
     if report.serial <= assignment.report.serial:
         return
     turn.record(e.Reported(assignment.id, report))
@@ -29,22 +50,24 @@ def hear(turn: RouterTurn, assignment: Assignment, report: AssignmentReport) -> 
 
 
 def lend(turn: RouterTurn) -> None:
-    """Grants requests whole and in order. One waits as long as a live loan could cover it."""
+    """Grant or refuse each waiting request that can be decided."""
     queued_on: set[Pool] = set()
-    for id, wanted in list(turn.state.borrowers.items()):
+    for id, wanted in list(turn.state.loan_requests.items()):
         assignment = turn.state.assignments[id]
         pools = assignment.pools
         short = [pool for pool in pools if not _free(pool).covers(wanted)]
-        if hopeless := [pool for pool in short if not (_free(pool) + pool.live).covers(wanted)]:
-            failure = _refusal(hopeless[0], wanted)
+        if exhausted := [
+            pool for pool in short if not (_free(pool) + pool.returnable).covers(wanted)
+        ]:
+            failure = _refusal(exhausted[0], wanted)
             turn.record(e.LoanRefused(id, failure))
             turn.say(assignment.agent, id, Stop(failure), assignment.hops)
         elif short or queued_on.intersection(pools):
             queued_on.update(short)
         else:
-            # While there is plenty, a larger loan saves the next few calls from asking.
-            plenty = reduce(Amount.at_most, map(_free, pools)).scaled(1 / 8)
-            amount = wanted.scaled(3).at_most(plenty).at_least(wanted)
+            # If the pools can spare it, lend extra so that the next few calls need not ask.
+            spare = reduce(Amount.at_most, map(_free, pools)).scaled(1 / 8)
+            amount = wanted.scaled(3).at_most(spare).at_least(wanted)
             turn.record(e.LoanGranted(id, amount))
             turn.say(assignment.agent, id, Loan(amount), assignment.hops)
 
@@ -64,62 +87,55 @@ def _refusal(pool: Pool, wanted: Amount) -> Failure:
     return Failure(
         "budget_exhausted",
         f"The next model call needs up to {shown(wanted)}, and {whose} budget has "
-        f"{shown(_free(pool) + pool.live)} left of {shown(pool.limit)}. "
+        f"{shown(_free(pool) + pool.returnable)} left of {shown(pool.limit)}. "
         "Raise the budget, or lower the model's max_output_tokens.",
     )
 
 
 @contextmanager
-def rebooking(assignment: Assignment) -> Iterator[None]:
-    """Keeps each pool's sums right across a change to the assignment."""
-    before = _books(assignment) if assignment.pools else None
+def updating_pools(assignment: Assignment) -> Iterator[None]:
+    """Update the totals of the assignment's pools for a change that is made inside the block."""
+    before = _totals(assignment) if assignment.pools else None
     yield
     if before:
-        committed, charged, live = (a - b for a, b in zip(_books(assignment), before, strict=True))
+        committed, charged, returnable = (
+            a - b for a, b in zip(_totals(assignment), before, strict=True)
+        )
         for pool in assignment.pools:
             pool.committed += committed
             pool.charged += charged
-            pool.live += live
+            pool.returnable += returnable
 
 
-def _books(assignment: Assignment) -> tuple[Amount, Amount, Amount]:
-    """What has not come back counts as spent, until the assignment says otherwise."""
+def _totals(assignment: Assignment) -> tuple[Amount, Amount, Amount]:
+    """Return the assignment's committed, charged and returnable amounts."""
     report = assignment.report
     committed = (assignment.lent - report.returned).at_least(report.charged)
     return committed, report.charged, NOTHING if assignment.silent else committed - report.charged
 
 
-def _assignment(state: TaskState, id: str) -> Assignment:
-    return state.assignments.get(id) or state.unsettled[id]
-
-
-@evolve.on(e.Reported)
-def _reported(state: TaskState, event: e.Reported, time: float) -> None:
-    assignment = _assignment(state, event.assignment)
+def apply_assignment_reported(state: TaskState, event: e.Reported) -> None:
+    assignment = state.assignment(event.assignment)
     state.usage += used_since(assignment.report.usage, event.report.usage)
     state.untrusted |= event.report.untrusted
     actions.apply_report(state, assignment, event.report)
-    with rebooking(assignment):
+    with updating_pools(assignment):
         assignment.report = event.report
 
 
-@evolve.on(e.LoanRequested)
-def _requested(state: TaskState, event: e.LoanRequested, time: float) -> None:
-    state.borrowers[event.assignment] = event.amount
+def apply_loan_requested(state: TaskState, event: e.LoanRequested) -> None:
+    state.loan_requests[event.assignment] = event.amount
 
 
-@evolve.on(e.LoanGranted)
-def _granted(state: TaskState, event: e.LoanGranted, time: float) -> None:
-    del state.borrowers[event.assignment]
-    with rebooking(assignment := state.assignments[event.assignment]):
+def apply_loan_granted(state: TaskState, event: e.LoanGranted) -> None:
+    del state.loan_requests[event.assignment]
+    with updating_pools(assignment := state.assignments[event.assignment]):
         assignment.lent += event.amount
 
 
-@evolve.on(e.LoanRefused)
-def _refused(state: TaskState, event: e.LoanRefused, time: float) -> None:
-    del state.borrowers[event.assignment]
+def apply_loan_refused(state: TaskState, event: e.LoanRefused) -> None:
+    del state.loan_requests[event.assignment]
 
 
-@evolve.on(e.BudgetWarned)
-def _warned(state: TaskState, event: e.BudgetWarned, time: float) -> None:
-    _assignment(state, event.assignment).pools[event.level].warned = True
+def apply_budget_warned(state: TaskState, event: e.BudgetWarned) -> None:
+    state.assignment(event.assignment).pools[event.level].warned = True

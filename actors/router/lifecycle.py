@@ -1,9 +1,9 @@
-"""How a task opens, takes its turn in a session, is cancelled and ends."""
+"""Opens a task, queues it in its session, cancels it and ends it."""
 
 from collections.abc import Mapping
 
 from callboard.actors.router.budget import TASK_POOL
-from callboard.actors.router.state import Pool, TaskState, evolve
+from callboard.actors.router.state import Pool, TaskState
 from callboard.actors.router.step_ids import ROOT
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts import messages as m
@@ -30,12 +30,8 @@ def submitted(
     plan, trusted = plans.get(request.flow), "approve" in turn.roles(sender)
     turn.record(e.TaskOpened(request, sender, message.trace_id, plan, message.parent_id))
     if plan is None:
-        hint = suggestion(request.flow, plans)
-        stop(
-            turn,
-            "failed",
-            Failure("unknown_flow", f"There is no flow {request.flow[:64]!r}. {hint}"),
-        )
+        cause = f"There is no flow {request.flow[:64]!r}. {suggestion(request.flow, plans)}"
+        stop(turn, "failed", Failure("unknown_flow", cause))
     elif request.fork and not trusted:
         stop(
             turn,
@@ -79,15 +75,15 @@ def _cancellation(event: e.CancelRequested) -> Failure:
 
 
 def stop(turn: RouterTurn, status: m.Ending, failure: Failure) -> None:
-    """Ends the task from outside its flow."""
-    if root := turn.state.nodes.get(ROOT):
-        turn.cancel(root)
+    """Cancel the flow, and decide the task with this status."""
+    if ROOT in turn.state.nodes:
+        turn.cancel(turn.node(ROOT))
     if not turn.state.decided:
         turn.record(e.TaskDecided(status, failure=failure))
 
 
 def known_flow(state: TaskState) -> str | None:
-    """None if the team has no such flow: the name is then any text that a submitter chose."""
+    """Return the flow's name, or None if the team has no such flow and it is arbitrary text."""
     return state.opening.request.flow if state.opening.plan else None
 
 
@@ -111,41 +107,34 @@ def end_if_ready(turn: RouterTurn, *, tracing: bool) -> None:
         turn.say(m.WATCHDOG, m.TASK, m.ExportTrace())
 
 
-@evolve.on(e.TaskOpened)
-def _opened(state: TaskState, event: e.TaskOpened, time: float) -> None:
-    state.opened, state.opened_at = event, time
+def apply_task_opened(state: TaskState, event: e.TaskOpened) -> None:
+    state.opened, state.opened_at = event, state.updated_at
     if fork := event.request.fork:
         state.untrusted, state.validated = fork.untrusted, dict(fork.validated)
     if event.plan and event.plan.budget:
         state.pool = Pool(TASK_POOL, event.plan.budget)
 
 
-@evolve.on(e.TaskQueued)
-def _queued(state: TaskState, event: e.TaskQueued, time: float) -> None:
+def apply_task_queued(state: TaskState, event: e.TaskQueued) -> None:
     state.behind, state.queued_serial = event.behind, event.serial
 
 
-@evolve.on(e.TaskAdmitted)
-def _admitted(state: TaskState, event: e.TaskAdmitted, time: float) -> None:
+def apply_task_admitted(state: TaskState, event: e.TaskAdmitted) -> None:
     state.admitted, state.behind = True, None
     state.history = event.history + state.opening.request.history
 
 
-@evolve.on(e.CancelRequested)
-def _cancel_requested(state: TaskState, event: e.CancelRequested, time: float) -> None:
+def apply_cancel_requested(state: TaskState, event: e.CancelRequested) -> None:
     state.cancels.append(event)
 
 
-@evolve.on(e.TaskDecided)
-def _decided(state: TaskState, event: e.TaskDecided, time: float) -> None:
-    state.decided, state.decided_at, state.behind = event, time, None
+def apply_task_decided(state: TaskState, event: e.TaskDecided) -> None:
+    state.decided, state.decided_at, state.behind = event, state.updated_at, None
 
 
-@evolve.on(e.TaskEnded)
-def _ended(state: TaskState, event: e.TaskEnded, time: float) -> None:
+def apply_task_ended(state: TaskState, event: e.TaskEnded) -> None:
     state.ended = True
 
 
-@evolve.on(e.RequestApplied)
-def _applied(state: TaskState, event: e.RequestApplied, time: float) -> None:
+def apply_request_applied(state: TaskState, event: e.RequestApplied) -> None:
     state.receipts[event.message] = event.refusal

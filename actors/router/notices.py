@@ -1,4 +1,4 @@
-"""What the webhook is told. A notice is said in the entry that it is about, so none is lost.
+"""Notices for the webhook. Each is stored in the entry that caused it, so none is lost.
 
 Notices carry ids, codes and counts, and never prompts, arguments or results.
 """
@@ -16,23 +16,23 @@ from callboard.contracts.events import task as e
 
 def notify(turn: Turn[TaskState], *, was_waiting: bool) -> None:
     state = turn.state
-    for kind, facts in _news(turn, was_waiting):
+    for kind, facts in _notices(turn, was_waiting):
         about = {"task": turn.task, "flow": known_flow(state), "trace_id": state.opening.trace_id}
         turn.say(m.WATCHDOG, m.TASK, m.Notify(kind, about | facts))
 
 
-def _news(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, dict[str, Json]]]:
-    state, asked_anew = turn.state, False
+def _notices(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, dict[str, Json]]]:
+    state, newly_asked = turn.state, False
     for event in turn.events:
         match event:
             case e.BudgetWarned():
                 amounts = {"spent": event.spent.shown(), "limit": event.limit.shown()}
                 yield "budget.warning", {"budget": event.pool, **amounts}
             case e.TaskEnded():
-                yield f"task.{event.status}", _ending(state)
+                yield f"task.{event.status}", _outcome_facts(state)
             case e.QuestionAsked():
-                asked_anew |= not event.question.advisory
-    if not state.decided and is_waiting(state) and (asked_anew or not was_waiting):
+                newly_asked |= not event.question.advisory
+    if not state.decided and is_waiting(state) and (newly_asked or not was_waiting):
         questions = [asked.question for asked in state.questions.values()]
         waiting_for = [
             {"id": q.id, "kind": q.kind, "agent": q.agent, "tool": q.tool}
@@ -42,7 +42,7 @@ def _news(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, dict[
         yield "task.waiting", {"waiting_for": waiting_for}
 
 
-def _ending(state: TaskState) -> dict[str, Json]:
+def _outcome_facts(state: TaskState) -> dict[str, Json]:
     failure, usage = state.decided and state.decided.failure, state.usage
     return {
         "error": failure.code if failure else None,
@@ -53,7 +53,7 @@ def _ending(state: TaskState) -> dict[str, Json]:
 
 
 class BreakerLog(Behaviour[None]):
-    """Every watchdog replica reports an opening, under one id. This journal passes on the first."""
+    """Notifies once when a breaker opens, though every watchdog replica reports it by one id."""
 
     def initial(self) -> None:
         return None

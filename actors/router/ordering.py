@@ -12,15 +12,16 @@ from callboard.contracts.messages import AgentMessage, Cancel, Decide
 from callboard.contracts.values import key_of
 
 STEP_SECONDS = 0.02
-MOST_WAITS = 60
-"""About 35 s in all, which outlasts a lease on either bus. What is still ahead by then is stuck."""
+MAX_WAITS = 60
+"""About 35 s in all, longer than a lease on either bus. An earlier request is then stuck."""
 
 
 async def admit_in_order(
     signed: SignedBus, delivery: Delivery, message: AgentMessage
 ) -> Caller | float:
+    """Return the seconds by which to postpone the message, or `NOBODY` to handle it at once."""
     is_request = isinstance(message.body, Decide | Cancel)
-    if is_request and delivery.count <= MOST_WAITS and await _is_early(signed, delivery, message):
+    if is_request and delivery.count <= MAX_WAITS and await _is_early(signed, delivery, message):
         return STEP_SECONDS * delivery.count
     return NOBODY
 

@@ -1,9 +1,9 @@
-"""People's decisions: whether each can stand, and which step it goes to."""
+"""Validates a person's decision, and passes it to the step that asked."""
 
 from msgspec import UNSET
 
 from callboard.actors.router import actions
-from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import Failure
@@ -11,7 +11,7 @@ from callboard.contracts.events import task as e
 from callboard.contracts.messages import AgentMessage, Decide
 
 
-def hear_decision(turn: RouterTurn, message: AgentMessage, decision: Decide) -> None:
+def decided(turn: RouterTurn, message: AgentMessage, decision: Decide) -> None:
     asked, by = turn.state.questions.get(decision.question), message.sender
     refusal = _refusal(turn.state, asked, decision, message.time)
     turn.record(e.RequestApplied(message.id, refusal))
@@ -19,8 +19,8 @@ def hear_decision(turn: RouterTurn, message: AgentMessage, decision: Decide) -> 
         return
     turn.record(e.QuestionClosed(decision.question, decision.decision, by, decision.reason))
     if not asked.question.advisory:
-        node = turn.state.nodes[asked.step]
-        turn.soon(node, lambda: node.decided(turn, asked, decision, by))
+        node = turn.node(asked.step)
+        turn.defer(node, lambda: node.decided(turn, asked, decision, by))
 
 
 def _refusal(
@@ -34,7 +34,7 @@ def _refusal(
             "That question has been decided or withdrawn. The first decision stands.",
         )
     if asked.question.expires_at and sent_at > asked.question.expires_at:
-        # Its alarm has not rung if no actor was running at the time.
+        # An expired question is still open if no actor was running to ring its alarm.
         return Failure("already_decided", "That question timed out before this decision was made.")
     edited = decision.decision == "approve" and decision.value is not UNSET
     if asked.purpose == "approval" and edited and not actions.may_edit(state, asked):
@@ -45,15 +45,13 @@ def _refusal(
     return objection(asked.question, decision)
 
 
-@evolve.on(e.QuestionAsked)
-def _asked(state: TaskState, event: e.QuestionAsked, time: float) -> None:
+def apply_question_asked(state: TaskState, event: e.QuestionAsked) -> None:
     state.questions[event.question.id] = event
     if not event.question.advisory:
         state.nodes[event.step].questions[event.question.id] = None
 
 
-@evolve.on(e.QuestionClosed)
-def _closed(state: TaskState, event: e.QuestionClosed, time: float) -> None:
+def apply_question_closed(state: TaskState, event: e.QuestionClosed) -> None:
     asked = state.questions.pop(event.question)
     state.closed_questions.add(event.question)
     if not asked.question.advisory:

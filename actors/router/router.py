@@ -1,7 +1,6 @@
-"""Where each message about a task goes, and what the router checks after every one."""
+"""The router's behaviour: dispatches each message, then runs the checks that end every turn."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from callboard.actors.router import (
     actions,
@@ -12,9 +11,9 @@ from callboard.actors.router import (
     lifecycle,
     notices,
     questions,
-    tree,  # noqa: F401 - registers how steps evolve
 )
-from callboard.actors.router.state import Assignment, TaskState, evolve
+from callboard.actors.router.evolve import evolve
+from callboard.actors.router.state import Assignment, TaskState
 from callboard.actors.router.status import is_waiting, status_of
 from callboard.actors.router.steps.joining import awaiting
 from callboard.actors.router.turn import RouterTurn
@@ -22,14 +21,13 @@ from callboard.actors.runtime.turn import Behaviour, Broken, Input
 from callboard.contracts import messages as m
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import Plan
-from callboard.contracts.status import Status
 from callboard.contracts.values import digest
 
 STATUS_REFRESH_SECONDS = 2
 PROMPTLY_LISTED_ACTIONS = 50
-"""A status holds every action, so writing one for each would grow with the square of them."""
-_ACTION_NEWS = {e.ActionGranted, e.ActionSettled}
-_NEWS = {
+"""A status lists every action, so rewriting it for each action has quadratic cost."""
+_ACTION_EVENTS = {e.ActionGranted, e.ActionSettled}
+_STATUS_EVENTS = {
     e.TaskOpened,
     e.TaskQueued,
     e.TaskAdmitted,
@@ -39,10 +37,14 @@ _NEWS = {
     e.QuestionClosed,
     e.JoinClosed,
 }
+"""The events after which the status is rewritten at once."""
 
 
 class Router(Behaviour[TaskState]):
     new_turn = RouterTurn
+    evolve = staticmethod(evolve)
+    is_waiting = staticmethod(is_waiting)
+    status = staticmethod(status_of)
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class Router(Behaviour[TaskState]):
         webhook: bool = False,
         on_ending: Callable[[str, str | None, float], None] = lambda task, flow, opened_at: None,
     ) -> None:
-        """`on_ending` hears what a task's last entry leaves out, before that entry is stored."""
+        """`on_ending` gets a task's id, flow and opening time, before its last entry is stored."""
         self._on_ending = on_ending
         self._plans = plans
         self._tracing, self._webhook = tracing, webhook
@@ -60,18 +62,8 @@ class Router(Behaviour[TaskState]):
     def initial(self) -> TaskState:
         return TaskState()
 
-    def evolve(self, state: TaskState, event: Any, time: float) -> None:
-        evolve(state, event, time)
-        state.updated_at = time
-
     def is_over(self, state: TaskState) -> bool:
         return state.ended
-
-    def is_waiting(self, state: TaskState) -> bool:
-        return is_waiting(state)
-
-    def status(self, state: TaskState, task: str, now: float) -> Status | None:
-        return status_of(state, task, now)
 
     def trace_id(self, state: TaskState) -> str | None:
         return state.opened.trace_id if state.opened else None
@@ -81,10 +73,10 @@ class Router(Behaviour[TaskState]):
         was_waiting, had_ended, updated_at = is_waiting(state), state.ended, state.updated_at
         alarms.enforce_deadline(turn, turn.now)
         if isinstance(input, m.AgentMessage):
-            self._hear(turn, input)
+            self._on_message(turn, input)
         elif isinstance(input, Broken):
-            _hear_broken(turn, input)
-        turn.settle()
+            _on_broken(turn, input)
+        turn.run_deferred()
         budget.lend(turn)
         lifecycle.end_if_ready(turn, tracing=self._tracing)
         alarms.arm(turn)
@@ -95,18 +87,18 @@ class Router(Behaviour[TaskState]):
         few_actions = len(state.actions) <= PROMPTLY_LISTED_ACTIONS
         turn.status_changed = bool(turn.events) and (
             state.ended
-            or any(type(event) in _NEWS for event in turn.events)
-            or (few_actions and any(type(event) in _ACTION_NEWS for event in turn.events))
+            or any(type(event) in _STATUS_EVENTS for event in turn.events)
+            or (few_actions and any(type(event) in _ACTION_EVENTS for event in turn.events))
             or is_waiting(state) != was_waiting
             or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
         )
 
-    def _hear(self, turn: RouterTurn, message: m.AgentMessage) -> None:
+    def _on_message(self, turn: RouterTurn, message: m.AgentMessage) -> None:
         state = turn.state
         match body := message.body:
             case m.FromAgent():
-                if assignment := _assignee(state, message.sender, message.step):
-                    _hear_agent(turn, assignment, body)
+                if assignment := _own_assignment(state, message.sender, message.step):
+                    _on_agent_message(turn, assignment, body)
                     actions.ask_if_stranded(turn, assignment)
             case m.Submit():
                 lifecycle.submitted(turn, message, body, self._plans)
@@ -118,7 +110,7 @@ class Router(Behaviour[TaskState]):
                 for assignment in state.assignments.values():
                     actions.ask_if_stranded(turn, assignment)
             case m.Decide():
-                questions.hear_decision(turn, message, body)
+                questions.decided(turn, message, body)
             case m.Cancel():
                 lifecycle.cancelled(turn, message, body)
             case m.Admit() if state.opened:
@@ -128,14 +120,14 @@ class Router(Behaviour[TaskState]):
                     turn.record(e.TaskQueued(body.behind, body.serial))
 
 
-def _assignee(state: TaskState, sender: str, step: str) -> Assignment | None:
-    """Only the agent that was given an assignment can speak for it."""
+def _own_assignment(state: TaskState, sender: str, step: str) -> Assignment | None:
+    """Return the assignment, if the sender is the agent that it was given to."""
     assignment = state.assignments.get(step) or state.unsettled.get(step)
     return assignment if assignment and assignment.agent == sender else None
 
 
-def _hear_agent(turn: RouterTurn, assignment: Assignment, body: m.FromAgent) -> None:
-    budget.hear(turn, assignment, body.report)
+def _on_agent_message(turn: RouterTurn, assignment: Assignment, body: m.FromAgent) -> None:
+    budget.record_report(turn, assignment, body.report)
     match body:
         case m.Finished() if assignment.id in turn.state.assignments:
             assignments.finished(turn, assignment, body)
@@ -153,7 +145,7 @@ def _hear_agent(turn: RouterTurn, assignment: Assignment, body: m.FromAgent) -> 
             actions.requested(turn, assignment, body)
 
 
-def _hear_broken(turn: RouterTurn, broken: Broken) -> None:
+def _on_broken(turn: RouterTurn, broken: Broken) -> None:
     state, failure = turn.state, broken.failure
     assignment = state.assignments.get(broken.step)
     if failure.code == "internal_error":

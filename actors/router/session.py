@@ -1,4 +1,20 @@
-"""A session's journal: its tasks run one at a time, in order, and see what came before."""
+"""Sessions: tasks that run one at a time, in order, and see the exchanges before them.
+
+A session has a journal of its own, which works as a lock with a queue. Its tasks talk to it:
+
+    task                       session
+    Enqueue           -->      joins the queue
+                      <--      Queued, naming the task that holds the turn
+                      <--      Admit, with the history: the task may start
+    Leave             -->      frees the turn, and adds the task's exchange to the history
+
+The first submitter owns the session. Anyone else is refused, unless they have the `approve` role.
+
+Router replicas can receive tasks out of order, so arrival does not decide who is next. Each
+`Enqueue` names the task that was submitted before it, and waits for that task to leave. If the
+named task never arrives, an alarm ends the wait after `STRAGGLER_SECONDS`. A task that leaves
+before its turn, as when it is cancelled, passes its place to the task behind it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +40,7 @@ class SessionState:
     history: tuple[m.Exchange, ...] = ()
 
     def ahead_of(self, request: m.Enqueue) -> str | None:
-        """The task that must end before this one starts, if there still is one."""
+        """Return the task that must end before this one starts, or None."""
         ahead, seen = request.after, set()
         while ahead in self.skipped and ahead not in seen:
             seen.add(ahead)
@@ -77,7 +93,7 @@ def _join(turn: Turn[SessionState], request: m.Enqueue) -> None:
 
 
 def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
-    """Replicas can hear tasks out of order, so each names the one that was submitted before it."""
+    """Admit the next task, or set an alarm if its predecessor has not arrived."""
     state = turn.state
     waiting, due = list(state.queue.values()), state.idle_since + STRAGGLER_SECONDS
     ready = [request for request in waiting if state.ahead_of(request) is None]

@@ -1,50 +1,97 @@
-"""What the router knows about a task. Only the functions registered with `evolve` change it."""
+"""What the router knows about a task. It changes only when `evolve.py` applies an event."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from callboard.actors.runtime.turn import Evolver
+from callboard.actors.router.step_ids import DELEGATE, REVIEWER
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import ActionOutcome, AssignmentReport, Exchange
-from callboard.contracts.plan import Plan, ToolEffect, ToolRule
+from callboard.contracts.plan import BaseStep, Plan, ToolEffect, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
 
-if TYPE_CHECKING:
-    from callboard.actors.router.node import Node
+T = TypeVar("T", bound=BaseStep, covariant=True)
+
+
+class StepState(Generic[T]):
+    """A running step's data, and how events change it. `turn.Node` adds the step's decisions."""
+
+    def __init__(self, started: e.StepStarted, step: T, parent: StepState[Any] | None) -> None:
+        self.id, self.slot, self.label = started.step, started.slot, started.name
+        self.started, self.input = started, started.input
+        self.step = step
+        self.parent = parent
+        self.hops: int = (parent.hops if parent else 0) + (started.slot in (DELEGATE, REVIEWER))
+        self.children: dict[str, None] = {}
+        """The ids of its running children, as an ordered set."""
+        self.questions: dict[str, None] = {}
+        """The ids of the questions that it waits for, as an ordered set."""
+        self.names: dict[str, Json] = {}
+        """Its finished children's outputs, by name. Its parent inherits them when it ends."""
+        self.setup()
+
+    def setup(self) -> None:
+        """Initialise the attributes that this kind of step adds."""
+
+    def apply(self, event: Any) -> None:
+        """Apply an event that only this kind of step records."""
+        raise NotImplementedError
+
+    def apply_child_started(self, child: StepState[Any]) -> None:
+        """Update this step, or the child, before the child runs."""
+
+    def apply_child_ended(self, child: StepState[Any], ended: e.StepEnded) -> None:
+        if ended.status == "completed":
+            self.names |= child.bindings(ended.output)
+
+    def apply_ended(self, state: TaskState, ended: e.StepEnded) -> None:
+        """Save in the task's state whatever must outlive this step."""
+
+    def bindings(self, output: Json) -> dict[str, Json]:
+        """Return the names that this step passes to its parent when it completes."""
+        return {**self.names, self.step.name: output} if self.step.name else self.names
+
+    def awaits_verdict(self) -> bool:
+        """Whether the synthesizer owes this step an answer."""
+        return False
+
+    def failure(self, code: str, message: str) -> Failure:
+        return Failure(code, message, self.label)
 
 
 @dataclass(slots=True, eq=False)
 class Pool:
-    """One budget: the task's, or an assignment's together with its delegates."""
+    """One budget: the task's, or that of an assignment and its delegates. See `budget.py`."""
 
     name: str
     limit: Amount
     committed: Amount = NOTHING
-    """Spent or lent. This is what never passes the limit."""
+    """The amount spent or on loan. It never exceeds the limit."""
     charged: Amount = NOTHING
-    live: Amount = NOTHING
-    """Lent to assignments that are expected to return what they do not use."""
+    returnable: Amount = NOTHING
+    """The unspent part of the loans to assignments that are still expected to report."""
     warned: bool = False
 
 
 @dataclass(slots=True)
 class ActionState:
+    """A tool call that needs a grant. See `actions.py`."""
+
     request: e.ActionRequested
     agent: str
     arguments: dict[str, Json]
     effect: ToolEffect
-    """The stricter of the plan's and the agent's own."""
+    """The stricter of the effect in the plan and the effect that the agent declares."""
     outcome: ActionOutcome = "requested"
     approvals: int = 0
     starts: int = 0
     in_doubt: bool = False
-    """It failed, with no proof that it did nothing."""
+    """The call failed, with no proof that it had no effect."""
 
 
 @dataclass(slots=True)
@@ -57,17 +104,17 @@ class Assignment:
     report: AssignmentReport = field(default_factory=AssignmentReport)
     lent: Amount = NOTHING
     calls: set[str] = field(default_factory=set)
-    """Those that wait for the router's answer."""
+    """The ids of its calls that wait for the router's answer."""
     actions: dict[str, ActionState] = field(default_factory=dict)
     stricter: dict[str, list[ToolRule]] = field(default_factory=dict)
-    """The agent's own rules, where its replicas have reported any stricter than the plan's."""
+    """By tool, the rules that the agent's replicas report as stricter than the plan's."""
     recalled: bool = False
     silent: bool = False
-    """No further report is expected, so what it still holds counts as spent."""
+    """No further report is expected, so its outstanding loan counts as spent."""
 
     @property
     def parked(self) -> bool:
-        """It can do nothing until the router answers."""
+        """Whether the assignment can do nothing until the router answers."""
         waits = self.report.parked_on
         return bool(waits) and not self.recalled and self.calls.issuperset(waits)
 
@@ -77,6 +124,7 @@ class TaskState:
     opened: e.TaskOpened | None = None
     opened_at: float = 0
     updated_at: float = 0
+    """The time of the latest event, including the one that is being applied."""
     behind: str | None = None
     queued_serial: int = 0
     admitted: bool = False
@@ -92,8 +140,8 @@ class TaskState:
     untrusted: bool = False
     validated: dict[str, str] = field(default_factory=dict)
 
-    nodes: dict[str, Node[Any]] = field(default_factory=dict)
-    """The steps under way. A finished step leaves nothing here, so turns do not slow down."""
+    nodes: dict[str, StepState[Any]] = field(default_factory=dict)
+    """The running steps. Finished steps are removed, so turns do not slow down in a long task."""
     timers: dict[str, float] = field(default_factory=dict)
     alarm: float | None = None
     questions: dict[str, e.QuestionAsked] = field(default_factory=dict)
@@ -101,16 +149,21 @@ class TaskState:
 
     assignments: dict[str, Assignment] = field(default_factory=dict)
     unsettled: dict[str, Assignment] = field(default_factory=dict)
-    """Closed, but a process that was thought dead may yet say what it used or did."""
+    """Closed assignments for which a process presumed dead may still report usage or outcomes."""
     pool: Pool | None = None
-    borrowers: dict[str, Amount] = field(default_factory=dict)
+    loan_requests: dict[str, Amount] = field(default_factory=dict)
     actions: list[ActionState] = field(default_factory=list)
-    """Those that can change the world, which the result lists."""
+    """The calls that can have side effects. The task's result lists them."""
     doubted: dict[str, list[ActionState]] = field(default_factory=dict)
     """Calls whose outcome has ever been unknown or in doubt, by their tool and arguments."""
     cached: dict[str, e.ResultCached] = field(default_factory=dict)
-    work_under_way: dict[str, str] = field(default_factory=dict)
-    work_done: dict[str, e.StepEnded] = field(default_factory=dict)
+    running_work: dict[str, str] = field(default_factory=dict)
+    """The ids of running delegate steps, by the digest of their agent and input."""
+    ended_work: dict[str, e.StepEnded] = field(default_factory=dict)
+
+    def assignment(self, id: str) -> Assignment:
+        """Return an assignment that is open, or closed but unsettled."""
+        return self.assignments.get(id) or self.unsettled[id]
 
     @property
     def opening(self) -> e.TaskOpened:
@@ -123,7 +176,7 @@ class TaskState:
         return self.opened.plan
 
     def rule_of(self, source: str) -> ToolRule:
-        """The plan's rule. In a fork, a tool that ran as `once` stays so."""
+        """Return the plan's rule for a tool. In a fork, one that ran as `once` stays `once`."""
         rule, fork = self.plan.tools[source], self.opening.request.fork
         return replace(rule, effect="once") if fork and source in fork.acted else rule
 
@@ -134,6 +187,3 @@ class TaskState:
         asked, planned = self.opened.request.deadline_seconds, self.opened.plan.deadline_seconds
         seconds = min(asked, planned) if asked and planned else asked or planned
         return self.opened_at + seconds if seconds else None
-
-
-evolve: Evolver[TaskState] = Evolver()

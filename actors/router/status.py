@@ -1,4 +1,4 @@
-"""A task's status, as worked out from the router's state."""
+"""Derives a task's status from the router's state."""
 
 from callboard.actors.router.state import ActionState, TaskState
 from callboard.contracts.messages import ActionOutcome
@@ -7,11 +7,11 @@ from callboard.contracts.versions import FIRST_VERSION
 
 
 def is_waiting(state: TaskState) -> bool:
-    """A person must act, and until then nothing else can."""
+    """Whether the task can make no progress until a person acts."""
     return (
         any(not asked.question.advisory for asked in state.questions.values())
         and all(each.parked or each.silent for each in state.assignments.values())
-        and not any(node.expects_news() for node in state.nodes.values())
+        and not any(node.awaits_verdict() for node in state.nodes.values())
     )
 
 
@@ -56,9 +56,9 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
 
 
 def _outcome(state: TaskState, action: ActionState) -> ActionOutcome:
-    """A call whose assignment has stopped reporting was never granted, or may have happened."""
+    """If its assignment has stopped, an ungranted call is skipped and a running one unknown."""
     assignment = state.assignments.get(action.request.assignment)
     if assignment and assignment.recalled and action.outcome == "requested":
         return "skipped"
-    unheard = assignment and (assignment.silent or state.ended)
-    return "unknown" if unheard and action.outcome == "running" else action.outcome
+    unreported = assignment and (assignment.silent or state.ended)
+    return "unknown" if unreported and action.outcome == "running" else action.outcome

@@ -1,44 +1,86 @@
-"""One turn of a task's flow: the few things that any step can do."""
+"""One turn of the router, and the interface between the router and the steps of a flow.
+
+A task is a tree of running steps, each a `Node`. A turn handles one message, and moves the tree
+on until every remaining step waits for something outside: an agent, the synthesizer, a person or
+a timer. All that the turn records is stored as one journal entry, or not at all.
+
+A step's life has three parts:
+
+1. Its parent calls `turn.begin`, which records `StepStarted`. Applying that event creates the
+   node, and then `node.start` is called.
+2. The node reacts to `child_ended`, `timed_out` and `decided`, by beginning children, asking
+   questions or sending messages.
+3. It calls `turn.finish`, `turn.fail` or `turn.end_as`. That cancels its remaining children,
+   withdraws its questions, records `StepEnded` and calls the parent's `child_ended`. When the
+   root ends, the task is decided. `turn.cancel` does the same without calling the parent.
+
+Two rules apply to every kind of step:
+
+- A method that takes the turn decides, and changes state only by recording events. The `apply`
+  methods of `StepState` change state and decide nothing. Replay runs only the latter.
+- Steps never call each other. `start` and `child_ended` are queued with `turn.defer` and run in
+  order, so a long flow needs no deep stack. A queued call is dropped if its step has ended, and
+  a `CallboardError` in it, such as a bad expression, fails only that step.
+"""
+
+from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
 
-from msgspec import UNSET, field
+from msgspec import UNSET, field, to_builtins
 
+from callboard.actors.decimals import with_decimals
 from callboard.actors.expressions import evaluate, render
-from callboard.actors.router.node import Node, Scope
-from callboard.actors.router.state import TaskState
+from callboard.actors.router.state import StepState, T, TaskState
 from callboard.actors.router.step_ids import ROOT, child_id
 from callboard.actors.runtime.turn import Turn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.plan import AgentStep, Step
+from callboard.contracts.messages import Decide
 from callboard.contracts.status import Question, QuestionKind
 from callboard.contracts.values import digest, key_of
 
 
-def kind_of(step: Step) -> str:
-    return str(step.__struct_config__.tag)
+class Node(StepState[T]):
+    """A running step with its decisions. Each kind of step is a subclass, in `steps/`."""
 
+    def start(self, turn: RouterTurn, previous: Json) -> None:
+        """Begin the work. `previous` is the value passed in, before `input` replaced it."""
+        raise NotImplementedError
 
-def label_of(step: Step) -> str:
-    return step.name or (step.agent if isinstance(step, AgentStep) else kind_of(step))
+    def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
+        turn.end_as(self, ended)
+
+    def before_end(self, turn: RouterTurn, ended: e.StepEnded) -> None:
+        """Clean up, whether the step completed, failed or was cancelled."""
+
+    def timed_out(self, turn: RouterTurn) -> None:
+        """React to the timer that the step set with `TimerSet`."""
+        raise NotImplementedError
+
+    def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
+        """React to a person's decision on a question that the step asked."""
+        raise NotImplementedError
 
 
 class RouterTurn(Turn[TaskState]):
-    """What one step sets off is queued, not called, so a long flow needs no deep stack."""
+    """The operations from which steps are built."""
 
-    _agenda: deque[tuple[Node[Any], Callable[[], None]]] = field(default_factory=deque)
+    _deferred: deque[tuple[Node[Any], Callable[[], None]]] = field(default_factory=deque)
 
-    def soon(self, node: Node[Any], action: Callable[[], None]) -> None:
-        """Skipped if the step has ended by then. A bad expression in it fails the step."""
-        self._agenda.append((node, action))
+    def node(self, id: str) -> Node[Any]:
+        return cast("Node[Any]", self.state.nodes[id])
 
-    def settle(self) -> None:
-        while self._agenda:
-            node, action = self._agenda.popleft()
+    def defer(self, node: Node[Any], action: Callable[[], None]) -> None:
+        """Queue an action on behalf of a step."""
+        self._deferred.append((node, action))
+
+    def run_deferred(self) -> None:
+        while self._deferred:
+            node, action = self._deferred.popleft()
             if node.id in self.state.nodes:
                 try:
                     action()
@@ -54,24 +96,31 @@ class RouterTurn(Turn[TaskState]):
         *,
         id: str | None = None,
         names: dict[str, Json] | None = None,
-    ) -> Node[Any]:
+    ) -> None:
+        """Start the plan's step at position `at`. Its `input` template can also use `names`."""
         step, input, fault = self.state.plan.steps[at], previous, None
+        label = (step.title() or step.kind()) if parent else self.state.opening.request.flow
         if parent and step.input is not UNSET:
             try:
                 input = render(
                     step.input, Scope(self, parent, {"previous": previous, **(names or {})})
                 )
             except CallboardError as error:
-                fault = Failure(error.code, error.message, label_of(step))
+                fault = Failure(error.code, error.message, label)
         id = id or (child_id(parent.id, slot) if parent else ROOT)
-        label = label_of(step) if parent else self.state.opening.request.flow
         parent_id = parent.id if parent else None
-        self.record(e.StepStarted(id, parent_id, at, slot, kind_of(step), label, input))
-        node = self.state.nodes[id]
-        self.soon(node, lambda: self.fail(node, fault) if fault else self._start(node, previous))
-        return node
+        self.record(e.StepStarted(id, parent_id, at, slot, step.kind(), label, input))
+        node = self.node(id)
+        self.defer(node, lambda: self.fail(node, fault) if fault else self._start(node, previous))
+
+    def begin_agent(
+        self, parent: Node[Any], agent: str, slot: int, input: Json, id: str | None = None
+    ) -> None:
+        """Start an agent that the flow has no step for: a delegate, peer, reviewer or the like."""
+        self.begin(parent, self.state.plan.agents[agent].step, slot, input, id=id)
 
     def _start(self, node: Node[Any], previous: Json) -> None:
+        """In a fork, reuse the original's output if the step has the same name and input."""
         fork = self.state.opening.request.fork
         kept = fork and fork.kept.get(node.id)
         if kept and (kept.name, kept.input_digest) == (node.label, digest(node.input)):
@@ -87,30 +136,31 @@ class RouterTurn(Turn[TaskState]):
     def fail(self, node: Node[Any], failure: Failure) -> None:
         self._end(node, e.StepEnded(node.id, "failed", failure=failure))
 
-    def pass_on(self, node: Node[Any], ended: e.StepEnded) -> None:
-        """Ends the step as its child ended."""
+    def end_as(self, node: Node[Any], ended: e.StepEnded) -> None:
+        """End the step with its child's status, output and failure."""
         self._end(node, e.StepEnded(node.id, ended.status, ended.output, ended.failure))
 
     def cancel(self, node: Node[Any]) -> None:
-        """Ends a step that is no longer wanted, with all below it. Its parent is not told."""
+        """End an unwanted step and all inside it, without calling its parent's `child_ended`."""
         self._close(node, e.StepEnded(node.id, "cancelled"))
 
     def _end(self, node: Node[Any], ended: e.StepEnded) -> None:
         self._close(node, ended)
-        if parent := node.parent:
-            self.soon(parent, lambda: parent.child_ended(self, node, ended))
+        if node.parent:
+            parent = self.node(node.parent.id)
+            self.defer(parent, lambda: parent.child_ended(self, node, ended))
         else:
             self.record(e.TaskDecided(ended.status, ended.output, ended.failure))
 
     def _close(self, node: Node[Any], ended: e.StepEnded) -> None:
-        node.ending(self, ended)
+        node.before_end(self, ended)
         self.clear(node)
         self.record(ended)
 
     def clear(self, node: Node[Any]) -> None:
-        """Cancels the step's children and withdraws its questions."""
-        for child in list(node.children.values()):
-            self.cancel(child)
+        """Cancel the step's children and withdraw its questions."""
+        for child in list(node.children):
+            self.cancel(self.node(child))
         for question in list(node.questions):
             self.record(e.QuestionClosed(question, "withdrawn"))
 
@@ -132,7 +182,8 @@ class RouterTurn(Turn[TaskState]):
         call: tuple[str, str] | tuple[None, None] = (None, None),
         **details: Any,
     ) -> None:
-        # The id covers what is asked, so a decision that names it binds exactly that.
+        """Ask a person. `call` is the assignment and call that wait for the answer, if any."""
+        # The id includes a digest of the content, so a decision applies only to what was shown.
         mark = digest(node.id, call, question, details, self.seq, len(self.events))[:12]
         asked = Question(
             id=f"{key_of(self.task)}.{mark}",
@@ -144,3 +195,29 @@ class RouterTurn(Turn[TaskState]):
             **details,
         )
         self.record(e.QuestionAsked(asked, purpose, node.id, *call))
+
+
+class Scope(Mapping[str, Json]):
+    """The names that an expression can use: those of the enclosing steps, up to its flow."""
+
+    def __init__(self, turn: RouterTurn, node: StepState[Any], extra: dict[str, Json]) -> None:
+        self._turn = turn
+        self._layers = [{"task_id": turn.task, **extra}]
+        around: StepState[Any] | None = node
+        while around:
+            self._layers.append(around.names)
+            around = None if around.started.kind == "flow" else around.parent
+
+    def __getitem__(self, name: str) -> Json:
+        if name == "degraded":
+            return to_builtins([event.note for event in self._turn.state.degraded])
+        for layer in self._layers:
+            if name in layer:
+                return with_decimals(layer[name], self._turn.state.plan.decimals)
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({"degraded"}.union(*self._layers))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -1,13 +1,12 @@
-"""One agent's step: an assignment, and then its fallbacks in order."""
+"""Assigns work to an agent, and then to each of its fallbacks until one succeeds."""
 
 from typing import Any
 
 from callboard.actors.router import actions, assignments, delegation
-from callboard.actors.router.node import Node
-from callboard.actors.router.state import TaskState
+from callboard.actors.router.agent_node import BaseAgentNode
+from callboard.actors.router.state import StepState, TaskState
 from callboard.actors.router.step_ids import REVIEWER
-from callboard.actors.router.turn import RouterTurn
-from callboard.actors.router.working import WorkingNode
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -15,12 +14,12 @@ from callboard.contracts.messages import Decide
 from callboard.contracts.plan import HUMAN
 
 
-class AgentNode(WorkingNode):
-    def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
+class AgentNode(BaseAgentNode):
+    def apply_child_ended(self, child: StepState[Any], ended: e.StepEnded) -> None:
         """A delegate's output goes to the agent that asked, not to the flow."""
 
-    def retire(self, state: TaskState, ended: e.StepEnded) -> None:
-        delegation.remember(state, self, ended)
+    def apply_ended(self, state: TaskState, ended: e.StepEnded) -> None:
+        delegation.save_result(state, self, ended)
 
     def start(self, turn: RouterTurn, previous: Json) -> None:
         self._try_from(turn, 0, None)
@@ -30,10 +29,11 @@ class AgentNode(WorkingNode):
         self._try_from(turn, self.attempt + 1, self.failure(failure.code, failure.message))
 
     def _try_from(self, turn: RouterTurn, first: int, failure: Failure | None) -> None:
+        """Assign the work to the first usable candidate from position `first` on."""
         candidates = self._candidates(turn)
         for attempt, name in list(enumerate(candidates))[first:]:
             if failure and name != HUMAN and (self.acted or failure.code == "content_refused"):
-                # Another agent would act again, or take the same content round the filter.
+                # Another agent could repeat the `once` call, or evade the content filter.
                 continue
             if failure:
                 message = f"{failure.message} Fell back to {name}."
@@ -41,7 +41,7 @@ class AgentNode(WorkingNode):
             if failure and name == HUMAN:
                 self._ask_a_person(turn, failure)
                 return
-            failure = self._obstacle(turn, name, last=attempt == len(candidates) - 1)
+            failure = self._why_unusable(turn, name, last=attempt == len(candidates) - 1)
             if failure is None:
                 assignments.dispatch(turn, self, name, attempt)
                 return
@@ -54,13 +54,15 @@ class AgentNode(WorkingNode):
             return (agent,)
         return (agent, *turn.state.plan.agents[agent].fallback)
 
-    def _obstacle(self, turn: RouterTurn, agent: str, *, last: bool) -> Failure | None:
+    def _why_unusable(self, turn: RouterTurn, agent: str, *, last: bool) -> Failure | None:
         if not last and not turn.admits(f"silent:{agent}", turn.task):
             return assignments.unavailable(turn, agent)
         if not turn.admits(f"agent:{agent}", turn.task):
-            message = f"{agent} keeps failing, so its breaker is open. "
-            message += "It is tried again after its `cooldown`."
-            return self.failure("breaker_open", message)
+            return self.failure(
+                "breaker_open",
+                f"{agent} keeps failing, so its breaker is open. "
+                "It is tried again after its `cooldown`.",
+            )
         return None
 
     def _ask_a_person(self, turn: RouterTurn, failure: Failure) -> None:
@@ -92,7 +94,7 @@ class AgentNode(WorkingNode):
         if child.slot == REVIEWER:
             actions.reviewed(turn, self, child, ended)
 
-    def ending(self, turn: RouterTurn, ended: e.StepEnded) -> None:
+    def before_end(self, turn: RouterTurn, ended: e.StepEnded) -> None:
         if self.assignment:
             assignments.recall(turn, turn.state.assignments[self.assignment])
         delegation.answer_waiters(turn, self, ended)

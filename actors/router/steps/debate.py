@@ -1,4 +1,4 @@
-"""Peers answer, read each other's last posts and answer again, until they agree."""
+"""Peers answer, read each other's answers and answer again, until they agree."""
 
 from callboard.actors.router.steps.joining import JoiningNode
 from callboard.actors.router.turn import RouterTurn
@@ -12,18 +12,17 @@ class DebateNode(JoiningNode[DebateStep]):
         return self.step.peers[index]
 
     def start(self, turn: RouterTurn, previous: Json) -> None:
-        self._hold_round(turn, {})
+        self._start_round(turn, {})
 
     def conclude(self, turn: RouterTurn, verdict: Joined) -> None:
         if verdict.unanimous or self.round + 1 >= self.step.max_rounds:
             super().conclude(turn, verdict)
         else:
-            self._hold_round(turn, self.results(verdict))
+            self._start_round(turn, self.results(verdict))
 
-    def _hold_round(self, turn: RouterTurn, posts: dict[str, Json]) -> None:
+    def _start_round(self, turn: RouterTurn, posts: dict[str, Json]) -> None:
         self.open_join(turn, len(self.step.peers))
         for index, peer in enumerate(self.step.peers):
             # The first round is independent: each peer gets the input alone.
-            floor = {"input": self.input, "you": peer, "posts": posts} if posts else self.input
-            at = turn.state.plan.agents[peer].step
-            turn.begin(self, at, index, floor, id=f"{self.id}-r{self.round}p{index}")
+            input = {"input": self.input, "you": peer, "posts": posts} if posts else self.input
+            turn.begin_agent(self, peer, index, input, id=f"{self.id}-r{self.round}p{index}")

@@ -1,9 +1,8 @@
-"""Steps in sequence, each given the output of the one before."""
+"""Runs steps in order, giving each the output of the one before."""
 
 from typing import Any
 
-from callboard.actors.router.node import Node
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import DoStep
@@ -18,4 +17,4 @@ class DoNode(Node[DoStep]):
         if ended.status == "completed" and following < len(self.step.steps):
             turn.begin(self, self.step.steps[following], following, ended.output)
         else:
-            turn.pass_on(self, ended)
+            turn.end_as(self, ended)

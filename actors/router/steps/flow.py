@@ -1,10 +1,10 @@
-"""A whole flow, which sees only its input and shows only its output. A task's is screened first."""
+"""Runs a whole flow in its own scope. A task's root flow first has its input screened."""
 
 from typing import Any
 
-from callboard.actors.router.node import Node
+from callboard.actors.router.state import StepState
 from callboard.actors.router.step_ids import REVIEWER
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import FlowStep
@@ -19,21 +19,18 @@ class FlowNode(Node[FlowStep]):
         return {self.step.name: output} if self.step.name else {}
 
     def start(self, turn: RouterTurn, previous: Json) -> None:
-        plan = turn.state.plan
-        if self.parent is None and plan.screen:
-            turn.begin(
-                self, plan.agents[plan.screen].step, REVIEWER, self.input, id=f"{self.id}-screen"
-            )
+        if self.parent is None and (screen := turn.state.plan.screen):
+            turn.begin_agent(self, screen, REVIEWER, self.input, id=f"{self.id}-screen")
         else:
             turn.begin(self, self.step.body, 0, self.input)
 
-    def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
+    def apply_child_ended(self, child: StepState[Any], ended: e.StepEnded) -> None:
         if child.slot != REVIEWER:
-            super().absorb(child, ended)
+            super().apply_child_ended(child, ended)
 
     def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot != REVIEWER or ended.failure:
-            turn.pass_on(self, ended)
+            turn.end_as(self, ended)
         elif field_of(ended.output, "approve") is True:
             turn.begin(self, self.step.body, 0, self.input)
         else:

@@ -1,10 +1,9 @@
-"""A person reviews the input, which passes on as they leave it."""
+"""Asks a person to review the input, and outputs it with any edits."""
 
 from msgspec import UNSET
 
-from callboard.actors.router.node import Node
 from callboard.actors.router.step_ids import OTHERWISE
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Decide
@@ -16,25 +15,25 @@ class GateNode(Node[GateStep]):
     def start(self, turn: RouterTurn, previous: Json) -> None:
         step = self.step
         if step.when and turn.evaluate(self, step.when, previous):
-            self._ask(turn, previous, f"`{step.when}` is true.", hold=step.blocking)
+            self._ask(turn, previous, f"`{step.when}` is true.", blocking=step.blocking)
         elif step.rate is not None and self._draw(turn) < step.rate:
-            self._ask(turn, previous, f"Sampled, at a rate of {step.rate:g}.", hold=False)
+            self._ask(turn, previous, f"Sampled, at a rate of {step.rate:g}.", blocking=False)
         elif not step.when and step.rate is None:
-            self._ask(turn, previous, "Everything passes this gate.", hold=step.blocking)
+            self._ask(turn, previous, "Everything passes this gate.", blocking=step.blocking)
         else:
             turn.finish(self, self.input)
 
     def _draw(self, turn: RouterTurn) -> float:
-        """From 0 to 1, and the same whenever this step of this task is run."""
+        """Return a pseudo-random number from 0 to 1 that depends only on the task and step ids."""
         return int(digest(turn.task, self.id)[:8], 16) / 2**32
 
-    def _ask(self, turn: RouterTurn, previous: Json, reason: str, *, hold: bool) -> None:
+    def _ask(self, turn: RouterTurn, previous: Json, reason: str, *, blocking: bool) -> None:
         timeout = self.step.timeout_seconds
-        due = turn.now + timeout if hold and timeout else None
-        question = self.step.question or ("May this go on?" if hold else "Was this right?")
-        doubts = (field_of(self.input, name) for name in ("confidence", "alternatives"))
-        judged = self.input if any(each is not None for each in doubts) else previous
-        confidence = field_of(judged, "confidence")
+        due = turn.now + timeout if blocking and timeout else None
+        question = self.step.question or ("May this go on?" if blocking else "Was this right?")
+        ratings = (field_of(self.input, name) for name in ("confidence", "alternatives"))
+        rated = self.input if any(each is not None for each in ratings) else previous
+        confidence = field_of(rated, "confidence")
         turn.ask(
             self,
             "gate",
@@ -43,28 +42,28 @@ class GateNode(Node[GateStep]):
             reason=reason,
             input=self.input,
             confidence=confidence if type(confidence) in (int, float) else None,
-            alternatives=field_of(judged, "alternatives"),
-            advisory=not hold,
+            alternatives=field_of(rated, "alternatives"),
+            advisory=not blocking,
             expires_at=due,
         )
         if due:
             turn.record(e.TimerSet(self.id, due))
-        if not hold:
+        if not blocking:
             turn.finish(self, self.input)
 
     def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
         if decision.decision == "approve":
             turn.finish(self, self.input if decision.value is UNSET else decision.value)
         else:
-            self._turn_away(turn, "rejected", decision.reason or f"Rejected by {by}.")
+            self._reject(turn, "rejected", decision.reason or f"Rejected by {by}.")
 
     def timed_out(self, turn: RouterTurn) -> None:
         for question in list(self.questions):
             turn.record(e.QuestionClosed(question, "timeout"))
         waited = self.step.timeout_seconds
-        self._turn_away(turn, "timeout", f"Timeout: nobody decided within {waited:g} s.")
+        self._reject(turn, "timeout", f"Timeout: nobody decided within {waited:g} s.")
 
-    def _turn_away(self, turn: RouterTurn, code: str, reason: str) -> None:
+    def _reject(self, turn: RouterTurn, code: str, reason: str) -> None:
         if self.step.otherwise is None:
             turn.fail(self, self.failure(code, reason))
             return

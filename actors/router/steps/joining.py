@@ -1,13 +1,12 @@
-"""What parallel, map and debate share: branches go to the synthesizer, and its verdict is used."""
+"""The base of parallel, map and debate: sends branches to the synthesizer and uses its verdict."""
 
 from typing import Any, TypeVar
 
 import msgspec
 
-from callboard.actors.router.node import Node
-from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.state import StepState, TaskState
 from callboard.actors.router.step_ids import ARBITER, MERGER
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -25,13 +24,14 @@ class JoiningNode(Node[J]):
         self.round = -1
         self.total = self.ended = self.succeeded = 0
         self.unsent: list[Branch] = []
-        """Held until they can change the verdict, or fill a message."""
+        """Ended branches, held back until they can change the verdict or fill a message."""
         self.closed = False
         self.verdict: Joined | None = None
         self.bound: dict[int, dict[str, Json]] = {}
         """Each branch's names, held back so that no branch sees another's."""
 
     def branch_name(self, index: int) -> str:
+        """Return the name of a branch in the results and in messages."""
         raise NotImplementedError
 
     def results(self, verdict: Joined) -> Json:
@@ -44,27 +44,37 @@ class JoiningNode(Node[J]):
         ]
 
     @property
-    def collecting(self) -> bool:
-        return not self.closed and self.verdict is None
-
-    @property
     def has_enough(self) -> bool:
         return self.step.join.first and self.succeeded >= (self.step.join.need or self.total)
 
-    def expects_news(self) -> bool:
+    def awaits_verdict(self) -> bool:
         return self.verdict is None and (self.closed or self.has_enough or self.ended == self.total)
 
-    def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
+    def apply(self, event: Any) -> None:
+        match event:
+            case e.JoinOpened():
+                self.join_id, self.total, self.round = event.join, event.total, self.round + 1
+                self.ended = self.succeeded = 0
+                self.closed, self.verdict, self.bound = False, None, {}
+            case e.BranchesSent():
+                self.unsent = []
+            case e.JoinClosed():
+                self.closed = True
+            case e.JoinDecided():
+                self.verdict, self.unsent = event.verdict, []
+                self.release_names(event.verdict)
+
+    def apply_child_ended(self, child: StepState[Any], ended: e.StepEnded) -> None:
         if child.slot < 0:
-            super().absorb(child, ended)
-        elif self.collecting and ended.status != "cancelled":
+            super().apply_child_ended(child, ended)
+        elif not self.closed and self.verdict is None and ended.status != "cancelled":
             self.ended += 1
             self.unsent.append(Branch(child.slot, ended.output, ended.failure))
             if ended.status == "completed":
                 self.succeeded += 1
                 self.hold_names(child, ended.output)
 
-    def hold_names(self, child: Node[Any], output: Json) -> None:
+    def hold_names(self, child: StepState[Any], output: Json) -> None:
         self.bound[child.slot] = child.bindings(output)
 
     def release_names(self, verdict: Joined) -> None:
@@ -82,14 +92,14 @@ class JoiningNode(Node[J]):
 
     def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot >= 0:
-            if self.expects_news() or len(self.unsent) >= BRANCHES_PER_MESSAGE:
+            if self.awaits_verdict() or len(self.unsent) >= BRANCHES_PER_MESSAGE:
                 self._send_branches(turn)
             if self.has_enough:
-                turn.clear(self)  # Not left to the verdict: until then, a loser could still act.
+                turn.clear(self)  # Cancel the losers before the verdict comes, so none can act.
         elif child.slot == ARBITER and ended.status == "completed":
             self._merge(turn, ended.output, decided=True)
         else:
-            turn.pass_on(self, ended)
+            turn.end_as(self, ended)
 
     def _send_branches(self, turn: RouterTurn) -> None:
         if self.unsent:
@@ -122,21 +132,21 @@ class JoiningNode(Node[J]):
             decision = None if winner is None else verdict.results[winner]
             self._merge(turn, decision, decided=winner is not None)
         elif arbiter == HUMAN:
-            question = "These results conflict. What is the decision?"
             turn.ask(
                 self,
                 "arbiter",
                 "question",
-                question,
-                reason=self._dispute(verdict),
-                input=self._briefing(verdict, None),
+                "These results conflict. What is the decision?",
+                reason=self._describe_conflicts(verdict),
+                input=self._summary(verdict, None),
                 alternatives=self.results(verdict),
             )
         elif arbiter:
-            at = turn.state.plan.agents[arbiter].step
-            turn.begin(self, at, ARBITER, self._briefing(verdict, None))
+            turn.begin_agent(self, arbiter, ARBITER, self._summary(verdict, None))
         else:
-            message = f"{self._dispute(verdict)} Name an `arbiter` in the join to settle this."
+            message = (
+                f"{self._describe_conflicts(verdict)} Name an `arbiter` in the join to settle this."
+            )
             turn.fail(self, self.failure("conflict", message))
 
     def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
@@ -149,8 +159,7 @@ class JoiningNode(Node[J]):
     def _merge(self, turn: RouterTurn, decision: Json, *, decided: bool) -> None:
         assert self.verdict
         if merger := self.step.join.merge:
-            at = turn.state.plan.agents[merger].step
-            turn.begin(self, at, MERGER, self._briefing(self.verdict, decision))
+            turn.begin_agent(self, merger, MERGER, self._summary(self.verdict, decision))
         else:
             turn.finish(self, decision if decided else self.results(self.verdict))
 
@@ -160,7 +169,7 @@ class JoiningNode(Node[J]):
             for c in verdict.conflicts
         ]
 
-    def _dispute(self, verdict: Joined) -> str:
+    def _describe_conflicts(self, verdict: Joined) -> str:
         return " ".join(
             f"The branches differ on `{each['field']}`: {as_text(each['values'])[:300]}."
             if any(value is not None for value in each["values"].values())
@@ -168,7 +177,8 @@ class JoiningNode(Node[J]):
             for each in self._conflicts(verdict)
         )
 
-    def _briefing(self, verdict: Joined, decision: Json) -> Json:
+    def _summary(self, verdict: Joined, decision: Json) -> Json:
+        """Return the input for an arbiter or a merger."""
         return {
             "input": self.input,
             "results": self.results(verdict),
@@ -179,38 +189,8 @@ class JoiningNode(Node[J]):
 
 
 def awaiting(state: TaskState, join_id: str) -> JoiningNode[Any] | None:
-    """The step that waits for this join's verdict, if one still does."""
+    """Return the step that still waits for this join's verdict, or None."""
     node = state.nodes.get(join_id.rpartition("-")[0])
-    wanted = isinstance(node, JoiningNode) and node.join_id == join_id and node.verdict is None
-    return _joining(state, node.id) if node and wanted else None
-
-
-def _joining(state: TaskState, step: str) -> JoiningNode[Any]:
-    node = state.nodes[step]
-    assert isinstance(node, JoiningNode)
-    return node
-
-
-@evolve.on(e.JoinOpened)
-def _opened(state: TaskState, event: e.JoinOpened, time: float) -> None:
-    node = _joining(state, event.step)
-    node.join_id, node.total, node.round = event.join, event.total, node.round + 1
-    node.ended, node.succeeded, node.closed, node.verdict, node.bound = 0, 0, False, None, {}
-
-
-@evolve.on(e.BranchesSent)
-def _sent(state: TaskState, event: e.BranchesSent, time: float) -> None:
-    _joining(state, event.step).unsent = []
-
-
-@evolve.on(e.JoinClosed)
-def _closed(state: TaskState, event: e.JoinClosed, time: float) -> None:
-    _joining(state, event.step).closed = True
-
-
-@evolve.on(e.JoinDecided)
-def _decided(state: TaskState, event: e.JoinDecided, time: float) -> None:
-    node = _joining(state, event.step)
-    node.verdict, node.unsent = event.verdict, []
-    state.timers.pop(node.id, None)
-    node.release_names(event.verdict)
+    if isinstance(node, JoiningNode) and node.join_id == join_id and node.verdict is None:
+        return node
+    return None

@@ -1,12 +1,11 @@
-"""A step repeated until it is good enough, stops improving or has had its rounds."""
+"""Repeats a step until its condition is met, its score stops rising or its rounds run out."""
 
 import sys
 from typing import Any, Literal
 
-from callboard.actors.router.node import Node
-from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.state import StepState
 from callboard.actors.router.step_ids import OTHERWISE
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import task as e
@@ -18,10 +17,20 @@ class LoopNode(Node[LoopStep]):
     def setup(self) -> None:
         self.output: Json = None
         self.best: tuple[float, Json, dict[str, Json]] | None = None
+        """The score, output and names of the best round so far."""
         self.rounds_since_best = 0
 
-    def absorb(self, child: Node[Any], ended: e.StepEnded) -> None:
-        super().absorb(child, ended)
+    def apply(self, event: Any) -> None:
+        match event:
+            case e.RoundJudged(best=True, score=float(score)):
+                self.best, self.rounds_since_best = (score, self.output, dict(self.names)), 0
+            case e.RoundJudged():
+                self.rounds_since_best += 1
+            case e.LoopStopped() if event.reason != "met" and self.best:
+                self.output, self.names = self.best[1], dict(self.best[2])
+
+    def apply_child_ended(self, child: StepState[Any], ended: e.StepEnded) -> None:
+        super().apply_child_ended(child, ended)
         self.output = ended.output
 
     def start(self, turn: RouterTurn, previous: Json) -> None:
@@ -30,9 +39,9 @@ class LoopNode(Node[LoopStep]):
     def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         step, rounds = self.step, child.slot + 1
         if ended.status != "completed" or child.slot == OTHERWISE:
-            turn.pass_on(self, ended)
+            turn.end_as(self, ended)
             return
-        # Joins wrap what they are given, so rounds could grow it past what can be stored.
+        # A join in the body nests its input, so the output could grow too large or deep to store.
         plain(self.output, f"The output of round {rounds}")
         if step.until and turn.evaluate(self, step.until, self.output):
             self._stop(turn, "met", rounds)
@@ -71,24 +80,3 @@ class LoopNode(Node[LoopStep]):
             )
             turn.degrade(self, self.failure("loop_exhausted", message))
             turn.finish(self, self.output)
-
-
-def _loop(state: TaskState, step: str) -> LoopNode:
-    node = state.nodes[step]
-    assert isinstance(node, LoopNode)
-    return node
-
-
-@evolve.on(e.RoundJudged)
-def _judged(state: TaskState, event: e.RoundJudged, time: float) -> None:
-    loop = _loop(state, event.step)
-    loop.rounds_since_best += 1
-    if event.best and event.score is not None:
-        loop.best, loop.rounds_since_best = (event.score, loop.output, dict(loop.names)), 0
-
-
-@evolve.on(e.LoopStopped)
-def _stopped(state: TaskState, event: e.LoopStopped, time: float) -> None:
-    loop = _loop(state, event.step)
-    if event.reason != "met" and loop.best:
-        loop.output, loop.names = loop.best[1], dict(loop.best[2])

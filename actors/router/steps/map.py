@@ -1,11 +1,10 @@
-"""One step for each item of a list, a window of them at a time."""
+"""Runs one step for each item of a list, at most `concurrency` at a time."""
 
 from typing import Any
 
-from callboard.actors.router.node import Node
-from callboard.actors.router.state import TaskState, evolve
+from callboard.actors.router.state import StepState
 from callboard.actors.router.steps.joining import JoiningNode
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import task as e
@@ -19,7 +18,7 @@ MAX_ITEMS = 100_000
 class MapNode(JoiningNode[MapStep]):
     def setup(self) -> None:
         super().setup()
-        self.listed = e.ItemsListed(self.id, [])
+        self.items: list[Json] = []
         self.begun = 0
 
     def branch_name(self, index: int) -> str:
@@ -39,17 +38,23 @@ class MapNode(JoiningNode[MapStep]):
             notes.append(self.failure(unbegun.code, message))
         return notes
 
-    def adopt(self, child: Node[Any]) -> None:
+    def apply(self, event: Any) -> None:
+        if isinstance(event, e.ItemsListed):
+            self.items = event.items
+        else:
+            super().apply(event)
+
+    def apply_child_started(self, child: StepState[Any]) -> None:
         if child.slot >= 0:
             self.begun += 1
             if child.started.kind != "flow":
-                child.names["item"] = self.listed.items[child.slot]
+                child.names["item"] = self.items[child.slot]
 
-    def hold_names(self, child: Node[Any], output: Json) -> None:
-        """Names inside stay inside."""
+    def hold_names(self, child: StepState[Any], output: Json) -> None:
+        """The names bound inside a map are not visible outside it."""
 
     def release_names(self, verdict: Joined) -> None:
-        """An item has no name."""
+        """Items have no names, so there are none to release."""
 
     def start(self, turn: RouterTurn, previous: Json) -> None:
         items = turn.evaluate(self, self.step.items, previous)
@@ -67,17 +72,10 @@ class MapNode(JoiningNode[MapStep]):
 
     def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         super().child_ended(turn, child, ended)
-        if child.slot >= 0 and not self.expects_news():
+        if child.slot >= 0 and not self.awaits_verdict():
             self._fill_window(turn)
 
     def _fill_window(self, turn: RouterTurn) -> None:
         while self.begun < self.total and len(self.children) < self.step.concurrency:
-            item = self.listed.items[self.begun]
+            item = self.items[self.begun]
             turn.begin(self, self.step.body, self.begun, item, names={"item": item})
-
-
-@evolve.on(e.ItemsListed)
-def _listed(state: TaskState, event: e.ItemsListed, time: float) -> None:
-    node = state.nodes[event.step]
-    assert isinstance(node, MapNode)
-    node.listed = event

@@ -1,4 +1,4 @@
-"""Several steps at once, on the same input."""
+"""Runs several steps at once, on the same input."""
 
 from callboard.actors.router.steps.joining import JoiningNode
 from callboard.actors.router.turn import RouterTurn

@@ -1,8 +1,7 @@
-"""One of several steps, chosen by an expression."""
+"""Runs one of several steps, chosen by an expression."""
 
-from callboard.actors.router.node import Node
 from callboard.actors.router.step_ids import OTHERWISE
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.plan import RouteStep
 from callboard.contracts.values import as_text

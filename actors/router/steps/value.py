@@ -1,7 +1,6 @@
-"""A value from a template, without a model."""
+"""Outputs a rendered template, without calling a model."""
 
-from callboard.actors.router.node import Node
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.plan import ValueStep
 

@@ -1,10 +1,9 @@
-"""What assignments, delegation and actions need to know of an agent's step."""
+"""The part of an agent's step that assignments, delegation and actions share."""
 
 from msgspec.structs import replace
 
-from callboard.actors.router.node import Node
-from callboard.actors.router.state import Assignment, TaskState, evolve
-from callboard.actors.router.turn import RouterTurn
+from callboard.actors.router.state import Assignment, TaskState
+from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Answer, Grant
@@ -12,24 +11,25 @@ from callboard.contracts.plan import AgentStep
 from callboard.contracts.validated import marks_in
 
 
-class WorkingNode(Node[AgentStep]):
+class BaseAgentNode(Node[AgentStep]):
     def setup(self) -> None:
         self.assignment: str | None = None
-        """The one whose result is wanted."""
+        """The id of the assignment whose result the step waits for."""
         self.attempt = 0
         self.acted = False
-        """A `once` call was granted here or below, so this step must not be done afresh."""
+        """A `once` call was granted here or below, so the step must not start over."""
         self.work: str | None = None
+        """For a delegate: the digest of its agent and input."""
         self.waiters: list[tuple[str, str]] = []
-        """If it is a delegate: the assignments and calls that want its output."""
+        """For a delegate: the assignments and calls that wait for its output."""
 
     def assignment_failed(self, turn: RouterTurn, failure: Failure) -> None:
         raise NotImplementedError
 
 
-def working(state: TaskState, step: str) -> WorkingNode:
+def agent_node(state: TaskState, step: str) -> BaseAgentNode:
     node = state.nodes[step]
-    assert isinstance(node, WorkingNode)
+    assert isinstance(node, BaseAgentNode)
     return node
 
 
@@ -47,12 +47,10 @@ def refuse(turn: RouterTurn, assignment: Assignment, call: str, code: str, messa
     answer(turn, assignment, Answer(call, failure=failure), failure)
 
 
-@evolve.on(e.CallHeard)
-def _heard(state: TaskState, event: e.CallHeard, time: float) -> None:
+def apply_call_received(state: TaskState, event: e.CallHeard) -> None:
     state.assignments[event.assignment].calls.add(event.call)
     state.validated |= event.validated
 
 
-@evolve.on(e.CallAnswered)
-def _answered(state: TaskState, event: e.CallAnswered, time: float) -> None:
+def apply_call_answered(state: TaskState, event: e.CallAnswered) -> None:
     state.assignments[event.assignment].calls.discard(event.call)
