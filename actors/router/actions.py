@@ -134,17 +134,12 @@ def reviewed(turn: RouterTurn, node: BaseAgentNode, review: Node[Any], ended: e.
         _reject(turn, assignment, action, f"Rejected by {review.label}. {reason}")
 
 
-def may_edit(state: TaskState, asked: e.QuestionAsked) -> bool:
-    """Whether nobody has approved the call yet. An edit would bypass an earlier approver."""
-    return state.assignments[asked.assignment or ""].actions[asked.call or ""].approvals == 0
-
-
 def decided(
     turn: RouterTurn, node: BaseAgentNode, asked: e.QuestionAsked, decision: Decide, by: str
 ) -> None:
-    assert asked.assignment and asked.call
-    assignment, call = turn.state.assignments[asked.assignment], asked.call
-    action, value = assignment.actions[call], decision.value
+    """Apply a person's decision on an approval, or on an unknown outcome."""
+    action, value = turn.state.action(asked), decision.value
+    assignment, call = turn.state.assignments[action.request.assignment], action.request.call
     match asked.purpose, decision.decision:
         case "approval", "approve":
             arguments = action.arguments if value is UNSET else value
@@ -166,6 +161,7 @@ def decided(
 
 
 def ended(turn: RouterTurn, assignment: Assignment, notice: ActionEnded) -> None:
+    """Record the outcome that the agent reports for a granted call."""
     action = assignment.actions.get(notice.call)
     # `unknown` and the late outcome that corrects it can arrive in either order.
     expected = ("running", "unknown") if notice.late else ("running",)
@@ -240,7 +236,8 @@ def apply_report(state: TaskState, assignment: Assignment, report: AssignmentRep
 def _raise_effect(
     state: TaskState, assignment: Assignment, action: ActionState, effect: ToolEffect
 ) -> None:
-    if action.effect == "read" != effect:
+    """Make the action's effect at least as strict as `effect`."""
+    if action.effect == "read" and effect != "read":
         state.actions.append(action)
     action.effect = strictest(action.effect, effect)
     if action.starts:
@@ -272,18 +269,18 @@ def apply_action_requested(state: TaskState, event: e.ActionRequested) -> None:
 
 
 def apply_action_approved(state: TaskState, event: e.ActionApproved) -> None:
-    action = state.assignment(event.assignment).actions[event.call]
+    action = state.action(event)
     action.approvals, action.arguments = action.approvals + 1, event.arguments
 
 
 def apply_action_granted(state: TaskState, event: e.ActionGranted) -> None:
-    action = state.assignment(event.assignment).actions[event.call]
+    action = state.action(event)
     action.outcome, action.starts = "running", action.starts + 1
     _forbid_fallback(state, state.assignments[event.assignment], action)
 
 
 def apply_action_settled(state: TaskState, event: e.ActionSettled) -> None:
-    action = state.assignment(event.assignment).actions[event.call]
+    action = state.action(event)
     action.outcome = event.outcome
     if event.outcome == "unknown":
         _mark_doubted(state, action)

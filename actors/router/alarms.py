@@ -32,7 +32,7 @@ def rang(turn: RouterTurn, notice: Overdue) -> None:
     for assignment in list(state.assignments.values()):
         if assignment.agent in notice.silent and not assignment.silent and not assignment.parked:
             failure = assignments.unavailable(turn, assignment.agent)
-            assignments.give_up_on(turn, assignment, failure, silent=True)
+            assignments.give_up_on(turn, assignment, failure)
             turn.run_deferred()
 
 

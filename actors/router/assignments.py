@@ -47,10 +47,10 @@ def recall(turn: RouterTurn, assignment: Assignment, *, silent: bool = False) ->
     turn.record(e.Recalled(assignment.id, silent))
 
 
-def give_up_on(turn: RouterTurn, assignment: Assignment, failure: Failure, *, silent: bool) -> None:
+def give_up_on(turn: RouterTurn, assignment: Assignment, failure: Failure) -> None:
     """Fail an assignment whose result will never arrive."""
     wanted = not assignment.recalled
-    recall(turn, assignment, silent=silent)
+    recall(turn, assignment, silent=True)
     if wanted:
         agent_node(turn.state, assignment.step).assignment_failed(turn, failure)
 
@@ -89,8 +89,9 @@ def apply_dispatched(state: TaskState, event: e.Dispatched) -> None:
         pools = state.assignments[node.parent.assignment].pools
     if limit := state.plan.agents[event.agent].budget:
         pools = (*pools, Pool(event.agent, limit))
-    assignment = Assignment(event.assignment, event.agent, node.id, node.hops, pools)
-    state.assignments[assignment.id] = assignment
+    state.assignments[event.assignment] = Assignment(
+        event.assignment, event.agent, node.id, node.hops, pools
+    )
 
 
 def _detach(state: TaskState, assignment: Assignment) -> None:

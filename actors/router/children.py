@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from callboard.actors.router.step_ids import ARBITER, MERGER, OTHERWISE, ROOT, child_id
 from callboard.contracts import plan as p
-from callboard.contracts.steps import SPECS, keys_of, roles_of
+from callboard.contracts.steps import SPECS, has_role, keys_of
 
 
 class Child(NamedTuple):
@@ -48,9 +48,9 @@ def last_steps(
 ) -> Iterator[tuple[str, p.AgentStep]]:
     """Yield each agent's step whose output can become the task's unchanged, with its id."""
     step = plan.steps[plan.root if at is None else at]
-    roles, children = roles_of(step.kind()), list(children_of(step, plan))
+    children = list(children_of(step, plan))
     if isinstance(step, p.AgentStep):
         yield id, step
-    elif roles & {"sequence", "cases", "flow"}:
-        for child in children[-1:] if "sequence" in roles else children:
+    elif has_role(step.kind(), "sequence", "cases", "flow"):
+        for child in children[-1:] if has_role(step.kind(), "sequence") else children:
             yield from last_steps(plan, child.at, child_id(id, child.slot or 0))

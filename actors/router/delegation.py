@@ -99,13 +99,6 @@ def answer_waiters(turn: RouterTurn, node: BaseAgentNode, ended: e.StepEnded) ->
             answer(turn, waiter, Answer(call, ended.output, failure, turn.state.untrusted))
 
 
-def save_result(state: TaskState, node: BaseAgentNode, ended: e.StepEnded) -> None:
-    if node.work:
-        del state.running_work[node.work]
-        if ended.status != "cancelled":
-            state.ended_work[node.work] = ended
-
-
 def ask_person(turn: RouterTurn, assignment: Assignment, request: AskHuman) -> None:
     node = agent_node(turn.state, assignment.step)
     turn.record(e.CallHeard(assignment.id, request.call))

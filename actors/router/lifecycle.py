@@ -43,8 +43,8 @@ def submitted(
     elif request.session is None:
         admitted(turn, m.Admit())
     else:
-        ticket = m.Enqueue(turn.task, sender, trusted, request.after)
-        turn.say(m.ROUTER, m.SESSION, ticket, task=session_task(request.session))
+        enqueue = m.Enqueue(turn.task, sender, trusted, request.after)
+        turn.say(m.ROUTER, m.SESSION, enqueue, task=session_task(request.session))
 
 
 def admitted(turn: RouterTurn, notice: m.Admit) -> None:
@@ -52,9 +52,9 @@ def admitted(turn: RouterTurn, notice: m.Admit) -> None:
         return
     if notice.refusal:
         stop(turn, "failed", notice.refusal)
-        return
-    turn.record(e.TaskAdmitted(notice.history))
-    turn.begin(None, turn.state.plan.root, 0, turn.state.opening.request.input)
+    else:
+        turn.record(e.TaskAdmitted(notice.history))
+        turn.begin(None, turn.state.plan.root, 0, turn.state.opening.request.input)
 
 
 def cancelled(turn: RouterTurn, message: m.AgentMessage, request: m.Cancel) -> None:
@@ -80,11 +80,6 @@ def stop(turn: RouterTurn, status: m.Ending, failure: Failure) -> None:
         turn.cancel(turn.node(ROOT))
     if not turn.state.decided:
         turn.record(e.TaskDecided(status, failure=failure))
-
-
-def known_flow(state: TaskState) -> str | None:
-    """Return the flow's name, or None if the team has no such flow and it is arbitrary text."""
-    return state.opening.request.flow if state.opening.plan else None
 
 
 def end_if_ready(turn: RouterTurn, *, tracing: bool) -> None:

@@ -5,9 +5,7 @@ Notices carry ids, codes and counts, and never prompts, arguments or results.
 
 from collections.abc import Iterator
 
-from callboard.actors.router.lifecycle import known_flow
 from callboard.actors.router.state import TaskState
-from callboard.actors.router.status import is_waiting
 from callboard.actors.runtime.turn import Behaviour, Input, Turn
 from callboard.contracts import messages as m
 from callboard.contracts.base import Json
@@ -17,7 +15,7 @@ from callboard.contracts.events import task as e
 def notify(turn: Turn[TaskState], *, was_waiting: bool) -> None:
     state = turn.state
     for kind, facts in _notices(turn, was_waiting):
-        about = {"task": turn.task, "flow": known_flow(state), "trace_id": state.opening.trace_id}
+        about = {"task": turn.task, "flow": state.known_flow, "trace_id": state.opening.trace_id}
         turn.say(m.WATCHDOG, m.TASK, m.Notify(kind, about | facts))
 
 
@@ -32,7 +30,7 @@ def _notices(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, di
                 yield f"task.{event.status}", _outcome_facts(state)
             case e.QuestionAsked():
                 newly_asked |= not event.question.advisory
-    if not state.decided and is_waiting(state) and (newly_asked or not was_waiting):
+    if not state.decided and state.is_waiting() and (newly_asked or not was_waiting):
         questions = [asked.question for asked in state.questions.values()]
         waiting_for = [
             {"id": q.id, "kind": q.kind, "agent": q.agent, "tool": q.tool}

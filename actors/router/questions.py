@@ -2,7 +2,6 @@
 
 from msgspec import UNSET
 
-from callboard.actors.router import actions
 from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.decisions import objection
@@ -37,7 +36,7 @@ def _refusal(
         # An expired question is still open if no actor was running to ring its alarm.
         return Failure("already_decided", "That question timed out before this decision was made.")
     edited = decision.decision == "approve" and decision.value is not UNSET
-    if asked.purpose == "approval" and edited and not actions.may_edit(state, asked):
+    if asked.purpose == "approval" and edited and state.action(asked).approvals:
         return Failure(
             "bad_decision",
             "Others have approved these arguments, so they cannot be edited. Approve or reject.",

@@ -14,7 +14,7 @@ from callboard.actors.router import (
 )
 from callboard.actors.router.evolve import evolve
 from callboard.actors.router.state import Assignment, TaskState
-from callboard.actors.router.status import is_waiting, status_of
+from callboard.actors.router.status import status_of
 from callboard.actors.router.steps.joining import awaiting
 from callboard.actors.router.turn import RouterTurn
 from callboard.actors.runtime.turn import Behaviour, Broken, Input
@@ -43,7 +43,6 @@ _STATUS_EVENTS = {
 class Router(Behaviour[TaskState]):
     new_turn = RouterTurn
     evolve = staticmethod(evolve)
-    is_waiting = staticmethod(is_waiting)
     status = staticmethod(status_of)
 
     def __init__(
@@ -55,8 +54,7 @@ class Router(Behaviour[TaskState]):
         on_ending: Callable[[str, str | None, float], None] = lambda task, flow, opened_at: None,
     ) -> None:
         """`on_ending` gets a task's id, flow and opening time, before its last entry is stored."""
-        self._on_ending = on_ending
-        self._plans = plans
+        self._plans, self._on_ending = plans, on_ending
         self._tracing, self._webhook = tracing, webhook
 
     def initial(self) -> TaskState:
@@ -65,12 +63,15 @@ class Router(Behaviour[TaskState]):
     def is_over(self, state: TaskState) -> bool:
         return state.ended
 
+    def is_waiting(self, state: TaskState) -> bool:
+        return state.is_waiting()
+
     def trace_id(self, state: TaskState) -> str | None:
         return state.opened.trace_id if state.opened else None
 
     def decide(self, turn: RouterTurn, input: Input) -> None:
         state = turn.state
-        was_waiting, had_ended, updated_at = is_waiting(state), state.ended, state.updated_at
+        was_waiting, had_ended, updated_at = state.is_waiting(), state.ended, state.updated_at
         alarms.enforce_deadline(turn, turn.now)
         if isinstance(input, m.AgentMessage):
             self._on_message(turn, input)
@@ -83,13 +84,13 @@ class Router(Behaviour[TaskState]):
         if self._webhook:
             notices.notify(turn, was_waiting=was_waiting)
         if state.ended and not had_ended:
-            self._on_ending(turn.task, lifecycle.known_flow(state), state.opened_at)
+            self._on_ending(turn.task, state.known_flow, state.opened_at)
         few_actions = len(state.actions) <= PROMPTLY_LISTED_ACTIONS
         turn.status_changed = bool(turn.events) and (
             state.ended
             or any(type(event) in _STATUS_EVENTS for event in turn.events)
             or (few_actions and any(type(event) in _ACTION_EVENTS for event in turn.events))
-            or is_waiting(state) != was_waiting
+            or state.is_waiting() != was_waiting
             or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
         )
 
@@ -153,7 +154,7 @@ def _on_broken(turn: RouterTurn, broken: Broken) -> None:
             turn.record(e.TaskOpened(m.Submit(None), broken.sender, digest(turn.task), None))
         lifecycle.stop(turn, "failed", failure)
     elif assignment and assignment.agent == broken.sender:
-        assignments.give_up_on(turn, assignment, failure, silent=True)
+        assignments.give_up_on(turn, assignment, failure)
     elif broken.sender == m.SYNTHESIZER and (node := awaiting(state, broken.step)):
         turn.fail(node, node.failure(failure.code, failure.message))
     elif broken.sender == m.WATCHDOG and state.alarm is not None:

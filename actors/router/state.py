@@ -27,6 +27,7 @@ class StepState(Generic[T]):
         self.step = step
         self.parent = parent
         self.hops: int = (parent.hops if parent else 0) + (started.slot in (DELEGATE, REVIEWER))
+        """How many delegations and reviews deep it is."""
         self.children: dict[str, None] = {}
         """The ids of its running children, as an ordered set."""
         self.questions: dict[str, None] = {}
@@ -90,6 +91,7 @@ class ActionState:
     outcome: ActionOutcome = "requested"
     approvals: int = 0
     starts: int = 0
+    """How many times it has been granted."""
     in_doubt: bool = False
     """The call failed, with no proof that it had no effect."""
 
@@ -101,6 +103,7 @@ class Assignment:
     step: str
     hops: int
     pools: tuple[Pool, ...]
+    """The budgets that it draws on, outermost first."""
     report: AssignmentReport = field(default_factory=AssignmentReport)
     lent: Amount = NOTHING
     calls: set[str] = field(default_factory=set)
@@ -109,6 +112,7 @@ class Assignment:
     stricter: dict[str, list[ToolRule]] = field(default_factory=dict)
     """By tool, the rules that the agent's replicas report as stricter than the plan's."""
     recalled: bool = False
+    """The router does not want its result, and grants it nothing more."""
     silent: bool = False
     """No further report is expected, so its outstanding loan counts as spent."""
 
@@ -126,6 +130,7 @@ class TaskState:
     updated_at: float = 0
     """The time of the latest event, including the one that is being applied."""
     behind: str | None = None
+    """The task of the same session that this one is queued behind."""
     queued_serial: int = 0
     admitted: bool = False
     history: tuple[Exchange, ...] = ()
@@ -134,7 +139,9 @@ class TaskState:
     decided_at: float = 0
     ended: bool = False
     partial: Json = None
+    """The latest output, which is the result if the task is cancelled or passes its deadline."""
     receipts: dict[str, Failure | None] = field(default_factory=dict)
+    """The ids of clients' requests that have been handled, each with its refusal or None."""
     degraded: list[e.Degraded] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     untrusted: bool = False
@@ -164,6 +171,25 @@ class TaskState:
     def assignment(self, id: str) -> Assignment:
         """Return an assignment that is open, or closed but unsettled."""
         return self.assignments.get(id) or self.unsettled[id]
+
+    def action(
+        self, about: e.ActionApproved | e.ActionGranted | e.ActionSettled | e.QuestionAsked
+    ) -> ActionState:
+        """Return the action that an event is about."""
+        return self.assignment(about.assignment or "").actions[about.call or ""]
+
+    def is_waiting(self) -> bool:
+        """Whether the task can make no progress until a person acts."""
+        return (
+            any(not asked.question.advisory for asked in self.questions.values())
+            and all(each.parked or each.silent for each in self.assignments.values())
+            and not any(node.awaits_verdict() for node in self.nodes.values())
+        )
+
+    @property
+    def known_flow(self) -> str | None:
+        """The flow's name, or None if the team has no such flow and the name is arbitrary text."""
+        return self.opening.request.flow if self.opening.plan else None
 
     @property
     def opening(self) -> e.TaskOpened:

@@ -6,15 +6,6 @@ from callboard.contracts.status import Action, Result, Status, request_digest
 from callboard.contracts.versions import FIRST_VERSION
 
 
-def is_waiting(state: TaskState) -> bool:
-    """Whether the task can make no progress until a person acts."""
-    return (
-        any(not asked.question.advisory for asked in state.questions.values())
-        and all(each.parked or each.silent for each in state.assignments.values())
-        and not any(node.awaits_verdict() for node in state.nodes.values())
-    )
-
-
 def status_of(state: TaskState, task: str, now: float) -> Status | None:
     if not state.opened:
         return None
@@ -23,7 +14,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
     cut_short = decided and decided.failure and decided.failure.code in ("cancelled", "deadline")
     result = Result(
         id=task,
-        status=decided.status if decided else "waiting" if is_waiting(state) else "running",
+        status=decided.status if decided else "waiting" if state.is_waiting() else "running",
         output=state.partial if cut_short else decided and decided.output,
         error=decided.failure if decided else None,
         degraded=[event.note for event in state.degraded],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.terminal import Part, wrapped
+from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 
@@ -47,7 +48,7 @@ class _Drawer:
         self._items = {
             branch.id: number
             for node in root.walk()
-            if node.variant == "map"
+            if has_role(node.variant, "each")
             for number, branch in enumerate(_branches(node))
         }
         failed = [node for node in root.walk() if _is_cause(node)]

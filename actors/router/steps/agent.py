@@ -19,7 +19,10 @@ class AgentNode(BaseAgentNode):
         """A delegate's output goes to the agent that asked, not to the flow."""
 
     def apply_ended(self, state: TaskState, ended: e.StepEnded) -> None:
-        delegation.save_result(state, self, ended)
+        if self.work:
+            del state.running_work[self.work]
+            if ended.status != "cancelled":
+                state.ended_work[self.work] = ended
 
     def start(self, turn: RouterTurn, previous: Json) -> None:
         self._try_from(turn, 0, None)
@@ -30,7 +33,9 @@ class AgentNode(BaseAgentNode):
 
     def _try_from(self, turn: RouterTurn, first: int, failure: Failure | None) -> None:
         """Assign the work to the first usable candidate from position `first` on."""
-        candidates = self._candidates(turn)
+        candidates = [self.step.agent]
+        if not self.step.summary_tokens and self.slot != REVIEWER:
+            candidates += turn.state.plan.agents[self.step.agent].fallback
         for attempt, name in list(enumerate(candidates))[first:]:
             if failure and name != HUMAN and (self.acted or failure.code == "content_refused"):
                 # Another agent could repeat the `once` call, or evade the content filter.
@@ -47,12 +52,6 @@ class AgentNode(BaseAgentNode):
                 return
         assert failure
         turn.fail(self, failure)
-
-    def _candidates(self, turn: RouterTurn) -> tuple[str, ...]:
-        agent = self.step.agent
-        if self.step.summary_tokens or self.slot == REVIEWER:
-            return (agent,)
-        return (agent, *turn.state.plan.agents[agent].fallback)
 
     def _why_unusable(self, turn: RouterTurn, agent: str, *, last: bool) -> Failure | None:
         if not last and not turn.admits(f"silent:{agent}", turn.task):

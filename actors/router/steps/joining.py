@@ -45,6 +45,7 @@ class JoiningNode(Node[J]):
 
     @property
     def has_enough(self) -> bool:
+        """Whether a `first` join has all the successes that it needs."""
         return self.step.join.first and self.succeeded >= (self.step.join.need or self.total)
 
     def awaits_verdict(self) -> bool:
@@ -126,6 +127,7 @@ class JoiningNode(Node[J]):
             self.conclude(turn, verdict)
 
     def conclude(self, turn: RouterTurn, verdict: Joined) -> None:
+        """Have any conflict settled, then merge or finish."""
         arbiter = self.step.join.arbiter
         if not verdict.conflicts:
             winner = verdict.winner

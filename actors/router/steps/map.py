@@ -33,9 +33,9 @@ class MapNode(JoiningNode[MapStep]):
             for index, failure in verdict.missing.items()
             if index < self.begun
         ]
-        if unbegun := verdict.missing.get(self.begun):
-            message = f"Items {self.begun} to {self.total - 1} never began: {unbegun.message}"
-            notes.append(self.failure(unbegun.code, message))
+        if not_started := verdict.missing.get(self.begun):
+            message = f"Items {self.begun} to {self.total - 1} never began: {not_started.message}"
+            notes.append(self.failure(not_started.code, message))
         return notes
 
     def apply(self, event: Any) -> None:

@@ -7,7 +7,7 @@ import msgspec
 from callboard.actors.router.children import children_of
 from callboard.contracts import plan as p
 from callboard.contracts.events.task import StepStarted
-from callboard.contracts.steps import roles_of
+from callboard.contracts.steps import has_role
 from callboard.observability.nodes import Node
 from callboard.observability.record import TaskRecord
 
@@ -67,7 +67,7 @@ class _Drawing:
         )
         below = [pair for run in runs for pair in self._started_by(step, run)]
         over = bool(runs) and all(run.end is not None for run in runs)
-        chosen = "cases" in roles_of(box.kind) and bool(below)
+        chosen = has_role(box.kind, "cases") and bool(below)
         unreached = "skipped" if over or chosen else "pending" if runs else unreached
         for child, slot, edge in children_of(step, self._plan):
             if self._boxes >= MAX_BOXES or depth >= MAX_DEPTH:
@@ -81,7 +81,7 @@ class _Drawing:
     def _started_by(self, step: p.Step, run: Node) -> list[tuple[StepStarted, Node]]:
         """Return the children that this run started. For a loop, omit all rounds but the last."""
         started = self.started[run.id]
-        if "round" not in roles_of(step.kind()):
+        if not has_role(step.kind(), "round"):
             return started
         latest = max((start.slot for start, _ in started), default=0)
         return [(start, node) for start, node in started if start.slot == latest or start.slot < 0]

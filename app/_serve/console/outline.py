@@ -10,7 +10,7 @@ from callboard._serve.console.graph import graph
 from callboard.actors.router.router import Router
 from callboard.contracts.base import Json
 from callboard.contracts.status import Result
-from callboard.contracts.steps import SPECS, roles_of
+from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 from callboard.observability.record import TaskRecord
@@ -20,7 +20,6 @@ MAX_ROWS = 5000
 MAX_LISTED = 200
 MAX_CHARACTERS = 50_000
 BRIEF_CHARACTERS = 2000
-_REPEATED_ROLES = {"branches", "each", "round"}
 
 
 def outline(record: TaskRecord, width: int) -> dict[str, object]:
@@ -139,7 +138,7 @@ def _adds_nothing(child: Node, parent: Node) -> bool:
     if parent.kind == "task":
         return child.variant in ("do", "flow")
     # The row of a branch, an item or a round is needed to tell it from the others.
-    is_one_of_many = parent.variant in SPECS and roles_of(parent.variant) & _REPEATED_ROLES
+    is_one_of_many = has_role(parent.variant, "branches", "each", "round")
     return child.variant == child.name == "do" and not is_one_of_many
 
 
