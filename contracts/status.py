@@ -41,7 +41,7 @@ class Question(Frozen, frozen=True, kw_only=True):
 
 
 class Action(Frozen, frozen=True, omit_defaults=False):
-    """A call of a tool that can change the world."""
+    """A call of a tool that has side effects."""
 
     agent: str
     tool: str

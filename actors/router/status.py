@@ -1,18 +1,9 @@
-"""A task's status, as worked out from the router's state."""
+"""Derives a task's status from the router's state."""
 
 from callboard.actors.router.state import ActionState, TaskState
 from callboard.contracts.messages import ActionOutcome
 from callboard.contracts.status import Action, Result, Status, request_digest
 from callboard.contracts.versions import FIRST_VERSION
-
-
-def is_waiting(state: TaskState) -> bool:
-    """A person must act, and until then nothing else can."""
-    return (
-        any(not asked.question.advisory for asked in state.questions.values())
-        and all(each.parked or each.silent for each in state.assignments.values())
-        and not any(node.expects_news() for node in state.nodes.values())
-    )
 
 
 def status_of(state: TaskState, task: str, now: float) -> Status | None:
@@ -23,7 +14,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
     cut_short = decided and decided.failure and decided.failure.code in ("cancelled", "deadline")
     result = Result(
         id=task,
-        status=decided.status if decided else "waiting" if is_waiting(state) else "running",
+        status=decided.status if decided else "waiting" if state.is_waiting() else "running",
         output=state.partial if cut_short else decided and decided.output,
         error=decided.failure if decided else None,
         degraded=[event.note for event in state.degraded],
@@ -56,9 +47,9 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
 
 
 def _outcome(state: TaskState, action: ActionState) -> ActionOutcome:
-    """A call whose assignment has stopped reporting was never granted, or may have happened."""
+    """If its assignment has stopped, an ungranted call is skipped and a running one unknown."""
     assignment = state.assignments.get(action.request.assignment)
     if assignment and assignment.recalled and action.outcome == "requested":
         return "skipped"
-    unheard = assignment and (assignment.silent or state.ended)
-    return "unknown" if unheard and action.outcome == "running" else action.outcome
+    unreported = assignment and (assignment.silent or state.ended)
+    return "unknown" if unreported and action.outcome == "running" else action.outcome

@@ -98,7 +98,7 @@ def parse_json(text: str, what: str) -> Any:
 
 def seconds_in(option: str, text: str) -> float:
     """Parse the duration given for an option."""
-    from callboard.contracts.team import seconds_of
+    from callboard.contracts.spec import seconds_of
 
     try:
         return seconds_of(text)

@@ -108,7 +108,7 @@ class _Service:
 def actor(names: list[str], /, *, shared: Shared = DEFAULTS) -> int:
     """Run the named actors in this process. Any number of replicas may run at once.
 
-    SIGTERM or Ctrl-C gives the work in hand 25 s to finish, and a second one stops at once.
+    SIGTERM or Ctrl-C gives work in progress 25 s to finish, and a second one stops at once.
     Whatever is left is taken over by another replica, or by the next one to start.
 
     Parameters
@@ -152,7 +152,7 @@ async def _run_actors(
 def serve(*, host: str = "127.0.0.1", port: int = 8000, shared: Shared = DEFAULTS) -> int:
     """Serve the HTTP gateway and the console. Unless the bus is NATS, run the actors too.
 
-    `callboard keys token operator` prints a token for it. SIGTERM or Ctrl-C gives the work in hand
+    `callboard keys token operator` prints a token for it. SIGTERM or Ctrl-C gives work in progress
     25 s to finish, and a second one stops at once.
 
     Parameters

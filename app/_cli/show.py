@@ -12,6 +12,7 @@ from callboard._cli.options import DEFAULTS, Flag, Shared
 from callboard._cli.terminal import Part
 from callboard._tasks.service import TaskService
 from callboard.contracts.status import Result
+from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 from callboard.observability.record import open_record
@@ -102,7 +103,7 @@ class _Drawer:
         self._items = {
             branch.id: number
             for node in root.walk()
-            if node.variant == "map"
+            if has_role(node.variant, "each")
             for number, branch in enumerate(_branches(node))
         }
         failed = [node for node in root.walk() if _is_cause(node)]

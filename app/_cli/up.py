@@ -31,7 +31,7 @@ def up(*, shared: Shared = DEFAULTS) -> int:
     """Run every actor in a process of its own, and restart any that dies.
 
     If the bus is a NATS URL on this machine and nothing listens there, nats-server is started too,
-    from PATH. Ctrl-C gives the work in hand 25 s to finish, and a second one stops at once.
+    from PATH. Ctrl-C gives work in progress 25 s to finish, and a second one stops at once.
     """
     start_logs(shared)
     team = shared.load()

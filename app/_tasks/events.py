@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from callboard._hosting.connection import Connection
-from callboard.actors.router.step_ids import last_steps
+from callboard.actors.router.children import last_steps
 from callboard.contracts.entries import Event as Stored
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import ROUTER, TASK

@@ -9,7 +9,6 @@ from callboard._teamfile.flow_checks import (
 )
 from callboard._teamfile.problems import Finding, Problem, located
 from callboard._teamfile.tool_checks import check_tool
-from callboard._teamfile.tree import Where
 from callboard.actors.definition import DEFAULT_MODEL, Definition
 from callboard.actors.models.address import check_key_name
 from callboard.actors.models.prices import price_of
@@ -18,6 +17,7 @@ from callboard.actors.tools.builtin import BUILTINS
 from callboard.actors.tools.python import bind_agent
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import HUMAN
+from callboard.contracts.steps import Where
 from callboard.contracts.team import AgentSpec, ModelSpec, Schema
 
 _MANY_TOOLS = 5

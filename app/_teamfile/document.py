@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from callboard._teamfile.problems import Problem, refusal
-from callboard._teamfile.tree import Where
 from callboard._text import MIB, BadFileError, read_utf8
+from callboard.contracts.steps import Where
 
 MAX_DEPTH = 64
 MAX_VALUES = 25_000
