@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,9 +27,10 @@ from callboard.actors.runtime.turn import Behaviour
 from callboard.actors.runtime.worker import Worker
 from callboard.actors.synthesizer import Synthesizer
 from callboard.actors.toolbox import Toolbox
-from callboard.actors.watchdog.reporter import Reporter
+from callboard.actors.watchdog.readings import Reporter
 from callboard.actors.watchdog.watchdog import Watchdog
 from callboard.bus.base import BusError
+from callboard.bus.concurrency import Supervisor
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import BREAKERS, ROUTER, SESSION, SYNTHESIZER, WATCHDOG
@@ -56,58 +57,60 @@ class Host:
     actors: Sequence[str]
     deps: object = None
     models: dict[str, ModelClient] = field(default_factory=dict)
-    """Given by tests. Any that is missing is opened as the team declares it."""
+    """Clients that tests supply. Any other model is opened as the team declares it."""
     observe: Callable[[Entry, str], None] = log_entry
     toolbox: Toolbox | None = None
     replica: str = field(default_factory=lambda: secrets.token_hex(4))
     caller_of: CallerOf | None = None
-    """Without it this is a service, which gives `deps` and its own context to every task."""
+    """If None, this is a service, which gives `deps` and its own context to every task."""
 
     def __post_init__(self) -> None:
         beat_seconds = min(HEARTBEAT_SECONDS, self.definition.spec.silence / 4)
         self.presence = Presence(self.signed, self.replica, beat_seconds)
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
-        """Resolves if the actors have had to stop."""
+        """Resolves to the exception that stopped the actors, if one does."""
         self._own_caller = Caller(self.deps, copy_context())
         self._inboxes: dict[str, Inbox] = {}
         self._runners: dict[str, EffectRunner] = {}
-        self._tasks: dict[asyncio.Task[None], None] = {}
-        self._pulls: list[asyncio.Task[None]] = []
+        self._tasks = Supervisor(self._fail)
+        self._pulls: list[tuple[str, asyncio.Task[None]]] = []
         self._watchdog: Watchdog | None = None
         self._reporter: Reporter | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Host"]:
-        """On leaving, work in hand is dropped, as in a crash. `drain` first to finish it."""
-        bus = self.signed.bus
+        """Run the actors. On exit, unfinished work is dropped as in a crash, so `drain` first."""
+        bus, spawn = self.signed.bus, self._tasks.spawn
         if wants := bus.focus:
             breakers = key_of(BREAKERS_TASK)
             bus.focus = lambda actor, topic: topic == breakers or wants(actor, topic)
         async with AsyncExitStack() as stack:
             toolbox = self.toolbox or Toolbox(self.definition)
             stack.push_async_callback(toolbox.close)
-            await stack.enter_async_context(bus.listen("breakers", self.presence.hear_breakers))
+            await stack.enter_async_context(bus.listen("breakers", self.presence.on_breakers))
+            stack.push_async_callback(self._tasks.stop)  # In case an actor fails to open.
             for name in self.actors:
                 self.signed.keys.signer(name)
                 handler, slots = await self._open(name, toolbox, stack)
                 self._inboxes[name] = Inbox(
-                    handler, self._admission(name), slots, self.signed, self.presence, self._spawn
+                    handler, self._admission(name), slots, self.signed, self.presence, spawn
                 )
             stack.push_async_callback(self._stop)
-            loads = {name: (lambda i=inbox: i.busy) for name, inbox in self._inboxes.items()}
-            self._loads: dict[str, Callable[[], int]] = dict(loads)
-            self._spawn(self.presence.keep_beating(self._loads))
+            self._loads = {name: inbox.load for name, inbox in self._inboxes.items()}
+            spawn(self.presence.send_heartbeats(self._loads))
             self._pulls = [
-                self._spawn(i.pull(lane)) for i in self._inboxes.values() for lane in LANES
+                (lane, spawn(inbox.pull(lane)))
+                for inbox in self._inboxes.values()
+                for lane in LANES
             ]
             yield self
 
     async def drain(self, seconds: float, *, only_actions: bool = False) -> None:
-        """Takes no new messages, and gives the work in hand this long to finish."""
+        """Stop taking messages, and wait up to `seconds` for the running work to finish."""
         for inbox in self._inboxes.values():
             inbox.close()
         # A cancel must still get through to what is running.
-        for pull, lane in zip(self._pulls, LANES * len(self._inboxes), strict=True):
+        for lane, pull in self._pulls:
             if lane != "control":
                 pull.cancel()
         with suppress(TimeoutError):
@@ -116,11 +119,11 @@ class Host:
                     await asyncio.sleep(0.002)
 
     async def announce_hold(self, key: str) -> None:
-        """Tells other processes at once that this task of a session is held here."""
+        """Send a heartbeat at once, to show that this process holds a session's task."""
         await self.presence.beat({ROUTER: self._loads[ROUTER]}, unless_held=key)
 
-    async def let_notices_out(self) -> None:
-        """For a process that runs every actor: waits until its traces and notices are in hand."""
+    async def flush_notices(self) -> None:
+        """Wait until the watchdog has taken every trace and notice. It must run here."""
         if self._watchdog and self.definition.spec.webhook:
             await self.presence.beat(self._loads)
             await self._watchdog.catch_up()
@@ -155,7 +158,7 @@ class Host:
         agent = await resolve_agent(self.definition, name, toolbox)
         runner = EffectRunner(agent, await self._model(agent, stack), self.signed, self.presence)
         self._runners[name], rules = runner, AgentRules(agent)
-        await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._hear_abort))
+        await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._on_abort))
         slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS
         return self._worker(name, lambda _: rules, runner), agent.spec.concurrency or slots
 
@@ -178,7 +181,7 @@ class Host:
             behaviour_of,
             self.signed,
             self.presence,
-            self._spawn,
+            self._tasks.spawn,
             self._appended,
             runner,
             self._caller_of,
@@ -192,11 +195,10 @@ class Host:
         watchdog = self._watchdog = Watchdog(self.definition, self.signed, self.presence)
         if settings := metrics_settings(self.definition.env):
             self._reporter = Reporter(settings, self.definition, self.plans, self.signed)
-            stack.callback(self._spawn(self._reporter.keep_reporting()).cancel)
-        await stack.enter_async_context(self.signed.bus.listen("beat", watchdog.hear_heartbeat))
+            self._tasks.spawn(self._reporter.report_periodically())
+        await stack.enter_async_context(self.signed.bus.listen("beat", watchdog.on_heartbeat))
         await watchdog.announce()  # Before any work, so that a breaker left open is still open.
-        watching = self._spawn(watchdog.keep_watch())
-        stack.callback(watching.cancel)
+        self._tasks.spawn(watchdog.watch())
         return watchdog
 
     async def _model(self, agent: ResolvedAgent, stack: AsyncExitStack) -> ModelClient | None:
@@ -213,32 +215,19 @@ class Host:
             self.models[agent.model] = endpoint
         return self.models.get(agent.model or "")
 
-    def _hear_abort(self, sealed: bytes) -> None:
+    def _on_abort(self, sealed: bytes) -> None:
         signal = self.signed.open_signal(sealed)
         if signal and isinstance(signal.notice, Abort) and signal.sender in self._runners:
             self._runners[signal.sender].abort(signal.notice.task, signal.notice.step)
 
-    def _spawn(
-        self, work: Coroutine[Any, Any, None], context: Context | None = None
-    ) -> asyncio.Task[None]:
-        task = asyncio.create_task(work, context=context)
-        self._tasks[task] = None
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        del self._tasks[task]
-        if not task.cancelled() and (error := task.exception()) and not self.failure.done():
-            # What is in hand can no longer be trusted to finish. Others take it over once we stop.
+    def _fail(self, error: BaseException) -> None:
+        """Cancel all work, which may depend on the failed task. Other replicas take it over."""
+        if not self.failure.done():
             self.failure.set_result(error)
-            for other in self._tasks:
-                other.cancel()
+            self._tasks.cancel()
 
     async def _stop(self) -> None:
-        while self._tasks:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(list(self._tasks), timeout=0.1)
+        await self._tasks.stop()
         if not self.failure.done():
             with suppress(BusError):
                 await self.presence.beat(self._loads, leaving=True)

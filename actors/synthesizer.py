@@ -1,4 +1,4 @@
-"""The synthesizer: when enough branches are in, what they decide, and what is missing."""
+"""The synthesizer: it collects a join's branches, and reports their results and any vote."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class JoinState:
     arrived: dict[int, BranchArrived] = field(default_factory=dict)
     succeeded: int = 0
     expected: int | None = None
-    """Once time has run out: how many branches ended before it did."""
+    """Set when the join times out, to the number of branches that had ended by then."""
     over: bool = False
 
     def __deepcopy__(self, memo: object) -> "JoinState":
@@ -56,17 +56,17 @@ class Synthesizer(Behaviour[JoinState]):
                 turn.record(TimeRanOut(sent))
                 _conclude_if_ready(turn, join, total)
             case Broken(failure=failure):
-                _give(turn, Joined(failure=failure))
+                _conclude(turn, Joined(failure=failure))
 
 
 def _conclude_if_ready(turn: Turn[JoinState], join: Join, total: int) -> None:
     state = turn.state
     enough = join.first and state.succeeded >= (join.need or total)
     if enough or len(state.arrived) in (total, state.expected):
-        _give(turn, verdict(join, total, state.arrived, cut_short=enough))
+        _conclude(turn, verdict(join, total, state.arrived, cut_short=enough))
 
 
-def _give(turn: Turn[JoinState], joined: Joined) -> None:
+def _conclude(turn: Turn[JoinState], joined: Joined) -> None:
     turn.record(VerdictGiven())
     turn.say(ROUTER, turn.instance, joined)
 
@@ -93,12 +93,12 @@ def verdict(
     fields = [*([join.vote] if join.vote else []), *join.agree_on]
     ballots = {name: {i: field_of(out, name) for i, out in outputs.items()} for name in fields}
     conflicts = [
-        Conflict(name, ballots[name]) for name in join.agree_on if not _alike(ballots[name])
+        Conflict(name, ballots[name]) for name in join.agree_on if not _all_equal(ballots[name])
     ]
-    winner = _elected(ballots[join.vote]) if join.vote else next(iter(outputs), None)
+    winner = _vote_winner(ballots[join.vote]) if join.vote else next(iter(outputs), None)
     if join.vote and winner is None and outputs:
         conflicts.insert(0, Conflict(join.vote, ballots[join.vote]))
-    unanimous = all(map(_alike, ballots.values())) if fields else _alike(outputs)
+    unanimous = all(map(_all_equal, ballots.values())) if fields else _all_equal(outputs)
     decided = fields and not conflicts
     return Joined(results, missing, tuple(conflicts), winner if decided else None, unanimous)
 
@@ -111,21 +111,21 @@ def _shortfall(need: int, succeeded: int, missing: dict[int, Failure]) -> Failur
     return Failure(cause.code, f"{summary} {cause.message}", cause.step)
 
 
-def _mark(value: Json) -> str:
-    """1 and 1.0 are the same vote."""
+def _vote_key(value: Json) -> str:
+    """Return a key by which to compare votes. 1 and 1.0 get the same key."""
     return digest(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _alike(values: dict[int, Json]) -> bool:
-    """A branch that lacks the field has not agreed to anything."""
-    marks = map(_mark, values.values())
-    first = next(marks, None)
-    return all(mark == first for mark in marks) and None not in values.values()
+def _all_equal(values: dict[int, Json]) -> bool:
+    """Whether all the values are equal. A missing value counts as disagreement."""
+    keys = map(_vote_key, values.values())
+    first = next(keys, None)
+    return all(key == first for key in keys) and None not in values.values()
 
 
-def _elected(votes: dict[int, Json]) -> int | None:
-    marks = {index: _mark(vote) for index, vote in votes.items() if vote is not None}
-    leaders = Counter(marks.values()).most_common(2)
+def _vote_winner(votes: dict[int, Json]) -> int | None:
+    keys = {index: _vote_key(vote) for index, vote in votes.items() if vote is not None}
+    leaders = Counter(keys.values()).most_common(2)
     if not leaders or (len(leaders) == 2 and leaders[0][1] == leaders[1][1]):
         return None
-    return next(index for index, mark in marks.items() if mark == leaders[0][0])
+    return next(index for index, key in keys.items() if key == leaders[0][0])

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 async def in_thread(function: Callable[[], T], on_cancel: threading.Event | None = None) -> T:
-    """Runs the function in a thread of its own, which cannot hold up the process's exit.
+    """Run the function in a new daemon thread, which cannot delay the process's exit.
 
     A thread cannot be interrupted. So a first cancellation only sets `on_cancel`, and the caller
     still gets the outcome, which may matter; a second one abandons the thread.

@@ -14,9 +14,9 @@ def is_nats(address: str) -> bool:
 async def open_bus(
     address: str, team: str, name: str, *, patient: bool, env: Mapping[str, str] = os.environ
 ) -> Bus:
-    """`name` is who connects, with the credentials in `env`.
+    """Connect as the identity `name`, with the credentials in `env`.
 
-    A `patient` bus waits out any outage; another gives up.
+    A `patient` bus retries through an outage of any length. Any other bus gives up and raises.
     """
     if is_nats(address):
         from callboard.bus.nats.bus import NatsBus

@@ -1,7 +1,7 @@
 """The one interface that every backend implements. It knows bytes and subjects, never agents.
 
-A subject is tokens joined by dots. For logs, the first token says what kind, and a `topic`, where
-there is one, is the token that `erase` removes things by.
+A subject is tokens joined by dots. The first token of a log's subject gives the kind of log. A
+`topic` is one token that groups the messages, status and blobs of a task.
 """
 
 import asyncio
@@ -9,9 +9,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from callboard.bus.concurrency import all_of
 from callboard.contracts.errors import CallboardError
 
 
@@ -24,12 +26,12 @@ Focus = Callable[[str, str], bool]
 
 
 class ConflictError(Exception):
-    """Someone else has appended since. Nothing was written."""
+    """Another writer appended to the log first, so nothing was written."""
 
 
 class Record(NamedTuple):
     position: int
-    """Grows within a log, and means nothing else."""
+    """Increases within a log, but not necessarily by one."""
     data: bytes
 
 
@@ -42,7 +44,7 @@ class Outgoing(NamedTuple):
 
 
 class Latest(NamedTuple):
-    """A topic's status. Of several that are written, the highest version stands."""
+    """A topic's status. Of several that are written, the highest version is kept."""
 
     topic: str
     version: int
@@ -51,7 +53,7 @@ class Latest(NamedTuple):
 
 
 def is_flagged(label: str) -> bool:
-    """Few statuses are, and they are sought often: listing them must not cost a read of all."""
+    """Flagged statuses are rare and often listed, so every backend must index them."""
     return label.endswith("+")
 
 
@@ -61,8 +63,7 @@ class Depth(NamedTuple):
     """Being handled, or postponed."""
 
 
-@dataclass(eq=False, slots=True)
-class Delivery:
+class Delivery(Struct, eq=False, gc=False):
     """A leased message. The bus renews the lease until it is acknowledged, postponed or dropped."""
 
     actor: str
@@ -75,24 +76,24 @@ class Delivery:
 
 class Bus(ABC):
     focus: Focus | None = None
-    """A backend that can choose leaves other messages for other processes."""
+    """A backend that can filter leaves the messages that this rejects to other processes."""
     indexes_every_label = False
-    """If not, listing a rare label that is not flagged reads every status."""
+    """If False, listing a rare label that is not flagged reads every status."""
 
     def now(self) -> float:
         return time.time()
 
     @abstractmethod
     async def close(self) -> None:
-        """Hands every delivery that is still held back to its inbox."""
+        """Return every delivery that is still leased to its inbox, and disconnect."""
 
     @abstractmethod
     async def send(self, message: Outgoing) -> None:
-        """Returns once the message is stored. It will be delivered at least once."""
+        """Return once the message is stored. It will be delivered at least once."""
 
     @abstractmethod
     async def receive(self, actor: str, lane: str, limit: int) -> list[Delivery]:
-        """Waits for at least one message. One call at a time for each lane."""
+        """Wait for at least one message. Each lane allows one call at a time."""
 
     @abstractmethod
     async def ack(self, delivery: Delivery) -> None: ...
@@ -102,11 +103,11 @@ class Bus(ABC):
 
     @abstractmethod
     def drop(self, delivery: Delivery) -> None:
-        """Lets the lease lapse without a word, which cannot disturb whoever holds it now."""
+        """Stop renewing the lease. Nothing is sent, so a later holder is not disturbed."""
 
     @abstractmethod
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
-        """The oldest unacknowledged messages, left where they are."""
+        """Return the oldest unacknowledged messages, without leasing them."""
 
     @abstractmethod
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
@@ -120,9 +121,9 @@ class Bus(ABC):
 
     @abstractmethod
     async def append(self, subject: str, after: int | None, data: bytes) -> int:
-        """Appends if the log's last position is `after` (0: empty; None: whatever it is).
+        """Append if the log's last position is `after` (0: empty; None: whatever it is).
 
-        Returns the new position, or raises ConflictError.
+        Return the new position, or raise ConflictError.
         """
 
     @abstractmethod
@@ -133,7 +134,7 @@ class Bus(ABC):
 
     @abstractmethod
     def follow(self, subject: str) -> AbstractAsyncContextManager[asyncio.Event]:
-        """An event set soon after a log, or `status.<topic>`, changes; and maybe at other times."""
+        """Give an event that is set when a log or `status.<topic>` changes, or spuriously."""
 
     @abstractmethod
     async def put_status(self, status: Latest) -> None: ...
@@ -145,7 +146,7 @@ class Bus(ABC):
     async def list_status(
         self, labels: Sequence[str], limit: int, before: int | None = None
     ) -> list[Record]:
-        """The most recently changed first, starting below the position `before`."""
+        """Return the most recently changed first, starting below the position `before`."""
 
     @abstractmethod
     async def put_blob(self, topic: str, name: str, data: bytes) -> None:
@@ -156,17 +157,17 @@ class Bus(ABC):
 
     @abstractmethod
     async def erase(self, topic: str, subjects: Sequence[str]) -> None:
-        """Removes the topic's blobs and these logs."""
+        """Remove the topic's blobs and these logs."""
 
     @abstractmethod
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
-        """Broadcasts, at best effort. It replaces the last signal with this subject."""
+        """Broadcast at best effort, replacing the last signal with this subject."""
 
     @abstractmethod
     def listen(
-        self, prefix: str, hear: Callable[[bytes], None]
+        self, prefix: str, on_signal: Callable[[bytes], None]
     ) -> AbstractAsyncContextManager[None]:
-        """Hears signals below `prefix`: on entry the current ones, then each new one."""
+        """Call `on_signal` with each current signal below `prefix`, then with each new one."""
 
     async def commit(
         self,
@@ -177,7 +178,7 @@ class Bus(ABC):
         status: Latest | None = None,
         ack: Delivery | None = None,
     ) -> int:
-        """Appends, then does the rest. A backend with transactions does it all at once."""
+        """Append, then `announce`. A backend with transactions does both in one."""
         position = await self.append(subject, after, data)
         await self.announce(messages, status, ack)
         return position
@@ -185,13 +186,14 @@ class Bus(ABC):
     async def announce(
         self, messages: Sequence[Outgoing], status: Latest | None, ack: Delivery | None
     ) -> None:
+        """Send the messages, write the status, and acknowledge the delivery."""
         writes = [self.send(message) for message in messages]
         if status:
             writes.append(self.put_status(status))
         if len(writes) == 1:
             await writes[0]
         elif writes:
-            await asyncio.gather(*writes)
+            await all_of(*writes)
         # Ack last. A crash before this line causes a redelivery, which does all of it again.
         if ack:
             await self.ack(ack)

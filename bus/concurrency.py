@@ -1,9 +1,13 @@
-"""Structured concurrency: each task belongs to a block, and has ended when that block is left."""
+"""Structured concurrency: each task belongs to a block or a Supervisor, which outlives it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from contextlib import asynccontextmanager, suppress
+from contextvars import Context, copy_context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+CANCEL_AGAIN_SECONDS = 0.1
 
 
 @asynccontextmanager
@@ -36,3 +40,62 @@ async def first_of(*work: Coroutine[Any, Any, Any]) -> tuple[int, Any]:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     index = min(map(tasks.index, done))
     return index, tasks[index].result()
+
+
+async def all_of(*work: Coroutine[Any, Any, T]) -> list[T]:
+    """Like `asyncio.gather`, except that a failure cancels the others and waits for them."""
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await _cancel_and_wait(tasks)
+
+
+async def wait_until_set(event: asyncio.Event, seconds: float | None) -> bool:
+    """Wait for the event, and return False if the time runs out first."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await event.wait()
+    return False
+
+
+class Supervisor:
+    """Owns tasks that last as long as an object does, such as a bus or a host.
+
+    Unlike a TaskGroup, it never cancels the task that created it. A task's exception goes to
+    `on_failure`, or without one to asyncio's own log.
+    """
+
+    def __init__(self, on_failure: Callable[[BaseException], None] | None = None) -> None:
+        self._on_failure = on_failure
+        self._context = copy_context()
+        """For the callbacks, each of which would otherwise copy the current context."""
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        """Ordered, so that a simulation's seed always cancels them in the same order."""
+
+    def spawn(
+        self, work: Coroutine[Any, Any, None], context: Context | None = None
+    ) -> asyncio.Task[None]:
+        task = asyncio.create_task(work, context=context)
+        self._tasks[task] = None
+        task.add_done_callback(self._forget, context=self._context)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def stop(self) -> None:
+        """Cancel every task, including any that is spawned meanwhile, and wait for them to end."""
+        await _cancel_and_wait(self._tasks)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        del self._tasks[task]
+        if self._on_failure and not task.cancelled() and (error := task.exception()):
+            self._on_failure(error)
+
+
+async def _cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel repeatedly, because a task may catch its first cancellation."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=CANCEL_AGAIN_SECONDS)

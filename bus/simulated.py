@@ -5,10 +5,12 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
 from callboard.bus.base import Bus, ConflictError, Delivery, Depth, Latest, Outgoing, Record
+from callboard.bus.concurrency import Supervisor, wait_until_set
+from callboard.bus.watchers import Watchers
 
 EPOCH = 1_800_000_000.0
 LEASE_SECONDS = 6.0
@@ -16,7 +18,7 @@ LEASE_SECONDS = 6.0
 
 @dataclass(frozen=True)
 class Faults:
-    """Chances, for each operation that they can strike."""
+    """The probability of each fault, per operation that it can affect."""
 
     delay: float = 0
     duplicate: float = 0
@@ -37,10 +39,11 @@ class _Queued:
     count: int = 0
 
 
-class Broker:
-    """What outlives the simulated processes."""
+class Broker(Watchers):
+    """The simulated server. It outlives the simulated processes."""
 
     def __init__(self, seed: int = 0, faults: Faults | None = None) -> None:
+        super().__init__()
         self.random = random.Random(seed)
         self.faults = faults or Faults()
         self.inboxes: dict[tuple[str, str], dict[int, _Queued]] = defaultdict(dict)
@@ -48,16 +51,10 @@ class Broker:
         self.statuses: dict[str, tuple[int, Latest]] = {}
         self.blobs: dict[tuple[str, str], bytes] = {}
         self.signals: dict[str, tuple[float, bytes]] = {}
-        self.followers: dict[object, list[asyncio.Event]] = defaultdict(list)
-        self.listeners: list[tuple[str, Callable[[bytes], None]]] = []
         self.positions = itertools.count(1)
 
     def strikes(self, chance: float) -> bool:
         return chance > 0 and self.random.random() < chance
-
-    def wake(self, key: object) -> None:
-        for changed in self.followers.get(key, ()):
-            changed.set()
 
 
 class SimulatedBus(Bus):
@@ -69,16 +66,17 @@ class SimulatedBus(Bus):
         self._on_crash = on_crash
         self._paused_until = 0.0
         self._held: dict[Delivery, _Queued] = {}
-        self._renewer = asyncio.create_task(self._renew())
+        self._tasks = Supervisor()
+        self._tasks.spawn(self._renew())
 
     def now(self) -> float:
         return EPOCH + asyncio.get_running_loop().time()
 
     def kill(self) -> None:
-        """From now on, nothing that this process tries reaches the broker."""
+        """Simulate a crash: no later operation of this process reaches the broker."""
         if not self.dead:
             self.dead = True
-            self._renewer.cancel()
+            self._tasks.cancel()
             if self._on_crash:
                 self._on_crash()
 
@@ -101,7 +99,7 @@ class SimulatedBus(Bus):
             raise asyncio.CancelledError
 
     async def close(self) -> None:
-        self._renewer.cancel()
+        self._tasks.cancel()
         if not self.dead:
             for delivery in list(self._held):
                 await self.postpone(delivery, 0)
@@ -119,7 +117,7 @@ class SimulatedBus(Bus):
 
     async def receive(self, actor: str, lane: str, limit: int) -> list[Delivery]:
         inbox = self.broker.inboxes[actor, lane]
-        async with self._following((actor, lane)) as changed:
+        async with self.broker.follow((actor, lane)) as changed:
             while True:
                 await self.breathe()
                 changed.clear()
@@ -127,9 +125,7 @@ class SimulatedBus(Bus):
                 if ready := [queued for queued in inbox.values() if queued.due <= now][:limit]:
                     return [self._lease(actor, lane, queued) for queued in ready]
                 soonest = min((queued.due for queued in inbox.values()), default=None)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(soonest and soonest - now + 0.001):
-                        await changed.wait()
+                await wait_until_set(changed, soonest and soonest - now + 0.001)
 
     def _lease(self, actor: str, lane: str, queued: _Queued) -> Delivery:
         queued.count += 1
@@ -185,16 +181,8 @@ class SimulatedBus(Bus):
     async def read_last(self, subject: str) -> Record | None:
         return next(reversed(await self.read(subject)), None)
 
-    @asynccontextmanager
-    async def _following(self, key: object) -> AsyncIterator[asyncio.Event]:
-        self.broker.followers[key].append(changed := asyncio.Event())
-        try:
-            yield changed
-        finally:
-            self.broker.followers[key].remove(changed)
-
     def follow(self, subject: str) -> AbstractAsyncContextManager[asyncio.Event]:
-        return self._following(subject)
+        return self.broker.follow(subject)
 
     async def put_status(self, status: Latest) -> None:
         await self.breathe()
@@ -236,20 +224,17 @@ class SimulatedBus(Bus):
         broker = self.broker
         await self.breathe()
         broker.signals[subject] = (self.now() + ttl_seconds, data)
-        for prefix, hear in list(broker.listeners):
-            if subject.startswith(prefix) and not broker.strikes(broker.faults.lost_signal):
-                hear(data)
+        for on_signal in broker.listeners(subject):
+            if not broker.strikes(broker.faults.lost_signal):
+                on_signal(data)
 
     @asynccontextmanager
-    async def listen(self, prefix: str, hear: Callable[[bytes], None]) -> AsyncIterator[None]:
+    async def listen(self, prefix: str, on_signal: Callable[[bytes], None]) -> AsyncIterator[None]:
         for subject, (expires, data) in self.broker.signals.items():
             if subject.startswith(f"{prefix}.") and expires > self.now():
-                hear(data)
-        self.broker.listeners.append(listener := (f"{prefix}.", hear))
-        try:
+                on_signal(data)
+        with self.broker.listen(prefix, on_signal):
             yield
-        finally:
-            self.broker.listeners.remove(listener)
 
     async def _renew(self) -> None:
         while True:

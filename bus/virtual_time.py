@@ -14,13 +14,13 @@ class _Selector(selectors.SelectSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout is None:
             return super().select(None)
-        # Never nothing: two events that follow each other must not bear the same time.
+        # The clock always advances, so that consecutive events never have the same time.
         self.now += max(timeout, 1e-6)
         return []
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """For code that does no real I/O."""
+    """Only for code that does no real I/O."""
 
     virtual = True
 

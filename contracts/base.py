@@ -1,4 +1,4 @@
-"""What every stored type is built from."""
+"""The base class of every stored type."""
 
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -8,8 +8,11 @@ Json: TypeAlias = Any
 """A value made only of null, booleans, numbers, text, lists and objects."""
 
 
-class Frozen(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Never changed once made, and neither are the values inside it, so copies can share it."""
+class Frozen(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """An immutable value. Nor may the values inside it change, so copies can share it.
+
+    Such a value cannot be part of a reference cycle, so the garbage collector does not track it.
+    """
 
     format_version: ClassVar[int] = 1
     """The version that introduced this type: see `versions`."""

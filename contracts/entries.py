@@ -27,6 +27,8 @@ class Owner(Frozen, frozen=True):
 
 
 class Heard(Frozen, frozen=True):
+    """The incoming message that an entry handled."""
+
     sender: str
     kind: str
     step: str
@@ -38,7 +40,7 @@ class Heard(Frozen, frozen=True):
 
 
 class Said(Frozen, frozen=True):
-    """A message, less what its entry already says. Its id follows from its position."""
+    """An outgoing message, without the fields that its entry has. Its position gives its id."""
 
     receiver: str
     step: str
@@ -74,13 +76,13 @@ def message_id(entry: Entry, index: int) -> str:
 
 @lru_cache(maxsize=1024)
 def span_id(task: str, *place: str) -> str:
-    """The same wherever and whenever it is worked out. `place` is a step, then maybe an effect."""
+    """Derive a span's id from its task and its `place`: a step, then maybe an effect."""
     return digest(task, *place)[:16]
 
 
 @dataclass
 class SealedRecord:
-    """Everything stored about one task, as it is stored."""
+    """Everything stored about one task, still sealed."""
 
     team: str
     task: str

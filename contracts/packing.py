@@ -29,7 +29,7 @@ class Moved(Frozen, frozen=True):
 
 
 class Preamble(Frozen, frozen=True):
-    """What every version of every payload can be relied on to start with."""
+    """The fields that every version of every payload has."""
 
     version: int
     task: str = ""
@@ -44,7 +44,7 @@ _versions, _preambles = msgspec.json.Decoder(_Version), msgspec.json.Decoder(Pre
 
 
 def read_preamble(payload: bytes) -> Preamble:
-    """Raises TooNewError before reading anything that a later version may have changed."""
+    """Return the preamble, or raise TooNewError before reading a later version's fields."""
     first = payload.startswith(b'{"version":1,')
     if not first and (version := _versions.decode(payload).version) > VERSION:
         raise TooNewError(version)
@@ -52,7 +52,7 @@ def read_preamble(payload: bytes) -> Preamble:
 
 
 def pack(value: Frozen, blobs: dict[str, bytes]) -> bytes:
-    """The payload to sign. Adds to `blobs` what must be stored before it."""
+    """Return the payload to sign, and add to `blobs` what must be stored before it."""
     value = stamped(value) if isinstance(value, Versioned) else value
     payload = encode(value)
     if len(payload) <= INLINE_PAYLOAD_BYTES:
@@ -85,10 +85,12 @@ def unpack(
         payload = _with_blobs(payload, preamble, blobs)
     value = decoder.decode(payload)
     # Encoding again is quick, and usually shows that nothing was lost.
-    if not isinstance(value, Versioned) or encode(value) == payload:
+    if not isinstance(value, Versioned) or (again := encode(value)) == payload:
         return value, None
     written = msgspec.json.decode(payload)
     written.pop("blobs", None)
+    if written == msgspec.json.decode(again):  # The bytes differ only as 600 and 600.0 do.
+        return value, None
     return value, next(unknown_fields(written, value, value.optional), None)
 
 
@@ -111,7 +113,7 @@ def checked_blob(name: str, data: bytes | None) -> bytes:
 
 
 def _leaves(value: object, path: Path) -> Iterator[tuple[Path, object]]:
-    """The fields that hold users' values: all that are not our own structures."""
+    """Yield the fields that can hold users' values: all but our own structs and tuples."""
     if isinstance(value, msgspec.Struct):
         for field in value.__struct_fields__:
             if (inner := getattr(value, field)) is not msgspec.UNSET:

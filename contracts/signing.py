@@ -14,7 +14,7 @@ from callboard.contracts.roster import PublicKey, Roster
 Purpose = Literal["message", "entry", "status", "signal"]
 
 
-class Envelope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Envelope(msgspec.Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     signer: str
     signature: str
     payload: msgspec.Raw
@@ -24,7 +24,7 @@ _envelopes = msgspec.json.Decoder(Envelope)
 
 
 def _signed_bytes(team: str, purpose: Purpose, payload: bytes) -> bytes:
-    """The prefix stops a signature from being reused for another purpose or team."""
+    """Add the prefix that stops a signature from being reused for another purpose or team."""
     return f"callboard/1 {purpose} {team}\n".encode() + payload
 
 
@@ -52,7 +52,7 @@ def read_envelope(sealed: bytes) -> Envelope:
 
 
 def signing_key(roster: Roster, team: str, purpose: Purpose, envelope: Envelope) -> PublicKey:
-    """The key in the roster that made this signature. Raises if there is none."""
+    """Return the key in the roster that made this signature, or raise if there is none."""
     identity = roster.identities.get(envelope.signer)
     if identity is None:
         raise CallboardError("unknown_signer", f"{envelope.signer[:64]!r} is not in the roster.")

@@ -16,7 +16,7 @@ addition that has no mark.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec.structs import fields, replace
@@ -60,29 +60,30 @@ class TooNewError(CallboardError):
 
 
 V = TypeVar("V", bound=Versioned)
+_CONTAINERS = (tuple, list, dict)
 
 
 def stamped(value: V) -> V:
     """Return the message or entry with the lowest version that can carry what it holds."""
-    version, optional = max(value.version, FIRST_VERSION), set[str]()
-    pending: list[object] = [value]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, Frozen):
-            version = max(version, part.format_version)
-            for name, default, marks, nested in _watched_fields(type(part)):
+    versions, optional = {value.version, FIRST_VERSION}, set()
+    parts: list[Any] = [value]
+    for part in parts:  # The list grows as nested parts are found.
+        if stamp := _stamp_of(part.__class__):
+            version, marked, nested = stamp
+            versions.add(version)
+            for name, default, mark in marked:
                 if (inner := getattr(part, name)) == default:
                     continue
-                for mark in marks:
-                    if mark is IGNORABLE:
-                        optional.add(name)
-                    elif not mark.values or inner in mark.values:
-                        version = max(version, mark.version)
-                if nested:
-                    pending.append(inner)
-        elif isinstance(part, tuple | list | dict):
-            pending += part.values() if isinstance(part, dict) else part
-    return replace(value, version=version, optional=tuple(sorted(optional)))
+                if mark is IGNORABLE:
+                    optional.add(name)
+                elif not mark.values or inner in mark.values:
+                    versions.add(mark.version)
+            for name, default in nested:
+                if (inner := getattr(part, name)) != default:
+                    parts += inner if type(inner) is tuple else (inner,)
+        elif isinstance(part, _CONTAINERS):
+            parts += part.values() if isinstance(part, dict) else part
+    return replace(value, version=max(versions), optional=tuple(sorted(optional)))
 
 
 def unknown_fields(written: Json, decoded: object, optional: tuple[str, ...]) -> Iterator[str]:
@@ -124,17 +125,26 @@ def _nested_fields(kind: type[Frozen]) -> frozenset[str]:
     return frozenset(field.name for field in fields(kind) if any(_structs_in(field.type)))
 
 
+class _Stamp(NamedTuple):
+    """What `stamped` checks in one type, worked out once so that it never walks users' values."""
+
+    version: int
+    marked: list[tuple[str, object, Since]]
+    """Each mark, with its field's name and default."""
+    nested: list[tuple[str, object]]
+    """The name and default of each field that may hold a type with marks of its own."""
+
+
 @cache
-def _watched_fields(kind: type[Frozen]) -> tuple[tuple[str, object, tuple[Since, ...], bool], ...]:
-    """The fields that have a mark or lead to one, so that sealing never walks users' values."""
-    watched = []
+def _stamp_of(kind: type) -> _Stamp | None:
+    """Return None for a type that cannot affect the version."""
+    if not issubclass(kind, Frozen):
+        return None
+    stamp = _Stamp(kind.format_version, [], [])
     for field in fields(kind):
-        marks, factory = marks_of(kind, field.name), field.default_factory
-        nested = any(
-            inner.format_version > FIRST_VERSION or _watched_fields(inner)
-            for inner in _structs_in(field.type)
-        )
-        if marks or nested:
-            default = field.default if factory is msgspec.NODEFAULT else factory()
-            watched.append((field.name, default, marks, nested))
-    return tuple(watched)
+        factory = field.default_factory
+        default = field.default if factory is msgspec.NODEFAULT else factory()
+        stamp.marked.extend((field.name, default, mark) for mark in marks_of(kind, field.name))
+        if any(map(_stamp_of, _structs_in(field.type))):
+            stamp.nested.append((field.name, default))
+    return stamp if stamp.version > FIRST_VERSION or stamp.marked or stamp.nested else None

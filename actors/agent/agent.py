@@ -15,6 +15,8 @@ MAX_CRASHES = 5
 
 
 class AgentRules(Behaviour[AssignmentState]):
+    opening_messages = (m.Assign,)
+
     def __init__(self, agent: ResolvedAgent) -> None:
         self.new_turn = partial(AgentTurn, agent=agent)
 

@@ -44,6 +44,7 @@ class Router(Behaviour[TaskState]):
     new_turn = RouterTurn
     evolve = staticmethod(evolve)
     status = staticmethod(status_of)
+    opening_messages = (m.Submit,)
 
     def __init__(
         self,

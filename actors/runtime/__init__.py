@@ -1,1 +1,1 @@
-"""Runs actors: takes messages, stores each turn, sends, performs and acknowledges."""
+"""Runs actors durably, whatever their messages are. Start with turn.py."""

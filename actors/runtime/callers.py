@@ -1,4 +1,4 @@
-"""On whose behalf users' code runs: the `deps` and context variables that a task's work gets."""
+"""The caller of a task: the `deps` and context variables with which its user code runs."""
 
 from collections.abc import Callable
 from contextvars import Context
@@ -8,8 +8,8 @@ from callboard.bus.base import Delivery
 from callboard.contracts.messages import AgentMessage
 from callboard.contracts.routing import lane_of
 
-FIRST_PASS_SECONDS = 0.001
-LONGEST_PASS_SECONDS = 1.0
+FIRST_RETRY_SECONDS = 0.001
+LONGEST_RETRY_SECONDS = 1.0
 
 
 class Caller(NamedTuple):
@@ -25,17 +25,17 @@ NOBODY = Caller(None, Context())
 
 
 async def admit_all(delivery: Delivery, message: AgentMessage) -> Caller:
-    """For an actor that runs no users' code."""
+    """Admit every message, for an actor that runs no user code."""
     return NOBODY
 
 
 async def admit_own(
     caller_of: CallerOf, delivery: Delivery, message: AgentMessage
 ) -> Caller | float:
-    """For an agent. A cancel starts nothing, so whoever meets one may handle it."""
+    """Admit an agent's message if its caller is here. A control message needs no caller."""
     if caller := caller_of(message.task):
         return caller
     if lane_of(message) == "control":
         return NOBODY
-    # At first the right process is a few deliveries away. Later, it is probably not running.
-    return min(FIRST_PASS_SECONDS * 1.2 ** min(delivery.count, 100), LONGEST_PASS_SECONDS)
+    # Back off: the right process should get it within a few deliveries, if it is running.
+    return min(FIRST_RETRY_SECONDS * 1.2 ** min(delivery.count, 100), LONGEST_RETRY_SECONDS)

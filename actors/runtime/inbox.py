@@ -1,4 +1,4 @@
-"""Pulls an actor's three lanes, within its slots, and turns away what it must not act on."""
+"""Receives an actor's messages within its concurrency limit, and rejects the invalid ones."""
 
 import asyncio
 import logging
@@ -20,13 +20,15 @@ log = logging.getLogger("callboard.runtime")
 
 
 Admission: TypeAlias = Callable[[Delivery, AgentMessage], Awaitable[Caller | float]]
-"""Gives the caller to handle a message for, or else the seconds to postpone it by."""
+"""Returns the caller for whom to handle a message, or else the seconds to postpone it by."""
 
 
 class Handler(Protocol):
     name: str
 
-    async def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> None: ...
+    def handle(
+        self, delivery: Delivery, message: AgentMessage, caller: Caller
+    ) -> Awaitable[None]: ...
 
     async def handle_broken(
         self, delivery: Delivery, address: Address, failure: Failure
@@ -34,7 +36,7 @@ class Handler(Protocol):
 
 
 class Inbox:
-    """`control` needs no slot. A free slot goes to `resume` before `work`."""
+    """Each message takes a slot, except on the `control` lane. `resume` goes before `work`."""
 
     def __init__(
         self,
@@ -67,8 +69,11 @@ class Inbox:
             self._waiting[lane] += await bus.receive(actor, lane, room)
             self._fill_slots()
 
+    def load(self) -> int:
+        return self.busy
+
     def close(self) -> None:
-        """Starts nothing more. The bus hands back what is waiting when it closes."""
+        """Start no more messages. The bus returns the waiting ones to the inbox when it closes."""
         self._open = False
 
     def _fill_slots(self) -> None:

@@ -1,32 +1,34 @@
-"""One journal as this process knows it: the actor's state, and who owns what."""
+"""A journal in memory: the actor's state, and which delivery owns each open effect."""
 
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from callboard.actors.runtime.signed_bus import SignedBus
-from callboard.actors.runtime.turn import Behaviour
+from callboard.actors.runtime.turn import Behaviour, Input
 from callboard.bus.base import BusError
 from callboard.contracts.entries import Entry, Owner
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import Head
+from callboard.contracts.messages import AgentMessage, Head
 from callboard.contracts.routing import journal_subject
 from callboard.contracts.values import sha256
 from callboard.contracts.versions import TooNewError
 
 EMPTY = Head(0, "")
+CACHED_JOURNALS = 2048
+QUICKLY_READ_ENTRIES = 64
 
 
 class JournalError(CallboardError):
     """The journal is damaged, and cannot be trusted."""
 
 
-@dataclass(slots=True)
-class Claim:
-    """A message that the journal has heard."""
+class Claim(Struct, gc=False):
+    """A message that the journal has recorded, and the delivery that owns it."""
 
     owner: Owner
     trace_id: str
@@ -52,20 +54,26 @@ class Journal:
         self.position = 0
         self.claims: dict[str, Claim] = {}
         self.open_effects: dict[str, str] = {}
-        """The id of the message that owns each."""
+        """For each open effect, the id of the message that owns it."""
         self.crashes = 0
         self._stored_state: Any = None
-        """Kept once replicas compete, so that losing a race does not mean reading it all again."""
+        """A copy of the stored state, kept after a conflict so that the next needs no replay."""
 
     @property
     def contested(self) -> bool:
         return self._stored_state is not None
 
+    def is_probably_stale(self, input: Input) -> bool:
+        """Whether the stored journal is likely to have entries that this copy lacks."""
+        opening = self.behaviour.opening_messages
+        is_first = isinstance(input, AgentMessage) and isinstance(input.body, opening)
+        return self.contested or not (self.head.seq or is_first)
+
     def effects_of(self, message: str) -> tuple[str, ...]:
         return tuple(effect for effect, owner in self.open_effects.items() if owner == message)
 
     def advance(self, entry: Entry, head: Head, position: int) -> None:
-        """Takes in a stored entry whose events are already in `state`."""
+        """Account for a stored entry whose events have already been applied to `state`."""
         owner = entry.owner
         if entry.heard:
             self.claims[owner.message] = Claim(owner, entry.heard.trace_id, self.position)
@@ -84,7 +92,7 @@ class Journal:
         self.head, self.position = head, position
 
     async def catch_up(self) -> bool:
-        """Whether there was anything new."""
+        """Apply the entries that others have appended, and return whether there were any."""
         records = await self._signed.bus.read(self.subject, self.position)
         for position, sealed in records:
             entry = await self._open(sealed)
@@ -97,7 +105,7 @@ class Journal:
         return bool(records)
 
     async def rewind(self) -> None:
-        """Forgets a turn that was not stored, and reads on."""
+        """Discard the state of a turn that was not stored, and catch up."""
         if self.contested:
             self.state = deepcopy(self._stored_state)
             if await self.catch_up():
@@ -129,17 +137,15 @@ class Journal:
         )
 
 
-CACHED_JOURNALS = 2048
-QUICKLY_READ_ENTRIES = 64
-
-
 class JournalCache:
+    """The most recently used journals. One that is in use is never evicted."""
+
     def __init__(self, open_journal: Callable[[str, str], Journal]) -> None:
         self._open = open_journal
         self._journals: OrderedDict[tuple[str, str], Journal] = OrderedDict()
 
     def acquire(self, task: str, instance: str) -> Journal:
-        """Until it is given back, everyone who borrows this journal gets the same object."""
+        """Return the journal. Until it is released, every caller gets the same object."""
         journal = self._journals.pop((task, instance), None) or self._open(task, instance)
         self._journals[task, instance] = journal
         journal.users += 1
@@ -156,7 +162,7 @@ class JournalCache:
 
 
 def _worth_keeping(journal: Journal) -> bool:
-    """Tasks that wait for people would otherwise crowd out those under way."""
+    """Drop ended journals, and short waiting ones, which would crowd out running tasks."""
     rules, state, entries = journal.behaviour, journal.state, journal.head.seq
     if not entries or rules.is_over(state):
         return False

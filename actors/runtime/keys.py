@@ -44,7 +44,7 @@ class Keyring:
 
     @classmethod
     def for_tests(cls, team: str, roles: Mapping[str, tuple[str, ...]]) -> Self:
-        """Anyone can work these keys out from the names."""
+        """Derive keys from the names. They are not secret."""
         signers = {name: Signer(team, name, name.encode().ljust(32)[:32]) for name in roles}
         identities = {n: Identity(roles[n], (PublicKey(s.public_key),)) for n, s in signers.items()}
         return cls(team, Roster(ROSTER_VERSION, identities), signers)
@@ -53,7 +53,7 @@ class Keyring:
         return self._signers[name]
 
     def refresh(self, *, now: bool = False) -> bool:
-        """Whether the roster has changed."""
+        """Reload the roster, at most once a second unless `now`. Return whether it changed."""
         return False
 
 
@@ -71,7 +71,7 @@ class KeyFolder(Keyring):
         self.refresh(now=True)
 
     def enrol(self, roles: Mapping[str, tuple[str, ...]]) -> None:
-        """Makes keys for those of these identities that the roster lacks."""
+        """Create keys for any of these identities that the roster lacks."""
         if not roles.keys() <= self.roster.identities.keys():
             with self.editing() as identities:
                 for name in roles.keys() - identities.keys():
@@ -86,7 +86,7 @@ class KeyFolder(Keyring):
 
     @contextmanager
     def editing(self) -> Iterator[dict[str, Identity]]:
-        """The identities, to change in place. Other processes wait their turn."""
+        """Yield the identities to change in place, under a file lock, and then save them."""
         if self.is_export:
             raise CallboardError(
                 "bad_keys",
@@ -105,7 +105,7 @@ class KeyFolder(Keyring):
                 yield identities
                 roster = Roster(ROSTER_VERSION, dict(sorted(identities.items())))
                 write_whole(self._file, roster_bytes(roster), 0o644)
-                # Only now, so that no running process signs with a key that the roster lacks.
+                # Keys go after the roster, so that no process signs with a key that it lacks.
                 for name, text in self._successors.items():
                     write_whole(self.key_file(name), text, 0o600)
         except OSError as error:
@@ -117,7 +117,7 @@ class KeyFolder(Keyring):
         self.refresh(now=True)
 
     def new_key(self, name: str) -> PublicKey:
-        """Only while `editing`."""
+        """Create a key for the identity. Call this only inside `editing`."""
         seed = secrets.token_bytes(32)
         if name in self.roster.identities:
             self._successors[name] = b64encode(seed) + b"\n"
@@ -140,7 +140,7 @@ class KeyFolder(Keyring):
                 f"{self.key_file(name)} is not a valid key of {name!r} in {self._file}. "
                 "It has been replaced or revoked, or the two files come from different places.",
             )
-        if key.state == "active":  # A retired key's successor may arrive at any moment.
+        if key.state == "active":  # A retired key is not cached: it may soon be replaced.
             self._signers[name] = signer
         return signer
 
@@ -189,7 +189,7 @@ def roster_bytes(roster: Roster) -> bytes:
 
 
 def write_whole(path: Path, data: bytes, mode: int) -> None:
-    """Whole or not at all, and on disk before anything is signed with it."""
+    """Replace the file atomically, with its content synced to disk first."""
     draft = path.with_name(f"{path.name}.new")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
         file.write(data)

@@ -1,12 +1,12 @@
-"""This process's signals: the heartbeats and hints that it sends, and the breakers it hears."""
+"""This process's signals: the heartbeats and aborts that it sends, and the breakers it obeys."""
 
 import asyncio
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.bus.concurrency import all_of, wait_until_set
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, WATCHDOG
 from callboard.contracts.signals import Abort, Breakers, Health, Heartbeat, Notice, Outcome, Signal
@@ -22,6 +22,7 @@ OUTCOMES_KEPT = 16
 PROBE_SECONDS = 30.0
 TOO_NEW_REPORTED_SECONDS = 15.0
 """Longer than a message stays postponed, so that the report lasts as long as the message waits."""
+_ALL_CLOSED = Breakers()
 log = logging.getLogger("callboard.runtime")
 
 
@@ -31,15 +32,18 @@ class Presence:
     ) -> None:
         self.replica = replica
         self.on_stuck: Callable[[str, CallboardError], None] = lambda task, error: None
-        """Told of a task that this process cannot carry on with."""
+        """Called with a task that this process cannot continue."""
         self.holds: Callable[[], tuple[str, ...]] = tuple
+        """Returns the keys of the sessions' tasks that a `run` in this process holds."""
         self.tally = Tally()
         self._started = signed.bus.now()
         self._signed = signed
         self.beat_seconds = beat_seconds
-        self._breakers: Signal | None = None
+        self._breakers, self._breakers_time, self._breakers_expire = _ALL_CLOSED, 0.0, 0.0
         self._probes: dict[str, tuple[str, float]] = {}
-        self._outcomes: dict[str, dict[str, deque[Outcome]]] = defaultdict(dict)
+        self._outcomes: dict[str, dict[str, deque[Outcome]]] = defaultdict(
+            lambda: defaultdict(lambda: deque(maxlen=OUTCOMES_KEPT))
+        )
         self._too_new: dict[str, tuple[int, float]] = {}
         self._urgent = asyncio.Event()
         self._beating = asyncio.Lock()
@@ -54,13 +58,11 @@ class Presence:
     async def hint_abort(self, agent: str, task: str, step: str) -> None:
         await self.signal(agent, f"abort.{agent}.{key_of(task)}.{step}", Abort(task, step), 60)
 
-    async def keep_beating(self, loads: dict[str, Callable[[], int]]) -> None:
+    async def send_heartbeats(self, loads: dict[str, Callable[[], int]]) -> None:
         while True:
             self._urgent.clear()
             await self.beat(loads)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.beat_seconds):
-                    await self._urgent.wait()
+            if await wait_until_set(self._urgent, self.beat_seconds):
                 await asyncio.sleep(0.01)  # Failures come in bursts.
 
     async def beat(
@@ -70,9 +72,9 @@ class Presence:
         leaving: bool = False,
         unless_held: str | None = None,
     ) -> None:
-        """With `unless_held`, does nothing if the last heartbeat already listed that task."""
+        """Send a heartbeat for each actor, unless the last one listed the task `unless_held`."""
 
-        def one(actor: str) -> Heartbeat:
+        def heartbeat(actor: str) -> Heartbeat:
             seen = [outcome for recent in self._outcomes[actor].values() for outcome in recent]
             needs, until = self._too_new.get(actor, (0, 0))
             return Heartbeat(
@@ -91,8 +93,8 @@ class Presence:
             if unless_held in self._announced_holds:
                 return
             self._announced_holds.clear()
-            holds, beats = self.holds(), {actor: one(actor) for actor in loads}
-            await asyncio.gather(
+            holds, beats = self.holds(), {actor: heartbeat(actor) for actor in loads}
+            await all_of(
                 *(
                     self.signal(actor, f"beat.{actor}.{self.replica}", beat, HEARTBEAT_TTL_SECONDS)
                     for actor, beat in beats.items()
@@ -101,29 +103,28 @@ class Presence:
             self._announced_holds = set(holds)
 
     def note_too_new(self, actor: str, task: str | None, error: TooNewError) -> None:
-        """Logs that work was postponed for a newer replica, and tells `health` in heartbeats."""
+        """Log that work was postponed for a newer replica, and report it in heartbeats."""
         log.warning("Postponed work for a newer %s. %s", actor, error, extra={"task": task})
         self._too_new[actor] = error.needs, self._signed.bus.now() + TOO_NEW_REPORTED_SECONDS
 
     def record_outcome(self, actor: str, breaker: str, task: str, result: Health) -> None:
-        recent = self._outcomes[actor].get(breaker)
-        if recent is None:
-            recent = self._outcomes[actor][breaker] = deque(maxlen=OUTCOMES_KEPT)
-        recent.append(Outcome(breaker, key_of(task), self._signed.bus.now(), result))
+        outcome = Outcome(breaker, key_of(task), self._signed.bus.now(), result)
+        self._outcomes[actor][breaker].append(outcome)
         if result != "ok" or breaker in self._view().states:
             self._urgent.set()
 
-    def hear_breakers(self, sealed: bytes) -> None:
+    def on_breakers(self, sealed: bytes) -> None:
         signal = self._signed.open_signal(sealed)
         if not signal or signal.sender != WATCHDOG or not isinstance(signal.notice, Breakers):
             return
-        if self._breakers is None or signal.time >= self._breakers.time:
-            self._breakers = signal
+        if signal.time >= self._breakers_time:
+            self._breakers = signal.notice
+            self._breakers_time, self._breakers_expire = signal.time, signal.expires
             states = signal.notice.states
             self._probes = {k: v for k, v in self._probes.items() if states.get(k) == "half_open"}
 
     def admits(self, breaker: str, task: str) -> bool:
-        """A half-open breaker lets one task at a time through each process, as a probe."""
+        """Whether the task may pass. A half-open breaker admits one per process, as a probe."""
         view = self._view()
         if breaker.startswith("silent:"):
             return breaker.removeprefix("silent:") not in view.silent
@@ -136,18 +137,8 @@ class Presence:
         return self._probes[breaker][0] == task
 
     def _view(self) -> Breakers:
-        """Silence from the watchdog means that every breaker is closed."""
-        signal = self._breakers
-        if (
-            signal
-            and signal.expires > self._signed.bus.now()
-            and isinstance(signal.notice, Breakers)
-        ):
-            return signal.notice
-        return _ALL_CLOSED
-
-
-_ALL_CLOSED = Breakers()
+        """Return the watchdog's latest view. Once it expires, every breaker counts as closed."""
+        return self._breakers if self._breakers_expire > self._signed.bus.now() else _ALL_CLOSED
 
 
 def latest_beats(signals: Iterable[Signal]) -> list[tuple[Signal, Heartbeat]]:

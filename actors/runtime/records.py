@@ -1,10 +1,10 @@
-"""Gathers everything that is stored about a task, as it is stored."""
+"""Reads everything that is stored about a task, still sealed."""
 
-import asyncio
 import re
 
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError
+from callboard.bus.concurrency import all_of
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, TASK, WATCHDOG
@@ -12,12 +12,12 @@ from callboard.contracts.routing import journal_subject
 from callboard.contracts.values import key_of
 from callboard.contracts.versions import TooNewError
 
-# Found in the raw bytes, so that one damaged entry does not hide the blobs of a record.
+# Blob names are matched in the raw bytes, so that a damaged entry does not hide its blobs.
 _BLOB = re.compile(rb'"blob\\?":\\?"([0-9a-f]{32})')
 
 
 async def read_record(signed: SignedBus, task: str, *, whole: bool = False) -> SealedRecord:
-    """Checks nothing: what is damaged is returned too, for `verify` to name.
+    """Return the task's record, including any damaged parts, for `verify` to report.
 
     An entry of a later release may name journals that this one cannot find. With `whole`, that
     raises TooNewError.
@@ -47,7 +47,7 @@ async def read_record(signed: SignedBus, task: str, *, whole: bool = False) -> S
 
     others = sorted(key for key in await read(ROUTER, TASK) if key[0] not in (ROUTER, WATCHDOG))
     for start in range(0, len(others), 32):
-        await asyncio.gather(*(read(*key) for key in others[start : start + 32]))
+        await all_of(*(read(*key) for key in others[start : start + 32]))
     for name in sorted(blob.decode() for blob in blobs):
         if (data := await signed.bus.get_blob(key_of(task), name)) is not None:
             record.blobs[name] = data

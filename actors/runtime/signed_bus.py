@@ -1,13 +1,13 @@
-"""Seals what goes onto the bus, and checks what comes off it."""
+"""Signs what goes onto the bus, and verifies what comes off it. Signed bytes are `sealed`."""
 
 import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Sequence
-from hashlib import sha256
 from typing import TypeVar
 
 import msgspec
+from cachetools import FIFOCache
 
 from callboard.actors.runtime.keys import Keyring
 from callboard.bus.base import Bus, Delivery, Latest, Outgoing, Record
@@ -16,7 +16,6 @@ from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError, describe
 from callboard.contracts.messages import ROUTER, AgentMessage
 from callboard.contracts.packing import checked_blob, encode, pack, read_preamble, unpack
-from callboard.contracts.recent import Recent
 from callboard.contracts.roster import CLIENT_ROLES, PublicKey, Roster
 from callboard.contracts.routing import (
     dead_letters_subject,
@@ -28,13 +27,14 @@ from callboard.contracts.routing import (
 from callboard.contracts.signals import DeadLetter, Signal
 from callboard.contracts.signing import Envelope, Purpose, read_envelope, signing_key
 from callboard.contracts.status import Status
-from callboard.contracts.values import MAX_ID_CHARACTERS, key_of
+from callboard.contracts.values import MAX_ID_CHARACTERS, key_of, sha256
 from callboard.contracts.versions import TooNewError
 
 T = TypeVar("T")
 REMEMBERED_SEALS = 8192
 STATUS_PAGE = 200
 ALL = 2**62
+_CLIENT_ROLES = frozenset(CLIENT_ROLES)
 _STEP = re.compile(r"[a-z0-9-]{1,1000}")
 _TRACE_ID = re.compile(r"[0-9a-f]{32}")
 _UNREADABLE = (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError)
@@ -42,7 +42,7 @@ log = logging.getLogger("callboard.runtime")
 
 
 class Address(Frozen, frozen=True):
-    """The part of a message that says who was waiting for it."""
+    """The fields that route a message, which can be read even if its body cannot."""
 
     id: str
     task: str
@@ -69,8 +69,11 @@ class SignedBus:
     def __init__(self, bus: Bus, keys: Keyring) -> None:
         self.bus = bus
         self.keys = keys
-        self._ours: Recent[bytes, tuple[Purpose, Roster]] = Recent(REMEMBERED_SEALS)
-        """Hashes of what this process has sealed. It need not check its own signature on that."""
+        self._own_seals: FIFOCache[str, Roster] = FIFOCache(REMEMBERED_SEALS)
+        """What this process has sealed and need not verify, with the roster at that time."""
+
+    def is_client(self, name: str) -> bool:
+        return not _CLIENT_ROLES.isdisjoint(self.keys.roster.roles(name))
 
     def seal(self, signer: str, purpose: Purpose, value: Frozen, blobs: dict[str, bytes]) -> bytes:
         return self._seal(signer, purpose, pack(value, blobs))
@@ -82,7 +85,7 @@ class SignedBus:
         self.keys.refresh()
         sealed = self.keys.signer(signer).seal(purpose, payload)
         if purpose != "entry":
-            self._ours.remember(sha256(sealed).digest(), (purpose, self.keys.roster))
+            self._own_seals[purpose + sha256(sealed)] = self.keys.roster
         return sealed
 
     def outgoing(self, message: AgentMessage, blobs: dict[str, bytes]) -> Outgoing:
@@ -109,7 +112,7 @@ class SignedBus:
         await self.bus.send(outgoing)
 
     async def open_message(self, sealed: bytes, receiver: str) -> AgentMessage:
-        """Raises BadMessageError or TooNewError."""
+        """Verify and decode a message. Raise BadMessageError or TooNewError if that fails."""
         try:
             envelope, key = self._verify("message", sealed)
         except CallboardError as error:
@@ -154,7 +157,7 @@ class SignedBus:
         before: int | None = None,
         size: int = STATUS_PAGE,
     ) -> AsyncIterator[Record]:
-        """The one place that pages through statuses. `size` is that of the first page."""
+        """Yield sealed statuses, reading a page at a time. `size` is that of the first page."""
         while (size := min(size, most)) > 0:
             page = await self.bus.list_status(labels, size, before)
             for record in page:
@@ -174,18 +177,18 @@ class SignedBus:
 
     async def current_signals(self, *prefixes: str) -> list[Signal]:
         """Return the signals that have not expired, oldest first."""
-        heard: list[bytes] = []
+        found: list[bytes] = []
         for prefix in prefixes:
-            async with self.bus.listen(prefix, heard.append):
-                pass  # Entering is what hears them.
-        return sorted(filter(None, map(self.open_signal, heard)), key=lambda signal: signal.time)
+            async with self.bus.listen(prefix, found.append):
+                pass  # Entering the block delivers the current signals.
+        return sorted(filter(None, map(self.open_signal, found)), key=lambda signal: signal.time)
 
     async def is_purged(self, task: str) -> bool:
         stored = await self.bus.read_last(tombstone_subject(task))
         return stored is not None and (await self.open_status(stored.data)).purged
 
     def open_signal(self, sealed: bytes) -> Signal | None:
-        """None unless it is authentic and current."""
+        """Return the signal, or None if its signature is bad or it has expired."""
         try:
             envelope, key = self._verify("signal", sealed)
             signal = _signals.decode(envelope.payload)
@@ -209,7 +212,7 @@ class SignedBus:
         envelope = read_envelope(sealed)
         self.keys.refresh()
         # Under a changed roster, the key that we signed with may have been revoked.
-        if self._ours.get(sha256(sealed).digest()) == (purpose, self.keys.roster):
+        if self._own_seals.get(purpose + sha256(sealed)) is self.keys.roster:
             return envelope, None
         try:
             return envelope, signing_key(self.keys.roster, self.keys.team, purpose, envelope)
@@ -230,7 +233,7 @@ class SignedBus:
             if error.code == "bad_blob":
                 raise BadMessageError(error.code, error.message) from None
             raise
-        if unknown and not {*self.keys.roster.roles(envelope.signer)} & {*CLIENT_ROLES}:
+        if unknown and not self.is_client(envelope.signer):
             raise TooNewError(preamble.version, unknown)
         if unknown:
             # The wire format lets clients add fields. The journal keeps their request whole.

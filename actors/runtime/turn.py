@@ -1,4 +1,33 @@
-"""What an actor is: functions without I/O, and the turn in which they record what they decide."""
+"""The turn: how an actor handles one input. The rest of the runtime carries out this model.
+
+An actor is a `Behaviour`, which does no I/O. Its state is kept in journals: append-only logs of
+signed entries, one log for each task or step. An input is a message, the outcome of an effect, or
+notice that an effect or a message was lost. A journal takes one input at a time, in six stages:
+
+1. Decide. `Behaviour.decide` reads the state and the input, and notes on a `Turn` the events that
+   have happened, the messages to send and the effects to start.
+2. Evolve. `Behaviour.evolve` applies each event to the state as it is recorded, so one decision
+   can build on another. Replaying a journal runs only `evolve`.
+3. Append. The turn is stored as one entry, on condition that the journal has not grown since it
+   was read. If it has, the runtime discards the turn and its state, reads the new entries and
+   decides again. Nothing has left the process yet, so a turn happens completely or not at all.
+4. Send. The messages and the task's status are published. A message's id comes from its place in
+   the journal, so its receiver recognises a second copy.
+5. Effects. A `Performer` does the I/O, such as a model or tool call, outside the journal's lock.
+   Each outcome is the input of a later turn, which closes that effect and may open others.
+6. Acknowledge. The delivered message owns the effects that its turns open, and is acknowledged
+   only when all of them are closed.
+
+Acknowledging last is what makes a crash safe, because the bus then delivers the message again:
+
+- If the crash came before the append, the journal has no trace of the message, which is handled
+  as new.
+- If it came after, the new delivery takes over. It sends the stored messages again and, if effects
+  are still open, takes a turn on `Interrupted`, in which the actor decides what to start again.
+
+An owner that was only slow may finish an effect after a takeover. Its `Outcome` is then `late`:
+the actor may record what it cost, but starts nothing, and that owner never acknowledges.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
@@ -17,7 +46,7 @@ E = TypeVar("E")
 
 
 class Outcome(Struct, frozen=True):
-    """An effect has ended. It is `late` if it was given up meanwhile: then nothing may start."""
+    """An effect has ended. It is `late` if it was already closed, and then nothing may start."""
 
     effect: str
     result: Any
@@ -30,11 +59,11 @@ class Interrupted(Struct, frozen=True):
 
     effects: tuple[str, ...]
     crashes: int
-    """Takeovers since an effect last ended, this one included."""
+    """The number of takeovers since an effect last ended, including this one."""
 
 
 class Broken(Struct, frozen=True):
-    """Something authentic about this step could not be used, so the step must fail."""
+    """The step must fail: an authentic message was unreadable, or our own code raised."""
 
     sender: str
     step: str
@@ -46,11 +75,7 @@ Input: TypeAlias = AgentMessage | Outcome | Interrupted | Broken
 
 
 class Turn(Struct, Generic[S]):
-    """Nothing recorded here is acted on until it has been stored as one entry.
-
-    An event changes `state` at once, so that one decision can build on another. If the entry is
-    not stored, the runtime throws that state away.
-    """
+    """What `decide` reads and writes. Nothing in it is acted on until it has been stored."""
 
     state: S
     evolve: Callable[[S, Any, float], None]
@@ -60,16 +85,16 @@ class Turn(Struct, Generic[S]):
     now: float
     roles: Callable[[str], tuple[str, ...]]
     admits: Callable[[str, str], bool]
-    """Whether a breaker lets a task through, as this process last heard."""
+    """Whether a breaker lets a task through, by the watchdog's latest signal."""
     events: list[Event] = []
     said: list[Said] = []
     effects: dict[str, Any] = {}
     blobs: dict[str, bytes] = {}
     breaker_outcomes: list[tuple[str, Health]] = []
-    """How things went, for the breakers with these names."""
+    """The results of calls, each with the name of the breaker that counts it."""
     status_changed: bool = False
     abort: bool = False
-    """Asks every replica to cut short what can be cut short of this journal's effects."""
+    """Asks every replica to cancel those of this journal's effects that can be cancelled."""
 
     def record(self, event: Event) -> None:
         self.evolve(self.state, event, self.now)
@@ -84,7 +109,7 @@ class Turn(Struct, Generic[S]):
         return f"e{self.seq}n{len(self.effects)}"
 
     def keep(self, data: bytes) -> str:
-        """Stores JSON with the task, and returns a reference to it."""
+        """Store JSON as a blob of the task, and return a reference to it."""
         name = blob_name(data)
         self.blobs[name] = data
         return f"ref:{name}"
@@ -95,12 +120,14 @@ class Behaviour(Generic[S]):
 
     new_turn: Callable[..., Turn[Any]] = Turn
     """An actor may have a subclass of Turn, with its own ways of recording decisions."""
+    opening_messages: tuple[type[Body], ...] = ()
+    """The bodies that usually start a journal. For these, the runtime skips reading it first."""
 
     def initial(self) -> S:
         raise NotImplementedError
 
     def evolve(self, state: S, event: Any, time: float) -> None:
-        """Applies what has already happened, in place. Replay runs nothing else."""
+        """Apply an event to the state, in place."""
         raise NotImplementedError
 
     def decide(self, turn: Any, input: Input) -> None:
@@ -118,7 +145,7 @@ class Behaviour(Generic[S]):
         return None
 
     def trace_id(self, state: S) -> str | None:
-        """For what it says, if not the trace of the message that it is answering."""
+        """Return the trace of outgoing messages. None means that of the incoming message."""
         return None
 
 
@@ -132,12 +159,12 @@ class Job(Struct, frozen=True):
 
 
 class Performer(Protocol):
-    """Does what an actor has decided. The only place where an actor touches the world."""
+    """Performs an actor's effects. This is the only place where an actor does I/O."""
 
     async def perform(
         self, job: Job, effect: Any, report: Callable[[Any], Awaitable[None]]
     ) -> None:
-        """Reports the outcome. It may report again, if it learns better after giving up."""
+        """Report the outcome. Report again if a call that was given up returns after all."""
 
     def abort(self, task: str, step: str) -> None: ...
 

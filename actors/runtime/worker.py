@@ -1,23 +1,18 @@
-"""The turn: hear a message, decide, append, send, perform, and acknowledge last.
-
-A delivery owns the effects that its turns open, and stays unacknowledged until they are closed.
-If its process dies, the redelivery takes over: it closes those effects in an entry of its own,
-the actor decides what to open again, and whatever the earlier entries said is sent again.
-"""
+"""Takes the turns of one actor, as turn.py describes them."""
 
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+from msgspec import Struct, structs
 
 from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
-from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.signed_bus import Address, SignedBus
 from callboard.actors.runtime.turn import (
@@ -30,46 +25,93 @@ from callboard.actors.runtime.turn import (
     Performer,
     Turn,
 )
-from callboard.bus.base import ConflictError, Delivery
-from callboard.contracts.entries import Entry, Heard, Owner
+from callboard.bus.base import ConflictError, Delivery, Latest, Outgoing
+from callboard.contracts.entries import Entry, Heard, Owner, message_id, span_id
 from callboard.contracts.errors import CallboardError, Failure, describe
-from callboard.contracts.messages import (
-    ROUTER,
-    AgentMessage,
-    Assign,
-    Cancel,
-    Decide,
-    Submit,
-)
-from callboard.contracts.routing import instance_of
+from callboard.contracts.messages import AgentMessage, Head
+from callboard.contracts.routing import instance_of, parent_of
+from callboard.contracts.values import sha256
 from callboard.contracts.versions import TooNewError
 
 SLOW_APPEND_SECONDS = 1.0
-LOOKS_AFTER_A_PAUSE = 5
+READS_AFTER_A_PAUSE = 5
 DAMAGED_RETRY_SECONDS = 30.0
-_OPENERS = (Submit, Assign)
-_REQUESTS = (Submit, Decide, Cancel)
 log = logging.getLogger("callboard.runtime")
 
 
-@dataclass(eq=False, slots=True)
-class Lease:
-    """A delivery in hand. `done` is set when it has been acknowledged or given up."""
+class Lease(Struct):
+    """A delivery that this process is handling."""
 
     delivery: Delivery
     owner: Owner
-    done: asyncio.Event
     caller: Caller
+    done: bool = False
+    """Whether it has been acknowledged, postponed or given up."""
+    waiter: asyncio.Future[None] | None = None
+
+    def end(self) -> None:
+        self.done = True
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
 
 
-@dataclass(slots=True)
-class Trigger:
-    """What a turn is taken on, and how its entry will say so."""
+class Trigger(Struct, frozen=True, gc=False):
+    """The input of a turn, with the fields by which its entry records that input."""
 
     input: Input
     heard: Heard | None = None
     closes: tuple[str, ...] = ()
     takeover: bool = False
+
+
+class Outbox(Struct):
+    """The blobs, messages and status to write for one or more entries."""
+
+    signed: SignedBus
+    journal: Journal
+    blobs: dict[str, dict[str, bytes]] = {}
+    """By task, since a message to or from a session stores its blobs with its receiver."""
+    messages: list[Outgoing] = []
+    status: Latest | None = None
+
+    def seal_entry(self, entry: Entry) -> tuple[bytes, Head]:
+        sealed = self.signed.seal(entry.actor, "entry", entry, self.blobs_of(entry.task))
+        return sealed, Head(entry.seq, sha256(sealed))
+
+    def add_messages(self, entry: Entry, head: Head, incoming_trace_id: str) -> None:
+        trace_id = self.journal.behaviour.trace_id(self.journal.state) or incoming_trace_id
+        for index, said in enumerate(entry.said):
+            task, parent = said.task or entry.task, parent_of(said.step)
+            message = AgentMessage(
+                id=message_id(entry, index),
+                task=task,
+                step=said.step,
+                sender=entry.actor,
+                receiver=said.receiver,
+                body=said.body,
+                trace_id=trace_id,
+                span_id=span_id(task, said.step),
+                parent_id=parent and span_id(task, parent),
+                cause=entry.owner.message,
+                hops=said.hops,
+                time=entry.time,
+                head=None if said.task else head,
+            )
+            self.messages.append(self.signed.outgoing(message, self.blobs_of(task)))
+
+    def add_status(self, head: Head, now: float) -> None:
+        journal = self.journal
+        if status := journal.behaviour.status(journal.state, journal.task, now):
+            status = structs.replace(status, head=head)
+            self.status = self.signed.latest(status, head.seq, self.blobs_of(journal.task))
+
+    def blobs_of(self, task: str) -> dict[str, bytes]:
+        return self.blobs.setdefault(task, {})
+
+    async def put_blobs(self) -> None:
+        for task, blobs in self.blobs.items():
+            if blobs:
+                await self.signed.put_blobs(task, blobs)
 
 
 class Worker:
@@ -97,21 +139,20 @@ class Worker:
         )
         self._leases: dict[tuple[Journal, str], Lease] = {}
 
-    async def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> None:
-        """Returns when the delivery has been acknowledged, or has become someone else's."""
-        body, from_client = message.body, message.sender != ROUTER
-        signed = from_client and isinstance(body, _REQUESTS)
-        proof = delivery.data.decode(errors="replace") if signed else None
+    def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> Awaitable[None]:
+        """Finish when the delivery has been acknowledged, postponed or taken over."""
+        # An actor's message is in that actor's own journal. A client has none, so keep it here.
+        from_client = self._signed.is_client(message.sender)
         heard = Heard(
             message.sender,
-            str(body.__struct_config__.tag),
+            str(message.body.__struct_config__.tag),
             message.step,
             message.trace_id,
             message.hops,
             message.head,
-            proof,
+            proof=delivery.data.decode(errors="replace") if from_client else None,
         )
-        await self._handle(delivery, message, Trigger(message, heard), caller)
+        return self._handle(delivery, message, Trigger(message, heard), caller)
 
     async def handle_broken(self, delivery: Delivery, address: Address, failure: Failure) -> None:
         heard = Heard(address.sender, "unreadable", address.step, address.trace_id)
@@ -124,32 +165,27 @@ class Worker:
         owner = Owner(
             about.id, delivery.lane, delivery.sequence, delivery.count, self._presence.replica
         )
-        lease = Lease(delivery, owner, asyncio.Event(), caller)
+        lease = Lease(delivery, owner, caller)
         journal = self._journals.acquire(about.task, instance_of(self.name, about.step))
         try:
             async with journal.lock:
-                if self._worth_reading_first(journal, delivery, trigger):
+                # Reading first is only an optimisation: on a stale state, the append conflicts.
+                if delivery.count > 1 or journal.is_probably_stale(trigger.input):
                     await journal.catch_up()
                 while not await self._accept(journal, lease, trigger):
                     pass
-            await lease.done.wait()
+            if not lease.done:
+                lease.waiter = asyncio.get_running_loop().create_future()
+                await lease.waiter
         except (JournalError, TooNewError) as error:
-            await self._set_aside(journal, lease, error)
+            await self._postpone(journal, lease, error)
         finally:
             if self._leases.get((journal, about.id)) is lease:
                 del self._leases[journal, about.id]
             self._journals.release(journal)
 
-    @staticmethod
-    def _worth_reading_first(journal: Journal, delivery: Delivery, trigger: Trigger) -> bool:
-        """Otherwise the append is the check: if the cached state is stale, it conflicts."""
-        opens_journal = isinstance(trigger.input, AgentMessage) and isinstance(
-            trigger.input.body, _OPENERS
-        )
-        return delivery.count > 1 or journal.contested or not (journal.head.seq or opens_journal)
-
     async def _accept(self, journal: Journal, lease: Lease, trigger: Trigger) -> bool:
-        """False if the journal has moved on, and the delivery must be looked at again."""
+        """Handle a delivery. Return False if the journal has changed and it must be retried."""
         claim = journal.claims.get(lease.owner.message)
         if claim is None:
             if not journal.head.seq and await self._signed.is_purged(journal.task):
@@ -161,11 +197,11 @@ class Worker:
         if lease.owner.delivery <= claim.owner.delivery:
             return self._give_up(lease)
         earlier = self._leases.get((journal, lease.owner.message))
-        if earlier and earlier.owner == claim.owner and not earlier.done.is_set():
+        if earlier and earlier.owner == claim.owner and not earlier.done:
             # The lease lapsed, but the work is still going on here and nobody has taken it over.
             self._bus.drop(earlier.delivery)
             earlier.delivery = lease.delivery
-            lease.done.set()
+            lease.end()
             return True
         if earlier:
             self._give_up(earlier)
@@ -197,13 +233,13 @@ class Worker:
                 if turn.status_changed:
                     outbox.add_status(head, turn.now)
         except Exception as error:
-            return await self._survive(journal, lease, trigger, error)
+            return await self._fail_step(journal, lease, trigger, error)
         if not decided:
-            # With nothing to append, nothing would tell us that our state is stale.
+            # Without an append there is no conflict to reveal a stale state, so read instead.
             if await journal.catch_up():
                 return False
             return await self._finish(lease) if trigger.heard else True
-        owns = not lease.done.is_set()
+        owns = not lease.done
         last = owns and not turn.effects and len(journal.effects_of(message)) == len(trigger.closes)
         await outbox.put_blobs()
         try:
@@ -221,10 +257,11 @@ class Worker:
         for breaker, health in turn.breaker_outcomes:
             self._presence.record_outcome(self.name, breaker, journal.task, health)
         if last:
-            lease.done.set()
+            lease.end()
         elif owns:
             self._leases[journal, message] = lease
-        await self._set_going(journal, lease, turn)
+        if self._performer and (turn.effects or turn.abort):
+            await self._start_effects(self._performer, journal, lease, turn)
         return True
 
     def _decide(self, journal: Journal, trigger: Trigger) -> Turn[Any]:
@@ -259,25 +296,25 @@ class Worker:
             refs=tuple(turn.blobs),
         )
 
-    async def _set_going(self, journal: Journal, lease: Lease, turn: Turn[Any]) -> None:
+    async def _start_effects(
+        self, performer: Performer, journal: Journal, lease: Lease, turn: Turn[Any]
+    ) -> None:
         if turn.effects:
             await self._check_still_owner(journal, lease, turn.now)
-        if self._performer is None:
-            return
-        # The task's own run may have come back since another took on this delivery.
+        # Prefer the task's own caller, which may have returned since the delivery was admitted.
         lease.caller = self._caller_of(journal.task) or lease.caller
         for name, effect in turn.effects.items():
             if name in journal.open_effects:
                 self._journals.acquire(journal.task, journal.instance)
-                performing = self._perform(self._performer, journal, lease, name, effect)
+                performing = self._perform(performer, journal, lease, name, effect)
                 self._spawn(performing, lease.caller.variables.copy())
         if turn.abort:
-            self._performer.abort(journal.task, journal.instance)
+            performer.abort(journal.task, journal.instance)
             await self._presence.hint_abort(self.name, journal.task, journal.instance)
 
     async def _check_still_owner(self, journal: Journal, lease: Lease, known_at: float) -> None:
-        """If that took long, this process may have been paused past its lease. So may a look."""
-        for _ in range(LOOKS_AFTER_A_PAUSE):
+        """Reread the journal after a slow append or read: a pause may have cost us the lease."""
+        for _ in range(READS_AFTER_A_PAUSE):
             if self._bus.now() - known_at <= SLOW_APPEND_SECONDS:
                 break
             known_at = self._bus.now()
@@ -288,45 +325,52 @@ class Worker:
     async def _perform(
         self, performer: Performer, journal: Journal, lease: Lease, name: str, effect: object
     ) -> None:
-        started = self._bus.now()
-
-        async def close(input_for: Callable[[bool], Input]) -> None:
-            async with journal.lock:
-                while claim := journal.claims.get(lease.owner.message):
-                    if claim.owner != lease.owner:
-                        self._give_up(lease)
-                    late = name not in journal.open_effects
-                    trigger = Trigger(input_for(late), closes=() if late else (name,))
-                    if await self._take_turn(journal, lease, trigger):
-                        return
-                self._give_up(lease)  # The task has been purged.
-
-        async def report(result: object) -> None:
-            seconds = round(self._bus.now() - started, 6)
-            await close(lambda late: Outcome(name, result, seconds, late))
-
+        job = Job(journal.task, journal.instance, name, lease.caller.deps)
+        report = partial(self._report, journal, lease, name, self._bus.now())
         try:
             try:
-                job = Job(journal.task, journal.instance, name, lease.caller.deps)
                 await performer.perform(job, effect, report)
             except CallboardError:
                 raise
             except Exception as error:
-                # Only its type is told, since its text may be a user's, and has not been masked.
+                # Only the type is logged: the text may come from user code, and is not masked.
                 why = f"{self.name} could not finish an effect ({type(error).__name__})."
                 log.error(why, extra={"task": journal.task})
-                failure = Failure("internal_error", why)
-                lost = partial(Broken, self.name, journal.instance, failure)
-                await close(lambda late: Outcome(name, None, 0, late) if late else lost((name,)))
+                await report(None, Failure("internal_error", why))
         except (JournalError, TooNewError) as error:
-            await self._set_aside(journal, lease, error)
+            await self._postpone(journal, lease, error)
         finally:
             self._journals.release(journal)
 
-    async def _survive(
+    async def _report(
+        self,
+        journal: Journal,
+        lease: Lease,
+        effect: str,
+        started: float,
+        result: object,
+        failure: Failure | None = None,
+    ) -> None:
+        """Take the turn that closes an effect. `failure` means that its performer raised."""
+        seconds = 0 if failure else round(self._bus.now() - started, 6)
+        async with journal.lock:
+            while claim := journal.claims.get(lease.owner.message):
+                if claim.owner != lease.owner:
+                    self._give_up(lease)
+                closes = (effect,) if effect in journal.open_effects else ()
+                input = (
+                    Broken(self.name, journal.instance, failure, closes)
+                    if failure and closes
+                    else Outcome(effect, result, seconds, late=not closes)
+                )
+                if await self._take_turn(journal, lease, Trigger(input, closes=closes)):
+                    return
+            self._give_up(lease)  # The task has been purged.
+
+    async def _fail_step(
         self, journal: Journal, lease: Lease, trigger: Trigger, error: Exception
     ) -> bool:
-        """A fault in a decision fails its step, not the process with all its other work."""
+        """Fail the step whose `decide` raised, so that the process's other work goes on."""
         log.error("Could not decide", exc_info=error, extra={"task": journal.task})
         head = journal.head
         await journal.rewind()
@@ -340,16 +384,11 @@ class Worker:
             if trigger.heard
             else (self.name, journal.instance)
         )
-        broken = Trigger(
-            Broken(sender, step, failure, trigger.closes),
-            trigger.heard,
-            trigger.closes,
-            trigger.takeover,
-        )
-        return await self._take_turn(journal, lease, broken)
+        broken = Broken(sender, step, failure, trigger.closes)
+        return await self._take_turn(journal, lease, structs.replace(trigger, input=broken))
 
-    async def _set_aside(self, journal: Journal, lease: Lease, error: CallboardError) -> None:
-        """Leaves the message for a newer replica, or for when a backup has been restored."""
+    async def _postpone(self, journal: Journal, lease: Lease, error: CallboardError) -> None:
+        """Leave the message for a newer replica, or until a backup has been restored."""
         if isinstance(error, TooNewError):
             self._presence.note_too_new(self.name, journal.task, error)
             seconds = TOO_NEW_RETRY_SECONDS
@@ -357,17 +396,17 @@ class Worker:
             log.error(error.message, extra={"task": journal.task})
             self._presence.on_stuck(journal.task, error)
             seconds = DAMAGED_RETRY_SECONDS
-        if not lease.done.is_set():
-            lease.done.set()
+        if not lease.done:
+            lease.end()
             await self._bus.postpone(lease.delivery, seconds)
 
     async def _finish(self, lease: Lease) -> bool:
         await self._bus.ack(lease.delivery)
-        lease.done.set()
+        lease.end()
         return True
 
     def _give_up(self, lease: Lease) -> bool:
         """A superseded owner never acknowledges: that would take the message from the new one."""
         self._bus.drop(lease.delivery)
-        lease.done.set()
+        lease.end()
         return True

@@ -1,48 +1,79 @@
-"""What the heartbeats say: which agents are silent, and which breakers are open."""
+"""Works out from heartbeats which agents are silent and which circuit breakers are open."""
+
+from cachetools import FIFOCache
 
 from callboard.actors.definition import Definition
-from callboard.actors.watchdog.breakers import Breaker
-from callboard.contracts.signals import Breakers, Heartbeat, Outcome, Signal
+from callboard.contracts.signals import Breakers, BreakerState, Heartbeat, Outcome, Signal
 from callboard.contracts.team import BreakerSpec
 
 FORGET_REPLICA_SECONDS = 3600
 
 
+class Breaker:
+    """A circuit breaker: closed, open after failures, and half-open after its cooldown."""
+
+    def __init__(self, spec: BreakerSpec) -> None:
+        self.spec = spec
+        self.opened_at: float | None = None
+        self.recent: FIFOCache[str, bool] = FIFOCache(spec.window)
+        """For each recent task, whether its last call failed. So a task counts only once."""
+        self.tripped_at = 0.0
+        """When it last went from closed to open. A failed probe does not move this."""
+
+    def state(self, now: float) -> BreakerState:
+        if self.opened_at is None:
+            return "closed"
+        return "open" if now < self.opened_at + self.spec.cooldown else "half_open"
+
+    def record(self, outcome: Outcome) -> None:
+        state, failed = self.state(outcome.time), outcome.result != "ok"
+        if state == "open":
+            return  # The call began before the breaker opened.
+        if state == "half_open":
+            self.opened_at = outcome.time if failed else None
+            return
+        self.recent.pop(outcome.task, None)
+        self.recent[outcome.task] = failed
+        if outcome.result == "exhausted" or sum(self.recent.values()) >= self.spec.failures:
+            self.opened_at = self.tripped_at = outcome.time
+            self.recent.clear()
+
+
 class HeartbeatMonitor:
     def __init__(self, definition: Definition, now: float) -> None:
         self._definition = definition
-        self.attentive_since = now
-        """Silence from before this proves nothing: we were not listening."""
-        self._last_heard: dict[str, float] = {}
+        self.listening_since = now
+        """Silence before this time is ignored, since the watchdog was not receiving signals."""
+        self._last_seen: dict[str, float] = {}
         self._counted_until: dict[tuple[str, str], float] = {}
-        self._fresh: list[Outcome] = []
+        self._uncounted: list[Outcome] = []
         self._breakers: dict[str, Breaker] = {}
 
-    def hear(self, signal: Signal, now: float) -> bool:
-        """Whether it told of anything that could change a breaker."""
+    def record(self, signal: Signal, now: float) -> bool:
+        """Record a heartbeat, and return whether it has new outcomes for a breaker."""
         if not isinstance(signal.notice, Heartbeat):
             return False
         source = (signal.sender, signal.replica)
-        self._last_heard[signal.sender] = now
+        self._last_seen[signal.sender] = now
         counted = self._counted_until.get(source, 0)
         fresh = [
             o for o in signal.notice.outcomes if o.time > counted and self._spec(signal.sender, o)
         ]
         if fresh:
             self._counted_until[source] = max(outcome.time for outcome in fresh)
-            self._fresh += fresh
+            self._uncounted += fresh
         return bool(fresh)
 
     def silent(self, now: float, agents: list[str] | None = None) -> tuple[str, ...]:
         spec = self._definition.spec
         names = {*spec.agents, *(agents or ())}
-        heard = {name: max(self._last_heard.get(name, 0), self.attentive_since) for name in names}
-        return tuple(sorted(name for name in names if now - heard[name] >= spec.silence))
+        seen = {name: max(self._last_seen.get(name, 0), self.listening_since) for name in names}
+        return tuple(sorted(name for name in names if now - seen[name] >= spec.silence))
 
     def view(self, now: float) -> Breakers:
-        for outcome in sorted(self._fresh, key=lambda outcome: outcome.time):
-            self._breakers[outcome.breaker].hear(outcome)
-        self._fresh.clear()
+        for outcome in sorted(self._uncounted, key=lambda outcome: outcome.time):
+            self._breakers[outcome.breaker].record(outcome)
+        self._uncounted.clear()
         oldest = now - FORGET_REPLICA_SECONDS
         self._counted_until = {k: time for k, time in self._counted_until.items() if time > oldest}
         states = {name: breaker.state(now) for name, breaker in self._breakers.items()}
@@ -51,17 +82,17 @@ class HeartbeatMonitor:
         )
 
     def tripped_at(self, breaker: str) -> float:
-        """By a witness's clock, so replicas that heard the same outcomes agree on it."""
+        """When the breaker opened. Uses the reporting agent's clock, so all replicas agree."""
         return self._breakers[breaker].tripped_at
 
-    def _spec(self, witness: str, outcome: Outcome) -> BreakerSpec | None:
-        """An agent is believed only about itself, its own model and its own tools."""
+    def _spec(self, reporter: str, outcome: Outcome) -> BreakerSpec | None:
+        """Return the breaker's settings, if it guards the reporter, its model or its tool."""
         definition, team = self._definition, self._definition.spec
         kind, _, name = outcome.breaker.partition(":")
-        agent = team.agents.get(witness)
-        if agent and kind == "agent" and name == witness:
+        agent = team.agents.get(reporter)
+        if agent and kind == "agent" and name == reporter:
             own = agent.breaker
-        elif agent and kind == "model" and name == definition.model_of(witness):
+        elif agent and kind == "model" and name == definition.model_of(reporter):
             own = team.models[name].breaker
         elif agent and kind == "tool" and name in agent.tools:
             own = definition.tool_spec(name).breaker

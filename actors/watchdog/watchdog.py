@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from callboard.actors.definition import Definition
 from callboard.actors.runtime.callers import Caller
@@ -13,6 +12,7 @@ from callboard.actors.threads import in_thread
 from callboard.actors.watchdog.monitor import HeartbeatMonitor
 from callboard.actors.watchdog.webhook import Webhook
 from callboard.bus.base import BusError, Delivery
+from callboard.bus.concurrency import wait_until_set
 from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.messages import (
@@ -30,10 +30,10 @@ from callboard.contracts.signals import Breakers
 from callboard.contracts.status import ENDED
 from callboard.contracts.values import digest
 
-LOOK_SECONDS = 0.5
+CHECK_SECONDS = 0.5
 VIEW_TTL_SECONDS = 10.0
 EXPORT_TRIES = 8
-PEEKED = 1000
+PEEK_LIMIT = 1000
 log = logging.getLogger("callboard.watchdog")
 
 
@@ -46,36 +46,34 @@ class Watchdog:
         self._monitor = HeartbeatMonitor(definition, self._bus.now())
         self._webhook = Webhook(definition, signed)
         self._reported: dict[str, float] = {}
-        """When each breaker tripped, for the last opening that the router was told of."""
-        self._news = asyncio.Event()
+        """For each breaker, the time of the last opening that was reported to the router."""
+        self._new_outcomes = asyncio.Event()
         self._announced, self._announced_at = Breakers(), 0.0
         self._own_beat_at = self._bus.now()
 
-    def hear_heartbeat(self, sealed: bytes) -> None:
+    def on_heartbeat(self, sealed: bytes) -> None:
         if signal := self._signed.open_signal(sealed):
             now = self._bus.now()
             if signal.replica == self._presence.replica and signal.sender == WATCHDOG:
-                self._notice_deafness(now)
+                self._check_own_heartbeat(now)
                 self._own_beat_at = now
-            if self._monitor.hear(signal, now):
-                self._news.set()
+            if self._monitor.record(signal, now):
+                self._new_outcomes.set()
 
-    def _notice_deafness(self, now: float) -> None:
-        """If our own heartbeat has not come round, the silence is ours: an outage, or a pause."""
+    def _check_own_heartbeat(self, now: float) -> None:
+        """Ignore agents' silence while our own heartbeat is missing, as in an outage or pause."""
         if now - self._own_beat_at > 3 * self._presence.beat_seconds:
-            self._monitor.attentive_since = now
+            self._monitor.listening_since = now
 
-    async def keep_watch(self) -> None:
+    async def watch(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_SECONDS):
-                    await self._news.wait()
-            self._news.clear()
+            await wait_until_set(self._new_outcomes, CHECK_SECONDS)
+            self._new_outcomes.clear()
             await self.announce()
 
     async def announce(self) -> None:
         now = self._bus.now()
-        self._notice_deafness(now)
+        self._check_own_heartbeat(now)
         view, old = self._monitor.view(now), self._announced
         due = view != Breakers() and now - self._announced_at > VIEW_TTL_SECONDS / 4
         if view != old or due:
@@ -107,18 +105,18 @@ class Watchdog:
             self._reported[breaker] = time
 
     async def catch_up(self) -> None:
-        """Acts on the heartbeats sent so far. Returns when the router has passed on any news."""
-        async with self._bus.listen("beat", self.hear_heartbeat):
+        """Process the heartbeats so far, and wait until the router has handled each opening."""
+        async with self._bus.listen("beat", self.on_heartbeat):
             await self.announce()
         ids = [digest(*opening).encode() for opening in self._reported.items()]
         while ids:
-            waiting = b"".join(await self._bus.peek(ROUTER, "control", PEEKED))
+            waiting = b"".join(await self._bus.peek(ROUTER, "control", PEEK_LIMIT))
             ids = [id for id in ids if id in waiting]
             await asyncio.sleep(0.01)
 
     async def handle(self, delivery: Delivery, message: AgentMessage, caller: Caller) -> None:
         if isinstance(message.body, Alarm):
-            await self._ring_when_due(delivery, message, message.body)
+            await self._fire_when_due(delivery, message, message.body)
         elif isinstance(message.body, Notify):
             await self._webhook.deliver(delivery, message, message.body)
         elif await self._export(message.task) or delivery.count >= EXPORT_TRIES:
@@ -129,13 +127,13 @@ class Watchdog:
     async def handle_broken(self, delivery: Delivery, address: Address, failure: Failure) -> None:
         await self._bus.ack(delivery)
 
-    async def _ring_when_due(self, delivery: Delivery, message: AgentMessage, alarm: Alarm) -> None:
+    async def _fire_when_due(self, delivery: Delivery, message: AgentMessage, alarm: Alarm) -> None:
         now = self._bus.now()
         if alarm.due > now:
             await self._bus.postpone(delivery, alarm.due - now)
             return
         if not await self._has_ended(message.task):
-            self._notice_deafness(now)
+            self._check_own_heartbeat(now)
             roster = self._signed.keys.roster.identities
             agents = [name for name, identity in roster.items() if "agent" in identity.roles]
             reply = AgentMessage(
@@ -154,7 +152,7 @@ class Watchdog:
         await self._bus.ack(delivery)
 
     async def _has_ended(self, task: str) -> bool:
-        """Most alarms outlive their tasks. This saves the router from reading those journals."""
+        """Check the status, to spare the router a replay: most alarms outlive their tasks."""
         try:
             status = await self._signed.status(task)
         except BusError:
@@ -164,7 +162,7 @@ class Watchdog:
         return status is not None and status.result.status in ENDED
 
     async def _export(self, task: str) -> bool:
-        """From the record, once the task has ended, so that no crash leaves a hole in a trace."""
+        """Export an ended task's trace from its stored record. Return False to be retried."""
         sealed = await read_record(self._signed, task)
 
         def export() -> bool:

@@ -113,7 +113,7 @@ class Deployment:
                 if not actors and (definition.spec.webhook or tracing_enabled(definition.env)):
                     # A notice whose receiver is down stays in the watchdog's inbox for next time.
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(host.let_notices_out(), EXPORT_SECONDS)
+                        await asyncio.wait_for(host.flush_notices(), EXPORT_SECONDS)
                 await host.drain(DRAIN_SECONDS)
 
     @asynccontextmanager

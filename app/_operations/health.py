@@ -95,7 +95,7 @@ def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict
             return signal.notice.states
     monitor = HeartbeatMonitor(definition, now)
     for signal in signals:
-        monitor.hear(signal, now)
+        monitor.record(signal, now)
     return monitor.view(now).states
 
 

@@ -1,4 +1,4 @@
-"""The bus's verbs as JetStream requests."""
+"""The Bus interface as JetStream requests."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -10,14 +10,15 @@ from nats import errors
 from nats.aio.msg import Msg
 
 from callboard.bus.base import Bus, Delivery, Depth, Latest, Outgoing, Record
+from callboard.bus.concurrency import Supervisor
 from callboard.bus.nats.lanes import LEASE_SECONDS, Lane
 from callboard.bus.nats.layout import Layout
 from callboard.bus.nats.link import REQUEST_SECONDS, Link
-from callboard.bus.nats.statuses import Statuses
-from callboard.bus.nats.streams import Streams
+from callboard.bus.nats.streams import Statuses, Streams
+from callboard.bus.watchers import Watchers
 
 CHUNK_BYTES = 512 * 1024
-BEATS_BETWEEN_LOOKS = 4
+RENEWALS_PER_POLL = 4
 
 
 class NatsBus(Bus):
@@ -26,10 +27,11 @@ class NatsBus(Bus):
         self._layout = Layout(team)
         self._lanes: dict[tuple[str, str], Lane] = {}
         self._held: set[Delivery] = set()
-        self._followers: set[asyncio.Event] = set()
+        self._watchers = Watchers()
         self._streams = Streams(link, self._layout)
         self._statuses = Statuses(self._streams)
-        self._upkeep = asyncio.create_task(self._keep_up())
+        self._tasks = Supervisor()
+        self._tasks.spawn(self._maintain())
 
     @classmethod
     async def open(
@@ -40,7 +42,7 @@ class NatsBus(Bus):
         return cls(link, team)
 
     async def close(self) -> None:
-        self._upkeep.cancel()
+        await self._tasks.stop()
         for lane in self._lanes.values():
             await lane.stop()
         for delivery in list(self._held):
@@ -57,11 +59,11 @@ class NatsBus(Bus):
 
     async def ack(self, delivery: Delivery) -> None:
         self.drop(delivery)
-        await self._link.tell(delivery.handle, b"+ACK")
+        await self._link.publish(delivery.handle, b"+ACK")
 
     async def postpone(self, delivery: Delivery, seconds: float) -> None:
         self.drop(delivery)
-        await self._link.tell(delivery.handle, b'-NAK {"delay":%d}' % max(seconds * 10**9, 1))
+        await self._link.publish(delivery.handle, b'-NAK {"delay":%d}' % max(seconds * 10**9, 1))
 
     def drop(self, delivery: Delivery) -> None:
         self._held.discard(delivery)
@@ -71,7 +73,8 @@ class NatsBus(Bus):
         return [stored.record.data for stored in found]
 
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
-        # An actor may measure its lanes but not read them. They share one sequence.
+        # An actor's permissions cover its lanes' counters, not their messages. All its lanes
+        # are in one stream, so their sequence numbers are comparable.
         info = await self._lane(delivery.actor, lane).info()
         unhandled = info["num_pending"] + info["num_ack_pending"]
         return bool(unhandled and info["ack_floor"]["stream_seq"] < delivery.sequence)
@@ -92,13 +95,11 @@ class NatsBus(Bus):
 
     @asynccontextmanager
     async def follow(self, subject: str) -> AsyncIterator[asyncio.Event]:
-        changed = asyncio.Event()
-        self._followers.add(changed)
-        try:
-            async with self._subscribed(f"changed.{subject}", lambda _: changed.set()):
-                yield changed
-        finally:
-            self._followers.discard(changed)
+        async with (
+            self._watchers.follow(subject) as changed,
+            self._subscribed(f"changed.{subject}", lambda _: changed.set()),
+        ):
+            yield changed
 
     async def put_status(self, status: Latest) -> None:
         await self._statuses.put(status)
@@ -119,7 +120,7 @@ class NatsBus(Bus):
             await self._streams.publish(
                 f"blob.{topic}.{name}.{index}", data[start : start + CHUNK_BYTES]
             )
-        # The size goes last: a blob that has one is whole.
+        # The size is written last, so its presence proves that the blob is complete.
         await self._streams.publish(f"blob.{topic}.{name}.size", b"%d" % len(data))
 
     async def get_blob(self, topic: str, name: str) -> bytes | None:
@@ -139,13 +140,13 @@ class NatsBus(Bus):
             with suppress(TimeoutError):
                 async with asyncio.timeout(2 * REQUEST_SECONDS):
                     await self._link.ensure(self._layout.stream(f"signal.{subject}"))
-        await self._link.tell(self._layout.subject(f"signal.{subject}"), data)
+        await self._link.publish(self._layout.subject(f"signal.{subject}"), data)
 
     @asynccontextmanager
-    async def listen(self, prefix: str, hear: Callable[[bytes], None]) -> AsyncIterator[None]:
-        async with self._subscribed(f"signal.{prefix}.>", hear):
+    async def listen(self, prefix: str, on_signal: Callable[[bytes], None]) -> AsyncIterator[None]:
+        async with self._subscribed(f"signal.{prefix}.>", on_signal):
             for stored in await self._streams.scan(f"signal.{prefix}.>", 0):
-                hear(stored.record.data)
+                on_signal(stored.record.data)
             yield
 
     def _lane(self, actor: str, lane: str) -> Lane:
@@ -154,9 +155,11 @@ class NatsBus(Bus):
         return self._lanes[actor, lane]
 
     @asynccontextmanager
-    async def _subscribed(self, subject: str, hear: Callable[[bytes], None]) -> AsyncIterator[None]:
+    async def _subscribed(
+        self, subject: str, on_signal: Callable[[bytes], None]
+    ) -> AsyncIterator[None]:
         async def on_message(message: Msg) -> None:
-            hear(message.data)
+            on_signal(message.data)
 
         client = self._link.client
         subscription = await client.subscribe(self._layout.subject(subject), cb=on_message)
@@ -166,15 +169,15 @@ class NatsBus(Bus):
             with suppress(errors.Error):
                 await subscription.unsubscribe()
 
-    async def _keep_up(self) -> None:
+    async def _maintain(self) -> None:
+        """Renew the leases, and wake the followers from time to time."""
         reconnects = 0
-        for beat in count(1):
+        for renewal in count(1):
             await asyncio.sleep(LEASE_SECONDS / 4)
             for delivery in list(self._held):
                 if delivery in self._held:
-                    await self._link.tell(delivery.handle, b"+WPI")
-            # Notices of change are not stored, so one can be missed. Each look costs a request.
+                    await self._link.publish(delivery.handle, b"+WPI")
+            # A change notice can be lost, so followers also poll. Each poll costs a request.
             before, reconnects = reconnects, self._link.client.stats["reconnects"]
-            if reconnects != before or beat % BEATS_BETWEEN_LOOKS == 0:
-                for changed in self._followers:
-                    changed.set()
+            if reconnects != before or renewal % RENEWALS_PER_POLL == 0:
+                self._watchers.wake(*self._watchers.followers)

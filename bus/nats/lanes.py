@@ -7,6 +7,7 @@ from contextlib import suppress
 from nats.aio.msg import Msg
 
 from callboard.bus.base import Delivery
+from callboard.bus.concurrency import wait_until_set
 from callboard.bus.nats.layout import Layout
 from callboard.bus.nats.link import Link, Reply, error_code, refusal
 
@@ -25,24 +26,22 @@ class Lane:
         self._consumer = f"{self._stream['name']}.{lane}"
         self._replies = ""
         self._arrived: list[Delivery] = []
-        self._news = asyncio.Event()
-        self._owed = 0
+        self._replied = asyncio.Event()
+        self._outstanding = 0
+        """How many more messages the open pull may bring."""
         self._expires = 0.0
         self._healthy = False
 
     async def receive(self, limit: int) -> list[Delivery]:
         while not self._arrived:
-            if self._owed <= 0:
+            if self._outstanding <= 0:
                 await self._pull(limit)
-            self._news.clear()
-            if self._arrived or self._owed <= 0:
+            self._replied.clear()
+            if self._arrived or self._outstanding <= 0:
                 continue
-            try:
-                async with asyncio.timeout(self._expires - time.monotonic()):
-                    await self._news.wait()
-            except TimeoutError:
-                # A consumer or server that has gone away says nothing at all.
-                self._owed, self._healthy = 0, False
+            if not await wait_until_set(self._replied, self._expires - time.monotonic()):
+                # A consumer or server that has gone away sends no reply at all.
+                self._outstanding, self._healthy = 0, False
         taken, self._arrived = self._arrived[:limit], self._arrived[limit:]
         return taken
 
@@ -65,7 +64,7 @@ class Lane:
         raise refusal(info)
 
     async def stop(self) -> None:
-        """Withdraws the open pull, so that nothing more is leased to this process."""
+        """Withdraw the open pull, so that nothing more is leased to this process."""
         if self._replies:
             with suppress(Exception):
                 await self._subscription.unsubscribe()
@@ -73,16 +72,16 @@ class Lane:
     async def _pull(self, limit: int) -> None:
         if not self._replies:
             self._replies = self._link.client.new_inbox()
-            self._subscription = await self._link.client.subscribe(self._replies, cb=self._hear)
+            self._subscription = await self._link.client.subscribe(self._replies, cb=self._on_reply)
         if not self._healthy:
             await self.info()
             self._healthy = True
-        self._owed, self._expires = limit, time.monotonic() + PULL_SECONDS + 0.5
+        self._outstanding, self._expires = limit, time.monotonic() + PULL_SECONDS + 0.5
         request = b'{"batch":%d,"expires":%d}' % (limit, PULL_SECONDS * 10**9)
         subject = f"{self._link.api_prefix}.CONSUMER.MSG.NEXT.{self._consumer}"
-        await self._link.tell(subject, request, self._replies)
+        await self._link.publish(subject, request, self._replies)
 
-    async def _hear(self, message: Msg) -> None:
+    async def _on_reply(self, message: Msg) -> None:
         if message.reply:
             tokens = message.reply.split(".")
             count, sequence = tokens[4:6] if len(tokens) == 9 else tokens[6:8]
@@ -91,11 +90,11 @@ class Lane:
             )
             self._held.add(delivery)
             self._arrived.append(delivery)
-            self._owed -= 1
+            self._outstanding -= 1
         else:
-            # 408 is a pull that ran its time. Any other status may mean that the consumer is gone.
+            # 408 means that the pull expired. Any other status may mean that the consumer is gone.
             self._healthy = (message.headers or {}).get("Status") == "408"
             if not self._healthy:
                 await asyncio.sleep(0.1)
-            self._owed = 0
-        self._news.set()
+            self._outstanding = 0
+        self._replied.set()

@@ -9,14 +9,15 @@ import ssl
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
 from nats import errors
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 
 from callboard.bus.base import BusError
-from callboard.bus.nats.requests import Requests
 
 OLDEST_SERVER = (2, 10, 27)
 FORMAT_VERSION = 1
@@ -66,14 +67,54 @@ def _forbidden(action: str) -> BusError:
 
 
 def _is_not_tls_noise(record: logging.LogRecord) -> bool:
-    """asyncio warns of this whenever a connection that nats-py upgraded to TLS closes."""
+    """Filter out the warning that asyncio logs whenever nats-py closes a TLS connection."""
     return "eof_received() has no effect" not in str(record.msg)
+
+
+class _Requests:
+    """Request and reply, at less cost than nats-py's `request`.
+
+    A step makes seven requests, and that method's random token and `wait_for` cost as much CPU as
+    signing does.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._serials = count()
+        self._waiting: dict[str, asyncio.Future[bytes]] = {}
+
+    async def open(self) -> None:
+        self._inbox = self._client.new_inbox()
+        await self._client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+
+    async def send(
+        self, subject: str, data: bytes, headers: dict[str, str] | None, timeout_seconds: float
+    ) -> bytes:
+        """Return the reply, which is empty if none came in time or nobody was listening."""
+        loop, inbox = asyncio.get_running_loop(), f"{self._inbox}.{next(self._serials)}"
+        reply: asyncio.Future[bytes] = loop.create_future()
+        self._waiting[inbox] = reply
+        timer = loop.call_later(timeout_seconds, self._answer, inbox, b"")
+        try:
+            await self._client.publish(subject, data, inbox, headers)
+            return await reply
+        finally:
+            timer.cancel()
+            del self._waiting[inbox]
+
+    async def _on_reply(self, message: Msg) -> None:
+        self._answer(message.subject, message.data)
+
+    def _answer(self, inbox: str, data: bytes) -> None:
+        reply = self._waiting.get(inbox)
+        if reply and not reply.done():
+            reply.set_result(data)
 
 
 class Link:
     def __init__(self, address: str, *, patient: bool, env: Mapping[str, str] = os.environ) -> None:
         self.client = Client()
-        self._requests = Requests(self.client)
+        self._requests = _Requests(self.client)
         self._env = env
         self.api_prefix = env.get("CALLBOARD_NATS_API_PREFIX") or "$JS.API"
         self._address = address
@@ -81,9 +122,9 @@ class Link:
         self._patient = patient
         self._last_error: Exception | None = None
         self._denied: set[str] = set()
-        self._deaf = False
+        self._replies_denied = False
         self._streams: set[str] = set()
-        self._making = asyncio.Lock()
+        self._creating = asyncio.Lock()
 
     async def connect(self, name: str) -> None:
         servers = [server.strip() for server in self._address.split(",")]
@@ -113,7 +154,7 @@ class Link:
                 f"Cannot connect to NATS at {self._shown} ({self._last_error or error}). Check the "
                 "address and credentials, or start a server: `callboard up` or `nats-server -js`.",
             ) from None
-        # Set only now: with no limit, the first connection would never give up either.
+        # Unlimited retries start here, so that a failed first connection is still reported.
         self.client.options["max_reconnect_attempts"] = -1
         try:
             self._check_server()
@@ -143,20 +184,20 @@ class Link:
         with suppress(errors.Error, OSError):
             await self.client.close()
 
-    async def tell(self, subject: str, data: bytes = b"", reply: str = "") -> None:
-        """At best effort: while the link is down, nothing is queued."""
+    async def publish(self, subject: str, data: bytes = b"", reply: str = "") -> None:
+        """Publish at best effort. While the link is down, the message is dropped."""
         if self.client.is_connected:
             with suppress(errors.Error):
                 await self.client.publish(subject, data, reply)
 
-    async def ask(
+    async def request(
         self,
         subject: str,
         data: bytes,
         headers: dict[str, str] | None = None,
         stream: Reply | None = None,
     ) -> tuple[Reply, bool]:
-        """JetStream's reply, and whether an earlier try may have taken effect unseen."""
+        """Return JetStream's reply, and whether an unanswered try may have taken effect."""
         started, tries = time.monotonic(), 0
         while True:
             if stream and stream["name"] not in self._streams:
@@ -164,8 +205,10 @@ class Link:
             reply = await self._try(subject, data, headers)
             if reply and error_code(reply) not in (*_TRY_AGAIN, STREAM_NOT_FOUND if stream else -2):
                 return reply, tries > 0
-            if subject.lower() in self._denied or self._deaf:
-                raise _forbidden("hear its replies" if self._deaf else f"publish to {subject}")
+            if subject.lower() in self._denied or self._replies_denied:
+                raise _forbidden(
+                    "hear its replies" if self._replies_denied else f"publish to {subject}"
+                )
             if not self._patient and time.monotonic() - started > PATIENCE_SECONDS:
                 raise BusError(
                     "bus_unreachable",
@@ -192,20 +235,20 @@ class Link:
 
     async def api(self, call: str, request: Reply, stream: Reply | None = None) -> Reply:
         subject = f"{self.api_prefix}.{call}"
-        reply, _ = await self.ask(subject, msgspec.json.encode(request), stream=stream)
+        reply, _ = await self.request(subject, msgspec.json.encode(request), stream=stream)
         return reply
 
     async def ensure(self, stream: Reply) -> None:
         if (name := stream["name"]) in self._streams:
             return
-        async with self._making:
+        async with self._creating:
             if name in self._streams:
                 return
             info = await self.api(f"STREAM.INFO.{name}", {})
             for tries_left in range(20, -1, -1):
                 if error_code(info) != STREAM_NOT_FOUND and "config" in info:
                     break
-                # Two processes that create a stream at once can each be told that it exists.
+                # Two processes that create a stream at once can both get an 'already exists' error.
                 created = await self.api(f"STREAM.CREATE.{name}", stream | self._settings())
                 if error_code(created) in _NO_SPACE | _NO_JETSTREAM or not tries_left:
                     raise refusal(created if error_code(created) else info)
@@ -233,13 +276,13 @@ class Link:
             r'permissions violation for publish to "([^"]+)"', str(error).lower()
         ):
             self._denied.add(denied[1])
-        self._deaf |= 'violation for subscription to "_inbox.' in str(error).lower()
+        self._replies_denied |= 'violation for subscription to "_inbox.' in str(error).lower()
         if self.client.is_connected or (self.client.is_reconnecting and not self._last_error):
             log.warning("NATS at %s: %s", self._shown, error or repr(error))
-        # A server that refuses a password then hangs up, and the refusal is the real cause.
+        # A server disconnects after refusing a password. Keep the refusal as the cause.
         if self.client.is_connected or "authorization" not in str(self._last_error).lower():
             self._last_error = error
 
     async def _on_reconnect(self) -> None:
-        self._last_error, self._deaf = None, False
+        self._last_error, self._replies_denied = None, False
         log.info("Reconnected to NATS at %s", self._shown)

@@ -1,4 +1,4 @@
-"""The NATS subjects behind each of the bus's verbs, and the making of streams ahead of use.
+"""The NATS permissions that each bus operation needs, and the creation of streams in advance.
 
 Whoever may create a stream or a consumer can point it at anyone's data. So no right given here
 includes that, and `provision` is for an administrator.
@@ -17,7 +17,7 @@ from callboard.bus.nats.link import Link
 
 Settings = dict[str, Any]
 API_PREFIX = "JS.callboard.API"
-"""Where users find JetStream. In their own accounts, `$JS.API` answers that there is none."""
+"""The JetStream API's prefix in a user's account, where `$JS.API` reports no JetStream."""
 
 
 class Rights:
@@ -36,13 +36,13 @@ class Rights:
             self._publish.add(self._layout.subject(subject))
 
     def read(self, *subjects: str) -> None:
-        """NATS has no narrower right: this opens the whole stream that holds the subject."""
+        """Allow reading the subject's whole stream, since NATS has no narrower right."""
         self._publish |= {
             f"{API_PREFIX}.STREAM.MSG.GET.{self._use(subject)}" for subject in subjects
         }
 
     def remove(self, subject: str) -> None:
-        """This too covers the whole stream."""
+        """Allow purging the subject's whole stream."""
         self._publish.add(f"{API_PREFIX}.STREAM.PURGE.{self._use(subject)}")
 
     def follow(self, *subjects: str) -> None:
@@ -63,12 +63,12 @@ class Rights:
         self._publish |= {
             f"{API_PREFIX}.CONSUMER.MSG.NEXT.{consumer}",
             f"$JS.ACK.{consumer}.>",
-            # The longer form, spelt out so that it cannot match the shorter one of another stream.
+            # The long form of an ack subject, spelt out so as not to match another stream's acks.
             f"$JS.ACK.*.*.{consumer}.*.*.*.*.>",
         }
 
     def account(self, nkey: str, everyone: Sequence["Rights"]) -> Settings:
-        """The imports confine the user. The permissions make a refusal an error, not silence."""
+        """Return the user's account. Imports confine it; permissions make refusals visible."""
         publish, subscribe = sorted(self._publish), _widest(self._subscribe)
         permissions = {
             # To NATS, an empty list of what is allowed allows everything.
@@ -81,17 +81,21 @@ class Rights:
             there = subject.replace(API_PREFIX, "$JS.API")
             renamed = {"to": subject} if there != subject else {}
             imports.append({"service": {"account": owner, "subject": there}, **renamed})
-        # NATS does not pass on what came in through a service, so signals go straight across.
+        # NATS does not forward what arrives through a service, so import signals from each user.
         imports += [
             {"stream": {"account": other.name, "subject": subject}}
             for other in everyone
             for subject in other.signals
-            if self.hears(subject) and other is not self
+            if self.subscribes_to(subject) and other is not self
         ]
         exports = [
             {"stream": subject, "accounts": listeners}
             for subject in self.signals
-            if (listeners := [o.name for o in everyone if o.hears(subject) and o is not self])
+            if (
+                listeners := [
+                    o.name for o in everyone if o.subscribes_to(subject) and o is not self
+                ]
+            )
         ]
         user = {"nkey": nkey, "permissions": permissions}
         return {"users": [user], "imports": imports, "exports": exports}
@@ -100,21 +104,21 @@ class Rights:
     def signals(self) -> list[str]:
         return sorted(s for s in self._publish if s.startswith(self._layout.subject("signal.")))
 
-    def hears(self, subject: str) -> bool:
+    def subscribes_to(self, subject: str) -> bool:
         return any(subject.startswith(each.removesuffix(">")) for each in self._subscribe)
 
     def _consumer(self, actor: str, lane: str) -> str:
         return f"{self._use(f'inbox.{actor}')}.{lane}"
 
     def _use(self, subject: str) -> str:
-        """The subject's stream, whose format is checked before any use."""
+        """Return the name of the subject's stream, and allow the check of its format."""
         stream = str(self._layout.stream(subject)["name"])
         self._publish.add(f"{API_PREFIX}.STREAM.INFO.{stream}")
         return stream
 
 
 def accounts(team: str, admin_nkey: str, users: Mapping[str, Rights]) -> Settings:
-    """`users` are by nkey. The team's account holds the streams, and only the admin."""
+    """Return all accounts. `users` is keyed by nkey. The team's has the streams and the admin."""
     everything, everyone = Layout(team).subject(">"), list(users.values())
     exports: list[Settings] = [
         {"service": "$JS.API.>", "response_type": "stream"},
@@ -133,7 +137,7 @@ def _team_account(team: str) -> str:
 
 
 def _widest(subjects: set[str]) -> list[str]:
-    """Without those that another covers: each import would deliver its own copy."""
+    """Drop the subjects that a wildcard covers, since each import delivers its own copy."""
     return sorted(s for s in subjects if not any(s != o and s.startswith(o[:-1]) for o in subjects))
 
 
@@ -144,13 +148,13 @@ async def provision(
     subjects: Iterable[str],
     lanes: Iterable[tuple[str, str]],
 ) -> list[str]:
-    """Makes what is missing of these subjects' streams and these lanes. Returns the streams."""
+    """Create the missing streams and lanes, and return the names of all the streams."""
     link, layout = Link(address, patient=False, env=env), Layout(team)
     streams = {stream["name"]: stream for stream in map(layout.stream, subjects)}
     await link.connect("provision")
     try:
         for stream in streams.values():
-            # A stream in memory goes with a restart, and no actor could make it again.
+            # A restart would lose a stream in memory, and no actor may create it again.
             await link.ensure(stream | {"storage": "file"})
         for actor, lane in lanes:
             await Lane(link, layout, actor, lane, set()).info()

@@ -1,18 +1,23 @@
-"""Writes and reads single messages of streams, by the bus's own subjects."""
+"""Writes and reads streams by the bus's own subjects, and keeps each topic's latest status."""
 
 import asyncio
 import re
 from base64 import b64decode
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import NamedTuple
 
-from callboard.bus.base import ConflictError, Record
+from cachetools import FIFOCache
+
+from callboard.bus.base import ConflictError, Latest, Record, is_flagged
+from callboard.bus.concurrency import all_of
 from callboard.bus.nats.layout import Layout
 from callboard.bus.nats.link import Link, Reply, error_code, refusal
 
-NO_MESSAGE, WRONG_SEQUENCE, RIVAL_IN_FLIGHT = 10037, 10071, 10164
+NO_MESSAGE, WRONG_SEQUENCE, WRITE_IN_FLIGHT = 10037, 10071, 10164
 READERS = 16
-NARROWEST_STRETCH = 16
+MIN_RANGE = 16
+CACHED_STATUSES = 10_000
 
 
 class Stored(NamedTuple):
@@ -37,31 +42,31 @@ class Streams:
         after: int | None = None,
         headers: dict[str, str] | None = None,
     ) -> int:
-        # No Nats-Msg-Id: with one, the loser of a race is told "duplicate" and thinks that it won.
+        # No Nats-Msg-Id: with one, the loser of a race gets "duplicate", which looks like success.
         if after is not None:
             headers = {**(headers or {}), "Nats-Expected-Last-Subject-Sequence": str(after)}
         full, stream, unsure = self._layout.subject(subject), self._layout.stream(subject), False
         while True:
-            reply, retried = await self._link.ask(full, data, headers, stream)
+            reply, retried = await self._link.request(full, data, headers, stream)
             unsure |= retried
             code = error_code(reply)
             if not code:
                 return int(reply["seq"])
-            if after is None or code not in (WRONG_SEQUENCE, RIVAL_IN_FLIGHT):
+            if after is None or code not in (WRONG_SEQUENCE, WRITE_IN_FLIGHT):
                 raise refusal(reply)
             if code == WRONG_SEQUENCE and not unsure:
                 raise ConflictError(subject)
-            # The rival may be an earlier try of ours. Only the stored bytes can say.
-            if rival := await self.scan(subject, after, 1):
-                if unsure and rival[0].record.data == data:
-                    return rival[0].record.position
+            # The conflicting write may be an earlier try of ours, so compare the stored bytes.
+            if winner := await self.scan(subject, after, 1):
+                if unsure and winner[0].record.data == data:
+                    return winner[0].record.position
                 raise ConflictError(subject)
             if after and not await self.last(subject):
                 raise ConflictError(subject)  # The log has been erased.
             await asyncio.sleep(0.005)
 
     async def _get(self, subject: str, request: Reply) -> Stored | None:
-        """The stream's leader answers this. A direct get could be stale."""
+        """Get one message from the stream's leader, since a direct get could be stale."""
         stream = self._layout.stream(subject)
         reply = await self._link.api(f"STREAM.MSG.GET.{stream['name']}", request, stream)
         if error_code(reply) == NO_MESSAGE:
@@ -92,21 +97,21 @@ class Streams:
     async def backwards(
         self, subject: str, before: int | None
     ) -> AsyncGenerator[list[Stored], None]:
-        """JetStream reads only forwards, so this reads stretches, each before the last."""
+        """Yield batches, newest first. JetStream reads only forwards, so each is reversed."""
         stream = self._layout.stream(subject)
         state = (await self._link.api(f"STREAM.INFO.{stream['name']}", {}, stream))["state"]
         end = state["last_seq"] if before is None else min(state["last_seq"], before - 1)
-        width = NARROWEST_STRETCH
+        width = MIN_RANGE
         while state["messages"] and end >= state["first_seq"]:
             tops = range(end, max(end - width * READERS, 0), -width)
-            stretches = await asyncio.gather(
+            batches = await all_of(
                 *(self.scan(subject, max(top - width, 0), until=top) for top in tops)
             )
-            found = [stored for stretch in stretches for stored in reversed(stretch)]
+            found = [stored for batch in batches for stored in reversed(batch)]
             yield found
             end -= width * READERS
-            # What was replaced or removed leaves gaps, which are crossed in ever longer strides.
-            width = width * 2 if len(found) < READERS * 4 else max(width // 2, NARROWEST_STRETCH)
+            # Replaced and removed messages leave gaps, so widen the range while it is sparse.
+            width = width * 2 if len(found) < READERS * 4 else max(width // 2, MIN_RANGE)
 
     async def remove(self, subject: str) -> None:
         stream = self._layout.stream(subject)
@@ -114,3 +119,66 @@ class Streams:
         reply = await self._link.api(f"STREAM.PURGE.{stream['name']}", request, stream)
         if error_code(reply):
             raise refusal(reply)
+
+
+class _StatusHead(NamedTuple):
+    position: int = 0
+    version: int = 0
+    label: str = ""
+
+
+def _head_of(stored: Stored | None) -> _StatusHead:
+    if stored is None:
+        return _StatusHead()
+    return _StatusHead(
+        stored.record.position, int(stored.header("Version")), stored.header("Label")
+    )
+
+
+class Statuses:
+    """The latest status of each topic, and an index of those that are flagged.
+
+    A flag names one version. It is written before that status and removed after the next. So a
+    crash can leave an extra flag, which listings skip, but never a missing one.
+    """
+
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+        self._last_seen: FIFOCache[str, _StatusHead] = FIFOCache(CACHED_STATUSES)
+
+    async def put(self, status: Latest) -> None:
+        streams, subject = self._streams, f"status.{status.topic}"
+        headers = {"Version": str(status.version), "Label": status.label}
+        if is_flagged(status.label):
+            await streams.publish(f"flagged.{status.topic}.{status.version}", b"")
+        current = self._last_seen.pop(subject, _StatusHead())
+        replaced = _StatusHead(0, status.version, status.label)
+        while current.version < status.version:
+            try:
+                position = await streams.publish(subject, status.data, current.position, headers)
+                replaced, current = current, _StatusHead(position, status.version, status.label)
+            except ConflictError:
+                current = _head_of(await streams.last(subject))
+        self._last_seen[subject] = current
+        if is_flagged(replaced.label) and replaced.version != current.version:
+            await streams.remove(f"flagged.{status.topic}.{replaced.version}")
+
+    async def list(self, labels: Sequence[str], limit: int, before: int | None) -> list[Record]:
+        indexed = all(map(is_flagged, labels))
+        batches = self._streams.backwards("flagged.>" if indexed else "status.*", before)
+        found = []
+        async with aclosing(batches):
+            async for batch in batches:
+                statuses = await all_of(*map(self._flagged, batch)) if indexed else batch
+                found += [s.record for s in statuses if s and s.header("Label") in labels]
+                if len(found) >= limit:
+                    break
+        return found[:limit]
+
+    async def _flagged(self, flag: Stored) -> Stored | None:
+        """Return the flag's status at the flag's position, or None if it has been replaced."""
+        *_, topic, version = flag.subject.split(".")
+        status = await self._streams.last(f"status.{topic}")
+        if status is None or status.header("Version") != version:
+            return None
+        return status._replace(record=Record(flag.record.position, status.record.data))

@@ -1,9 +1,9 @@
-"""The bus's verbs as SQL, and the polling that notices other processes."""
+"""The Bus interface in SQL, and the polling that detects other processes' writes."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -17,8 +17,10 @@ from callboard.bus.base import (
     Outgoing,
     Record,
 )
+from callboard.bus.concurrency import Supervisor
 from callboard.bus.sqlite.database import Database
 from callboard.bus.sqlite.inboxes import LEASE_SECONDS, Inboxes
+from callboard.bus.watchers import Watchers
 
 FASTEST_POLL_SECONDS = 0.002
 SLOWEST_POLL_SECONDS = 0.05
@@ -32,23 +34,22 @@ class SqliteBus(Bus):
         self._db = database
         self._team = team
         self._inboxes = Inboxes(database, team, self._wanted)
-        self._followers: dict[str, set[asyncio.Event]] = {}
-        self._listeners: list[tuple[str, Callable[[bytes], None]]] = []
+        self._watchers = Watchers()
         self._seen = {table: self._last_id(table) for table in ("logs", "status", "signals")}
-        self._chores = [asyncio.create_task(chore) for chore in (self._poll(), self._keep_house())]
+        self._tasks = Supervisor()
+        self._tasks.spawn(self._poll())
+        self._tasks.spawn(self._maintain())
 
     @classmethod
     async def open(cls, path: Path, team: str) -> Self:
         bus = cls(await asyncio.to_thread(Database, path), team)
-        await bus._inboxes.free_the_dead()
-        await bus._inboxes.free_strangers()
+        await bus._inboxes.release_dead_holders()
+        await bus._inboxes.release_unknown_holders()
         return bus
 
     async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.wait(self._chores)
-        with suppress(BusError):  # Our lock is gone, so the next process frees what we held.
+        await self._tasks.stop()
+        with suppress(BusError):  # On failure, the next process releases our leases.
             await self._inboxes.close()
         await self._db.close()
 
@@ -62,7 +63,7 @@ class SqliteBus(Bus):
         await self.announce((), None, delivery)
 
     async def postpone(self, delivery: Delivery, seconds: float) -> None:
-        await self._db.write(lambda: self._inboxes.postpone(delivery, seconds))
+        await self._db.write(self._inboxes.postpone, delivery, seconds)
 
     def drop(self, delivery: Delivery) -> None:
         self._inboxes.held.discard(delivery)
@@ -84,53 +85,37 @@ class SqliteBus(Bus):
         return Depth(ready, total - ready)
 
     async def append(self, subject: str, after: int | None, data: bytes) -> int:
-        position = await self._db.write(lambda: self._append(subject, after, data))
-        self._wake(subject)
-        return position
+        return await self.commit(subject, after, data)
 
     async def commit(
         self,
         subject: str,
-        after: int,
+        after: int | None,
         data: bytes,
         messages: Sequence[Outgoing] = (),
         status: Latest | None = None,
         ack: Delivery | None = None,
     ) -> int:
-        def write() -> int:
-            position = self._append(subject, after, data)
-            self._announce(messages, status, ack)
-            return position
-
-        position = await self._db.write(write)
-        self._wake(subject, status)
+        position = await self._db.write(self._commit, subject, after, data, messages, status, ack)
+        self._watchers.wake(subject, status and f"status.{status.topic}")
         return position
 
     async def announce(
         self, messages: Sequence[Outgoing], status: Latest | None, ack: Delivery | None
     ) -> None:
-        await self._db.write(lambda: self._announce(messages, status, ack))
-        self._wake("", status)
+        await self._db.write(self._announce, messages, status, ack)
+        self._watchers.wake(status and f"status.{status.topic}")
 
     async def read(self, subject: str, after: int = 0) -> list[Record]:
         sql = "SELECT id, data FROM logs WHERE subject = ? AND id > ? ORDER BY id"
-        return [Record(*row) for row in self._db.query(sql, (self._ours(subject), after))]
+        return [Record(*row) for row in self._db.query(sql, (self._scoped(subject), after))]
 
     async def read_last(self, subject: str) -> Record | None:
         sql = "SELECT id, data FROM logs WHERE subject = ? ORDER BY id DESC LIMIT 1"
-        return next((Record(*row) for row in self._db.query(sql, (self._ours(subject),))), None)
+        return next((Record(*row) for row in self._db.query(sql, (self._scoped(subject),))), None)
 
-    @asynccontextmanager
-    async def follow(self, subject: str) -> AsyncIterator[asyncio.Event]:
-        changed = asyncio.Event()
-        followers = self._followers.setdefault(subject, set())
-        followers.add(changed)
-        try:
-            yield changed
-        finally:
-            followers.discard(changed)
-            if not followers:
-                del self._followers[subject]
+    def follow(self, subject: str) -> AbstractAsyncContextManager[asyncio.Event]:
+        return self._watchers.follow(subject)
 
     async def put_status(self, status: Latest) -> None:
         await self.announce((), status, None)
@@ -151,20 +136,20 @@ class SqliteBus(Bus):
         return [Record(*row) for row in sorted(rows, reverse=True)[:limit]]
 
     async def put_blob(self, topic: str, name: str, data: bytes) -> None:
-        key = (self._ours(topic), name)
+        key = (self._scoped(topic), name)
         if not self._db.query("SELECT 1 FROM blobs WHERE topic = ? AND name = ?", key):
             await self._execute("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", (*key, data))
 
     async def get_blob(self, topic: str, name: str) -> bytes | None:
         sql = "SELECT data FROM blobs WHERE topic = ? AND name = ?"
-        return next((data for (data,) in self._db.query(sql, (self._ours(topic), name))), None)
+        return next((data for (data,) in self._db.query(sql, (self._scoped(topic), name))), None)
 
     async def erase(self, topic: str, subjects: Sequence[str]) -> None:
         def write() -> None:
             writer = self._db.writer
-            writer.execute("DELETE FROM blobs WHERE topic = ?", (self._ours(topic),))
-            ours = [(self._ours(subject),) for subject in subjects]
-            writer.executemany("DELETE FROM logs WHERE subject = ?", ours)
+            writer.execute("DELETE FROM blobs WHERE topic = ?", (self._scoped(topic),))
+            scoped = [(self._scoped(subject),) for subject in subjects]
+            writer.executemany("DELETE FROM logs WHERE subject = ?", scoped)
             # The sqlite3 module steps this pragma once, which frees one page.
             for _ in range(writer.execute("PRAGMA freelist_count").fetchone()[0]):
                 writer.execute("PRAGMA incremental_vacuum(1)").fetchall()
@@ -174,42 +159,46 @@ class SqliteBus(Bus):
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
         await self._execute(
             "INSERT OR REPLACE INTO signals (subject, expires, data) VALUES (?, ?, ?)",
-            (self._ours(subject), time.time() + ttl_seconds, data),
+            (self._scoped(subject), time.time() + ttl_seconds, data),
         )
-        self._spread_signals()
+        self._dispatch_signals()
 
     @asynccontextmanager
-    async def listen(self, prefix: str, hear: Callable[[bytes], None]) -> AsyncIterator[None]:
-        self._spread_signals()
-        listener = (self._ours(prefix) + ".", hear)
+    async def listen(self, prefix: str, on_signal: Callable[[bytes], None]) -> AsyncIterator[None]:
+        self._dispatch_signals()
         sql = "SELECT subject, data FROM signals WHERE expires > ? AND id <= ? ORDER BY id"
         for subject, data in self._db.query(sql, (time.time(), self._seen["signals"])):
-            if subject.startswith(listener[0]):
-                hear(data)
-        self._listeners.append(listener)
-        try:
+            if subject.startswith(self._scoped(f"{prefix}.")):
+                on_signal(data)
+        with self._watchers.listen(self._scoped(prefix), on_signal):
             yield
-        finally:
-            self._listeners.remove(listener)
 
-    def _ours(self, subject: str) -> str:
+    def _scoped(self, subject: str) -> str:
         return f"{self._team}.{subject}"
 
     def _wanted(self, actor: str, topic: str) -> bool:
         return self.focus is None or self.focus(actor, topic)
 
     async def _execute(self, sql: str, parameters: Sequence[object]) -> None:
-        await self._db.write(lambda: self._db.writer.execute(sql, parameters).rowcount)
+        await self._db.write(self._db.execute, sql, parameters)
 
-    def _append(self, subject: str, after: int | None, data: bytes) -> int:
+    def _commit(
+        self,
+        subject: str,
+        after: int | None,
+        data: bytes,
+        messages: Sequence[Outgoing],
+        status: Latest | None,
+        ack: Delivery | None,
+    ) -> int:
         # Two statements: as one, SQLite would copy the row through a temporary table.
-        execute, ours = self._db.writer.execute, self._ours(subject)
-        [(last,)] = execute("SELECT max(id) FROM logs WHERE subject = ?", (ours,))
+        execute, scoped = self._db.execute, self._scoped(subject)
+        [(last,)] = execute("SELECT max(id) FROM logs WHERE subject = ?", (scoped,))
         if after not in (None, last or 0):
             raise ConflictError(subject)
-        return (
-            execute("INSERT INTO logs (subject, data) VALUES (?, ?)", (ours, data)).lastrowid or 0
-        )
+        row = execute("INSERT INTO logs (subject, data) VALUES (?, ?)", (scoped, data)).lastrowid
+        self._announce(messages, status, ack)
+        return row or 0
 
     def _announce(
         self, messages: Sequence[Outgoing], status: Latest | None, ack: Delivery | None
@@ -222,45 +211,38 @@ class SqliteBus(Bus):
             self._inboxes.delete(ack)
 
     def _put_status(self, status: Latest) -> None:
-        execute = self._db.writer.execute
-        as_new = "SELECT 1 FROM status WHERE team = ? AND topic = ? AND version >= ?"
-        if not execute(as_new, (self._team, status.topic, status.version)).fetchall():
+        execute = self._db.execute
+        not_older = "SELECT 1 FROM status WHERE team = ? AND topic = ? AND version >= ?"
+        if not execute(not_older, (self._team, status.topic, status.version)).fetchall():
             sql = "INSERT OR REPLACE INTO status (team, topic, version, label, data) "
             execute(sql + "VALUES (?, ?, ?, ?, ?)", (self._team, *status))
-
-    def _wake(self, subject: str, status: Latest | None = None) -> None:
-        for changed in self._followers.get(subject, ()):
-            changed.set()
-        if status:
-            self._wake(f"status.{status.topic}")
 
     def _last_id(self, table: str) -> int:
         return int(self._db.query(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0])
 
-    def _news(self, table: str, columns: str) -> list[tuple[str, bytes]]:
+    def _new_rows(self, table: str, columns: str) -> list[tuple[str, bytes]]:
         sql = f"SELECT id, {columns} FROM {table} WHERE id > ? ORDER BY id"
         rows = self._db.query(sql, (self._seen[table],))
         if rows:
             self._seen[table] = rows[-1][0]
         return [row[1:] for row in rows]
 
-    def _spread_signals(self) -> None:
-        for subject, data in self._news("signals", "subject, data"):
-            for prefix, hear in self._listeners:
-                if subject.startswith(prefix):
-                    hear(data)
+    def _dispatch_signals(self) -> None:
+        for subject, data in self._new_rows("signals", "subject, data"):
+            for on_signal in self._watchers.listeners(subject):
+                on_signal(data)
 
     def _wake_followers(self) -> None:
         for table, subject in (("logs", "subject"), ("status", "team || '.status.' || topic")):
-            if not self._followers:
+            if not self._watchers.followers:
                 self._seen[table] = self._last_id(table)
                 continue
-            for changed, _ in self._news(table, f"{subject}, NULL"):
-                self._wake(changed.removeprefix(f"{self._team}."))
+            for changed, _ in self._new_rows(table, f"{subject}, NULL"):
+                self._watchers.wake(changed.removeprefix(f"{self._team}."))
 
     async def _poll(self) -> None:
-        """SQLite cannot push, so ask: often while others are writing, seldom once they stop."""
-        version, pause, looked = None, SLOWEST_POLL_SECONDS, 0.0
+        """Poll for other processes' writes: often while there are some, seldom otherwise."""
+        version, pause, polled = None, SLOWEST_POLL_SECONDS, 0.0
         while True:
             await asyncio.sleep(pause)
             try:
@@ -268,20 +250,21 @@ class SqliteBus(Bus):
                 changed = version != last
                 pause = FASTEST_POLL_SECONDS if changed else min(pause * 1.5, SLOWEST_POLL_SECONDS)
                 if changed:
-                    self._spread_signals()
+                    self._dispatch_signals()
                     self._wake_followers()
-                if changed or time.monotonic() - looked > DUE_CHECK_SECONDS:
-                    looked = time.monotonic()
-                    await self._inboxes.look()
+                if changed or time.monotonic() - polled > DUE_CHECK_SECONDS:
+                    polled = time.monotonic()
+                    await self._inboxes.poll()
             except BusError as failure:
                 self._inboxes.fail(failure)
 
-    async def _keep_house(self) -> None:
+    async def _maintain(self) -> None:
+        """Release the leases of dead processes, renew our own, and delete expired signals."""
         renewed = time.monotonic()
         while True:
             await asyncio.sleep(0.5)
             try:
-                await self._inboxes.free_the_dead()
+                await self._inboxes.release_dead_holders()
                 if time.monotonic() - renewed > LEASE_SECONDS / 4:
                     renewed = time.monotonic()
                     await self._inboxes.renew()

@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from callboard.bus.base import BusError, ConflictError
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x63627264
 QUICK_COMMIT_SECONDS = 0.001
@@ -95,49 +96,57 @@ class Database:
 
     Statements run on the event loop, where they take microseconds; a thread would wait for the
     interpreter lock after each one. Only the commit, which waits for the disk, leaves the loop,
-    and not even that while the disk answers sooner than a thread would wake.
+    and even that stays on the loop while the disk is faster than waking a thread.
     """
 
     def __init__(self, path: Path) -> None:
-        """Blocks, so call it from a thread."""
+        """Open the file, or create it. This blocks, so call it from a thread."""
         self.path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self.writer = _connect(path)
-            # SQLite does not wait its turn when several processes switch a new file to WAL.
+            # SQLite fails instead of waiting when several processes switch a new file to WAL.
             with open(f"{path}-lock", "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 _prepare(path, self.writer)
             self.reader = _connect(path)
         except (sqlite3.Error, OSError) as error:
             raise store_error(path, error) from None
+        # A connection keeps a weak reference to each new cursor, so these two are reused.
+        self.execute = self.writer.cursor().execute
+        """Runs a statement in the current transaction. Only for functions given to `write`."""
+        self._select = self.reader.cursor().execute
         self.before_commit: Callable[[], None] = lambda: None
         """Runs last in each transaction."""
         self.after_transaction: Callable[[BusError | None], None] = lambda failure: None
-        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+        self._waiting: list[tuple[Callable[..., Any], tuple[Any, ...], asyncio.Future[Any]]] = []
         self._flusher: asyncio.Task[None] | None = None
         self._disk = ThreadPoolExecutor(1, "callboard-commit")
         self._commit_seconds = 2 * QUICK_COMMIT_SECONDS
-        """A running mean, of small commits."""
+        """The moving average of the time that a small commit takes."""
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
-        """Sees only what is committed."""
+        """Read committed rows."""
         try:
-            return self.reader.execute(sql, parameters).fetchall()
+            return self._select(sql, parameters).fetchall()
         except sqlite3.Error as error:
             raise store_error(self.path, error) from None
 
-    def write(self, statements: Callable[[], T]) -> asyncio.Future[T]:
-        """Resolves once on disk. `statements` may raise ConflictError before it writes."""
+    def write(self, statements: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
+        """Call `statements` in the next transaction, and resolve once that is on disk.
+
+        `statements` may raise ConflictError, but only before it has written anything.
+        """
         loop = asyncio.get_running_loop()
         done: asyncio.Future[T] = loop.create_future()
-        self._waiting.append((statements, done))
+        self._waiting.append((statements, args, done))
         if self._flusher is None:
+            # It serves every waiting writer, so it outlives this one. `close` waits for it.
             self._flusher = loop.create_task(self._flush())
         return done
 
     async def foreign_version(self) -> int:
-        """Changes whenever another process has committed."""
+        """Return a number that changes whenever another process commits."""
 
         def ask() -> int:
             return int(self.writer.execute("PRAGMA data_version").fetchone()[0])
@@ -162,7 +171,7 @@ class Database:
         try:
             while self._waiting:
                 await self._transact()
-                # Let those who were just answered write again, so that they share the next commit.
+                # Let the writers that just resumed write again, and so share the next commit.
                 await asyncio.sleep(0)
         finally:
             self._flusher = None
@@ -172,9 +181,9 @@ class Database:
         try:
             await self._begin()
             batch, self._waiting = self._waiting, []
-            for statements, _ in batch:
+            for statements, args, _ in batch:
                 try:
-                    results.append(statements())
+                    results.append(statements(*args))
                 except ConflictError as conflict:
                     results.append(conflict)
             self.before_commit()
@@ -190,7 +199,7 @@ class Database:
             results = [failure] * len(batch)
             self.writer.rollback()
         self.after_transaction(failure)
-        for (_, done), result in zip(batch, results, strict=True):
+        for (_, _, done), result in zip(batch, results, strict=True):
             if done.cancelled():
                 continue
             if isinstance(result, Exception):
@@ -207,7 +216,7 @@ class Database:
     async def _begin(self) -> None:
         while True:
             try:
-                self.writer.execute("BEGIN IMMEDIATE")
+                self.execute("BEGIN IMMEDIATE")
                 return
             except sqlite3.OperationalError as error:
                 if not error.sqlite_errorname.startswith("SQLITE_BUSY"):

@@ -1,21 +1,58 @@
 """Leased queues in a table. A row can be claimed once its `due` time has passed."""
 
 import asyncio
+import fcntl
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from pathlib import Path
 
 from callboard.bus.base import BusError, Delivery, Outgoing
 from callboard.bus.sqlite.database import Database
-from callboard.bus.sqlite.holders import Holder
 
 LEASE_SECONDS = 30.0
 """Long, because it only has to catch a process that is stuck: a dead one is noticed at once."""
 
 
+class _Holder:
+    """A lock file that shows this process to be alive. The OS releases it if the process dies."""
+
+    def __init__(self, database: Path) -> None:
+        self.name = secrets.token_hex(8)
+        self._folder = Path(f"{database}-holders")
+        self._folder.mkdir(exist_ok=True)
+        # Lock before renaming, or another process could find it unlocked and think us dead.
+        draft = self._folder / f"{self.name}.new"
+        self._file = draft.open("w")
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        draft.rename(self._folder / f"{self.name}.lock")
+
+    def dead_peers(self) -> list[str]:
+        dead = []
+        for path in self._folder.glob("*.lock"):
+            try:
+                with path.open() as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except (BlockingIOError, FileNotFoundError):
+                continue
+            dead.append(path.stem)
+        return dead
+
+    def is_known(self, name: str) -> bool:
+        return (self._folder / f"{name}.lock").exists()
+
+    def forget(self, name: str) -> None:
+        (self._folder / f"{name}.lock").unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._file.close()
+
+
 @dataclass(eq=False)
 class _Pull:
+    """The receiver of one queue in this process."""
+
     actor: str
     lane: str
     limit: int = 0
@@ -24,7 +61,7 @@ class _Pull:
     """Leased in the transaction that is under way."""
     claimed: list[Delivery] = field(default_factory=list)
     drained: bool = False
-    """Nothing is known to be ready in its queue. What others add there, `look` finds."""
+    """No row is known to be ready. `poll` finds those that other processes add."""
 
     @property
     def room(self) -> int:
@@ -35,13 +72,13 @@ class Inboxes:
     def __init__(self, database: Database, team: str, wanted: Callable[[str, str], bool]) -> None:
         self._db = database
         self._team = team
-        self._holder = Holder(database.path)
+        self._holder = _Holder(database.path)
         self._pulls: dict[str, _Pull] = {}
-        self._stirred: set[str] = set()
+        self._changed: set[str] = set()
         self._claiming: set[_Pull] = set()
         self.held: set[Delivery] = set()
         self._wanted = wanted
-        database.before_commit, database.after_transaction = self._claim, self._hand_over
+        database.before_commit, database.after_transaction = self._claim, self._deliver_claimed
         for connection in (database.reader, database.writer):
             connection.create_function("wanted", 2, wanted)
 
@@ -55,7 +92,7 @@ class Inboxes:
             pull.limit, pull.waiter = limit, asyncio.get_running_loop().create_future()
             try:
                 if not pull.drained:
-                    self._stirred.add(queue)
+                    self._changed.add(queue)
                     if self._has_ready(queue, actor):
                         await self._db.write(lambda: None)
                 await pull.waiter
@@ -65,36 +102,36 @@ class Inboxes:
         return taken
 
     def insert(self, message: Outgoing) -> None:
-        """With a receiver waiting and nothing ahead of it, the row is leased as it is written."""
+        """Add the message. If a receiver waits on an empty queue, lease it in the same write."""
         actor, lane, _, topic, data = message
         pull = self._pulls.get(queue := self.queue(actor, lane))
         sql = "INSERT INTO inbox (queue, topic, data, due, count, holder) VALUES (?, ?, ?, ?, ?, ?)"
         if pull and pull.drained and pull.room > 0 and self._wanted(actor, topic):
             lease = (time.time() + LEASE_SECONDS, 1, self._holder.name)
-            row = self._db.writer.execute(sql, (queue, topic, data, *lease)).lastrowid
+            row = self._db.execute(sql, (queue, topic, data, *lease)).lastrowid
             pull.claiming.append(Delivery(actor, lane, row or 0, 1, data))
             self._claiming.add(pull)
         else:
-            self._db.writer.execute(sql, (queue, topic, data, 0, 0, None))
-            self._stir([queue])
+            self._db.execute(sql, (queue, topic, data, 0, 0, None))
+            self._mark_changed([queue])
 
     def delete(self, delivery: Delivery) -> None:
-        self._db.writer.execute("DELETE FROM inbox WHERE id = ?", (delivery.sequence,))
+        self._db.execute("DELETE FROM inbox WHERE id = ?", (delivery.sequence,))
         self.held.discard(delivery)
 
     def postpone(self, delivery: Delivery, seconds: float) -> None:
-        self._db.writer.execute(
+        self._db.execute(
             "UPDATE inbox SET due = ?, holder = NULL WHERE id = ? AND count = ?",
             (time.time() + seconds, delivery.sequence, delivery.count),
         )
         self.held.discard(delivery)
 
-    async def look(self) -> None:
-        """Claims what this process was not told of: others' sends, and rows that have come due."""
-        self._stir([queue for queue, pull in self._pulls.items() if not pull.waiter])
+    async def poll(self) -> None:
+        """Claim the rows that other processes have sent, and those that have become due."""
+        self._mark_changed([queue for queue, pull in self._pulls.items() if not pull.waiter])
         ready = [q for q, p in self._pulls.items() if p.waiter and self._has_ready(q, p.actor)]
         if ready:
-            await self._db.write(partial(self._stir, ready))
+            await self._db.write(self._mark_changed, ready)
 
     async def renew(self) -> None:
         def extend() -> None:
@@ -107,44 +144,44 @@ class Inboxes:
         if self.held:
             await self._db.write(extend)
 
-    async def free_the_dead(self) -> None:
+    async def release_dead_holders(self) -> None:
         for name in self._holder.dead_peers():
-            await self._free(name)
+            await self._release(name)
 
-    async def free_strangers(self) -> None:
-        """A store that was copied or restored names holders that were never here."""
+    async def release_unknown_holders(self) -> None:
+        """Release leases whose holder has no lock file, as in a copied or restored store."""
         for (name,) in self._db.query("SELECT DISTINCT holder FROM inbox WHERE holder IS NOT NULL"):
             if not self._holder.is_known(name):
-                await self._free(name)
+                await self._release(name)
 
     async def close(self) -> None:
         self._pulls.clear()
         try:
-            await self._free(self._holder.name)
+            await self._release(self._holder.name)
         finally:
             self._holder.close()
 
-    async def _free(self, holder: str) -> None:
+    async def _release(self, holder: str) -> None:
         if self._db.query("SELECT 1 FROM inbox WHERE holder = ? LIMIT 1", (holder,)):
             sql = "UPDATE inbox SET due = 0, holder = NULL WHERE holder = ?"
-            await self._db.write(lambda: self._db.writer.execute(sql, (holder,)).rowcount)
+            await self._db.write(self._db.execute, sql, (holder,))
         self._holder.forget(holder)
 
     def _has_ready(self, queue: str, actor: str) -> bool:
         sql = "SELECT 1 FROM inbox WHERE queue = ? AND due <= ? AND wanted(?, topic) LIMIT 1"
         return bool(self._db.query(sql, (queue, time.time(), actor)))
 
-    def _stir(self, queues: list[str]) -> None:
-        self._stirred.update(queues)
+    def _mark_changed(self, queues: list[str]) -> None:
+        self._changed.update(queues)
         for pull in filter(None, map(self._pulls.get, queues)):
             pull.drained = False
 
     def _claim(self) -> None:
-        """Leases rows to waiting receivers in the transaction that wrote them, saving an fsync."""
+        """Lease rows to waiting receivers in the transaction that wrote them, saving an fsync."""
         now = time.time()
-        for queue in self._stirred:
+        for queue in self._changed:
             if (pull := self._pulls.get(queue)) and (room := pull.room) > 0:
-                rows = self._db.writer.execute(
+                rows = self._db.execute(
                     "SELECT id, count + 1, data FROM inbox "
                     "WHERE queue = ? AND due <= ? AND wanted(?, topic) ORDER BY due, id LIMIT ?",
                     (queue, now, pull.actor, room),
@@ -156,9 +193,9 @@ class Inboxes:
                 pull.claiming += [Delivery(pull.actor, pull.lane, *row) for row in rows]
                 pull.drained = len(rows) < room
                 self._claiming.add(pull)
-        self._stirred.clear()
+        self._changed.clear()
 
-    def _hand_over(self, failure: BusError | None) -> None:
+    def _deliver_claimed(self, failure: BusError | None) -> None:
         for pull in self._claiming:
             deliveries, pull.claiming = pull.claiming, []
             if failure:
@@ -171,7 +208,7 @@ class Inboxes:
         self._claiming.clear()
 
     def fail(self, failure: BusError) -> None:
-        """Receivers would otherwise wait for ever on a store that has stopped working."""
+        """Raise the failure in every waiting receiver, which would otherwise wait for ever."""
         for pull in self._pulls.values():
             if pull.waiter and not pull.waiter.done():
                 pull.waiter.set_exception(failure)

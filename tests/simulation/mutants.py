@@ -32,7 +32,7 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
-    Mutant("Ids derive from the position", "actors/runtime/outbox.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
+    Mutant("Ids derive from the position", WORKER, "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
     Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:"),
     Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus"),
     Mutant("After a lost reply, bytes are compared", NATS, "if unsure and rival[0].record.data == data:", "if False:", "tests/bus/test_nats.py"),
@@ -43,7 +43,7 @@ MUTANTS = [
     Mutant("A second copy is dropped", WORKER, "if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):", "if False:"),
     Mutant("A superseded owner records what it holds", "actors/agent/agent.py", "    if outcome.effect in turn.state.lost:", "    if False:"),
     Mutant("A superseded owner starts nothing", WORKER, "            if name in journal.open_effects:", "            if True:"),
-    Mutant("A process that was paused while it looked looks again", WORKER, "LOOKS_AFTER_A_PAUSE = 5", "LOOKS_AFTER_A_PAUSE = 1"),
+    Mutant("A process that was paused while it looked looks again", WORKER, "READS_AFTER_A_PAUSE = 5", "READS_AFTER_A_PAUSE = 1"),
     Mutant("A superseded owner never acknowledges", WORKER, "        self._bus.drop(lease.delivery)\n", "        self._spawn(self._bus.ack(lease.delivery))\n"),
     Mutant("No acknowledgement while an effect is open", WORKER, "ack = lease.delivery if last else None", "ack = lease.delivery"),
     Mutant("Acknowledge last", "bus/base.py", "        writes = [self.send(m", "        if ack:\n            await self.ack(ack)\n        writes = [self.send(m"),
@@ -53,7 +53,7 @@ MUTANTS = [
     Mutant("An unknown version is postponed", "contracts/packing.py", "_versions.decode(payload).version) > VERSION", "1) > VERSION"),
     Mutant("An unknown field is postponed", "actors/runtime/signed_bus.py", "raise TooNewError(preamble.version, unknown)", "pass"),
     Mutant("A journal of a later version is not damage", "actors/runtime/journal.py", "except (BusError, TooNewError):", "except BusError:"),
-    Mutant("What is new raises the version", "contracts/versions.py", "version = max(version, mark.version)", "pass", "tests/release/test_formats.py"),
+    Mutant("What is new raises the version", "contracts/versions.py", "versions.add(mark.version)", "pass", "tests/release/test_formats.py"),
     Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass"),
     Mutant("An authentic bad message fails its step", "actors/runtime/inbox.py", "if error.address:", "if False:"),
     Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if call.grants and _offer(turn, call).effect == "once":', "if False:", ACTIONS),
