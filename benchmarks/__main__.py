@@ -53,8 +53,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(bench: Bench, plan: dict[str, list[Row]], path: Path) -> list[str]:
-    """Saves each row as it comes, and returns those that failed."""
-    for rows in plan.values():  # First, so that no row runs on a machine still busy installing.
+    """Measure and save each row, and return the names of those that failed."""
+    for rows in plan.values():  # Install first, so that installing slows no measurement.
         for row in rows:
             bench.python(row.system)
     results, failed = Results.load(path), []

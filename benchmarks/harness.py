@@ -27,7 +27,7 @@ class Setup:
     workload: str
     folder: str
     address: str
-    """Of the peer's server, if it has one."""
+    """The address of the peer's server, if it has one."""
     server_pids: list[int]
     options: dict[str, Any]
 
@@ -39,14 +39,14 @@ class Setup:
 @dataclass(frozen=True)
 class Peer:
     run: Run
-    """Takes a run's id, and gives its final text."""
+    """Takes a run's id, and returns its final text."""
     finish: Callable[[str], Awaitable[str | None]] | None = None
-    """The same for a run that a crash cut short. None if the run waits for a person."""
+    """Like `run`, for a run that a crash interrupted. Returns None if it waits for a person."""
     counters: Callable[[], Figures] = dict
 
 
 class Driver:
-    """Its public methods are the jobs."""
+    """Each public method is a job that can be run on a peer."""
 
     def __init__(self, peer: Peer, setup: Setup) -> None:
         self._peer, self._setup = peer, setup
@@ -57,7 +57,7 @@ class Driver:
         return {"done_at": time.monotonic()}
 
     async def speed(self, levels: list[int], seconds: float, windows: int) -> Figures:
-        """The median window at each level of concurrency, after one run to warm up."""
+        """Return the median window at each level of concurrency, after one run to warm up."""
         await self._run()
         figures: Figures = {}
         for level in levels:
@@ -84,7 +84,7 @@ class Driver:
         return {"bytes": grown, "seconds": seconds, "runs": self._runs}
 
     async def begin(self, count: int) -> Figures:
-        """Starts runs, and waits to be killed."""
+        """Start runs, and wait to be killed."""
         await asyncio.gather(*(self._peer.run(f"run-{index}") for index in range(count)))
         if count:
             raise RuntimeError("The runs ended before the kill.")
@@ -146,14 +146,14 @@ async def in_parallel(
     await asyncio.gather(*(caller() for _ in range(callers)))
 
 
-def read_order() -> tuple[Setup, str, dict[str, Any]]:
-    """What `Site.command` put on the command line: the setup, the job and its arguments."""
+def read_job() -> tuple[Setup, str, dict[str, Any]]:
+    """Return the setup, job and arguments that `Site.command` put on the command line."""
     setup, job, arguments = json.loads(sys.argv[1])
     return Setup(**setup), job, arguments
 
 
 def main(open_peer: Callable[[Setup], AbstractAsyncContextManager[Peer]]) -> None:
-    setup, job, arguments = read_order()
+    setup, job, arguments = read_job()
 
     async def work() -> None:
         async with open_peer(setup) as peer:

@@ -10,15 +10,15 @@ from statistics import median
 
 import uvloop
 
-from benchmarks.harness import Figures, Setup, in_parallel, read_order
+from benchmarks.harness import Figures, Setup, in_parallel, read_job
 from benchmarks.meters import cpu_seconds, memory_mb
 from benchmarks.servers import START_SECONDS, model_stats
 from benchmarks.workloads import check, prompt
 from callboard import Client, Result, Team
 
 AT_ONCE = 64
-# Without `capped`: its replicas run elsewhere, and its SDK would pad every figure of memory and
-# start-up time, and so flatter their ratios.
+# `capped` runs in other processes. Importing its SDK here would add a constant to every figure of
+# memory and start-up time, which would make their ratios look better than they are.
 ACTORS = ["router", "synthesizer", "watchdog", "doubler"]
 
 
@@ -28,13 +28,13 @@ def expect(result: Result, status: str, output: object = None) -> None:
 
 
 class Scenarios:
-    """Its public methods are the jobs."""
+    """Each public method is a job that can be run on the team."""
 
     def __init__(self, client: Client, setup: Setup) -> None:
         self._client, self._setup = client, setup
 
     async def finished(self, sizes: list[int]) -> Figures:
-        """The memory of one process as it passes each number of finished tasks."""
+        """Measure this process's memory after each number of finished tasks."""
 
         async def run(number: int) -> None:
             expect(await self._run(number, "main"), "completed", 2 * number)
@@ -64,7 +64,7 @@ class Scenarios:
         }
 
     async def park(self, first: int, last: int, idle_seconds: float) -> Figures:
-        """Leaves tasks waiting at a gate, and then does nothing."""
+        """Leave tasks waiting at a gate, and then measure the idle process."""
 
         async def run(number: int) -> None:
             expect(await self._run(number, "wait", f"task-{number}"), "waiting")
@@ -72,7 +72,7 @@ class Scenarios:
         start = time.perf_counter()
         await in_parallel(AT_ONCE, iter(range(first, last)), run)
         rate = (last - first) / (time.perf_counter() - start)
-        await asyncio.sleep(idle_seconds / 2)  # The last acknowledgements are not idling.
+        await asyncio.sleep(idle_seconds / 2)  # Let the last acknowledgements finish first.
         before = self._cpu_seconds()
         await asyncio.sleep(idle_seconds)
         return {
@@ -88,7 +88,7 @@ class Scenarios:
         return {"done_at": time.monotonic()}
 
     async def saturate(self, slots: int, seconds: float) -> Figures:
-        """Keeps `capped` supplied with work, and times it once its replicas have all started."""
+        """Keep `capped` supplied with work, and time it once its replicas have all started."""
         ended: list[float] = []
         deadline = float("inf")
 
@@ -117,7 +117,7 @@ class Scenarios:
 
 
 async def main() -> None:
-    setup, job, arguments = read_order()
+    setup, job, arguments = read_job()
     async with Team.load(Path(__file__).with_name("team.yaml")).start(actors=ACTORS) as client:
         print(json.dumps(await getattr(Scenarios(client, setup), job)(**arguments)), flush=True)
 

@@ -27,7 +27,7 @@ class Server:
 
 @contextmanager
 def running(command: Sequence[str | Path], **options: Any) -> Iterator["subprocess.Popen[str]"]:
-    """Ends the process with SIGKILL."""
+    """Run the command during the block, and end it with SIGKILL."""
     with subprocess.Popen(command, text=True, **options) as process:
         try:
             yield process
@@ -56,7 +56,7 @@ def model_stats(url: str) -> dict[str, int]:
 
 @contextmanager
 def model(**settings: float) -> Iterator[str]:
-    """Gives the base URL of a model_stub.Model."""
+    """Start a model_stub.Model, and give its base URL."""
     command = [sys.executable, "-m", "benchmarks.model_stub", json.dumps(settings)]
     with running(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -110,7 +110,7 @@ def temporal(database: Path) -> Iterator[Server]:
 
 
 def nats_streams(monitor: str) -> list[dict[str, Any]]:
-    """Those on disk, with their `config` and `state`."""
+    """Return the streams on disk, with their `config` and `state`."""
     [account] = get_json(monitor, "/jsz?streams=true&config=true")["account_details"]
     return [each for each in account["stream_detail"] if each["config"]["storage"] == "file"]
 
@@ -121,7 +121,7 @@ def nats_version() -> str:
 
 @cache
 def _program(script: str, *arguments: str) -> str:
-    """The path that one of scripts/ prints, once it has installed the program."""
+    """Install a program with one of scripts/, and return the path that it prints."""
     return subprocess.check_output([ROOT / "scripts" / script, *arguments], text=True).strip()
 
 

@@ -52,7 +52,7 @@ class Site:
 
     @property
     def env(self) -> dict[str, str]:
-        """Nothing of the caller's, whose keys, proxies and exporters would change the run."""
+        """A clean environment: the caller's keys, proxies and exporters would change the run."""
         return _QUIET | {
             "PATH": os.environ["PATH"],
             "HOME": str(self.folder),
@@ -93,7 +93,7 @@ class Site:
         )
 
     def output(self, command: list[str], **env: str) -> Figures:
-        """What the command prints. A `done_at` there becomes `seconds` since it was started."""
+        """Run the command and return its figures, with `done_at` as `seconds` since its start."""
         started, ran = time.monotonic(), self.execute(command, **env)
         if ran.returncode:
             raise RuntimeError(f"Exit code {ran.returncode}:\n{ran.stderr[-3000:]}")
@@ -107,7 +107,7 @@ class Site:
         return self.output(self.command("", job, **arguments))
 
     def measure(self, workload: str, job: str, **arguments: Any) -> Figures:
-        """Runs a job that must make each of its model calls exactly once."""
+        """Run a job that must make each of its model calls exactly once."""
         before = self.model_stats()["calls"]
         figures = self.output(self.command(workload, job, **arguments))
         made = self.model_stats()["calls"] - before
@@ -145,7 +145,7 @@ class Bench:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """In the checkout, because the system's temporary folder may be memory, where fsync is free."""
+    """Give a folder in the checkout. The system's may be in memory, where fsync costs nothing."""
     environments.HOME.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=environments.HOME, prefix="scratch-") as folder:
         yield Path(folder)

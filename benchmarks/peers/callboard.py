@@ -34,7 +34,7 @@ def build(setup: Setup) -> Team:
 
 
 class Takeovers(logging.Handler):
-    """A delivery that finds work of an earlier one still open logs that it took over."""
+    """Counts takeovers, from the line that the runtime logs for each."""
 
     count = 0
 
@@ -53,7 +53,7 @@ async def open_peer(setup: Setup) -> AsyncIterator[Peer]:
             return str(result.error or result.degraded or result.output)
 
         async def finish(id: str) -> str | None:
-            """Only waits: the actors take up what was left."""
+            """Wait for the result, since the actors take up what was left."""
             result = await client.task(id).result()
             if [question.kind for question in result.waiting_for] == ["unknown_outcome"]:
                 return None

@@ -23,7 +23,7 @@ async def team(workload: str, run: str) -> str:
 
 
 async def finish(id: str) -> str:
-    """Only waits: `launch` recovers the workflows."""
+    """Wait for the result, since `launch` recovers the workflows."""
     handle = await DBOS.retrieve_workflow_async(id)
     return str(await handle.get_result(polling_interval_sec=0.05))
 

@@ -25,7 +25,7 @@ async def open_peer(setup: Setup) -> AsyncIterator[Peer]:
         return str(await client.execute_workflow(Team.run, args=arguments, id=id, task_queue=QUEUE))
 
     async def finish(id: str) -> str:
-        """Only waits: the server retries the activities."""
+        """Wait for the result, since the server retries the activities."""
         return str(await client.get_workflow_handle(id).result())
 
     worker = Worker(client, task_queue=QUEUE, workflows=[Team], activities=ACTIVITIES)

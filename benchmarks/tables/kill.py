@@ -23,7 +23,7 @@ def kill(bench: Bench) -> Iterator[Row]:
 
 
 def _unattended(bench: Bench, system: str, runs: int) -> Figures:
-    """Whether a new process that is told nothing carries on with the runs."""
+    """Measure whether a new process resumes the runs without being given their ids."""
     with bench.site(system, hang_at=HELD_CALL) as site:
         _kill_when(site, "chain5", runs, lambda: site.model_stats()["hung"] == runs)
         with site.spawn(site.command("chain5", "begin", count=0)):

@@ -33,7 +33,7 @@ def mapping(bench: Bench) -> Iterator[Row]:
 def waiting(bench: Bench) -> Iterator[Row]:
     small, large, repeats, idle = (10, 100, 1, 0.2) if bench.quick else (10_000, 100_000, 5, 5)
 
-    def stage(site: Site, first: int, size: int) -> Figures:
+    def at_size(site: Site, first: int, size: int) -> Figures:
         # Each restart finishes one task, so there are that many to spare.
         last = size + repeats
         figures = site.scenario("park", first=first, last=last, idle_seconds=idle)
@@ -46,7 +46,7 @@ def waiting(bench: Bench) -> Iterator[Row]:
 
     def measure() -> Figures:
         with bench.site("callboard") as site:
-            return {"small": stage(site, 0, small), "large": stage(site, small + repeats, large)}
+            return {"small": at_size(site, 0, small), "large": at_size(site, small + repeats, large)}
 
     yield Row("callboard", "gate", measure)
 

@@ -35,7 +35,7 @@ MUTANTS = [
     Mutant("Ids derive from the position", WORKER, "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
     Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:"),
     Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus"),
-    Mutant("After a lost reply, bytes are compared", NATS, "if unsure and rival[0].record.data == data:", "if False:", "tests/bus/test_nats.py"),
+    Mutant("After a lost reply, bytes are compared", NATS, "if unsure and winner[0].record.data == data:", "if False:", "tests/bus/test_nats.py"),
     Mutant("Appends are conditional", WORKER, "journal.subject, journal.position, sealed", "journal.subject, None, sealed"),
     Mutant("A redelivery resends what was said", WORKER, "announce(outbox.messages, outbox.status, None)", "announce([], outbox.status, None)"),
     Mutant("A redelivery writes the status", WORKER, "announce(outbox.messages, outbox.status, None)", "announce(outbox.messages, None, None)"),
