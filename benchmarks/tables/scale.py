@@ -46,7 +46,10 @@ def waiting(bench: Bench) -> Iterator[Row]:
 
     def measure() -> Figures:
         with bench.site("callboard") as site:
-            return {"small": at_size(site, 0, small), "large": at_size(site, small + repeats, large)}
+            return {
+                "small": at_size(site, 0, small),
+                "large": at_size(site, small + repeats, large),
+            }
 
     yield Row("callboard", "gate", measure)
 
