@@ -37,7 +37,7 @@ class Old(Frozen, frozen=True, tag="old"):
 
 
 class New(Frozen, frozen=True, tag="new"):
-    format_version = 5
+    __format_version__ = 5
 
 
 class Holder(Versioned, frozen=True):
