@@ -69,7 +69,7 @@ MUTANTS = [
     Mutant("A late exception proves nothing either", CALLS, '"failed", not result.did_nothing)', '"failed")', REPEATS),
     Mutant("A call in doubt is remembered across steps", APPROVERS, "action.in_doubt or (", "(", REPEATS),
     Mutant("A call keeps its key until it succeeds", CALLS, "return None if occurrence == len(earlier) else occurrence", "return None", REPEATS),
-    Mutant("A fork has its origin's keys", "actors/agent/turn.py", "order.origin or self.turn.task", "self.turn.task", REPEATS),
+    Mutant("A fork has its origin's keys", "actors/agent/turn.py", "order.origin or self.task", "self.task", REPEATS),
     Mutant("A fork of a fork has the first task's keys", "app/_tasks/forks.py", "earlier.origin or (", "(", REPEATS),
     Mutant("A fork asks before a tool that has become `once`", APPROVERS, "(once and request.tool in fork.repeatable)", "False", REPEATS),
     Mutant("The router's rule binds the agent", "actors/agent/rules.py", "under_rule(offer, rule) if rule else", "offer if rule else", LEAVE),
@@ -84,12 +84,16 @@ MUTANTS = [
     Mutant("A request waits for the one that it names", "actors/router/ordering.py", "if message.cause and", "if False and", LEAVE),
     Mutant("A generator is run", "actors/tools/python.py", "if isinstance(result, AsyncIterator):", "if False:", GUESTS),
     Mutant("A lost result is noted", CALLS, "    if result.lost:", "    if False:", GUESTS),
-    Mutant("An adapter's exception fails one step", "actors/agent/user_code.py", "if ours or isinstance(", "if True or isinstance(", GUESTS),
+    Mutant("An adapter's exception fails one step", "actors/agent/user_code.py", "if ours or closed", "if True or closed", GUESTS),
     Mutant("Secrets are masked in what is stored", "actors/agent/effect_runner.py", "report(self._user_code.masked(result))", "report(result)", SECRETS),
     Mutant("Secrets are masked in the log", "actors/agent/user_code.py", 'self._hide("".join(', 'str("".join(', SECRETS),
     Mutant("Validators stay out of decisions", CALLS, "arguments = call.checked or checked_arguments(turn, call, offer, made.arguments)", "arguments = turn.agent.parameters(offer).check(made.arguments)", VALIDATORS),
     Mutant("A validated value is not validated again", "actors/tools/type_shape.py", "if marks and self.runs_users_code:", "if False:", VALIDATORS),
     Mutant("A tool gets what was approved", "actors/tools/type_shape.py", "if (dumped := self.dump(instance)) == _with_missing(checked, dumped):", "if True:", VALIDATORS),
+    Mutant("An object that code built must still pass", "actors/tools/validators.py", "    once = validate(built)", "    return as_it_is()", VALIDATORS),
+    Mutant("An edit validates only its field", "actors/agent/grants.py", "marks |= mark(part, field_tag(key))", "pass", VALIDATORS),
+    Mutant("A repeat is known despite a generated id", "actors/router/approvers.py", 'request.written or ""', '""', REPEATS),
+    Mutant("A repeat is known however it is spelled", CALLS, "    arguments = _as_first_spelled(turn, name, arguments)", "    pass", REPEATS),
 ]  # fmt: skip
 
 
