@@ -116,14 +116,14 @@ def _limit(request: ModelRequest, spec: ModelSpec) -> int:
 
 def _without_fields(messages: list[dict[str, Json]], unsupported: Set[Unsupported]) -> list[Json]:
     names = {feature.name for feature in unsupported if feature.kind == "field"}
+    return [_without(names, message) for message in messages] if names else messages
 
-    def cleaned(item: dict[str, Json]) -> dict[str, Json]:
-        kept = {key: value for key, value in item.items() if key not in names}
-        if kept.get("tool_calls"):
-            kept["tool_calls"] = [cleaned(call) for call in kept["tool_calls"]]
-        return kept
 
-    return [cleaned(message) for message in messages] if names else messages
+def _without(names: Set[str], item: dict[str, Json]) -> dict[str, Json]:
+    kept = {key: value for key, value in item.items() if key not in names}
+    if kept.get("tool_calls"):
+        kept["tool_calls"] = [_without(names, call) for call in kept["tool_calls"]]
+    return kept
 
 
 def _with_schema(
