@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from http.cookiejar import CookieJar
 from typing import cast
 from urllib.parse import urlsplit
@@ -24,15 +25,12 @@ _KEEP_ALIVE_SECONDS = 4
 _LARGEST_EVENT_BYTES = 64 * 2**20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _EVENT_STREAM = "text/event-stream"
-# All are given, because the SDK deep-copies the default of each missing one on every call.
-_OPTIONS: openai.RequestOptions = {
-    "max_retries": 0,
-    "timeout": httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_SECONDS),
-    "params": {},
-    "idempotency_key": "never sent",
-    "security": {},
+_EXTENSIONS = {"timeout": httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_SECONDS).as_dict()}
+_HEADERS = {
+    "Accept": "application/json",
+    "Content-Type": "application/json",
+    "User-Agent": "callboard",
 }
-_UNUSED_STREAM = openai.AsyncStream[object]  # Only the signature of `post` needs it.
 _BEFORE_SENDING = (
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
@@ -48,68 +46,55 @@ class Received:
     streamed: bool = False
 
 
-class _Client(openai.AsyncOpenAI):
-    @property
-    def default_headers(self) -> dict[str, str | openai.Omit]:
-        """Omit the SDK's telemetry, which costs CPU, and its headers from the environment, which
-        must go only to OpenAI."""
-        return {"Content-Type": "application/json", "User-Agent": self.user_agent}
-
-
 class _NoCookies(CookieJar):
     def extract_cookies(self, response: object, request: object) -> None:
         """Skip cookie parsing, which copies every response's headers into an email message."""
 
 
 class Connection:
-    """A connection pool. It has no size limit, since agents limit their own concurrency."""
+    """The openai SDK's connection pool, with no size limit: agents limit their own concurrency.
+
+    Requests go straight to it: the SDK's layers above it cost CPU, and we use none of them.
+    """
 
     def __init__(self, address: Address) -> None:
-        pool = openai.DefaultAioHttpClient(
+        self._pool = openai.DefaultAioHttpClient(
             limits=httpx2.Limits(max_connections=0, keepalive_expiry=_KEEP_ALIVE_SECONDS),
+            headers=_HEADERS,
             cookies=_NoCookies(),
             follow_redirects=False,
             trust_env=urlsplit(address.base_url).hostname not in _LOOPBACK,
         )
-        self._client = _Client(
-            base_url=address.shown,
-            api_key="set for each call",
-            http_client=pool,
-        )
+        self._target = lru_cache(8)(self._parse_target)
+
+    def _parse_target(
+        self, url: str, *headers: tuple[str, str]
+    ) -> tuple[httpx2.URL, httpx2.Headers]:
+        merged = httpx2.Headers(self._pool.headers)
+        merged.update(headers)
+        return httpx2.URL(url), merged
 
     async def post(
         self, address: Address, body: bytes, stream: bool, on_text: Callable[[str], None]
     ) -> Received | CallFailure:
         """Send one request. Cancelling closes its connection."""
-        headers: dict[str, str | openai.Omit] = {
-            "Authorization": openai.omit,
-            **address.headers,
-            "x-stainless-retry-count": openai.omit,
-            "x-stainless-read-timeout": openai.omit,
-        }
         try:
-            # An absolute URL, encoded content and a raw response each save work in the SDK.
-            response = await self._client.post(
-                address.url,
-                cast_to=httpx2.Response,
-                content=body,
-                options={**_OPTIONS, "headers": headers},
-                stream=stream,
-                stream_cls=_UNUSED_STREAM,
+            url, headers = self._target(address.url, *address.headers.items())
+            request = httpx2.Request(
+                "POST", url, headers=headers, content=body, extensions=_EXTENSIONS
             )
-            assert isinstance(response, httpx2.Response)
+            response = await self._pool.send(request, stream=True)
             try:
-                return await _receive(address.adapter, response, stream, on_text)
+                if response.is_success:
+                    return await _receive(address.adapter, response, stream, on_text)
+                said = await response.aread()
+                return read_error(response.status_code, said, response.headers, time.time())
             finally:
                 if not response.is_closed:
                     await response.aclose()
-        except openai.APIStatusError as error:
-            failed = error.response
-            return read_error(failed.status_code, failed.content, failed.headers, time.time())
         except (msgspec.DecodeError, RecursionError) as error:
             return TransportFailure("garbled", str(error))
         except (
-            openai.OpenAIError,
             httpx2.HTTPError,
             httpx2.InvalidURL,
             aiohttp.ClientError,
@@ -120,7 +105,7 @@ class Connection:
             return _transport_failure(error)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._pool.aclose()
 
 
 async def _receive(
@@ -169,7 +154,7 @@ async def _receive_stream(
 
 
 def _transport_failure(error: BaseException) -> TransportFailure:
-    """Classify by aiohttp's error, since the SDK reports a drop as a failure to connect."""
+    """Classify by aiohttp's error, since httpx reports a drop as a failure to connect."""
     causes = list(_causes(error))
     unsent = any(isinstance(cause, _BEFORE_SENDING) for cause in causes)
     root = causes[-1]
