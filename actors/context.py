@@ -19,6 +19,8 @@ class Refs(Protocol):
 
     async def keep(self, value: Any) -> str: ...
 
+    def with_files(self, value: Any) -> Any: ...
+
 
 class Validation(NamedTuple):
     """What is already known of a function's arguments or input, so that it is validated once."""

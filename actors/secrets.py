@@ -12,7 +12,7 @@ from callboard.contracts.team import TeamSpec, ToolSpec
 HIDDEN = "***"
 SHORTEST_SECRET = 6
 """A shorter value is not masked, since it would occur by chance in ordinary text."""
-_USUAL_KEY_VARIABLES = ("OPENAI_API_KEY", "BRAVE_API_KEY")
+_USUAL_KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "BRAVE_API_KEY")
 
 _URL_PASSWORD = re.compile(
     r"(://[^\s:/?#\[]{0,256}:)(?!\d{1,5}[/?#])([^\s/]{1,512}|\S{1,512}?)(?=@)"
@@ -73,6 +73,7 @@ def team_secrets(spec: TeamSpec, env: Mapping[str, str], expanded: Iterable[str]
             *expanded,
             *(env.get(name, "") for name in variables if name),
             *_credentials_in([url for url in urls if url], []),
+            *(value for m in models for value in _credentials_in([], list(m.headers.items()))),
             *(value for tool in tools for value in server_credentials(tool)),
         ]
     )

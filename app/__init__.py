@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from callboard._tasks.events import Event
     from callboard.actors.context import Context
     from callboard.contracts.errors import CallboardError, Failure, ToolError
+    from callboard.contracts.files import File
+    from callboard.contracts.models import Citation
     from callboard.contracts.status import Action, Question, Result
     from callboard.contracts.usage import Usage
 
@@ -18,10 +20,12 @@ __all__ = [
     "Agent",
     "Budget",
     "CallboardError",
+    "Citation",
     "Client",
     "Context",
     "Event",
     "Failure",
+    "File",
     "Join",
     "Model",
     "Question",
@@ -42,6 +46,8 @@ _MODULES = {
     "_api.team": ["Team"],
     "actors.context": ["Context"],
     "contracts.errors": ["CallboardError", "Failure", "ToolError"],
+    "contracts.files": ["File"],
+    "contracts.models": ["Citation"],
     "contracts.status": ["Action", "Question", "Result"],
     "contracts.usage": ["Usage"],
 }

@@ -6,6 +6,7 @@ from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
+from callboard.contracts.models import Citation
 from callboard.contracts.plan import Join, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
 from callboard.contracts.validated import Marks
@@ -19,6 +20,8 @@ BREAKERS = "breakers"
 
 Ending = Literal["completed", "failed", "cancelled"]
 ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "rejected", "skipped"]
+StoredFiles: TypeAlias = Annotated[tuple[dict[str, Json], ...], Since(2)]
+"""The fields of the stored files in a value, whose blobs are with the task: see `files`."""
 
 
 class Exchange(Frozen, frozen=True):
@@ -26,6 +29,7 @@ class Exchange(Frozen, frozen=True):
     output: Json
     untrusted: Annotated[bool, Since(2)] = False
     """Its task had read untrusted text."""
+    files: StoredFiles = ()
 
 
 class Kept(Frozen, frozen=True):
@@ -49,6 +53,7 @@ class Fork(Frozen, frozen=True):
     untrusted: Annotated[bool, Since(2)] = False
     """The kept outputs may hold untrusted text."""
     validated: Marks = {}
+    citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
 
 
 # From a client to the router.
@@ -64,6 +69,7 @@ class Submit(Frozen, frozen=True, tag="submit"):
     history: tuple[Exchange, ...] = ()
     deadline_seconds: float | None = None
     fork: Fork | None = None
+    files: StoredFiles = ()
 
 
 class Decide(Frozen, frozen=True, tag="decide"):
@@ -210,6 +216,7 @@ class Finished(FromAgent, frozen=True, tag="finished"):
     degraded: tuple[Failure, ...] = ()
     actions: dict[str, ActionOutcome] = {}
     validated: Marks = {}
+    citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
 
 
 # Between the router and the synthesizer. Each message restates the join, since any may come first.

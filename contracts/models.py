@@ -1,8 +1,10 @@
 """Model requests and replies, independent of the provider."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.usage import Usage
+from callboard.contracts.versions import IGNORABLE, Since
 
 
 class ToolOffer(Frozen, frozen=True):
@@ -13,7 +15,11 @@ class ToolOffer(Frozen, frozen=True):
 
 class ModelRequest(Frozen, frozen=True):
     messages: list[dict[str, Json]]
-    """In the chat-completions shape, with our own call ids and any stored `extra` fields."""
+    """In the chat-completions shape, with our own call ids and any stored `extra` fields.
+
+    This neutral form is hashed, and an adapter maps it to a protocol. Two keys are ours: `files`
+    on a user's message, and `sealed` on an assistant's.
+    """
     max_output_tokens: int
     tools: tuple[ToolOffer, ...] = ()
     output_schema: dict[str, Json] | None = None
@@ -25,6 +31,22 @@ class ToolCall(Frozen, frozen=True):
     """A JSON object, or the model's raw text if that was not one."""
     extra: dict[str, Json] = {}
     """The provider's own fields on the call, to be sent back with it."""
+
+
+class Sealed(Frozen, frozen=True):
+    """A reply as its protocol gave it, reasoning included. Only its own model is sent it again."""
+
+    api: str
+    model: str
+    items: list[Json]
+
+
+class Citation(Frozen, frozen=True, omit_defaults=False):
+    """A page that a provider's own tool, such as web search, gave as a source."""
+
+    step: str
+    url: str
+    title: str
 
 
 class ModelReply(Frozen, frozen=True):
@@ -41,6 +63,20 @@ class ModelReply(Frozen, frozen=True):
     """The provider's own fields on the message, to be sent back with it."""
     repairs: tuple[str, ...] = ()
     """The repairs made to the request or the reply, kept for the record."""
+    cached_tokens: Annotated[int, IGNORABLE] = 0
+    reasoning_tokens: Annotated[int, IGNORABLE] = 0
+    other_usage: Annotated[dict[str, int], IGNORABLE] = {}
+    """Whatever else is billed, such as cache writes and searches, by genai-prices' names."""
+    usd: Annotated[float | None, IGNORABLE] = None
+    """What the provider bills. If None, the call counts at the assignment's highest price."""
+    citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
+    sealed: Annotated[Sealed | None, Since(2)] = None
+    paused: Annotated[bool, Since(2)] = False
+    """The provider's own tools are not done. The reply must be sent back for them to go on."""
+
+    def usage(self, usd: float | None) -> Usage:
+        tokens = self.input_tokens, self.output_tokens
+        return Usage(1, *tokens, usd, self.cached_tokens, self.reasoning_tokens)
 
 
 FaultKind = Literal["transient", "exhausted", "refused", "overflow", "bad_output", "rejected"]
@@ -59,6 +95,10 @@ class ModelFault(Frozen, frozen=True):
     retry_after_seconds: float | None = None
     maybe_billed: bool = False
     """The server may have done the work, so the call counts against budgets in full."""
+    billed: Annotated[ModelReply | None, IGNORABLE] = None
+    """The counts, with no content, if the server reported them, as it does for a refusal."""
+    starved: Annotated[bool, IGNORABLE] = False
+    """The output limit was used up before any answer, which some servers report as an error."""
 
 
 FAULT_CODES = {

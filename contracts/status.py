@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.messages import ActionOutcome, Fork, Head, Submit
+from callboard.contracts.models import Citation
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
 from callboard.contracts.versions import IGNORABLE
@@ -61,6 +62,7 @@ class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     waiting_for: list[Question] = []
     usage: Usage = Usage()
     trace_id: str = ""
+    citations: Annotated[list[Citation], IGNORABLE] = []
 
 
 class Status(Frozen, frozen=True, kw_only=True):

@@ -19,6 +19,12 @@ Schema: TypeAlias = str | dict[str, Any] | SkipJsonSchema[type[Any]]
 class PriceSpec(Spec):
     input: float = Field(ge=0, description="USD per million input tokens.")
     output: float = Field(ge=0, description="USD per million output tokens.")
+    cached_input: Annotated[float, Field(ge=0)] | None = Field(
+        default=None, description="For input read from the cache. Default: `input`."
+    )
+    cache_write: Annotated[float, Field(ge=0)] | None = Field(
+        default=None, description="For input written to the cache. Default: `input`."
+    )
 
 
 class BudgetSpec(Spec):
@@ -47,6 +53,11 @@ class ModelSpec(Spec):
     api_key_env: str | None = Field(
         default=None, description="The name of the variable with the key."
     )
+    api: Literal["chat", "responses", "messages"] = Field(
+        default="chat", description="The server's protocol."
+    )
+    headers: dict[str, str] = Field(default={}, description="Sent with every call.")
+    concurrency: Count | None = Field(default=None, description="Calls at once, per process.")
     price: PriceSpec | None = None
     max_output_tokens: Count | None = None
     context_window: Count | None = None

@@ -1,36 +1,45 @@
 """Token usage, prices and budget amounts."""
 
 import math
+from typing import Annotated
 
 from callboard.contracts.base import Frozen
+from callboard.contracts.versions import IGNORABLE
 
 NANO = 10**9
 
 
 class Usage(Frozen, frozen=True, omit_defaults=False):
-    """Model calls that were answered. `usd` is None if the price of any is unknown."""
+    """Model calls whose usage is known. `usd` is None if the price of any is unknown."""
 
     model_calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float | None = 0.0
+    cached_tokens: Annotated[int, IGNORABLE] = 0
+    """The part of `input_tokens` that was read from the provider's cache."""
+    reasoning_tokens: Annotated[int, IGNORABLE] = 0
+    """The part of `output_tokens` that was spent on reasoning."""
+    unreported_calls: Annotated[int, IGNORABLE] = 0
+    """Calls that were cut off, and perhaps billed. They are in none of the other figures."""
 
     def __add__(self, other: "Usage") -> "Usage":
+        return self._plus(other, 1)
+
+    def _plus(self, other: "Usage", sign: int) -> "Usage":
+        known = self.usd is not None and other.usd is not None
         return Usage(
-            self.model_calls + other.model_calls,
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            None if self.usd is None or other.usd is None else round(self.usd + other.usd, 9),
+            self.model_calls + sign * other.model_calls,
+            self.input_tokens + sign * other.input_tokens,
+            self.output_tokens + sign * other.output_tokens,
+            round((self.usd or 0.0) + sign * (other.usd or 0.0), 9) if known else None,
+            self.cached_tokens + sign * other.cached_tokens,
+            self.reasoning_tokens + sign * other.reasoning_tokens,
+            self.unreported_calls + sign * other.unreported_calls,
         )
 
-
-def used_since(earlier: Usage, now: Usage) -> Usage:
-    return Usage(
-        now.model_calls - earlier.model_calls,
-        now.input_tokens - earlier.input_tokens,
-        now.output_tokens - earlier.output_tokens,
-        None if now.usd is None or earlier.usd is None else now.usd - earlier.usd,
-    )
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self._plus(other, -1)
 
 
 class Amount(Frozen, frozen=True):
@@ -71,7 +80,7 @@ UNLIMITED = 2**53
 
 
 class Price(Frozen, frozen=True):
-    """USD per million tokens."""
+    """The most that a million tokens can cost, in USD."""
 
     input: float
     output: float

@@ -10,9 +10,11 @@ from typing import Annotated, TypeAlias
 
 from callboard.contracts.base import Json
 from callboard.contracts.values import digest
-from callboard.contracts.versions import IGNORABLE
+from callboard.contracts.versions import IGNORABLE, Since
 
-Marks: TypeAlias = Annotated[dict[str, str], IGNORABLE]
+FILE = "file"
+"""The tag of a stored file that its holder was really given."""
+Marks: TypeAlias = Annotated[dict[str, str], IGNORABLE, Since(2, values=(FILE,))]
 """Each key is a value's digest followed by a tag for the validators, and maps to that tag."""
 
 
@@ -20,8 +22,13 @@ def mark(value: Json, tag: str) -> dict[str, str]:
     return {digest(value) + tag: tag}
 
 
+def revoked(value: Json, tag: str) -> dict[str, str]:
+    """Return what cancels the value's mark when it is merged into a task's marks."""
+    return {digest(value) + tag: ""}
+
+
 def has_mark(value: Json, tag: str, marks: Mapping[str, str]) -> bool:
-    return digest(value) + tag in marks
+    return marks.get(digest(value) + tag) == tag
 
 
 def is_marked(value: Json, marks: Mapping[str, str]) -> bool:
@@ -34,7 +41,7 @@ def marks_in(value: Json, known: Mapping[str, str]) -> dict[str, str]:
     pending, tags = [value] if known else [], sorted(set(known.values()))
     while pending:
         key = digest(part := pending.pop())
-        found |= {key + tag: tag for tag in tags if key + tag in known}
+        found |= {key + tag: tag for tag in tags if known.get(key + tag) == tag}
         parts = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
         pending += [inner for inner in parts if isinstance(inner, dict | list)]
     return found

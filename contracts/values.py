@@ -4,7 +4,8 @@ import hashlib
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import msgspec
 
@@ -20,10 +21,10 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _sorted = msgspec.json.Encoder(order="sorted")
 
 
-def plain(value: object, what: str) -> Json:
+def plain(value: object, what: str, files: object = None) -> Json:
     """Return the value as it will read back from the store. An error calls it `what`."""
     try:
-        data = msgspec.json.encode(value, enc_hook=_jsonable)
+        data = msgspec.json.encode(value, enc_hook=partial(_jsonable, files))
         # The two quotes around a string do not count towards the limit.
         if len(data) - 2 > MAX_VALUE_BYTES:
             raise CallboardError(
@@ -55,12 +56,19 @@ def _too_deep(what: str) -> CallboardError:
     )
 
 
-def _jsonable(value: object) -> Json:
+def _jsonable(files: object, value: object) -> Json:
     from pydantic_core import to_jsonable_python
 
     if isinstance(value, tuple | frozenset):  # msgspec passes these here only as dict keys.
         raise TypeError(f"a {type(value).__name__} cannot be an object's key")
-    return to_jsonable_python(value)
+    return to_jsonable_python(value, context=files, fallback=partial(file_as_json, files))
+
+
+def file_as_json(files: object, value: Any) -> Json:
+    """Serialise a `File` where pydantic has no schema for it."""
+    if not hasattr(type(value), "__file_json__"):
+        raise TypeError(f"a {type(value).__name__} is not a JSON value")
+    return value.__file_json__(files)
 
 
 def as_text(value: Json) -> str:

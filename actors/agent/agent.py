@@ -58,8 +58,7 @@ class AgentRules(Behaviour[AssignmentState]):
 def _on_message(turn: AgentTurn, body: m.Body) -> None:
     match body:
         case m.Assign() if not turn.state.assigned:
-            turn.record(e.Assigned(body, turn.agent.brief(body, turn.task)))
-            inputs.check_schema(turn)
+            inputs.accept(turn, body)
         case m.Loan():
             turn.record(e.LoanReceived(body.amount))
         case m.Grant():

@@ -18,6 +18,7 @@ from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
+from callboard.contracts.files import marks_to_send
 from callboard.contracts.messages import (
     ActionEnded,
     Answer,
@@ -25,7 +26,7 @@ from callboard.contracts.messages import (
     Delegate,
     RequestAction,
 )
-from callboard.contracts.validated import is_marked, marks_in
+from callboard.contracts.validated import FILE, is_marked, marks_in
 from callboard.contracts.values import digest, suggestion
 
 
@@ -137,7 +138,7 @@ def _delegate(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> N
     if call.checked and not is_marked(call.checked, known):
         arguments = call.made.arguments  # With no mark, the delegate will validate its input.
     input = arguments["task"] if offer.bare_input and not call.made.delegate else arguments
-    turn.to_router(Delegate(call.id, offer.source, input, marks_in(input, known)))
+    turn.to_router(Delegate(call.id, offer.source, input, marks_to_send(input, known)))
 
 
 def checked_arguments(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> Json:
@@ -212,7 +213,7 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
         turn.record(e.ToolStopped(started.effect, call.id, "done", seconds))
         if not result.stale:
             turn.breaker_outcomes.append((f"tool:{offer.source}", "ok"))
-        cache = offer.cache and not result.stale
+        cache = offer.cache and not result.stale and FILE not in result.marks.values()
         if call.grants:
             turn.to_router(
                 ActionEnded(
@@ -281,7 +282,7 @@ def settle_unknown(turn: AgentTurn, outcome: Outcome) -> None:
     (call, grant), result = turn.state.given_up[outcome.effect], outcome.result
     if isinstance(result, Returned):
         turn.blobs |= result.blobs
-        turn.record(e.ToolSettled(outcome.effect, call, "done"))
+        turn.record(e.ToolSettled(outcome.effect, call, "done", validated=result.marks))
         _note_if_lost(turn, turn.state.calls[call], result)
         turn.to_router(ActionEnded(call, grant, "done", result.output, late=True))
     elif isinstance(result, Raised) and not result.may_have_acted:

@@ -1,6 +1,7 @@
 """Performs an agent's effects: model calls, tools, validators, its own function, and pauses."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
@@ -8,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
+from msgspec import json, structs
 
 from callboard.actors.agent import validation
 from callboard.actors.agent.effects import (
@@ -37,8 +39,9 @@ from callboard.actors.runtime.turn import Job
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.type_shape import marks_of
 from callboard.contracts.errors import CallboardError, Failure, ToolError, describe
-from callboard.contracts.models import ModelFault, ModelReply
-from callboard.contracts.values import digest, plain
+from callboard.contracts.files import Files, blob_of, files_in
+from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.values import digest
 
 REMEMBERED_RESULTS = 1024
 performing: ContextVar[tuple[str, str]] = ContextVar("performing")
@@ -47,8 +50,15 @@ performing: ContextVar[tuple[str, str]] = ContextVar("performing")
 
 class EffectRunner:
     def __init__(
-        self, agent: ResolvedAgent, model: ModelClient | None, signed: SignedBus, presence: Presence
+        self,
+        agent: ResolvedAgent,
+        model: ModelClient | None,
+        signed: SignedBus,
+        presence: Presence,
+        slots: asyncio.Semaphore | None = None,
     ) -> None:
+        """`slots` is the model's `concurrency`, which its agents share."""
+        self._slots = slots
         self._agent, self._model = agent, model
         self._signed, self._presence = signed, presence
         self._user_code = UserCodeRunner(agent.definition.secrets)
@@ -85,12 +95,18 @@ class EffectRunner:
                 await report(None)
 
     async def _call_model(self, job: Job, effect: CallModel, report: OnOutcome) -> None:
-        began = self._signed.bus.now()
-        reply = await self._ask_model(job, effect)
+        queued_at = self._signed.bus.now()
+        async with AsyncExitStack() as stack:
+            if self._slots:
+                async with self._user_code.limited(job, None):  # An abort ends the wait.
+                    await stack.enter_async_context(self._slots)
+            began = self._signed.bus.now()
+            queued = began - queued_at if self._slots else 0
+            reply = await self._ask_model(job, effect)
         if not isinstance(reply, ModelReply):
             await report(reply)
         elif not validation.concerns(effect.checks, reply):
-            await report(Replied(reply))
+            await report(Replied(reply, (), queued))
         else:
 
             async def report_with_reply(result: Any) -> None:
@@ -98,7 +114,7 @@ class EffectRunner:
                 if not isinstance(result, tuple):
                     why = result.failure.message if isinstance(result, Raised) else "time ran out"
                     result = (Checked(error=f"validation failed: {why}"),) * (len(reply.calls) or 1)
-                await report(Replied(reply, result))
+                await report(Replied(reply, result, queued))
 
             check = partial(validation.check_reply, effect.checks, reply)
             left = effect.limit_seconds - (self._signed.bus.now() - began)
@@ -107,6 +123,10 @@ class EffectRunner:
     async def _ask_model(self, job: Job, effect: CallModel) -> ModelReply | ModelFault | CutShort:
         if self._model is None:
             return ModelFault("rejected", f"{self._agent.name} no longer has a model.")
+        try:
+            request = await self._with_file_data(job.task, effect.request)
+        except CallboardError as error:
+            return ModelFault("rejected", f"A file for the prompt cannot be read. {error.message}")
         if self._user_code.is_aborted(job):
             return ModelFault("transient", "Aborted before it was sent.")
         broadcast = Broadcast(self._presence, self._agent.name, job.task, job.step, job.effect)
@@ -114,7 +134,7 @@ class EffectRunner:
         async with broadcast.running(), self._user_code.limited(job, effect.limit_seconds):
             on_text = broadcast.add if effect.broadcast else lambda _: None
             try:
-                outcome = await self._model.complete(effect.request, on_text)
+                outcome = await self._model.complete(request, on_text)
             except BaseException as error:
                 self._user_code.absorb(error, job, "A model call raised")
                 message = f"The model call raised {describe(error)}"
@@ -122,6 +142,15 @@ class EffectRunner:
         if isinstance(outcome, ModelFault):
             await broadcast.retract()
         return outcome or CutShort(broadcast.text)
+
+    async def _with_file_data(self, task: str, request: ModelRequest) -> ModelRequest:
+        messages = list(request.messages)
+        for at, message in enumerate(messages):
+            if files := message.get("files"):
+                blobs = [await self._signed.get_blob(task, blob_of(file["ref"])) for file in files]
+                loaded = [file | json.decode(blob) for file, blob in zip(files, blobs, strict=True)]
+                messages[at] = message | {"files": loaded}
+        return structs.replace(request, messages=messages)
 
     def _context(self, job: Job, call_context: CallContext, refs: TaskRefs) -> Context:
         return Context(
@@ -145,6 +174,7 @@ class EffectRunner:
         context = self._context(job, effect.call_context, refs)
 
         async def run() -> object:
+            await refs.load(files_in(effect.arguments, effect.call_context.validation.marks))
             if tool := self._agent.tools.get(name):
                 output = await tool.run(deepcopy(effect.arguments), context)
             elif name == READ_REF.tool.name:
@@ -152,15 +182,18 @@ class EffectRunner:
                 output = await refs.page(effect.arguments["ref"], int(page), size)
             else:
                 raise ToolError(f"{name} has been removed from the team.", code="not_allowed")
+            files = Files()
             try:
-                stored = plain(output, f"The result of {name}")
+                stored = files.take_from(output, f"The result of {name}")
             except Exception as error:
                 if offer.effect == "read":
                     raise
                 # The tool has acted. Reporting a failure would invite the model to act again.
                 lost = describe(error)
                 return Returned(f"Done, but the result is lost. {lost}", lost=lost)
-            returned = Returned(stored, refs.made, marks=marks_of(output))
+            returned = Returned(
+                stored, refs.made | files.blobs, marks=marks_of(output) | files.marks
+            )
             if memo:
                 self._last_results[memo] = job.deps, returned
             return returned
@@ -176,15 +209,19 @@ class EffectRunner:
         return Raised(Failure("breaker_open", message))
 
     async def _run_function(self, job: Job, effect: RunFunction, report: OnOutcome) -> None:
-        refs, replay = TaskRefs(self._signed, job.task, effect.call_context.refs), Replay(effect)
+        refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
+        replay, known = Replay(effect, refs), effect.call_context.validation.marks
         context = replace(self._context(job, effect.call_context, refs), _requester=replay)
         function, checks = self._agent.function, effect.checks
 
         async def run() -> object:
             if function is None:
                 raise CallboardError("not_allowed", f"{self._agent.name} is no longer a function.")
-            output = await replay.run(lambda: function(effect.input, context))
-            marks = {**effect.call_context.validation.marks, **replay.marks}
+            answers = [answer.output for _, answer in effect.answered]
+            await refs.load(files_in([effect.input, context.history, answers], known))
+            own = replace(context, history=refs.with_files(context.history))
+            output, files = await replay.run(lambda: function(effect.input, own)), replay.files
+            marks = {**known, **replay.marks, **files.marks}
             if isinstance(output, Blocked):
                 check = partial(validation.check_call, checks)
                 checked = [
@@ -193,13 +230,15 @@ class EffectRunner:
                     else None
                     for each in output.requests
                 ]
-                return Blocked(output.requests, refs.made, tuple(checked), marks)
-            stored = plain(output, f"The output of {self._agent.name}")
+                blobs = refs.made | files.blobs
+                return Blocked(output.requests, blobs, refs.made_refs, tuple(checked), marks)
+            stored = files.take_from(output, f"The output of {self._agent.name}")
             shape, dropped = checks.output, tuple(replay.unanswered)
             validate = partial(validation.check, shape, output, marks) if shape else None
             result = await in_thread(validate) if validate else None
-            own = {} if shape else marks_of(output)
-            return Returned(stored, refs.made, dropped=dropped, marks=own, checked=result)
+            marks = files.marks | ({} if shape else marks_of(output))
+            blobs, made = refs.made | files.blobs, refs.made_refs
+            return Returned(stored, blobs, made, dropped=dropped, marks=marks, checked=result)
 
         limit = effect.limit_seconds
         await self._user_code.run(job, run, limit, report, context.cancelled, code="agent_error")

@@ -72,11 +72,15 @@ class Replied(Struct, frozen=True):
     reply: ModelReply
     checked: tuple[Checked | None, ...] = ()
     """If users' validators ran: one for each of the reply's calls, or else for its output."""
+    queued_seconds: float = 0
+    """The wait for the model's `concurrency`, which is not working time."""
 
 
 class Returned(Struct, frozen=True):
     output: Json
     blobs: dict[str, bytes] = {}
+    refs: tuple[str, ...] = ()
+    """The references among the blobs. The others are files."""
     stale: bool = False
     dropped: tuple[str, ...] = ()
     """The tools and delegates that a function agent asked for, and returned without."""
@@ -105,6 +109,7 @@ class Blocked(Struct, frozen=True):
 
     requests: tuple[Request, ...]
     blobs: dict[str, bytes] = {}
+    refs: tuple[str, ...] = ()
     checked: tuple[Checked | None, ...] = ()
     marks: dict[str, str] = {}
 

@@ -28,9 +28,10 @@ def run_function(turn: AgentTurn) -> None:
 
 def function_ended(turn: AgentTurn, outcome: Outcome) -> None:
     result = outcome.result
-    blobs = result.blobs if isinstance(result, Returned | Blocked) else {}
+    blobs, refs = (
+        (result.blobs, result.refs) if isinstance(result, Returned | Blocked) else ({}, ())
+    )
     turn.blobs |= blobs
-    refs = tuple(f"ref:{name}" for name in blobs)
     turn.record(e.FunctionStopped(outcome.effect, outcome.seconds, refs))
     if turn.state.halted:
         return
@@ -44,7 +45,7 @@ def function_ended(turn: AgentTurn, outcome: Outcome) -> None:
                 turn.note("not_awaited", message)
             try:
                 output = outputs.checked(turn, output, validated)
-                outputs.deliver(turn, output, validated.marks if validated else marks)
+                outputs.deliver(turn, output, marks | (validated.marks if validated else {}))
             except ValueError as error:
                 turn.halt("invalid_output", f"{turn.agent.name} returned something wrong: {error}")
         case Raised(failure, outage):

@@ -1,14 +1,35 @@
 """An assignment's input: checked against `accepts`, and against its function's parameter."""
 
+from msgspec.structs import replace
+
 from callboard.actors.agent.effects import CheckInput, CutShort, Raised
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, with_users_code
 from callboard.actors.runtime.turn import Outcome
 from callboard.actors.tools.base import Shape
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import assignment as e
+from callboard.contracts.files import Files
+from callboard.contracts.messages import Assign
 
 
-def check_schema(turn: AgentTurn) -> None:
+def accept(turn: AgentTurn, order: Assign) -> None:
+    """Record the assignment. A file that came inline, as straight from the bus, is stored."""
+    files, problem = Files(), None
+    try:
+        input = files.take_inline(order.input)
+        if files.blobs:
+            order = replace(order, input=input, validated=order.validated | files.marks)
+            turn.blobs |= files.blobs
+    except CallboardError as error:
+        problem = error
+    turn.record(e.Assigned(order, turn.agent.brief(order, turn.task)))
+    if problem:
+        turn.halt(problem.code, problem.message)
+    _check_schema(turn)
+
+
+def _check_schema(turn: AgentTurn) -> None:
     """Check the input against a schema that has no users' code, and so needs no effect."""
     accepts = _accepts(turn)
     if accepts and not accepts.runs_users_code:

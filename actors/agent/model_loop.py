@@ -1,15 +1,25 @@
 """Decides for a model agent: reserve the cost, call the model, and act on its reply."""
 
+from msgspec.structs import replace
+
 from callboard.actors.agent import calls, outputs, window
 from callboard.actors.agent.effects import CallModel, CutShort, Replied
-from callboard.actors.agent.prompts import next_request, summary_request
+from callboard.actors.agent.limits import MAX_FAILED_SUMMARIES, raised_limit
+from callboard.actors.agent.prompts import (
+    FIT_THE_SCHEMA,
+    for_another_model,
+    next_request,
+    summary_request,
+)
+from callboard.actors.agent.state import is_usable_summary
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.models.output import find_json, looks_like_tool_call
 from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.events import assignment as e
+from callboard.contracts.files import file_marks, most_tokens_of
 from callboard.contracts.messages import Borrow, Progress
-from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply
+from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
 from callboard.contracts.usage import NANO, NOTHING, Usage, cost
 from callboard.contracts.values import sha256
@@ -39,6 +49,7 @@ def call_model(turn: AgentTurn) -> None:
     known_bytes, known_tokens = (0, 0) if covers else state.measured
     # No tokenizer makes more than one token of a byte.
     most_input = known_tokens + max(len(prompt) - known_bytes, 0) + TEMPLATE_TOKENS
+    most_input += _most_file_tokens(request, only_new=bool(known_tokens))
     reserved = cost(brief.price, most_input, request.max_output_tokens)
     if state.order.budget and not state.holding.covers(reserved):
         wanted = reserved - state.holding.at_most(NOTHING)
@@ -49,7 +60,19 @@ def call_model(turn: AgentTurn) -> None:
     purpose: e.CallPurpose = "summary" if covers else "answer"
     turn.record(e.ModelRequested(name, sha256(prompt)[:32], len(prompt), reserved, purpose, covers))
     checks = Checks() if covers else turn.agent.checks(state.order)
+    if brief.model_name != turn.agent.model_name:
+        request = for_another_model(request)
     turn.effects[name] = CallModel(request, turn.seconds_left, not covers, checks)
+
+
+def _most_file_tokens(request: ModelRequest, *, only_new: bool) -> int:
+    """Files before the last reply are covered by the count that the server gave for that call."""
+    tokens = 0
+    for message in reversed(request.messages):
+        if only_new and message["role"] == "assistant":
+            break
+        tokens += sum(most_tokens_of(file["ref"]) for file in message.get("files", ()))
+    return tokens
 
 
 def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outcome) -> None:
@@ -58,42 +81,77 @@ def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outc
         turn.record(e.ModelLost(outcome.effect, "aborted", seconds, result.partial))
         turn.run_out_of_time()  # After an abort, the earlier halt stands and this does nothing.
     elif isinstance(result, ModelFault):
-        turn.record(e.ModelFailed(outcome.effect, result, seconds))
-        if not turn.state.halted and result.kind != "overflow":
-            _retry_or_fail(turn, result)
+        usage = _usage(turn, result.billed) if result.billed else None
+        turn.record(e.ModelFailed(outcome.effect, replace(result, billed=None), seconds, usage))
+        if not turn.state.halted:
+            _on_fault(turn, requested, result)
     else:
-        reply = result.reply
-        turn.record(e.ModelAnswered(outcome.effect, reply, _usage(turn, reply), seconds))
-        turn.breaker_outcomes.append((f"model:{turn.state.brief.model}", "ok"))
-        used = reply.input_tokens + reply.output_tokens
-        if turn.state.order.budget and used > requested.reserved.tokens:
-            message = f"The server reported {used:,} tokens for a call that can use at most "
-            turn.note("over_reservation", f"{message}{requested.reserved.tokens:,}.")
-        if requested.purpose == "summary":
-            turn.record(e.Compacted(requested.covers, reply.text or "(nothing of note)"))
-            turn.note("compacted", "Its earlier steps were summarised to keep the prompt short.")
-        elif not turn.state.halted:
-            _use(turn, reply, result.checked)
+        _on_reply(turn, requested, result, outcome.effect, max(seconds - result.queued_seconds, 0))
+
+
+def _on_fault(turn: AgentTurn, requested: e.ModelRequested, fault: ModelFault) -> None:
+    if fault.starved and requested.purpose == "summary":
+        _note_if_no_summary(turn)
+    elif fault.starved:
+        if why := _raise_limit(turn, requested, after_fault=True):
+            turn.halt(FAULT_CODES[fault.kind], f"{fault.message} {why}")
+    elif fault.kind != "overflow":
+        _retry_or_fail(turn, fault)
+
+
+def _on_reply(
+    turn: AgentTurn, requested: e.ModelRequested, result: Replied, effect: str, seconds: float
+) -> None:
+    reply = result.reply
+    if requested.purpose == "answer":
+        window.note_if_cut(turn, requested.input_bytes, reply)
+    turn.record(e.ModelAnswered(effect, reply, _usage(turn, reply), seconds))
+    turn.breaker_outcomes.append((f"model:{turn.state.brief.model}", "ok"))
+    used = reply.input_tokens + reply.output_tokens
+    if turn.state.order.budget and used > requested.reserved.tokens:
+        message = f"The server reported {used:,} tokens for a call that can use at most "
+        turn.note("over_reservation", f"{message}{requested.reserved.tokens:,}.")
+    if requested.purpose == "answer":
+        if not turn.state.halted:
+            _use(turn, requested, reply, result.checked)
+    elif is_usable_summary(reply):
+        turn.record(e.Compacted(requested.covers, reply.text))
+        turn.note("compacted", "Its earlier steps were summarised to keep the prompt short.")
+    else:
+        _note_if_no_summary(turn)
+
+
+def _note_if_no_summary(turn: AgentTurn) -> None:
+    if turn.state.failed_summaries >= MAX_FAILED_SUMMARIES:
+        turn.note("not_compacted", "Its summaries were empty or cut off, so none was used.")
+
+
+def _raise_limit(turn: AgentTurn, requested: e.ModelRequested, *, after_fault: bool) -> str | None:
+    """Raise the output limit, or return why it cannot be."""
+    limit, setting = raised_limit(turn.state, turn.agent.model_spec, requested.reserved)
+    if limit <= turn.state.output_limit:
+        return f"Reasoning used up its output limit before it had answered. Raise {setting}."
+    turn.record(e.OutputLimitRaised(limit, after_fault))
+    return None
 
 
 def settle_lost_call(turn: AgentTurn, outcome: Outcome) -> None:
-    result = outcome.result
-    if isinstance(result, Replied):
-        usage = _usage(turn, result.reply)
-    elif isinstance(result, ModelFault) and not result.maybe_billed:
-        usage = Usage()
-    else:
-        return
+    match outcome.result:
+        case Replied(reply) | ModelFault(billed=ModelReply() as reply):
+            usage = _usage(turn, reply)
+        case ModelFault(maybe_billed=False):
+            usage = Usage()
+        case _:
+            return
     turn.record(e.ModelSettled(outcome.effect, usage, outcome.seconds))
     turn.to_router(Progress())
 
 
 def _usage(turn: AgentTurn, reply: ModelReply) -> Usage:
-    price = turn.state.brief.price
-    spent = cost(price, reply.input_tokens, reply.output_tokens)
-    return Usage(
-        1, reply.input_tokens, reply.output_tokens, spent.nano_usd / NANO if price else None
-    )
+    if (price := turn.state.brief.price) is None:
+        return reply.usage(None)
+    highest = cost(price, reply.input_tokens, reply.output_tokens).nano_usd / NANO
+    return reply.usage(highest if reply.usd is None else round(reply.usd, 9))
 
 
 def _retry_or_fail(turn: AgentTurn, fault: ModelFault) -> None:
@@ -114,18 +172,32 @@ def _retry_or_fail(turn: AgentTurn, fault: ModelFault) -> None:
     turn.halt(FAULT_CODES[fault.kind], fault.message + tries)
 
 
-def _use(turn: AgentTurn, reply: ModelReply, checked: tuple[Checked | None, ...]) -> None:
-    state = turn.state
+def _use(
+    turn: AgentTurn,
+    requested: e.ModelRequested,
+    reply: ModelReply,
+    checked: tuple[Checked | None, ...],
+) -> None:
+    state, starved = turn.state, None
+    if reply.paused:
+        _has_steps_left(turn)
+        return
+    is_empty = not (reply.text or reply.calls)
+    if reply.cut_off and (is_empty or reply.reasoning_tokens * 2 > reply.output_tokens):
+        if not (starved := _raise_limit(turn, requested, after_fault=False)):
+            _has_steps_left(turn)
+            return
+        if is_empty and reply.reasoning_tokens:  # Asking again would cost as much, for nothing.
+            turn.halt("invalid_output", f"{turn.agent.name} gave no answer. {starved}")
+            return
     if reply.calls and len(reply.calls) <= MAX_CALLS_PER_REPLY:
         # With no step left to read their results in, the tools are not run.
         if _has_steps_left(turn):
+            given = file_marks(state.validated)
             for n, asked in enumerate(reply.calls):
-                calls.make(turn, asked.name, asked.arguments, checked[n] if checked else None, {})
-        return
-    if reply.cut_off and not reply.text and state.output_limit == state.brief.max_output_tokens:
-        # Hidden reasoning has used the whole limit.
-        turn.record(e.OutputLimitRaised(state.output_limit * 4))
-        _has_steps_left(turn)
+                calls.make(
+                    turn, asked.name, asked.arguments, checked[n] if checked else None, given
+                )
         return
     validated = checked[0] if checked else None
     try:
@@ -133,7 +205,8 @@ def _use(turn: AgentTurn, reply: ModelReply, checked: tuple[Checked | None, ...]
     except ValueError as error:
         if state.corrections >= MAX_CORRECTIONS or state.steps >= turn.agent.spec.max_steps:
             tries = state.corrections + 1
-            turn.halt("invalid_output", f"No usable reply in {tries} tries. The last: {error}")
+            message = f"No usable reply in {tries} tries. The last: {error} {starved or ''}"
+            turn.halt("invalid_output", message.strip())
         else:
             turn.record(e.ReplyRefused(f"That reply cannot be used. {error}"))
         return
@@ -172,6 +245,4 @@ def _output_in(turn: AgentTurn, reply: ModelReply, validated: Checked | None) ->
         return outputs.checked(turn, find_json(reply.text), validated)
     except ValueError as error:
         cause = "It was cut off at the output limit, so be briefer" if reply.cut_off else error
-        raise ValueError(
-            f"{str(cause).rstrip('.')}. Reply with JSON that fits the schema."
-        ) from None
+        raise ValueError(f"{str(cause).rstrip('.')}. {FIT_THE_SCHEMA}") from None

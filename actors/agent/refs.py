@@ -1,11 +1,14 @@
-"""The references that one run of a tool or function can read and make."""
+"""The references and files that one run of a tool or function can read and make."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.files import File, blob_of, file_in_blob, with_files
 from callboard.contracts.packing import encode
 from callboard.contracts.values import REF, as_text, blob_name, plain
 
@@ -17,6 +20,7 @@ class TaskRefs:
     def __init__(self, signed: SignedBus, task: str, given: frozenset[str]) -> None:
         self._signed, self._task = signed, task
         self._given = set(given)
+        self._loaded: dict[str, File] = {}
         self.made: dict[str, bytes] = {}
         """The new blobs, which are stored with the entry that records the outcome."""
 
@@ -40,6 +44,20 @@ class TaskRefs:
         self.made[name := blob_name(data)] = data
         self._given.add(ref := f"ref:{name}")
         return ref
+
+    @property
+    def made_refs(self) -> tuple[str, ...]:
+        return tuple(f"ref:{name}" for name in self.made)
+
+    async def load(self, files: Iterable[Json]) -> None:
+        """Read these stored files, which the function was given, for `with_files`."""
+        for ref in {file["ref"] for file in files} - self._loaded.keys():
+            if file := file_in_blob(await self._signed.get_blob(self._task, blob_of(ref))):
+                self._loaded[ref] = file
+
+    def with_files(self, value: Any) -> Any:
+        """Put each loaded file in the place of its stored form. Changes objects in place."""
+        return with_files(value, self._loaded)
 
     async def page(self, ref: str, page: int, characters: int) -> str:
         text = as_text(await self.open(ref))

@@ -7,11 +7,13 @@ from copy import deepcopy
 from typing import Any
 
 from callboard.actors.agent.effects import Blocked, Request, RunFunction
+from callboard.actors.agent.refs import TaskRefs
 from callboard.actors.context import Pending
 from callboard.actors.tools.type_shape import marks_of
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.events.assignment import CallEnded
-from callboard.contracts.values import as_text, digest, plain
+from callboard.contracts.files import Files
+from callboard.contracts.values import as_text, digest
 
 QUIET_TURNS = 20
 """After this many loop iterations with no new request, a `gather` has made all its requests."""
@@ -20,7 +22,8 @@ QUIET_TURNS = 20
 class Replay:
     """Matches requests to recorded answers by content, since `gather` does not fix their order."""
 
-    def __init__(self, effect: RunFunction) -> None:
+    def __init__(self, effect: RunFunction, refs: TaskRefs) -> None:
+        self._refs, self.files = refs, Files()
         self._unasked: dict[str, deque[tuple[Request, CallEnded]]] = defaultdict(deque)
         for request, answer in effect.answered:
             self._unasked[_key(request)].append((request, answer))
@@ -42,7 +45,7 @@ class Replay:
         if self._over:
             # Our cancellation has run a `finally` block. The last run will make this request.
             raise asyncio.CancelledError
-        request = Request(name, plain(arguments, f"The input for {name}"), delegate)
+        request = Request(name, self.files.take_from(arguments, f"The input for {name}"), delegate)
         self._asked += 1
         self._changed.set()
         if not (recorded := self._unasked.get(_key(request))):
@@ -54,7 +57,8 @@ class Replay:
         self.unanswered.remove(name)
         if answer.failure:
             raise ToolError(answer.failure.message, code=answer.failure.code)
-        return deepcopy(answer.output)
+        output = deepcopy(answer.output)
+        return self._refs.with_files(output) if answer.files else output
 
     async def run(self, function: Callable[[], Awaitable[object]]) -> object:
         """Return the function's output, or `Blocked` if it has made new requests."""

@@ -1,5 +1,6 @@
 """One agent's declaration, resolved once into what its turns and effects need."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -25,6 +26,10 @@ from callboard.contracts.team import AgentSpec, ModelSpec, Schema
 from callboard.contracts.usage import Amount, Price
 
 DEFAULT_OUTPUT_TOKENS = 4096
+REASONING_OUTPUT_TOKENS = 16_384
+_REASONS = re.compile(
+    r"(?i)\b(gpt-([5-9]|oss)|o[1-9]\b|claude-[a-z]+-[4-9]|gemini-(2\.5|[3-9])|grok-[4-9])|reasoner"
+)
 SUMMARISE = (
     "Summarise the text that you are given in at most {words} words. Keep names, numbers and "
     "anything of the form ref:... exactly. Reply with the summary alone."
@@ -85,6 +90,10 @@ class ResolvedAgent:
     def model_spec(self) -> ModelSpec:
         return self.definition.spec.models[self.model or ""]
 
+    @property
+    def model_name(self) -> str:
+        return self.model_spec.name or self.model_spec.local or self.model or ""
+
     @cached_property
     def listed_window(self) -> int | None:
         """The model's context window. Looking it up is slow, so only long conversations do."""
@@ -138,12 +147,11 @@ class ResolvedAgent:
         if order.summary_tokens:
             instructions = SUMMARISE.format(words=max(1, order.summary_tokens * 6 // 10))
         limit = order.summary_tokens or model.max_output_tokens or self._output_limit(order.budget)
-        name = model.name or model.local or self.model
-        return Brief(self.model, name, instructions, offers, schema, limit, self.price)
+        return Brief(self.model, self.model_name, instructions, offers, schema, limit, self.price)
 
     def _output_limit(self, budget: Amount | None) -> int:
         """The default output limit, lowered so that one call cannot use most of a budget."""
-        limits = [DEFAULT_OUTPUT_TOKENS]
+        limits = [default_output_limit(self.model_spec)]
         if window := self.model_spec.context_window:
             limits.append(window // 4)
         if budget:
@@ -151,6 +159,10 @@ class ResolvedAgent:
             if self.price and self.price.output:
                 limits.append(int(budget.nano_usd / (self.price.output * 1000) / 8))
         return max(64, min(limits))
+
+
+def default_output_limit(spec: ModelSpec) -> int:
+    return REASONING_OUTPUT_TOKENS if _REASONS.search(spec.name or "") else DEFAULT_OUTPUT_TOKENS
 
 
 def _for_task(offer: Offer, task: str) -> Offer:

@@ -1,5 +1,6 @@
 """Ends a call: stores its result, notes any failure, and detects an agent that is looping."""
 
+from contextlib import suppress
 from difflib import SequenceMatcher
 
 from msgspec.structs import replace
@@ -8,8 +9,9 @@ from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import Call
 from callboard.actors.agent.turn import AgentTurn
 from callboard.contracts.base import Json
-from callboard.contracts.errors import Failure
+from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as e
+from callboard.contracts.files import Files, files_in
 from callboard.contracts.packing import encode
 from callboard.contracts.values import REF, as_text, field_of
 
@@ -27,11 +29,17 @@ def end(
     stale: bool = False,
     marks: dict[str, str] | None = None,
 ) -> None:
+    files = Files(marks=dict(marks or {}))
+    with suppress(CallboardError):  # A person's answer may hold a file. A bad one stays JSON.
+        output = files.take_inline(output)
+    turn.blobs |= files.blobs
     name, text = call.made.name, as_text(output)
     refs = tuple(dict.fromkeys(REF.findall(text)))
     untrusted |= name == READ_REF.tool.name and turn.state.untrusted
     ended = e.CallEnded(call.id, output, failure, untrusted=untrusted, stale=stale, refs=refs)
-    ended = replace(ended, validated=marks) if marks else ended
+    if files.marks or turn.state.validated:
+        held = files_in(output, turn.state.validated | files.marks)
+        ended = replace(ended, validated=files.marks, files=tuple(held))
     repeats = 0
     if turn.state.brief.model is not None:
         ended = _for_a_prompt(turn, call, ended, text)

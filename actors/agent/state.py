@@ -12,9 +12,9 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import ActionOutcome, Assign
-from callboard.contracts.models import ModelReply
+from callboard.contracts.models import Citation, ModelReply
 from callboard.contracts.packing import encode
-from callboard.contracts.usage import NOTHING, Amount, Usage, cost
+from callboard.contracts.usage import NANO, NOTHING, Amount, Usage
 from callboard.contracts.values import REF, as_text, blob_name, digest
 
 Phase = Literal["new", "sent", "ready", "running", "ended"]
@@ -49,6 +49,8 @@ class Round:
     reply: ModelReply
     calls: list[Call] = field(default_factory=list)
     correction: str | None = None
+    detached: bool = False
+    """What came before it in the prompt has changed since, which voids signed reasoning."""
     messages: list[dict[str, Json]] | None = None
     """The round's messages, cached because every later prompt repeats them."""
 
@@ -67,6 +69,7 @@ class AssignmentState:
     refs: set[str] = field(default_factory=set)
     untrusted: bool = False
     last_said: str = ""
+    citations: dict[Citation, None] = field(default_factory=dict)
     input_checked: bool = False
     input: Json = None
     """What users' validators made of the input, for the agent's function."""
@@ -83,6 +86,7 @@ class AssignmentState:
     """How many calls in a row the server has found too long."""
     result_characters: int | None = None
     summary: str = ""
+    failed_summaries: int = 0
     summarised: list[Call] = field(default_factory=list)
 
     calls: dict[str, Call] = field(default_factory=dict)
@@ -148,7 +152,16 @@ class AssignmentState:
 
     def charge(self, usage: Usage) -> None:
         self.usage += usage
-        self.charged += cost(self.brief.price, usage.input_tokens, usage.output_tokens)
+        tokens = usage.input_tokens + usage.output_tokens
+        self.charged += Amount(tokens, round((usage.usd or 0) * NANO))
+
+    def detach_rounds(self) -> None:
+        for each in self.rounds:
+            each.detached, each.messages = True, None
+
+
+def is_usable_summary(reply: ModelReply) -> bool:
+    return bool(reply.text.strip()) and not reply.cut_off
 
 
 State = AssignmentState
@@ -206,14 +219,22 @@ def _model_answered(state: State, event: e.ModelAnswered, time: float) -> None:
         state.rounds.append(Round(reply))
         state.last_said = reply.text or state.last_said
         state.measured = (0, 0) if reply.estimated else (requested.input_bytes, reply.input_tokens)
+        state.citations |= dict.fromkeys(reply.citations)
+    elif not is_usable_summary(event.reply):
+        state.failed_summaries += 1
 
 
 @evolve.on(e.ModelFailed)
 def _model_failed(state: State, event: e.ModelFailed, time: float) -> None:
     requested: e.ModelRequested = state.close(event.effect, event.seconds, time)
-    if event.fault.maybe_billed:
+    if event.usage:
+        state.charge(event.usage)
+    elif event.fault.maybe_billed:
         state.charged += requested.reserved
-    if event.fault.kind == "overflow":
+        state.usage += Usage(unreported_calls=1)
+    if event.fault.starved:
+        state.failed_summaries += requested.purpose == "summary"
+    elif event.fault.kind == "overflow":
         state.overflows += 1
     else:
         state.model_failures += 1
@@ -223,12 +244,14 @@ def _model_failed(state: State, event: e.ModelFailed, time: float) -> None:
 def _model_lost(state: State, event: e.ModelLost, time: float) -> None:
     state.lost[event.effect] = state.close(event.effect, event.seconds, time).reserved
     state.charged += state.lost[event.effect]
+    state.usage += Usage(unreported_calls=1)
     state.last_said = event.partial or state.last_said
 
 
 @evolve.on(e.ModelSettled)
 def _model_settled(state: State, event: e.ModelSettled, time: float) -> None:
     state.charged -= state.lost.pop(event.effect)
+    state.usage -= Usage(unreported_calls=1)
     state.charge(event.usage)
 
 
@@ -241,7 +264,8 @@ def _reply_refused(state: State, event: e.ReplyRefused, time: float) -> None:
 @evolve.on(e.OutputLimitRaised)
 def _limit_raised(state: State, event: e.OutputLimitRaised, time: float) -> None:
     state.output_limit = event.tokens
-    state.rounds.pop()
+    if not event.after_fault:
+        state.rounds.pop()
 
 
 @evolve.on(e.ResultsShortened)
@@ -250,8 +274,7 @@ def _shortened(state: State, event: e.ResultsShortened, time: float) -> None:
     for call, result in state.unstored_results(event.characters):
         call.result = replace(result, ref=(ref := f"ref:{blob_name(encode(result.output))}"))
         state.refs.add(ref)
-    for round in state.rounds:
-        round.messages = None
+    state.detach_rounds()
 
 
 @evolve.on(e.Compacted)
@@ -259,6 +282,7 @@ def _compacted(state: State, event: e.Compacted, time: float) -> None:
     state.summarised += [call for round in state.rounds[: event.rounds] for call in round.calls]
     del state.rounds[: event.rounds]
     state.summary, state.overflows, state.measured = event.note, 0, (0, 0)
+    state.detach_rounds()
 
 
 @evolve.on(e.Paused)
@@ -333,6 +357,7 @@ def _tool_stopped(state: State, event: e.ToolStopped, time: float) -> None:
 @evolve.on(e.ToolSettled)
 def _tool_settled(state: State, event: e.ToolSettled, time: float) -> None:
     _, grant = state.given_up.pop(event.effect)
+    state.validated |= event.validated
     if (call := state.calls[event.call]).grants == grant:
         call.outcome = event.outcome
     if event.in_doubt:
@@ -342,8 +367,10 @@ def _tool_settled(state: State, event: e.ToolSettled, time: float) -> None:
 @evolve.on(e.CallEnded)
 def _call_ended(state: State, event: e.CallEnded, time: float) -> None:
     call = state.open_calls.pop(event.call)
-    call.phase, call.result = "ended", event
+    call.phase, call.result, offered = "ended", event, len(state.offers)
     state.refs.update(event.refs, [event.ref] if event.ref else ())
+    if len(state.offers) != offered:
+        state.detach_rounds()
     state.untrusted |= event.untrusted
     state.validated |= event.validated
 

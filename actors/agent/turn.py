@@ -11,6 +11,7 @@ from callboard.actors.runtime.turn import Turn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
+from callboard.contracts.files import marks_to_send
 from callboard.contracts.messages import (
     ROUTER,
     AssignmentReport,
@@ -21,7 +22,6 @@ from callboard.contracts.messages import (
 )
 from callboard.contracts.routing import parent_of
 from callboard.contracts.usage import NOTHING
-from callboard.contracts.validated import marks_in
 from callboard.contracts.values import digest
 
 _AGENT_AT_FAULT = {"timeout", "crashed", "model_unavailable"}
@@ -55,7 +55,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
 
     def complete(self, output: Json, marks: dict[str, str]) -> None:
         self.breaker_outcomes.append((f"agent:{self.agent.name}", "ok"))
-        self._end("completed", output, None, marks_in(output, self.state.validated | marks))
+        self._end("completed", output, None, marks_to_send(output, self.state.validated | marks))
 
     def end_as_halted(self, halted: e.Halted) -> None:
         if halted.failure.code in _AGENT_AT_FAULT:
@@ -68,7 +68,8 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         state = self.state
         self.record(e.AssignmentEnded(status, failure))
         actions = {id: call.outcome for id, call in state.calls.items() if call.grants}
-        self.to_router(Finished(status, output, failure, tuple(state.notes), actions, marks))
+        notes, cited = tuple(state.notes), tuple(state.citations)
+        self.to_router(Finished(status, output, failure, notes, actions, marks, cited))
 
     @property
     def result_limit(self) -> int:

@@ -21,13 +21,29 @@ from callboard.contracts.team import ModelSpec
 class Unsupported(NamedTuple):
     """A feature of a request that a server rejects."""
 
-    kind: Literal["limit", "parameter", "field", "format"]
+    kind: Literal["limit", "ceiling", "parameter", "field", "format", "protocol"]
     name: str
     scope: str = ""
     """When a format is rejected: always (empty), with tools, or for the schema with this text."""
 
 
 PROVIDER_TOOLS = Unsupported("parameter", "options.tools")
+SEALED = Unsupported("field", "sealed reasoning")
+"""Rejected for one conversation, so it is not remembered."""
+NEEDS_RESPONSES = Unsupported("protocol", "responses")
+
+
+class OutputFormat(NamedTuple):
+    """How a request asks for its output schema."""
+
+    mode: str | None = None
+    """`strict`, `json_schema` or `json_object`. None if the server is not asked to enforce it."""
+    schema: Json = None
+    schema_text: str = ""
+    is_wrapped: bool = False
+    """The schema was put inside an object, which must be removed from the reply."""
+    instruction: str = ""
+    """To add to the system message."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +51,8 @@ class PreparedRequest:
     body: dict[str, Json]
     limit_name: str
     """The key of `body` that holds the output limit."""
-    format: str | None = None
-    """The structured-output mode, such as `json_schema`. None if only the prompt has the schema."""
-    schema_text: str = ""
-    is_wrapped: bool = False
-    """The output schema was put inside an object, which must be removed from the reply."""
+    format: OutputFormat
+    provider_tools: list[Json]
 
 
 class StreamAssembler(Protocol):
@@ -61,6 +74,8 @@ class Provider(NamedTuple):
     key_env: str
     header_envs: Mapping[str, str]
     """The variable that holds each optional header, by the header's name."""
+    env_url_suffix: str = ""
+    """What the maker's SDK adds to `base_url_env`, and we count as part of a `base_url`."""
 
 
 class OptionRules(NamedTuple):
@@ -91,7 +106,7 @@ class Adapter:
     """The protocol's headers, given the API key, which may be empty."""
     options: OptionRules
     prepare: Callable[[ModelRequest, ModelSpec, Set[Unsupported], bool], PreparedRequest]
-    """The last argument is whether the prompt must also state the output schema."""
+    """The last argument is whether the server is an open one: neither the provider nor ours."""
     error_in: Callable[[Json], Json]
     """The error inside a body or stream event that came with status 200, if any."""
     new_stream: Callable[[], StreamAssembler]
@@ -101,5 +116,3 @@ class Adapter:
     """Takes the body, then the request's bytes and output limit, to estimate unreported usage."""
     unsupported_in: Callable[[ErrorResponse, PreparedRequest], Unsupported | None]
     """The feature that a rejection blames, or None if changing the request would not help."""
-    describe: Callable[[Unsupported], str]
-    """How the request was changed to avoid the feature, for the task's record."""

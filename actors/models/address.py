@@ -18,7 +18,7 @@ class Address:
     base_url: str = field(repr=False)
     key: str = field(default="", repr=False)
     key_env: str | None = None
-    account_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    own_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     adapter: Adapter = field(default=ADAPTERS["chat"], repr=False)
 
     @cached_property
@@ -29,10 +29,17 @@ class Address:
     @cached_property
     def headers(self) -> dict[str, str]:
         """With no key, a user and password in the URL are sent as Basic authentication."""
-        headers = {**self.account_headers, **self.adapter.headers(self.key)}
+        headers = {**self.adapter.headers(self.key)}
+        if self.key and not self.is_provider:  # Other servers of a protocol mostly want this.
+            headers["Authorization"] = f"Bearer {self.key}"
         if not self.key and (login := urlsplit(self.base_url).netloc.rpartition("@")[0]):
             headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
-        return headers
+        usual = {name.lower(): name for name in ("Authorization", *headers)}
+        return headers | {usual.get(k.lower(), k): value for k, value in self.own_headers.items()}
+
+    @property
+    def is_provider(self) -> bool:
+        return self.shown.rstrip("/") == self.adapter.provider.base_url
 
     @property
     def is_http(self) -> bool:
@@ -59,11 +66,13 @@ def address_of(spec: ModelSpec, env: Mapping[str, str]) -> Address:
     if spec.base_url:
         url, key_env, headers = spec.base_url, spec.api_key_env, {}
     else:
-        url = env.get(provider.base_url_env) or provider.base_url
+        url = env.get(provider.base_url_env, "").strip() or provider.base_url
+        if not url.rstrip("/").endswith(provider.env_url_suffix):
+            url = url.rstrip("/") + provider.env_url_suffix
         key_env = spec.api_key_env or provider.key_env
         headers = {header: env[var] for header, var in provider.header_envs.items() if env.get(var)}
     key = env.get(key_env, "").strip() if key_env else ""
-    return Address(url.strip(), key, key_env, headers, adapter)
+    return Address(url.strip(), key, key_env, headers | spec.headers, adapter)
 
 
 def missing_key(name: str, spec: ModelSpec, env: Mapping[str, str]) -> CallboardError | None:
@@ -77,7 +86,7 @@ def missing_key(name: str, spec: ModelSpec, env: Mapping[str, str]) -> Callboard
             f"cannot use the key in {address.key_env}, which holds a line break or a character "
             "that no key has. Copy the key again."
         )
-    elif address.key or not (spec.api_key_env or address.shown.rstrip("/") == provider.base_url):
+    elif address.key or not (spec.api_key_env or address.is_provider):
         return None
     elif address.key_env:
         problem = (

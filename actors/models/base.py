@@ -13,6 +13,10 @@ class SummaryRequest(ModelRequest, frozen=True):
     """
 
 
+class AnswerRequest(ModelRequest, frozen=True):
+    """A request for an answer that fits the schema, after one that did not."""
+
+
 class ModelClient(Protocol):
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]

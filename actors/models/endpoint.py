@@ -1,6 +1,7 @@
 """Calls one model, hosted or local, in the protocol of its adapter."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,14 +10,24 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from callboard.actors.models.adapter import PROVIDER_TOOLS, PreparedRequest, Unsupported
+from callboard.actors.models.adapter import (
+    NEEDS_RESPONSES,
+    PROVIDER_TOOLS,
+    SEALED,
+    PreparedRequest,
+    Unsupported,
+)
 from callboard.actors.models.address import Address, address_of, bad_url, missing_key
 from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
 from callboard.actors.models.faults import classify, rejects_request
 from callboard.actors.models.local.client import LocalModel
 from callboard.actors.models.output import unwrapped
+from callboard.actors.models.prices import Bill, biller
+from callboard.actors.models.protocols import ADAPTERS
+from callboard.actors.models.rejections import describe
 from callboard.actors.threads import in_thread
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.files import is_text
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.team import ModelSpec
 
@@ -33,13 +44,14 @@ class Endpoint:
         self._name = name
         self._spec = spec
         self._address = address_of(spec, env)
+        self._responses_address = dataclasses.replace(self._address, adapter=ADAPTERS["responses"])
         self._local = LocalModel(spec.local, base) if spec.local else None
         self._config_error = (
             None if spec.local else missing_key(name, spec, env) or bad_url(name, self._address)
         )
-        # The provider and the local server show the model its schema. Others may only enforce it.
-        provider_url = self._address.adapter.provider.base_url
-        self._schema_in_prompt = not (spec.local or self._address.shown.startswith(provider_url))
+        self._is_open_server = not (spec.local or self._address.is_provider)
+        self._bill: Bill = lambda reply: None
+        self._env = env
         self._unsupported: frozenset[Unsupported] = frozenset()
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
@@ -61,8 +73,13 @@ class Endpoint:
         except TimeoutError:
             outcome = TransportFailure("timeout", f"{self._spec.timeout:g} s")
         if isinstance(outcome, ModelReply):
-            return outcome
-        return classify(outcome, self._name, address)
+            return self._priced(outcome)
+        fault = classify(outcome, self._name, address, _files_in(request))
+        return replace(fault, billed=self._priced(fault.billed)) if fault.billed else fault
+
+    def _priced(self, reply: ModelReply) -> ModelReply:
+        sealed = reply.sealed and replace(reply.sealed, model=self._spec.name)
+        return replace(reply, usd=self._bill(reply), sealed=sealed)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -79,6 +96,7 @@ class Endpoint:
         if self._connection is None:
             async with self._connecting:
                 if self._connection is None:
+                    self._bill = await in_thread(lambda: biller(self._spec, self._env))
                     self._connection = await in_thread(lambda: _connect(address))
         return self._connection, address
 
@@ -90,25 +108,31 @@ class Endpoint:
         on_text: Callable[[str], None],
     ) -> ModelReply | CallFailure:
         """Resend while the server names a new unsupported feature. Rejections are not billed."""
-        adapter, found = address.adapter, list[Unsupported]()
-        sent = adapter.prepare(request, self._spec, self._unsupported, self._schema_in_prompt)
+        found, rejected = list[Unsupported](), None
         while True:
-            outcome = await _exchange(connection, address, sent, on_text)
-            if not (isinstance(outcome, ErrorResponse) and rejects_request(outcome)):
+            unsupported = self._unsupported.union(found)
+            if NEEDS_RESPONSES in unsupported:
+                address = self._responses_address
+            sent = address.adapter.prepare(request, self._spec, unsupported, self._is_open_server)
+            if sent != rejected:
+                outcome = await _exchange(connection, address, sent, on_text)
+            if sent == rejected or not (
+                isinstance(outcome, ErrorResponse) and rejects_request(outcome)
+            ):
                 break
-            feature = adapter.unsupported_in(outcome, sent)
-            if feature is None or feature in found:
+            feature, rejected = address.adapter.unsupported_in(outcome, sent), sent
+            if feature is None or feature in found or self._is_users_mistake(feature):
                 break
             found.append(feature)
-            rejected, unsupported = sent, self._unsupported.union(found)
-            sent = adapter.prepare(request, self._spec, unsupported, self._schema_in_prompt)
-            if sent == rejected:
-                break
         if found and isinstance(outcome, ModelReply):
             # Only a change that worked is remembered, so a misread error does no lasting harm.
             self._remember(found)
-            return replace(outcome, repairs=(*map(adapter.describe, found), *outcome.repairs))
+            return replace(outcome, repairs=(*map(describe, found), *outcome.repairs))
         return outcome
+
+    def _is_users_mistake(self, feature: Unsupported) -> bool:
+        """A limit that the team file sets above the server's is reported, not lowered."""
+        return feature.kind == "ceiling" and int(feature.name) < (self._spec.max_output_tokens or 0)
 
     def _remember(self, found: list[Unsupported]) -> None:
         """Record unsupported features, and warn once of each that the user had set."""
@@ -122,7 +146,12 @@ class Endpoint:
                     self._name,
                     feature.name,
                 )
-        self._unsupported = self._unsupported.union(found)
+        self._unsupported = self._unsupported.union(found) - {SEALED}
+
+
+def _files_in(request: ModelRequest) -> list[str]:
+    files = [file for message in request.messages for file in message.get("files", ())]
+    return [f"{f['name']!r} ({f['media_type']})" for f in files if not is_text(f["media_type"])]
 
 
 async def _exchange(
@@ -142,7 +171,7 @@ async def _exchange(
     reply = address.adapter.read_reply(received.body, len(body), sent.body[sent.limit_name])
     if not isinstance(reply, ModelReply):
         return reply
-    if sent.is_wrapped:
+    if sent.format.is_wrapped:
         reply = replace(reply, text=unwrapped(reply.text))
     if stream and reply.text and not received.streamed:
         on_text(reply.text)

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from callboard.contracts.base import Json
+from callboard.contracts.models import ModelReply
 
 _LONGEST_TEXT = 8000
 _DEEPEST = 8
@@ -35,6 +36,8 @@ class ErrorResponse:
     """What a content filter found."""
     retry_after_seconds: float | None = None
     maybe_billed: bool = False
+    billed: ModelReply | None = None
+    """The usage that came with it, if any."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ can be a 500, a model's bad output a 400, and an account with no credit a 429.
 """
 
 import re
+from collections.abc import Sequence
 
 from callboard.actors.models.address import Address
 from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
@@ -31,6 +32,11 @@ _NO_CREDIT = re.compile(
     r"|billing_(hard_limit|not_active)|exceeded_current_quota"
 )
 _DAILY_LIMIT = re.compile(r"per.?(day|month)|(daily|monthly) (\w+ )?(limit|quota)")
+_STARVED = re.compile(r"max_\w*tokens or model output limit was reached")
+_ABOUT_A_FILE = re.compile(
+    r"image|vision|multi.?modal|modalit|\bpdf|document|\bfiles?\b|_file|file_|media.type|mime"
+    r"|content.{0,60}(must be a string|valid string|type|variant)"
+)
 _BAD_KEY = re.compile(r"api.?key")
 
 _ADVICE: dict[FaultKind, str] = {
@@ -55,8 +61,13 @@ _TRANSPORT_FAULTS: dict[str, tuple[FaultKind, bool, str]] = {
 }  # fmt: skip
 
 
-def classify(failure: CallFailure, name: str, address: Address) -> ModelFault:
-    """The message names the model, its URL, the cause and what to do, and never the key."""
+def classify(
+    failure: CallFailure, name: str, address: Address, files: Sequence[str] = ()
+) -> ModelFault:
+    """The message names the model, its URL, the cause and what to do, and never the key.
+
+    `files` describes the request's images and documents.
+    """
     who = f"Model {name!r} at {address.shown}"
     if isinstance(failure, TransportFailure):
         kind, maybe_billed, template = _TRANSPORT_FAULTS[failure.reason]
@@ -66,16 +77,28 @@ def classify(failure: CallFailure, name: str, address: Address) -> ModelFault:
     cause = _quote(failure.text or failure.labels or "no reason given", address).rstrip(".")
     if failure.categories:
         cause += f" ({_quote(', '.join(failure.categories), address)})"
+    if _STARVED.search(failure.text):
+        return ModelFault("rejected", f"{who}: {cause}.", maybe_billed=True, starved=True)
+    if files and kind in ("rejected", "transient") and _blames_a_file(failure):
+        message = f"{who} cannot take {_quote(' or '.join(files), address)}: {cause}. "
+        return ModelFault("rejected", f"{message}Use a model that can, or convert the file.")
     advice = _advice_for_rejection(failure, address) if kind == "rejected" else _ADVICE[kind]
     message = f"{who} answered {failure.status}: {cause}. {advice}"
-    return ModelFault(kind, message, failure.retry_after_seconds, failure.maybe_billed)
+    return ModelFault(
+        kind, message, failure.retry_after_seconds, failure.maybe_billed, failure.billed
+    )
+
+
+def _blames_a_file(error: ErrorResponse) -> bool:
+    about = f"{error.param} {error.labels} {error.text}".lower()
+    return error.status in (400, 404, 415, 422, 500, 501) and bool(_ABOUT_A_FILE.search(about))
 
 
 def rejects_request(error: ErrorResponse) -> bool:
     """Whether the server rejected the request's form, unbilled, so that another form may work."""
-    return (
-        not error.maybe_billed and error.status in (400, 422, 501) and _kind_of(error) == "rejected"
-    )
+    if error.maybe_billed or _STARVED.search(error.text):
+        return False
+    return error.status in (400, 404, 422, 501) and _kind_of(error) == "rejected"
 
 
 def _kind_of(error: ErrorResponse) -> FaultKind:

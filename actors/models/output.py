@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -214,3 +214,34 @@ def _rebased(node: Json) -> Json:
         if root == "#" and not (path and path[0] in _DEFINITIONS):
             copy["$ref"] = f"#/properties/{_WRAPPER_KEY}{reference[1:]}"
     return copy
+
+
+def rewrite_schema(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """Apply `change` to a schema and its subschemas, except the partial ones of an allOf."""
+    if isinstance(schema, list):
+        return [rewrite_schema(part, change) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            result[keyword] = {name: rewrite_schema(part, change) for name, part in value.items()}
+        elif keyword in ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties"):
+            result[keyword] = rewrite_schema(value, change)
+    return change(result)
+
+
+def closed(schema: dict[str, Json]) -> dict[str, Json]:
+    """Forbid properties that the schema does not name, which a small model invents without end."""
+    if '"allOf"' in json.dumps(schema):
+        return schema  # Its parts may each name some of an object's properties.
+
+    def close(part: dict[str, Json]) -> dict[str, Json]:
+        named = part.get("properties")
+        whole = named is not None and set(part.get("required", ())) <= set(named)
+        if whole and part.get("type") == "object" and not {"anyOf", "oneOf", "$ref"} & set(part):
+            return {"additionalProperties": False} | part
+        return part
+
+    result: dict[str, Json] = rewrite_schema(schema, close)
+    return result

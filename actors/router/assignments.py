@@ -2,6 +2,8 @@
 
 from functools import reduce
 
+from msgspec.structs import replace
+
 from callboard.actors.router import actions, budget
 from callboard.actors.router.agent_node import BaseAgentNode, agent_node
 from callboard.actors.router.state import Assignment, Pool, TaskState
@@ -9,6 +11,7 @@ from callboard.actors.router.step_ids import REVIEWER
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
+from callboard.contracts.files import marks_for
 from callboard.contracts.messages import Assign, Cancel, Finished
 from callboard.contracts.usage import Amount
 from callboard.contracts.validated import marks_in
@@ -36,7 +39,8 @@ def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) ->
         untrusted=state.untrusted or any(exchange.untrusted for exchange in history),
         rules={tool: state.rule_of(tool) for tool in tools},
         origin=fork.origin if fork else None,
-        validated=marks_in(node.input, state.validated),
+        validated=marks_in(node.input, state.validated)
+        | marks_for(file for past in history for file in past.files),
     )
     turn.say(agent, id, assign, node.hops)
 
@@ -67,9 +71,10 @@ def finished(turn: RouterTurn, assignment: Assignment, result: Finished) -> None
     actions.close_all(turn, assignment, result.actions)
     wanted, complete = not assignment.recalled, result.status == "completed"
     partial = None if complete else result.output
-    turn.record(
-        e.AssignmentClosed(assignment.id, result.status, result.failure, partial, result.validated)
-    )
+    step = turn.node(assignment.step).label if wanted else ""
+    cited = tuple(replace(each, step=step) for each in result.citations if wanted and complete)
+    closed = assignment.id, result.status, result.failure, partial, result.validated, cited
+    turn.record(e.AssignmentClosed(*closed))
     if not wanted:
         return
     node = agent_node(turn.state, assignment.step)
@@ -111,6 +116,7 @@ def apply_recalled(state: TaskState, event: e.Recalled) -> None:
 def apply_assignment_closed(state: TaskState, event: e.AssignmentClosed) -> None:
     assignment = state.assignments.pop(event.assignment)
     state.validated |= event.validated
+    state.citations |= dict.fromkeys(event.citations)
     _detach(state, assignment)
     with budget.updating_pools(assignment):
         # A closed assignment spends nothing more, so a loan that it never received is freed.

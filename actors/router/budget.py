@@ -30,7 +30,7 @@ from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import AssignmentReport, Loan, Stop
-from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Amount, used_since
+from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Amount
 
 TASK_POOL = "task"
 
@@ -116,7 +116,7 @@ def _totals(assignment: Assignment) -> tuple[Amount, Amount, Amount]:
 
 def apply_assignment_reported(state: TaskState, event: e.Reported) -> None:
     assignment = state.assignment(event.assignment)
-    state.usage += used_since(assignment.report.usage, event.report.usage)
+    state.usage += event.report.usage - assignment.report.usage
     state.untrusted |= event.report.untrusted
     actions.apply_report(state, assignment, event.report)
     with updating_pools(assignment):

@@ -9,6 +9,7 @@ from callboard.actors.router.turn import RouterTurn
 from callboard.contracts import messages as m
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
+from callboard.contracts.files import blob_of, files_in, marks_for
 from callboard.contracts.plan import Plan
 from callboard.contracts.routing import session_task
 from callboard.contracts.status import request_digest
@@ -93,11 +94,11 @@ def end_if_ready(turn: RouterTurn, *, tracing: bool) -> None:
     request, plan = state.opening.request, state.opening.plan
     if request.session is not None:
         keep = plan.history if plan and state.decided.status == "completed" else 0
-        exchange = (
-            m.Exchange(request.input, state.decided.output, state.untrusted) if keep else None
-        )
-        notice = m.Leave(turn.task, keep, exchange)
-        turn.say(m.ROUTER, m.SESSION, notice, task=session_task(request.session))
+        session, said = session_task(request.session), [request.input, state.decided.output]
+        files = tuple(files_in(said, state.validated)) if keep else ()
+        exchange = m.Exchange(said[0], said[1], state.untrusted, files) if keep else None
+        turn.copies += [(blob_of(file["ref"]), session) for file in files]
+        turn.say(m.ROUTER, m.SESSION, m.Leave(turn.task, keep, exchange), task=session)
     if tracing:
         turn.say(m.WATCHDOG, m.TASK, m.ExportTrace())
 
@@ -106,6 +107,8 @@ def apply_task_opened(state: TaskState, event: e.TaskOpened) -> None:
     state.opened, state.opened_at = event, state.updated_at
     if fork := event.request.fork:
         state.untrusted, state.validated = fork.untrusted, dict(fork.validated)
+        state.citations = dict.fromkeys(fork.citations)
+    state.validated |= marks_for(event.request.files)
     if event.plan and event.plan.budget:
         state.pool = Pool(TASK_POOL, event.plan.budget)
 
@@ -117,6 +120,7 @@ def apply_task_queued(state: TaskState, event: e.TaskQueued) -> None:
 def apply_task_admitted(state: TaskState, event: e.TaskAdmitted) -> None:
     state.admitted, state.behind = True, None
     state.history = event.history + state.opening.request.history
+    state.validated |= marks_for(file for past in state.history for file in past.files)
 
 
 def apply_cancel_requested(state: TaskState, event: e.CancelRequested) -> None:

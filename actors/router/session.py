@@ -23,6 +23,7 @@ from callboard.actors.runtime.turn import Behaviour, Input, Turn
 from callboard.contracts import messages as m
 from callboard.contracts.errors import Failure
 from callboard.contracts.events.session import SessionJoined, SessionLeft, SessionTurnGiven
+from callboard.contracts.files import blob_of
 
 STRAGGLER_SECONDS = 10.0
 """How long a task waits for the one submitted before it, if that has not even arrived."""
@@ -104,6 +105,7 @@ def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
         return
     task = ready[0].task
     turn.record(SessionTurnGiven(task))
+    turn.copies += [(blob_of(file["ref"]), task) for past in state.history for file in past.files]
     turn.say(m.ROUTER, m.TASK, m.Admit(state.history), task=task)
     for waiting_task in state.queue:
         turn.say(m.ROUTER, m.TASK, m.Queued(task, turn.seq), task=waiting_task)

@@ -12,6 +12,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import ActionOutcome, AssignmentReport, Exchange
+from callboard.contracts.models import Citation
 from callboard.contracts.plan import BaseStep, Plan, ToolEffect, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
 
@@ -146,6 +147,7 @@ class TaskState:
     usage: Usage = field(default_factory=Usage)
     untrusted: bool = False
     validated: dict[str, str] = field(default_factory=dict)
+    citations: dict[Citation, None] = field(default_factory=dict)
 
     nodes: dict[str, StepState[Any]] = field(default_factory=dict)
     """The running steps. Finished steps are removed, so turns do not slow down in a long task."""

@@ -25,6 +25,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         waiting_for=[question for question in questions if not question.advisory],
         usage=state.usage,
         trace_id=state.opened.trace_id,
+        citations=list(state.citations),
     )
     request = state.opened.request
     return Status(

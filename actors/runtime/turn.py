@@ -90,6 +90,8 @@ class Turn(Struct, Generic[S]):
     said: list[Said] = []
     effects: dict[str, Any] = {}
     blobs: dict[str, bytes] = {}
+    copies: list[tuple[str, str]] = []
+    """Blobs of this task that another needs: each blob's name, and the other task."""
     breaker_outcomes: list[tuple[str, Health]] = []
     """The results of calls, each with the name of the breaker that counts it."""
     status_changed: bool = False

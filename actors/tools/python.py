@@ -20,6 +20,7 @@ from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.files import File, stored_in
 
 
 class _Callee:
@@ -87,13 +88,18 @@ class _Callee:
         return result
 
 
-async def _converted(shape: TypeShape, value: Json, context: Context) -> Any:
-    if not shape.runs_users_code:
-        return shape.convert(value)
-    marks, given, checked = context._validation  # noqa: SLF001 (kept out of users' sight)
-    if checked is None:
-        return await in_thread(partial(shape.convert, value, marks))
-    return await in_thread(partial(shape.restore, given, checked, marks))
+async def _converted(shape: TypeShape | None, value: Json, context: Context) -> Any:
+    """Return the value as the function takes it: always a copy, with its files loaded."""
+    (marks, given, checked), refs = context._validation, context._refs  # noqa: SLF001
+    if shape is None:
+        converted = copy.deepcopy(value)
+    elif not shape.runs_users_code:
+        converted = shape.convert(value)
+    elif checked is None:
+        converted = await in_thread(partial(shape.convert, value, marks))
+    else:
+        converted = await in_thread(partial(shape.restore, given, checked, marks))
+    return refs.with_files(converted) if refs and any(stored_in(value)) else converted
 
 
 def bind_function(
@@ -171,8 +177,7 @@ def bind_agent(function: Callable[..., Any]) -> BoundAgent:
 
     async def run(input: Json, context: Context) -> object:
         try:
-            # Always a copy: the original is part of the assignment's state.
-            value = await _converted(shape, input, context) if shape else copy.deepcopy(input)
+            value = await _converted(shape, input, context)
         except ValueError as error:
             raise ToolError(f"Wrong input for {callee.name}: {error}", code="bad_input") from None
         return await callee.call({first.name: value} if first else {}, context)
@@ -190,7 +195,7 @@ def _holds_model(annotation: Any) -> bool:
     if arguments := get_args(annotation):
         return any(map(_holds_model, arguments))
     return isinstance(annotation, type) and (
-        issubclass(annotation, BaseModel) or dataclasses.is_dataclass(annotation)
+        issubclass(annotation, BaseModel | File) or dataclasses.is_dataclass(annotation)
     )
 
 

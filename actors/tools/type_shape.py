@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -17,8 +17,9 @@ from callboard.actors.tools import validators
 from callboard.actors.tools.shapes import refusal
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.files import Files
 from callboard.contracts.validated import has_mark, mark, marks_in
-from callboard.contracts.values import plain
+from callboard.contracts.values import file_as_json
 
 MAX_MARKS = 10_000
 """For one value. Objects beyond these are validated again by the next step that takes them."""
@@ -97,7 +98,13 @@ class TypeShape:
     def dump(self, instance: object) -> Json:
         try:
             return self._adapter.dump_python(
-                instance, mode="json", by_alias=True, round_trip=True, warnings=False
+                instance,
+                mode="json",
+                by_alias=True,
+                round_trip=True,
+                warnings=False,
+                context=(files := Files()),
+                fallback=partial(file_as_json, files),
             )
         except Exception as error:
             raise refusal([((), f"it cannot be written as JSON: {error}")]) from error
@@ -122,7 +129,7 @@ def decimal_fields_of(name: str, annotation: Any) -> set[str]:
 
 
 def _as_stored(value: object) -> Json:
-    return plain(value, "The value")
+    return Files().take_from(value, "The value")
 
 
 def marks_of(value: object, *, built: bool = True) -> dict[str, str]:

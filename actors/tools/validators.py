@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 from pydantic_core import SchemaValidator, core_schema, to_json
 
 from callboard.contracts.base import Json
+from callboard.contracts.files import File, Files
 from callboard.contracts.validated import has_mark
 from callboard.contracts.values import digest
 
@@ -185,7 +186,7 @@ def confirmed(built: object, validate: Reader, as_it_is: Callable[[], Any]) -> A
 
 
 def _json(value: object) -> bytes:
-    return to_json(value, by_alias=True, round_trip=True)
+    return to_json(value, by_alias=True, round_trip=True, context=Files())
 
 
 def _wrapped(read: Callable[[Json, Reader], Any], schema: Node) -> Node:
@@ -206,7 +207,8 @@ def _is_users(node: Node) -> bool:
     function = function["function"] if isinstance(function, dict) else function
     function = function.func if isinstance(function, partial) else function
     module = getattr(function, "__module__", None) or ""
-    return function is not None and module.partition(".")[0] not in ("pydantic", "pydantic_core")
+    is_ours = module.partition(".")[0] in ("pydantic", "pydantic_core") or module == File.__module__
+    return function is not None and not is_ours
 
 
 def _fields(node: Node) -> list[tuple[str, Node]]:

@@ -41,13 +41,16 @@ class Budget:
 
 @dataclass(frozen=True)
 class Model:
-    """A model behind an OpenAI-compatible endpoint, or with `local`, one that runs here."""
+    """A model behind an HTTP endpoint, or with `local`, one that runs here."""
 
     name: str | None = None
     _: KW_ONLY
     local: str | None = None
     base_url: str | None = None
     api_key_env: str | None = None
+    api: Literal["chat", "responses", "messages"] | None = None
+    headers: Mapping[str, str] | None = None
+    concurrency: int | None = None
     price: Mapping[str, float] | None = None
     max_output_tokens: int | None = None
     context_window: int | None = None

@@ -13,6 +13,7 @@ from callboard.contracts.entries import Entry
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as t
+from callboard.contracts.files import File, blob_of, file_in_blob, with_files
 from callboard.contracts.messages import SYSTEM_ACTORS, AgentMessage, Decide, Exchange
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.signing import read_envelope
@@ -121,6 +122,12 @@ def _read_assignment(
                 case a.CallEnded(call=id) if id in uses:
                     whole = event.ref and record.blobs.get(event.ref.removeprefix("ref:"))
                     uses[id].output = msgspec.json.decode(whole) if whole else event.output
+                    uses[id].output = with_files(uses[id].output, _files_of(event, record))
                     uses[id].failure, uses[id].ended = event.failure, True
             evolve(state, event, entry.time)
     recording.tool_uses[assignment] = list(uses.values())
+
+
+def _files_of(ended: a.CallEnded, record: TaskRecord) -> dict[str, File]:
+    blobs = {file["ref"]: record.blobs.get(blob_of(file["ref"])) for file in ended.files}
+    return {ref: file for ref, blob in blobs.items() if blob and (file := file_in_blob(blob))}

@@ -119,12 +119,24 @@ class _RecordedEnvironment:
         if not calls:
             raise differs("It makes a model call that is not recorded.", None, request.messages[-1])
         call = calls.popleft()
+        request = self._as_hashed(agent, request, call.request)
         if sha256(encode(request))[:32] != call.input_hash:
             raise differs("Its prompt has changed.", call.request, request)
         if call.answer is None:
             await _never()
         await asyncio.sleep(call.seconds)  # So that races and timeouts go the same way.
         return call.answer
+
+    def _as_hashed(self, agent: str, request: ModelRequest, recorded: ModelRequest) -> ModelRequest:
+        """Leave out the files' data, and a default output limit, which depends on the release."""
+        definition, messages = self.simulation.definition, list(request.messages)
+        for at, message in enumerate(messages):
+            if files := message.get("files"):
+                stored = [{k: v for k, v in file.items() if k != "data"} for file in files]
+                messages[at] = message | {"files": stored}
+        is_set = definition.spec.models[definition.model_of(agent) or ""].max_output_tokens
+        limit = (request if is_set else recorded).max_output_tokens
+        return replace(request, messages=messages, max_output_tokens=limit)
 
     async def tool(
         self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context

@@ -9,7 +9,7 @@ from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import Assign, Ending
+from callboard.contracts.messages import Assign, Ending, StoredFiles
 from callboard.contracts.models import ModelFault, ModelReply, ToolOffer
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.usage import Amount, Price, Usage
@@ -95,6 +95,8 @@ class ModelFailed(Frozen, frozen=True, tag="model.failed.v1"):
     effect: str
     fault: ModelFault
     seconds: float
+    usage: Annotated[Usage | None, IGNORABLE] = None
+    """If the server reported it. Otherwise a call that may be billed counts in full."""
 
 
 class ModelLost(Frozen, frozen=True, tag="model.lost.v1"):
@@ -121,7 +123,11 @@ class ReplyRefused(Frozen, frozen=True, tag="model.reply_refused.v1"):
 
 
 class OutputLimitRaised(Frozen, frozen=True, tag="model.limit_raised.v1"):
+    """The last reply is dropped, and asked for again with this limit."""
+
     tokens: int
+    after_fault: Annotated[bool, Since(2)] = False
+    """The call failed, so there is no reply to drop."""
 
 
 class ResultsShortened(Frozen, frozen=True, tag="model.results_shortened.v1"):
@@ -218,6 +224,7 @@ class ToolSettled(Frozen, frozen=True, tag="tool.settled.v1"):
     call: str
     outcome: Literal["done", "failed"]
     in_doubt: Annotated[bool, IGNORABLE] = False
+    validated: Marks = {}
 
 
 class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
@@ -236,6 +243,7 @@ class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
     refs: tuple[str, ...] = ()
     """The references that the output mentions."""
     validated: Marks = {}
+    files: StoredFiles = ()
 
 
 class Noted(Frozen, frozen=True, tag="agent.noted.v1"):

@@ -12,6 +12,7 @@ from callboard.contracts.messages import (
     Joined,
     Submit,
 )
+from callboard.contracts.models import Citation
 from callboard.contracts.plan import Plan
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Amount
@@ -163,6 +164,7 @@ class AssignmentClosed(Frozen, frozen=True, tag="assignment.closed.v1"):
     failure: Failure | None = None
     partial: Json = None
     validated: Marks = {}
+    citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
 
 
 class LoanRequested(Frozen, frozen=True, tag="budget.requested.v1"):

@@ -19,5 +19,4 @@ CHAT = Adapter(
     stream_end_marker="[DONE]",
     read_reply=replies.read_reply,
     unsupported_in=requests.unsupported_in,
-    describe=requests.describe,
 )

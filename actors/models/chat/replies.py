@@ -1,73 +1,74 @@
-"""Parses a completion or its stream. Any field may be absent, null or of an unusual type."""
+"""Parses a completion, or assembles one from its stream."""
 
-import math
 import re
 from dataclasses import dataclass, field
 
 import msgspec
 
+from callboard.actors.models import parsing
 from callboard.actors.models.chat.requests import CALL_FIELDS, MESSAGE_FIELDS
-from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
-from callboard.actors.models.output import ReasoningFilter, is_json, without_reasoning
+from callboard.actors.models.failures import CallFailure, TransportFailure
+from callboard.actors.models.output import ReasoningFilter, is_json
+from callboard.actors.models.parsing import as_object, failed_reply, objects_in
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelReply, ToolCall
 
-_BYTES_PER_TOKEN = 3  # English has more, so the token estimate errs on the high side.
 _NOT_ECHOED = MESSAGE_FIELDS | {"refusal", "annotations", "audio", "function_call", "index"}
+_NOT_ECHOED |= {"files", "sealed"}  # These keys of a message are ours.
 _CALL_NOT_ECHOED = CALL_FIELDS | {"index", "name", "arguments"}
 _CUT_OFF = ("length", "max_tokens", "model_length")
-_FAILED = ("error", "abort", "content_filter", "safety", "refusal", "malformed", "insufficient")
+_FILTERED = ("content_filter", "safety", "refusal")
+_FAILED = ("error", "abort", "malformed", "insufficient", *_FILTERED)
 _COMES_IN_PIECES = re.compile(r"reasoning(_content|_text)?|thinking|refusal|text|summary")
 
 
 def read_reply(completion: Json, request_bytes: int, output_limit: int) -> ModelReply | CallFailure:
     choice = _first_choice(completion)
-    message = choice.get("message")
-    finish = str(choice.get("finish_reason") or "").lower()
-    if failure := _failure(finish, _object(message).get("refusal")):
-        return failure
+    message, finish = choice.get("message"), str(choice.get("finish_reason") or "").lower()
+    counts = parsing.openai_counts(as_object(as_object(completion).get("usage")))
+    if refusal := as_object(message).get("refusal"):
+        return failed_reply(200, f"the model declined: {refusal}", "content_filter", counts)
+    if finish in _FILTERED:
+        return failed_reply(200, f"the reply ended with {finish!r}", "content_filter", counts)
+    if any(word in finish for word in _FAILED):
+        return failed_reply(502, f"the reply ended with {finish!r}", "", counts)
     if not isinstance(message, dict):
         return TransportFailure("garbled", "it holds no message")
-    repairs: list[str] = []
-    cut_off = finish in _CUT_OFF
-    content = _text_of(message.get("content"))
-    if (text := without_reasoning(content)) != content:
-        repairs.append("removed reasoning from the text")
-    calls = tuple(_call(call, cut_off, repairs) for call in _calls_in(message))
-    read, written = _usage(_object(completion.get("usage")))
-    return ModelReply(
-        text,
-        calls,
-        cut_off,
-        input_tokens=read or math.ceil(request_bytes / _BYTES_PER_TOKEN),
-        output_tokens=written or (output_limit if cut_off else _estimate(message, output_limit)),
-        estimated=not (read and written),
-        extra=_extra(message, _NOT_ECHOED),
+    repairs, cut_off, extra = list[str](), finish in _CUT_OFF, _extra(message, _NOT_ECHOED)
+    # These details refer to the calls by the provider's ids, so those must go back too.
+    known = _CALL_NOT_ECHOED - {"id"} if "reasoning_details" in extra else _CALL_NOT_ECHOED
+    listed = [call for call in _calls_in(message) if _is_a_call(call)]
+    calls = tuple(_call(call, cut_off, known, repairs) for call in listed)
+    return parsing.reply_of(
+        _text_of(message.get("content")),
+        counts,
+        (request_bytes, output_limit),
+        [value for key, value in message.items() if value and key != "role"],
+        calls=calls,
+        cut_off=cut_off,
+        extra=extra,
         repairs=tuple(repairs),
+        citations=parsing.citations_in(objects_in(message.get("annotations"))),
     )
 
 
 def error_in(completion: Json) -> Json:
     if isinstance(completion, list) and completion:
         completion = completion[0]
-    top = _object(completion)
+    top = as_object(completion)
     if "error" in (top.get("object"), top.get("type")):
         return top
     return top.get("error") or _first_choice(top).get("error")
 
 
-def _object(value: Json) -> dict[str, Json]:
-    return value if isinstance(value, dict) else {}
-
-
 def _first_choice(completion: Json) -> dict[str, Json]:
-    choices = _object(completion).get("choices")
-    return _object(choices[0]) if isinstance(choices, list) and choices else {}
+    choices = as_object(completion).get("choices")
+    return as_object(choices[0]) if isinstance(choices, list) and choices else {}
 
 
 def _text_of(content: Json) -> str:
     if isinstance(content, list):
-        parts = (part for part in map(_object, content) if part.get("type", "text") == "text")
+        parts = (part for part in map(as_object, content) if part.get("type", "text") == "text")
         return "".join(_text_of(part.get("text")) for part in parts)
     if isinstance(content, dict):
         return msgspec.json.encode(content).decode()
@@ -76,78 +77,31 @@ def _text_of(content: Json) -> str:
 
 def _calls_in(message: dict[str, Json]) -> list[dict[str, Json]]:
     calls = message.get("tool_calls") or message.get("function_call")
-    if not calls:
-        return []
-    listed = calls if isinstance(calls, list) else [calls]
-    return [call for call in listed if isinstance(call, dict)]
+    return objects_in(calls if isinstance(calls, list) else [calls]) if calls else []
 
 
 def _function_of(call: dict[str, Json]) -> dict[str, Json]:
-    return _object(call.get("function")) or call
+    return as_object(call.get("function")) or call
 
 
-def _failure(finish: str, refusal: Json) -> ErrorResponse | None:
-    if refusal:
-        return ErrorResponse(
-            200, f"the model declined: {refusal}", "content_filter", maybe_billed=True
-        )
-    if not any(word in finish for word in _FAILED):
-        return None
-    text = f"the reply ended with {finish!r}"
-    if finish in ("content_filter", "safety", "refusal"):
-        return ErrorResponse(200, text, "content_filter", maybe_billed=True)
-    return ErrorResponse(502, text, maybe_billed=True)
+def _is_a_call(call: dict[str, Json]) -> bool:
+    """Some servers send an empty `function_call` beside the text."""
+    return bool(_function_of(call).get("name") or _function_of(call).get("arguments"))
 
 
-def _call(call: dict[str, Json], cut_off: bool, repairs: list[str]) -> ToolCall:
+def _call(
+    call: dict[str, Json], cut_off: bool, known: frozenset[str], repairs: list[str]
+) -> ToolCall:
     function = _function_of(call)
     written = _text_of(function.get("name"))
     name = written.partition("<|")[0].strip()
     if name != written:
         repairs.append(f"cut the tool name {written!r} to {name!r}")
-    arguments = function.get("arguments")
-    if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
-        # In a truncated reply, missing arguments must not pass for an empty object.
-        arguments = "" if cut_off else {}
-    return ToolCall(name, _arguments(arguments), _extra(call, _CALL_NOT_ECHOED))
-
-
-def _arguments(written: Json) -> Json:
-    value = written
-    try:
-        for _ in range(2):  # Some servers encode the arguments twice.
-            if isinstance(value, str):
-                value = msgspec.json.decode(value)
-    except (msgspec.DecodeError, RecursionError):
-        return written
-    if value is None or isinstance(value, dict):
-        return value or {}
-    return written if isinstance(written, str) else msgspec.json.encode(written).decode()
+    return parsing.tool_call(name, function.get("arguments"), cut_off, _extra(call, known))
 
 
 def _extra(item: dict[str, Json], known: frozenset[str]) -> dict[str, Json]:
     return {k: v for k, v in item.items() if k not in known and v not in (None, [], {})}
-
-
-def _usage(usage: dict[str, Json]) -> tuple[int, int]:
-    """Input and output tokens, or zero if unknown. Some servers count reasoning separately."""
-    read = _count(usage.get("prompt_tokens") or usage.get("input_tokens"))
-    written = _count(usage.get("completion_tokens") or usage.get("output_tokens"))
-    reasoning = _count(_object(usage.get("completion_tokens_details")).get("reasoning_tokens"))
-    if reasoning > written:
-        written += reasoning
-    return read, max(written, _count(usage.get("total_tokens")) - read if read else 0)
-
-
-def _count(value: Json) -> int:
-    if isinstance(value, str) and value.isdecimal() and len(value) < 10:
-        return int(value)
-    return int(value) if isinstance(value, int | float) and 0 < value < 1e9 else 0
-
-
-def _estimate(message: dict[str, Json], output_limit: int) -> int:
-    written = sum(len(msgspec.json.encode(v)) for k, v in message.items() if v and k != "role")
-    return min(output_limit, written // _BYTES_PER_TOKEN + 1)
 
 
 @dataclass
@@ -174,10 +128,11 @@ class StreamedCompletion:
         self._filter = ReasoningFilter()
 
     def add(self, chunk: Json) -> str:
-        choice = _first_choice(chunk)
-        self._usage |= _object(_object(chunk).get("usage") or choice.get("usage"))
+        top, choice = as_object(chunk), _first_choice(chunk)
+        groq = as_object(top.get("x_groq"))
+        self._usage |= as_object(top.get("usage") or choice.get("usage") or groq.get("usage"))
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
-        delta = _object(choice.get("delta"))
+        delta = as_object(choice.get("delta"))
         for call in _calls_in(delta):
             self._add_to_call(call)
         _merge(self._extra, delta, skip=("content", "tool_calls", "function_call"))
@@ -242,7 +197,7 @@ def _merge(into: dict[str, Json], delta: dict[str, Json], skip: tuple[str, ...] 
 def _extend(blocks: list[Json], more: list[Json]) -> None:
     """Append blocks. A text block with the last block's index and type is merged into it."""
     for block in more:
-        last, new = _object(blocks[-1] if blocks else None), _object(block)
+        last, new = as_object(blocks[-1] if blocks else None), as_object(block)
         same = all(last.get(key) == new.get(key) for key in ("index", "type"))
         if "index" in new and same and any(map(_COMES_IN_PIECES.fullmatch, last)):
             _merge(last, new)

@@ -1,8 +1,9 @@
 """Grammars that constrain a model's output to a schema, in the Lark dialect of llguidance."""
 
 import json
-from collections.abc import Callable
 from typing import Any
+
+from callboard.actors.models.output import closed, rewrite_schema
 
 Schema = dict[str, Any]
 
@@ -16,37 +17,6 @@ _OPTIONS = {
 }
 
 
-def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """Apply `change` to a schema and its subschemas, except the partial ones of an allOf."""
-    if isinstance(schema, list):
-        return [_rewrite(part, change) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            result[keyword] = {name: _rewrite(part, change) for name, part in value.items()}
-        elif keyword in ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties"):
-            result[keyword] = _rewrite(value, change)
-    return change(result)
-
-
-def closed(schema: Schema) -> Schema:
-    """Forbid properties that the schema does not name, which a small model invents without end."""
-    if '"allOf"' in json.dumps(schema):
-        return schema  # Its parts may each name some of an object's properties.
-
-    def close(part: Schema) -> Schema:
-        named = part.get("properties")
-        whole = named is not None and set(part.get("required", ())) <= set(named)
-        if whole and part.get("type") == "object" and not {"anyOf", "oneOf", "$ref"} & set(part):
-            return {"additionalProperties": False} | part
-        return part
-
-    result: Schema = _rewrite(schema, close)
-    return result
-
-
 def describe(schema: Schema) -> str:
     """The schema as text for a prompt, without keywords that only cost tokens."""
 
@@ -57,7 +27,7 @@ def describe(schema: Schema) -> str:
             if keyword != "title" and (keyword, value) != ("additionalProperties", False)
         }
 
-    return json.dumps(_rewrite(schema, shorten), ensure_ascii=False)
+    return json.dumps(rewrite_schema(schema, shorten), ensure_ascii=False)
 
 
 def _json(schema: Schema) -> str:

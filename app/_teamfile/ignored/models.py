@@ -46,9 +46,9 @@ def _never_sent(model: ModelSpec, option: str) -> str | None:
 
 
 def _output_limit(model: ModelSpec) -> int:
-    from callboard.actors.agent.resolved import DEFAULT_OUTPUT_TOKENS
+    from callboard.actors.agent.resolved import default_output_limit
 
-    return model.max_output_tokens or DEFAULT_OUTPUT_TOKENS
+    return model.max_output_tokens or default_output_limit(model)
 
 
 def _overridden(definition: Definition, roles: Roles, model: str, option: str) -> str | None:
@@ -71,8 +71,8 @@ def _overridden(definition: Definition, roles: Roles, model: str, option: str) -
 def _hosted_only(where: Where, model: ModelSpec) -> Iterator[Finding]:
     from callboard.actors.models.local.chat import Request
 
-    for key in ("base_url", "api_key_env"):
-        if getattr(model, key):
+    for key in ("base_url", "api_key_env", "api", "headers"):
+        if getattr(model, key) not in (None, "", "chat", {}):
             cause = f"A `local` model runs here, so `{key}` is not used. For a server's model, "
             yield Finding((*where, key), f"{cause}write `name` in place of `local`.")
     known = {*Request.__struct_fields__, *adapter_of(model).options.reserved}
