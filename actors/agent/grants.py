@@ -32,7 +32,7 @@ def granted(turn: AgentTurn, grant: Grant) -> None:
     elif calls.checked_arguments(turn, call, offer, approved) is None:
         turn.to_router(ActionEnded(call.id, call.grants + 1, "skipped"))
     else:
-        turn.record(e.CallGranted(call.id, approved, edited=True))
+        turn.record(e.CallGranted(call.id, _without_defaults(made.arguments, asked, approved), edited=True))
 
 
 def _as_asked(shape: Shape, call: Call) -> Json:
@@ -40,6 +40,19 @@ def _as_asked(shape: Shape, call: Call) -> Json:
         return shape.check(call.made.arguments)
     except ValueError:  # The tool has changed while the call waited.
         return None
+
+
+def _without_defaults(given: Json, shown: Json, edited: Json) -> Json:
+    """Leave out the defaults that a person was shown and did not change, as the model did."""
+    if all(isinstance(each, list) for each in (given, shown, edited)) and len(given) == len(edited):
+        return list(map(_without_defaults, given, shown, edited))
+    if not all(isinstance(each, dict) for each in (given, shown, edited)):
+        return edited
+    return {
+        key: _without_defaults(given.get(key), shown.get(key), part)
+        for key, part in edited.items()
+        if key in given or key not in shown or part != shown[key]
+    }
 
 
 def _with_edits(

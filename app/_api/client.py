@@ -10,6 +10,7 @@ from callboard._tasks.events import Event
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
+from callboard.contracts.files import File
 from callboard.contracts.status import Question, Result, TaskState
 
 log = logging.getLogger("callboard.team")
@@ -34,6 +35,10 @@ class Task:
         A failed task is returned, not raised. Cancelling this wait leaves the task alone.
         """
         return await self._handle.result()
+
+    async def file(self, ref: str) -> File:
+        """Fetch a file by the `ref` that stands for it in the task's input or result."""
+        return await self._handle.file(ref)
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         """Yield every event since the one numbered `after`, live, until the task ends."""

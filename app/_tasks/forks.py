@@ -12,10 +12,11 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as e
+from callboard.contracts.files import Files
 from callboard.contracts.messages import Fork, FromAgent, Kept, Submit
 from callboard.contracts.plan import ToolEffect, strictest
 from callboard.contracts.validated import marks_in
-from callboard.contracts.values import digest, plain, suggestion
+from callboard.contracts.values import digest, suggestion
 from callboard.observability.record import TaskRecord, open_record
 from callboard.observability.verify import verify
 
@@ -37,11 +38,14 @@ async def fork_request(
     refs = {
         name for entries in record.journals.values() for entry in entries for name in entry.refs
     }
-    await signed.put_blobs(id, {name: record.blobs[name] for name in refs})
-    kept = _finished_steps(record)
+    refs |= record.file_blobs
+    kept, files = _finished_steps(record), Files()
     if from_step is not None:
-        kept = _before(record, kept, from_step, output)
+        given = output if output is UNSET else files.take_from(output, "The value")
+        kept = _before(record, kept, from_step, given)
+    await signed.put_blobs(id, {name: record.blobs[name] for name in refs} | files.blobs)
     fork = _fork_of(record, record.opened, kept)
+    fork = replace(fork, validated=fork.validated | files.marks)
     return replace(record.opened.request, fork=fork, after=None)
 
 
@@ -77,7 +81,7 @@ def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) 
     note = Failure(
         "corrected", f"A person gave this output, in a fork of {record.task}.", chosen.name
     )
-    corrected = Kept(chosen.name, digest(chosen.input), plain(output, "The value"), (note,))
+    corrected = Kept(chosen.name, digest(chosen.input), output, (note,))
     return before | {chosen.step: corrected}
 
 
@@ -102,11 +106,14 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) ->
     """Summarise this task, and any that it was forked from, for the new task."""
     earlier, started = opened.request.fork or Fork(record.task), _tools_started(record, opened)
     untrusted, tainted, marks = earlier.untrusted, False, dict(earlier.validated)
+    cited = [each for each in earlier.citations if any(k.name == each.step for k in kept.values())]
     for event in record.router_events():
         if isinstance(event, e.Reported):
             untrusted |= event.report.untrusted
         elif isinstance(event, e.AssignmentClosed):
             marks |= event.validated
+            is_kept = any(event.assignment.startswith(f"{step}-") for step in kept if event.citations)
+            cited += event.citations if is_kept else ()
         elif isinstance(event, e.StepEnded) and event.step in kept:
             tainted |= untrusted
     gave_out_keys = any(effect != "read" for _, effect in started) or any(
@@ -127,6 +134,7 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) ->
         origin=earlier.origin or (record.task if gave_out_keys else None),
         untrusted=tainted,
         validated=marks_in([each.output for each in kept.values()], marks),
+        citations=tuple(cited),
     )
 
 

@@ -16,6 +16,8 @@ from callboard.actors.runtime.presence import live_replicas
 from callboard.actors.runtime.records import read_record
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.files import File, blob_of, file_in_blob
+from callboard.contracts.packing import checked_blob
 from callboard.contracts.messages import ROUTER, AgentMessage, Cancel
 from callboard.contracts.routing import dead_letters_subject
 from callboard.contracts.signals import DeadLetter
@@ -70,6 +72,15 @@ class TaskHandle:
             return status.result
         left = still_open(status.result.waiting_for, await self._requests.pending(self.id, status))
         return replace(status.result, status="running", waiting_for=left)
+
+    async def file(self, ref: str) -> File:
+        """Return one of the task's files, by the `ref` in its JSON."""
+        await self.full_status()
+        blob = await self._signed.bus.get_blob(key_of(self.id), name) if (name := blob_of(ref)) else None
+        if not (file := file_in_blob(checked_blob(name, blob)) if blob else None):
+            message = f"Task {self.id!r} has no file {ref[:80]!r}. Give the `ref` of a `$file`."
+            raise CallboardError("unknown_file", message)
+        return file
 
     async def result(self) -> Result:
         """Wait until the task ends, or can go no further without a person."""

@@ -26,6 +26,7 @@ from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.session import SessionJoined
 from callboard.contracts.events.task import TaskOpened
+from callboard.contracts.files import Files
 from callboard.contracts.messages import ROUTER, SESSION, TASK, AgentMessage, Decide, Submit
 from callboard.contracts.roster import Roster
 from callboard.contracts.status import Question, Status, request_digest
@@ -90,11 +91,11 @@ class TaskService:
 
     async def submit(self, submission: Submission) -> TaskHandle:
         """Return once the task is stored. A known id returns the existing task."""
-        request = submission.request()
+        request = submission.request(files := Files())
         plan = self.deployment.plans.get(request.flow)
         if request.history and plan and not plan.reads_history:
             _warn_of_unread_history(self.deployment.name, request.flow)
-        return await self.submit_request(submission.id, request, submission.traceparent)
+        return await self.submit_request(submission.id, request, submission.traceparent, files)
 
     async def fork(
         self, of: str, id: str | None = None, from_step: str | None = None, output: Any = UNSET
@@ -122,7 +123,7 @@ class TaskService:
         return task
 
     async def submit_request(
-        self, id: str | None, request: Submit, traceparent: str | None = None
+        self, id: str | None, request: Submit, traceparent: str | None = None, files: Files | None = None
     ) -> TaskHandle:
         self.access.require("submit")
         await self._check_session(request.session)
@@ -136,6 +137,7 @@ class TaskService:
         if session_log and (last := await self._bus.read_last(session_log)):
             previous = last.data.decode(errors="replace")
             request = request if previous == id else replace(request, after=previous)
+        await self._signed.put_blobs(id, files.blobs if files else {})
         message = self.requests.message(id, request, *trace_of(traceparent))
         if not await self.requests.send(message, None, lambda earlier: not submissions(earlier)):
             return await self._rejoin(id, request, None)

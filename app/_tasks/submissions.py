@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.files import Files, files_in
 from callboard.contracts.messages import Exchange, Submit
 from callboard.contracts.spec import seconds_of
 from callboard.contracts.values import MAX_ID_CHARACTERS, plain
@@ -28,20 +29,26 @@ class Submission(NamedTuple):
     deadline: float | str | None = None
     traceparent: str | None = None
 
-    def request(self) -> Submit:
+    def request(self, files: Files) -> Submit:
+        """Return the router's request, and add to `files` those that must be stored with it."""
         try:
             deadline_seconds = None if self.deadline is None else seconds_of(self.deadline)
         except ValueError as error:
             raise CallboardError("bad_request", f"The deadline {error}.") from None
         if not isinstance(self.metadata, Mapping | None):
             raise CallboardError("bad_request", 'Metadata is a JSON object, such as {"user": 17}.')
-        history = plain(self.history, "The history") if self.history else ()
+        history = files.take_from(self.history, "The history") if self.history else ()
+        input = files.take_from(self.input, "The input")
         return Submit(
-            plain(self.input, "The input"),
+            input,
             self.flow,
             None if self.session is None else checked_id(self.session, "A session's name"),
             metadata=plain(dict(self.metadata), "The metadata") if self.metadata else {},
-            history=tuple(Exchange(input, output) for input, output in history),
+            history=tuple(
+                Exchange(said, answer, files=tuple(files_in([said, answer], files.marks)))
+                for said, answer in history
+            ),
+            files=tuple(files_in(input, files.marks)),
             deadline_seconds=deadline_seconds,
         )
 
