@@ -71,6 +71,11 @@ class Host:
         self._own_caller = Caller(self.deps, copy_context())
         self._inboxes: dict[str, Inbox] = {}
         self._runners: dict[str, EffectRunner] = {}
+        self._model_slots = {
+            name: asyncio.Semaphore(model.concurrency)
+            for name, model in self.definition.spec.models.items()
+            if model.concurrency
+        }
         self._tasks = Supervisor(self._fail)
         self._pulls: list[tuple[str, asyncio.Task[None]]] = []
         self._watchdog: Watchdog | None = None
@@ -155,7 +160,8 @@ class Host:
             synthesizer = Synthesizer()
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
         agent = await resolve_agent(self.definition, name, toolbox)
-        runner = EffectRunner(agent, await self._model(agent, stack), self.signed, self.presence)
+        model, calls = await self._model(agent, stack), self._model_slots.get(agent.model or "")
+        runner = EffectRunner(agent, model, self.signed, self.presence, calls)
         self._runners[name], rules = runner, AgentRules(agent)
         await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._on_abort))
         slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS

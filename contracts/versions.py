@@ -5,7 +5,7 @@ what is written at a version above its own. Nobody chooses that number: `stamped
 from marks on the types. Whatever is added to a stored type carries one of these:
 
 - `Annotated[T, Since(n)]` on a field that an older process must not overlook;
-- `Annotated[T, Since(n, values=(...))]` on a field that has gained these values;
+- `Annotated[T, Since(n, values=(...))]` on a field, or a dict, that has gained these values;
 - `Annotated[T, IGNORABLE]` on a field without which an older process does what it always did;
 - `__format_version__ = n` on a new message body, event or step.
 
@@ -13,7 +13,7 @@ A field counts only when it differs from its default. tests/release/test_formats
 addition that has no mark.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
@@ -76,7 +76,7 @@ def stamped(value: V) -> V:
                     continue
                 if mark is IGNORABLE:
                     optional.add(name)
-                elif not mark.values or inner in mark.values:
+                elif not mark.values or any(map(mark.values.__contains__, _held_by(inner))):
                     versions.add(mark.version)
             for name, default in nested:
                 if (inner := getattr(part, name)) != default:
@@ -84,6 +84,10 @@ def stamped(value: V) -> V:
         elif isinstance(part, _CONTAINERS):
             parts += part.values() if isinstance(part, dict) else part
     return replace(value, version=max(versions), optional=tuple(sorted(optional)))
+
+
+def _held_by(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else (value,)
 
 
 def unknown_fields(written: Json, decoded: object, optional: tuple[str, ...]) -> Iterator[str]:

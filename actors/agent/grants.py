@@ -32,7 +32,9 @@ def granted(turn: AgentTurn, grant: Grant) -> None:
     elif calls.checked_arguments(turn, call, offer, approved) is None:
         turn.to_router(ActionEnded(call.id, call.grants + 1, "skipped"))
     else:
-        turn.record(e.CallGranted(call.id, _without_defaults(made.arguments, asked, approved), edited=True))
+        turn.record(
+            e.CallGranted(call.id, _without_defaults(made.arguments, asked, approved), edited=True)
+        )
 
 
 def _as_asked(shape: Shape, call: Call) -> Json:

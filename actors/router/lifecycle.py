@@ -7,6 +7,7 @@ from callboard.actors.router.state import Pool, TaskState
 from callboard.actors.router.step_ids import ROOT
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts import messages as m
+from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.files import blob_of, files_in, marks_for
@@ -30,6 +31,8 @@ def submitted(
         return
     plan, trusted = plans.get(request.flow), "approve" in turn.roles(sender)
     turn.record(e.TaskOpened(request, sender, message.trace_id, plan, message.parent_id))
+    kept = [each.output for each in request.fork.kept.values()] if request.fork else []
+    _keep_in_record(turn, [*request.files, *files_in(kept, state.validated)], request.history)
     if plan is None:
         cause = f"There is no flow {request.flow[:64]!r}. {suggestion(request.flow, plans)}"
         stop(turn, "failed", Failure("unknown_flow", cause))
@@ -48,6 +51,11 @@ def submitted(
         turn.say(m.ROUTER, m.SESSION, enqueue, task=session_task(request.session))
 
 
+def _keep_in_record(turn: RouterTurn, files: list[Json], history: tuple[m.Exchange, ...]) -> None:
+    files += [file for past in history for file in past.files]
+    turn.uses += filter(None, (blob_of(str(file.get("ref"))) for file in files))
+
+
 def admitted(turn: RouterTurn, notice: m.Admit) -> None:
     if turn.state.decided or turn.state.admitted:
         return
@@ -55,6 +63,7 @@ def admitted(turn: RouterTurn, notice: m.Admit) -> None:
         stop(turn, "failed", notice.refusal)
     else:
         turn.record(e.TaskAdmitted(notice.history))
+        _keep_in_record(turn, [], notice.history)
         turn.begin(None, turn.state.plan.root, 0, turn.state.opening.request.input)
 
 

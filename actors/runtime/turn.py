@@ -90,6 +90,8 @@ class Turn(Struct, Generic[S]):
     said: list[Said] = []
     effects: dict[str, Any] = {}
     blobs: dict[str, bytes] = {}
+    uses: list[str] = []
+    """Blobs that someone else stored with this task, and that belong in its record."""
     copies: list[tuple[str, str]] = []
     """Blobs of this task that another needs: each blob's name, and the other task."""
     breaker_outcomes: list[tuple[str, Health]] = []

@@ -30,7 +30,7 @@ from callboard.contracts.entries import Entry, Heard, Owner, message_id, span_id
 from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.messages import AgentMessage, Head
 from callboard.contracts.routing import instance_of, parent_of
-from callboard.contracts.values import sha256
+from callboard.contracts.values import key_of, sha256
 from callboard.contracts.versions import TooNewError
 
 SLOW_APPEND_SECONDS = 1.0
@@ -107,6 +107,12 @@ class Outbox(Struct):
 
     def blobs_of(self, task: str) -> dict[str, bytes]:
         return self.blobs.setdefault(task, {})
+
+    async def copy_blobs(self, copies: list[tuple[str, str]]) -> None:
+        """A blob that is missing is skipped. It fails only a step that comes to need it."""
+        for name, task in copies:
+            if data := await self.signed.bus.get_blob(key_of(self.journal.task), name):
+                self.blobs_of(task)[name] = data
 
     async def put_blobs(self) -> None:
         for task, blobs in self.blobs.items():
@@ -241,6 +247,7 @@ class Worker:
             return await self._finish(lease) if trigger.heard else True
         owns = not lease.done
         last = owns and not turn.effects and len(journal.effects_of(message)) == len(trigger.closes)
+        await outbox.copy_blobs(turn.copies)
         await outbox.put_blobs()
         try:
             ack = lease.delivery if last else None
@@ -293,7 +300,7 @@ class Worker:
             said=tuple(turn.said),
             opens=tuple(turn.effects),
             closes=trigger.closes,
-            refs=tuple(turn.blobs),
+            refs=(*turn.blobs, *turn.uses),
         )
 
     async def _start_effects(

@@ -38,7 +38,6 @@ async def fork_request(
     refs = {
         name for entries in record.journals.values() for entry in entries for name in entry.refs
     }
-    refs |= record.file_blobs
     kept, files = _finished_steps(record), Files()
     if from_step is not None:
         given = output if output is UNSET else files.take_from(output, "The value")
@@ -112,7 +111,9 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) ->
             untrusted |= event.report.untrusted
         elif isinstance(event, e.AssignmentClosed):
             marks |= event.validated
-            is_kept = any(event.assignment.startswith(f"{step}-") for step in kept if event.citations)
+            is_kept = any(
+                event.assignment.startswith(f"{step}-") for step in kept if event.citations
+            )
             cited += event.citations if is_kept else ()
         elif isinstance(event, e.StepEnded) and event.step in kept:
             tainted |= untrusted

@@ -17,8 +17,8 @@ from callboard.actors.runtime.records import read_record
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File, blob_of, file_in_blob
-from callboard.contracts.packing import checked_blob
 from callboard.contracts.messages import ROUTER, AgentMessage, Cancel
+from callboard.contracts.packing import checked_blob
 from callboard.contracts.routing import dead_letters_subject
 from callboard.contracts.signals import DeadLetter
 from callboard.contracts.status import ENDED, Result, Status
@@ -76,7 +76,11 @@ class TaskHandle:
     async def file(self, ref: str) -> File:
         """Return one of the task's files, by the `ref` in its JSON."""
         await self.full_status()
-        blob = await self._signed.bus.get_blob(key_of(self.id), name) if (name := blob_of(ref)) else None
+        blob = (
+            await self._signed.bus.get_blob(key_of(self.id), name)
+            if (name := blob_of(ref))
+            else None
+        )
         if not (file := file_in_blob(checked_blob(name, blob)) if blob else None):
             message = f"Task {self.id!r} has no file {ref[:80]!r}. Give the `ref` of a `$file`."
             raise CallboardError("unknown_file", message)

@@ -123,7 +123,11 @@ class TaskService:
         return task
 
     async def submit_request(
-        self, id: str | None, request: Submit, traceparent: str | None = None, files: Files | None = None
+        self,
+        id: str | None,
+        request: Submit,
+        traceparent: str | None = None,
+        files: Files | None = None,
     ) -> TaskHandle:
         self.access.require("submit")
         await self._check_session(request.session)

@@ -120,7 +120,7 @@ async def test_a_summary_is_plain_text_without_tools_and_keeps_its_digest():
 def test_a_local_model_is_sent_no_providers_tools():
     spec = ModelSpec(local="some/model", options={"tools": [SEARCH]})
     assert (
-        "tools" not in prepare(ModelRequest(MESSAGES, 50), spec, set(), schema_in_prompt=False).body
+        "tools" not in prepare(ModelRequest(MESSAGES, 50), spec, set(), is_open_server=False).body
     )
 
 
