@@ -13,6 +13,8 @@ GROWTH = 4
 MOST_OUTPUT_TOKENS = 65_536
 SUMMARY_TOKENS = 600
 MAX_FAILED_SUMMARIES = 3
+_MARGIN_TOKENS = 16
+"""A higher limit has more digits, which make the next request longer."""
 
 
 def summary_limit(state: AssignmentState) -> int:
@@ -34,7 +36,7 @@ def raised_limit(state: AssignmentState, spec: ModelSpec, reserved: Amount) -> t
     if budget := state.order.budget:
         spare, price = budget - state.charged - reserved, state.brief.price
         affordable = spare.nano_usd / (price.output * 1000) if price and price.output else wanted**2
-        room = state.output_limit + int(min(spare.tokens, affordable))
+        room = state.output_limit + int(min(spare.tokens, affordable)) - _MARGIN_TOKENS
         ceilings.append((room, "the `budget`"))
         if room < wanted * (1 + GROWTH):  # It could not pay for a further try, so this gets it all.
             wanted = room

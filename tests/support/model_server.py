@@ -59,6 +59,8 @@ class ModelServer:
         """Decoded bodies, in order of arrival."""
         self.headers = []
         """The headers of each of `requests`."""
+        self.paths = []
+        """What followed /v1/ in each of `requests`."""
         self.disconnects = []
         """The requests whose client hung up before the answer."""
         self._changed = threading.Condition()
@@ -105,7 +107,7 @@ class ModelServer:
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         app = web.Application(client_max_size=1 << 30)
-        app.router.add_post("/v1/chat/completions", self._handle)
+        app.router.add_post("/v1/{path:chat/completions|responses|messages}", self._handle)
         runner = web.AppRunner(
             app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None
         )
@@ -118,6 +120,7 @@ class ModelServer:
     async def _handle(self, http):
         request = json.loads(await http.read())
         self.headers.append(http.headers)
+        self.paths.append(http.match_info["path"])
         self._record(self.requests, request)
         try:
             answer = await self._ask_script(request)
