@@ -221,6 +221,13 @@ def test_the_first_example_waits_for_its_approval(source, model):
     assert (result.status, result.waiting_for[0].tool) == ("waiting", "refund")
 
 
+@example("files.md#images-and-documents")
+def test_a_file_goes_in_and_another_comes_out(source, model):
+    heading = run(source).heading
+
+    assert (heading.name, heading.data) == ("heading.txt", b"Invoice 17")
+
+
 @example("python.md#the-client")
 def test_the_client_approves_what_the_first_example_left_waiting(source, model):
     team = run(PYTHON["python.md#python"]).team

@@ -77,7 +77,7 @@ async def test_streamed_text_reaches_listeners(api):
 @every_protocol
 @pytest.mark.parametrize(("later", "kept"), [({}, True), ({"name": "other"}, False)])
 async def test_sealed_reasoning_outlasts_a_park_and_goes_only_to_its_own_model(api, later, kept):
-    tools = [Tool("stock", python=lambda item: f'7 of {item}', approval="human")]
+    tools = [Tool("stock", python=lambda item: f"7 of {item}", approval="human")]
     with serving(api, [LOOK, DONE]) as server:
         waiting = await team_of(server.model, tools=tools).run("Lamps?")
         model = Model(**{"name": "m", "base_url": server.url, "api": api} | later)
@@ -90,7 +90,7 @@ async def test_sealed_reasoning_outlasts_a_park_and_goes_only_to_its_own_model(a
 
 @pytest.mark.parametrize(("first", "then"), [("responses", "chat"), ("messages", "responses")])
 async def test_a_conversation_goes_on_in_another_protocol_without_the_reasoning(first, then):
-    tools = [Tool("stock", python=lambda item: f'7 of {item}', approval="human")]
+    tools = [Tool("stock", python=lambda item: f"7 of {item}", approval="human")]
     with serving(first, [LOOK]) as before, serving(then, [DONE]) as after:
         waiting = await team_of(before.model, tools=tools).run("Lamps?")
         async with team_of(after.model, tools=tools).start() as client:

@@ -7,12 +7,13 @@ bytes. Tests pin some seeds, so a new draw belongs in another scenario, or in a 
 import asyncio
 import random
 import re
+from base64 import b64decode
 from collections import Counter, defaultdict
 
-from callboard import Context
+from callboard import Context, File
 from callboard.bus.simulated import Faults
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.models import ModelFault, ModelReply, ToolCall
+from callboard.contracts.models import ModelFault, ModelReply, Sealed, ToolCall
 from callboard.contracts.status import ENDED
 from support.simulation.scenario import PATIENCE_SECONDS, Scenario, draw_faults, just_woke, work
 from support.world import World, system, this_process, tool_results, user
@@ -52,11 +53,17 @@ def draw_step(rng, depth):
     return [step, joined], (lambda t: f"{first(t + '/x')}+{second(t + '/y')}") if exact else None
 
 
+OUTPUT_LIMIT = 1000
+SCAN = File(b"scanned", name="scan.txt")
+
+
 class Outside:
     """The model, the bank and the person."""
 
     def __init__(self, rng, broker, failing_model):
         self.rng, self.broker, self.failing_model = rng, broker, failing_model
+        self.reasons = False
+        """The model uses up any output limit that has not been raised."""
         self.billed = Counter()
         self.answers = defaultdict(list)
         self.calls_begun = []
@@ -82,6 +89,7 @@ class Outside:
         if self.failing_model and self.rng.random() < 0.15:
             return ModelFault("transient", "HTTP 500")
         self.check_not_stored(place, bus)
+        self.check_prompt(request["messages"])
         self.calls_begun.append((bus.now(), task_of(text)))
         # The dearest that a reply can be: a token for each byte, and the whole output limit.
         tokens = sum(len(message["content"] or "") for message in request["messages"])
@@ -90,12 +98,23 @@ class Outside:
             await asyncio.sleep(20)
             return ModelFault("transient", "Timed out", maybe_billed=True)
         await self.work()
+        if self.reasons and request["max_output_tokens"] == OUTPUT_LIMIT:
+            return ModelFault("rejected", "Out of room", maybe_billed=True, starved=True)
         self.answers[place].append(mark := f"answer-{self.rng.getrandbits(48):x}")
         said, asked = self.reply(agent, text, results)
         calls = tuple(ToolCall(*call) for call in asked)
-        return ModelReply(
-            said, calls, False, tokens, request["max_output_tokens"], extra={"mark": mark}
+        sealed = Sealed("messages", "m", [mark])
+        return ModelReply(said, calls, False, tokens, request["max_output_tokens"], sealed=sealed)
+
+    def check_prompt(self, messages):
+        if any("sealed" not in each for each in messages if each["role"] == "assistant"):
+            self.violations.append("Sealed reasoning was not sent back")
+        mentioned = any(
+            '{"$file"' in each["content"] for each in messages if each["role"] == "tool"
         )
+        sent = [b64decode(file["data"]) for each in messages for file in each.get("files", ())]
+        if sent != [SCAN.data] * mentioned:
+            self.violations.append(f"A prompt has the wrong files: {sent}")
 
     def reply(self, agent, text, results):
         if agent == "clerk" and not results:
@@ -114,7 +133,7 @@ class Outside:
 
     async def look(self, key: str):
         await self.work()
-        return f"found {key}"
+        return SCAN if self.rng.random() < 0.3 else f"found {key}"
 
     async def file(self, key: str, context: Context):
         self.keys[key].add(context.idempotency_key)
@@ -181,7 +200,7 @@ def team_of(outside, flow, budget):
         },
         "flows": {"main": flow},
         "budget": budget and {"tokens": budget},
-        "model": {"max_output_tokens": 1000},
+        "model": {"max_output_tokens": OUTPUT_LIMIT},
         "breaker": {"failures": 100, "window": 100},
     }
 
@@ -193,6 +212,7 @@ class Flows(Scenario):
         self.outside = Outside(rng, self.broker, failing_model=rng.random() < 0.4)
         flow, self.expected = draw_step(rng, rng.choice([1, 2, 2]))
         self.budget = rng.choice([None, None, 100_000, rng.randrange(1500, 9000)])
+        self.outside.reasons = self.budget is None and rng.random() < 0.2
         self.team = team_of(self.outside, flow, self.budget)
         self.cancelled_at = {}
         self.results = {}
