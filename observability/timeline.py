@@ -16,6 +16,7 @@ from callboard.observability.nodes import Kind, Node, State
 from callboard.observability.record import TaskRecord
 
 _DECISIONS: dict[str, State] = {"withdrawn": "cancelled", "timeout": "failed"}
+_UNREPORTED = Usage(unreported_calls=1)
 _TOOL_STATES: dict[str, State] = {
     "done": "completed",
     "failed": "failed",
@@ -256,12 +257,13 @@ class _AssignmentReader:
                 node.details["repairs"] = list(reply.repairs)
             case agent.ModelFailed(fault=fault):
                 failure = Failure(FAULT_CODES[fault.kind], fault.message)
-                self._stop(event.effect, time, event.seconds, "failed", failure)
+                node = self._stop(event.effect, time, event.seconds, "failed", failure)
+                node.usage = event.usage or (_UNREPORTED if fault.maybe_billed else Usage())
             case agent.ModelLost(reason="aborted"):
-                self._stop(event.effect, time, event.seconds, "cancelled")
+                self._stop(event.effect, time, event.seconds, "cancelled").usage = _UNREPORTED
             case agent.ModelLost():
                 failure = Failure("lost", "Its process stopped before the answer was stored.")
-                self._stop(event.effect, time, event.seconds, "lost", failure)
+                self._stop(event.effect, time, event.seconds, "lost", failure).usage = _UNREPORTED
             case agent.ModelSettled():
                 self._by_effect[event.effect].usage = event.usage
                 self._by_effect[event.effect].details["settled"] = True

@@ -16,6 +16,7 @@ class Period(msgspec.Struct):
     usd: float = 0
     unpriced: int = 0
     """Tasks that used a model with no known price. They add nothing to `usd`."""
+    unreported_calls: int = 0
 
 
 async def usage_over_time(
@@ -45,3 +46,4 @@ def _tally(periods: list[Period], seconds: int, status: Status) -> None:
     period.tokens += usage.input_tokens + usage.output_tokens
     period.usd += usage.usd or 0
     period.unpriced += usage.usd is None
+    period.unreported_calls += usage.unreported_calls
