@@ -46,15 +46,23 @@ def _unauthorized(cause: str, challenge: str) -> RefusalError:
     return RefusalError(401, "unauthorized", message, {"WWW-Authenticate": challenge})
 
 
-async def _authenticate(
+async def _identify(
     request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> Bearer:
     if given is None:
         raise _unauthorized("Send the header `Authorization: Bearer TOKEN`.", "Bearer")
     state = request.app.state
     identity = _identity(state.tasks, given.credentials)
-    state.rate.spend(identity, time.monotonic())
     return Bearer(state.tasks.for_caller(identity), state.queue, given.credentials)
 
 
-Caller = Annotated[Bearer, Depends(_authenticate)]
+Unmetered = Annotated[Bearer, Depends(_identify)]
+"""A caller whose request has not been counted yet. The route must pass it to `metered`."""
+
+
+async def metered(request: Request, caller: Unmetered) -> Bearer:
+    request.app.state.rate.spend(caller.tasks.access.identity, time.monotonic())
+    return caller
+
+
+Caller = Annotated[Bearer, Depends(metered)]

@@ -109,6 +109,6 @@ class BodyLimit:
         return RefusalError(
             413,
             "too_large",
-            f"The body is over {self._limit:,} bytes (limits.body_bytes). "
-            "Keep the data in a file or database and pass its name.",
+            f"The body is over {self._limit:,} bytes. Raise `limits.body_bytes` in the team "
+            "file, or send less. A file takes a third more than its size, as base64.",
         )

@@ -43,6 +43,12 @@ def raw(status, body, headers=None):
     return Raw(status, body, headers or {})
 
 
+def completion(text, usage, **message):
+    """A whole reply, with this usage and more fields in its message."""
+    choice = {"message": {"role": "assistant", "content": text, **message}, "finish_reason": "stop"}
+    return raw(200, {"choices": [choice], "usage": usage})
+
+
 def echo(request):
     """Answers `system message(last user message)`, so that a result shows the path it took."""
 

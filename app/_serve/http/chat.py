@@ -1,20 +1,22 @@
 """The OpenAI-compatible routes. A flow is a model, and a chat's messages are input and history."""
 
 import asyncio
+import re
 import time
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Request, Response
+from fastapi import APIRouter, Depends, Header, Request, Response
 from msgspec import Raw
 
-from callboard._serve.auth import Caller
+from callboard._serve.auth import Bearer, Caller, Unmetered, metered
 from callboard._serve.errors import RefusalError, json_response, refusal_of
+from callboard._serve.http.messages import ChatMessage, input_and_history
 from callboard._serve.http.shapes import body_of, described
 from callboard._serve.sse import EventStream, Write, disconnected, frame
+from callboard._tasks.attempts import Attempt, AttemptLog
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
@@ -27,18 +29,7 @@ from callboard.contracts.values import as_text, digest
 
 router = APIRouter(prefix="/v1")
 _NO_RETRY = {"x-should-retry": "false"}
-"""Without this header OpenAI's SDK retries the request, and each retry would be a new task."""
-
-
-class ContentPart(Frozen, frozen=True):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class ChatMessage(Frozen, frozen=True):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[ContentPart] | None = None
+"""Without this header OpenAI's SDK retries the request, to no purpose or as a new task."""
 
 
 class StreamOptions(Frozen, frozen=True):
@@ -58,19 +49,6 @@ class ChatRequest(Frozen, frozen=True):
     response_format: Json = None
 
 
-def _input_and_history(messages: list[ChatMessage]) -> tuple[str, list[tuple[str, str]]]:
-    """Return the user's last turn and earlier exchanges. A role's adjacent messages are joined."""
-    dialogue = [each for each in messages if each.role in ("user", "assistant")]
-    if not dialogue or dialogue[-1].role != "user":
-        raise CallboardError("bad_request", "End with a user's message: it is the task's input.")
-    turns = [
-        "\n\n".join(filter(None, map(_text, run))) for _, run in groupby(dialogue, lambda m: m.role)
-    ]
-    if dialogue[0].role == "assistant":
-        turns.insert(0, "")
-    return turns[-1], list(zip(turns[:-1:2], turns[1::2], strict=True))
-
-
 def _ignored_fields(
     chat: ChatRequest, body: Mapping[str, Raw], *, history_is_read: bool
 ) -> list[str]:
@@ -87,17 +65,25 @@ def _ignored_fields(
     return list(dict.fromkeys([*(name for name, given in unused.items() if given), *unread]))
 
 
-def _text(message: ChatMessage) -> str:
-    if not isinstance(message.content, list):
-        return message.content or ""
-    for part in message.content:
-        if part.text is None and part.refusal is None:
-            raise CallboardError(
-                "bad_request",
-                f"A content part of type {part.type[:64]!r} has no text, and agents read only "
-                "text. Send text, or the name of a file that a tool can read.",
-            )
-    return "\n".join(part.text or part.refusal or "" for part in message.content)
+async def _attempts(request: Request, caller: Bearer) -> AttemptLog | None:
+    """OpenAI's SDK sends no key with a retry: only the same body, a count and its timeout."""
+    retries = request.headers.get("x-stainless-retry-count", "")
+    timeout = request.headers.get("x-stainless-read-timeout", "")
+    if request.headers.get("idempotency-key") or not re.fullmatch(r"[0-9]{1,9}", retries):
+        return None
+    seconds = float(timeout) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", timeout) else None
+    return AttemptLog(caller.tasks, Attempt(await request.body(), int(retries), seconds))
+
+
+async def _chatter(request: Request, caller: Unmetered) -> Bearer:
+    """Apply the rate limit. The SDK retries a 429, and that retry must not join an earlier call."""
+    try:
+        return await metered(request, caller)
+    except RefusalError:
+        with suppress(CallboardError):
+            if attempts := await _attempts(request, caller):
+                await attempts.note_refusal()
+        raise
 
 
 @router.get("/models", **described({200: ("The flows, as OpenAI lists models", dict[str, Any])}))
@@ -119,15 +105,23 @@ async def model(caller: Caller, flow: str) -> Response:
     **described({200: ("OpenAI's chat completion, or its chunks", dict[str, Any])}, ChatRequest),
 )
 async def complete(
-    request: Request, caller: Caller, idempotency_key: Annotated[str, Header()] = ""
+    request: Request,
+    caller: Annotated[Bearer, Depends(_chatter)],
+    idempotency_key: Annotated[str, Header()] = "",
 ) -> Response:
-    """Run a flow on the user's last message. The same `Idempotency-Key` gives the same task."""
+    """Run a flow on the user's last message.
+
+    The same `Idempotency-Key` gives the same task. Without one, a request whose
+    `x-stainless-retry-count` is above 0 joins the task of the caller's earlier attempt.
+    """
     caller.tasks.access.require("submit")
     chat, state = await body_of(request, ChatRequest), request.app.state
-    plan, (input, history) = _plan_of(caller, chat.model), _input_and_history(chat.messages)
+    plan, (input, history) = _plan_of(caller, chat.model), input_and_history(chat.messages)
     identity, trace = caller.tasks.access.identity, request.headers.get("traceparent", "")
     id = f"chat-{digest(identity, idempotency_key)}" if idempotency_key else None
     try:
+        if attempts := await _attempts(request, caller):
+            id = await attempts.claim()
         task = await caller.submit(
             Submission(input, id, chat.model, None, chat.metadata, history, None, trace)
         )
@@ -143,7 +137,7 @@ async def complete(
         )
     first, whole = await first_of(reply.whole(), disconnected(request.receive), state.closed.wait())
     if first:
-        raise _interrupted(task)
+        raise _interrupted(task, retry_joins=id is not None)
     caller.confirm()
     return json_response(whole)
 
@@ -213,7 +207,9 @@ class _Reply:
         return {**head, "model": self.chat.model, "choices": choices, **more}
 
     def _notes(self, result: Result) -> dict[str, object]:
+        notes: dict[str, object]
         notes = {"task_id": result.id, "trace_id": result.trace_id, "usd": result.usage.usd}
+        notes |= {"unreported_calls": result.usage.unreported_calls, "citations": result.citations}
         return {"callboard": {**notes, "degraded": result.degraded, "ignored": self.ignored}}
 
 
@@ -228,10 +224,15 @@ def _plan_of(caller: Caller, flow: str) -> Plan:
         raise RefusalError(404, error.code, error.message) from None
 
 
-def _usage(result: Result) -> dict[str, int]:
-    prompt, completion = result.usage.input_tokens, result.usage.output_tokens
-    total = prompt + completion
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+def _usage(result: Result) -> dict[str, object]:
+    usage = result.usage
+    return {
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
 
 
 def _task_refusal(
@@ -241,8 +242,11 @@ def _task_refusal(
     return RefusalError(status, code, message, _NO_RETRY, task_id=task.id, **facts)
 
 
-def _interrupted(task: TaskHandle) -> RefusalError:
-    return _task_refusal(task, 503, "shutting_down", "carries on, but this gateway is stopping.")
+def _interrupted(task: TaskHandle, *, retry_joins: bool = False) -> RefusalError:
+    refusal = _task_refusal(task, 503, "shutting_down", "carries on, but this gateway is stopping.")
+    if retry_joins:
+        refusal.headers = None
+    return refusal
 
 
 def _not_retryable(error: CallboardError, **facts: object) -> RefusalError:

@@ -19,7 +19,11 @@ SCHEMAS: dict[str, Any] = {}
 
 
 class NewTask(Frozen, frozen=True, forbid_unknown_fields=True):
-    """A known `id` carries on with that task, and never starts it twice."""
+    """A known `id` carries on with that task, and never starts it twice.
+
+    `history` is earlier exchanges, each `[input, output]`. There and in `input`, a file is
+    `{"$file": {"name", "media_type", "data"}}`, with base64 data.
+    """
 
     input: Json
     flow: str | None = None
@@ -27,6 +31,7 @@ class NewTask(Frozen, frozen=True, forbid_unknown_fields=True):
     session: str | None = None
     metadata: dict[str, Json] | None = None
     deadline: float | str | None = None
+    history: list[tuple[Json, Json]] | None = None
 
 
 class Decision(Frozen, frozen=True, forbid_unknown_fields=True):
@@ -88,7 +93,10 @@ async def body_of(request: Request, kind: type[T]) -> T:
 def described(
     answers: Mapping[int, tuple[str, object]], body: object = None, *, header: str | None = None
 ) -> dict[str, Any]:
-    """Return a route's OpenAPI arguments. A response type of None means server-sent events."""
+    """Return a route's OpenAPI arguments.
+
+    A response type of None means server-sent events, and a tuple lists the media types of bytes.
+    """
     headers = {"headers": {header: {"schema": {"type": "string"}}}} if header else {}
     responses: dict[int | str, object] = {
         status: {"description": meaning, **headers, **_content(kind)}
@@ -102,6 +110,9 @@ def described(
 def _content(kind: object) -> dict[str, object]:
     if kind is None:
         return {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
+    if isinstance(kind, tuple):
+        binary = {"schema": {"type": "string", "format": "binary"}}
+        return {"content": dict.fromkeys(kind, binary)}
     (schema,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
     SCHEMAS.update(components)
     return {"content": {"application/json": {"schema": schema}}}

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from callboard._serve.auth import Caller
 from callboard._serve.errors import json_response
+from callboard._serve.http.downloads import OPAQUE_TYPE, RASTER_TYPES, download
 from callboard._serve.http.shapes import (
     Cancellation,
     Decision,
@@ -57,9 +58,9 @@ async def submit(request: Request, caller: Caller) -> Response:
     """Submit a task. A `traceparent` header makes it part of the caller's trace."""
     caller.tasks.access.require("submit")
     new, trace = await body_of(request, NewTask), request.headers.get("traceparent", "")
-    flow = "main" if new.flow is None else new.flow
+    flow, history = "main" if new.flow is None else new.flow, new.history or ()
     task = await caller.submit(
-        Submission(new.input, new.id, flow, new.session, new.metadata, (), new.deadline, trace)
+        Submission(new.input, new.id, flow, new.session, new.metadata, history, new.deadline, trace)
     )
     location = {"Location": f"/v1/tasks/{quote(task.id, safe='')}"}
     return json_response(await task.status(), 202 if task.submission else 200, location)
@@ -96,6 +97,19 @@ async def events(
                 await write(frame(event, id=event.seq, event=event.type))
 
     return EventStream(relay, caller.confirm, request.app.state.closing)
+
+
+@router.get(
+    "/tasks/{id:path}/files/{ref}",
+    response_class=Response,
+    **described(
+        {200: ("The file, as an attachment", (OPAQUE_TYPE, *RASTER_TYPES))},
+        header="Content-Disposition",
+    ),
+)
+async def file(caller: Caller, id: Id, ref: str) -> Response:
+    """Download a file of a task, by the `ref` in its `$file`."""
+    return download(await caller.tasks.task(id).file(unquote(ref)))
 
 
 @router.post("/tasks/{id:path}/cancel", **described(_TASK, Cancellation))

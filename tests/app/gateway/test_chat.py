@@ -7,7 +7,7 @@ import pytest
 from callboard.actors.models.endpoint import Endpoint
 from callboard.contracts.models import ModelFault, ModelReply
 from support.gateway import Gateway
-from support.model_server import raw
+from support.model_server import completion, raw
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -166,3 +166,34 @@ async def _release_first_draft(gateway, id, released):
             released.set()
             released.clear()
             return
+
+
+async def test_usage_has_cached_and_reasoning_tokens(tmp_path, team):
+    usage = {
+        "prompt_tokens": 50,
+        "completion_tokens": 20,
+        "prompt_tokens_details": {"cached_tokens": 30},
+        "completion_tokens_details": {"reasoning_tokens": 12},
+    }
+    answer = completion("Hi.", usage)
+    async with Gateway(tmp_path, team, lambda _: answer) as gateway, sdk(gateway) as ai:
+        reply = await ai.chat.completions.create(model="main", messages=HI)
+
+    assert reply.usage.total_tokens == 70
+    assert reply.usage.prompt_tokens_details.cached_tokens == 30
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 12
+
+
+async def test_a_retry_that_joins_in_mid_sentence_streams_the_whole_answer(tmp_path, drafts):
+    queue, released = drafts
+    queue += ["First words"]
+    team = {"model": {"stream": True}, "agents": {"a": {"instructions": "A", "retries": 0}}}
+    request = {"model": "main", "messages": HI, "stream": True}
+    async with Gateway(tmp_path, team) as gateway, sdk(gateway) as ai:
+        async with await ai.chat.completions.create(**request) as first:
+            assert text_of([await anext(first), await anext(first)]) == ["First"]
+        again = {"x-stainless-retry-count": "1"}
+        stream = await ai.chat.completions.create(**request, extra_headers=again)
+        released.set()
+        assert "".join(text_of([chunk async for chunk in stream])) == "First words"
+        assert len(await gateway.client.tasks()) == 1

@@ -101,6 +101,12 @@ def test_on_nats_it_signs_for_the_identities_whose_keys_it_is_given(cli, tmp_pat
             assert http.get("/metrics").status_code == http.get("/healthz").status_code == 200
             unsigned = http.post("/v1/tasks", json={"input": 1}, headers=keyless)
             assert refusal(unsigned) == (503, "bad_keys") and str(out) not in unsigned.text
+            chat = {"model": "main", "messages": [{"role": "user", "content": "hi"}]}
+            attempts = [
+                http.post("/v1/chat/completions", json=chat, headers=shop | retries).json()
+                for retries in ({"x-stainless-retry-count": count} for count in "01")
+            ]
+            assert attempts[0]["error"]["task_id"] == attempts[1]["error"]["task_id"]
             assert "Violation" not in server.log.read_text()
 
             server.kill()
