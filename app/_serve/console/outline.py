@@ -9,6 +9,7 @@ import msgspec
 from callboard._serve.console.graph import graph
 from callboard.actors.router.router import Router
 from callboard.contracts.base import Json
+from callboard.contracts.files import KEY, stored_in
 from callboard.contracts.status import Result
 from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
@@ -33,14 +34,15 @@ def outline(record: TaskRecord, width: int) -> dict[str, object]:
         for node in root.walk()
         for note in node.degraded
     ]
-    result = _result(record)
+    result, cut_off = _result(record), _calls_left_open(root)
     actions = result.actions if result else []
+    citations = result.citations if result else []
     return {
         "status": root.status,
         "flow": root.name,
         "about": root.details,
         "trace_id": record.opened.trace_id if record.opened else "",
-        "usage": root.total,
+        "usage": sum(cut_off.values(), root.total),
         "error": root.failure,
         "first_failure": failed and {"node": failed.id, "name": failed.name, "why": failed.failure},
         "questions": [q.question[:BRIEF_CHARACTERS] for q in result.waiting_for[:MAX_LISTED]]
@@ -49,16 +51,18 @@ def outline(record: TaskRecord, width: int) -> dict[str, object]:
         "graph": graph(record, root),
         "rows": rows[:MAX_ROWS],
         "rows_cut": len(rows) > MAX_ROWS,
-        "agents": _usage_by_agent(root),
+        "agents": {name: used + cut_off[name] for name, used in _usage_by_agent(root).items()},
         "degraded": {"count": len(notes), "items": notes[:MAX_LISTED]},
         "actions": {
             "count": len(actions),
             "items": [
                 msgspec.structs.asdict(action)
                 | {"arguments": msgspec.json.encode(action.arguments).decode()[:BRIEF_CHARACTERS]}
+                | {"files": _files(action.arguments)}
                 for action in actions[:MAX_LISTED]
             ],
         },
+        "citations": {"count": len(citations), "items": citations[:MAX_LISTED]},
     }
 
 
@@ -82,7 +86,11 @@ def detail(
         "facts": {
             name: _shown(fact, BRIEF_CHARACTERS)["text"] for name, fact in facts.items() if fact
         },
-        "values": {name: _shown(v, limit) for name, v in values.items() if v is not None},
+        "values": {
+            name: _shown(value, limit) | {"files": _files(value)}
+            for name, value in values.items()
+            if value is not None
+        },
     }
 
 
@@ -113,6 +121,11 @@ def _shown(value: Json, limit: int | None) -> dict[str, object]:
     is_text = isinstance(value, str)
     text = value if is_text else msgspec.json.format(msgspec.json.encode(value)).decode()
     return {"text": text[:limit], "json": not is_text, "cut": len(text) > len(text[:limit])}
+
+
+def _files(value: Json) -> list[Json]:
+    """List a value's files apart from its text, which may be cut."""
+    return list({file[KEY]["ref"]: file for file in stored_in(value)}.values())[:MAX_LISTED]
 
 
 def _rows(node: Node, depth: int, width: int) -> Iterator[dict[str, object]]:
@@ -155,6 +168,15 @@ def _row(node: Node, depth: int) -> dict[str, object]:
         "degraded": bool(node.degraded),
         "takeovers": len((_sole_assignment(node) or node).takeovers),
     }
+
+
+def _calls_left_open(root: Node) -> dict[str, Usage]:
+    """By agent, the model calls that outlast the task. A page does not refresh after its end."""
+    usage: dict[str, Usage] = defaultdict(Usage)
+    for node in root.walk() if root.end is not None else ():
+        if node.kind == "model" and node.end is None:
+            usage[node.actor] += Usage(unreported_calls=1)
+    return usage
 
 
 def _usage_by_agent(root: Node) -> dict[str, Usage]:

@@ -29,7 +29,7 @@ _FILES = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses to turn any string into markup.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "img-src 'self' blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",

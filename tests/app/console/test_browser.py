@@ -10,9 +10,12 @@ import pytest
 from aiohttp import web
 from playwright.async_api import async_playwright, expect
 
+from callboard import File
 from callboard.bus.base import Outgoing
+from callboard.contracts.files import Files
 from support.gateway import Gateway
-from support.model_server import calls, echo, raw
+from support.model_server import HANG, calls, completion, echo, raw
+from support.pictures import png
 
 pytestmark = pytest.mark.full
 expect.set_options(timeout=30_000)
@@ -323,3 +326,99 @@ async def test_text_appears_as_it_is_written_and_a_retry_replaces_it(tmp_path, p
             await expect(page.get_by_role("group", name="output")).to_have_text("The answer")
             await expect(draft).to_have_count(0)
             await page.goto("about:blank")
+
+
+async def drawn(image):
+    await image.scroll_into_view_if_needed()
+    await expect(image).to_have_js_property("naturalWidth", 160)
+
+
+async def test_raster_images_are_drawn_and_other_files_are_only_downloaded(gateway, page):
+    drawing = b'<svg xmlns="http://www.w3.org/2000/svg" onload="window.hacked=1"/>'
+    files = [
+        File(png(), name="photo.png"),
+        File(drawing, "image/svg+xml", HOSTILE),
+        File(drawing, name="disguised.png"),
+    ]
+    result = await settle(gateway, {"text": "x" * 60_000, "files": files}, flow="gated", id="a/b")
+    await sign_in(page, gateway, "inbox")
+    await drawn(page.get_by_role("img", name="photo.png"))
+    await gateway.client.approve(result.id)
+    await page.get_by_role("link", name="a/b").click()
+
+    await expect(page.locator("task-file")).to_have_count(6)
+    photo, svg, disguised = (page.locator("task-file").nth(n) for n in range(3))
+    await drawn(photo.get_by_role("img"))
+    await disguised.scroll_into_view_if_needed()
+    await expect(disguised).to_contain_text("not an image")
+    await expect(svg).to_contain_text(f"{HOSTILE[:200]}image/svg+xml · {len(drawing)} bytes")
+    await expect(svg.locator("img")).to_have_count(0)
+    async with page.expect_download() as download:
+        await disguised.get_by_role("button").click()
+    saved = await download.value
+    assert (saved.suggested_filename, (await saved.path()).read_bytes()) == (
+        "disguised.png",
+        drawing,
+    )
+    assert await page.evaluate("window.hacked") is None
+
+
+STAMP = '''
+from callboard import File
+
+def stamp(picture: File) -> File:
+    """Stamp a picture."""
+    return File(picture.data, name="stamped.png")
+'''
+
+
+async def test_a_tools_files_citations_and_token_details_are_shown(tmp_path, page):
+    def script(request):
+        if not any(message["role"] == "tool" for message in request["messages"]):
+            return calls(("stamp", {"picture": picture.__file_json__(Files())}))
+        usage = {"prompt_tokens": 900, "completion_tokens": 80}
+        usage["prompt_tokens_details"] = {"cached_tokens": 640}
+        usage["completion_tokens_details"] = {"reasoning_tokens": 64}
+        sources = {"https://example.com/stamps": "Stamps", "javascript:window.hacked=1": HOSTILE}
+        notes = [
+            {"type": "url_citation", "url_citation": {"url": url, "title": title}}
+            for url, title in sources.items()
+        ]
+        return completion("Stamped.", usage, annotations=notes)
+
+    picture = File(png(), name="photo.png")
+    (tmp_path / "tools.py").write_text(STAMP)
+    tools = {"stamp": {"python": "tools.py:stamp", "effect": "once", "approval": "human"}}
+    team = {"tools": tools, "agents": {"clerk": {"tools": ["stamp"]}}}
+    async with Gateway(tmp_path, team, script) as gateway:
+        id = (await settle(gateway, picture)).id
+        await sign_in(page, gateway, "inbox")
+        await drawn(page.get_by_role("img", name="photo.png"))
+        await page.get_by_role("button", name="Approve").click()
+        await page.get_by_role("link", name=id).click()
+
+        await expect(status(page)).to_have_text("completed")
+        await drawn(page.get_by_label("Actions").get_by_role("img"))
+        await page.locator(".span[data-kind=tool]").click()
+        await drawn(page.get_by_label("Details").get_by_role("img", name="stamped.png"))
+        await drawn(page.get_by_label("Details").get_by_role("img", name="photo.png"))
+        citations = page.get_by_label("Citations")
+        await expect(citations).to_contain_text(HOSTILE[:100])
+        await expect(citations.locator("a")).to_have_attribute("href", "https://example.com/stamps")
+        await expect(page.locator(".facts").first).to_contain_text("cached640reasoning64")
+
+
+async def test_a_call_that_was_cut_off_is_not_shown_as_free(tmp_path, page):
+    async with Gateway(tmp_path, {"agents": {"a": {}}}, lambda _: HANG) as gateway:
+        task = await gateway.client.submit("hi")
+        await gateway.model.arrived(1)
+        await task.cancel()
+        await sign_in(page, gateway)
+        await expect(page.get_by_role("cell", name="unknown")).to_have_count(2)
+        await page.get_by_role("link", name=task.id).click()
+
+        await expect(page.locator(".facts").first).to_contain_text("unreported calls1")
+        await expect(page.get_by_label("Usage by agent")).to_contain_text("unknown")
+        await expect(page.locator("#page")).not_to_contain_text("$0.00")
+        await page.get_by_role("link", name="Health").click()
+        await expect(page.locator(".totals")).to_contain_text("costunknownunreported calls1")

@@ -1,6 +1,7 @@
 import pytest
 
-from callboard._serve.console.outline import MAX_CHARACTERS
+from callboard._serve.console.outline import MAX_CHARACTERS, outline
+from callboard.observability.record import open_record
 from support.gateway import Gateway
 from support.model_server import HANG, calls, echo, raw
 
@@ -122,8 +123,8 @@ async def test_a_huge_value_is_cut_unless_asked_for_whole(tmp_path):
         whole = (await read(gateway, "node", task="t", node="task", whole=True))["values"]
 
     assert "xxx" not in str(task)
-    assert cut["input"] == {"text": huge[:-1], "json": False, "cut": True}
-    assert whole["input"] == {"text": huge, "json": False, "cut": False}
+    assert cut["input"] == {"text": huge[:-1], "json": False, "cut": True, "files": []}
+    assert whole["input"] == {"text": huge, "json": False, "cut": False, "files": []}
     assert cut["output"]["text"] == str(2**63 - 1)
 
 
@@ -153,3 +154,19 @@ async def test_spend_adds_up_to_what_the_tasks_used(tmp_path):
     assert sum(period["tasks"] for period in periods) == 2
     assert sum(p["tokens"] for p in periods) == sum(u.input_tokens + u.output_tokens for u in used)
     assert sum(period["usd"] for period in periods) == pytest.approx(sum(u.usd for u in used))
+
+
+async def test_a_call_that_outlasts_its_task_counts_as_unreported(tmp_path):
+    async with Gateway(tmp_path, {"agents": {"a": {}}}, lambda _: HANG) as gateway:
+        task = gateway.app.state.tasks.task((await gateway.client.submit("hi")).id)
+        await gateway.model.arrived(1)
+        during = await task.record()
+        await task.cancel()
+        await task.result()
+        ended = await task.record()
+    # The router has ended the task, and the agent has not heard of it.
+    ended.journals.update({key: log for key, log in during.journals.items() if key[0] == "a"})
+
+    assert outline(open_record(during), 40)["usage"].unreported_calls == 0
+    view = outline(open_record(ended), 40)
+    assert view["usage"].unreported_calls == view["agents"]["a"].unreported_calls == 1

@@ -10,6 +10,29 @@ export function usd(amount) {
   return `$${amount.toFixed(amount === 0 || amount >= 1 ? 2 : 4)}`;
 }
 
+/** A call that was cut off may have been billed, so the known cost is not the whole of it. */
+export function cost({ usd: amount, unreported_calls: unreported }) {
+  if (!unreported || amount === null) return usd(amount);
+  return amount > 0 ? `${usd(amount)} or more` : "unknown";
+}
+
+export const anyCalls = (usage) => usage.model_calls + usage.unreported_calls > 0;
+
+export const usageFacts = (usage) => [
+  ["unreported calls", usage.unreported_calls ? `${count(usage.unreported_calls)} (cut off, perhaps billed)` : null],
+  ["tokens", tokensOrUnknown(usage)],
+  ["cached", usage.cached_tokens ? count(usage.cached_tokens) : null],
+  ["reasoning", usage.reasoning_tokens ? count(usage.reasoning_tokens) : null],
+  ["cost", cost(usage)],
+];
+
+export const tokensOrUnknown = (usage) => (usage.unreported_calls && !tokens(usage) ? "unknown" : count(tokens(usage)));
+
+export function bytes(size) {
+  if (size < 1024) return plural(size, "byte");
+  return size < 2 ** 20 ? `${(size / 1024).toFixed(1)} KiB` : `${(size / 2 ** 20).toFixed(1)} MiB`;
+}
+
 export function duration(seconds) {
   if (seconds < 0.9995) return `${Math.round(Math.max(seconds, 0) * 1000)} ms`;
   if (seconds < 60) return `${seconds.toFixed(1)} s`;

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
-import { ago, count, duration, moment, plural, taskLink, usd, words } from "./format.js";
+import { ago, cost, count, duration, moment, plural, taskLink, usd, words } from "./format.js";
 import { poll } from "./live.js";
 
 const RANGES = { hour: "Last hour", day: "Last 24 hours", month: "Last 30 days" };
@@ -46,7 +46,8 @@ function spend({ periods, partial }) {
   };
   return [
     h("div.totals", null, facts([
-      ["cost", usd(sum("usd"))],
+      ["cost", cost({ usd: sum("usd"), unreported_calls: sum("unreported_calls") })],
+      ["unreported calls", sum("unreported_calls") ? count(sum("unreported_calls")) : null],
       ["tokens", count(sum("tokens"))],
       ["tasks", count(sum("tasks"))],
       ["failed", count(sum("failed"))],

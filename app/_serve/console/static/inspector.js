@@ -2,15 +2,17 @@
 
 import { get } from "./api.js";
 import { badge, block, facts, h, panel } from "./dom.js";
-import { count, duration, tokens, usd, words } from "./format.js";
+import { files, save } from "./files.js";
+import { anyCalls, duration, usageFacts, words } from "./format.js";
 import { kindOf } from "./waterfall.js";
 
 export function inspector(task, node) {
   const { total, failure } = node;
-  const used = total.model_calls > 0 && node.kind !== "task";
+  const used = anyCalls(total) && node.kind !== "task";
   const values = Object.entries(node.values).map(([name, value]) =>
     h("div", { "data-key": `${node.id} ${name}` },
       h("h3", null, name),
+      files(task, value.files),
       block(value.text, name, value.json ? "json" : "prose"),
       value.cut && h("p.muted", null, "Only the start is shown. ",
         h("button", { onclick: (event) => download(task, node.id, name, event.target) }, `Download the whole ${name}`))));
@@ -19,8 +21,7 @@ export function inspector(task, node) {
     failure && h("p.problem", null, h("code", null, failure.code), " ", failure.message),
     facts([
       ["model", node.model],
-      ["tokens", used ? count(tokens(total)) : null],
-      ["cost", used ? usd(total.usd) : null],
+      ...(used ? usageFacts(total) : []),
       ["confidence", node.confidence],
       ...(node.kind === "task" ? [] : Object.entries(node.facts)).map(fact),
     ]),
@@ -34,9 +35,7 @@ const fact = ([name, text]) =>
 async function download(task, node, name, button) {
   try {
     const { text, json } = (await get("console/api/node", { task, node, whole: true })).values[name];
-    const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
-    h("a", { href, download: `${name}.${json ? "json" : "txt"}` }).click();
-    URL.revokeObjectURL(href);
+    save(text, `${name}.${json ? "json" : "txt"}`);
   } catch (error) {
     button.textContent = `${error.message} Try again`;
   }

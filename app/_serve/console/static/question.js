@@ -2,6 +2,7 @@
 
 import { parse, post } from "./api.js";
 import { badge, block, facts, field, h } from "./dom.js";
+import { files } from "./files.js";
 import { asText, json, moment, taskLink } from "./format.js";
 
 const KINDS = {
@@ -61,6 +62,7 @@ export function questionCard(question) {
     h("h2", null, asText(question.question)),
     question.reason && h("p", null, asText(question.reason)),
     context(question),
+    files(question.task, [question.arguments, question.input, question.alternatives]),
     editor.element,
     field("Reason", reason),
     h("div.row", null, buttons),

@@ -2,7 +2,8 @@
 
 import { get, post, taskPath, url } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
-import { count, duration, moment, plural, tokens, unmasked, usd } from "./format.js";
+import { files } from "./files.js";
+import { anyCalls, cost, count, duration, moment, plural, unmasked, usageFacts } from "./format.js";
 import { graph } from "./graph.js";
 import { inspector } from "./inspector.js";
 import { follow, poll } from "./live.js";
@@ -38,7 +39,7 @@ export function taskPage(page, { me, query, signal }) {
     render(top, heading(id, task, me, cancel), notices(id, task, me, view), problem && h("p.problem", { role: "alert" }, problem));
     if (!task.rows) return render(main, empty("Stored, and waiting for a router to take it up."));
     render(flow, task.graph && panel("Flow", graph(task.graph, view)));
-    render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(task), usage(task));
+    render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(id, task), citations(task), usage(task));
   }
 
   function drawDrafts() {
@@ -99,9 +100,8 @@ function heading(id, task, me, cancel) {
       ["session", task.about.session],
       ["queued behind", task.status === "queued" ? task.about.behind : null],
       ["time", duration((root.end ?? task.now) - root.start)],
-      ["model calls", count(task.usage.model_calls)],
-      ["tokens", count(tokens(task.usage))],
-      ["cost", usd(task.usage.usd)],
+      ["model calls", task.usage.model_calls || !task.usage.unreported_calls ? count(task.usage.model_calls) : null],
+      ...usageFacts(task.usage),
     ]));
 }
 
@@ -132,21 +132,42 @@ const degraded = (task, { select }) =>
     ], task.degraded.items),
     rest(task.degraded));
 
-const actions = (task) =>
+const actions = (id, task) =>
   task.actions.count > 0 && panel("Actions",
     table([
       ["Agent", (action) => action.agent, ".wide"],
-      ["Call", (action) => [h("b", null, action.tool), " ", h("code", null, unmasked(action.arguments))], ".text"],
+      ["Call", (action) => [h("b", null, action.tool), " ", h("code", null, unmasked(action.arguments)), files(id, action.files)], ".text"],
       ["Outcome", (action) => badge(action.outcome)],
     ], task.actions.items),
     rest(task.actions));
 
+/** A model chose the address, so only a web page's is a link, and its host is always shown. */
+function source({ url: address, title }) {
+  const parsed = URL.canParse(address) ? new URL(address) : null;
+  const name = h("bdi", null, unmasked(title || address).slice(0, 300));
+  if (!["http:", "https:"].includes(parsed?.protocol)) {
+    return [name, " ", title && h("code", null, unmasked(address).slice(0, 300))];
+  }
+  return [h("a", { href: parsed.href, target: "_blank", rel: "noreferrer" }, name), " ", h("small", null, parsed.host)];
+}
+
+const citations = (task) =>
+  task.citations.count > 0 && panel("Citations",
+    table([["Step", (citation) => citation.step], ["Source", source, ".text"]], task.citations.items),
+    rest(task.citations));
+
+const ifAny = (task, heading, name, classes = ".num.wide") =>
+  task.usage[name] > 0 ? [[heading, ([, used]) => count(used[name]), classes]] : [];
+
 const usage = (task) =>
-  task.usage.model_calls > 0 && panel("Usage by agent",
+  anyCalls(task.usage) && panel("Usage by agent",
     table([
       ["Agent", ([name]) => name, ".text"],
       ["Calls", ([, used]) => count(used.model_calls), ".num"],
+      ...ifAny(task, "Unreported", "unreported_calls", ".num"),
       ["In", ([, used]) => count(used.input_tokens), ".num"],
+      ...ifAny(task, "Cached", "cached_tokens"),
       ["Out", ([, used]) => count(used.output_tokens), ".num"],
-      ["Cost", ([, used]) => usd(used.usd), ".num"],
-    ], Object.entries(task.agents).filter(([, used]) => used.model_calls > 0)));
+      ...ifAny(task, "Reasoning", "reasoning_tokens"),
+      ["Cost", ([, used]) => cost(used), ".num"],
+    ], Object.entries(task.agents).filter(([, used]) => anyCalls(used))));

@@ -2,7 +2,7 @@
 
 import { parse, post, request, url } from "./api.js";
 import { badge, empty, field, h, render, table } from "./dom.js";
-import { ago, count, duration, moment, taskLink, tokens, usd } from "./format.js";
+import { ago, cost, duration, moment, taskLink, tokensOrUnknown } from "./format.js";
 import { poll } from "./live.js";
 
 const PAGE = 30;
@@ -12,8 +12,8 @@ const COLUMNS = [
   ["Task", (task) => h("a.mono", { href: taskLink(task.id) }, task.id), ".id"],
   ["Flow", (task) => task.flow, ".wide"],
   ["Outcome", outcome, ".wide.fill"],
-  ["Tokens", (task) => count(tokens(task.usage)), ".num.wide"],
-  ["Cost", (task) => usd(task.usage.usd), ".num.wide"],
+  ["Tokens", (task) => tokensOrUnknown(task.usage), ".num.wide"],
+  ["Cost", (task) => cost(task.usage), ".num.wide"],
   ["Took", took, ".num.wide"],
   ["Changed", ({ updated_at: at }) => at && h("span.muted", { title: moment(at) }, ago(at)), ".num"],
 ];
