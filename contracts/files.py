@@ -13,6 +13,7 @@ import os
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -35,13 +36,14 @@ PAGE_TOKENS = 6_000
 _INLINE = {"name": str, "media_type": str, "data": str}
 _STORED = {"name": str, "media_type": str, "size": int, "ref": str}
 _REF = re.compile(r"file:([0-9a-f]{32})-(\d{1,9})")
+_IN_TEXT = re.compile(r'\{\s*"\$file"\s*:\s*\{(?:[^{}"]|"(?:[^"\\]|\\.){0,1000}+"){0,200}+\}\s*\}')
 _MEDIA_TYPE = re.compile(r"[a-z0-9][\w.+-]{0,126}/[a-z0-9][\w.+-]{0,126}", re.ASCII)
 
 
 class File:
     """An image or a document. It can stand anywhere in an input, arguments, a result or an output.
 
-    Without a `media_type`, it is taken from the extension of `name`, or else from the data.
+    Without a `media_type`, it is taken from the data and the extension of `name`.
     """
 
     def __init__(self, data: bytes, media_type: str | None = None, name: str | None = None) -> None:
@@ -53,7 +55,7 @@ class File:
         if len(self.data) > MAX_FILE_BYTES:
             message = f"{name or 'The file'} is over the limit of 32 MiB. Shrink or split it."
             raise CallboardError("too_large", message)
-        guessed = media_type or mimetypes.guess_type(name or "")[0] or _sniffed(self.data)
+        guessed = media_type or _media_type_of(self.data, name or "")
         self.media_type = guessed.partition(";")[0].strip().lower()
         if not _MEDIA_TYPE.fullmatch(self.media_type):
             raise _bad(f"{guessed[:80]!r} is not a media type. Write one like image/png.")
@@ -154,10 +156,15 @@ def is_stored(value: Json) -> bool:
 
 
 def stored_in(value: Json) -> Iterator[Json]:
+    """Also finds a file's JSON inside text, where a template or a model may have written it."""
     pending = [value] if _may_hold_files(value) else []
     while pending:
         if is_stored(part := pending.pop()):
             yield part
+        elif isinstance(part, str) and KEY in part:
+            for written in _IN_TEXT.findall(part):
+                with suppress(msgspec.DecodeError):
+                    yield from filter(is_stored, [msgspec.json.decode(written)])
         elif isinstance(part, dict | list | tuple):
             pending += reversed(part.values() if isinstance(part, dict) else part)
 
@@ -198,9 +205,14 @@ def file_marks(marks: Mapping[str, str]) -> dict[str, str]:
     return {key: tag for key, tag in marks.items() if tag == FILE}
 
 
+def marks_held(value: Json, known: Mapping[str, str]) -> dict[str, str]:
+    """Return those of the known marks that are for the value's objects and files."""
+    return marks_in(value, known) | marks_for(files_in(value, known))
+
+
 def marks_to_send(value: Json, known: Mapping[str, str]) -> dict[str, str]:
     """Return the value's marks. A file that the sender was never given loses any that it has."""
-    marks = marks_in(value, known)
+    marks = marks_held(value, known)
     for stored in stored_in(value):
         marks |= {} if has_mark(stored, FILE, known) else revoked(stored, FILE)
     return marks
@@ -209,6 +221,11 @@ def marks_to_send(value: Json, known: Mapping[str, str]) -> dict[str, str]:
 def blob_of(ref: str) -> str:
     """Return the name of the file's blob, which is empty if this is not a file's ref."""
     return match[1] if (match := _REF.fullmatch(ref)) else ""
+
+
+def blobs_of(files: Iterable[Json]) -> list[str]:
+    """A client lists its own files, so a `ref` may be missing or wrong."""
+    return list(filter(None, (blob_of(str(file.get("ref"))) for file in files)))
 
 
 def most_tokens_of(ref: str) -> int:
@@ -236,6 +253,11 @@ def is_text(media_type: str) -> bool:
     return media_type.startswith("text/") or media_type.endswith(("json", "/xml", "+xml", "yaml"))
 
 
+def is_viewable(media_type: str) -> bool:
+    """Whether models commonly take it. Other files in results and history are only named."""
+    return is_text(media_type) or media_type.startswith(("image/", "application/pdf"))
+
+
 def _inline_fields(file: File) -> dict[str, str]:
     return {"name": file.name, "media_type": file.media_type, "data": b64encode(file.data).decode()}
 
@@ -245,7 +267,9 @@ def _stored_form(file: File) -> Json:
 
 
 def _may_hold_files(value: Json) -> bool:
-    return isinstance(value, dict | list) and b'{"$file":' in msgspec.json.encode(value)
+    if isinstance(value, str):
+        return KEY in value
+    return isinstance(value, dict | list) and b"$file" in msgspec.json.encode(value)
 
 
 def _is_shaped(value: Json, shape: Mapping[str, type]) -> bool:
@@ -285,10 +309,17 @@ def _pages_in(pdf: bytes) -> int:
         return 0
 
 
-def _sniffed(data: bytes) -> str:
+def _media_type_of(data: bytes, name: str) -> str:
+    """Servers check an image's data against its type, so there the data counts before the name."""
     import filetype  # type: ignore[import-untyped]
 
-    return str(filetype.guess_mime(data) or "application/octet-stream")
+    by_data, (by_name, compression) = filetype.guess_mime(data), mimetypes.guess_type(name)
+    by_name = None if compression else by_name
+    with suppress(UnicodeDecodeError):
+        if data and "\0" not in data.decode() and by_data != "application/pdf":
+            return by_name if by_name and is_text(by_name) else "text/plain"
+    known = (by_data, by_name) if is_viewable(by_data or "") else (by_name, by_data)
+    return str(next(filter(None, known), "application/octet-stream"))
 
 
 def _bad(message: str) -> CallboardError:

@@ -77,6 +77,7 @@ class Decide(Frozen, frozen=True, tag="decide"):
     decision: Literal["approve", "reject", "retry"]
     value: Json | UnsetType = UNSET
     reason: str = ""
+    files: StoredFiles = ()
 
 
 class Cancel(Frozen, frozen=True, tag="cancel"):
@@ -120,6 +121,7 @@ class Grant(Frozen, frozen=True, tag="grant"):
 
     call: str
     arguments: dict[str, Json]
+    validated: Marks = {}
 
 
 class Answer(Frozen, frozen=True, tag="answer"):

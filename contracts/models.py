@@ -69,6 +69,10 @@ class ModelReply(Frozen, frozen=True):
     """Whatever else is billed, such as cache writes and searches, by genai-prices' names."""
     usd: Annotated[float | None, IGNORABLE] = None
     """What the provider bills. If None, the call counts at the assignment's highest price."""
+    service_tier: Annotated[str, IGNORABLE] = ""
+    """The tier that served the call, if the server said so."""
+    at_ceiling: Annotated[bool, IGNORABLE] = False
+    """The server allows only a lower output limit than was asked for."""
     citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
     sealed: Annotated[Sealed | None, Since(2)] = None
     paused: Annotated[bool, Since(2)] = False
@@ -97,6 +101,8 @@ class ModelFault(Frozen, frozen=True):
     """The server may have done the work, so the call counts against budgets in full."""
     billed: Annotated[ModelReply | None, IGNORABLE] = None
     """The counts, with no content, if the server reported them, as it does for a refusal."""
+    about_a_file: Annotated[bool, IGNORABLE] = False
+    at_ceiling: Annotated[bool, IGNORABLE] = False
     starved: Annotated[bool, IGNORABLE] = False
     """The output limit was used up before any answer, which some servers report as an error."""
 

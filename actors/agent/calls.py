@@ -18,7 +18,7 @@ from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
-from callboard.contracts.files import marks_to_send
+from callboard.contracts.files import marks_held, marks_to_send
 from callboard.contracts.messages import (
     ActionEnded,
     Answer,
@@ -26,7 +26,7 @@ from callboard.contracts.messages import (
     Delegate,
     RequestAction,
 )
-from callboard.contracts.validated import FILE, is_marked, marks_in
+from callboard.contracts.validated import FILE, is_marked
 from callboard.contracts.values import digest, suggestion
 
 
@@ -41,7 +41,8 @@ def make(
 ) -> None:
     """Record a new call. `checked` is the result of users' validators, if it has any."""
     id, checked = f"c{len(turn.state.calls) + 1}", checked or Checked()
-    marks = marks_in(arguments, marks) | checked.marks
+    marks = marks_held(arguments, marks) | checked.marks
+    turn.blobs |= checked.blobs
     arguments = _as_first_spelled(turn, name, arguments)
     occurrence = _kept_occurrence(turn, name, arguments)
     turn.record(e.CallMade(id, name, arguments, delegate, occurrence, checked.value, marks))

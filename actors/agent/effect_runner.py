@@ -174,7 +174,8 @@ class EffectRunner:
         context = self._context(job, effect.call_context, refs)
 
         async def run() -> object:
-            await refs.load(files_in(effect.arguments, effect.call_context.validation.marks))
+            marks, _, checked = effect.call_context.validation
+            await refs.load(files_in([effect.arguments, checked], marks))
             if tool := self._agent.tools.get(name):
                 output = await tool.run(deepcopy(effect.arguments), context)
             elif name == READ_REF.tool.name:
@@ -210,7 +211,7 @@ class EffectRunner:
 
     async def _run_function(self, job: Job, effect: RunFunction, report: OnOutcome) -> None:
         refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
-        replay, known = Replay(effect, refs), effect.call_context.validation.marks
+        replay, (known, _, checked_input) = Replay(effect, refs), effect.call_context.validation
         context = replace(self._context(job, effect.call_context, refs), _requester=replay)
         function, checks = self._agent.function, effect.checks
 
@@ -218,7 +219,9 @@ class EffectRunner:
             if function is None:
                 raise CallboardError("not_allowed", f"{self._agent.name} is no longer a function.")
             answers = [answer.output for _, answer in effect.answered]
-            await refs.load(files_in([effect.input, context.history, answers], known))
+            await refs.load(
+                files_in([effect.input, checked_input, context.history, answers], known)
+            )
             own = replace(context, history=refs.with_files(context.history))
             output, files = await replay.run(lambda: function(effect.input, own)), replay.files
             marks = {**known, **replay.marks, **files.marks}

@@ -26,15 +26,14 @@ def granted(turn: AgentTurn, grant: Grant) -> None:
     elif shape.runs_users_code and asked is None:
         turn.record(e.CallGranted(call.id, approved, checked=approved))
     elif shape.runs_users_code:
-        marks: dict[str, str] = {}
+        marks = dict(grant.validated)
         edited = _with_edits(made.arguments, asked, approved, call.marks, marks)
         turn.record(e.CallGranted(call.id, edited, edited=True, validated=marks))
     elif calls.checked_arguments(turn, call, offer, approved) is None:
         turn.to_router(ActionEnded(call.id, call.grants + 1, "skipped"))
     else:
-        turn.record(
-            e.CallGranted(call.id, _without_defaults(made.arguments, asked, approved), edited=True)
-        )
+        edited = _without_defaults(made.arguments, asked, approved)
+        turn.record(e.CallGranted(call.id, edited, edited=True, validated=grant.validated))
 
 
 def _as_asked(shape: Shape, call: Call) -> Json:

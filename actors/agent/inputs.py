@@ -61,6 +61,7 @@ def start_validators(turn: AgentTurn) -> bool:
 def validators_ended(turn: AgentTurn, outcome: Outcome) -> None:
     result, effect, seconds = outcome.result, outcome.effect, outcome.seconds
     if isinstance(result, Checked) and result.error is None:
+        turn.blobs |= result.blobs
         turn.record(e.FunctionStopped(effect, seconds, (), result.value, result.marks))
         return
     turn.record(e.FunctionStopped(effect, seconds))

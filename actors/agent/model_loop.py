@@ -26,6 +26,8 @@ from callboard.contracts.values import sha256
 
 MAX_CORRECTIONS = 2
 MAX_CALLS_PER_REPLY = 128
+SMALLEST_FILE_BYTES = 50
+"""A prompt that has grown by less has no new file."""
 TEMPLATE_TOKENS = 200
 """Allows for what a server's chat template, or our adaptation, adds to the prompt."""
 
@@ -49,7 +51,8 @@ def call_model(turn: AgentTurn) -> None:
     known_bytes, known_tokens = (0, 0) if covers else state.measured
     # No tokenizer makes more than one token of a byte.
     most_input = known_tokens + max(len(prompt) - known_bytes, 0) + TEMPLATE_TOKENS
-    most_input += _most_file_tokens(request, only_new=bool(known_tokens))
+    if len(prompt) > known_bytes + SMALLEST_FILE_BYTES:
+        most_input += _most_file_tokens(request, brief.model_name, only_new=bool(known_tokens))
     reserved = cost(brief.price, most_input, request.max_output_tokens)
     if state.order.budget and not state.holding.covers(reserved):
         wanted = reserved - state.holding.at_most(NOTHING)
@@ -65,14 +68,14 @@ def call_model(turn: AgentTurn) -> None:
     turn.effects[name] = CallModel(request, turn.seconds_left, not covers, checks)
 
 
-def _most_file_tokens(request: ModelRequest, *, only_new: bool) -> int:
+def _most_file_tokens(request: ModelRequest, model: str, *, only_new: bool) -> int:
     """Files before the last reply are covered by the count that the server gave for that call."""
     tokens = 0
     for message in reversed(request.messages):
         if only_new and message["role"] == "assistant":
             break
         tokens += sum(most_tokens_of(file["ref"]) for file in message.get("files", ()))
-    return tokens
+    return tokens * (17 if "4o-mini" in model else 1)  # It bills up to 48,169 for an image.
 
 
 def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outcome) -> None:
@@ -82,8 +85,11 @@ def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outc
         turn.run_out_of_time()  # After an abort, the earlier halt stands and this does nothing.
     elif isinstance(result, ModelFault):
         usage = _usage(turn, result.billed) if result.billed else None
+        source = turn.state.files_to_leave_out(result)
         turn.record(e.ModelFailed(outcome.effect, replace(result, billed=None), seconds, usage))
-        if not turn.state.halted:
+        if source:
+            turn.note("shortened", f"The files in its {source} were left out. {result.message}")
+        elif not turn.state.halted:
             _on_fault(turn, requested, result)
     else:
         _on_reply(turn, requested, result, outcome.effect, max(seconds - result.queued_seconds, 0))
@@ -93,7 +99,7 @@ def _on_fault(turn: AgentTurn, requested: e.ModelRequested, fault: ModelFault) -
     if fault.starved and requested.purpose == "summary":
         _note_if_no_summary(turn)
     elif fault.starved:
-        if why := _raise_limit(turn, requested, after_fault=True):
+        if why := _raise_limit(turn, requested, fault):
             turn.halt(FAULT_CODES[fault.kind], f"{fault.message} {why}")
     elif fault.kind != "overflow":
         _retry_or_fail(turn, fault)
@@ -105,12 +111,17 @@ def _on_reply(
     reply = result.reply
     if requested.purpose == "answer":
         window.note_if_cut(turn, requested.input_bytes, reply)
-    turn.record(e.ModelAnswered(effect, reply, _usage(turn, reply), seconds))
+    turn.record(e.ModelAnswered(effect, reply, usage := _usage(turn, reply), seconds))
     turn.breaker_outcomes.append((f"model:{turn.state.brief.model}", "ok"))
     used = reply.input_tokens + reply.output_tokens
     if turn.state.order.budget and used > requested.reserved.tokens:
         message = f"The server reported {used:,} tokens for a call that can use at most "
         turn.note("over_reservation", f"{message}{requested.reserved.tokens:,}.")
+    elif turn.state.order.budget and (usage.usd or 0) * NANO > requested.reserved.nano_usd + 1:
+        message = (
+            f"A call cost ${usage.usd:g}, and ${requested.reserved.nano_usd / NANO:g} was reserved."
+        )
+        turn.note("over_reservation", f"{message} A provider's own tools cannot be reserved for.")
     if requested.purpose == "answer":
         if not turn.state.halted:
             _use(turn, requested, reply, result.checked)
@@ -126,12 +137,16 @@ def _note_if_no_summary(turn: AgentTurn) -> None:
         turn.note("not_compacted", "Its summaries were empty or cut off, so none was used.")
 
 
-def _raise_limit(turn: AgentTurn, requested: e.ModelRequested, *, after_fault: bool) -> str | None:
+def _raise_limit(
+    turn: AgentTurn, requested: e.ModelRequested, last: ModelReply | ModelFault
+) -> str | None:
     """Raise the output limit, or return why it cannot be."""
     limit, setting = raised_limit(turn.state, turn.agent.model_spec, requested.reserved)
+    if last.at_ceiling and "option" not in setting:
+        return "Reasoning used up the most output that its server allows. Ask for less reasoning."
     if limit <= turn.state.output_limit:
         return f"Reasoning used up its output limit before it had answered. Raise {setting}."
-    turn.record(e.OutputLimitRaised(limit, after_fault))
+    turn.record(e.OutputLimitRaised(limit, isinstance(last, ModelFault)))
     return None
 
 
@@ -183,8 +198,11 @@ def _use(
         _has_steps_left(turn)
         return
     is_empty = not (reply.text or reply.calls)
-    if reply.cut_off and (is_empty or reply.reasoning_tokens * 2 > reply.output_tokens):
-        if not (starved := _raise_limit(turn, requested, after_fault=False)):
+    is_ours = turn.agent.model_spec.max_output_tokens is None
+    if reply.cut_off and (
+        is_empty or (is_ours and reply.reasoning_tokens * 2 > reply.output_tokens)
+    ):
+        if not (starved := _raise_limit(turn, requested, reply)):
             _has_steps_left(turn)
             return
         if is_empty and reply.reasoning_tokens:  # Asking again would cost as much, for nothing.

@@ -13,6 +13,7 @@ def checked(turn: AgentTurn, output: Json, validated: Checked | None) -> Json:
     if validated and validated.error is not None:
         raise ValueError(validated.error)
     if validated:
+        turn.blobs |= validated.blobs
         return validated.value
     if order.review and isinstance(output, bool):
         output = {"approve": output}

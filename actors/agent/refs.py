@@ -8,9 +8,9 @@ import msgspec
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, ToolError
-from callboard.contracts.files import File, blob_of, file_in_blob, with_files
+from callboard.contracts.files import File, Files, blob_of, file_in_blob, with_files
 from callboard.contracts.packing import encode
-from callboard.contracts.values import REF, as_text, blob_name, plain
+from callboard.contracts.values import REF, as_text, blob_name
 
 FOOTER_CHARACTERS = 32
 """Room for the line that numbers a page."""
@@ -40,7 +40,12 @@ class TaskRefs:
         return msgspec.json.decode(data)
 
     async def keep(self, value: Any) -> str:
-        data = encode(plain(value, "The value for a reference"))
+        data = encode((files := Files()).take_from(value, "The value for a reference"))
+        if files.blobs:
+            message = (
+                "A reference cannot hold a File. Pass the File itself: it is stored only once."
+            )
+            raise CallboardError("bad_file", message)
         self.made[name := blob_name(data)] = data
         self._given.add(ref := f"ref:{name}")
         return ref

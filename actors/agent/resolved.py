@@ -28,7 +28,7 @@ from callboard.contracts.usage import Amount, Price
 DEFAULT_OUTPUT_TOKENS = 4096
 REASONING_OUTPUT_TOKENS = 16_384
 _REASONS = re.compile(
-    r"(?i)\b(gpt-([5-9]|oss)|o[1-9]\b|claude-[a-z]+-[4-9]|gemini-(2\.5|[3-9])|grok-[4-9])|reasoner"
+    r"(?i)\b(gpt-[5-9]|o[1-9]\b|claude-[a-z]+-[4-9]|gemini-(2\.5|[3-9])|grok-[4-9])|reasoner"
 )
 SUMMARISE = (
     "Summarise the text that you are given in at most {words} words. Keep names, numbers and "

@@ -12,7 +12,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import ActionOutcome, Assign
-from callboard.contracts.models import Citation, ModelReply
+from callboard.contracts.models import Citation, ModelFault, ModelReply
 from callboard.contracts.packing import encode
 from callboard.contracts.usage import NANO, NOTHING, Amount, Usage
 from callboard.contracts.values import REF, as_text, blob_name, digest
@@ -85,6 +85,8 @@ class AssignmentState:
     overflows: int = 0
     """How many calls in a row the server has found too long."""
     result_characters: int | None = None
+    files_left_out: set[str] = field(default_factory=set)
+    """Whose files the prompt only names: those of the `history`, or of the `results`."""
     summary: str = ""
     failed_summaries: int = 0
     summarised: list[Call] = field(default_factory=list)
@@ -154,6 +156,16 @@ class AssignmentState:
         self.usage += usage
         tokens = usage.input_tokens + usage.output_tokens
         self.charged += Amount(tokens, round((usage.usd or 0) * NANO))
+
+    def files_to_leave_out(self, fault: ModelFault) -> str | None:
+        """One earlier file must not fail every later task of a session, or overflow every call."""
+        too_long = fault.kind == "overflow"
+        found = {
+            "history": (too_long or fault.about_a_file)
+            and any(x.files for x in self.order.history),
+            "results": too_long and any(c.result and c.result.files for c in self.calls.values()),
+        }
+        return next((k for k, v in found.items() if v and k not in self.files_left_out), None)
 
     def detach_rounds(self) -> None:
         for each in self.rounds:
@@ -232,7 +244,11 @@ def _model_failed(state: State, event: e.ModelFailed, time: float) -> None:
     elif event.fault.maybe_billed:
         state.charged += requested.reserved
         state.usage += Usage(unreported_calls=1)
-    if event.fault.starved:
+    if source := state.files_to_leave_out(event.fault):
+        state.files_left_out.add(source)
+        state.measured = (0, 0)
+        state.detach_rounds()
+    elif event.fault.starved:
         state.failed_summaries += requested.purpose == "summary"
     elif event.fault.kind == "overflow":
         state.overflows += 1

@@ -16,6 +16,7 @@ class Checked(Struct, frozen=True):
 
     value: Json = None
     marks: dict[str, str] = {}
+    blobs: dict[str, bytes] = {}
     error: str | None = None
 
 

@@ -4,6 +4,7 @@ from callboard.actors.agent.limits import MAX_FAILED_SUMMARIES
 from callboard.actors.agent.prompts import next_request, shown
 from callboard.actors.agent.turn import AgentTurn
 from callboard.contracts.events import assignment as e
+from callboard.contracts.files import files_in
 from callboard.contracts.models import ModelReply
 from callboard.contracts.packing import encode
 from callboard.contracts.values import as_text
@@ -75,10 +76,12 @@ def _shorten(turn: AgentTurn, characters: int) -> None:
 
 
 def _give_up(turn: AgentTurn, prompt_bytes: int) -> None:
+    files = files_in(turn.state.order.input, turn.state.order.validated)
+    names = "".join(f" and the file {file['name'][:80]!r}" for file in files[:5])
     turn.halt(
         "context_overflow",
-        f"What {turn.agent.name} must see, about {int(_tokens(turn, prompt_bytes)):,} tokens, does "
-        "not fit its model's window. Give it less, `summarize` the step before, "
+        f"What {turn.agent.name} must see, about {int(_tokens(turn, prompt_bytes)):,} tokens"
+        f"{names}, does not fit its model's window. Give it less, `summarize` the step before, "
         "or use a larger model.",
     )
 

@@ -28,8 +28,9 @@ class Unsupported(NamedTuple):
 
 
 PROVIDER_TOOLS = Unsupported("parameter", "options.tools")
-SEALED = Unsupported("field", "sealed reasoning")
-"""Rejected for one conversation, so it is not remembered."""
+THIS_CALL = "this call"
+"""The scope of a feature that other calls can still use, so that it is not remembered."""
+SEALED = Unsupported("field", "sealed reasoning", THIS_CALL)
 NEEDS_RESPONSES = Unsupported("protocol", "responses")
 
 

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from callboard.actors.models.adapter import (
     NEEDS_RESPONSES,
     PROVIDER_TOOLS,
-    SEALED,
+    THIS_CALL,
     PreparedRequest,
     Unsupported,
 )
 from callboard.actors.models.address import Address, address_of, bad_url, missing_key
 from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
-from callboard.actors.models.faults import classify, rejects_request
+from callboard.actors.models.faults import blames_the_limit, classify, rejects_request
 from callboard.actors.models.local.client import LocalModel
 from callboard.actors.models.output import unwrapped
 from callboard.actors.models.prices import Bill, biller
@@ -34,6 +34,8 @@ from callboard.contracts.team import ModelSpec
 if TYPE_CHECKING:
     from callboard.actors.models.connection import Connection
 
+MODEST_OUTPUT_TOKENS = 4096
+"""A limit above this is ours to lower, if it does not fit the window beside the prompt."""
 log = logging.getLogger("callboard.model")
 
 
@@ -69,13 +71,14 @@ class Endpoint:
             return ModelFault("rejected", error.message)
         try:
             async with asyncio.timeout(self._spec.timeout):
-                outcome = await self._negotiate(connection, address, request, on_text)
+                outcome, lowered = await self._negotiate(connection, address, request, on_text)
         except TimeoutError:
-            outcome = TransportFailure("timeout", f"{self._spec.timeout:g} s")
+            outcome, lowered = TransportFailure("timeout", f"{self._spec.timeout:g} s"), False
         if isinstance(outcome, ModelReply):
-            return self._priced(outcome)
+            return self._priced(replace(outcome, at_ceiling=True) if lowered else outcome)
         fault = classify(outcome, self._name, address, _files_in(request))
-        return replace(fault, billed=self._priced(fault.billed)) if fault.billed else fault
+        billed = self._priced(fault.billed) if fault.billed else None
+        return replace(fault, billed=billed, at_ceiling=lowered and fault.starved)
 
     def _priced(self, reply: ModelReply) -> ModelReply:
         sealed = reply.sealed and replace(reply.sealed, model=self._spec.name)
@@ -106,33 +109,45 @@ class Endpoint:
         address: Address,
         request: ModelRequest,
         on_text: Callable[[str], None],
-    ) -> ModelReply | CallFailure:
-        """Resend while the server names a new unsupported feature. Rejections are not billed."""
+    ) -> tuple[ModelReply | CallFailure, bool]:
+        """Resend while the server names a new unsupported feature. Rejections are not billed.
+
+        Also returns whether the output limit that was sent is lower than the request's.
+        """
         found, rejected = list[Unsupported](), None
         while True:
             unsupported = self._unsupported.union(found)
             if NEEDS_RESPONSES in unsupported:
                 address = self._responses_address
             sent = address.adapter.prepare(request, self._spec, unsupported, self._is_open_server)
-            if sent != rejected:
-                outcome = await _exchange(connection, address, sent, on_text)
-            if sent == rejected or not (
-                isinstance(outcome, ErrorResponse) and rejects_request(outcome)
-            ):
+            if sent == rejected:
                 break
-            feature, rejected = address.adapter.unsupported_in(outcome, sent), sent
-            if feature is None or feature in found or self._is_users_mistake(feature):
+            outcome, rejected = await _exchange(connection, address, sent, on_text), sent
+            feature = self._to_avoid(outcome, address, sent)
+            if feature is None or feature in found:
                 break
             found.append(feature)
         if found and isinstance(outcome, ModelReply):
             # Only a change that worked is remembered, so a misread error does no lasting harm.
             self._remember(found)
-            return replace(outcome, repairs=(*map(describe, found), *outcome.repairs))
-        return outcome
+            outcome = replace(outcome, repairs=(*map(describe, found), *outcome.repairs))
+        return outcome, sent.body[sent.limit_name] < request.max_output_tokens
 
-    def _is_users_mistake(self, feature: Unsupported) -> bool:
-        """A limit that the team file sets above the server's is reported, not lowered."""
-        return feature.kind == "ceiling" and int(feature.name) < (self._spec.max_output_tokens or 0)
+    def _to_avoid(
+        self, outcome: ModelReply | CallFailure, address: Address, sent: PreparedRequest
+    ) -> Unsupported | None:
+        """Return the feature without which the server may take the request."""
+        if not isinstance(outcome, ErrorResponse):
+            return None
+        limit, own_limit = sent.body[sent.limit_name], self._spec.max_output_tokens or 0
+        if blames_the_limit(outcome) and limit > max(own_limit, MODEST_OUTPUT_TOKENS):
+            return Unsupported("ceiling", str(limit // 2), THIS_CALL)
+        feature = (
+            address.adapter.unsupported_in(outcome, sent) if rejects_request(outcome) else None
+        )
+        # A limit that the team file sets above the server's is reported, not lowered.
+        is_mistake = feature and feature.kind == "ceiling" and int(feature.name) < own_limit
+        return None if is_mistake else feature
 
     def _remember(self, found: list[Unsupported]) -> None:
         """Record unsupported features, and warn once of each that the user had set."""
@@ -146,7 +161,7 @@ class Endpoint:
                     self._name,
                     feature.name,
                 )
-        self._unsupported = self._unsupported.union(found) - {SEALED}
+        self._unsupported = self._unsupported.union(f for f in found if f.scope != THIS_CALL)
 
 
 def _files_in(request: ModelRequest) -> list[str]:

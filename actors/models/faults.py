@@ -34,9 +34,10 @@ _NO_CREDIT = re.compile(
 _DAILY_LIMIT = re.compile(r"per.?(day|month)|(daily|monthly) (\w+ )?(limit|quota)")
 _STARVED = re.compile(r"max_\w*tokens or model output limit was reached")
 _ABOUT_A_FILE = re.compile(
-    r"image|vision|multi.?modal|modalit|\bpdf|document|\bfiles?\b|_file|file_|media.type|mime"
-    r"|content.{0,60}(must be a string|valid string|type|variant)"
+    r"(?<![\w-])(images?|image_\w+|vision|multi.?modal|modalit\w+|pdf|documents?|files?|file_\w+"
+    r"|input_(file|image)|media.type|mime)\b|content.{0,60}(must be a string|valid string)"
 )
+_CANNOT = re.compile(r"support|cannot|can't|unable|failed to (load|decode|process)")
 _BAD_KEY = re.compile(r"api.?key")
 
 _ADVICE: dict[FaultKind, str] = {
@@ -81,7 +82,8 @@ def classify(
         return ModelFault("rejected", f"{who}: {cause}.", maybe_billed=True, starved=True)
     if files and kind in ("rejected", "transient") and _blames_a_file(failure):
         message = f"{who} cannot take {_quote(' or '.join(files), address)}: {cause}. "
-        return ModelFault("rejected", f"{message}Use a model that can, or convert the file.")
+        message += "Use a model that can, or convert the file."
+        return ModelFault("rejected", message, about_a_file=True)
     advice = _advice_for_rejection(failure, address) if kind == "rejected" else _ADVICE[kind]
     message = f"{who} answered {failure.status}: {cause}. {advice}"
     return ModelFault(
@@ -91,7 +93,16 @@ def classify(
 
 def _blames_a_file(error: ErrorResponse) -> bool:
     about = f"{error.param} {error.labels} {error.text}".lower()
-    return error.status in (400, 404, 415, 422, 500, 501) and bool(_ABOUT_A_FILE.search(about))
+    is_refusal = error.status in (400, 415, 422) or (
+        error.status in (404, 500, 501) and _CANNOT.search(about)
+    )
+    return bool(is_refusal and _ABOUT_A_FILE.search(about))
+
+
+def blames_the_limit(error: ErrorResponse) -> bool:
+    """Whether the output limit is part of why a request does not fit the model's window."""
+    about_output = re.search(r"max_\w*tokens|in the completion|output tokens", error.text)
+    return bool(about_output) and error.status == 400 and _kind_of(error) == "overflow"
 
 
 def rejects_request(error: ErrorResponse) -> bool:

@@ -146,7 +146,8 @@ def _sealed_blocks(message: Body, spec: ModelSpec, unsupported: Set[Unsupported]
     return [
         block
         for block in blocks
-        if block.get("type") not in left_out and (block.get("type") != "text" or block.get("text"))
+        if block.get("type") not in left_out
+        and (block.get("type") != "text" or str(block.get("text") or "").strip())
     ]
 
 

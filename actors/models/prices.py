@@ -54,6 +54,7 @@ def _at_listed_prices(
 ) -> float | None:
     from genai_prices import Usage
 
+    context = {"service_tier": reply.service_tier} if reply.service_tier else context
     usage = Usage(
         input_tokens=reply.input_tokens,
         output_tokens=reply.output_tokens,

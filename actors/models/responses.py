@@ -122,7 +122,8 @@ def read_reply(response: Json, request_bytes: int, output_limit: int) -> ModelRe
         return TransportFailure("garbled", "it holds no output")
     items, status = objects_in(response["output"]), response.get("status")
     counts = parsing.openai_counts(as_object(response.get("usage")))
-    counts.other["web_searches"] = sum(item.get("type") == "web_search_call" for item in items)
+    actions = [as_object(i.get("action")) for i in items if i.get("type") == "web_search_call"]
+    counts.other["web_searches"] = sum(each.get("type", "search") == "search" for each in actions)
     messages = [item for item in items if item.get("type") == "message"]
     answers = [item for item in messages if item.get("phase") != "commentary"] or messages
     parts = [part for item in answers for part in objects_in(item.get("content"))]
@@ -147,6 +148,7 @@ def read_reply(response: Json, request_bytes: int, output_limit: int) -> ModelRe
         calls=calls,
         cut_off=cut_off,
         citations=parsing.citations_in(a for p in parts for a in objects_in(p.get("annotations"))),
+        service_tier=str(response.get("service_tier") or ""),
         sealed=Sealed("responses", "", items),
     )
 

@@ -6,9 +6,9 @@ from callboard.actors.router.state import Assignment, TaskState
 from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
+from callboard.contracts.files import files_in, marks_for, marks_held
 from callboard.contracts.messages import Answer, Grant
 from callboard.contracts.plan import AgentStep
-from callboard.contracts.validated import marks_in
 
 
 class BaseAgentNode(Node[AgentStep]):
@@ -36,8 +36,14 @@ def agent_node(state: TaskState, step: str) -> BaseAgentNode:
 def answer(
     turn: RouterTurn, assignment: Assignment, body: Answer | Grant, refusal: Failure | None = None
 ) -> None:
-    if isinstance(body, Answer) and (marks := marks_in(body.output, turn.state.validated)):
-        body = replace(body, validated=marks)
+    known = turn.state.validated
+    if isinstance(body, Answer):
+        marks = marks_held(body.output, known)
+    else:  # A person's edit may have added a file.
+        marks = marks_for(
+            file for file in files_in(body.arguments, known) if file in turn.state.decided_files
+        )
+    body = replace(body, validated=marks) if marks else body
     turn.record(e.CallAnswered(assignment.id, body.call, refusal))
     turn.say(assignment.agent, assignment.id, body, assignment.hops)
 

@@ -11,10 +11,9 @@ from callboard.actors.router.step_ids import REVIEWER
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.files import marks_for
+from callboard.contracts.files import marks_for, marks_held
 from callboard.contracts.messages import Assign, Cancel, Finished
 from callboard.contracts.usage import Amount
-from callboard.contracts.validated import marks_in
 
 
 def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) -> None:
@@ -39,7 +38,7 @@ def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) ->
         untrusted=state.untrusted or any(exchange.untrusted for exchange in history),
         rules={tool: state.rule_of(tool) for tool in tools},
         origin=fork.origin if fork else None,
-        validated=marks_in(node.input, state.validated)
+        validated=marks_held(node.input, state.validated)
         | marks_for(file for past in history for file in past.files),
     )
     turn.say(agent, id, assign, node.hops)

@@ -10,7 +10,7 @@ from callboard.contracts import messages as m
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.files import blob_of, files_in, marks_for
+from callboard.contracts.files import blob_of, blobs_of, files_in, marks_for
 from callboard.contracts.plan import Plan
 from callboard.contracts.routing import session_task
 from callboard.contracts.status import request_digest
@@ -53,7 +53,7 @@ def submitted(
 
 def _keep_in_record(turn: RouterTurn, files: list[Json], history: tuple[m.Exchange, ...]) -> None:
     files += [file for past in history for file in past.files]
-    turn.uses += filter(None, (blob_of(str(file.get("ref"))) for file in files))
+    turn.uses += blobs_of(files)
 
 
 def admitted(turn: RouterTurn, notice: m.Admit) -> None:

@@ -7,6 +7,7 @@ from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
+from callboard.contracts.files import blobs_of, marks_for
 from callboard.contracts.messages import AgentMessage, Decide
 
 
@@ -16,7 +17,9 @@ def decided(turn: RouterTurn, message: AgentMessage, decision: Decide) -> None:
     turn.record(e.RequestApplied(message.id, refusal))
     if refusal or not asked:
         return
-    turn.record(e.QuestionClosed(decision.question, decision.decision, by, decision.reason))
+    files = decision.files
+    turn.record(e.QuestionClosed(decision.question, decision.decision, by, decision.reason, files))
+    turn.uses += blobs_of(files)
     if not asked.question.advisory:
         node = turn.node(asked.step)
         turn.defer(node, lambda: node.decided(turn, asked, decision, by))
@@ -53,5 +56,7 @@ def apply_question_asked(state: TaskState, event: e.QuestionAsked) -> None:
 def apply_question_closed(state: TaskState, event: e.QuestionClosed) -> None:
     asked = state.questions.pop(event.question)
     state.closed_questions.add(event.question)
+    state.decided_files += event.files
+    state.validated |= marks_for(event.files)
     if not asked.question.advisory:
         del state.nodes[asked.step].questions[event.question]

@@ -147,6 +147,8 @@ class TaskState:
     usage: Usage = field(default_factory=Usage)
     untrusted: bool = False
     validated: dict[str, str] = field(default_factory=dict)
+    decided_files: list[Json] = field(default_factory=list)
+    """The files that people gave with their decisions."""
     citations: dict[Citation, None] = field(default_factory=dict)
 
     nodes: dict[str, StepState[Any]] = field(default_factory=dict)

@@ -99,7 +99,7 @@ async def _converted(shape: TypeShape | None, value: Json, context: Context) -> 
         converted = await in_thread(partial(shape.convert, value, marks))
     else:
         converted = await in_thread(partial(shape.restore, given, checked, marks))
-    return refs.with_files(converted) if refs and any(stored_in(value)) else converted
+    return refs.with_files(converted) if refs and any(stored_in([value, checked])) else converted
 
 
 def bind_function(

@@ -70,8 +70,10 @@ class TypeShape:
     def check(self, value: Json) -> Json:
         return self.dump(self.convert(value))
 
-    def validate(self, value: object, marks: Mapping[str, str]) -> tuple[Json, dict[str, str]]:
-        """Return the validated value's JSON, and marks for it. It may be an instance already."""
+    def validate(
+        self, value: object, marks: Mapping[str, str]
+    ) -> tuple[Json, dict[str, str], dict[str, bytes]]:
+        """Return the validated value's JSON, marks and new files. It may be an instance already."""
         stored, built = _as_stored(value), marks_of(value)
         marks = marks_in(stored, marks) | built
         if type(value) is self.annotation and self.runs_users_code and not _mark(value, built=True):
@@ -81,7 +83,8 @@ class TypeShape:
             )
         else:
             instance = self.convert(stored, marks)
-        return self.dump(instance), marks_of(instance, built=False)
+        dumped = self.dump(instance, files := Files())
+        return dumped, marks_of(instance, built=False) | files.marks, files.blobs
 
     def restore(self, given: Json, checked: Json, marks: Mapping[str, str]) -> Any:
         """Return the instance that `validate` made of `given`, and wrote out as `checked`."""
@@ -95,7 +98,8 @@ class TypeShape:
                 return instance
         raise ValueError("its validators now give another value than the one that was checked")
 
-    def dump(self, instance: object) -> Json:
+    def dump(self, instance: object, files: Files | None = None) -> Json:
+        files = files or Files()
         try:
             return self._adapter.dump_python(
                 instance,
@@ -103,7 +107,7 @@ class TypeShape:
                 by_alias=True,
                 round_trip=True,
                 warnings=False,
-                context=(files := Files()),
+                context=files,
                 fallback=partial(file_as_json, files),
             )
         except Exception as error:

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from callboard._simulation.blame import Steps
 from callboard.actors.agent.prompts import next_request, summary_request
@@ -14,7 +15,7 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as t
 from callboard.contracts.files import File, blob_of, file_in_blob, with_files
-from callboard.contracts.messages import SYSTEM_ACTORS, AgentMessage, Decide, Exchange
+from callboard.contracts.messages import SYSTEM_ACTORS, AgentMessage, Decide, Exchange, StoredFiles
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.signing import read_envelope
 from callboard.observability.record import TaskRecord, open_payload
@@ -86,6 +87,7 @@ def recording_of(record: TaskRecord) -> Recording:
                 envelope = read_envelope((entry.heard.proof or "").encode())
                 body = open_payload(envelope, record.blobs, _MESSAGES).body
                 if isinstance(body, Decide):
+                    body = replace(body, value=with_files(body.value, _loaded(body.files, record)))
                     by_id[event.question].decision, by_id[event.question].by = body, event.by
     return recording
 
@@ -122,12 +124,12 @@ def _read_assignment(
                 case a.CallEnded(call=id) if id in uses:
                     whole = event.ref and record.blobs.get(event.ref.removeprefix("ref:"))
                     uses[id].output = msgspec.json.decode(whole) if whole else event.output
-                    uses[id].output = with_files(uses[id].output, _files_of(event, record))
+                    uses[id].output = with_files(uses[id].output, _loaded(event.files, record))
                     uses[id].failure, uses[id].ended = event.failure, True
             evolve(state, event, entry.time)
     recording.tool_uses[assignment] = list(uses.values())
 
 
-def _files_of(ended: a.CallEnded, record: TaskRecord) -> dict[str, File]:
-    blobs = {file["ref"]: record.blobs.get(blob_of(file["ref"])) for file in ended.files}
+def _loaded(files: StoredFiles, record: TaskRecord) -> dict[str, File]:
+    blobs = {file["ref"]: record.blobs.get(blob_of(file["ref"])) for file in files}
     return {ref: file for ref, blob in blobs.items() if blob and (file := file_in_blob(blob))}

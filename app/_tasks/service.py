@@ -26,7 +26,7 @@ from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.session import SessionJoined
 from callboard.contracts.events.task import TaskOpened
-from callboard.contracts.files import Files
+from callboard.contracts.files import Files, files_in
 from callboard.contracts.messages import ROUTER, SESSION, TASK, AgentMessage, Decide, Submit
 from callboard.contracts.roster import Roster
 from callboard.contracts.status import Question, Status, request_digest
@@ -153,10 +153,17 @@ class TaskService:
         self, id: str, verdict: Verdict, value: Any = UNSET, reason: str = ""
     ) -> TaskHandle:
         """Decide a question, named by its own id or by that of a task with only one."""
-        value = value if value is UNSET else plain(value, "The value")
+        files = Files()
+        value = value if value is UNSET else files.take_from(value, "The value")
         self.access.require("decide")
         status, question = await self._find_question(checked_id(id, "A question's id"))
-        decision = Decide(question.id, verdict, value, plain(reason, "The reason"))
+        decision = Decide(
+            question.id,
+            verdict,
+            value,
+            plain(reason, "The reason"),
+            tuple(files_in(value, files.marks)),
+        )
         if refusal := objection(question, decision):
             raise CallboardError(refusal.code, refusal.message)
         if question.expires_at is not None and question.expires_at <= self._bus.now():
@@ -165,6 +172,7 @@ class TaskService:
         def is_open(earlier: list[AgentMessage]) -> bool:
             return bool(still_open([question], [m for m in earlier if is_pending(m, status)]))
 
+        await self._signed.put_blobs(status.task, files.blobs)
         message = self.requests.message(status.task, decision, status.result.trace_id)
         if not await self.requests.send(message, status, is_open):
             raise _not_open(id)

@@ -10,6 +10,7 @@ from callboard.contracts.messages import (
     Ending,
     Exchange,
     Joined,
+    StoredFiles,
     Submit,
 )
 from callboard.contracts.models import Citation
@@ -266,6 +267,7 @@ class QuestionClosed(Frozen, frozen=True, tag="question.closed.v1"):
     decision: Literal["approve", "reject", "retry", "withdrawn", "timeout"]
     by: str | None = None
     reason: str = ""
+    files: StoredFiles = ()
 
 
 TaskEvent: TypeAlias = (

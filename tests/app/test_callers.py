@@ -8,7 +8,7 @@ import pytest
 
 from callboard import Agent, Context, Team, Tool
 from callboard._hosting import runs
-from support.world import until
+from support.world import World, until, virtual
 
 user = ContextVar("user", default=None)
 
@@ -122,3 +122,14 @@ async def test_a_service_gives_its_own_to_whatever_it_takes(bus):
         await (await client.approve("ann")).result()
 
     assert shop.paid == paid_by("service", "ann")
+
+
+@virtual
+async def test_what_a_models_client_sets_does_not_reach_the_next_call():
+    def model(request):
+        seen = user.get()
+        user.set("left behind by a client")
+        return str(seen)
+
+    async with World({"agents": {"a": {}}, "flows": {"main": ["a", "a"]}}, model) as world:
+        assert (await world.run()).output == "None"

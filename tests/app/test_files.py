@@ -6,7 +6,7 @@ import random
 from base64 import b64encode
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from callboard import CallboardError, Context, File
 from callboard._operations.retention import purge
@@ -15,6 +15,7 @@ from callboard.actors.runtime.records import read_record
 from callboard.contracts.events.assignment import ModelRequested
 from callboard.contracts.files import MAX_FILE_BYTES
 from callboard.contracts.messages import Submit
+from callboard.contracts.models import ModelFault
 from callboard.observability.record import write_record
 from support.files import PDF, PNG, pdf, png
 from support.model_server import calls
@@ -49,6 +50,9 @@ class Pages:
         (File(PNG), "image/png", "file.png"),
         (File(b"a,b", name="A.CSV"), "text/csv", "A.CSV"),
         (File(b"x", "Text/Plain; charset=utf-8"), "text/plain", "file.txt"),
+        (File(PNG, name="a.jpg"), "image/png", "a.jpg"),
+        (File("naïve: 1".encode(), name="a.toml"), "text/plain", "a.toml"),
+        (File(b"\x1f\x8b\x08\x00", name="a.csv.gz"), "application/gzip", "a.csv.gz"),
         (File(b""), "application/octet-stream", "file.bin"),
     ],
 )
@@ -259,3 +263,103 @@ async def test_data_that_is_not_base64_is_refused_at_submission():
     async with World(ECHO) as world:
         with pytest.raises(CallboardError, match="not base64"):
             await world.submit({"$file": INLINE["$file"] | {"data": "data:image/png;base64,AA"}})
+
+
+@virtual
+async def test_a_file_written_into_text_by_a_template_or_a_model_is_still_shown():
+    def boss(request):
+        asked = calls(("reader", {"task": f"Read this: {user(request)}"}))
+        return "Done." if tool_results(request) else asked
+
+    agents = {"boss": {"instructions": "boss", "delegates": ["reader"]}, "reader": {}, "last": {}}
+    flow = [
+        {"agent": "boss", "input": "Total of {{ input }}?"},
+        {"agent": "last", "input": "{{ input }}"},
+    ]
+    async with World({"agents": agents, "flows": {"main": flow}}, by_agent(boss=boss)) as world:
+        await world.run(PICTURE)
+
+        assert [shown(request) for request in world.model.requests] == [["a.png"]] * 4
+
+
+@pytest.mark.parametrize(
+    "fault", [ModelFault("rejected", "No.", about_a_file=True), ModelFault("overflow", "Long.")]
+)
+@virtual
+async def test_a_file_that_the_model_cannot_take_does_not_break_the_session(fault):
+    agents = {"a": {"history": 2}, "b": {"python": lambda _: DOCUMENT}}
+    team = {"agents": agents, "flows": {"main": ["a", "b"]}}
+    async with World(team, lambda request: fault if shown(request) else "ok") as world:
+        results = [await world.run(input, session="s") for input in ("one", "two", PICTURE)]
+
+        assert [result.status for result in results] == ["completed", "completed", "failed"]
+        assert [note.code for note in results[1].degraded] == ["shortened"]
+
+
+@virtual
+async def test_a_result_that_no_model_can_read_is_only_named():
+    tools = {"pack": {"python": lambda: File(b"PK\x03\x04\x00\xff", name="a.zip")}}
+    script = in_turn(
+        calls(("pack", {})), lambda request: str([shown(request), *tool_results(request)])
+    )
+    async with World({"agents": {"a": {"tools": ["pack"]}}, "tools": tools}, script) as world:
+        output = (await world.run()).output
+
+        assert (output[:3], "a.zip" in output) == ("[[]", True)
+
+
+@virtual
+async def test_a_person_can_give_a_file_at_a_gate_and_in_an_edit():
+    def name_of(file: File):
+        return [file.name, file]
+
+    async def lead(file, context: Context):
+        return [file.name, *await context.call("name_of", file=file)]
+
+    team = {
+        "agents": {"a": {"python": lead, "tools": ["name_of"]}},
+        "tools": {"name_of": {"python": name_of, "approval": "human"}},
+        "flows": {"main": [{"gate": "blocking"}, "a"]},
+    }
+    async with World(team) as world:
+        result = await world.approve(
+            await world.approve(await world.run(), PICTURE), {"file": DOCUMENT}
+        )
+
+        assert result.output[:2] == ["a.png", "a.pdf"]
+        assert await world.client.task(result.id).file(ref(result.output[2])) == DOCUMENT
+
+
+@virtual
+async def test_a_file_that_a_validator_makes_is_stored():
+    class Drawn(BaseModel):
+        size: int
+        picture: File | None = None
+
+        @model_validator(mode="after")
+        def draw(self):
+            self.picture = File(png(self.size, self.size), name="a.png")
+            return self
+
+    def copy(drawn: Drawn):
+        return drawn.picture.data == PNG
+
+    team = {
+        "agents": {"a": {"output": Drawn, "tools": ["copy"]}},
+        "tools": {"copy": {"python": copy}},
+    }
+    script = in_turn(calls(("copy", {"drawn": {"size": 4}})), {"size": 4})
+    async with World(team, script) as world:
+        result = await world.run()
+
+        assert tool_results(world.model.requests[-1]) == ["true"]
+        assert await world.client.task(result.id).file(ref(result.output["picture"])) == PICTURE
+
+
+@virtual
+async def test_a_reference_refuses_a_file():
+    async def keep(_, context: Context):
+        return await context.make_ref([PICTURE])
+
+    async with World({"agents": {"a": {"python": keep}}}) as world:
+        assert (await world.run()).error.code == "bad_file"

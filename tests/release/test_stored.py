@@ -98,4 +98,6 @@ def test_an_exported_record_verifies_and_replays(release, tmp_path, model):
 
     assert (cli("verify", record).code, cli("replay", record).code, model.requests) == (0, 0, [])
     shown = json.loads((STORED / release / "finished.json").read_text())
-    assert shown.items() <= cli("show", "finished", "--json").json.items()
+    today = cli("show", "finished", "--json").json
+    today["usage"] = {name: today["usage"][name] for name in shown["usage"]}
+    assert {name: today[name] for name in shown} == shown

@@ -78,7 +78,7 @@ MUTANTS = [
     Mutant("A stricter replica binds the next", "actors/agent/agent.py", "turn.apply_own_rules()", "pass", LEAVE),
     Mutant("A fork asks before a tool that was `once`", "actors/router/state.py", "if fork and source in fork.acted else", "if False else", REPEATS),
     Mutant("Untrusted follows into a fork", "app/_tasks/forks.py", "untrusted=tainted", "untrusted=False", LEAVE),
-    Mutant("Untrusted follows into a session", "actors/router/lifecycle.py", "state.decided.output, state.untrusted)", "state.decided.output)", LEAVE),
+    Mutant("Untrusted follows into a session", "actors/router/lifecycle.py", "said[1], state.untrusted, files)", "said[1], False, files)", LEAVE),
     Mutant("A client refuses an approval after a cancel", "app/_tasks/requests.py", "(q.advisory or not cancelled)", "True", LEAVE),
     Mutant("A decision waits for an earlier cancel", "actors/router/ordering.py", 'return delivery.lane != "control" and', "return False and", LEAVE),
     Mutant("A request waits for the one that it names", "actors/router/ordering.py", "if message.cause and", "if False and", LEAVE),

@@ -47,6 +47,7 @@ def read_reply(completion: Json, request_bytes: int, output_limit: int) -> Model
         calls=calls,
         cut_off=cut_off,
         extra=extra,
+        service_tier=str(completion.get("service_tier") or ""),
         repairs=tuple(repairs),
         citations=parsing.citations_in(objects_in(message.get("annotations"))),
     )
@@ -125,11 +126,12 @@ class StreamedCompletion:
         self._extra: dict[str, Json] = {}
         self._usage: dict[str, Json] = {}
         self._finish_reason: Json = None
+        self._tier: Json = None
         self._filter = ReasoningFilter()
 
     def add(self, chunk: Json) -> str:
         top, choice = as_object(chunk), _first_choice(chunk)
-        groq = as_object(top.get("x_groq"))
+        groq, self._tier = as_object(top.get("x_groq")), top.get("service_tier") or self._tier
         self._usage |= as_object(top.get("usage") or choice.get("usage") or groq.get("usage"))
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
         delta = as_object(choice.get("delta"))
@@ -148,7 +150,7 @@ class StreamedCompletion:
         calls = [call.whole() for call in self._calls]
         message = {**self._extra, "content": "".join(self._pieces), "tool_calls": calls}
         choice = {"message": message, "finish_reason": self._finish_reason}
-        return {"choices": [choice], "usage": self._usage}
+        return {"choices": [choice], "usage": self._usage, "service_tier": self._tier}
 
     def _add_to_call(self, delta: dict[str, Json]) -> None:
         function = _function_of(delta)

@@ -2,7 +2,9 @@
 
 import pytest
 
+from callboard import File
 from callboard.contracts.models import ModelFault, ModelReply
+from support.files import PNG
 from support.model_server import calls
 from support.world import World, in_turn, system, virtual
 
@@ -53,6 +55,12 @@ async def test_a_small_budget_is_spent_on_one_good_try(as_error):
 
         assert (result.output, len(limits(world))) == ("7", 2)
         assert sum(limits(world)) < 10_000
+
+
+@virtual
+async def test_an_image_is_not_reserved_twice_when_the_limit_is_raised():
+    async with World(team() | {"budget": {"tokens": 20_000}}, reasoning_for(6000, False)) as world:
+        assert (await world.run(File(PNG))).output == "7"
 
 
 @both_signs

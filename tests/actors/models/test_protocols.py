@@ -370,3 +370,50 @@ async def test_a_default_limit_above_the_servers_is_lowered():
 
     with serving("messages", script, "claude-opus-9") as server:
         assert (await team_of(server.model).run("?")).output == "Seven."
+
+
+async def test_a_limit_that_does_not_fit_the_window_is_lowered_and_not_raised_again():
+    def script(request):
+        too_much = error(400, "The maximum context length is 9000 tokens (16384 in the completion)")
+        spent = Reply(stop="limit", written=8192, reasoning=8192)
+        return too_much if limit_of(request) > 9000 else spent
+
+    with serving("chat", script, "gpt-6") as server:
+        failure = (await team_of(server.model).run("?")).error
+
+    assert [limit_of(request) for request in server.requests] == [16_384, 8192]
+    assert "the most output that its server allows" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [
+        (error(500, "Oops. See the documentation."), "model_unavailable"),
+        (error(404, "The model llama-vision does not exist"), "model_rejected"),
+    ],
+)
+async def test_another_error_is_not_blamed_on_a_file(fault, code):
+    with serving("chat", [fault]) as server:
+        failure = (await team_of(server.model, retries=0).run(File(PNG))).error
+
+    assert (failure.code, "cannot take" in failure.message) == (code, False)
+
+
+async def test_a_blank_text_block_is_not_sent_back():
+    with serving("messages", [Reply("\n\n", LOOK.calls), DONE]) as server:
+        await team_of(server.model, tools=[stock]).run("?")
+
+    assert [block["type"] for block in server.requests[1]["messages"][1]["content"]] == ["tool_use"]
+
+
+async def test_the_tier_that_served_a_call_sets_its_price():
+    def served_as(tier):
+        usage = {"prompt_tokens": 1000, "completion_tokens": 100}
+        return raw(
+            200, {"choices": [{"message": {"content": "ok"}}], "usage": usage, "service_tier": tier}
+        )
+
+    with serving("chat", [served_as("default"), served_as("flex")], "gpt-5") as server:
+        usual, flex = [(await team_of(server.model).run("?")).usage.usd for _ in range(2)]
+
+    assert flex == pytest.approx(usual / 2)
