@@ -4,6 +4,7 @@ import msgspec
 
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
+from callboard.contracts.files import KEY, is_stored, stored_in
 from callboard.contracts.usage import Usage
 
 
@@ -15,9 +16,33 @@ def in_full(value: Json, indent: int = 2) -> str:
 
 def brief(value: Json, limit: int = 100) -> str:
     """Shorten a value to one line, so that it cannot fake a line of our output."""
-    whole = in_full(value, indent=0)
+    whole = in_full(files_named(value), indent=0)
     line = " ".join(whole[: 4 * limit].split())
     return line if len(line) <= limit and len(whole) <= 4 * limit else line[: limit - 1] + "…"
+
+
+def file(stored: Json) -> str:
+    fields = stored[KEY]
+    return f"{brief(fields['name'])} ({brief(fields['media_type'])}, {size(fields['size'])})"
+
+
+def files_named(value: Json) -> Json:
+    """Put a few words in the place of each stored file."""
+
+    def named(part: Json) -> Json:
+        if is_stored(part):
+            return f"<{file(part)}>"
+        if isinstance(part, dict):
+            return {key: named(each) for key, each in part.items()}
+        return list(map(named, part)) if isinstance(part, list) else part
+
+    return named(value) if any(stored_in(value)) else value
+
+
+def size(length: int) -> str:
+    if not 1024 <= length < 2**40:
+        return count(length, "byte")
+    return f"{length / 1024:.1f} KiB" if length < 2**20 else f"{length / 2**20:.1f} MiB"
 
 
 def name(id: str) -> str:
@@ -50,10 +75,35 @@ def money(usd: float | None) -> str:
 
 
 def usage(used: Usage) -> str:
-    if not used.model_calls:
-        return "no model calls"
-    tokens = f"{used.input_tokens:,} tokens in, {used.output_tokens:,} out"
-    return f"{count(used.model_calls, 'model call')}, {tokens}, {money(used.usd)}"
+    parts = []
+    if used.model_calls:
+        parts += [count(used.model_calls, "model call"), tokens(used), money(used.usd)]
+    if used.unreported_calls:
+        parts.append(f"{'and ' * bool(parts)}{unreported(used)} (cut off, and perhaps billed)")
+    return ", ".join(parts) or "no model calls"
+
+
+def tokens(used: Usage, runs: int = 1, unit: str = "tokens ") -> str:
+    """Return the tokens in and out, averaged over the runs."""
+    cached = f" ({used.cached_tokens / runs:,.0f} cached)" * bool(used.cached_tokens)
+    reasoning = f" ({used.reasoning_tokens / runs:,.0f} reasoning)" * bool(used.reasoning_tokens)
+    read, written = used.input_tokens / runs, used.output_tokens / runs
+    return f"{read:,.0f} {unit}in{cached}, {written:,.0f} out{reasoning}"
+
+
+def unreported(used: Usage) -> str:
+    return count(used.unreported_calls, "unreported call")
+
+
+def cell(figure: str | None, used: Usage) -> str:
+    """Return a table's figure. `?` stands for what is unknown, such as unreported calls' part."""
+    if figure is None or (used.unreported_calls and not used.model_calls):
+        return "?"
+    return figure + "+?" * bool(used.unreported_calls)
+
+
+def cost_cell(used: Usage) -> str:
+    return cell(None if used.usd is None else money(used.usd), used)
 
 
 def failure(why: Failure) -> str:

@@ -18,9 +18,12 @@ x-administrator: &administrator
     CALLBOARD_BUS: nats://nats:4222
     OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
     MODEL: ${MODEL:?copy .env.example to .env and name a model}
-    MAX_OUTPUT_TOKENS: ${MAX_OUTPUT_TOKENS:-200}
+    MODEL_API: ${MODEL_API:-chat}
+    MAX_OUTPUT_TOKENS: ${MAX_OUTPUT_TOKENS:-16384}
     OPENAI_API_KEY: ${OPENAI_API_KEY:-}
     OPENAI_BASE_URL: ${OPENAI_BASE_URL:-https://api.openai.com/v1}
+    ANTHROPIC_API_KEY: ${ANTHROPIC_API_KEY:-}
+    ANTHROPIC_BASE_URL: ${ANTHROPIC_BASE_URL:-https://api.anthropic.com}
 
 # Every other setting comes from the .env in the folder that the service mounts.
 x-service: &service

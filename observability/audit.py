@@ -15,7 +15,7 @@ from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Assign, Bod
 from callboard.contracts.routing import parent_of
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import field_of
-from callboard.observability.nodes import Node
+from callboard.observability.nodes import Node, nonzero_parts
 from callboard.observability.record import MESSAGES, TaskRecord, open_payload
 from callboard.observability.timeline import timeline
 from callboard.observability.verify import Fault
@@ -44,6 +44,9 @@ class Line(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float | None = 0.0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    unreported_calls: int = 0
     details: dict[str, Json] = {}
 
 
@@ -128,6 +131,7 @@ class _Trail:
                 output_tokens=node.usage.output_tokens,
                 usd=node.usage.usd,
                 details={"type": node.variant, "attempt": node.attempt, **node.details},
+                **nonzero_parts(node.usage),
             )
 
     def _refused_calls(self) -> Iterator[tuple[str, str]]:

@@ -19,7 +19,7 @@ from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.messages import TASK
 from callboard.contracts.values import as_text, digest
 from callboard.observability.exporters import deliver, resource, span_exporter
-from callboard.observability.nodes import Node
+from callboard.observability.nodes import Node, nonzero_parts
 from callboard.observability.record import TaskRecord
 from callboard.observability.settings import Env, choice, exporter_names, is_true, number
 from callboard.observability.timeline import timeline
@@ -70,7 +70,7 @@ def export_trace(record: TaskRecord, env: Env) -> bool:
 def send_trace(record: TaskRecord, env: Env) -> None:
     """Send the trace, blocking. Try every exporter, and then raise the first error."""
     names, opened = exporter_names(env), record.opened
-    if not names or opened is None or not _is_sampled(trace_number(record.task, opened), env):
+    if not names or opened is None or not is_sampled(trace_number(record.task, opened), env):
         return
     resource_of = cache(partial(_resource, record.team, env))
     batches = list(_batches(spans_of(record, resource_of, _content_characters(env)), env))
@@ -138,7 +138,7 @@ def _content_characters(env: Env) -> int:
     return int(number(env, "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", general))
 
 
-def _is_sampled(trace_id: int, env: Env) -> bool:
+def is_sampled(trace_id: int, env: Env) -> bool:
     """Sample by trace id, which agrees with a caller that samples at the same rate."""
     name = env.get("OTEL_TRACES_SAMPLER", "").strip().lower() or "always_on"
     if not choice("OTEL_TRACES_SAMPLER", name, _SAMPLERS).endswith("traceidratio"):
@@ -298,12 +298,17 @@ def _outcome(node: Node) -> dict[str, Json]:
 
 def _usage(node: Node) -> dict[str, Json]:
     """Totals use their own attributes, so that summing `gen_ai.usage.*` counts each token once."""
-    if not node.total.model_calls:
-        return {}
+    total, prefix = node.total, "callboard.usage" if node.kind == "model" else "callboard.total"
+    unreported = {f"{prefix}.unreported_calls": total.unreported_calls or None}
+    if not total.model_calls:
+        return unreported
     if node.kind != "model":
-        names = node.total.__struct_fields__
-        return {f"callboard.total.{name}": getattr(node.total, name) for name in names}
+        always = ("model_calls", "input_tokens", "output_tokens", "usd")
+        figures = {name: getattr(total, name) for name in always} | nonzero_parts(total)
+        return {f"{prefix}.{name}": figure for name, figure in figures.items()}
     return {
+        "gen_ai.usage.cache_read.input_tokens": node.usage.cached_tokens or None,
+        "gen_ai.usage.reasoning.output_tokens": node.usage.reasoning_tokens or None,
         "gen_ai.usage.input_tokens": node.usage.input_tokens,
         "gen_ai.usage.output_tokens": node.usage.output_tokens,
         "callboard.usage.usd": node.usage.usd,

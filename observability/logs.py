@@ -14,8 +14,9 @@ from callboard.contracts.entries import Entry, Event
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
-from callboard.contracts.usage import NANO
+from callboard.contracts.usage import NANO, Usage
 from callboard.contracts.values import one_line, suggestion
+from callboard.observability.nodes import nonzero_parts
 
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _CONTEXT = ("task", "trace_id", "actor", "step")
@@ -67,6 +68,7 @@ def _budget_line(event: router.BudgetWarned) -> _Line:
 
 
 def _line_for(event: Event) -> _Line | None:
+    facts: dict[str, object]
     match event:
         case router.TaskOpened():
             return "Task opened", {"flow": event.request.flow, "submitter": event.submitter}
@@ -88,22 +90,25 @@ def _line_for(event: Event) -> _Line | None:
             return f"Assignment {event.status}", {"error": _code(event.failure)}
         case agent.ModelAnswered(usage=usage) | agent.ModelSettled(usage=usage):
             late = isinstance(event, agent.ModelSettled)
-            return "Lost model call settled" if late else "Model answered", {
-                "seconds": event.seconds,
-                "input_tokens": usage.input_tokens,
-                "output_tokens": usage.output_tokens,
-                "usd": usage.usd,
-            }
+            facts = {"seconds": event.seconds, **_spent(usage)}
+            return "Lost model call settled" if late else "Model answered", facts
         case agent.ModelFailed():
-            return "Model call failed", {"seconds": event.seconds, "error": event.fault.kind}
+            unreported = {"unreported_calls": 1} if event.fault.maybe_billed else {}
+            facts = {"seconds": event.seconds, "error": event.fault.kind}
+            return "Model call failed", facts | (_spent(event.usage) if event.usage else unreported)
         case agent.ModelLost():
-            return "Model call lost", {"error": event.reason}
+            return "Model call lost", {"error": event.reason, "unreported_calls": 1}
         case agent.ToolStopped():
             stopped = {"call": event.call, "outcome": event.outcome, "seconds": event.seconds}
             return "Tool stopped", {**stopped, "error": _code(event.failure)}
         case agent.CallEnded(failure=Failure(code=code)):
             return "Tool call failed", {"call": event.call, "error": code}
     return None
+
+
+def _spent(usage: Usage) -> dict[str, object]:
+    tokens = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+    return {**tokens, "usd": usage.usd, **nonzero_parts(usage)}
 
 
 def _code(failure: Failure | None) -> str | None:

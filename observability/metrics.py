@@ -43,7 +43,19 @@ MODEL_CALLS = Metric(
     "callboard_model_calls_total", "counter", ("agent", "outcome"), "Model calls that have ended."
 )
 TOKENS = Metric(
-    "callboard_tokens_total", "counter", ("agent", "direction"), "Tokens of answered model calls."
+    "callboard_tokens_total", "counter", ("agent", "direction"), "Tokens that models have reported."
+)
+CACHED_TOKENS = Metric(
+    "callboard_cached_tokens_total", "counter", ("agent",), "Input tokens read from a cache."
+)
+REASONING_TOKENS = Metric(
+    "callboard_reasoning_tokens_total", "counter", ("agent",), "Output tokens spent on reasoning."
+)
+UNREPORTED_CALLS = Metric(
+    "callboard_unreported_calls_total",
+    "counter",
+    ("agent",),
+    "Model calls that were cut off, and perhaps billed.",
 )
 COST = Metric("callboard_cost_usd_total", "counter", ("agent",), "Cost of priced model calls.")
 RETRIES = Metric("callboard_retries_total", "counter", ("agent", "kind"), "Retries decided on.")
@@ -65,6 +77,9 @@ WAITING_APPROVALS = Metric(
 _OF_AN_AGENT: dict[Metric, list[tuple[str, ...]]] = {
     MODEL_CALLS: [("answered", "failed", "lost")],
     TOKENS: [("input", "output")],
+    CACHED_TOKENS: [],
+    REASONING_TOKENS: [],
+    UNREPORTED_CALLS: [],
     COST: [],
     RETRIES: [("model", "tool", "output")],
     TAKEOVERS: [],
@@ -127,14 +142,21 @@ def _spent(usage: Usage) -> _Amounts:
     return [
         (TOKENS, ("input",), usage.input_tokens),
         (TOKENS, ("output",), usage.output_tokens),
+        (CACHED_TOKENS, (), usage.cached_tokens),
+        (REASONING_TOKENS, (), usage.reasoning_tokens),
         (COST, (), usage.usd or 0),
     ]
 
 
+def _failed(event: agent.ModelFailed) -> _Amounts:
+    unreported: _Amounts = [(UNREPORTED_CALLS, (), 1)] if event.fault.maybe_billed else []
+    return [(MODEL_CALLS, ("failed",), 1), *(_spent(event.usage) if event.usage else unreported)]
+
+
 _COUNTED: dict[type, Callable[[Any], _Amounts]] = {
     agent.ModelAnswered: lambda event: [(MODEL_CALLS, ("answered",), 1), *_spent(event.usage)],
-    agent.ModelFailed: lambda event: [(MODEL_CALLS, ("failed",), 1)],
-    agent.ModelLost: lambda event: [(MODEL_CALLS, ("lost",), 1)],
+    agent.ModelFailed: _failed,
+    agent.ModelLost: lambda event: [(MODEL_CALLS, ("lost",), 1), (UNREPORTED_CALLS, (), 1)],
     agent.ModelSettled: lambda event: _spent(event.usage),  # Already counted as a lost call.
     agent.Paused: lambda event: [(RETRIES, ("tool" if event.call else "model",), 1)],
     agent.ReplyRefused: lambda event: [(RETRIES, ("output",), 1)],

@@ -61,3 +61,9 @@ class Node(msgspec.Struct, kw_only=True):
     def close(self, time: float, status: State, failure: Failure | None = None) -> None:
         # Machines' clocks differ, and nothing may end before it starts.
         self.end, self.status, self.failure = max(time, self.start), status, failure
+
+
+def nonzero_parts(usage: Usage) -> dict[str, int]:
+    """Return the figures that are shown only if they are not zero."""
+    names = ("cached_tokens", "reasoning_tokens", "unreported_calls")
+    return {name: figure for name in names if (figure := getattr(usage, name))}

@@ -42,6 +42,7 @@ from callboard.contracts.errors import CallboardError, Failure, ToolError, descr
 from callboard.contracts.files import Files, blob_of, files_in
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.values import digest
+from callboard.observability.joining import TraceJoiner
 
 REMEMBERED_RESULTS = 1024
 performing: ContextVar[tuple[str, str]] = ContextVar("performing")
@@ -62,6 +63,7 @@ class EffectRunner:
         self._agent, self._model = agent, model
         self._signed, self._presence = signed, presence
         self._user_code = UserCodeRunner(agent.definition.secrets)
+        self._traces = TraceJoiner(agent.definition.env)
         self._last_results = LRUCache[str, tuple[object, Returned]](REMEMBERED_RESULTS)
         """The last result of each `stale` tool's call, with the deps that it was fetched with."""
 
@@ -83,9 +85,11 @@ class EffectRunner:
             case CallModel():
                 await self._call_model(job, effect, report_masked)
             case RunTool():
-                await self._run_tool(job, effect, report_masked)
+                with self._traces.under(job.trace_id, job.task, job.step, job.effect):
+                    await self._run_tool(job, effect, report_masked)
             case RunFunction():
-                await self._run_function(job, effect, report_masked)
+                with self._traces.under(job.trace_id, job.task, job.step):
+                    await self._run_function(job, effect, report_masked)
             case CheckInput():
                 check = partial(in_thread, partial(_check_input, effect))
                 await self._user_code.run(job, check, effect.limit_seconds, report_masked)

@@ -160,6 +160,7 @@ class Job(Struct, frozen=True):
     step: str
     effect: str
     deps: object
+    trace_id: str = ""
 
 
 class Performer(Protocol):

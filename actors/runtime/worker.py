@@ -332,7 +332,8 @@ class Worker:
     async def _perform(
         self, performer: Performer, journal: Journal, lease: Lease, name: str, effect: object
     ) -> None:
-        job = Job(journal.task, journal.instance, name, lease.caller.deps)
+        trace_id = claim.trace_id if (claim := journal.claims.get(lease.owner.message)) else ""
+        job = Job(journal.task, journal.instance, name, lease.caller.deps, trace_id)
         report = partial(self._report, journal, lease, name, self._bus.now())
         try:
             try:

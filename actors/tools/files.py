@@ -1,6 +1,7 @@
 """The built-in file tools."""
 
 import errno
+import io
 import os
 import re
 import shutil
@@ -12,9 +13,11 @@ from pathlib import Path
 
 from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool, Issues, ToolKind, ToolSetup
+from callboard.actors.tools.media import FORMATS, media_type_of, storable
 from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.roots import Roots
 from callboard.contracts.errors import ToolError
+from callboard.contracts.files import File
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import key_of
@@ -31,7 +34,7 @@ def for_task(text: str, task_id: str) -> str:
     return _TASK_ID.sub(key_of(task_id), text)
 
 
-def read_file(setup: ToolSetup, path: str, context: Context) -> str:
+def read_file(setup: ToolSetup, path: str, context: Context) -> str | File:
     roots, path = _scope(setup, path, context)
     target = roots.locate(path)
     try:
@@ -39,9 +42,12 @@ def read_file(setup: ToolSetup, path: str, context: Context) -> str:
             raise ToolError(f"There is no file '{path}'.{roots.hint(path)}")
         if (size := target.stat().st_size) > MAX_FILE_BYTES:
             raise ToolError(f"'{path}' is {size:,} bytes, and this tool reads up to 16 MiB.")
-        return target.read_text(encoding="utf-8-sig")
+        if media_type := media_type_of(data := target.read_bytes()):
+            return File(data, media_type, storable(Path(path).name))
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # This reads CRLF as LF.
     except UnicodeDecodeError:
-        raise ToolError(f"'{path}' is not UTF-8 text, which is all that this tool reads.") from None
+        cause = f"is not UTF-8 text, {FORMATS}, which is all that this tool reads"
+        raise ToolError(f"'{path}' {cause}.") from None
     except OSError as error:
         raise ToolError(f"'{path}' cannot be read: {error.strerror}.") from None
 

@@ -17,6 +17,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from callboard.actors.context import Context
 from callboard.actors.secrets import Secrets, server_credentials
 from callboard.actors.tools.base import BoundTool, ToolSetup, offered_name
+from callboard.actors.tools.mcp_results import output_of
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, ToolError
@@ -274,7 +275,7 @@ def _bind(server: Server, tool: types.Tool, effect: ToolEffect) -> BoundTool:
             result = await client.call_tool(tool.name, arguments, meta=meta)
         except Exception as error:
             raise _failure(server, error, effect) from None
-        output = server.secrets.hide(_output_of(result))
+        output = output_of(result, server.secrets)
         if result.is_error:
             # Not a ToolError: servers report any exception this way, even after a side effect.
             why = as_text(output) or f"{tool.name} failed, and did not say why."
@@ -292,22 +293,3 @@ def _failure(server: Server, error: Exception, effect: ToolEffect) -> Exception:
     message = f"The call was sent to the MCP server '{server.name}', but no result came ({why})."
     # The agent treats a TimeoutError as an action with an unknown outcome.
     return ConnectionError(message) if effect == "read" else TimeoutError(message)
-
-
-def _output_of(result: types.CallToolResult) -> Json:
-    data = result.structured_content
-    if data is None or (result.is_error and result.content):
-        return "\n".join(map(_text_of, result.content))
-    # Servers built on the SDK wrap any value that is not an object as {"result": value}.
-    return data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
-
-
-def _text_of(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text):
-            return text
-        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink():
-            return f"[A link to {block.uri}]"
-    return f"[Left out: {block.type} content, which is not text.]"

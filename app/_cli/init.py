@@ -28,15 +28,27 @@ NEEDS = {
     "risk": "This team needs the 'sql' extra.",
 }
 ENV_EXAMPLE = """\
-# Copy this file to .env and fill it in. Without MODEL, the team runs a model on this machine.
-MODEL=
+# For a hosted model, copy this file to .env and fill in the key.
+MODEL=gpt-6-luna
+MODEL_API=responses
 OPENAI_API_KEY=
+{limits}
+# For Anthropic, name its model, and set MODEL_API=messages and:
+# ANTHROPIC_API_KEY=
 
-# For any other server that speaks OpenAI's protocol:
+# For any other server that speaks OpenAI's protocol, name its model, and set MODEL_API=chat and:
 # OPENAI_BASE_URL=http://localhost:11434/v1
 
-# For a smaller local model (0.7 GB), with rougher answers:
+# Without MODEL, the team runs a model on this machine. For a smaller one (0.7 GB), with rougher
+# answers, keep only this line:
 # LOCAL_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+"""
+# The examples' own limits suit a small local model, and would starve a reasoning model.
+HOSTED_LIMITS = {"MAX_OUTPUT_TOKENS": 16_384, "CONTEXT_WINDOW": 128_000}
+HOSTED_HELPER = """
+# For a hosted helper too:
+# HELPER_MODEL=gpt-6-luna
+# HELPER_MAX_OUTPUT_TOKENS=16384
 """
 GITIGNORE = ".callboard/\n.env\n__pycache__/\n"
 # If the folder has one of these already, it is kept. The team runs without ours.
@@ -92,10 +104,21 @@ def files_of(example: str) -> dict[str, bytes]:
         for path in paths
         if not any(part.startswith(".") or part == "__pycache__" for part in path.parts)
     } | {
-        ".env.example": ENV_EXAMPLE.encode(),
+        ".env.example": _env_example(example).encode(),
         ".gitignore": GITIGNORE.encode(),
         "team.schema.json": json.dumps(json_schema(), indent=2).encode() + b"\n",
     }
+
+
+def _hosted_limits(example: str) -> dict[str, int]:
+    team = (EXAMPLES / example / DEFAULT_TEAM).read_text(encoding="utf-8")
+    return {name: limit for name, limit in HOSTED_LIMITS.items() if f"${{{name}:" in team}
+
+
+def _env_example(example: str) -> str:
+    limits = "".join(f"{name}={limit}\n" for name, limit in _hosted_limits(example).items())
+    note = "# Room to reason, in place of the local model's small limits:\n" if limits else ""
+    return ENV_EXAMPLE.format(limits=note + limits + HOSTED_HELPER * (example == "research"))
 
 
 def _write(directory: Path, files: dict[str, bytes]) -> None:
@@ -127,7 +150,11 @@ def _next_steps(directory: Path, example: str, shared: Shared) -> str:
         lines.append(f"  {PREPARATIONS[example]}")
     lines += [f"  {shared.command('run', FIRST_TASKS[example])}", ""]
     if model := os.environ.get("MODEL"):
-        return "\n".join([*lines, f"That uses the model {model}, because MODEL is set."])
+        lines.append(f"That uses the model {model}, because MODEL is set.")
+        limits = _hosted_limits(example).items()
+        if unset := [f"{name}={limit}" for name, limit in limits if not os.environ.get(name)]:
+            lines.append(f"If it is a reasoning model, first: export {' '.join(unset)}")
+        return "\n".join(lines)
     lines.append("For a hosted model, first copy .env.example to .env and fill it in.")
     download = "" if os.environ.get("LOCAL_MODEL") else ", after a first download of 3.4 GB"
     lines.append(f"Otherwise the model runs on this machine{download}.")

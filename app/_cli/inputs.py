@@ -11,6 +11,7 @@ from typing import Any
 from cyclopts import Group, Parameter
 
 from callboard import _words as words
+from callboard._batch.attachments import read_attachment, with_attachments
 from callboard._batch.rows import read_rows
 from callboard._batch.running import in_order, row_ids, run_row
 from callboard._cli import terminal
@@ -22,6 +23,7 @@ from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard._text import MIB, BadFileError, TooLargeError, read_utf8, read_utf8_stream
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.files import File
 from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import MAX_VALUE_BYTES
@@ -34,6 +36,8 @@ DEFAULT_CONCURRENCY = 16
 class TaskOptions:
     input_file: Path | None = None
     """Read the input from this file: parsed if it ends in .json, and otherwise as text."""
+    attach: list[Path] | None = None
+    """An image or a document, which makes the input {"text": TEXT, "files": [...]}. Repeatable."""
     flow: str = "main"
     """The flow to run."""
     id: str | None = None
@@ -44,7 +48,12 @@ class TaskOptions:
     """A JSON object for tools and function agents. No model sees it."""
 
     def read(self, text: str | None) -> Submission:
-        return self.request(_input(text, self.input_file), self.id)
+        only_files = self.attach and text is None and self.input_file is None
+        input = "" if only_files else _input(text, self.input_file)
+        return self.request(with_attachments(input, self.files()), self.id)
+
+    def files(self) -> list[File]:
+        return [read_attachment(path) for path in self.attach or ()]
 
     def request(self, input: Any, id: str | None) -> Submission:
         metadata = None if self.metadata is None else parse_json(self.metadata, "--metadata")
@@ -129,6 +138,8 @@ def run_batch(
     team, rows = shared.load(), read_rows(batch.each)
     ids = row_ids(batch.each, rows, task.id or batch.each.name, batch.key)
     template, totals = task.request(None, None), _Totals()
+    files = task.files()
+    inputs = [with_attachments(r.value, files, f"{batch.each}:{r.line}: The row") for r in rows]
     team.plan_of(task.flow)
     runs = Runs()
     for id in ids:
@@ -139,7 +150,7 @@ def run_batch(
             with _progress(len(rows), totals) as advance:
 
                 async def work(index: int) -> Result:
-                    row = template._replace(input=rows[index].value, id=ids[index])
+                    row = template._replace(input=inputs[index], id=ids[index])
                     result = await run_row(tasks, runs, row, retry=batch.retry_failed, wait=wait)
                     totals.add(result)
                     advance()

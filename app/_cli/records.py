@@ -14,14 +14,20 @@ from callboard._simulation.record_file import read_record_file
 from callboard._tasks.service import TaskService
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.files import KEY, File, blob_of, stored_in
 from callboard.contracts.messages import ROUTER
+from callboard.contracts.values import plain
 from callboard.observability.audit import audit, damage
 from callboard.observability.record import open_record, write_record
 from callboard.observability.verify import Fault
 
 
 def export(
-    id: str, *, format: Literal["record", "audit", "otlp"] = "audit", shared: Shared = DEFAULTS
+    id: str,
+    *,
+    format: Literal["record", "audit", "otlp"] = "audit",
+    file: str | None = None,
+    shared: Shared = DEFAULTS,
 ) -> int:
     """Print a task's record or audit trail, or send its trace again. It is verified first.
 
@@ -32,7 +38,13 @@ def export(
     format
         `record` prints one file that `verify` and `replay` read. `audit` prints JSON Lines.
         `otlp` sends the spans where the OTEL_* variables say.
+    file
+        Print the bytes of one of the task's files instead: its ref, or its name in the output.
     """
+    if file is not None:
+        if format != "audit":
+            raise CallboardError("usage", "Give --file or --format, not both.")
+        return _export_file(id, file, shared)
 
     async def read(tasks: TaskService) -> tuple[TaskService, SealedRecord, Verified]:
         return tasks, *await verify_task(tasks, id)
@@ -53,6 +65,29 @@ def export(
         effect = "Do not rely on this trail" if format == "audit" else "Nothing was sent"
         terminal.say((f"The record of task {words.name(id)} is damaged. {effect}.", "bold red"))
     return FAILED if faults else OK
+
+
+def _export_file(id: str, wanted: str, shared: Shared) -> int:
+    async def read(tasks: TaskService) -> File:
+        task = tasks.task(id)
+        if blob_of(wanted):
+            return await task.file(wanted)
+        files = [stored[KEY] for stored in stored_in((await task.status()).output)]
+        refs = sorted({each["ref"] for each in files if each["name"] == wanted})
+        if len(refs) == 1:
+            return await task.file(refs[0])
+        cause = f"{len(refs) or 'no'} files named {wanted[:80]!r}"
+        cure = f"Give one of the refs that `{shared.command('show', id)}` lists."
+        raise CallboardError("unknown_file", f"The output of task {id!r} has {cause}. {cure}")
+
+    if terminal.out_is_terminal() and not shared.json:
+        raise CallboardError("usage", "A file's bytes could garble the terminal. Add `> FILE`.")
+    found = shared.call(read)
+    if shared.json:
+        terminal.out_json(plain(found, "The file"))
+    else:
+        terminal.out_bytes(found.data)
+    return OK
 
 
 def _print_audit(record: SealedRecord, faults: list[Fault]) -> None:

@@ -1,5 +1,7 @@
 """Prints a task's result and its open questions."""
 
+import os
+import re
 import time
 from collections.abc import Callable
 
@@ -11,15 +13,19 @@ from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard.bus.address import is_nats
 from callboard.contracts.base import Json
+from callboard.contracts.files import KEY, stored_in
 from callboard.contracts.status import Question, Result
 
 Write = Callable[..., None]
 """`terminal.say` or `terminal.out`."""
 COMMAND = "cyan"
 """The style of a command to copy, which is never broken across lines."""
+LINK = "none"
+"""The style of URLs, which are not broken either."""
 INDENT = 15
 MAX_LISTED = 20
 MAX_SHOWN_CHARACTERS = 10_000
+_HARMLESS_NAME = re.compile(r"\w[\w.-]{0,99}\.(png|jpe?g|gif|webp|pdf|csv)", re.ASCII | re.I)
 
 
 def conclude(result: Result, shared: Shared) -> int:
@@ -28,7 +34,9 @@ def conclude(result: Result, shared: Shared) -> int:
         terminal.out_json(result)
     elif result.status == "completed":
         _blank_line()
-        terminal.out_exact(words.in_full(result.output))
+        for_a_person = terminal.out_is_terminal()
+        output = words.files_named(result.output) if for_a_person else result.output
+        terminal.out_exact(words.in_full(output))
     _blank_line()
     headline(result, terminal.say)
     details(result, shared, terminal.say)
@@ -51,6 +59,10 @@ def details(result: Result, shared: Shared, write: Write) -> None:
         for each in result.actions
     ]
     _list_field(write, "Actions", actions)
+    list_files(write, "File", result.output, result.id, shared)
+    cited = {each.url: words.brief(each.title, 200) for each in result.citations}
+    sources = [f"{words.brief(url, 2000)}  {title}".rstrip() for url, title in cited.items()]
+    _list_field(write, "Citations", sources, LINK)
     field(write, "Usage", words.usage(result.usage))
     for question in result.waiting_for[:MAX_LISTED]:
         write()
@@ -61,6 +73,19 @@ def details(result: Result, shared: Shared, write: Write) -> None:
         write(f"\n… and {more}: {shared.command('approvals')}")
     if result.waiting_for:
         write()
+
+
+def list_files(write: Write, label: str, value: Json, task: str, shared: Shared) -> None:
+    """Print each file in the value, with the command that saves it."""
+    files = list({stored[KEY]["ref"]: stored for stored in stored_in(value)}.items())
+    for ref, stored in files[:MAX_LISTED]:
+        field(write, label, words.file(stored))
+        # The name may come from a model or a web page, so only a harmless one is proposed.
+        name = stored[KEY]["name"]
+        target = name if _HARMLESS_NAME.fullmatch(name) and not os.path.lexists(name) else "FILE"
+        field(write, "", f"{shared.command('export', task, '--file', ref)} > {target}", COMMAND)
+    if len(files) > MAX_LISTED:
+        field(write, "", f"… and {words.count(len(files) - MAX_LISTED, 'more file')}")
 
 
 def describe(question: Question, write: Write) -> None:
@@ -86,6 +111,7 @@ def describe(question: Question, write: Write) -> None:
 
 
 def offer_commands(question: Question, shared: Shared, write: Write) -> None:
+    list_files(write, "File", [question.arguments, question.input], question.task, shared)
     ways: dict[str, tuple[str, ...]] = {"Approve": ()}
     if question.kind == "question":
         ways = {"Answer": ("--value", '"..."')}
@@ -107,7 +133,7 @@ def shortened(value: Json) -> str:
 def field(write: Write, label: str, value: str, style: str = "") -> None:
     """Print a labelled value. Later lines are indented, so that a value cannot fake a field."""
     console = terminal.out_console() if write is terminal.out else terminal.err_console()
-    fitted = console.is_terminal and style != COMMAND
+    fitted = console.is_terminal and style not in (COMMAND, LINK)
     lines = terminal.wrapped(value, console.width - INDENT) if fitted else value.split("\n")
     write((f"  {label}".ljust(INDENT), "dim"), (("\n" + " " * INDENT).join(lines), style))
 

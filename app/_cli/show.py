@@ -62,6 +62,7 @@ def _print(result: Result, root: Node | None, shared: Shared) -> None:
         began = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(root.start))
         results.field(out, "Started", f"{began}, by {root.details.get('submitter')}")
         results.field(out, "Input", words.brief(root.input, 300))
+        results.list_files(out, "Given", root.input, result.id, shared)
     results.field(out, "Trace", result.trace_id)
     results.details(result, shared, out)
     if root:
@@ -71,7 +72,7 @@ def _print(result: Result, root: Node | None, shared: Shared) -> None:
             out(*line)
     if result.status == "completed":
         out()
-        out(results.shortened(result.output))
+        out(results.shortened(words.files_named(result.output)))
 
 
 @dataclass
@@ -184,6 +185,10 @@ def _label(node: Node) -> list[Part]:
         remarks.append(f"retry {node.attempt}")
     if node.status not in ("completed", "failed"):
         remarks.append(node.status)
+    if node.kind == "model":
+        parts = {"cached": node.usage.cached_tokens, "reasoning": node.usage.reasoning_tokens}
+        remarks += [f"{tokens:,} {what}" for what, tokens in parts.items() if tokens]
+        remarks += ["unreported"] * node.usage.unreported_calls
     style = "bold" if node.kind in ("task", "step", "assignment") else ""
     return [(name, style), (f" {', '.join(remarks)}" if remarks else "", "dim")]
 
@@ -221,7 +226,6 @@ def _folded(branch: str, nodes: list[Node]) -> _Row:
 
 
 def _spent(used: Usage) -> tuple[str, str]:
-    if not used.model_calls:
+    if not (used.model_calls or used.unreported_calls):
         return "", ""
-    cost = "?" if used.usd is None else words.money(used.usd)
-    return f"{used.input_tokens:,}→{used.output_tokens:,}", cost
+    return words.cell(f"{used.input_tokens:,}→{used.output_tokens:,}", used), words.cost_cell(used)

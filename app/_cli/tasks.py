@@ -58,9 +58,9 @@ def _table(found: list[Result]) -> None:
 
 def _row(result: Result) -> tuple[str, ...]:
     used = result.usage
-    tokens = f"{used.input_tokens + used.output_tokens:,}"
-    cost = "?" if used.usd is None else words.money(used.usd)
-    return words.name(result.id), result.status, tokens, cost, _summary(result)
+    tokens = words.cell(f"{used.input_tokens + used.output_tokens:,}", used)
+    summary = f"({words.unreported(used)}) " * bool(used.unreported_calls) + _summary(result)
+    return words.name(result.id), result.status, tokens, words.cost_cell(used), summary
 
 
 def _summary(result: Result) -> str:

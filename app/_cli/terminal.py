@@ -110,6 +110,18 @@ def out_exact(value: str) -> None:
     _write(value if value.endswith("\n") else value + "\n")
 
 
+def out_bytes(data: bytes) -> None:
+    try:
+        _streams.out.buffer.write(data)
+        _streams.out.flush()
+    except BrokenPipeError:
+        _discard(_streams.out)
+
+
+def out_is_terminal() -> bool:
+    return _streams.out.isatty()
+
+
 def out_json(value: object) -> None:
     """Print JSON on stdout: on one line, or indented on a terminal."""
     _write(json_text(value, indent=2 if _streams.out.isatty() else 0) + "\n")

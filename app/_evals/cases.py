@@ -11,8 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
+from callboard._batch.attachments import read_attachment, with_attachments
 from callboard._batch.rows import LINES_SUFFIXES, read_rows
 from callboard._tasks.handle import TaskHandle
 from callboard._teamfile.document import read_yaml
@@ -20,8 +21,9 @@ from callboard._teamfile.problems import Finding, Problem, located, refusal
 from callboard.actors.runtime.keys import write_whole
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.files import with_files
 from callboard.contracts.status import ENDED
-from callboard.contracts.values import as_text, digest, suggestion
+from callboard.contracts.values import as_text, digest, plain, suggestion
 from callboard.observability.record import open_record
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -50,6 +52,7 @@ class Faults(_Strict, frozen=True):
 class CaseSpec(_Strict, frozen=True):
     name: str | int | None = None
     input: Any = UNSET
+    attach: str | list[str] = []
     metadata: dict[str, Any] = {}
     expect: dict[str, Any] = {}
     check: str | list[str] = []
@@ -238,11 +241,14 @@ def _named(cases: list[Case]) -> list[Case]:
     seen: Counter[str] = Counter()
     for case in cases:
         spec = case.spec
+        if spec.attach and spec.input is UNSET:
+            spec = structs.replace(spec, input="")
         if spec.input is UNSET:
             raise bad_eval(Problem(case.file, case.line, "This case needs an `input`."))
         if spec.name is None:
-            name = " ".join(as_text(spec.input).split())
-            name = name if len(name) <= 60 else f"{name[:50]}… {digest(spec.input)[:8]}"
+            known_by = [spec.input, spec.attach] if spec.attach else spec.input
+            name = " ".join(" ".join([as_text(spec.input), *_listed(spec.attach or [])]).split())
+            name = name if len(name) <= 60 else f"{name[:50]}… {digest(known_by)[:8]}"
             seen[name] += 1
             name += f" ({seen[name]})" * (seen[name] > 1)
         else:
@@ -250,8 +256,18 @@ def _named(cases: list[Case]) -> list[Case]:
         if name in named:
             cause = f"The name '{name}' is already on line {named[name].line}. Change one."
             raise bad_eval(Problem(case.file, case.line, cause))
-        named[name] = replace(case, name=name)
+        named[name] = replace(case, name=name, spec=_attached(case, spec))
     return list(named.values())
+
+
+def _attached(case: Case, spec: CaseSpec) -> CaseSpec:
+    if not spec.attach:
+        return spec
+    try:
+        files = [read_attachment(Path(case.file).parent / path) for path in _listed(spec.attach)]
+        return structs.replace(spec, input=plain(with_attachments(spec.input, files), "The input"))
+    except CallboardError as error:
+        raise bad_eval(Problem(case.file, case.line, f"In `attach`: {error.message}")) from None
 
 
 async def case_of(task: TaskHandle) -> tuple[str, dict[str, Json]]:
@@ -261,7 +277,8 @@ async def case_of(task: TaskHandle) -> tuple[str, dict[str, Json]]:
     if result.status not in ENDED or opened is None:
         raise CallboardError("bad_request", f"Task {id!r} is {result.status}. Add it once it ends.")
     request = opened.request
-    case = {"name": id, "input": request.input}
+    files = {each["ref"]: await task.file(each["ref"]) for each in request.files}
+    case = {"name": id, "input": plain(with_files(request.input, files), "The input")}
     if request.metadata:
         case["metadata"] = request.metadata
     if result.status == "completed":

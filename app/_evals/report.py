@@ -214,7 +214,6 @@ def _figures(summary: Summary, repeats: int) -> dict[str, str | None]:
     low, high = s.interval
     used, judged = s.usage, s.model_judged
     schema = f"{s.schema_first_try or 0:.1%} first try, {s.schema_finally or 0:.1%} finally"
-    tokens = f"{used.input_tokens / runs:,.0f} in, {used.output_tokens / runs:,.0f} out"
     calibrated = f"ECE {fit.ece:.3f}, Brier {fit.brier:.3f}, of {fit.count:,}" if fit else None
     return {
         "Cases": f"{s.cases:,}" + f", {repeats} runs each" * (repeats > 1),
@@ -222,13 +221,14 @@ def _figures(summary: Summary, repeats: int) -> dict[str, str | None]:
         f"pass^{repeats}": f"{s.pass_k[-1]:.1%}" if repeats > 1 else None,
         "Schema compliance": f"{schema}, of {s.schema_answers:,}" if s.schema_answers else None,
         "Calibration": calibrated,
-        "Tokens per run": tokens,
-        "Cost in all": words.money(used.usd),
+        "Tokens per run": words.cell(words.tokens(used, runs, unit=""), used),
+        "Cost in all": words.money(None) if used.usd is None else words.cost_cell(used),
+        "Unreported calls": f"{used.unreported_calls:,}" if used.unreported_calls else None,
         "Latency": f"p50 {words.duration(s.p50_seconds)}, p95 {words.duration(s.p95_seconds)}",
         "Needed a person": f"{s.person:.1%}",
         "Needed a fallback": f"{s.fallback:.1%}",
         "Model-judged": f"{s.model_judged_passed:,} of {judged:,} passed" if judged else None,
-        "The judge used": words.usage(s.judge_usage) if s.judge_usage.model_calls else None,
+        "The judge used": words.usage(s.judge_usage) if s.judge_usage != Usage() else None,
     }
 
 

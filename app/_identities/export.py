@@ -16,6 +16,7 @@ from callboard._identities.rights import rights_of
 from callboard._teamfile.document import read_text, variables_in
 from callboard.actors.definition import Definition
 from callboard.actors.models.address import Address, address_of
+from callboard.actors.models.protocols import ADAPTERS, adapter_of
 from callboard.actors.runtime.keys import (
     EXPORT_MARK,
     KeyFolder,
@@ -36,9 +37,10 @@ GATEWAY = "gateway"
 """The client that `serve` connects as. It signs for each client whose token it has checked."""
 _NOTICE = "Written by `callboard keys export`, which replaces any change made here.\n"
 WITHHELD = "withheld"
-_BASE_URL = "OPENAI_BASE_URL"
+_EMBEDDINGS = ADAPTERS["chat"].provider
+_SAMPLING = ("OTEL_TRACES_SAMPLER", "OTEL_TRACES_SAMPLER_ARG")
 _PRIVATE_KEYS = {
-    "models": ("base_url", "options"),
+    "models": ("base_url", "options", "headers"),
     "tools": ("url", "mcp", "env", "headers", "embeddings"),
 }
 _WEBHOOK = ("webhook", "url")
@@ -195,6 +197,8 @@ def variables_of(definition: Definition, name: str) -> dict[str, str]:
     own |= {*_FOR_EVERYONE, *(v for entry in owned for v in _key_variables(definition, entry))}
     if name == WATCHDOG:
         own |= {variable for variable in env if variable.startswith("OTEL_")}
+    if name in definition.spec.agents:
+        own.update(_SAMPLING)  # The spans that tools start are sampled with their task's.
     if name == ROUTER and (exporters := exporter_names(env)):
         # The router only requests exports, so it needs no other OTEL_* variable.
         given["OTEL_TRACES_EXPORTER"] = ",".join(exporters)
@@ -233,11 +237,11 @@ def _key_variables(definition: Definition, entry: tuple[str, str]) -> list[str]:
             tool.embeddings.api_key_env if tool.embeddings else None,
         ]
         if tool.embeddings and tool.embeddings.name and not tool.embeddings.base_url:
-            named += [_BASE_URL, tool.embeddings.api_key_env or "OPENAI_API_KEY"]
+            named += [_EMBEDDINGS.base_url_env, tool.embeddings.api_key_env or _EMBEDDINGS.key_env]
     elif (model := definition.spec.models[name]).local:
         named = []
     else:
-        implied = [] if model.base_url else ["OPENAI_ORG_ID", "OPENAI_PROJECT_ID"]
+        implied = [] if model.base_url else [*adapter_of(model).provider.header_envs.values()]
         named = [address_of(model, definition.env).key_env, *implied]
     return [variable for variable in named if variable]
 
@@ -246,7 +250,8 @@ def _uses(definition: Definition) -> Iterator[_Use]:
     env = definition.env
     for name, model in definition.spec.models.items():
         if not (model.local or model.base_url):
-            yield _Use(_BASE_URL, ("models", name), _endpoint(env.get(_BASE_URL, "")))
+            variable = adapter_of(model).provider.base_url_env
+            yield _Use(variable, ("models", name), _endpoint(env.get(variable, "")))
     for where, text in _texts(_as_written(definition), ()):
         for variable in variables_in(text):
             if where == ("bus",):

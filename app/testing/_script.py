@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
@@ -16,18 +16,20 @@ from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
+from callboard.contracts.files import Files
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest, ToolCall
 from callboard.contracts.packing import encode
-from callboard.contracts.values import as_text, plain
+from callboard.contracts.values import as_text
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
 REAL_CALL_SECONDS = 60
+MOST_FILE_TOKENS = 1000
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
     """Script a model reply that calls a tool or delegate. A list of these makes several calls."""
-    return ToolCall(tool, plain(arguments, "The arguments"))
+    return ToolCall(tool, Files().take_from(arguments, "The arguments"))
 
 
 def outage(retry_after: float | None = None) -> ModelFault:
@@ -41,9 +43,16 @@ def reply_from(reply: object, request: ModelRequest) -> ModelReply | ModelFault:
         return reply
     items = reply if isinstance(reply, list) else [reply]
     calls = tuple(item for item in items if isinstance(item, ToolCall))
-    text = "" if calls else as_text(plain(reply, "A scripted reply"))
+    text = "" if calls else as_text(Files().take_from(reply, "A scripted reply"))
     written = min(len(encode(calls or text)) // 4, request.max_output_tokens)
-    return ModelReply(text, calls, input_tokens=len(encode(request)) // 4, output_tokens=written)
+    return ModelReply(text, calls, input_tokens=_tokens_in(request), output_tokens=written)
+
+
+def _tokens_in(request: ModelRequest) -> int:
+    files = [file for message in request.messages for file in message.get("files", ())]
+    texts = [{k: v for k, v in message.items() if k != "files"} for message in request.messages]
+    for_files = sum(min(file["size"] // 4, MOST_FILE_TOKENS) for file in files)
+    return len(encode(structs.replace(request, messages=texts))) // 4 + int(for_files)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,9 +18,11 @@ from callboard._simulation.simulation import Simulation
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool, offered_name
+from callboard.bus.virtual_time import VirtualLoop
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in, with_files
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.spec import seconds_of
 from callboard.contracts.status import Question, Result
@@ -50,6 +55,7 @@ class Stage:
         self._script = _Script(self._servers)
         self._simulation = self._script.simulation = Simulation(deployment, self._script, deps)
         self._tasks = 0
+        self._ids: dict[str, None] = {}
 
     def model(self, agent: str, *replies: object, takes: float | str = 0) -> Self:
         """Script the agent's model replies.
@@ -108,12 +114,32 @@ class Stage:
         """Run one task, like `Team.run`. A known id continues that task."""
         self._tasks += 1
         id = id or f"task-{self._tasks}"
+        self._ids[id] = None
         submission = Submission(input, id, flow, session, metadata, deadline=deadline)
         with self._servers.running():
             return self._simulation.play(lambda: self._simulation.tasks().submit(submission))
 
+    def file(self, ref: str | Mapping[str, Any]) -> File:
+        """Return a file of a task that has run, given its `{"$file": ...}` or the `ref` in that."""
+        wanted = ref[KEY]["ref"] if isinstance(ref, Mapping) and is_stored(ref) else str(ref)
+
+        def read() -> File | None:
+            with asyncio.Runner(loop_factory=partial(VirtualLoop, self.seconds)) as runner:
+                found = (runner.run(self._script.file(id, wanted)) for id in reversed(self._ids))
+                return next(filter(None, found), None)
+
+        # In a thread, so that it can be called while another event loop is running.
+        with ThreadPoolExecutor(1) as pool:
+            if file := pool.submit(read).result():
+                return file
+        message = f"No task of this stage has a file {wanted[:80]!r}. Give the `ref` of a `$file`."
+        raise CallboardError("unknown_file", message)
+
     def prompts(self, agent: str) -> list[Messages]:
-        """Return the messages of each call that the agent has made to its model."""
+        """Return the messages of each call that the agent has made to its model.
+
+        A message that shows the model files has them as `files`, a list of `File`.
+        """
         return self._script.prompts[_known(agent, self._definition.spec.agents)]
 
     def calls(self, tool: str) -> list[dict[str, Any]]:
@@ -160,25 +186,31 @@ class _Script:
         self.calls: dict[str, list[dict[str, Json]]] = defaultdict(list)
 
     async def model(self, agent: str, step: str, request: ModelRequest) -> ModelReply | ModelFault:
-        self.prompts[agent].append(request.messages)
+        messages = [
+            each | {"files": list(map(file_from, each["files"]))} if "files" in each else each
+            for each in request.messages
+        ]
+        self.prompts[agent].append(messages)
         await self._kill_if_scripted(agent)
         responses = self.replies[agent]
         if not responses.left:
             last = as_text(request.messages[-1]["content"])[:300]
             raise AssertionError(f"{agent} has no scripted reply left for: {last}")
         await asyncio.sleep(responses.seconds)
-        return reply_from(await responses.next(request.messages), request)
+        return reply_from(await responses.next(messages), request)
 
     async def tool(
         self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context
     ) -> object:
-        self.calls[tool.name].append(arguments)
+        refs = {stored[KEY]["ref"] for stored in stored_in(arguments)}
+        files = {ref: file for ref in refs if (file := await self.file(context.task_id, ref))}
+        self.calls[tool.name].append(given := with_files(arguments, files))
         responses = self.results.get(tool.name)
         if responses is None:
             result = await tool.run(arguments, context)
         elif responses.left:
             await asyncio.sleep(responses.seconds)
-            result = await responses.next(**arguments)
+            result = await responses.next(**given)
         else:
             result = AssertionError(f"{tool.name} has no scripted result left for: {arguments}")
             self.simulation.abandon(result)
@@ -186,6 +218,11 @@ class _Script:
         if isinstance(result, BaseException):
             raise result
         return result
+
+    async def file(self, task: str, ref: str) -> File | None:
+        with suppress(CallboardError):
+            return await self.simulation.tasks().task(task).file(ref)
+        return None
 
     async def person(self, asked: QuestionAsked) -> bool:
         decision = await self.decisions.next(asked.question) if self.decisions.left else None

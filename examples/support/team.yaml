@@ -5,8 +5,9 @@ team: support
 models:
   default: &model
     name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
+    api: ${MODEL_API:-}  # its protocol: chat, unless this says responses or messages
     local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}  # otherwise this one, run here
-    max_output_tokens: ${MAX_OUTPUT_TOKENS:-200}
+    max_output_tokens: ${MAX_OUTPUT_TOKENS:-200}  # for the local model: .env.example lifts it
     options: {temperature: 0}
   light:  # the understudy's: name a cheaper model here, best at another provider
     <<: *model

@@ -44,7 +44,7 @@ def follow(page, folder):
     folder.mkdir()
     with ModelServer(shop) as model:
         env = {
-            "MODEL": "gpt-4o-mini",
+            "MODEL": "gpt-6-luna",
             "OPENAI_API_KEY": "unused",
             "OPENAI_BASE_URL": model.url,
             "PATH": f"{Path(nats_binary()).parent}:{os.environ['PATH']}",

@@ -7,10 +7,12 @@ from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import HTTP_URL, BoundTool, Issues, ToolKind, ToolSetup
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.files import MAX_FILE_BYTES, File
 from callboard.contracts.team import ToolSpec
 
 DEFAULT_SECONDS = 30.0
 DEFAULT_MAX_BYTES = 2 * 2**20
+DEFAULT_MAX_FILE_BYTES = 16 * 2**20
 DEFAULT_RESULTS = 5
 MAX_QUERY_CHARACTERS = 400
 MAX_QUERY_WORDS = 50
@@ -18,7 +20,7 @@ _BRAVE_MAX_RESULTS = 20
 
 
 async def _open_http_get(setup: ToolSetup) -> list[BoundTool]:
-    from callboard.actors.tools.web.fetch import fetch_text
+    from callboard.actors.tools.web.fetch import Limits, fetch
     from callboard.actors.tools.web.hosts import Hosts
 
     # Importing trafilatura warns of a proxy library that only its own downloader would use.
@@ -26,9 +28,11 @@ async def _open_http_get(setup: ToolSetup) -> list[BoundTool]:
     await in_thread(lambda: setup.require("web", "trafilatura", "w3lib"))
     spec, seconds = setup.spec, setup.time_limit_seconds(DEFAULT_SECONDS)
     hosts = Hosts(spec.hosts or ())
+    file_bytes = min(spec.max_bytes or DEFAULT_MAX_FILE_BYTES, MAX_FILE_BYTES)
+    limits = Limits(spec.max_bytes or DEFAULT_MAX_BYTES, file_bytes)
 
-    async def http_get(url: str) -> str:
-        return await fetch_text(hosts, url, spec.max_bytes or DEFAULT_MAX_BYTES, seconds)
+    async def http_get(url: str) -> str | File:
+        return await fetch(hosts, url, limits, seconds)
 
     about = (
         spec.description or "Fetch an http or https URL. A web page comes back as its main text."

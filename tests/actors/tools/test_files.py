@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from callboard import File
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.toolbox import Toolbox
@@ -9,6 +10,7 @@ from callboard.actors.tools.files import MAX_FILE_BYTES
 from callboard.contracts.errors import ToolError
 from callboard.contracts.team import TeamSpec
 from callboard.contracts.values import key_of
+from support.pictures import PDF, PNG
 
 
 @pytest.fixture
@@ -102,3 +104,17 @@ async def test_what_is_not_a_text_file_of_modest_size_is_refused(base):
     }.items():
         with pytest.raises(ToolError, match=cause):
             await read(base, f"notes/{name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("a.jpg", PNG, File(PNG, "image/png", "a.jpg")),
+        ("scan", PDF, File(PDF, "application/pdf", "scan")),
+        ("a.png", b"GIF89a is an old format.", "GIF89a is an old format."),
+        ("a.svg", b"<svg/>", "<svg/>"),
+    ],
+)
+async def test_an_image_or_pdf_is_a_file_by_its_content(base, name, data, expected):
+    (base / "notes" / name).write_bytes(data)
+    assert await read(base, f"notes/{name}") == expected

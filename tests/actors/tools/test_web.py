@@ -12,6 +12,7 @@ import pytest
 import trustme
 from aiohttp import web
 
+from callboard import File
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.toolbox import Toolbox
@@ -20,6 +21,7 @@ from callboard.actors.tools.web.hosts import Hosts, is_public
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.team import TeamSpec
 from support.model_server import calls
+from support.pictures import PDF, PNG
 from support.world import World, in_turn
 
 pytestmark = pytest.mark.filterwarnings("ignore:SOCKS support")  # From importing trafilatura.
@@ -398,3 +400,18 @@ async def test_a_search_that_cannot_work_says_why_before_it_is_sent(net, setting
         await search(**settings)
     assert KEY not in str(error.value)
     assert net.connected == []
+
+
+@pytest.mark.parametrize(
+    "kind", ["image/png", "image/jpeg", "application/octet-stream", "text/plain"]
+)
+async def test_an_image_is_a_file_whatever_the_server_calls_it(net, kind):
+    net.serve("/a.png", body=PNG, content_type=kind)
+    assert await get("http://site.test/a.png") == File(PNG, "image/png", "a.png")
+
+
+async def test_a_file_may_be_larger_than_a_page_unless_max_bytes_is_set(net):
+    net.serve("/a.pdf", body=(large := PDF + bytes(3 * 2**20)), content_type="application/pdf")
+    assert await get("http://site.test/a.pdf") == File(large, name="a.pdf")
+    with pytest.raises(ToolError, match="larger than 1,000 bytes"):
+        await get("http://site.test/a.pdf", max_bytes=1000)

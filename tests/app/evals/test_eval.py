@@ -6,6 +6,7 @@ import pytest
 
 from support.cli import Cli, finish
 from support.model_server import HANG, ModelServer, calls
+from support.pictures import PNG
 from support.world import until
 
 CODE = '''
@@ -277,3 +278,16 @@ def test_flags_beside_add_are_said_to_be_ignored(cli):
     ran = cli("eval", "new.yaml", "--add", "t1", "--flow", "same", "--repeats", 2)
 
     assert (ran.code, "ignores --flow, --repeats." in ran.err) == (0, True)
+
+
+def test_a_case_can_attach_files_and_an_added_task_keeps_its_own(cli, asked):
+    (cli.folder / "dot.png").write_bytes(PNG)
+    cli.write("evals.yaml", "cases:\n  - {attach: dot.png, expect: {classifier.intent: refund}}\n")
+    cli("run", "Look.", "--attach", "dot.png", "--id", "a")
+    assert cli("eval", "evals.yaml", "--add", "a").code == 0
+    asked.clear()
+
+    assert "100.0%" in cli("eval", "evals.yaml").out
+    assert ["data:image/png" in json.dumps(request) for request in asked] == [True, True]
+    (cli.folder / "dot.png").unlink()
+    assert "evals.yaml:2: In `attach`: Cannot read" in cli("eval", "evals.yaml").err

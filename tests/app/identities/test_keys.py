@@ -329,3 +329,26 @@ def test_shared_options_go_before_between_or_after_a_commands_names(cli, words):
     (cli.folder / "team.yaml").rename(cli.folder / "add")
 
     assert cli(*words.split()).json["roles"] == ["read"]
+
+
+def test_a_models_agents_alone_get_its_providers_variables_and_its_headers(cli):
+    team = """
+        team: shop
+        models:
+          default: {name: claude, api: messages, headers: {X-Key: "${PROXY_KEY}"}}
+        agents:
+          clerk: {instructions: Serve.}
+    """
+    secrets = {
+        "ANTHROPIC_API_KEY": "secret-key",
+        "ANTHROPIC_BASE_URL": "http://me:secret-login@127.0.0.1:1",
+        "PROXY_KEY": "secret-header",
+    }
+    cli.write("team.yaml", team)
+    cli.write(".env", as_dotenv(secrets | {"OPENAI_API_KEY": "unused", "OPENAI_ORG_ID": "unused"}))
+
+    assert cli("keys", "export", "out").code == 0
+
+    clerk, router = ((cli.folder / f"out/{n}/.env").read_text() for n in ("clerk", "router"))
+    assert set(as_dotenv(secrets).splitlines()) <= set(clerk.splitlines())
+    assert "unused" not in clerk and "secret-" not in router

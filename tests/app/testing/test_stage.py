@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from callboard import Agent, CallboardError, Model, Team, Tool, tool
+from callboard import Agent, CallboardError, File, Model, Team, Tool, tool
 from callboard.testing import Stage, approve, call, outage, reject, retry
+from support.pictures import PNG
 
 MODEL = Model("some-model")
 DESK = [sys.executable, str(Path(__file__).parents[2] / "support/mcp_server.py")]
@@ -143,3 +144,23 @@ def test_a_script_that_can_never_play_is_warned_of(caplog):
     scripted, killed = caplog.messages
     assert "handles ask_human itself" in scripted
     assert "lead has no model call" in killed
+
+
+def test_a_script_gives_sees_and_returns_files():
+    @tool(effect="read")
+    def crop(image: File) -> File:
+        raise AssertionError("A scripted tool is not run.")
+
+    photo, part = File(PNG + bytes(10**6), name="photo.png"), File(PNG, name="part.png")
+    clerk = Agent("clerk", model=MODEL, tools=[crop], output={"type": "object"})
+    stage = Stage(Team("shop", agents=[clerk], budget={"tokens": 50_000}))
+    stage.model("clerk", call("crop", image=photo), lambda said: {"best": said[-1]["files"][0]})
+    stage.tool("crop", lambda image: File(image.data[: len(PNG)], name="part.png"))
+
+    result = stage.run({"photo": photo})
+
+    assert stage.file(result.output["best"]) == part
+    assert stage.calls("crop") == [{"image": photo}]
+    assert [m["files"] for m in stage.prompts("clerk")[1] if "files" in m] == [[photo], [part]]
+    with pytest.raises(CallboardError, match="has a file 'part'"):
+        stage.file("part")
