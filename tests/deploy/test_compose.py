@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from callboard import Team
-from callboard._api.team import DRAIN_SECONDS
+from callboard._hosting.deployment import DRAIN_SECONDS
 from support.deployment import ALERTS, DEPLOY, answers, loopback, program, stop
 from support.model_server import ModelServer
 from support.processes import Process, until

@@ -29,7 +29,7 @@ def test_the_starter_works_by_following_what_init_says(callboard, tmp_path):
         return last["content"] if last["role"] == "tool" else calls(("find_order", {"number": 17}))
 
     with ModelServer(clerk) as server:
-        settings = (folder / ".env.example").read_text().replace("\nMODEL=", "\nMODEL=hosted")
+        settings = (folder / ".env.example").read_text().replace("=responses", "=chat")
         (folder / ".env").write_text(f"{settings}OPENAI_BASE_URL={server.url}\n")
         ran = callboard(*run[1:], "-f", folder / "team.yaml", "--json")
 

@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing
 from unittest import mock
 
 from callboard._cli import terminal
+from callboard.contracts.files import File, Files
 from support.cli import COMMAND, Cli
 from support.error_codes import source_trees
 from support.model_server import echo
@@ -141,6 +142,10 @@ def _improving(run):
 
 def _operating(run):
     run("export", "done", form="--format audit")
+    run.cli.write("note.txt", "A note.")
+    succeed(run.cli, "submit", "--attach", "note.txt", "--id", "filed")
+    ref = Files().add(File(b"A note.", name="note.txt"))["$file"]["ref"]
+    run("export", "filed", "--file", ref, form="--file")
     otlp = ("export", "done", "--format", "otlp")
     with receiving() as collector:
         where = {
