@@ -43,7 +43,7 @@ OPENAI_API_KEY=
 # answers, keep only this line:
 # LOCAL_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
 """
-# The examples' own limits suit a small local model, and would starve a reasoning model.
+# The examples' own limits suit a small local model, and are tight for a reasoning model.
 HOSTED_LIMITS = {"MAX_OUTPUT_TOKENS": 16_384, "CONTEXT_WINDOW": 128_000}
 HOSTED_HELPER = """
 # For a hosted helper too:

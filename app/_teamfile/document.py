@@ -36,7 +36,7 @@ _COMMON_MISTAKES = (
 )
 MAX_FILE_MIB = 1
 MAX_CHARACTERS = 8 * MIB
-_TOKEN = re.compile(r"\$\$\{|\$\{(?!\{)(?:(?P<name>[A-Za-z_]\w*)(?P<ending>\}|:-))?|[{}]")
+_TOKEN = re.compile(r"\$\$\{|\$\{(?!\{)(?:(?P<name>[A-Za-z_]\w*)(?P<ending>\}|:[-+]))?|[{}]")
 _MISWRITTEN = "Write ${NAME} or ${NAME:-default}, or $${ for the text ${."
 
 
@@ -272,6 +272,9 @@ def expand(text: str, env: Mapping[str, str]) -> Iterator[str]:
             unclosed.append(("", wanted))
             piece = env.get(name, "")
             wanted = wanted and not piece
+        elif token["ending"] == ":+":
+            unclosed.append(("", wanted))
+            piece, wanted = "", wanted and bool(env.get(name))
         elif name:
             piece = _required(name, env) if wanted else ""
         elif unclosed and piece == "}":

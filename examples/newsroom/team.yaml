@@ -6,7 +6,7 @@ models:
     name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
     api: ${MODEL_API:-}  # its protocol: chat, unless this says responses or messages
     local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}  # otherwise this one, run here
-    max_output_tokens: ${MAX_OUTPUT_TOKENS:-400}  # for the local model: .env.example lifts it
+    max_output_tokens: ${MAX_OUTPUT_TOKENS:-400${MODEL:+0}}  # ten times more if hosted
     options: {temperature: 0}
 
 tools:

@@ -37,7 +37,7 @@ async def test_a_second_ctrl_c_stops_at_once_and_loses_nothing(site, model):
     site.write(["clerk"])
     model.script = lambda request: HANG
     # With a day to drain in, only the second signal can end the process.
-    prelude = "import callboard._api.team as team; team.DRAIN_SECONDS = 86_400"
+    prelude = "import callboard._hosting.deployment as d; d.DRAIN_SECONDS = 86_400"
     actors = site.start("actor", *SYSTEM, "clerk", prelude=prelude)
     await submit(site)
     model.wait_for(1, timeout=90)

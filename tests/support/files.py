@@ -7,7 +7,7 @@ import zlib
 from pypdf import PdfWriter
 
 
-def png(width, height, pixels=None):
+def png(width=160, height=90, pixels=None):
     def chunk(kind, data):
         return (
             struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

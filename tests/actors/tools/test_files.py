@@ -10,7 +10,7 @@ from callboard.actors.tools.files import MAX_FILE_BYTES
 from callboard.contracts.errors import ToolError
 from callboard.contracts.team import TeamSpec
 from callboard.contracts.values import key_of
-from support.pictures import PDF, PNG
+from support.files import PDF, PNG
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from mcp import types
 from callboard import File
 from callboard.actors.secrets import Secrets
 from callboard.actors.tools.mcp_results import output_of
-from support.pictures import PDF, PNG
+from support.files import PDF, PNG
 
 IMAGE = {"type": "image", "data": b64encode(PNG).decode(), "mimeType": "image/png"}
 AUDIO = {"type": "audio", "data": b64encode(b"RIFF" * 9).decode(), "mimeType": "audio/wav"}

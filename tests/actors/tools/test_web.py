@@ -20,8 +20,8 @@ from callboard.actors.tools.web import fetch
 from callboard.actors.tools.web.hosts import Hosts, is_public
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.team import TeamSpec
+from support.files import PDF, PNG
 from support.model_server import calls
-from support.pictures import PDF, PNG
 from support.world import World, in_turn
 
 pytestmark = pytest.mark.filterwarnings("ignore:SOCKS support")  # From importing trafilatura.

@@ -4,7 +4,7 @@ from base64 import b64encode
 import pytest
 
 from support.cli import finish
-from support.pictures import PNG
+from support.files import PNG
 
 
 @pytest.fixture(autouse=True)

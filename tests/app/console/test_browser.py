@@ -13,9 +13,9 @@ from playwright.async_api import async_playwright, expect
 from callboard import File
 from callboard.bus.base import Outgoing
 from callboard.contracts.files import Files
+from support.files import png
 from support.gateway import Gateway
 from support.model_server import HANG, calls, completion, echo, raw
-from support.pictures import png
 
 pytestmark = pytest.mark.full
 expect.set_options(timeout=30_000)

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from support.cli import Cli, finish
+from support.files import PNG
 from support.model_server import HANG, ModelServer, calls
-from support.pictures import PNG
 from support.world import until
 
 CODE = '''

@@ -4,8 +4,8 @@ from urllib.parse import quote, unquote
 
 import pytest
 
+from support.files import png
 from support.gateway import Gateway, refusal
-from support.pictures import png
 
 PNG = png()
 BASE64 = b64encode(PNG).decode()

@@ -26,6 +26,7 @@ def expanded(text):
         ("${OTHER:-$${x}}${UNSET:-$${x}}", "other${x}"),
         ("} $5 ${{ input }} {", "} $5 ${{ input }} {"),
         ("${SET}", "${OTHER}}"),
+        ("${UNSET:-4${OTHER:+0}}/4${EMPTY:+${UNSET}}", "40/4"),
     ],
 )
 def test_defaults_nest_and_values_stay_as_they_are(text, wanted):

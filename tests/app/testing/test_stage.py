@@ -7,7 +7,7 @@ import pytest
 
 from callboard import Agent, CallboardError, File, Model, Team, Tool, tool
 from callboard.testing import Stage, approve, call, outage, reject, retry
-from support.pictures import PNG
+from support.files import PNG
 
 MODEL = Model("some-model")
 DESK = [sys.executable, str(Path(__file__).parents[2] / "support/mcp_server.py")]
