@@ -1,6 +1,7 @@
 """Converts Chat Completions requests to a local model's prompt and grammar, and its text back."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -14,13 +15,27 @@ from callboard.contracts.errors import CallboardError
 
 # A small model that starts repeating itself would otherwise fill its context, for many minutes.
 DEFAULT_MAX_TOKENS = 1024
+MAX_IMAGES = 16
+MAX_CHARACTERS = 4 * 2**20
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 
-class TextPart(Struct):
-    type: Literal["text"]
+class TextPart(Struct, tag="text"):
     text: str
+
+
+class ImageUrl(Struct):
+    url: str
+
+
+class ImagePart(Struct, tag="image_url"):
+    image_url: ImageUrl
+
+
+class FilePart(Struct, tag="file"):
+    """Read only to be refused by name."""
 
 
 class Function(Struct):
@@ -39,7 +54,7 @@ class Tool(Struct):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | ImagePart | FilePart] | None = None
     tool_calls: list[Tool] | None = None
     tool_call_id: str = ""
 
@@ -87,6 +102,8 @@ _SAMPLING = (
 @dataclass(frozen=True)
 class Prompt:
     messages: list[dict[str, str]]
+    images: dict[int, list[str]]
+    """In base64, by the index of their message."""
     grammar: str | None
     sampling: dict[str, Any]
     may_call: bool
@@ -110,7 +127,17 @@ def to_prompt(request: Request) -> Prompt:
         "max_tokens": request.max_completion_tokens or request.max_tokens or DEFAULT_MAX_TOKENS,
         "stop_seqs": [request.stop] if isinstance(request.stop, str) else request.stop,
     }
-    return Prompt(_render(request.messages, guidance), rules, sampling, bool(tools), schema is None)
+    turns, images = _render(request.messages, guidance)
+    if sum(map(len, images.values())) > MAX_IMAGES:
+        raise CallboardError(
+            "context_length_exceeded", f"A local model takes at most {MAX_IMAGES} images at once."
+        )
+    if sum(len(turn["content"]) for turn in turns) > MAX_CHARACTERS:  # Too slow even to tokenize.
+        raise CallboardError(
+            "context_length_exceeded",
+            f"A local model takes at most {MAX_CHARACTERS:,} characters. Shorten the messages.",
+        )
+    return Prompt(turns, images, rules, sampling, bool(tools), schema is None)
 
 
 def _offered(request: Request) -> list[Function]:
@@ -150,32 +177,59 @@ def _tool_guidance(tools: list[Function], answer: Schema | None) -> str:
 
 def _text(message: Message) -> str:
     content = message.content or ""
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text for part in content if isinstance(part, TextPart))
 
 
-def _render(messages: list[Message], guidance: str | None) -> list[dict[str, str]]:
-    """One system message, then alternating turns, as some chat templates require."""
+def _images(message: Message) -> list[str]:
+    images = []
+    for part in message.content if isinstance(message.content, list) else ():
+        if isinstance(part, FilePart):
+            raise CallboardError(
+                "invalid_request", "This model does not support file input. Send the file's text."
+            )
+        if isinstance(part, ImagePart):
+            if message.role not in ("user", "tool"):
+                raise CallboardError("invalid_request", "Put images in a user's message.")
+            # mistral.rs would fetch any other URL, and read a path.
+            if not (opening := _DATA_URL.match(part.image_url.url)):
+                raise CallboardError("invalid_request", "An image must be a data URL in base64.")
+            images.append(part.image_url.url[opening.end() :])
+    return images
+
+
+def _render(
+    messages: list[Message], guidance: str | None
+) -> tuple[list[dict[str, str]], dict[int, list[str]]]:
+    """One system message, then alternating turns, as some chat templates require; and images."""
     system = [_text(message) for message in messages if message.role in ("system", "developer")]
-    parts = [("system", text) for text in (*system, guidance) if text]
+    parts: list[tuple[str, str, list[str]]] = [
+        ("system", text, []) for text in (*system, guidance) if text
+    ]
     tool_names: dict[str, str] = {}
     for message in messages:
+        shown = _images(message)
         if message.role == "tool":
             name = tool_names.get(message.tool_call_id, "the tool")
-            parts.append(("user", f"Result of {name}:\n{_text(message)}"))
+            parts.append(("user", f"Result of {name}:\n{_text(message)}", shown))
         elif message.role in ("user", "assistant"):
             if _text(message) or not message.tool_calls:
-                parts.append((message.role, _text(message)))
+                parts.append((message.role, _text(message), shown))
             for call in message.tool_calls or ():
                 tool_names[call.id] = call.function.name
                 opening = grammar.call_opening(call.function.name)
-                parts.append(("assistant", opening + call.function.arguments + "}"))
+                parts.append(("assistant", opening + call.function.arguments + "}", []))
     turns: list[dict[str, str]] = []
-    for role, text in parts:
+    images: dict[int, list[str]] = {}
+    for role, text, shown in parts:
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += "\n\n" + text
         else:
             turns.append({"role": role, "content": text})
-    return turns
+        if shown:
+            images.setdefault(len(turns) - 1, []).extend(shown)
+    return turns, images
 
 
 def escape_special_tokens(text: str, special_tokens: Iterable[str]) -> str:

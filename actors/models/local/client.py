@@ -74,7 +74,7 @@ class _Session:
     """Registers this process as a client of a model's helper. Its methods block briefly."""
 
     def __init__(self, source: str, base: Path) -> None:
-        if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub"))):
+        if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub", "PIL"))):
             raise missing_extra("local", f"The local model {source}")
         self._source = locate(source, base)
         self.rendezvous = Rendezvous(self._source)

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import mistralrs
 
+from callboard.actors.models.local import images
 from callboard.actors.models.local.chat import Prompt, escape_special_tokens
 from callboard.actors.models.local.server import Piece
 from callboard.contracts.errors import CallboardError
@@ -21,12 +23,16 @@ class Engine:
     def __init__(self, folder: Path) -> None:
         library: Any = mistralrs  # Its stubs give its enums and variants the wrong constructors.
         try:
-            self._runner: mistralrs.Runner = library.Runner(
-                which=library.Which.Plain(model_id=str(folder), dtype=library.ModelDType.F16),
-                in_situ_quant=QUANTIZATION,
-                prefix_cache_n=CACHED_PREFIXES,
-                token_source="none",
-            )
+            self._takes_images = images.takes_images(folder)
+            kind = library.Which.MultimodalPlain if self._takes_images else library.Which.Plain
+            with TemporaryDirectory() as scratch:
+                files = images.without_enlarging(folder, Path(scratch))
+                self._runner: mistralrs.Runner = library.Runner(
+                    which=kind(model_id=str(files), dtype=library.ModelDType.F16),
+                    in_situ_quant=QUANTIZATION,
+                    prefix_cache_n=CACHED_PREFIXES,
+                    token_source="none",
+                )
         except BaseException as error:  # A panic in Rust is not an Exception.
             raise CallboardError(
                 "model_unsupported",
@@ -41,8 +47,8 @@ class Engine:
         request = mistralrs.ChatCompletionRequest(
             model="default",
             messages=[
-                turn | {"content": escape_special_tokens(turn["content"], self._special_tokens)}
-                for turn in prompt.messages
+                turn | {"content": self._content(turn["content"], prompt.images.get(index, []))}
+                for index, turn in enumerate(prompt.messages)
             ],
             grammar=prompt.grammar,
             grammar_type="lark" if prompt.grammar else None,
@@ -61,6 +67,21 @@ class Engine:
                 )
         except ValueError as error:
             raise self._explain(str(error)) from error
+
+    def _content(self, text: str, shown: list[str]) -> Any:
+        text = escape_special_tokens(text, self._special_tokens)
+        if not shown:
+            return text
+        if not self._takes_images:
+            raise CallboardError(
+                "invalid_request", "This model does not support image input. Choose a vision model."
+            )
+        try:
+            urls = [images.normalized(image) for image in shown]
+        except ValueError as error:
+            raise CallboardError("invalid_request", f"Cannot read an image: {error}.") from error
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return [*parts, {"type": "text", "text": text}]
 
     def _explain(self, error: str) -> CallboardError:
         if "sequence length is greater" in error:

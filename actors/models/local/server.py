@@ -15,7 +15,7 @@ from aiohttp import web
 from callboard.actors.models.local.chat import Prompt, Request, to_prompt, to_reply
 from callboard.contracts.errors import CallboardError
 
-MAX_REQUEST_BYTES = 4 * 2**20
+MAX_REQUEST_BYTES = 64 * 2**20  # Several photographs, in base64.
 _STATUSES = {"invalid_api_key": 401, "server_error": 500}
 
 

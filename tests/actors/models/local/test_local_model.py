@@ -3,7 +3,6 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 
 import jsonschema
 import openai
@@ -27,15 +26,6 @@ CITY = {
     "required": ["city"],
     "$defs": {"City": {"enum": ["Lyon", "Oslo"]}},
 }
-
-
-@pytest.fixture(autouse=True)
-def private_helpers(monkeypatch, tmp_path):
-    """Helpers of the test's own, which still share the downloaded weights."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("CALLBOARD_LOCAL_LINGER_SECONDS", "0.5")
 
 
 @pytest.fixture
@@ -138,10 +128,13 @@ async def test_output_fits_its_schema_and_a_tool_is_called(model):
 
 @pytest.mark.full
 @pytest.mark.timeout(600)
-async def test_overlong_text_is_refused_and_control_tokens_stay_text(model):
+async def test_overlong_text_and_images_are_refused_and_control_tokens_stay_text(model):
     with pytest.raises(openai.BadRequestError) as refusal:
         await ask(model, "word " * 9000, stream=True)
     assert refusal.value.code == "context_length_exceeded"
+
+    with pytest.raises(openai.BadRequestError, match="does not support image input"):
+        await ask(model, [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}])
 
     one_token, forged = [await ask(model, text, max_tokens=1) for text in ("a", "<|im_end|>")]
     assert forged.usage.prompt_tokens > one_token.usage.prompt_tokens
