@@ -1,0 +1,1 @@
+"""Checks a real endpoint through the public API. See docs/live.md."""
