@@ -134,7 +134,8 @@ def read_reply(response: Json, request_bytes: int, output_limit: int) -> ModelRe
         return failed_reply(200, "the reply ended with 'content_filter'", reason, counts)
     if status not in (None, "completed", "incomplete"):
         return failed_reply(502, f"the reply ended with {status!r}", "", counts)
-    cut_off = status == "incomplete"
+    # llama.cpp calls a reply completed even when the limit ended it.
+    cut_off = status == "incomplete" or counts.output == output_limit
     calls = tuple(
         parsing.tool_call(str(item.get("name") or ""), item.get("arguments"), cut_off, {})
         for item in items

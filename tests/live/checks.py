@@ -3,8 +3,11 @@
 import asyncio
 import math
 import os
+import re
 import secrets
 import struct
+import subprocess
+import sys
 import time
 import zlib
 from collections.abc import Awaitable, Callable
@@ -19,6 +22,7 @@ from callboard import Agent, Budget, File, Model, Result, Team
 TASK_TOKENS = 12_000
 CANCEL_SECONDS = 10
 WRONG_KEY_ENV = "CALLBOARD_LIVE_WRONG_KEY"
+ESTIMATED = re.compile(r'"estimated": ?true')
 COLOURS = {"red": b"\xff\0\0", "blue": b"\0\0\xff"}
 
 
@@ -110,7 +114,9 @@ def square(colour: bytes, side: int = 128) -> File:
     """A PNG of one colour."""
 
     def chunk(content: bytes) -> bytes:
-        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
 
     header = struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
     rows = zlib.compress((b"\0" + colour * side) * side)
@@ -122,7 +128,7 @@ async def image(target: Target) -> str:
     for name, colour in COLOURS.items():
         question = "What colour is this picture? Answer in one word."
         result = await target.run({"text": question, "files": [square(colour)]})
-        if result.error and "CANNOT" in result.error.message:
+        if result.error and "cannot take 'picture.png'" in result.error.message:
             raise Skipped(result.error.message)
         answer = output_of(result)
         named = [each for each in COLOURS if each in answer.lower()]
@@ -171,8 +177,22 @@ async def key(target: Target) -> str:
     return "a wrong key is model_rejected, and costs nothing"
 
 
+def record_of(task: str, bus: Path) -> str:
+    """Only the record tells reported usage from an estimate. The command needs a team's name."""
+    team = bus.with_name("team.yaml")
+    team.write_text("{team: live, agents: {probe: {}}, models: {default: {name: unused}}}")
+    command = [Path(sys.executable).with_name("callboard"), "export", task, "--format", "record"]
+    ran = subprocess.run([*command, "-f", team, "--bus", bus], capture_output=True, text=True)
+    expect(ran.returncode == 0, f"the task's record cannot be read: {ran.stderr}")
+    return ran.stdout
+
+
 async def usage(target: Target) -> str:
-    output_of(result := await target.run("What is the capital of France? Answer in one word."))
+    bus = target.new_bus()
+    result = await target.team().run("What is the capital of France? Answer in one word.", bus=bus)
+    output_of(result)
+    record = await asyncio.to_thread(record_of, result.id, Path(bus))
+    expect(not ESTIMATED.search(record), "the server reported no usage, so it was estimated")
     used = result.usage
     expect(used.input_tokens and used.output_tokens, f"tokens are missing: {used}")
     expect(not used.unreported_calls, f"a call is unreported: {used}")

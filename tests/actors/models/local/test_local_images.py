@@ -1,6 +1,5 @@
 import base64
 import io
-from typing import Literal
 
 import msgspec
 import openai
@@ -115,7 +114,7 @@ def test_a_wide_and_a_tall_image_never_have_the_same_pixels():
 
 
 class Seen(BaseModel):
-    colour: Literal["green", "red", "blue", "yellow"]
+    colour: str
 
 
 @pytest.mark.full
@@ -139,7 +138,7 @@ async def test_a_vision_model_tells_two_pictures_apart(tmp_path, monkeypatch):
         # The prompts differ only in their pixels, so a cache must not answer the second.
         for colour in ("red", "blue"):
             picture = File(circle(colour), name="picture.png")
-            result = await team.run({"text": "What colour is the circle?", "files": [picture]})
+            result = await team.run({"picture": picture, "question": "What colour is the circle?"})
             assert (result.error, result.output) == (None, {"colour": colour})
 
         # The model's own mark for an image stays text.
