@@ -121,6 +121,8 @@ class Seen(BaseModel):
 @pytest.mark.timeout(600)
 async def test_a_vision_model_tells_two_pictures_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for variable in ("RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"):
+        monkeypatch.setenv(variable, "1")  # On busy cores, more threads are slower.
     model = LocalModel(VISION, tmp_path)
     url, key = await model.endpoint()
     client = openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0)
