@@ -79,7 +79,9 @@ async def test_a_tool_is_called_and_its_result_is_used(target, stream):
 async def test_output_fits_its_schema_and_usage_is_what_the_server_counted(server, target, stream):
     read, written = server.counts()
 
-    result = await target.with_model(stream=stream).run("Ada is 36 years old.", output=checks.Person)
+    result = await target.with_model(stream=stream).run(
+        "Ada is 36 years old.", output=checks.Person
+    )
 
     assert checks.output_of(result) == {"name": "Ada", "age": 36}
     used = result.usage

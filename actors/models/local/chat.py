@@ -186,9 +186,7 @@ def _images(message: Message) -> list[str]:
     images = []
     for part in message.content if isinstance(message.content, list) else ():
         if isinstance(part, FilePart):
-            raise CallboardError(
-                "invalid_request", "This model does not support file input. Send the file's text."
-            )
+            raise CallboardError("invalid_request", "This model does not support file input.")
         if isinstance(part, ImagePart):
             if message.role not in ("user", "tool"):
                 raise CallboardError("invalid_request", "Put images in a user's message.")

@@ -73,9 +73,7 @@ class Engine:
         if not shown:
             return text
         if not self._takes_images:
-            raise CallboardError(
-                "invalid_request", "This model does not support image input. Choose a vision model."
-            )
+            raise CallboardError("invalid_request", "This model does not support image input.")
         try:
             urls = [images.normalized(image) for image in shown]
         except ValueError as error:
