@@ -229,7 +229,8 @@ def _use(
             turn.record(e.ReplyRefused(f"That reply cannot be used. {error}"))
         return
     if reply.cut_off and not state.order.summary_tokens:
-        turn.note("truncated", f"The reply was cut off at {state.output_limit} tokens.")
+        limit = reply.output_tokens if reply.at_ceiling else state.output_limit
+        turn.note("truncated", f"The reply was cut off at {limit} tokens.")
     outputs.deliver(turn, output, validated.marks if validated else {})
 
 

@@ -36,7 +36,8 @@ def next_request(state: AssignmentState) -> ModelRequest:
             _from_user(_earlier(state, exchange.input), _attached(state, "history", earlier))
         )
         messages.append({"role": "assistant", "content": _earlier(state, exchange.output)})
-    messages.append(_from_user(as_text(order.input), files_in(order.input, order.validated)))
+    given = files_in(order.input, order.validated)
+    messages.append(_from_user(_input_text(state, given), given))
     if state.summary:
         # Some chat templates refuse two turns in a row from one side.
         messages.append({"role": "assistant", "content": _notes(state)})
@@ -49,6 +50,16 @@ def next_request(state: AssignmentState) -> ModelRequest:
     kind = AnswerRequest if correction and correction.endswith(FIT_THE_SCHEMA) else ModelRequest
     kind = SummaryRequest if order.summary_tokens else kind
     return kind(_each_file_once(messages), state.output_limit, tools, brief.output_schema)
+
+
+def _input_text(state: AssignmentState, files: list[Json]) -> str:
+    """An agent that cannot pass files on is asked a plain question about them, without JSON."""
+    input, brief = state.order.input, state.brief
+    match input:
+        case {"text": str(text), "files": list(listed), **rest} if text and files and not rest:
+            if len(listed) == len(files) and not brief.offers and brief.output_schema is None:
+                return text
+    return as_text(input)
 
 
 def _from_user(text: str, files: Sequence[Json]) -> Message:

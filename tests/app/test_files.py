@@ -363,3 +363,13 @@ async def test_a_reference_refuses_a_file():
 
     async with World({"agents": {"a": {"python": keep}}}) as world:
         assert (await world.run()).error.code == "bad_file"
+
+
+@pytest.mark.parametrize("agent", [{}, {"tools": ["read_ref"]}])
+@virtual
+async def test_a_question_about_files_is_plain_text_unless_they_can_be_passed_on(agent):
+    async with World({"agents": {"a": agent}}, lambda _: "ok") as world:
+        await world.run({"text": "What is it?", "files": [PICTURE]})
+
+        [request] = world.model.requests
+        assert (shown(request), user(request) == "What is it?") == (["a.png"], not agent)
