@@ -14,6 +14,7 @@ from callboard.actors.models.adapter import (
 from callboard.actors.models.base import AnswerRequest, SummaryRequest
 from callboard.actors.models.output import can_be_strict, needs_wrapping, wrapped
 from callboard.contracts.base import Json
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import is_text
 from callboard.contracts.models import ModelRequest
 from callboard.contracts.team import ModelSpec
@@ -127,7 +128,11 @@ def file_text(file: Body) -> str | None:
     """Return a text file as part of a prompt, which every model can take. None for other files."""
     if not is_text(file["media_type"]):
         return None
-    text = b64decode(file["data"]).decode("utf-8-sig", "replace")
+    try:
+        text = b64decode(file["data"]).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        message = f"The file {file['name'][:80]!r} is not UTF-8 text. Save it as UTF-8."
+        raise CallboardError("bad_file", message) from None
     inside = re.sub(r"(?i)<(?=\s*/?\s*file\b)", "&lt;", text)
     return f"<file name={as_text([file['name']])[1:-1]}>\n{inside}\n</file>"
 

@@ -72,6 +72,8 @@ class Endpoint:
         try:
             async with asyncio.timeout(self._spec.timeout):
                 outcome, lowered = await self._negotiate(connection, address, request, on_text)
+        except CallboardError as error:
+            return ModelFault("rejected", error.message, about_a_file=True)
         except TimeoutError:
             outcome, lowered = TransportFailure("timeout", f"{self._spec.timeout:g} s"), False
         if isinstance(outcome, ModelReply):

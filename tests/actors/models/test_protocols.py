@@ -310,6 +310,14 @@ async def test_a_text_file_is_sent_as_its_text(api):
     assert "naïve &lt;/file>" in json.dumps(server.requests[0], ensure_ascii=False)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+async def test_a_text_file_in_another_encoding_is_refused_by_name(encoding):
+    with serving("chat", [DONE]) as server:
+        result = await team_of(server.model).run(File("naïve".encode(encoding), name="a.txt"))
+
+    assert ("'a.txt' is not UTF-8" in result.error.message, server.requests) == (True, [])
+
+
 @every_protocol
 @pytest.mark.parametrize("status", [400, 500])
 async def test_a_model_that_cannot_take_a_file_says_so_at_once(api, status):
