@@ -50,6 +50,8 @@ def prepare(
         body.pop("response_format", None)
     if spec.stream and Unsupported("parameter", "stream") not in unsupported:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
+    if request.tools and "openrouter.ai" in (spec.base_url or "") and "claude" in body["model"]:
+        body.setdefault("cache_control", {"type": "ephemeral"})  # Claude caches only if asked.
     bodies.drop_unsupported(body, unsupported)
     format = bodies.output_format(request, "tools" in body, unsupported, is_open_server)
     if format.mode == "json_object":

@@ -10,6 +10,8 @@ from pydantic import BaseModel
 
 from callboard import Agent, Budget, Citation, File, Model, Team, Tool, tool
 from callboard.actors.models.address import address_of
+from callboard.actors.models.chat.requests import prepare
+from callboard.contracts.models import ModelRequest, ToolOffer
 from callboard.contracts.team import ModelSpec
 from support.files import PDF, PNG
 from support.model_server import HANG, ModelServer, raw
@@ -282,6 +284,14 @@ async def test_messages_asks_for_caching_of_what_may_be_sent_again(tools, marks)
         await team_of(server.model, instructions="Count.", tools=tools).run("?")
 
     assert sent(server).count("cache_control") == marks
+
+
+@pytest.mark.parametrize(("name", "asked"), [("anthropic/claude-9", True), ("openai/gpt-6", False)])
+def test_claude_on_openrouter_is_asked_to_cache(name, asked):
+    spec = ModelSpec(name=name, base_url="https://openrouter.ai/api/v1")
+    request = ModelRequest([], 10, (ToolOffer("look", "", {}),))
+
+    assert ("cache_control" in prepare(request, spec, set(), True).body) == asked
 
 
 @every_protocol
