@@ -69,7 +69,7 @@ def test_a_results_file_is_listed_and_can_be_saved(cli):
     ref = ran.json["output"]["files"][0]["$file"]["ref"]
 
     assert f"callboard export a --file {ref} > FILE" in ran.err
-    assert "<dot.png (image/png, 70 bytes)>" in cli("show", "a").out
+    assert f"<dot.png (image/png, {len(PNG)} bytes)>" in cli("show", "a").out
     for wanted in (ref, "dot.png"):
         with (
             (cli.folder / "saved").open("wb") as saved,

@@ -338,7 +338,7 @@ async def test_raster_images_are_drawn_and_other_files_are_only_downloaded(gatew
     files = [
         File(png(), name="photo.png"),
         File(drawing, "image/svg+xml", HOSTILE),
-        File(drawing, name="disguised.png"),
+        File(drawing, "image/png", "disguised.png"),
     ]
     result = await settle(gateway, {"text": "x" * 60_000, "files": files}, flow="gated", id="a/b")
     await sign_in(page, gateway, "inbox")
