@@ -80,6 +80,8 @@ class TeamProcess(Team):
 
     def kill(self):
         self.dead, self.killed_at = True, now()
+        # A run that has its result has let go of its task, though its actors may still be stopping.
+        self.held = {task for each in self._shared._running.values() for task in each.runs._held}
         for bus in self.buses:
             bus.kill()
         for running in self.calls:
@@ -184,7 +186,8 @@ class Callers(Scenario):
         finally:
             running.cancel()
             del process.calls[running]
-        call.held_until = process.killed_at + KILLED_HOLDS_SECONDS if process.dead else now()
+        was_held = process.dead and id in process.held
+        call.held_until = process.killed_at + KILLED_HOLDS_SECONDS if was_held else now()
         return None if running.cancelled() else running.result()
 
     async def unfinished(self):
