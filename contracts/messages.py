@@ -20,6 +20,9 @@ BREAKERS = "breakers"
 
 Ending = Literal["completed", "failed", "cancelled"]
 ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "rejected", "skipped"]
+Priority: TypeAlias = Annotated[
+    Literal["high", "normal", "low"], IGNORABLE, Since(2, values=("high",))
+]
 StoredFiles: TypeAlias = Annotated[tuple[dict[str, Json], ...], Since(2)]
 """The fields of the stored files in a value, whose blobs are with the task: see `files`."""
 
@@ -70,6 +73,12 @@ class Submit(Frozen, frozen=True, tag="submit"):
     deadline_seconds: float | None = None
     fork: Fork | None = None
     files: StoredFiles = ()
+    tenant: Annotated[str | None, Since(2)] = None
+    priority: Priority = "normal"
+    budget: Annotated[Amount | None, Since(2)] = None
+    """It can only lower the team's."""
+    batch: Annotated[bool, IGNORABLE] = False
+    """The task is a row of a batch, so by default it waits out an outage."""
 
 
 class Decide(Frozen, frozen=True, tag="decide"):

@@ -39,6 +39,8 @@ class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
     """The format version of work that the replica has recently postponed as too new."""
     holds: Annotated[tuple[str, ...], IGNORABLE] = ()
     """The keys of the sessions' tasks that a `run` in this process is waiting for."""
+    denied: Annotated[dict[str, str], IGNORABLE] = {}
+    """The models that refused this replica's key at their last call, each with the error."""
 
 
 class Breakers(Frozen, frozen=True, tag="breakers"):
@@ -46,6 +48,8 @@ class Breakers(Frozen, frozen=True, tag="breakers"):
 
     states: dict[str, BreakerState] = {}
     silent: tuple[str, ...] = ()
+    reasons: Annotated[dict[str, str], IGNORABLE] = {}
+    """For a breaker in `states`, the error that opened it, if that is about no one task."""
 
 
 class Abort(Frozen, frozen=True, tag="abort"):

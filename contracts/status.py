@@ -50,6 +50,18 @@ class Action(Frozen, frozen=True, omit_defaults=False):
     outcome: ActionOutcome
 
 
+class Outage(Frozen, frozen=True, omit_defaults=False):
+    """A model or tool that is down, and that one of a task's agents waits for."""
+
+    agent: str
+    service: str
+    """`model:NAME` or `tool:NAME`."""
+    reason: str
+    since: float
+    until: float
+    """When the agent stops waiting, and the call fails."""
+
+
 class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     """A task as it stands."""
 
@@ -90,6 +102,8 @@ class Status(Frozen, frozen=True, kw_only=True):
     head: Head | None = None
     asked_nothing: Annotated[bool, IGNORABLE] = False
     """The task has never had a question."""
+    tenant: Annotated[str | None, IGNORABLE] = None
+    outages: Annotated[list[Outage], IGNORABLE] = []
     purged: bool = False
 
     @property

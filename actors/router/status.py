@@ -44,6 +44,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         receipts=state.receipts,
         open_assignments=len(state.assignments),
         asked_nothing=not (state.questions or state.closed_questions),
+        tenant=request.tenant,
     )
 
 

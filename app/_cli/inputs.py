@@ -150,7 +150,7 @@ def run_batch(
             with _progress(len(rows), totals) as advance:
 
                 async def work(index: int) -> Result:
-                    row = template._replace(input=inputs[index], id=ids[index])
+                    row = template._replace(input=inputs[index], id=ids[index], batch=True)
                     result = await run_row(tasks, runs, row, retry=batch.retry_failed, wait=wait)
                     totals.add(result)
                     advance()

@@ -133,4 +133,5 @@ def implied_status(submission: AgentMessage) -> Status:
         updated_at=submission.time,
         session=request.session,
         asked_nothing=True,
+        tenant=request.tenant,
     )

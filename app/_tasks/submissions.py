@@ -28,6 +28,7 @@ class Submission(NamedTuple):
     history: Sequence[tuple[Any, Any]] = ()
     deadline: float | str | None = None
     traceparent: str | None = None
+    batch: bool = False
 
     def request(self, files: Files) -> Submit:
         """Return the router's request, and add to `files` those that must be stored with it."""
@@ -50,6 +51,8 @@ class Submission(NamedTuple):
             ),
             files=tuple(files_in(input, files.marks)),
             deadline_seconds=deadline_seconds,
+            priority="low" if self.batch else "normal",
+            batch=self.batch,
         )
 
 
