@@ -78,10 +78,15 @@ class Listing:
         """Return the ids of the tasks that actors could make progress on."""
         queued = await self._requests.queued(100_000)
         ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
-        async for status in self._signed.statuses(["running", "running+", "waiting+"]):
+        async for status in self.unfinished_statuses():
             if status.result.status == "running" or status.is_due(self._signed.bus.now()):
                 ids[status.task] = None
         return list(ids)
+
+    async def unfinished_statuses(self) -> AsyncGenerator[Status]:
+        """Yield the status of every task that is running or waiting, however old."""
+        async for status in self._signed.statuses(["running", "running+", "waiting+"]):
+            yield status
 
     async def examine(
         self,
