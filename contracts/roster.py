@@ -22,6 +22,10 @@ class Identity(Frozen, frozen=True):
     keys: tuple[PublicKey, ...]
     token_hashes: tuple[str, ...] = ()
 
+    @property
+    def tenant(self) -> str | None:
+        return next((role.partition("@")[2] for role in self.roles if "@" in role), None)
+
 
 class Roster(Frozen, frozen=True):
     version: int
@@ -30,3 +34,8 @@ class Roster(Frozen, frozen=True):
     def roles(self, name: str) -> tuple[str, ...]:
         identity = self.identities.get(name)
         return identity.roles if identity else ()
+
+    def tenant(self, name: str) -> str | None:
+        """Return the tenant that the identity is bound to."""
+        identity = self.identities.get(name)
+        return identity.tenant if identity else None

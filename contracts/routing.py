@@ -62,9 +62,9 @@ def tombstone_subject(task: str) -> str:
     return f"tombstone.{key_of(task)}"
 
 
-def session_log_subject(session: str) -> str:
+def session_log_subject(session: str, tenant: str | None) -> str:
     """Clients log each submission here, so that the next one can name its predecessor."""
-    return f"sessions.{key_of(session)}"
+    return f"sessions.{key_of(session if tenant is None else session_task(session, tenant))}"
 
 
 def dead_letters_subject(actor: str) -> str:
@@ -76,6 +76,9 @@ def parent_of(step: str) -> str | None:
     return None if step in (m.TASK, m.SESSION, m.BREAKERS) else step.rpartition("-")[0] or m.TASK
 
 
-def session_task(session: str) -> str:
-    """Return the reserved task id of a session's journal."""
-    return f"\x1fsession {session}"
+def session_task(session: str, tenant: str | None) -> str:
+    """Return the reserved task id of a session's journal.
+
+    A tenant's session `T/NAME` is not the session of that name among tasks with no tenant.
+    """
+    return f"\x1fsession {session}" if tenant is None else f"\x1ftenant session {session}"

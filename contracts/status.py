@@ -84,7 +84,7 @@ class Status(Frozen, frozen=True, kw_only=True):
     flow: str
     submitter: str
     request_digest: str
-    """The digest of input, flow and session.
+    """The digest of input, flow, session and tenant.
 
     The same id with another digest is an `id_conflict`.
     """
@@ -135,7 +135,9 @@ def labels_of(state: TaskState | None = None) -> list[str]:
 
 
 def request_digest(request: Submit) -> str:
-    asked = (request.input, request.flow, request.session)
+    asked: tuple[Json, ...] = (request.input, request.flow, request.session)
+    if request.tenant is not None:
+        asked += (request.tenant,)
     if fork := request.fork:
         # Only the fields that every release writes, so that a fork's id outlasts an upgrade.
         return digest(*asked, Fork(fork.of, fork.kept, fork.acted))

@@ -48,6 +48,14 @@ class Amount(Frozen, frozen=True):
     tokens: int = 0
     nano_usd: int = 0
 
+    @classmethod
+    def limit(cls, tokens: int | None, usd: float | None) -> "Amount | None":
+        """Return the budget with these limits, or None if there is neither."""
+        if tokens is None and usd is None:
+            return None
+        nano_usd = UNLIMITED if usd is None else round(min(usd * NANO, UNLIMITED))
+        return cls(min(tokens or UNLIMITED, UNLIMITED), nano_usd)
+
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.tokens + other.tokens, self.nano_usd + other.nano_usd)
 

@@ -48,7 +48,7 @@ def submitted(
         admitted(turn, m.Admit())
     else:
         enqueue = m.Enqueue(turn.task, sender, trusted, request.after)
-        turn.say(m.ROUTER, m.SESSION, enqueue, task=session_task(request.session))
+        turn.say(m.ROUTER, m.SESSION, enqueue, task=session_task(request.session, request.tenant))
 
 
 def _keep_in_record(turn: RouterTurn, files: list[Json], history: tuple[m.Exchange, ...]) -> None:
@@ -103,7 +103,8 @@ def end_if_ready(turn: RouterTurn, *, tracing: bool) -> None:
     request, plan = state.opening.request, state.opening.plan
     if request.session is not None:
         keep = plan.history if plan and state.decided.status == "completed" else 0
-        session, said = session_task(request.session), [request.input, state.decided.output]
+        session = session_task(request.session, request.tenant)
+        said = [request.input, state.decided.output]
         files = tuple(files_in(said, state.validated)) if keep else ()
         exchange = m.Exchange(said[0], said[1], state.untrusted, files) if keep else None
         turn.copies += [(blob_of(file["ref"]), session) for file in files]

@@ -6,11 +6,13 @@ from typing import Any
 
 from msgspec import UNSET
 
+from callboard._api.declare import Budget, Keys
 from callboard._tasks.events import Event
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard.contracts.files import File
+from callboard.contracts.messages import Priority
 from callboard.contracts.status import Question, Result, TaskState
 
 log = logging.getLogger("callboard.team")
@@ -67,13 +69,29 @@ class Client:
         history: Sequence[tuple[Any, Any]] = (),
         deadline: float | str | None = None,
         traceparent: str | None = None,
+        tenant: str | None = None,
+        priority: Priority | None = None,
+        budget: Budget | Keys | None = None,
     ) -> Task:
         """Submit a task, and return once it is stored. A known id returns the existing task.
 
         `history` is earlier inputs and outputs, for agents that have `history`. Without a
         `traceparent`, the task joins the current OpenTelemetry span's trace, if there is one.
+        With a `tenant`, the id and session become `TENANT/ID`. `budget` can only lower the team's.
         """
-        submission = Submission(input, id, flow, session, metadata, history, deadline, traceparent)
+        submission = Submission(
+            input,
+            id,
+            flow,
+            session,
+            metadata,
+            history,
+            deadline,
+            traceparent,
+            tenant,
+            priority,
+            budget,
+        )
         return Task(await self._service.submit(submission))
 
     def task(self, id: str) -> Task:

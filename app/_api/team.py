@@ -16,6 +16,7 @@ from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
 from callboard._teamfile import define, load
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result
 
 
@@ -101,14 +102,20 @@ class Team:
         deadline: float | str | None = None,
         bus: BusAddress = None,
         deps: object = None,
+        tenant: str | None = None,
+        priority: Priority | None = None,
+        budget: Budget | Keys | None = None,
     ) -> Result:
         """Run one task in this process until it ends or waits for a person.
 
         A failed task is returned, not raised.
         """
         deployment, id = self._deployment.on(bus), task_id(id)
-        async with self._shared.using(deployment, id, session, deps) as connection:
-            submission = Submission(input, id, flow, session, metadata, deadline=deadline)
+        submission = Submission(
+            input, id, flow, session, metadata, (), deadline, None, tenant, priority, budget
+        )
+        held = submission.full_id(deployment.tenant())
+        async with self._shared.using(deployment, held, session, deps) as connection:
             return await (await TaskService(deployment, connection).submit(submission)).result()
 
     def run_sync(
@@ -122,6 +129,9 @@ class Team:
         deadline: float | str | None = None,
         bus: BusAddress = None,
         deps: object = None,
+        tenant: str | None = None,
+        priority: Priority | None = None,
+        budget: Budget | Keys | None = None,
     ) -> Result:
         """Like `run`, for code that has no event loop."""
         with suppress(RuntimeError):
@@ -139,6 +149,9 @@ class Team:
                 deadline=deadline,
                 bus=bus,
                 deps=deps,
+                tenant=tenant,
+                priority=priority,
+                budget=budget,
             )
         )
 

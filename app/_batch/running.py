@@ -56,7 +56,7 @@ async def run_row(
     tasks: TaskService, runs: Runs, row: Submission, *, retry: bool, wait: bool
 ) -> Result:
     """Submit the row, or find its existing task. With `retry`, a failed row runs again."""
-    assert row.id
+    id = row.full_id(tasks.access.tenant)
     try:
         async with AsyncExitStack() as stack:
 
@@ -64,13 +64,13 @@ async def run_row(
                 runs.hold(id)
                 await stack.enter_async_context(runs.in_session(tasks.connection, id, row.session))
 
-            await claim(row.id)
+            await claim(id)
             task = await tasks.latest_retry(await tasks.submit(row), claim, again=retry)
             return await (task.result() if wait else task.status())
     except CallboardError as error:
         if error.code not in _ROW_ERRORS:
             raise
-        return Result(id=row.id, status="failed", error=Failure(error.code, error.message))
+        return Result(id=id, status="failed", error=Failure(error.code, error.message))
 
 
 async def in_order(

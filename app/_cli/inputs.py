@@ -24,6 +24,7 @@ from callboard._tasks.submissions import Submission
 from callboard._text import MIB, BadFileError, TooLargeError, read_utf8, read_utf8_stream
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File
+from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import MAX_VALUE_BYTES
@@ -46,6 +47,12 @@ class TaskOptions:
     """Tasks that share a session run in order."""
     metadata: str | None = None
     """A JSON object for tools and function agents. No model sees it."""
+    tenant: str | None = None
+    """Whose task this is. Its id and session become TENANT/ID."""
+    priority: Priority | None = None
+    """The default is normal, and low for the rows of a batch."""
+    budget: str | None = None
+    """JSON, such as {"tokens": 20000, "usd": 0.5}. It can only lower the team's budget."""
 
     def read(self, text: str | None) -> Submission:
         only_files = self.attach and text is None and self.input_file is None
@@ -59,7 +66,9 @@ class TaskOptions:
         metadata = None if self.metadata is None else parse_json(self.metadata, "--metadata")
         if not isinstance(metadata, dict | None):
             raise CallboardError("usage", '--metadata is a JSON object, such as {"user": 17}.')
-        return Submission(input, id, self.flow, self.session, metadata)
+        budget = None if self.budget is None else parse_json(self.budget, "--budget")
+        chosen = Submission(input, id, self.flow, self.session, metadata)
+        return chosen._replace(tenant=self.tenant, priority=self.priority, budget=budget)
 
 
 NO_OPTIONS = TaskOptions()
@@ -141,9 +150,9 @@ def run_batch(
     files = task.files()
     inputs = [with_attachments(r.value, files, f"{batch.each}:{r.line}: The row") for r in rows]
     team.plan_of(task.flow)
-    runs = Runs()
+    runs, bound = Runs(), team.tenant()
     for id in ids:
-        runs.hold(id)
+        runs.hold(template._replace(id=id).full_id(bound))
 
     async def do_all() -> None:
         async with TaskService.over(team, team.start(runs=runs) if here else None) as tasks:

@@ -93,9 +93,10 @@ class _Runner:
 
     async def run(self, submission: Submission) -> Result:
         self._team.plan_of(submission.flow)  # Check the flow's name before a model is loaded.
-        id = task_id(submission.id)
+        submission = submission._replace(id=task_id(submission.id))
+        id = submission.full_id(self._team.tenant())
         async with self._actors_for(id, submission.session) as tasks:
-            return await self._follow(tasks, await tasks.submit(submission._replace(id=id)))
+            return await self._follow(tasks, await tasks.submit(submission))
 
     async def resume(self, id: str) -> Result:
         async with TaskService.over(self._team) as tasks:

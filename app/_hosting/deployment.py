@@ -78,6 +78,11 @@ class Deployment:
         keys.enrol(founding_roles(self.definition.spec.agents))
         return keys
 
+    def tenant(self) -> str | None:
+        """Return the tenant that this process's default identity is bound to."""
+        identity = self._identity(None)
+        return None if identity == OPERATOR else self.keys().roster.tenant(identity)
+
     def plan_of(self, flow: str) -> Plan:
         if flow not in self.plans:
             hint = suggestion(flow, self.plans)

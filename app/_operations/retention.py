@@ -95,16 +95,18 @@ async def purge_task(
     own = [routing.journal_subject(a, task, i) for a, i in record.journals if a == ROUTER]
     await signed.bus.erase(key_of(task), [routing.requests_subject(task), *others, *own])
     if status.session is not None:
-        await _purge_session(signed, status.session, before)
+        await _purge_session(signed, status.session, status.tenant, before)
     await signed.bus.put_status(signed.latest(replace(tombstone, session=None), _LAST_VERSION, {}))
     return record
 
 
-async def _purge_session(signed: SignedBus, session: str, before: float) -> None:
+async def _purge_session(
+    signed: SignedBus, session: str, tenant: str | None, before: float
+) -> None:
     """Erase a session's journal, which holds its history, if it has been idle since `before`."""
-    journal = Journal(signed, Session(), ROUTER, routing.session_task(session), SESSION)
+    journal = Journal(signed, Session(), ROUTER, routing.session_task(session, tenant), SESSION)
     if await _close_if_idle(signed, journal, before, lambda state: state.current or state.queue):
-        subjects = [routing.session_log_subject(session), journal.subject]
+        subjects = [routing.session_log_subject(session, tenant), journal.subject]
         await signed.bus.erase(key_of(journal.task), subjects)
 
 

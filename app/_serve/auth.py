@@ -26,7 +26,7 @@ class Bearer:
     async def submit(self, submission: Submission) -> TaskHandle:
         """Submit, unless the task is new and the team's queues are full."""
         async with self._queue.reserve() as has_room:
-            if not has_room and not (submission.id and await self.tasks.exists(submission.id)):
+            if not has_room and not await self.tasks.exists(submission):
                 raise queue_full(self._queue.limit)
             return await self.tasks.submit(submission)
 

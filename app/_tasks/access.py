@@ -42,6 +42,11 @@ class Access(NamedTuple):
     def roles(self) -> tuple[str, ...]:
         return self.keys.roster.roles(self.identity)
 
+    @property
+    def tenant(self) -> str | None:
+        """The tenant that this identity is bound to."""
+        return self.keys.roster.tenant(self.identity)
+
     def may(self, right: Right) -> bool:
         return any(role in self.roles for role in ROLES_WITH[right])
 

@@ -20,7 +20,15 @@ from callboard._tasks.forks import fork_request
 from callboard._tasks.handle import TaskHandle, id_conflict, purged
 from callboard._tasks.listing import Listing
 from callboard._tasks.requests import RequestLog, is_pending, still_open, submissions
-from callboard._tasks.submissions import Submission, checked_id, task_id, trace_of
+from callboard._tasks.submissions import (
+    Submission,
+    checked_id,
+    default_priority,
+    full_name,
+    task_id,
+    trace_of,
+)
+from callboard._teamfile import unpriced_models
 from callboard.contracts import routing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
@@ -30,9 +38,12 @@ from callboard.contracts.files import Files, files_in
 from callboard.contracts.messages import ROUTER, SESSION, TASK, AgentMessage, Decide, Submit
 from callboard.contracts.roster import Roster
 from callboard.contracts.status import Question, Status, request_digest
+from callboard.contracts.usage import UNLIMITED
 from callboard.contracts.values import plain
 
 Verdict = Literal["approve", "reject", "retry"]
+_OPTIONS = ("metadata", "history", "deadline_seconds", "priority", "budget")
+"""The fields of a submission that may differ when its id is repeated. The first ones stand."""
 log = logging.getLogger("callboard.team")
 
 
@@ -83,26 +94,30 @@ class TaskService:
         depths = await asyncio.gather(*(self._bus.depth(name, "work") for name in actors))
         return sum(depth.ready for depth in depths)
 
-    async def exists(self, id: str) -> bool:
-        return await self.task(id).lookup(search=False) is not None
+    async def exists(self, submission: Submission) -> bool:
+        """Whether the submission repeats the id of a task."""
+        id = submission.id and submission.full_id(self.access.tenant)
+        return bool(id and await self.task(id).lookup(search=False))
 
     def task(self, id: str, submission: AgentMessage | None = None) -> TaskHandle:
         return TaskHandle(self.connection, self.requests, self.access, checked_id(id), submission)
 
     async def submit(self, submission: Submission) -> TaskHandle:
         """Return once the task is stored. A known id returns the existing task."""
-        request = submission.request(files := Files())
+        request = submission.request(files := Files(), self.access.tenant)
         plan = self.deployment.plans.get(request.flow)
         if request.history and plan and not plan.reads_history:
             _warn_of_unread_history(self.deployment.name, request.flow)
-        return await self.submit_request(submission.id, request, submission.traceparent, files)
+        id = None if submission.id is None else submission.full_id(self.access.tenant)
+        return await self.submit_request(id, request, submission.traceparent, files)
 
     async def fork(
         self, of: str, id: str | None = None, from_step: str | None = None, output: Any = UNSET
     ) -> TaskHandle:
         """Submit a task that keeps what came before `from_step`, or else all that was finished."""
-        id = task_id(id)
         self.access.require("fork")
+        source = await self._signed.status(of)
+        id = full_name(task_id(id), source.tenant if source else None, self.access.tenant)
         request = await fork_request(self._signed, of, id, from_step, output)
         return await self.submit_request(id, request)
 
@@ -130,14 +145,16 @@ class TaskService:
         files: Files | None = None,
     ) -> TaskHandle:
         self.access.require("submit")
-        await self._check_session(request.session)
-        self.deployment.plan_of(request.flow)
-        may_exist, id = id is not None, task_id(id)
+        await self._check_session(request)
+        self._check_flow(request)
+        may_exist, id = id is not None, id or full_name(task_id(None), request.tenant, None)
         if may_exist and (status := await self._signed.status(id)):
             if status.purged or status.request_digest != request_digest(request):
                 raise purged(id) if status.purged else id_conflict(id)
             return await self._rejoin(id, request, status)
-        session_log = request.session and routing.session_log_subject(request.session)
+        session_log = request.session and routing.session_log_subject(
+            request.session, request.tenant
+        )
         if session_log and (last := await self._bus.read_last(session_log)):
             previous = last.data.decode(errors="replace")
             request = request if previous == id else replace(request, after=previous)
@@ -199,14 +216,16 @@ class TaskService:
     async def _rejoin(self, id: str, request: Submit, status: Status | None) -> TaskHandle:
         """Return the existing task for a submission that repeats its id."""
         task = self.task(id)
-        options = {"metadata": "metadata", "history": "history", "deadline_seconds": "deadline"}
-        if status is None or any(getattr(request, field) for field in options):
+        unset = Submit(None, priority=default_priority(request.batch))
+        given = [field for field in _OPTIONS if getattr(request, field) != getattr(unset, field)]
+        if status is None or given:
             logged = await self.requests.pending(id, None, resend=status is None)
             first = next((m.body for m in logged if isinstance(m.body, Submit)), request)
             if request_digest(first) != request_digest(request):
                 raise id_conflict(id)
-            for field, option in options.items():
-                if getattr(request, field) and getattr(request, field) != getattr(first, field):
+            for field in given:
+                if getattr(request, field) != getattr(first, field):
+                    option = field.removesuffix("_seconds")
                     log.warning("Task %r exists, and keeps its own `%s`. Use a new id.", id, option)
         if self.access.remote and not ((known := await task.lookup()) and self.access.sees(known)):
             # Raise the same error as for a different input, so that a caller cannot confirm a guess
@@ -240,22 +259,28 @@ class TaskService:
             "Wait until it is `waiting`: `callboard approvals` lists what is open.",
         )
 
-    async def _check_session(self, session: str | None) -> None:
+    def _check_flow(self, request: Submit) -> None:
+        plan = self.deployment.plan_of(request.flow)
+        if request.budget and request.budget.nano_usd < UNLIMITED:
+            for finding in unpriced_models(self.deployment.definition, plan.agents):
+                raise CallboardError("bad_request", finding.cause)
+
+    async def _check_session(self, request: Submit) -> None:
         """Refuse a remote caller another's session now, since the router would fail the task."""
-        access = self.access
+        access, session, tenant = self.access, request.session, request.tenant
         if session is None or not access.remote or access.may("join_any_session"):
             return
-        last = await self._bus.read_last(routing.session_log_subject(session))
+        last = await self._bus.read_last(routing.session_log_subject(session, tenant))
         is_own = last and await self._submitter_of(last.data) == access.identity
-        if not is_own and await self._owner_of(session) not in (None, access.identity):
+        if not is_own and await self._owner_of(session, tenant) not in (None, access.identity):
             message = "That session belongs to someone else. Use another name."
             raise CallboardError("forbidden", message)
 
-    async def _owner_of(self, session: str) -> str | None:
-        journal = routing.session_task(session)
+    async def _owner_of(self, session: str, tenant: str | None) -> str | None:
+        journal = routing.session_task(session, tenant)
         if joined := await self._signed.first_event(journal, SESSION, SessionJoined):
             return joined.request.submitter
-        submitted = await self._bus.read(routing.session_log_subject(session))
+        submitted = await self._bus.read(routing.session_log_subject(session, tenant))
         return await self._submitter_of(submitted[0].data) if submitted else None
 
     async def _submitter_of(self, id: bytes) -> str | None:

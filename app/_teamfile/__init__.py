@@ -1,6 +1,6 @@
 """Reads, checks and compiles a team."""
 
-from callboard._teamfile.checks import check
+from callboard._teamfile.checks import check, unpriced_models
 from callboard._teamfile.editor import json_schema
 from callboard._teamfile.graph import mermaid
 from callboard._teamfile.loading import define, load
@@ -15,4 +15,5 @@ __all__ = [
     "load",
     "mermaid",
     "permissions",
+    "unpriced_models",
 ]

@@ -1,6 +1,6 @@
 """Finds the mistakes in a team's models, tools and agents that its schema cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from callboard._teamfile.flow_checks import (
     check_flows,
@@ -173,8 +173,13 @@ def _check_prices(definition: Definition) -> Iterator[Finding]:
         helpers = {*spec.agents[name].delegates} & spec.agents.keys()
         helpers |= {each for helper in helpers for each in spec.agents[helper].fallback}
         limited += helpers & spec.agents.keys() - set(limited)
-    used = {definition.model_of(name) for name in limited}
-    for name, model in spec.models.items():
+    yield from unpriced_models(definition, limited)
+
+
+def unpriced_models(definition: Definition, agents: Iterable[str]) -> Iterator[Finding]:
+    """Find the models of these agents that a `usd` budget cannot be held against."""
+    used = {definition.model_of(name) for name in agents}
+    for name, model in definition.spec.models.items():
         if name in used and model.name and price_of(model, definition.env) is None:
             yield Finding(
                 ("models", name),

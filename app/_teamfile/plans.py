@@ -14,7 +14,7 @@ from callboard.actors.tools.type_shape import TypeShape, decimal_fields_of
 from callboard.contracts import plan as p
 from callboard.contracts import team as t
 from callboard.contracts.steps import CHILD_ROLES, BaseStepSpec, JoinSpec, Key, keys_of
-from callboard.contracts.usage import NANO, UNLIMITED, Amount
+from callboard.contracts.usage import Amount
 from callboard.contracts.values import as_text, plain
 
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -175,7 +175,4 @@ def _join(spec: JoinSpec) -> p.Join:
 
 
 def _amount(budget: t.BudgetSpec | None) -> Amount | None:
-    if budget is None or (budget.tokens is None and budget.usd is None):
-        return None
-    nano_usd = UNLIMITED if budget.usd is None else round(min(budget.usd * NANO, UNLIMITED))
-    return Amount(min(budget.tokens or UNLIMITED, UNLIMITED), nano_usd)
+    return Amount.limit(budget.tokens, budget.usd) if budget else None

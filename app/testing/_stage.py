@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from callboard._api.declare import Budget, Keys
 from callboard._api.team import Team, deployment_of
 from callboard._simulation.replay import replay_record
 from callboard._simulation.simulation import Simulation
@@ -23,6 +24,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in, with_files
+from callboard.contracts.messages import Priority
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.spec import seconds_of
 from callboard.contracts.status import Question, Result
@@ -110,12 +112,17 @@ class Stage:
         session: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         deadline: float | str | None = None,
+        tenant: str | None = None,
+        priority: Priority | None = None,
+        budget: Budget | Keys | None = None,
     ) -> Result:
         """Run one task, like `Team.run`. A known id continues that task."""
         self._tasks += 1
         id = id or f"task-{self._tasks}"
-        self._ids[id] = None
-        submission = Submission(input, id, flow, session, metadata, deadline=deadline)
+        submission = Submission(
+            input, id, flow, session, metadata, (), deadline, None, tenant, priority, budget
+        )
+        self._ids[submission.full_id(None)] = None
         with self._servers.running():
             return self._simulation.play(lambda: self._simulation.tasks().submit(submission))
 

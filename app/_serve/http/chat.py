@@ -14,7 +14,7 @@ from msgspec import Raw
 from callboard._serve.auth import Bearer, Caller, Unmetered, metered
 from callboard._serve.errors import RefusalError, json_response, refusal_of
 from callboard._serve.http.messages import ChatMessage, input_and_history
-from callboard._serve.http.shapes import body_of, described
+from callboard._serve.http.shapes import Share, body_of, described
 from callboard._serve.sse import EventStream, Write, disconnected, frame
 from callboard._tasks.attempts import Attempt, AttemptLog
 from callboard._tasks.handle import TaskHandle
@@ -47,6 +47,7 @@ class ChatRequest(Frozen, frozen=True):
     n: Literal[1] | None = None
     tools: Json = None
     response_format: Json = None
+    callboard: Share | None = None
 
 
 def _ignored_fields(
@@ -122,9 +123,8 @@ async def complete(
     try:
         if attempts := await _attempts(request, caller):
             id = await attempts.claim()
-        task = await caller.submit(
-            Submission(input, id, chat.model, None, chat.metadata, history, None, trace)
-        )
+        asked = Submission(input, id, chat.model, None, chat.metadata, history, None, trace)
+        task = await caller.submit((chat.callboard or Share()).applied_to(asked))
     except CallboardError as error:
         raise _not_retryable(error) from None
     body = await body_of(request, dict[str, Raw])

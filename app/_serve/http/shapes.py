@@ -7,8 +7,10 @@ import msgspec
 from fastapi import Request
 from msgspec import UNSET, UnsetType
 
+from callboard._tasks.submissions import Limits, Submission
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result, Status
 from callboard.contracts.values import MAX_VALUE_DEPTH
 
@@ -18,7 +20,18 @@ SCHEMAS: dict[str, Any] = {}
 """Every type that `described` has referred to."""
 
 
-class NewTask(Frozen, frozen=True, forbid_unknown_fields=True):
+class Share(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Whose task this is, how soon it runs and what it may spend."""
+
+    tenant: str | None = None
+    priority: Priority | None = None
+    budget: Limits | None = None
+
+    def applied_to(self, submission: Submission) -> Submission:
+        return submission._replace(tenant=self.tenant, priority=self.priority, budget=self.budget)
+
+
+class NewTask(Share, frozen=True):
     """A known `id` carries on with that task, and never starts it twice.
 
     `history` is earlier exchanges, each `[input, output]`. There and in `input`, a file is
@@ -50,6 +63,7 @@ class ListedTask(Result, frozen=True, kw_only=True, omit_defaults=False):
     flow: str
     submitter: str
     session: str | None
+    tenant: str | None
     opened_at: float
     updated_at: float
 
@@ -60,6 +74,7 @@ class ListedTask(Result, frozen=True, kw_only=True, omit_defaults=False):
             flow=status.flow,
             submitter=status.submitter,
             session=status.session,
+            tenant=status.tenant,
             opened_at=status.opened_at,
             updated_at=status.updated_at,
         )

@@ -59,9 +59,10 @@ async def submit(request: Request, caller: Caller) -> Response:
     caller.tasks.access.require("submit")
     new, trace = await body_of(request, NewTask), request.headers.get("traceparent", "")
     flow, history = "main" if new.flow is None else new.flow, new.history or ()
-    task = await caller.submit(
-        Submission(new.input, new.id, flow, new.session, new.metadata, history, new.deadline, trace)
+    asked = Submission(
+        new.input, new.id, flow, new.session, new.metadata, history, new.deadline, trace
     )
+    task = await caller.submit(new.applied_to(asked))
     location = {"Location": f"/v1/tasks/{quote(task.id, safe='')}"}
     return json_response(await task.status(), 202 if task.submission else 200, location)
 
