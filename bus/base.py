@@ -81,7 +81,12 @@ class Bus(ABC):
     """If False, listing a rare label that is not flagged reads every status."""
 
     def now(self) -> float:
+        """The wall clock, for times that are stored or sent. It can jump either way."""
         return time.time()
+
+    def monotonic(self) -> float:
+        """A clock that never jumps, for how long something takes in this process."""
+        return time.monotonic()
 
     @abstractmethod
     async def close(self) -> None:

@@ -63,6 +63,8 @@ class SimulatedBus(Bus):
     def __init__(self, broker: Broker, on_crash: Callable[[], object] | None = None) -> None:
         self.broker = broker
         self.dead = False
+        self.clock_error_seconds = 0.0
+        """Change it to make this process's wall clock jump."""
         self._on_crash = on_crash
         self._paused_until = 0.0
         self._held: dict[Delivery, _Queued] = {}
@@ -70,6 +72,9 @@ class SimulatedBus(Bus):
         self._tasks.spawn(self._renew())
 
     def now(self) -> float:
+        return self.monotonic() + self.clock_error_seconds
+
+    def monotonic(self) -> float:
         return EPOCH + asyncio.get_running_loop().time()
 
     def kill(self) -> None:
@@ -81,7 +86,7 @@ class SimulatedBus(Bus):
                 self._on_crash()
 
     def pause(self, seconds: float) -> None:
-        self._paused_until = self.now() + seconds
+        self._paused_until = self.monotonic() + seconds
 
     async def breathe(self) -> None:
         """A point at which the process can be slow, stop for a while, or die."""
@@ -93,8 +98,8 @@ class SimulatedBus(Bus):
                 self.pause(broker.random.uniform(1, 4 * LEASE_SECONDS))
         if not self.dead:
             await asyncio.sleep(broker.random.random() / 20 if broker.strikes(faults.delay) else 0)
-        while not self.dead and self.now() < self._paused_until:
-            await asyncio.sleep(self._paused_until - self.now() + 0.001)
+        while not self.dead and self.monotonic() < self._paused_until:
+            await asyncio.sleep(self._paused_until - self.monotonic() + 0.001)
         if self.dead:
             raise asyncio.CancelledError
 
@@ -110,7 +115,7 @@ class SimulatedBus(Bus):
         for copy in range(1 + broker.strikes(broker.faults.duplicate)):
             queued = _Queued(next(broker.positions), message.topic, message.data)
             if copy or broker.strikes(broker.faults.reorder):
-                queued.due = self.now() + broker.random.random() * (10 if copy else 0.5)
+                queued.due = self.monotonic() + broker.random.random() * (10 if copy else 0.5)
             broker.inboxes[lane][queued.sequence] = queued
         broker.wake(lane)
         await self.breathe()
@@ -121,7 +126,7 @@ class SimulatedBus(Bus):
             while True:
                 await self.breathe()
                 changed.clear()
-                now = self.now()
+                now = self.monotonic()
                 if ready := [queued for queued in inbox.values() if queued.due <= now][:limit]:
                     return [self._lease(actor, lane, queued) for queued in ready]
                 soonest = min((queued.due for queued in inbox.values()), default=None)
@@ -130,7 +135,7 @@ class SimulatedBus(Bus):
     def _lease(self, actor: str, lane: str, queued: _Queued) -> Delivery:
         queued.count += 1
         early = self.broker.strikes(self.broker.faults.early_redelivery)
-        queued.due = self.now() + (self.broker.random.random() if early else LEASE_SECONDS)
+        queued.due = self.monotonic() + (self.broker.random.random() if early else LEASE_SECONDS)
         delivery = Delivery(actor, lane, queued.sequence, queued.count, queued.data)
         self._held[delivery] = queued
         return delivery
@@ -144,7 +149,7 @@ class SimulatedBus(Bus):
     async def postpone(self, delivery: Delivery, seconds: float) -> None:
         await self.breathe()
         if queued := self._held.pop(delivery, None):
-            queued.due = self.now() + seconds
+            queued.due = self.monotonic() + seconds
             self.broker.wake((delivery.actor, delivery.lane))
 
     def drop(self, delivery: Delivery) -> None:
@@ -159,7 +164,7 @@ class SimulatedBus(Bus):
 
     async def depth(self, actor: str, lane: str) -> Depth:
         inbox = self.broker.inboxes[actor, lane]
-        ready = sum(queued.due <= self.now() for queued in inbox.values())
+        ready = sum(queued.due <= self.monotonic() for queued in inbox.values())
         return Depth(ready, len(inbox) - ready)
 
     async def append(self, subject: str, after: int | None, data: bytes) -> int:
@@ -223,7 +228,7 @@ class SimulatedBus(Bus):
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
         broker = self.broker
         await self.breathe()
-        broker.signals[subject] = (self.now() + ttl_seconds, data)
+        broker.signals[subject] = (self.monotonic() + ttl_seconds, data)
         for on_signal in broker.listeners(subject):
             if not broker.strikes(broker.faults.lost_signal):
                 on_signal(data)
@@ -231,7 +236,7 @@ class SimulatedBus(Bus):
     @asynccontextmanager
     async def listen(self, prefix: str, on_signal: Callable[[bytes], None]) -> AsyncIterator[None]:
         for subject, (expires, data) in self.broker.signals.items():
-            if subject.startswith(f"{prefix}.") and expires > self.now():
+            if subject.startswith(f"{prefix}.") and expires > self.monotonic():
                 on_signal(data)
         with self.broker.listen(prefix, on_signal):
             yield
@@ -239,7 +244,7 @@ class SimulatedBus(Bus):
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(LEASE_SECONDS / 4)
-            if self.now() >= self._paused_until:
+            if self.monotonic() >= self._paused_until:
                 for delivery, queued in self._held.items():
                     if queued.count == delivery.count:
-                        queued.due = self.now() + LEASE_SECONDS
+                        queued.due = self.monotonic() + LEASE_SECONDS

@@ -99,12 +99,12 @@ class EffectRunner:
                 await report(None)
 
     async def _call_model(self, job: Job, effect: CallModel, report: OnOutcome) -> None:
-        queued_at = self._signed.bus.now()
+        queued_at = self._signed.bus.monotonic()
         async with AsyncExitStack() as stack:
             if self._slots:
                 async with self._user_code.limited(job, None):  # An abort ends the wait.
                     await stack.enter_async_context(self._slots)
-            began = self._signed.bus.now()
+            began = self._signed.bus.monotonic()
             queued = began - queued_at if self._slots else 0
             reply = await self._ask_model(job, effect)
         if not isinstance(reply, ModelReply):
@@ -121,7 +121,7 @@ class EffectRunner:
                 await report(Replied(reply, result, queued))
 
             check = partial(validation.check_reply, effect.checks, reply)
-            left = effect.limit_seconds - (self._signed.bus.now() - began)
+            left = effect.limit_seconds - (self._signed.bus.monotonic() - began)
             await self._user_code.run(job, partial(in_thread, check), left, report_with_reply)
 
     async def _ask_model(self, job: Job, effect: CallModel) -> ModelReply | ModelFault | CutShort:

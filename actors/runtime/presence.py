@@ -84,7 +84,7 @@ class Presence:
                 self.tally.counts(actor),
                 self._started,
                 reads=VERSION,
-                needs=needs if self._signed.bus.now() < until else 0,
+                needs=needs if self._signed.bus.monotonic() < until else 0,
                 holds=self.holds() if actor == ROUTER and not leaving else (),
             )
 
@@ -105,7 +105,7 @@ class Presence:
     def note_too_new(self, actor: str, task: str | None, error: TooNewError) -> None:
         """Log that work was postponed for a newer replica, and report it in heartbeats."""
         log.warning("Postponed work for a newer %s. %s", actor, error, extra={"task": task})
-        self._too_new[actor] = error.needs, self._signed.bus.now() + TOO_NEW_REPORTED_SECONDS
+        self._too_new[actor] = error.needs, self._signed.bus.monotonic() + TOO_NEW_REPORTED_SECONDS
 
     def record_outcome(self, actor: str, breaker: str, task: str, result: Health) -> None:
         outcome = Outcome(breaker, key_of(task), self._signed.bus.now(), result)
@@ -117,9 +117,11 @@ class Presence:
         signal = self._signed.open_signal(sealed)
         if not signal or signal.sender != WATCHDOG or not isinstance(signal.notice, Breakers):
             return
-        if signal.time >= self._breakers_time:
-            self._breakers = signal.notice
-            self._breakers_time, self._breakers_expire = signal.time, signal.expires
+        bus = self._signed.bus
+        # Once our view has expired, an earlier time means that the watchdog's clock went back.
+        if signal.time >= self._breakers_time or self._view() is _ALL_CLOSED:
+            self._breakers, self._breakers_time = signal.notice, signal.time
+            self._breakers_expire = bus.monotonic() + signal.expires - max(signal.time, bus.now())
             states = signal.notice.states
             self._probes = {k: v for k, v in self._probes.items() if states.get(k) == "half_open"}
 
@@ -131,14 +133,15 @@ class Presence:
         state = view.states.get(breaker, "closed")
         if state != "half_open":
             return state == "closed"
-        now = self._signed.bus.now()
+        now = self._signed.bus.monotonic()
         if self._probes.get(breaker, ("", 0))[1] < now:
             self._probes[breaker] = (task, now + PROBE_SECONDS)
         return self._probes[breaker][0] == task
 
     def _view(self) -> Breakers:
         """Return the watchdog's latest view. Once it expires, every breaker counts as closed."""
-        return self._breakers if self._breakers_expire > self._signed.bus.now() else _ALL_CLOSED
+        current = self._breakers_expire > self._signed.bus.monotonic()
+        return self._breakers if current else _ALL_CLOSED
 
 
 def latest_beats(signals: Iterable[Signal]) -> list[tuple[Signal, Heartbeat]]:
@@ -153,5 +156,5 @@ def live_replicas(signals: Iterable[Signal], actor: str, now: float) -> list[Hea
     return [
         beat
         for signal, beat in latest_beats(signals)
-        if signal.sender == actor and not beat.leaving and now - signal.time < ALIVE_SECONDS
+        if signal.sender == actor and not beat.leaving and abs(now - signal.time) < ALIVE_SECONDS
     ]

@@ -187,7 +187,7 @@ class SignedBus:
         stored = await self.bus.read_last(tombstone_subject(task))
         return stored is not None and (await self.open_status(stored.data)).purged
 
-    def open_signal(self, sealed: bytes) -> Signal | None:
+    def open_signal(self, sealed: bytes, *, even_expired: bool = False) -> Signal | None:
         """Return the signal, or None if its signature is bad or it has expired."""
         try:
             envelope, key = self._verify("signal", sealed)
@@ -195,7 +195,7 @@ class SignedBus:
         except (CallboardError, *_UNREADABLE):
             return None
         valid = signal.sender == envelope.signer and not (key and key.state == "revoked")
-        return signal if valid and signal.expires > self.bus.now() else None
+        return signal if valid and (even_expired or signal.expires > self.bus.now()) else None
 
     async def dead_letter(self, delivery: Delivery, code: str, reason: str) -> None:
         text = delivery.data[:65536].decode(errors="replace")

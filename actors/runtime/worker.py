@@ -322,7 +322,7 @@ class Worker:
     async def _check_still_owner(self, journal: Journal, lease: Lease, known_at: float) -> None:
         """Reread the journal after a slow append or read: a pause may have cost us the lease."""
         for _ in range(READS_AFTER_A_PAUSE):
-            if self._bus.now() - known_at <= SLOW_APPEND_SECONDS:
+            if abs(self._bus.now() - known_at) <= SLOW_APPEND_SECONDS:
                 break
             known_at = self._bus.now()
             await journal.catch_up()
@@ -334,7 +334,7 @@ class Worker:
     ) -> None:
         trace_id = claim.trace_id if (claim := journal.claims.get(lease.owner.message)) else ""
         job = Job(journal.task, journal.instance, name, lease.caller.deps, trace_id)
-        report = partial(self._report, journal, lease, name, self._bus.now())
+        report = partial(self._report, journal, lease, name, self._bus.monotonic())
         try:
             try:
                 await performer.perform(job, effect, report)
@@ -360,7 +360,7 @@ class Worker:
         failure: Failure | None = None,
     ) -> None:
         """Take the turn that closes an effect. `failure` means that its performer raised."""
-        seconds = 0 if failure else round(self._bus.now() - started, 6)
+        seconds = 0 if failure else round(self._bus.monotonic() - started, 6)
         async with journal.lock:
             while claim := journal.claims.get(lease.owner.message):
                 if claim.owner != lease.owner:

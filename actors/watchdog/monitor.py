@@ -7,6 +7,8 @@ from callboard.contracts.signals import Breakers, BreakerState, Heartbeat, Outco
 from callboard.contracts.team import BreakerSpec
 
 FORGET_REPLICA_SECONDS = 3600
+CLOCK_JUMP_SECONDS = 15
+"""A time that goes back by more than this is a jump of the clock, not news that came late."""
 
 
 class Breaker:
@@ -23,7 +25,8 @@ class Breaker:
     def state(self, now: float) -> BreakerState:
         if self.opened_at is None:
             return "closed"
-        return "open" if now < self.opened_at + self.spec.cooldown else "half_open"
+        cooling = -CLOCK_JUMP_SECONDS < now - self.opened_at < self.spec.cooldown
+        return "open" if cooling else "half_open"
 
     def record(self, outcome: Outcome) -> None:
         state, failed = self.state(outcome.time), outcome.result != "ok"
@@ -40,6 +43,8 @@ class Breaker:
 
 
 class HeartbeatMonitor:
+    """Silence is measured on a monotonic clock. Outcomes carry their reporters' wall clocks."""
+
     def __init__(self, definition: Definition, now: float) -> None:
         self._definition = definition
         self.listening_since = now
@@ -56,9 +61,10 @@ class HeartbeatMonitor:
         source = (signal.sender, signal.replica)
         self._last_seen[signal.sender] = now
         counted = self._counted_until.get(source, 0)
-        fresh = [
-            o for o in signal.notice.outcomes if o.time > counted and self._spec(signal.sender, o)
-        ]
+        if counted > signal.time + CLOCK_JUMP_SECONDS:
+            counted = self._counted_until[source] = signal.time - CLOCK_JUMP_SECONDS
+        recent = (o for o in signal.notice.outcomes if counted < o.time <= signal.time)
+        fresh = [outcome for outcome in recent if self._spec(signal.sender, outcome)]
         if fresh:
             self._counted_until[source] = max(outcome.time for outcome in fresh)
             self._uncounted += fresh
@@ -70,7 +76,7 @@ class HeartbeatMonitor:
         seen = {name: max(self._last_seen.get(name, 0), self.listening_since) for name in names}
         return tuple(sorted(name for name in names if now - seen[name] >= spec.silence))
 
-    def view(self, now: float) -> Breakers:
+    def view(self, now: float, monotonic: float) -> Breakers:
         for outcome in sorted(self._uncounted, key=lambda outcome: outcome.time):
             self._breakers[outcome.breaker].record(outcome)
         self._uncounted.clear()
@@ -78,7 +84,7 @@ class HeartbeatMonitor:
         self._counted_until = {k: time for k, time in self._counted_until.items() if time > oldest}
         states = {name: breaker.state(now) for name, breaker in self._breakers.items()}
         return Breakers(
-            {k: state for k, state in states.items() if state != "closed"}, self.silent(now)
+            {k: state for k, state in states.items() if state != "closed"}, self.silent(monotonic)
         )
 
     def tripped_at(self, breaker: str) -> float:

@@ -32,6 +32,7 @@ from callboard.contracts.values import digest
 
 CHECK_SECONDS = 0.5
 VIEW_TTL_SECONDS = 10.0
+SKEW_PAUSE_SECONDS = 1.0
 EXPORT_TRIES = 8
 PEEK_LIMIT = 1000
 log = logging.getLogger("callboard.watchdog")
@@ -43,17 +44,18 @@ class Watchdog:
     def __init__(self, definition: Definition, signed: SignedBus, presence: Presence) -> None:
         self._definition, self._signed, self._presence = definition, signed, presence
         self._bus = signed.bus
-        self._monitor = HeartbeatMonitor(definition, self._bus.now())
+        self._monitor = HeartbeatMonitor(definition, self._bus.monotonic())
         self._webhook = Webhook(definition, signed)
         self._reported: dict[str, float] = {}
         """For each breaker, the time of the last opening that was reported to the router."""
         self._new_outcomes = asyncio.Event()
         self._announced, self._announced_at = Breakers(), 0.0
-        self._own_beat_at = self._bus.now()
+        self._own_beat_at = self._bus.monotonic()
 
     def on_heartbeat(self, sealed: bytes) -> None:
-        if signal := self._signed.open_signal(sealed):
-            now = self._bus.now()
+        # A heartbeat that looks expired as it arrives is from a machine whose clock is behind.
+        if signal := self._signed.open_signal(sealed, even_expired=True):
+            now = self._bus.monotonic()
             if signal.replica == self._presence.replica and signal.sender == WATCHDOG:
                 self._check_own_heartbeat(now)
                 self._own_beat_at = now
@@ -72,9 +74,9 @@ class Watchdog:
             await self.announce()
 
     async def announce(self) -> None:
-        now = self._bus.now()
+        now = self._bus.monotonic()
         self._check_own_heartbeat(now)
-        view, old = self._monitor.view(now), self._announced
+        view, old = self._monitor.view(self._bus.now(), now), self._announced
         due = view != Breakers() and now - self._announced_at > VIEW_TTL_SECONDS / 4
         if view != old or due:
             for name in sorted(view.states.keys() | old.states.keys()):
@@ -132,8 +134,12 @@ class Watchdog:
         if alarm.due > now:
             await self._bus.postpone(delivery, alarm.due - now)
             return
+        if delivery.count == 1 and alarm.due - message.time > SKEW_PAUSE_SECONDS:
+            # If the router's clock is behind ours, each alarm is due at once and sets the next.
+            await self._bus.postpone(delivery, SKEW_PAUSE_SECONDS)
+            return
         if not await self._has_ended(message.task):
-            self._check_own_heartbeat(now)
+            self._check_own_heartbeat(self._bus.monotonic())
             roster = self._signed.keys.roster.identities
             agents = [name for name, identity in roster.items() if "agent" in identity.roles]
             reply = AgentMessage(
@@ -142,7 +148,7 @@ class Watchdog:
                 step=message.step,
                 sender=WATCHDOG,
                 receiver=ROUTER,
-                body=Overdue(alarm.due, self._monitor.silent(now, agents)),
+                body=Overdue(alarm.due, self._monitor.silent(self._bus.monotonic(), agents)),
                 trace_id=message.trace_id,
                 span_id=message.span_id,
                 cause=message.id,

@@ -23,7 +23,7 @@ class Connection:
         self.identity = identity
         self.host = host
         self.waiters: set[asyncio.Event] = set()
-        self._stuck = TTLCache[str, CallboardError](100_000, STUCK_SECONDS, self.bus.now)
+        self._stuck = TTLCache[str, CallboardError](100_000, STUCK_SECONDS, self.bus.monotonic)
         if host:
             host.failure.add_done_callback(lambda _: self._wake_all())
             host.presence.on_stuck = self._note_stuck

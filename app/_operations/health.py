@@ -110,7 +110,7 @@ def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict
     monitor = HeartbeatMonitor(definition, now)
     for signal in signals:
         monitor.record(signal, now)
-    return monitor.view(now).states
+    return monitor.view(now, now).states
 
 
 async def _overdue(tasks: TaskService, absent: set[str], now: float) -> list[OverdueTask]:
