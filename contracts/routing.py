@@ -4,6 +4,7 @@ from typing import Literal
 
 from callboard.contracts import messages as m
 from callboard.contracts.roster import Roster
+from callboard.contracts.tenants import is_tenant_name, prefix_of
 from callboard.contracts.values import key_of
 
 Lane = Literal["control", "resume", "work"]
@@ -31,10 +32,29 @@ _LANES: dict[type, Lane] = {
 
 def may_send(roster: Roster, message: m.AgentMessage) -> bool:
     receiver = message.receiver if message.receiver in m.SYSTEM_ACTORS else AGENT
-    for role in roster.roles(message.sender):
+    for role in roster.role_names(message.sender):
         if isinstance(message.body, _ALLOWED.get((role, receiver), ())):
             return True
     return False
+
+
+def tenant_fault(roster: Roster, message: m.AgentMessage) -> str | None:
+    """Return why the message reaches outside its tenant, if it does.
+
+    This goes by names, so that such a message never touches a journal. A task with no tenant can
+    have a tenant's prefix, so the router also checks a request against the task's own record.
+    """
+    tenant, body = roster.tenant(message.sender), message.body
+    names: list[str | None] = [message.task]
+    if isinstance(body, m.Submit):
+        if tenant not in (None, body.tenant):
+            return f"{message.sender!r} may submit only with the tenant {tenant!r}."
+        if (tenant := body.tenant) is not None and not is_tenant_name(tenant):
+            return "Its tenant is empty, too long, or has a / or an @."
+        names += [body.session, *((body.fork.of, body.fork.origin) if body.fork else ())]
+    if tenant and not all(name.startswith(prefix_of(tenant)) for name in names if name is not None):
+        return f"The tasks and the session that it names must start with {prefix_of(tenant)!r}."
+    return None
 
 
 def lane_of(message: m.AgentMessage) -> Lane:

@@ -1,6 +1,7 @@
 """Opens a task, queues it in its session, cancels it and ends it."""
 
 from collections.abc import Mapping
+from functools import reduce
 
 from callboard.actors.router.budget import TASK_POOL
 from callboard.actors.router.state import Pool, TaskState
@@ -14,6 +15,8 @@ from callboard.contracts.files import blob_of, blobs_of, files_in, marks_for
 from callboard.contracts.plan import Plan
 from callboard.contracts.routing import session_task
 from callboard.contracts.status import request_digest
+from callboard.contracts.tenants import has_role
+from callboard.contracts.usage import Amount
 from callboard.contracts.values import suggestion
 
 GRACE_SECONDS = 5.0
@@ -29,7 +32,7 @@ def submitted(
         conflict = Failure("id_conflict", "This id belongs to a task with another input.")
         turn.record(e.RequestApplied(message.id, None if same else conflict))
         return
-    plan, trusted = plans.get(request.flow), "approve" in turn.roles(sender)
+    plan, trusted = plans.get(request.flow), has_role(turn.roles(sender), "approve", request.tenant)
     turn.record(e.TaskOpened(request, sender, message.trace_id, plan, message.parent_id))
     kept = [each.output for each in request.fork.kept.values()] if request.fork else []
     _keep_in_record(turn, [*request.files, *files_in(kept, state.validated)], request.history)
@@ -42,7 +45,7 @@ def submitted(
             "failed",
             Failure("forbidden", "A fork can skip a gate, so it needs the `approve` role."),
         )
-    elif early := next((c for c in state.cancels if c.trusted or c.by == sender), None):
+    elif early := next((c for c in state.cancels if _holds_once_opened(turn, c)), None):
         stop(turn, "cancelled", _cancellation(early))
     elif request.session is None:
         admitted(turn, m.Admit())
@@ -69,7 +72,10 @@ def admitted(turn: RouterTurn, notice: m.Admit) -> None:
 
 def cancelled(turn: RouterTurn, message: m.AgentMessage, request: m.Cancel) -> None:
     opened, sender = turn.state.opened, message.sender
-    event = e.CancelRequested(sender, "approve" in turn.roles(sender), request.reason)
+    tenant = opened.request.tenant if opened else None
+    event = e.CancelRequested(
+        sender, has_role(turn.roles(sender), "approve", tenant), request.reason
+    )
     if opened and not event.trusted and sender != opened.submitter:
         turn.record(e.RequestApplied(message.id, Failure("forbidden", "This is not your task.")))
         return
@@ -78,6 +84,13 @@ def cancelled(turn: RouterTurn, message: m.AgentMessage, request: m.Cancel) -> N
         turn.record(event)
         if opened:
             stop(turn, "cancelled", _cancellation(event))
+
+
+def _holds_once_opened(turn: RouterTurn, early: e.CancelRequested) -> bool:
+    """A cancel can overtake its task, before anyone knows whose that is."""
+    opened = turn.state.opening
+    is_approver = early.trusted or has_role(turn.roles(early.by), "approve", opened.request.tenant)
+    return is_approver or early.by == opened.submitter
 
 
 def _cancellation(event: e.CancelRequested) -> Failure:
@@ -119,8 +132,10 @@ def apply_task_opened(state: TaskState, event: e.TaskOpened) -> None:
         state.untrusted, state.validated = fork.untrusted, dict(fork.validated)
         state.citations = dict.fromkeys(fork.citations)
     state.validated |= marks_for(event.request.files)
-    if event.plan and event.plan.budget:
-        state.pool = Pool(TASK_POOL, event.plan.budget)
+    if limits := [
+        each for each in (event.plan and event.plan.budget, event.request.budget) if each
+    ]:
+        state.pool = Pool(TASK_POOL, reduce(Amount.at_most, limits))
 
 
 def apply_task_queued(state: TaskState, event: e.TaskQueued) -> None:

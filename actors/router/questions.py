@@ -9,10 +9,15 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.files import blobs_of, marks_for
 from callboard.contracts.messages import AgentMessage, Decide
+from callboard.contracts.tenants import has_role
 
 
 def decided(turn: RouterTurn, message: AgentMessage, decision: Decide) -> None:
     asked, by = turn.state.questions.get(decision.question), message.sender
+    opened = turn.state.opened
+    if opened and not has_role(turn.roles(by), "approve", opened.request.tenant):
+        turn.record(e.RequestApplied(message.id, Failure("forbidden", "This is not your task.")))
+        return
     refusal = _refusal(turn.state, asked, decision, message.time)
     turn.record(e.RequestApplied(message.id, refusal))
     if refusal or not asked:

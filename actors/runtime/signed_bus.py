@@ -22,6 +22,7 @@ from callboard.contracts.routing import (
     journal_subject,
     lane_of,
     may_send,
+    tenant_fault,
     tombstone_subject,
 )
 from callboard.contracts.signals import DeadLetter, Signal
@@ -73,7 +74,7 @@ class SignedBus:
         """What this process has sealed and need not verify, with the roster at that time."""
 
     def is_client(self, name: str) -> bool:
-        return not _CLIENT_ROLES.isdisjoint(self.keys.roster.roles(name))
+        return not _CLIENT_ROLES.isdisjoint(self.keys.roster.role_names(name))
 
     def seal(self, signer: str, purpose: Purpose, value: Frozen, blobs: dict[str, bytes]) -> bytes:
         return self._seal(signer, purpose, pack(value, blobs))
@@ -133,6 +134,8 @@ class SignedBus:
             raise BadMessageError(
                 "forbidden", f"{message.sender!r} has no role that may send {kind!r} to {receiver}."
             )
+        if fault := tenant_fault(self.keys.roster, message):
+            raise BadMessageError("forbidden", fault)
         return message
 
     async def open_entry(self, sealed: bytes, actor: str) -> Entry:

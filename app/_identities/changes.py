@@ -11,14 +11,15 @@ from callboard.actors.runtime.keys import KeyFolder, is_revoked
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import HUMAN
 from callboard.contracts.roster import CLIENT_ROLES, Identity
+from callboard.contracts.tenants import stored_role
 from callboard.contracts.values import suggestion
 
 
 def is_client(identity: Identity) -> bool:
-    return set(identity.roles) <= set(CLIENT_ROLES)
+    return set(identity.role_names) <= set(CLIENT_ROLES)
 
 
-def add_client(keys: KeyFolder, name: str, roles: Sequence[str]) -> None:
+def add_client(keys: KeyFolder, name: str, roles: Sequence[str], tenant: str | None = None) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name) or name == HUMAN:
         raise CallboardError(
             "bad_name",
@@ -38,7 +39,7 @@ def add_client(keys: KeyFolder, name: str, roles: Sequence[str]) -> None:
                 f"{name!r} is already the name of {holder}. Choose another: old records "
                 "name their signers, so a name is never used twice.",
             )
-        ordered = tuple(role for role in CLIENT_ROLES if role in roles)
+        ordered = tuple(stored_role(role, tenant) for role in CLIENT_ROLES if role in roles)
         identities[name] = Identity(ordered, (keys.new_key(name),))
 
 

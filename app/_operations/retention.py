@@ -39,7 +39,7 @@ class Purged:
 
 async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
     signed, totals, batch = tasks.connection.signed, Purged(), list[Status]()
-    tasks.access.require("purge")
+    tasks.access.require("purge_all")
 
     async def remove(status: Status) -> None:
         try:

@@ -16,8 +16,9 @@ from callboard.actors.runtime.presence import live_replicas
 from callboard.actors.runtime.records import read_record
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.files import File, blob_of, file_in_blob
-from callboard.contracts.messages import ROUTER, AgentMessage, Cancel
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Cancel
 from callboard.contracts.packing import checked_blob
 from callboard.contracts.routing import dead_letters_subject
 from callboard.contracts.signals import DeadLetter
@@ -37,10 +38,12 @@ class TaskHandle:
         connection: Connection,
         requests: RequestLog,
         access: Access,
-        id: str,
+        full_id: str,
         submission: AgentMessage | None = None,
     ) -> None:
-        self.id = id
+        self.full_id = full_id
+        self.id = access.own_name(full_id)
+        """The identity's name for the task. That of a bound identity lacks the tenant."""
         self.submission = submission
         """The submission message, if this handle was returned by the call that created the task."""
         self._connection, self._signed = connection, connection.signed
@@ -52,15 +55,15 @@ class TaskHandle:
 
         `search` also looks in the router's inbox, for a submission that was not logged.
         """
-        if status := await self._signed.status(self.id):
+        if status := await self._signed.status(self.full_id):
             return status
         if message := await self._find_submission(search=search):
             return implied_status(message)
         # The router may have opened the task while its inbox was being searched.
-        return await self._signed.status(self.id) if search else None
+        return await self._signed.status(self.full_id) if search else None
 
     async def full_status(self) -> Status:
-        """Return the status record. Raises if the task is unknown or purged."""
+        """Return the status record, with the team's names. Raises if it is unknown or purged."""
         status = await self._stored_status() or self._implied or self._checked(await self.lookup())
         if status is None:
             raise unknown_task(self.id)
@@ -69,15 +72,16 @@ class TaskHandle:
     async def status(self) -> Result:
         status = await self.full_status()
         if status.result.status != "waiting" or await self._stays_waiting(status):
-            return status.result
-        left = still_open(status.result.waiting_for, await self._requests.pending(self.id, status))
-        return replace(status.result, status="running", waiting_for=left)
+            return self._access.shown_result(status.result)
+        pending = await self._requests.pending(self.full_id, status)
+        left = still_open(status.result.waiting_for, pending)
+        return self._access.shown_result(replace(status.result, status="running", waiting_for=left))
 
     async def file(self, ref: str) -> File:
         """Return one of the task's files, by the `ref` in its JSON."""
         await self.full_status()
         blob = (
-            await self._signed.bus.get_blob(key_of(self.id), name)
+            await self._signed.bus.get_blob(key_of(self.full_id), name)
             if (name := blob_of(ref))
             else None
         )
@@ -91,13 +95,13 @@ class TaskHandle:
         dead_letters_read = 0
         async with self._following_status() as changed:
             if self.submission is None:
-                await self._requests.pending(self.id, await self._stored_status(), resend=True)
+                await self._requests.pending(self.full_id, await self._stored_status(), resend=True)
             while True:
                 changed.clear()
-                self._connection.check(self.id)
+                self._connection.check(self.full_id)
                 stored = await self._stored_status()
                 if result := await self._outcome(stored or await self.full_status()):
-                    return result
+                    return self._access.shown_result(result)
                 # Poll in two cases that change no status of this task: a refused submission, and a
                 # session's earlier task starting to wait.
                 timeout = None if stored and not stored.behind else RECHECK_SECONDS
@@ -116,7 +120,9 @@ class TaskHandle:
         # A heartbeat is not enough: it outlives a crash, and `run` works only on its own task.
         with suppress(TimeoutError):
             async with asyncio.timeout(TAKE_UP_SECONDS), self._following_status() as changed:
-                while await self._requests.pending(self.id, await self._signed.status(self.id)):
+                while await self._requests.pending(
+                    self.full_id, await self._signed.status(self.full_id)
+                ):
                     await changed.wait()
                     changed.clear()
                 return "attending"
@@ -124,16 +130,21 @@ class TaskHandle:
 
     async def events(self, after: int = 0) -> AsyncGenerator[Event]:
         await self.full_status()
-        async for event in follow_events(self._connection, self.id, after):
-            yield event
+        is_checked = self._access.tenant is None
+        async for event in follow_events(self._connection, self.full_id, after):
+            if not is_checked:
+                is_checked = await self._check_opening()
+            yield _with_own_names(event, self._access)
 
     async def record(self) -> SealedRecord:
         """Return the task's record, unverified. It is empty until a router opens the task."""
-        if self._access.remote:
+        if self._access.is_confined:
             await self.full_status()
-        record = await read_record(self._signed, self.id)
+        record = await read_record(self._signed, self.full_id)
         if record.is_empty:
             await self.full_status()
+        elif self._access.tenant is not None:
+            await self._check_opening()
         return record
 
     async def cancel(self, reason: str = "") -> None:
@@ -145,14 +156,21 @@ class TaskHandle:
             own = status.submitter == access.identity and access.may("submit")
             access.require("cancel" if own else "cancel_any")
         if not ended:
-            message = self._requests.message(self.id, Cancel(reason), status.result.trace_id)
+            message = self._requests.message(self.full_id, Cancel(reason), status.result.trace_id)
             await self._requests.send(message, status)
 
+    async def _check_opening(self) -> bool:
+        """Raise if a task with no tenant took this id while the tenant's was still on its way."""
+        opened = await self._signed.first_event(self.full_id, TASK, TaskOpened)
+        if opened and not self._access.covers(opened.request.tenant):
+            raise unknown_task(self.id)
+        return opened is not None
+
     def _following_status(self) -> AbstractAsyncContextManager[asyncio.Event]:
-        return self._connection.following(f"status.{key_of(self.id)}")
+        return self._connection.following(f"status.{key_of(self.full_id)}")
 
     async def _stored_status(self) -> Status | None:
-        return self._checked(await self._signed.status(self.id))
+        return self._checked(await self._signed.status(self.full_id))
 
     def _checked(self, status: Status | None) -> Status | None:
         if status is None:
@@ -161,15 +179,19 @@ class TaskHandle:
         lost = self._implied and status.request_digest != self._implied.request_digest
         if not (self._implied or self._access.sees(status)):
             raise unknown_task(self.id)
+        if status.purged and self._access.covers(status.tenant):
+            raise purged(self.id)
         if status.purged or lost:
-            raise purged(self.id) if status.purged else id_conflict(self.id)
+            raise id_conflict(self.id)
         return status
 
     async def _find_submission(self, *, search: bool) -> AgentMessage | None:
-        logged = await self._requests.pending(self.id, None)
+        logged = await self._requests.pending(self.full_id, None)
         # A client in another language may have published it without logging the request.
         found = logged or (await self._requests.queued(QUEUED_EXAMINED) if search else [])
-        return next((message for message in submissions(found) if message.task == self.id), None)
+        return next(
+            (message for message in submissions(found) if message.task == self.full_id), None
+        )
 
     async def _outcome(self, status: Status) -> Result | None:
         if status.result.status in ENDED or await self._stays_waiting(status):
@@ -206,6 +228,14 @@ class TaskHandle:
                     "It and this client must use the same roster: see CALLBOARD_HOME.",
                 )
         return records[-1].position if records else after
+
+
+def _with_own_names(event: Event, access: Access) -> Event:
+    if event.type == "task.queued" and event.data["behind"]:
+        event.data["behind"] = access.own_name(event.data["behind"])
+    elif event.type == "question.asked":
+        event.data["question"]["task"] = access.own_name(event.data["question"]["task"])
+    return event
 
 
 def unknown_task(id: str) -> CallboardError:

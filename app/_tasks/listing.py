@@ -8,7 +8,7 @@ import msgspec
 
 from callboard._tasks.access import Access
 from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
-from callboard.actors.runtime.signed_bus import STATUS_PAGE, SignedBus
+from callboard.actors.runtime.signed_bus import ALL, STATUS_PAGE, SignedBus
 from callboard.bus.base import is_flagged
 from callboard.contracts.messages import ROUTER, TASK
 from callboard.contracts.routing import instance_of
@@ -41,8 +41,9 @@ class Listing:
         """Return up to `limit` tasks, however many statuses must be read to find them."""
         self._access.require_if_remote("see_all")
         found = [status async for _, status in self._unopened(state, limit, 0) if status]
-        found += [status async for status in self._signed.statuses(labels_of(state), limit)]
-        return list({status.task: status for status in found}.values())[:limit]
+        found = list(filter(self._access.sees, found))
+        found += [status async for status in self._seen(labels_of(state), limit)]
+        return list({status.task: self._access.shown(status) for status in found}.values())[:limit]
 
     async def page(
         self, state: TaskState | None, flow: str | None, limit: int, before: int | None
@@ -62,7 +63,7 @@ class Listing:
                     if (status and len(found) == limit) or examined == MOST_EXAMINED:
                         return list(found.values()), cursor
                     if status and self._access.sees(status) and flow in (None, status.flow):
-                        found[status.task] = status
+                        found[status.task] = self._access.shown(status)
                     cursor, examined = position, examined + 1
         return list(found.values()), None
 
@@ -70,8 +71,9 @@ class Listing:
         """Return the open questions of up to `limit` tasks, oldest first."""
         self._access.require_if_remote("see_all")
         found: list[Question] = []
-        async for status in self._signed.statuses([f"{s}+" for s in get_args(TaskState)], limit):
-            found += still_open(status.questions, await self._requests.pending(status.task, status))
+        async for status in self._seen([f"{s}+" for s in get_args(TaskState)], limit):
+            pending = await self._requests.pending(status.task, status)
+            found += still_open(self._access.shown(status).questions, pending)
         return sorted(found, key=lambda question: question.asked_at)
 
     async def unfinished(self) -> list[str]:
@@ -107,6 +109,14 @@ class Listing:
                 await self._signed.open_status(sealed) if _may_have_label(sealed, labels) else None
             )
             yield at, status if status and status.label in labels else None
+
+    async def _seen(self, labels: Sequence[str], limit: int) -> AsyncGenerator[Status]:
+        most = limit if self._access.tenant is None else ALL
+        async for status in self._signed.statuses(labels, most):
+            if self._access.sees(status):
+                yield status
+                if not (limit := limit - 1):
+                    return
 
     async def _unopened(self, state: TaskState | None, most: int, skip: int) -> Positioned:
         queued = await self._requests.queued(most) if state in (None, "running") else []

@@ -15,6 +15,7 @@ from callboard.contracts.entries import span_id
 from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Body, Cancel, Decide, Submit
 from callboard.contracts.routing import LANES, requests_subject
 from callboard.contracts.status import Question, Result, Status, request_digest
+from callboard.contracts.tenants import TENANTS_VERSION
 from callboard.contracts.values import digest
 from callboard.contracts.versions import FIRST_VERSION, TooNewError
 
@@ -30,7 +31,10 @@ class RequestLog:
         self, task: str, body: Body, trace_id: str, parent_id: str | None = None
     ) -> AgentMessage:
         now = self._bus.now()
+        # A router that knows no tenants would refuse a bound identity, so have it postpone instead.
+        is_bound = self._signed.keys.roster.tenant(self._identity) is not None
         return AgentMessage(
+            version=TENANTS_VERSION if is_bound else FIRST_VERSION,
             id=f"{self._identity}/{digest(task, trace_id, str(body.__struct_config__.tag), now)}",
             task=task,
             step=TASK,

@@ -17,7 +17,7 @@ from callboard._identities.credentials import identity_of_token
 from callboard._tasks.access import Access
 from callboard._tasks.events import answering_steps
 from callboard._tasks.forks import fork_request
-from callboard._tasks.handle import TaskHandle, id_conflict, purged
+from callboard._tasks.handle import TaskHandle, id_conflict, purged, unknown_task
 from callboard._tasks.listing import Listing
 from callboard._tasks.requests import RequestLog, is_pending, still_open, submissions
 from callboard._tasks.submissions import (
@@ -97,10 +97,15 @@ class TaskService:
     async def exists(self, submission: Submission) -> bool:
         """Whether the submission repeats the id of a task."""
         id = submission.id and submission.full_id(self.access.tenant)
-        return bool(id and await self.task(id).lookup(search=False))
+        return bool(id and await self.handle(id).lookup(search=False))
 
-    def task(self, id: str, submission: AgentMessage | None = None) -> TaskHandle:
-        return TaskHandle(self.connection, self.requests, self.access, checked_id(id), submission)
+    def task(self, id: str) -> TaskHandle:
+        """Return the task that this identity calls `id`."""
+        return self.handle(self.access.full_name(checked_id(id)))
+
+    def handle(self, full_id: str, submission: AgentMessage | None = None) -> TaskHandle:
+        """Return the task that the team calls `full_id`, as a status or a message does."""
+        return TaskHandle(self.connection, self.requests, self.access, full_id, submission)
 
     async def submit(self, submission: Submission) -> TaskHandle:
         """Return once the task is stored. A known id returns the existing task."""
@@ -116,9 +121,11 @@ class TaskService:
     ) -> TaskHandle:
         """Submit a task that keeps what came before `from_step`, or else all that was finished."""
         self.access.require("fork")
-        source = await self._signed.status(of)
-        id = full_name(task_id(id), source.tenant if source else None, self.access.tenant)
-        request = await fork_request(self._signed, of, id, from_step, output)
+        source = await self._signed.status(self.task(of).full_id)
+        if source is None or not self.access.sees(source):
+            raise unknown_task(of)
+        id = full_name(task_id(id), source.tenant, self.access.tenant)
+        request = await fork_request(self._signed, source.task, id, from_step, output)
         return await self.submit_request(id, request)
 
     async def latest_retry(
@@ -126,14 +133,14 @@ class TaskService:
     ) -> TaskHandle:
         """Follow a failed task to its last retry, `ID~retryN`. With `again`, retry that too.
 
-        `claim` is called with each retry's id before that task is read or submitted.
+        `claim` is called with each retry's full id before that task is read or submitted.
         """
         first, attempt = task.id, 0
         while task.submission is None and (await task.status()).status == "failed":
             attempt += 1
-            await claim(id := f"{first}~retry{attempt}")
-            if not await (later := self.task(id)).lookup():
-                return await self.fork(task.id, id) if again else task
+            await claim((later := self.task(f"{first}~retry{attempt}")).full_id)
+            if not await later.lookup():
+                return await self.fork(task.id, later.id) if again else task
             task = later
         return task
 
@@ -149,8 +156,10 @@ class TaskService:
         self._check_flow(request)
         may_exist, id = id is not None, id or full_name(task_id(None), request.tenant, None)
         if may_exist and (status := await self._signed.status(id)):
+            if status.purged and self.access.covers(status.tenant):
+                raise purged(self.access.own_name(id))
             if status.purged or status.request_digest != request_digest(request):
-                raise purged(id) if status.purged else id_conflict(id)
+                raise id_conflict(self.access.own_name(id))
             return await self._rejoin(id, request, status)
         session_log = request.session and routing.session_log_subject(
             request.session, request.tenant
@@ -164,7 +173,7 @@ class TaskService:
             return await self._rejoin(id, request, None)
         if session_log:
             await self._bus.append(session_log, None, id.encode())
-        return self.task(id, message)
+        return self.handle(id, message)
 
     async def decide(
         self, id: str, verdict: Verdict, value: Any = UNSET, reason: str = ""
@@ -193,7 +202,7 @@ class TaskService:
         message = self.requests.message(status.task, decision, status.result.trace_id)
         if not await self.requests.send(message, status, is_open):
             raise _not_open(id)
-        return self.task(status.task)
+        return self.handle(status.task)
 
     async def answer_text(self, id: str) -> AsyncGenerator[str]:
         """Yield the final answer as it is written, for a client that cannot retract text.
@@ -201,10 +210,10 @@ class TaskService:
         Stops early if a draft is withdrawn, as when its agent is killed.
         """
         steps: set[str] = set()
-        async for event in self.task(id).events():
+        async for event in (task := self.task(id)).events():
             if event.type == "task.opened":
                 # Use the router's plan: during a rolling restart it may differ from this process's.
-                opened = await self._signed.first_event(id, TASK, TaskOpened)
+                opened = await self._signed.first_event(task.full_id, TASK, TaskOpened)
                 plan, team = opened and opened.plan, self.deployment.definition.spec
                 if not plan or not (steps := answering_steps(plan, team)):
                     return
@@ -215,14 +224,14 @@ class TaskService:
 
     async def _rejoin(self, id: str, request: Submit, status: Status | None) -> TaskHandle:
         """Return the existing task for a submission that repeats its id."""
-        task = self.task(id)
+        task = self.handle(id)
         unset = Submit(None, priority=default_priority(request.batch))
         given = [field for field in _OPTIONS if getattr(request, field) != getattr(unset, field)]
         if status is None or given:
             logged = await self.requests.pending(id, None, resend=status is None)
             first = next((m.body for m in logged if isinstance(m.body, Submit)), request)
             if request_digest(first) != request_digest(request):
-                raise id_conflict(id)
+                raise id_conflict(task.id)
             for field in given:
                 if getattr(request, field) != getattr(first, field):
                     option = field.removesuffix("_seconds")
@@ -230,18 +239,18 @@ class TaskService:
         if self.access.remote and not ((known := await task.lookup()) and self.access.sees(known)):
             # Raise the same error as for a different input, so that a caller cannot confirm a guess
             # at someone else's input.
-            raise id_conflict(id)
+            raise id_conflict(task.id)
         return task
 
     async def _find_question(self, id: str) -> tuple[Status, Question]:
         key = id.rpartition(".")[0]  # A question's id starts with its task's key.
         is_key = re.fullmatch(r"[\w-]{1,64}", key, re.ASCII)
         sealed = await self._bus.get_status(key) if is_key else None
-        if asker := await self._signed.open_status(sealed) if sealed else None:
+        if asker := self._if_seen(await self._signed.open_status(sealed) if sealed else None):
             for question in asker.questions:
                 if question.id == id:
                     return asker, question
-        task = await self.task(id).lookup(search=False)
+        task = self._if_seen(await self.task(id).lookup(search=False))
         if task and (questions := task.result.waiting_for or task.reviews):
             if len(questions) == 1:
                 return task, questions[0]
@@ -253,11 +262,15 @@ class TaskService:
             raise CallboardError("unknown_question", message)
         if not status.asked_nothing:
             raise _not_open(id)
+        name = self.access.own_name(status.task)
         raise CallboardError(
             "not_asked",
-            f"Task {status.task!r} has asked nothing, so nothing was decided. "
+            f"Task {name!r} has asked nothing, so nothing was decided. "
             "Wait until it is `waiting`: `callboard approvals` lists what is open.",
         )
+
+    def _if_seen(self, status: Status | None) -> Status | None:
+        return status if status and self.access.sees(status) else None
 
     def _check_flow(self, request: Submit) -> None:
         plan = self.deployment.plan_of(request.flow)
@@ -284,7 +297,7 @@ class TaskService:
         return await self._submitter_of(submitted[0].data) if submitted else None
 
     async def _submitter_of(self, id: bytes) -> str | None:
-        status = await self.task(id.decode(errors="replace")).lookup(search=False)
+        status = await self.handle(id.decode(errors="replace")).lookup(search=False)
         return status.submitter if status else None
 
 
