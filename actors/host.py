@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ from callboard.actors.synthesizer import Synthesizer
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.watchdog.readings import Reporter
 from callboard.actors.watchdog.watchdog import Watchdog
-from callboard.bus.base import BusError
+from callboard.bus.base import BusError, waits_for_room
 from callboard.bus.concurrency import Supervisor
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
@@ -69,6 +69,7 @@ class Host:
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         """Resolves to the exception that stopped the actors, if one does."""
         self._own_caller = Caller(self.deps, copy_context())
+        self._own_caller.variables.run(waits_for_room.set, True)
         self._inboxes: dict[str, Inbox] = {}
         self._runners: dict[str, EffectRunner] = {}
         self._model_slots = {
@@ -103,7 +104,7 @@ class Host:
             self._loads = {name: inbox.load for name, inbox in self._inboxes.items()}
             spawn(self.presence.send_heartbeats(self._loads))
             self._pulls = [
-                (lane, spawn(inbox.pull(lane)))
+                (lane, spawn(inbox.pull(lane), self._context()))
                 for inbox in self._inboxes.values()
                 for lane in LANES
             ]
@@ -167,6 +168,10 @@ class Host:
         slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS
         return self._worker(name, lambda _: rules, runner), agent.spec.concurrency or slots
 
+    def _context(self) -> Context | None:
+        """A service waits for room in a full store. A `run` raises, since its caller is waiting."""
+        return None if self.caller_of else self._own_caller.variables.copy()
+
     def _caller_of(self, task: str) -> Caller | None:
         return self.caller_of(task) if self.caller_of else self._own_caller
 
@@ -203,7 +208,7 @@ class Host:
             self._tasks.spawn(self._reporter.report_periodically())
         await stack.enter_async_context(self.signed.bus.listen("beat", watchdog.on_heartbeat))
         await watchdog.announce()  # Before any work, so that a breaker left open is still open.
-        self._tasks.spawn(watchdog.watch())
+        self._tasks.spawn(watchdog.watch(), self._context())
         return watchdog
 
     async def _model(self, agent: ResolvedAgent, stack: AsyncExitStack) -> ModelClient | None:

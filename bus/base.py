@@ -9,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -20,6 +21,9 @@ from callboard.contracts.errors import CallboardError
 class BusError(CallboardError):
     """The bus cannot be used. What was being written may or may not have been stored."""
 
+
+waits_for_room: ContextVar[bool] = ContextVar("waits_for_room", default=False)
+"""Where set, a write to a full NATS store is logged and retried. Elsewhere it raises."""
 
 Focus = Callable[[str, str], bool]
 """Whether this process wants a message, given its receiver and topic."""
@@ -79,6 +83,11 @@ class Bus(ABC):
     """A backend that can filter leaves the messages that this rejects to other processes."""
     indexes_every_label = False
     """If False, listing a rare label that is not flagged reads every status."""
+
+    @property
+    def full(self) -> BusError | None:
+        """The `store_full` error for which a write in this process is waiting, if there is one."""
+        return None
 
     def now(self) -> float:
         """The wall clock, for times that are stored or sent. It can jump either way."""

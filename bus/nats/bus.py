@@ -9,7 +9,7 @@ from typing import Self
 from nats import errors
 from nats.aio.msg import Msg
 
-from callboard.bus.base import Bus, Delivery, Depth, Latest, Outgoing, Record
+from callboard.bus.base import Bus, BusError, Delivery, Depth, Latest, Outgoing, Record
 from callboard.bus.concurrency import Supervisor
 from callboard.bus.nats.lanes import LEASE_SECONDS, Lane
 from callboard.bus.nats.layout import Layout
@@ -41,6 +41,10 @@ class NatsBus(Bus):
         await link.connect(name)
         return cls(link, team)
 
+    @property
+    def full(self) -> BusError | None:
+        return self._link.full
+
     async def close(self) -> None:
         await self._tasks.stop()
         for lane in self._lanes.values():
@@ -59,7 +63,9 @@ class NatsBus(Bus):
 
     async def ack(self, delivery: Delivery) -> None:
         self.drop(delivery)
-        await self._link.publish(delivery.handle, b"+ACK")
+        # In a restored inbox, the same position may hold another message.
+        if await self._is_ready(f"inbox.{delivery.actor}"):
+            await self._link.publish(delivery.handle, b"+ACK")
 
     async def postpone(self, delivery: Delivery, seconds: float) -> None:
         self.drop(delivery)
@@ -136,10 +142,7 @@ class NatsBus(Bus):
             await self._streams.remove(subject)
 
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
-        if self._link.client.is_connected:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(2 * REQUEST_SECONDS):
-                    await self._link.ensure(self._layout.stream(f"signal.{subject}"))
+        await self._is_ready(f"signal.{subject}")
         await self._link.publish(self._layout.subject(f"signal.{subject}"), data)
 
     @asynccontextmanager
@@ -148,6 +151,20 @@ class NatsBus(Bus):
             for stored in await self._streams.scan(f"signal.{prefix}.>", 0):
                 on_signal(stored.record.data)
             yield
+
+    async def _is_ready(self, subject: str) -> bool:
+        """Check the subject's stream if need be, without waiting out an outage or a full store."""
+        stream, catalog = self._layout.stream(subject), self._link.catalog
+        if stream["name"] not in catalog.checked and self._link.client.is_connected:
+            try:
+                async with asyncio.timeout(2 * REQUEST_SECONDS):
+                    await catalog.ensure(stream)
+            except TimeoutError:
+                pass
+            except BusError as error:
+                if error.code != "store_full":
+                    raise
+        return stream["name"] in catalog.checked
 
     def _lane(self, actor: str, lane: str) -> Lane:
         if (actor, lane) not in self._lanes:

@@ -3,13 +3,15 @@
 import asyncio
 import time
 from contextlib import suppress
+from math import inf
 
 from nats.aio.msg import Msg
 
 from callboard.bus.base import Delivery
 from callboard.bus.concurrency import wait_until_set
 from callboard.bus.nats.layout import Layout
-from callboard.bus.nats.link import Link, Reply, error_code, refusal
+from callboard.bus.nats.link import Link
+from callboard.bus.nats.replies import Reply, error_code, refusal
 
 LEASE_SECONDS = 6.0
 PULL_SECONDS = 2.0
@@ -31,6 +33,8 @@ class Lane:
         """How many more messages the open pull may bring."""
         self._expires = 0.0
         self._healthy = False
+        self._limits: Reply = {}
+        """The consumer's settings, to which a managed server adds its own limits on a pull."""
 
     async def receive(self, limit: int) -> list[Delivery]:
         while not self._arrived:
@@ -41,7 +45,8 @@ class Lane:
                 continue
             if not await wait_until_set(self._replied, self._expires - time.monotonic()):
                 # A consumer or server that has gone away sends no reply at all.
-                self._outstanding, self._healthy = 0, False
+                self._outstanding = 0
+                self._doubt()
         taken, self._arrived = self._arrived[:limit], self._arrived[limit:]
         return taken
 
@@ -70,16 +75,23 @@ class Lane:
                 await self._subscription.unsubscribe()
 
     async def _pull(self, limit: int) -> None:
+        subject = f"{self._link.api_prefix}.CONSUMER.MSG.NEXT.{self._consumer}"
+        if not self._healthy or self._stream["name"] not in self._link.catalog.checked:
+            self._link.check_allowed(subject)
+            self._limits, self._healthy = (await self.info())["config"], True
         if not self._replies:
             self._replies = self._link.client.new_inbox()
             self._subscription = await self._link.client.subscribe(self._replies, cb=self._on_reply)
-        if not self._healthy:
-            await self.info()
-            self._healthy = True
+        limit = min(limit, self._limits.get("max_batch") or limit)
+        nanoseconds = min(PULL_SECONDS * 10**9, self._limits.get("max_expires") or inf)
         self._outstanding, self._expires = limit, time.monotonic() + PULL_SECONDS + 0.5
-        request = b'{"batch":%d,"expires":%d}' % (limit, PULL_SECONDS * 10**9)
-        subject = f"{self._link.api_prefix}.CONSUMER.MSG.NEXT.{self._consumer}"
+        request = b'{"batch":%d,"expires":%d}' % (limit, nanoseconds)
         await self._link.publish(subject, request, self._replies)
+
+    def _doubt(self) -> None:
+        """Whatever removed the consumer may have removed or restored any of the streams."""
+        self._healthy = False
+        self._link.catalog.checked.clear()
 
     async def _on_reply(self, message: Msg) -> None:
         if message.reply:
@@ -88,13 +100,14 @@ class Lane:
             delivery = Delivery(
                 self._actor, self._lane, int(sequence), int(count), message.data, message.reply
             )
+            self._link.catalog.saw(self._stream["name"], delivery.sequence)
             self._held.add(delivery)
             self._arrived.append(delivery)
             self._outstanding -= 1
         else:
             # 408 means that the pull expired. Any other status may mean that the consumer is gone.
-            self._healthy = (message.headers or {}).get("Status") == "408"
-            if not self._healthy:
+            if (message.headers or {}).get("Status") != "408":
+                self._doubt()
                 await asyncio.sleep(0.1)
             self._outstanding = 0
         self._replied.set()

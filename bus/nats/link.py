@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
+from math import inf
 from typing import Any
 
 import msgspec
@@ -17,58 +18,45 @@ from nats import errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from callboard.bus.base import BusError
+from callboard.bus.base import BusError, waits_for_room
+from callboard.bus.nats.catalog import Catalog
+from callboard.bus.nats.replies import (
+    STREAM_NOT_FOUND,
+    Reply,
+    error_code,
+    forbidden,
+    is_full,
+    is_transient,
+    refusal,
+)
 
 OLDEST_SERVER = (2, 10, 27)
-FORMAT_VERSION = 1
 REQUEST_SECONDS = 2.0
 PATIENCE_SECONDS = 20.0
 """How long a client waits for JetStream: more than a cluster takes to elect a leader."""
+REFUSED_SECONDS = 5.0
+"""How long credentials may be refused, as while a cluster's servers reload one by one."""
+FULL_RETRY_SECONDS = 1.0
+FULL_LOG_SECONDS = 30.0
 
-STREAM_NOT_FOUND = 10059
-_NO_JETSTREAM = {10039, 10076}
-_NO_SPACE = {10028, 10047, 10077}
-_TRY_AGAIN = {10005, 10008, 10009, 10023, 10040, 10118, 10158}
-
-Reply = dict[str, Any]
 _replies: msgspec.json.Decoder[Reply] = msgspec.json.Decoder(dict)
 log = logging.getLogger("callboard.bus")
-
-
-def error_code(reply: Reply) -> int:
-    return int(reply["error"].get("err_code", -1)) if "error" in reply else 0
-
-
-def refusal(reply: Reply) -> BusError:
-    description = reply["error"].get("description")
-    if error_code(reply) in _NO_SPACE:
-        return BusError(
-            "store_full",
-            f"NATS cannot store more ({description}). Free disk space or raise its limits; "
-            "everything that was acknowledged is kept.",
-        )
-    if error_code(reply) in _NO_JETSTREAM:
-        return BusError("bus_unusable", f"NATS says: {description}. Start it with `-js`.")
-    return BusError("bus_unusable", f"NATS refused a request: {description}. See its log.")
-
-
-def _forbidden(action: str) -> BusError:
-    if missing := re.search(r"API\.(STREAM|CONSUMER)\.CREATE\.(.+)", action):
-        return BusError(
-            "not_provisioned",
-            f"NATS has no {missing[1].lower()} {missing[2]}, and this user may not create it. "
-            "Run `callboard keys provision` where the keys were made.",
-        )
-    return BusError(
-        "bus_forbidden",
-        f"NATS does not let this user {action}. Use the credentials of an identity whose role "
-        "allows it, or write the permissions again with `callboard keys export`.",
-    )
 
 
 def _is_not_tls_noise(record: logging.LogRecord) -> bool:
     """Filter out the warning that asyncio logs whenever nats-py closes a TLS connection."""
     return "eof_received() has no effect" not in str(record.msg)
+
+
+class _ReconnectingClient(Client):
+    """nats-py closes for good after most errors that a server sends. This reconnects instead."""
+
+    async def _process_err(self, err_msg: str) -> None:
+        if "permissions violation" in err_msg or not self.is_connected:
+            await super()._process_err(err_msg)
+            return
+        await self._error_cb(error := errors.Error(f"nats: {err_msg.strip(chr(39))}"))
+        await self._process_op_err(error)
 
 
 class _Requests:
@@ -111,20 +99,31 @@ class _Requests:
             reply.set_result(data)
 
 
+def _api_prefix(env: Mapping[str, str]) -> str:
+    domain = env.get("CALLBOARD_NATS_DOMAIN", "")
+    if re.search(r"[\s.*>]", domain):
+        message = f"CALLBOARD_NATS_DOMAIN is {domain[:40]!r}. Give the domain's name alone."
+        raise BusError("bad_bus", message)
+    return f"$JS.{domain}.API" if domain else "$JS.API"
+
+
 class Link:
     def __init__(self, address: str, *, patient: bool, env: Mapping[str, str] = os.environ) -> None:
-        self.client = Client()
+        self.client: Client = _ReconnectingClient()
         self._requests = _Requests(self.client)
         self._env = env
-        self.api_prefix = env.get("CALLBOARD_NATS_API_PREFIX") or "$JS.API"
+        self.api_prefix = env.get("CALLBOARD_NATS_API_PREFIX") or _api_prefix(env)
+        self.catalog = Catalog(self.api, env, caches=patient)
         self._address = address
         self._shown = re.sub(r"//(?:(?!://).)*@", "//", address)
         self._patient = patient
         self._last_error: Exception | None = None
         self._denied: set[str] = set()
         self._replies_denied = False
-        self._streams: set[str] = set()
-        self._creating = asyncio.Lock()
+        self._refused: tuple[float, Exception] | None = None
+        """Since when, and how, the server has refused our credentials."""
+        self._waiting_for_room: list[BusError] = []
+        self._full_logged_at = self._silence_logged_at = -inf
 
     async def connect(self, name: str) -> None:
         servers = [server.strip() for server in self._address.split(",")]
@@ -133,6 +132,7 @@ class Link:
             "name": f"callboard {name}",
             "inbox_prefix": f"_INBOX.{name}",
             "error_cb": self._on_error,
+            "disconnected_cb": self._on_disconnect,
             "reconnected_cb": self._on_reconnect,
             "max_reconnect_attempts": 1,
             "reconnect_time_wait": 0.25,
@@ -172,9 +172,14 @@ class Link:
                 f"nats-server {'.'.join(map(str, found))} at {self._shown} is too old: it can let "
                 "two racing writers both win. Upgrade to 2.10.27 or newer.",
             )
-        if not self._server_info.get("jetstream"):
+        # A leaf node's greeting says nothing about the servers that hold the streams.
+        elsewhere = self.api_prefix.startswith("$JS.") and self.api_prefix != "$JS.API"
+        self.catalog.clustered = elsewhere or bool(self._server_info.get("cluster"))
+        if not (elsewhere or self._server_info.get("jetstream")):
             raise BusError(
-                "bus_unusable", f"NATS at {self._shown} has no JetStream. Start it with `-js`."
+                "bus_unusable",
+                f"NATS at {self._shown} has no JetStream. Start it with `-js`, or if it is a leaf "
+                "node, set CALLBOARD_NATS_DOMAIN.",
             )
 
     async def close(self) -> None:
@@ -190,6 +195,10 @@ class Link:
             with suppress(errors.Error):
                 await self.client.publish(subject, data, reply)
 
+    @property
+    def full(self) -> BusError | None:
+        return self._waiting_for_room[-1] if self._waiting_for_room else None
+
     async def request(
         self,
         subject: str,
@@ -198,27 +207,69 @@ class Link:
         stream: Reply | None = None,
     ) -> tuple[Reply, bool]:
         """Return JetStream's reply, and whether an unanswered try may have taken effect."""
-        started, tries = time.monotonic(), 0
+        started, tries, catalog = time.monotonic(), 0, self.catalog
         while True:
-            if stream and stream["name"] not in self._streams:
+            if stream and stream["name"] not in catalog.checked:
                 await self.ensure(stream)
             reply = await self._try(subject, data, headers)
-            if reply and error_code(reply) not in (*_TRY_AGAIN, STREAM_NOT_FOUND if stream else -2):
+            if reply and "error" not in reply:
                 return reply, tries > 0
-            if subject.lower() in self._denied or self._replies_denied:
-                raise _forbidden(
-                    "hear its replies" if self._replies_denied else f"publish to {subject}"
-                )
-            if not self._patient and time.monotonic() - started > PATIENCE_SECONDS:
-                raise BusError(
-                    "bus_unreachable",
-                    f"JetStream at {self._shown} did not answer for {PATIENCE_SECONDS:.0f} s. "
-                    "Check that most of its servers are up, then try again with the same id.",
-                )
+            if reply and stream and is_full(reply):
+                await self.wait_for_room(refusal(reply))
+                continue
+            missing = reply and stream and error_code(reply) == STREAM_NOT_FOUND
+            if reply and not (missing or is_transient(reply)):
+                return reply, tries > 0
+            self.check_allowed(subject)
+            # One try proves nothing: this process may have been paused during it.
+            if tries and time.monotonic() - started > PATIENCE_SECONDS:
+                started = time.monotonic()
+                self._lose_patience(reply)
             if stream:
-                self._streams.discard(stream["name"])
+                catalog.checked.discard(stream["name"])
             tries += 1
             await asyncio.sleep(random.uniform(0.02, min(0.05 * 2 ** min(tries, 5), 0.5)))
+
+    def check_allowed(self, subject: str) -> None:
+        """Raise if waiting for an answer to this subject is futile."""
+        if subject.lower() in self._denied or self._replies_denied:
+            raise forbidden("hear its replies" if self._replies_denied else f"publish to {subject}")
+        if self._refused and time.monotonic() - self._refused[0] > REFUSED_SECONDS:
+            raise BusError(
+                "bus_forbidden",
+                f"NATS at {self._shown} no longer accepts this user ({self._refused[1]}). Put the "
+                "user back and reload the server, or start again with current credentials.",
+            )
+        if self.client.is_closed:
+            why = self.client.last_error or "by this process"
+            raise BusError("bus_unreachable", f"The connection to NATS is closed ({why}).")
+
+    def _lose_patience(self, reply: Reply | None) -> None:
+        said = f" It last said: {reply['error'].get('description')}." if reply else ""
+        domain = self._env.get("CALLBOARD_NATS_DOMAIN")
+        message = (
+            f"JetStream at {self._shown} did not answer for {PATIENCE_SECONDS:.0f} s.{said} Check "
+            f"that most of its servers are up{f' and its domain is {domain!r}' if domain else ''}"
+        )
+        if not self._patient:
+            raise BusError("bus_unreachable", f"{message}, then try again with the same id.")
+        if time.monotonic() - self._silence_logged_at > PATIENCE_SECONDS:
+            self._silence_logged_at = time.monotonic()
+            log.warning("%s. Still trying.", message)
+
+    async def wait_for_room(self, error: BusError) -> None:
+        """Pause before a refused write is tried again, or raise if the caller does not wait."""
+        if error.code != "store_full" or not waits_for_room.get():
+            raise error
+        if time.monotonic() - self._full_logged_at > FULL_LOG_SECONDS:
+            self._full_logged_at = time.monotonic()
+            facts = {"facts": {"error": error.code}}
+            log.error("Waiting for room (%s). %s", error.code, error.message, extra=facts)
+        self._waiting_for_room.append(error)
+        try:
+            await asyncio.sleep(FULL_RETRY_SECONDS)
+        finally:
+            self._waiting_for_room.remove(error)
 
     async def _try(self, subject: str, data: bytes, headers: dict[str, str] | None) -> Reply | None:
         if not self.client.is_connected:
@@ -239,37 +290,20 @@ class Link:
         return reply
 
     async def ensure(self, stream: Reply) -> None:
-        if (name := stream["name"]) in self._streams:
-            return
-        async with self._creating:
-            if name in self._streams:
-                return
-            info = await self.api(f"STREAM.INFO.{name}", {})
-            for tries_left in range(20, -1, -1):
-                if error_code(info) != STREAM_NOT_FOUND and "config" in info:
-                    break
-                # Two processes that create a stream at once can both get an 'already exists' error.
-                created = await self.api(f"STREAM.CREATE.{name}", stream | self._settings())
-                if error_code(created) in _NO_SPACE | _NO_JETSTREAM or not tries_left:
-                    raise refusal(created if error_code(created) else info)
-                info = await self.api(f"STREAM.INFO.{name}", {})
-            stored = int((info["config"].get("metadata") or {}).get("callboard_format", 1))
-            if stored > FORMAT_VERSION:
-                raise BusError(
-                    "store_too_new",
-                    f"Stream {name} has format {stored}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade callboard. The stream is unchanged.",
-                )
-            self._streams.add(name)
+        while True:
+            try:
+                return await self.catalog.ensure(stream)
+            except BusError as error:
+                await self.wait_for_room(error)
+
+    async def check_again(self, stream: Reply) -> None:
+        """Raise if the stream has been restored."""
+        self.catalog.checked.discard(stream["name"])
+        await self.ensure(stream)
 
     @property
     def _server_info(self) -> Mapping[str, object]:
         return self.client._server_info  # noqa: SLF001 (nats-py has no public way to it)
-
-    def _settings(self) -> Reply:
-        clustered = bool(self._server_info.get("cluster"))
-        replicas = int(self._env.get("CALLBOARD_NATS_REPLICAS") or (3 if clustered else 1))
-        return {"num_replicas": replicas, "metadata": {"callboard_format": str(FORMAT_VERSION)}}
 
     async def _on_error(self, error: Exception) -> None:
         if denied := re.search(
@@ -277,12 +311,22 @@ class Link:
         ):
             self._denied.add(denied[1])
         self._replies_denied |= 'violation for subscription to "_inbox.' in str(error).lower()
+        if re.search(
+            "authorization violation|authentication (expired|revoked)", str(error).lower()
+        ):
+            self._refused = self._refused or (time.monotonic(), error)
+        elif isinstance(error, OSError):  # An outage, after which the server may think otherwise.
+            self._refused = None
         if self.client.is_connected or (self.client.is_reconnecting and not self._last_error):
             log.warning("NATS at %s: %s", self._shown, error or repr(error))
         # A server disconnects after refusing a password. Keep the refusal as the cause.
         if self.client.is_connected or "authorization" not in str(self._last_error).lower():
             self._last_error = error
 
+    async def _on_disconnect(self) -> None:
+        self.catalog.checked.clear()
+
     async def _on_reconnect(self) -> None:
-        self._last_error, self._replies_denied = None, False
+        self._last_error, self._refused, self._replies_denied = None, None, False
+        self._denied.clear()
         log.info("Reconnected to NATS at %s", self._shown)

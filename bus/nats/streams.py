@@ -12,7 +12,8 @@ from cachetools import FIFOCache
 from callboard.bus.base import ConflictError, Latest, Record, is_flagged
 from callboard.bus.concurrency import all_of
 from callboard.bus.nats.layout import Layout
-from callboard.bus.nats.link import Link, Reply, error_code, refusal
+from callboard.bus.nats.link import Link
+from callboard.bus.nats.replies import Reply, error_code, refusal
 
 NO_MESSAGE, WRONG_SEQUENCE, WRITE_IN_FLIGHT = 10037, 10071, 10164
 READERS = 16
@@ -46,14 +47,23 @@ class Streams:
         if after is not None:
             headers = {**(headers or {}), "Nats-Expected-Last-Subject-Sequence": str(after)}
         full, stream, unsure = self._layout.subject(subject), self._layout.stream(subject), False
+        catalog, name = self._link.catalog, stream["name"]
         while True:
+            highest = catalog.highest[name]
             reply, retried = await self._link.request(full, data, headers, stream)
             unsure |= retried
             code = error_code(reply)
             if not code:
+                if reply["seq"] <= highest:
+                    await self._link.check_again(stream)
+                catalog.saw(name, reply["seq"])
                 return int(reply["seq"])
             if after is None or code not in (WRONG_SEQUENCE, WRITE_IN_FLIGHT):
                 raise refusal(reply)
+            last = re.search(r"sequence: (\d+)", reply["error"].get("description", ""))
+            if last and int(last[1]) < after:  # The log has been erased, or restored.
+                await self._link.check_again(stream)
+                raise ConflictError(subject)
             if code == WRONG_SEQUENCE and not unsure:
                 raise ConflictError(subject)
             # The conflicting write may be an earlier try of ours, so compare the stored bytes.
@@ -74,6 +84,8 @@ class Streams:
         if error_code(reply):
             raise refusal(reply)
         message = reply["message"]
+        if not subject.startswith("signal."):  # A restart empties a stream in memory.
+            self._link.catalog.saw(stream["name"], message["seq"])
         record = Record(message["seq"], b64decode(message.get("data") or ""))
         headers = b64decode(message.get("hdrs") or "").decode(errors="replace")
         return Stored(record, message["subject"], headers)

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import tempfile
@@ -104,28 +105,39 @@ class _Server:
 class NatsServer(_Server):
     """nats-server with JetStream. After `kill` or `stop`, `start` uses the same port and store.
 
-    `config` is added to the server's configuration file.
+    `config` is added to the server's configuration file, and `jetstream` to that block of it. With
+    `jetstream=None`, the server has none.
     """
 
-    def __init__(self, directory, *, binary=None, config=""):
+    def __init__(self, directory, *, binary=None, config="", jetstream=""):
         super().__init__(directory)
         self.binary = binary or nats_binary()
-        self.config = config
+        self.config, self.jetstream = config, jetstream
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self._monitor = f"127.0.0.1:{free_port()}"
 
     def start(self):
         """Returns once the server listens. A node of a cluster may not have joined it yet."""
-        path = self.directory / "server.conf"
+        self._launch(self.binary, "--config", self._write_config())
+        self._wait_until(lambda: self.monitor("healthz?js-enabled-only=true"))
+
+    def reload(self, config):
+        """Replaces `config` while the server runs."""
+        self.config, reloads = config, self.log.read_text().count("Reloaded server")
+        self._write_config()
+        self.process.send_signal(signal.SIGHUP)
+        self._wait_until(lambda: self.log.read_text().count("Reloaded server") > reloads)
+
+    def _write_config(self):
+        path, store = self.directory / "server.conf", json.dumps(str(self.directory / "store"))
+        jetstream = f"jetstream {{ store_dir: {store}\n{self.jetstream} }}\n"
         path.write_text(
             f'listen: "127.0.0.1:{self.port}"\n'
             f'http: "{self._monitor}"\n'
-            f"jetstream {{ store_dir: {json.dumps(str(self.directory / 'store'))} }}\n"
-            f"{self.config}\n"
+            f"{'' if self.jetstream is None else jetstream}{self.config}\n"
         )
-        self._launch(self.binary, "--config", path)
-        self._wait_until(lambda: self.monitor("healthz?js-enabled-only=true"))
+        return path
 
     def monitor(self, page):
         """A page of the monitoring endpoint, such as "jsz". Empty if it is down or unhealthy."""
