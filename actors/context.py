@@ -42,6 +42,8 @@ class Context:
     """The same on every attempt at this one call."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Given when the task was submitted. Stored, and never shown to a model."""
+    tenant: str | None = None
+    """Whose task this is. Unlike `metadata`, a bound identity cannot choose it."""
     deps: Any = None
     """Given to this task's `run`, or to the service that took the work. Never stored."""
     history: Sequence[tuple[Any, Any]] = ()

@@ -119,6 +119,7 @@ class Assign(Frozen, frozen=True, tag="assign"):
     origin: Annotated[str | None, Since(2)] = None
     """In a fork, the task that idempotency keys derive from."""
     validated: Marks = {}
+    tenant: Annotated[str | None, Since(2)] = None
 
 
 class Loan(Frozen, frozen=True, tag="loan"):

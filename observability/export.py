@@ -51,7 +51,7 @@ _NAME_KEYS = {
 _ERRORS = ("failed", "lost", "unknown")
 # An allowlist, so that a detail added later cannot leak users' text.
 _PUBLIC_DETAILS = (
-    *("submitter", "queued_seconds", "kept", "stopped", "branches", "missing"),
+    *("submitter", "priority", "queued_seconds", "kept", "stopped", "branches", "missing"),
     *("estimated", "settled", "refused", "stale", "untrusted", "decision", "by"),
 )
 
@@ -217,6 +217,7 @@ class _Trace:
     def _identity(self, node: Node) -> dict[str, Json]:
         attributes = {
             "callboard.task.id": self.record.task,
+            "callboard.tenant": self.record.opened and self.record.opened.request.tenant,
             "callboard.id": node.id,
             "callboard.kind": node.kind,
             "callboard.variant": node.variant or None,

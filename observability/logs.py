@@ -71,7 +71,9 @@ def _line_for(event: Event) -> _Line | None:
     facts: dict[str, object]
     match event:
         case router.TaskOpened():
-            return "Task opened", {"flow": event.request.flow, "submitter": event.submitter}
+            facts = {"flow": event.request.flow, "submitter": event.submitter}
+            tenant = event.request.tenant
+            return "Task opened", facts if tenant is None else facts | {"tenant": tenant}
         case router.TaskDecided(failure=Failure(code=code)):
             return "Task is ending", {"error": code}
         case router.TaskEnded():

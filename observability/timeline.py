@@ -7,7 +7,7 @@ from callboard.contracts.entries import Entry, Event, span_id
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
-from callboard.contracts.messages import ROUTER, SYNTHESIZER, TASK, Assign, Finished
+from callboard.contracts.messages import ROUTER, SYNTHESIZER, TASK, Assign, Finished, Submit
 from callboard.contracts.models import FAULT_CODES
 from callboard.contracts.routing import parent_of
 from callboard.contracts.usage import Usage
@@ -84,6 +84,7 @@ class _Tree:
                 root.name, root.input = request.flow, request.input
                 root.input_hash = digest(request.input)
                 root.details |= {"submitter": event.submitter, "session": request.session}
+                root.details |= _share_of(request)
             case router.TaskQueued():
                 root.status, root.details["behind"] = "queued", event.behind
             case router.TaskAdmitted() if root.end is None:
@@ -353,3 +354,13 @@ class _AssignmentReader:
 
 def _set_input(node: Node, arguments: Json) -> None:
     node.input, node.input_hash = arguments, digest(arguments)
+
+
+def _share_of(request: Submit) -> dict[str, Json]:
+    """Return whichever of a tenant, a priority and a budget the submission gave."""
+    given = {
+        "tenant": request.tenant,
+        "priority": None if request.priority == "normal" else request.priority,
+        "budget": request.budget and request.budget.shown(),
+    }
+    return {name: value for name, value in given.items() if value is not None}

@@ -162,6 +162,7 @@ class EffectRunner:
             agent=self._agent.name,
             idempotency_key=call_context.idempotency_key,
             metadata=deepcopy(call_context.metadata),
+            tenant=call_context.tenant,
             deps=job.deps,
             history=[deepcopy((past.input, past.output)) for past in call_context.history],
             _validation=call_context.validation,
@@ -170,7 +171,8 @@ class EffectRunner:
 
     async def _run_tool(self, job: Job, effect: RunTool, report: OnOutcome) -> None:
         offer, name = effect.offer, effect.offer.tool.name
-        memo = digest(name, effect.arguments, effect.call_context.metadata) if offer.stale else ""
+        whose = effect.call_context.metadata, effect.call_context.tenant
+        memo = digest(name, effect.arguments, *whose) if offer.stale else ""
         if effect.stale_only:
             await report(self._stale_result(name, memo, job.deps))
             return

@@ -36,6 +36,7 @@ class CallContext(Struct, frozen=True):
     refs: frozenset[str]
     history: tuple[Exchange, ...]
     validation: Validation
+    tenant: str | None
 
 
 class RunTool(Struct, frozen=True):

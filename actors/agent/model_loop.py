@@ -21,7 +21,7 @@ from callboard.contracts.files import file_marks, most_tokens_of
 from callboard.contracts.messages import Borrow, Progress
 from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
-from callboard.contracts.usage import NANO, NOTHING, Usage, cost
+from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Usage, cost
 from callboard.contracts.values import sha256
 
 MAX_CORRECTIONS = 2
@@ -37,6 +37,10 @@ def call_model(turn: AgentTurn) -> None:
     if not turn.admits(f"model:{brief.model}", turn.task):
         message = f"The model '{brief.model}' keeps failing, so its breaker is open."
         turn.halt("breaker_open", f"{message} It is tried again after its `cooldown`.")
+        return
+    if _cannot_count_usd(turn):
+        cause = f"A `usd` budget needs prices, and that of '{brief.model_name}' is not known."
+        turn.halt("bad_request", f"{cause} Give the model a `price`, or limit only `tokens`.")
         return
     while True:
         request, shortened = next_request(state), state.result_characters
@@ -66,6 +70,12 @@ def call_model(turn: AgentTurn) -> None:
     if brief.model_name != turn.agent.model_name:
         request = for_another_model(request)
     turn.effects[name] = CallModel(request, turn.seconds_left, not covers, checks)
+
+
+def _cannot_count_usd(turn: AgentTurn) -> bool:
+    """Clients refuse such a budget, but a task can also be published straight on the bus."""
+    budget = turn.state.order.budget
+    return bool(budget and budget.nano_usd < UNLIMITED and turn.state.brief.price is None)
 
 
 def _most_file_tokens(request: ModelRequest, model: str, *, only_new: bool) -> int:

@@ -111,7 +111,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         order, refs = self.state.order, frozenset(self.state.refs)
         # Keyed by step, not assignment, so that a fallback which repeats a call keeps its key.
         key = digest(order.origin or self.task, parent_of(self.instance), *what)
-        return CallContext(key, order.metadata, refs, order.history, validation)
+        return CallContext(key, order.metadata, refs, order.history, validation, order.tenant)
 
     def report(self) -> None:
         """Send this turn's messages with total usage, and return the unused part of the loan."""

@@ -38,6 +38,7 @@ def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) ->
         untrusted=state.untrusted or any(exchange.untrusted for exchange in history),
         rules={tool: state.rule_of(tool) for tool in tools},
         origin=fork.origin if fork else None,
+        tenant=state.opening.request.tenant,
         validated=marks_held(node.input, state.validated)
         | marks_for(file for past in history for file in past.files),
     )

@@ -16,6 +16,8 @@ def notify(turn: Turn[TaskState], *, was_waiting: bool) -> None:
     state = turn.state
     for kind, facts in _notices(turn, was_waiting):
         about = {"task": turn.task, "flow": state.known_flow, "trace_id": state.opening.trace_id}
+        if (tenant := state.opening.request.tenant) is not None:
+            about["tenant"] = tenant
         turn.say(m.WATCHDOG, m.TASK, m.Notify(kind, about | facts))
 
 

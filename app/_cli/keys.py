@@ -13,8 +13,12 @@ from callboard._cli.options import DEFAULTS, Shared, seconds_in
 from callboard._hosting.deployment import run_loop
 from callboard._identities import changes
 from callboard._identities.credentials import ADMIN
+from callboard._tasks.submissions import checked_tenant
+from callboard.actors.definition import Definition
 from callboard.actors.runtime.keys import KeyFolder
+from callboard.actors.tools.files import for_task
 from callboard.bus.address import is_nats
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Identity, PublicKey
 
 DEFAULT_LISTEN = "127.0.0.1:4222"
@@ -29,11 +33,12 @@ def identities(*, shared: Shared = DEFAULTS) -> None:
     if shared.json:
         terminal.out_json([_described(name, identity) for name, identity in known.items()])
         return
-    width = max(map(len, ["NAME", *known]))
-    terminal.out((f"{'NAME':<{width}}  {'ROLES':<21}  TOKENS  KEYS", "bold"))
+    roles = {name: _roles(identity) for name, identity in known.items()}
+    left, middle = max(map(len, ["NAME", *known])), max(map(len, ["ROLES", *roles.values()]))
+    terminal.out((f"{'NAME':<{left}}  {'ROLES':<{middle}}  TOKENS  KEYS", "bold"))
     for name, identity in known.items():
-        roles, states = ", ".join(identity.roles), ", ".join(map(_state, identity.keys))
-        terminal.out(f"{name:<{width}}  {roles:<21}  {len(identity.token_hashes):>6}  {states}")
+        tokens, states = len(identity.token_hashes), ", ".join(map(_state, identity.keys))
+        terminal.out(f"{name:<{left}}  {roles[name]:<{middle}}  {tokens:>6}  {states}")
 
 
 @keys.command
@@ -41,7 +46,8 @@ def add(
     name: str,
     /,
     *,
-    role: Annotated[list[str], Parameter(consume_multiple=True)],
+    role: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    tenant: str | None = None,
     shared: Shared = DEFAULTS,
 ) -> None:
     """Add a client: a person or a program. Actors get their keys on first use.
@@ -49,13 +55,32 @@ def add(
     Parameters
     ----------
     role
-        One or more of submit, approve and read.
+        One or more of submit, approve and read. With --tenant, the default is submit.
+    tenant
+        Bind it to this tenant, for good: it submits as that tenant, and sees no other.
     """
-    folder = shared.load().keys()
-    changes.add_client(folder, name, [each for given in role for each in given.split(",")])
-    _print_change(
-        folder, name, shared, f"Added {name}. To act as it, set CALLBOARD_IDENTITY={name}."
-    )
+    if role is None and tenant is None:
+        raise CallboardError("usage", "Give --role: one or more of submit, approve and read.")
+    roles = [each for given in role or ["submit"] for each in given.split(",")]
+    folder = (team := shared.load()).keys()
+    changes.add_client(folder, name, roles, None if tenant is None else checked_tenant(tenant))
+    if tenant is None:
+        line = f"Added {name}. To act as it, set CALLBOARD_IDENTITY={name}."
+    else:
+        issue = shared.command("keys", "token", name)
+        line = f"Added {name}, bound to {words.name(tenant)}. For its gateway token: {issue}"
+        _warn_of_shared_folders(team.definition)
+    _print_change(folder, name, shared, line)
+
+
+def _warn_of_shared_folders(definition: Definition) -> None:
+    for tool in definition.spec.tools:
+        spec = definition.tool_spec(tool)
+        for root in (spec.roots or ()) if spec.builtin == "write_file" else ():
+            if for_task(root, "any") == root:
+                cause = f"Every tenant's tasks share {root!r}, where the tool {tool!r} writes."
+                cure = "To keep their files apart, put {{ task_id }} in that root."
+                terminal.say((f"{cause} {cure}", "yellow"))
 
 
 @keys.command
@@ -154,8 +179,13 @@ def _print_change(folder: KeyFolder, name: str, shared: Shared, line: str) -> No
 
 def _described(name: str, identity: Identity) -> dict[str, object]:
     listed = [{"key": key.key, "state": key.state, "until": key.until} for key in identity.keys]
-    tokens = len(identity.token_hashes)
-    return {"name": name, "roles": identity.roles, "keys": listed, "tokens": tokens}
+    about = {"name": name, "roles": identity.role_names, "tenant": identity.tenant}
+    return {**about, "keys": listed, "tokens": len(identity.token_hashes)}
+
+
+def _roles(identity: Identity) -> str:
+    bound = "" if identity.tenant is None else f" for {words.name(identity.tenant)}"
+    return ", ".join(identity.role_names) + bound
 
 
 def _state(key: PublicKey) -> str:

@@ -16,6 +16,7 @@ from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import KEY, File, blob_of, stored_in
 from callboard.contracts.messages import ROUTER
+from callboard.contracts.roster import Roster
 from callboard.contracts.values import plain
 from callboard.observability.audit import audit, damage
 from callboard.observability.record import open_record, write_record
@@ -56,7 +57,7 @@ def export(
     if format == "audit":
         _print_audit(record, faults)
     elif format == "record" and not faults:
-        terminal.out_exact(write_record(record, tasks.roster))
+        terminal.out_exact(write_record(record, _roster_for(record, tasks.roster)))
     elif not faults:
         _send_trace(record, tasks.deployment.definition.env, shared)
     elif shared.json:
@@ -65,6 +66,13 @@ def export(
         effect = "Do not rely on this trail" if format == "audit" else "Nothing was sent"
         terminal.say((f"The record of task {words.name(id)} is damaged. {effect}.", "bold red"))
     return FAILED if faults else OK
+
+
+def _roster_for(record: SealedRecord, roster: Roster) -> Roster:
+    """Leave out the bound identities that took no part, since the file may go to a tenant."""
+    heard = {entry.heard.sender for entry in open_record(record).router if entry.heard}
+    kept = {n: each for n, each in roster.identities.items() if each.tenant is None or n in heard}
+    return Roster(roster.version, kept)
 
 
 def _export_file(id: str, wanted: str, shared: Shared) -> int:

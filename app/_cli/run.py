@@ -102,13 +102,13 @@ class _Runner:
         async with TaskService.over(self._team) as tasks:
             status = await tasks.task(id).full_status()
         if status.is_at_rest:
-            return status.result
-        async with self._actors_for(id, status.session) as tasks:
+            return tasks.access.shown_result(status.result)
+        async with self._actors_for(status.task, status.session) as tasks:
             return await self._follow(tasks, tasks.task(id))
 
     async def resume_all(self) -> list[Result]:
         async with TaskService.over(self._team) as tasks:
-            ids = await tasks.listing.unfinished()
+            ids = await tasks.own_ids(await tasks.listing.unfinished())
             if not ids:
                 terminal.say("There is nothing to carry on with.")
                 if asked := len(await tasks.listing.questions()):

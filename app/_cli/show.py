@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from callboard import _words as words
@@ -11,6 +11,7 @@ from callboard._cli.exits import exit_code
 from callboard._cli.options import DEFAULTS, Flag, Shared
 from callboard._cli.terminal import Part
 from callboard._tasks.service import TaskService
+from callboard.contracts.base import Json
 from callboard.contracts.status import Result
 from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
@@ -61,6 +62,7 @@ def _print(result: Result, root: Node | None, shared: Shared) -> None:
     if root:
         began = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(root.start))
         results.field(out, "Started", f"{began}, by {root.details.get('submitter')}")
+        _print_share(root.details)
         results.field(out, "Input", words.brief(root.input, 300))
         results.list_files(out, "Given", root.input, result.id, shared)
     results.field(out, "Trace", result.trace_id)
@@ -73,6 +75,16 @@ def _print(result: Result, root: Node | None, shared: Shared) -> None:
     if result.status == "completed":
         out()
         out(results.shortened(words.files_named(result.output)))
+
+
+def _print_share(details: Mapping[str, Json]) -> None:
+    for name in ("tenant", "priority"):
+        if name in details:
+            results.field(terminal.out, name.title(), words.name(details[name]))
+    if budget := details.get("budget"):
+        limits = [f"{budget['tokens']:,} tokens"] if budget["tokens"] is not None else []
+        limits += [f"${budget['usd']:g}"] if budget["usd"] is not None else []
+        results.field(terminal.out, "Budget", " and ".join(limits))
 
 
 @dataclass

@@ -182,6 +182,12 @@ class Deployment:
         if keys.is_export:
             # Raises a clear error for the wrong folder. NATS would only refuse to connect.
             keys.signer(user)
+            if is_nats(address) and keys.roster.tenant(user) is not None:
+                raise CallboardError(
+                    "forbidden",
+                    f"{user!r} is bound to a tenant, so it may read nothing on NATS, where tenants "
+                    "share each stream. Use the gateway, with a token from `callboard keys token`.",
+                )
         env = with_credentials(self.definition.env, address, keys)
         bus = await open_bus(address, self.name, user, patient=patient, env=env)
         try:

@@ -80,7 +80,7 @@ class Export:
         # Write every roster before any key, so that nobody signs with a key that others lack.
         for name in identities:
             if name in names or (self.folder / name / EXPORT_MARK).exists():
-                self._write_roster(self.folder / name)
+                self._write_roster(name)
         for name in identities:
             if name in names:
                 self._write_secrets(name)
@@ -108,10 +108,13 @@ class Export:
                         "reach the keys. Name a folder outside it.",
                     )
 
-    def _write_roster(self, home: Path) -> None:
+    def _write_roster(self, name: str) -> None:
+        home, roster = self.folder / name, self.keys.roster
+        if (tenant := roster.tenant(name)) is not None:
+            roster = roster.known_to(tenant)
         _make_folder(home)
         _put(home / EXPORT_MARK, _NOTICE)
-        _put(home / "roster.json", roster_bytes(self.keys.roster).decode())
+        _put(home / "roster.json", roster_bytes(roster).decode())
 
     def _write_secrets(self, name: str) -> None:
         env, home = self.definition.env, self.folder / name
@@ -151,8 +154,8 @@ class Export:
         _put(self.folder / name / ".env", f'# {_NOTICE}CALLBOARD_IDENTITY="{name}"\n')
 
     def _users(self, names: list[str]) -> str:
-        team, roles = self.keys.team, self.keys.roster.roles
-        users = {self._nkey(n): rights_of(team, n, roles(n), self._actors) for n in names}
+        team, known = self.keys.team, self.keys.roster.identities
+        users = {self._nkey(n): rights_of(team, n, known[n], self._actors) for n in names}
         settings = accounts(team, self._nkey(ADMIN), users)
         return f"# {_NOTICE}accounts: {json.dumps(settings, indent=2)}\n"
 

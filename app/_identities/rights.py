@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from callboard.bus.nats.permissions import Rights
 from callboard.contracts.messages import ROUTER, SYNTHESIZER, WATCHDOG
+from callboard.contracts.roster import Identity
 from callboard.contracts.routing import AGENT, LANES, dead_letters_subject
 
 _LOGS = ("status", "flagged", "blob", "requests", "sessions", "dead", "tombstone")
@@ -15,8 +16,13 @@ def every_subject(actors: Sequence[str]) -> list[str]:
     return [*own, *(f"{log}.>" for log in _LOGS), *(f"signal.{kind}.>" for kind in _SIGNALS)]
 
 
-def rights_of(team: str, name: str, roles: Sequence[str], actors: Sequence[str]) -> Rights:
-    rights = Rights(team, name)
+def rights_of(team: str, name: str, identity: Identity, actors: Sequence[str]) -> Rights:
+    rights, roles = Rights(team, name), identity.role_names
+    if identity.tenant is not None:
+        # Tenants share each stream, and NATS grants reading by whole stream. So it reads none.
+        if {"submit", "approve"} & set(roles):
+            rights.write_blind(f"inbox.{ROUTER}.*.{name}")
+        return rights
     rights.read("blob.>")
     if name in actors:
         _grant_actor(rights, name)

@@ -24,10 +24,12 @@ def verify_record(record: SealedRecord, roster: Roster) -> Verified:
 
 async def verify_task(tasks: TaskService, id: str) -> tuple[SealedRecord, Verified]:
     record = await tasks.task(id).record()
-    return record, Verified(id, 0, []) if record.is_empty else verify_record(record, tasks.roster)
+    faults = [] if record.is_empty else verify(record, tasks.roster)
+    return record, Verified(id, sum(map(len, record.journals.values())), faults)
 
 
 async def verify_all(tasks: TaskService) -> list[Verified]:
+    tasks.access.require_if_remote("monitor")
     statuses = tasks.connection.signed.sealed_statuses(labels_of())
     return [await _verify_listed(tasks, sealed) async for _, sealed in statuses]
 

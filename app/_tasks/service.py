@@ -107,6 +107,13 @@ class TaskService:
         """Return the task that the team calls `full_id`, as a status or a message does."""
         return TaskHandle(self.connection, self.requests, self.access, full_id, submission)
 
+    async def own_ids(self, full_ids: list[str]) -> list[str]:
+        """Return a bound identity's names for those of these tasks that are its tenant's."""
+        if self.access.tenant is None:
+            return full_ids
+        named = [self.handle(id) for id in full_ids if id.startswith(self.access.full_name(""))]
+        return [task.id for task in named if self._if_seen(await task.lookup())]
+
     async def submit(self, submission: Submission) -> TaskHandle:
         """Return once the task is stored. A known id returns the existing task."""
         request = submission.request(files := Files(), self.access.tenant)

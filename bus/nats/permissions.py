@@ -35,6 +35,10 @@ class Rights:
             self._use(subject)
             self._publish.add(self._layout.subject(subject))
 
+    def write_blind(self, subject: str) -> None:
+        """Allow publishing, without the stream's information, which lists its subjects."""
+        self._publish.add(self._layout.subject(subject))
+
     def read(self, *subjects: str) -> None:
         """Allow reading the subject's whole stream, since NATS has no narrower right."""
         self._publish |= {

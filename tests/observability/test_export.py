@@ -18,6 +18,7 @@ from callboard.observability.record import open_record
 from callboard.observability.settings import tracing_enabled
 from support.receiver import receiving
 from support.scribe import EPOCH, TRACE_ID, Scribe, eventful_task
+from support.world import World
 
 CAPTURE = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
 CONSOLE = {"OTEL_TRACES_EXPORTER": "console"}
@@ -57,6 +58,19 @@ def decoded(bodies):
         for group in otlp.ExportTraceServiceRequest.FromString(body).resource_spans
         for span in group.scope_spans[0].spans
         for pairs in [[*group.resource.attributes, *span.attributes]]
+    ]
+
+
+async def test_every_span_of_a_tenants_task_names_the_tenant(collector, tmp_path):
+    async with World({"agents": {"a": {}}}, bus=tmp_path / "store.db") as world:
+        await world.run(id="t1", tenant="acme", priority="high")
+        record = await world.record("acme/t1")
+
+    assert export_trace(record, collector.env)
+    spans = [attributes for _, attributes in decoded(bodies_at(collector))]
+    assert [each["callboard.tenant"] for each in spans] == ["acme"] * 3
+    assert [each["callboard.priority"] for each in spans if "callboard.priority" in each] == [
+        "high"
     ]
 
 

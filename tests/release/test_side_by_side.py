@@ -199,6 +199,28 @@ def test_what_the_first_release_must_not_misread_waits_for_the_upgrade(site, mod
 
 
 @pytest.mark.parametrize("bus", ["sqlite"], indirect=True)
+def test_the_first_release_gives_a_bound_identity_no_rights_and_loses_none_of_its_requests(site):
+    first, client = RELEASES[0], site.client(TODAY)
+    installed(first)
+    client("keys", "add", "ann", "--tenant", "acme", "--role", "submit,approve,read")
+    router, _ = site.actors_of((first, SYSTEM), (TODAY, AGENTS))
+    site.env["CALLBOARD_IDENTITY"] = "ann"
+    refused = site.command(first, "submit", "hi", "--json")
+    assert refused.wait() and "forbidden" in refused.stdout
+    for id in ("kept", "stopped"):
+        assert site.command(TODAY, "submit", "17", "--id", id, "--flow", "refund").wait() == 0
+    assert site.command(TODAY, "cancel", "stopped").wait() == 0
+    del site.env["CALLBOARD_IDENTITY"]
+    until(lambda: client("health", "--json", code=None).json["upgrades"], "the upgrade's notice")
+
+    router.kill()
+    site.actors_of((TODAY, SYSTEM))
+    assert result(client, "acme/kept")["status"] == "waiting"
+    assert result(client, "acme/stopped")["status"] == "cancelled"
+    assert client("health", "--json", code=None).json["dead_letters"] == []
+
+
+@pytest.mark.parametrize("bus", ["sqlite"], indirect=True)
 def test_a_task_is_not_stranded_by_a_released_agent_whose_tool_has_become_once(site, release):
     team, client = site.folder / "team.yaml", site.client(TODAY)
     text = team.read_text()

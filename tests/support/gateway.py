@@ -20,6 +20,7 @@ from callboard import Team
 from callboard._identities import changes
 from callboard._serve.app import create_app
 from callboard._serve.server import listen, serving, url_of
+from callboard.contracts.roster import CLIENT_ROLES
 from support.model_server import ModelServer, echo
 
 ROLES = {"alice": ["submit"], "bob": ["submit"], "boss": ["approve"], "auditor": ["read"]}
@@ -73,6 +74,11 @@ class Gateway:
         reply = await self.submit(input, **options)
         assert reply.status_code == 202, reply.text
         return await self.client.task(reply.json()["id"]).result()
+
+    def bind(self, name, tenant, roles=CLIENT_ROLES):
+        """Adds an identity that is bound to a tenant, with a token."""
+        changes.add_client(self.keys, name, roles, tenant)
+        self.tokens[name] = changes.issue_token(self.keys, name)
 
     def http(self, identity="operator"):
         """An async HTTP client with that identity's token, or with none for None."""

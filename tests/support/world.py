@@ -36,6 +36,7 @@ from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import run_in_virtual_time
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ToolCall
+from callboard.contracts.roster import CLIENT_ROLES
 from callboard.observability.record import open_record
 from callboard.observability.timeline import timeline
 from callboard.observability.verify import verify
@@ -43,6 +44,8 @@ from support.model_server import HANG, Calls, echo
 
 MODEL = {"name": "scripted", "base_url": "http://127.0.0.1:1/v1", "max_output_tokens": 100}
 PRICE = {"input": 1, "output": 2}
+TENANTS = ("acme", "globex")
+"""Each has an identity of the same name, bound to it, with every role."""
 VIRTUAL_LIMIT_SECONDS = 3 * 3600
 this_process = contextvars.ContextVar("this_process")
 """In a script or a tool: the Process that is calling it."""
@@ -184,6 +187,7 @@ class World:
         self.broker = broker or Broker()
         roles = founding_roles(self.definition.spec.agents)
         roles |= {"alice": ("submit",), "bob": ("submit",), "reviewer_one": ("approve", "read")}
+        roles |= {name: tuple(f"{role}@{name}" for role in CLIENT_ROLES) for name in TENANTS}
         self.keys = Keyring.for_tests(self.name, roles)
         self.actors = [*SYSTEM_ACTORS, *self.definition.spec.agents]
         self.processes, self.tasks = [], []
@@ -258,7 +262,7 @@ class World:
     async def submit(self, input="go", *, by="operator", **options):
         options.setdefault("id", f"task{len(self.tasks)}")
         task = await self.client_of(by).submit(input, **options)
-        self.tasks.append(task.id)
+        self.tasks.append(task._handle.full_id)
         return task
 
     async def run(self, input="go", **options):

@@ -87,15 +87,21 @@ class Store(ABC):
                 )
 
     def nearest(
-        self, collection: str, model: str, vector: Vector, count: int
+        self, collection: str, notes_of: str, model: str, vector: Vector, count: int
     ) -> list[tuple[Passage, float]]:
-        """The closest passages first, each with its cosine similarity. The search is exact."""
+        """Search one collection, and the notes of another or the same. The search is exact.
+
+        The closest passages come first, each with its cosine similarity.
+        """
         with self._transaction() as run:
-            _check(run, collection, model, len(vector))
+            for each in {collection, notes_of}:
+                _check(run, each, model, len(vector))
             rows = run(
                 f"SELECT text, source, {self._distance}(embedding, {self._vector}) AS distance "
-                "FROM callboard_passages WHERE collection = ? ORDER BY distance, id LIMIT ?",
-                [json.dumps(vector), collection, count],
+                "FROM callboard_passages "
+                "WHERE collection = ? OR (collection = ? AND source IS NOT NULL) "
+                "ORDER BY distance, id LIMIT ?",
+                [json.dumps(vector), collection, notes_of, count],
             )
         return [(Passage(text, source), 1 - distance) for text, source, distance in rows]
 

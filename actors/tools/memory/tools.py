@@ -32,18 +32,23 @@ class Memory:
     team: str
     collection: str
 
-    def collection_for(self, task_id: str) -> str:
+    def collection_for(self, task_id: str, tenant: str | None = None) -> str:
+        """Each tenant remembers in a collection of its own. That of no tenant has the notes."""
         name = f"{self.team}/{self.collection}"
-        return f"{name}/{key_of(task_id)}" if self.collection == PER_TASK else name
+        if self.collection == PER_TASK:
+            return f"{name}/{key_of(task_id)}"
+        return name if tenant is None else f"{name}@{key_of(tenant)}"
 
     async def exists(self, collection: str) -> bool:
         return await in_thread(partial(self.store.exists, collection, self.embedder.name))
 
-    async def recall(self, collection: str, query: str, count: int) -> list[Json]:
-        if not await self.exists(collection):
+    async def recall(self, context: Context, query: str, count: int) -> list[Json]:
+        own = self.collection_for(context.task_id, context.tenant)
+        shared = self.collection_for(context.task_id)
+        if not any([await self.exists(each) for each in {own, shared}]):
             return []
         (vector,) = await self.embedder.embed([query], query=True)
-        search = partial(self.store.nearest, collection, self.embedder.name, vector, count)
+        search = partial(self.store.nearest, own, shared, self.embedder.name, vector, count)
         return [
             {"text": passage.text, "source": passage.source, "score": round(score, 3)}
             for passage, score in await in_thread(search)
@@ -124,7 +129,7 @@ async def _open_recall(setup: ToolSetup) -> list[BoundTool]:
 
     async def recall(query: str, context: Context) -> list[Json]:
         return await memory.recall(
-            memory.collection_for(context.task_id),
+            context,
             _checked(query, "query", MAX_QUERY_CHARACTERS),
             spec.max_results or DEFAULT_RESULTS,
         )
@@ -139,7 +144,7 @@ async def _open_remember(setup: ToolSetup) -> list[BoundTool]:
     spec, memory = setup.spec, await _open(setup)
 
     async def remember(text: str, context: Context) -> str:
-        collection = memory.collection_for(context.task_id)
+        collection = memory.collection_for(context.task_id, context.tenant)
         await memory.remember(collection, _checked(text, "text", MAX_TEXT_CHARACTERS))
         return "Remembered."
 

@@ -1,7 +1,7 @@
 """A task's timeline, cut to a size that a page can show. `detail` gives one node's values."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import msgspec
@@ -21,11 +21,13 @@ MAX_ROWS = 5000
 MAX_LISTED = 200
 MAX_CHARACTERS = 50_000
 BRIEF_CHARACTERS = 2000
+Rename = Callable[[str], str]
+"""Gives the viewer's name for a task or a session."""
 
 
-def outline(record: TaskRecord, width: int) -> dict[str, object]:
+def outline(record: TaskRecord, width: int, own_name: Rename = str) -> dict[str, object]:
     """Describe the task. Each node lists `width` children, and `width` more not yet completed."""
-    root = timeline(record)
+    root = _timeline(record, own_name)
     rows = list(islice(_rows(root, 0, width), MAX_ROWS + 1))
     failed = first_failure(root)
     notes = [
@@ -67,10 +69,10 @@ def outline(record: TaskRecord, width: int) -> dict[str, object]:
 
 
 def detail(
-    record: TaskRecord, id: str, limit: int | None, with_instructions: bool
+    record: TaskRecord, id: str, limit: int | None, with_instructions: bool, own_name: Rename
 ) -> dict[str, object] | None:
     """Describe one node, with each value as text of at most `limit` characters."""
-    node = next((node for node in timeline(record).walk() if node.id == id), None)
+    node = next((node for node in _timeline(record, own_name).walk() if node.id == id), None)
     if node is None:
         return None
     worker = _sole_assignment(node) or node
@@ -92,6 +94,14 @@ def detail(
             if value is not None
         },
     }
+
+
+def _timeline(record: TaskRecord, own_name: Rename) -> Node:
+    root = timeline(record)
+    for name in ("session", "behind"):
+        if root.details.get(name):
+            root.details[name] = own_name(root.details[name])
+    return root
 
 
 def first_failure(root: Node) -> Node | None:

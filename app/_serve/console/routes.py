@@ -55,13 +55,15 @@ async def static(name: str) -> Response:
 async def me(caller: Caller) -> Response:
     team, access = caller.tasks.deployment, caller.tasks.access
     jaeger = team.definition.env.get("CALLBOARD_JAEGER_URL", "").rstrip("/")
+    has_jaeger = jaeger.startswith(("http://", "https://")) and access.tenant is None
     return _json(
         {
             "team": team.name,
             "identity": access.identity,
             "roles": access.roles,
+            "tenant": access.tenant,
             "flows": list(team.plans),
-            "jaeger": jaeger if jaeger.startswith(("http://", "https://")) else None,
+            "jaeger": jaeger if has_jaeger else None,  # It has every tenant's traces.
         }
     )
 
@@ -70,15 +72,16 @@ async def me(caller: Caller) -> Response:
 async def task(
     caller: Caller, id: str, width: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 40
 ) -> Response:
-    view = await _view(caller, id, lambda record: outline(record, width))
+    own_name = caller.tasks.access.own_name
+    view = await _view(caller, id, lambda record: outline(record, width, own_name))
     return _json((view or {"status": "queued"}) | {"now": caller.tasks.now()})
 
 
 @router.get("/console/api/node")
 async def node(caller: Caller, task: str, node: str, whole: bool = False) -> Response:
     limit = None if whole else MAX_CHARACTERS
-    with_prompts = caller.tasks.access.may("see_prompts")
-    view = await _view(caller, task, lambda record: detail(record, node, limit, with_prompts))
+    with_prompts, own_name = caller.tasks.access.may("see_prompts"), caller.tasks.access.own_name
+    view = await _view(caller, task, lambda each: detail(each, node, limit, with_prompts, own_name))
     if view is None:
         raise HTTPException(404)
     return _json(view)

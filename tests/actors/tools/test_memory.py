@@ -80,11 +80,11 @@ class Library:
         tools = dict.fromkeys(("recall", "remember"), self.settings | settings) | (others or {})
         return {"team": team, "agents": {"a": {}}, "tools": tools}
 
-    async def call(self, name, arguments, task="t1", **settings):
+    async def call(self, name, arguments, task="t1", tenant=None, **settings):
         toolbox = Toolbox(Definition(TeamSpec(**self.spec(**settings)), self.base, self.env))
         try:
             (tool,) = await toolbox.open(name)
-            return await tool.run(arguments, Context(task))
+            return await tool.run(arguments, Context(task, tenant=tenant))
         finally:
             await toolbox.close()
 
@@ -128,6 +128,18 @@ async def test_the_closest_of_what_was_remembered_comes_first(library):
         {"text": "red kettle", "source": None, "score": 0.5},
     ]
     assert await library.texts(odd, max_results=1) == [odd]
+
+
+async def test_a_tenant_recalls_the_notes_and_only_what_its_own_tasks_remembered(library):
+    library.write("notes/hours.md", "open on Monday")
+    library.settings["notes"] = "notes"
+    for tenant in ("acme", "globex", None):
+        await library.remember(f"kept by {tenant}", tenant=tenant)
+
+    for tenant in ("acme", "globex", None):
+        recalled = await library.texts("kept by", task="t2", tenant=tenant)
+        assert recalled == [f"kept by {tenant}", "open on Monday"]
+    assert await library.texts(tenant="new") == ["open on Monday"]
 
 
 async def test_remembering_twice_stores_and_embeds_once(library, endpoint):

@@ -171,6 +171,23 @@ async def test_with_its_breaker_open_a_tool_can_serve_its_last_result_marked_as_
         assert other.degraded[0].code == "breaker_open"
 
 
+@virtual
+async def test_one_tenants_last_result_is_never_served_to_another():
+    answers = ["fresh"]
+
+    def look(key):
+        if not answers:
+            raise ConnectionError("down")
+        return answers.pop()
+
+    async with World(looking(look, stale=True), LOOK) as world:
+        await codes(world, 4, tenant="acme")
+        same, *others = [await world.run(tenant=each) for each in ("acme", "globex", None)]
+
+        assert same.degraded[0].code == "stale"
+        assert not any("fresh" in other.output for other in others)
+
+
 def with_fallbacks(rules):
     output = {
         "type": "object",

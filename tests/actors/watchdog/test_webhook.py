@@ -17,7 +17,7 @@ from callboard.bus.simulated import Broker, Faults
 from callboard.contracts.models import ModelFault
 from support.model_server import HANG
 from support.receiver import receiving
-from support.world import World, virtual
+from support.world import World, until, virtual
 
 KEY = b"0123456789abcdef01234567"
 SECRET = "whsec_" + base64.b64encode(KEY).decode()
@@ -55,6 +55,17 @@ class Inbox(list):
 def inbox(monkeypatch):
     monkeypatch.setattr(webhook, "post_once", (inbox := Inbox()).post)
     return inbox
+
+
+@virtual
+async def test_the_events_of_a_tenants_task_name_the_tenant(inbox):
+    async with World(TEAM) as world:
+        await world.run(id="t1", by="acme")
+        await world.run(id="acme/t2")
+        await until(lambda: len(inbox) == 2)
+
+    tenants = {event["data"]["task"]: event["data"].get("tenant") for event in inbox}
+    assert tenants == {"acme/t1": "acme", "acme/t2": None}
 
 
 def shout(text):

@@ -10,13 +10,17 @@ import pytest
 from dotenv import dotenv_values
 
 from callboard import CallboardError
+from callboard.actors.runtime.keys import KeyFolder
 from callboard.bus.address import open_bus
 from callboard.bus.base import Outgoing
 from callboard.bus.nats.permissions import API_PREFIX
+from callboard.contracts.messages import Submit
+from callboard.contracts.packing import encode
 from support.cli import Cli
 from support.model_server import ModelServer, calls
 from support.processes import SYSTEM, Site, until
 from support.servers import NatsServer, nats_binary
+from support.wire import message
 
 AGENTS = ("clerk", "auditor", "scout")
 LARGE = "lantern " * 200_000
@@ -186,6 +190,44 @@ async def assert_refused(secured, name, publish=(), subscribe=()):
         for subject in (*publish, *subscribe):
             refusal = str(await asyncio.wait_for(refusals.get(), 10)).lower()
             assert "permissions violation" in refusal and f'"{subject.lower()}"' in refusal
+
+
+def test_a_bound_identity_can_publish_to_the_router_and_read_nothing(secured, monkeypatch):
+    secured.keys("add", "acme_app", "--tenant", "acme", "--role", "submit,approve,read")
+    secured.keys("add", "globex_app", "--tenant", "globex")
+    secured.server.stop()
+    secured.keys("export", "out")
+    secured.server.start()
+    team = secured.site.name
+    ours, streams = f"callboard.{team}", secured.cli("keys", "provision", "--json").json["streams"]
+    request = Submit("hi", tenant="acme")
+    signer = KeyFolder(team, secured.out / "acme_app").signer("acme_app")
+    sealed = signer.seal("message", encode(message("acme_app", "router", request, task="acme/t")))
+
+    async def use_the_bus():
+        await assert_refused(
+            secured,
+            "acme_app",
+            publish=[
+                *(f"{API_PREFIX}.STREAM.{c}.{s}" for s in streams for c in ("MSG.GET", "INFO")),
+                *(f"{ours}.{log}.t" for log in ("blob", "requests", "sessions", "status")),
+                f"{ours}.inbox.router.work.globex_app",
+            ],
+            subscribe=[f"{ours}.changed.status.>", f"{ours}.signal.>", "_INBOX.globex_app.>"],
+        )
+        async with plain_client(secured, "acme_app") as (client, _):
+            reply = await client.request(f"{ours}.inbox.router.work.acme_app", sealed, timeout=10)
+        assert json.loads(reply.data)["seq"] == 1
+
+    asyncio.run(use_the_bus())
+    assert [task["id"] for task in secured.cli("tasks", "--json").json] == ["acme/t"]
+    exported = [
+        file.read_text() for file in (secured.out / "acme_app").rglob("*.*") if file.is_file()
+    ]
+    assert len(exported) == 3 and not any("globex" in text for text in exported)
+    monkeypatch.setenv("CALLBOARD_HOME", str(secured.out / "acme_app"))
+    ran = secured.cli("tasks")
+    assert ran.code and "Use the gateway" in " ".join(ran.err.split())
 
 
 @pytest.mark.parametrize("oldest", [False, pytest.param(True, marks=pytest.mark.full)])

@@ -3,7 +3,7 @@
 import { get, post, taskPath, url } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
 import { files } from "./files.js";
-import { anyCalls, cost, count, duration, moment, plural, unmasked, usageFacts } from "./format.js";
+import { anyCalls, cost, count, duration, moment, plural, unmasked, usageFacts, usd } from "./format.js";
 import { graph } from "./graph.js";
 import { inspector } from "./inspector.js";
 import { follow, poll } from "./live.js";
@@ -86,6 +86,9 @@ export function taskPage(page, { me, query, signal }) {
 
 const ended = (task) => ["completed", "failed", "cancelled"].includes(task.status);
 
+const limits = (budget) =>
+  [budget.tokens !== null && plural(budget.tokens, "token"), budget.usd !== null && usd(budget.usd)].filter(Boolean).join(" and ");
+
 function heading(id, task, me, cancel) {
   const [root] = task.rows ?? [];
   const trace = me.jaeger && task.trace_id && `${me.jaeger}/trace/${encodeURIComponent(task.trace_id)}`;
@@ -97,6 +100,9 @@ function heading(id, task, me, cancel) {
     root && facts([
       ["flow", task.flow],
       ["submitted", `${moment(root.start)} by ${task.about.submitter}`],
+      ["tenant", task.about.tenant],
+      ["priority", task.about.priority],
+      ["budget", task.about.budget && limits(task.about.budget)],
       ["session", task.about.session],
       ["queued behind", task.status === "queued" ? task.about.behind : null],
       ["time", duration((root.end ?? task.now) - root.start)],
