@@ -20,6 +20,7 @@ VALIDATORS, GUESTS = (
     "tests/actors/agent/test_containment.py",
 )
 CALLERS, SECRETS = "tests/app/test_callers.py", "tests/actors/test_secrets.py"
+TENANTS = "tests/actors/router/test_tenant_rules.py"
 CALLS, APPROVERS = "actors/agent/calls.py", "actors/router/approvers.py"
 
 
@@ -94,6 +95,11 @@ MUTANTS = [
     Mutant("An edit validates only its field", "actors/agent/grants.py", "marks |= mark(part, field_tag(key))", "pass", VALIDATORS),
     Mutant("A repeat is known despite a generated id", "actors/router/approvers.py", 'request.written or ""', '""', REPEATS),
     Mutant("A repeat is known however it is spelled", CALLS, "    arguments = _as_first_spelled(turn, name, arguments)", "    pass", REPEATS),
+    Mutant("A request stays within its tenant", "actors/runtime/signed_bus.py", "if fault := tenant_fault(self.keys.roster, message):", "if fault := None:", TENANTS),
+    Mutant("A bound role holds for one tenant", "contracts/tenants.py", "each in (role, stored_role(role, tenant))", "each.startswith(role)", TENANTS),
+    Mutant("A bound identity sees one tenant", "app/_tasks/access.py", "return self.tenant in (None, tenant)", "return True", "tests/app/gateway/test_tenants.py"),
+    Mutant("A submission cannot raise the budget", "actors/router/lifecycle.py", "reduce(Amount.at_most, limits)", "limits[-1]", TENANTS),
+    Mutant("A usd budget buys nothing unpriced", "actors/agent/model_loop.py", "    if _cannot_count_usd(turn):", "    if False:", TENANTS),
 ]  # fmt: skip
 
 
