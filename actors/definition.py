@@ -14,8 +14,8 @@ from callboard.actors.tools.mcp_settings import MCP
 from callboard.actors.tools.shapes import REPORT, JsonShape, ReportOutput
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.plan import ToolEffect, ToolRule
-from callboard.contracts.team import ApprovalSpec, Function, Schema, ToolSpec
+from callboard.contracts.plan import MODEL, ToolEffect, ToolRule
+from callboard.contracts.team import ApprovalSpec, BreakerSpec, Function, Schema, ToolSpec
 from callboard.contracts.values import suggestion
 
 DEFAULT_MODEL = "default"
@@ -99,6 +99,33 @@ class Definition(TeamSource):
             when=approval.when if approval else None,
             cache=self.tool_spec(tool_name).cache,
         )
+
+    def breaker_of(self, name: str) -> BreakerSpec:
+        """The settings of `agent:NAME`, `model:NAME` or `tool:NAME`, apart from `max_wait`."""
+        own = self._own_breaker(name)
+        is_set = own and own.model_fields_set != {"max_wait"}
+        return own if own and is_set else self.spec.breaker
+
+    def max_waits_of(self, agent_name: str) -> dict[str, float]:
+        """How long the agent waits for its model and tools, for those where that is set."""
+        agent, model = self.spec.agents[agent_name], self.model_of(agent_name)
+        services = {MODEL: f"model:{model}"} if model else {}
+        services |= {f"tool:{tool}": f"tool:{tool}" for tool in agent.tools}
+        waits = {}
+        for key, service in services.items():
+            # The later holds: the team's, the agent's, and then the service's own.
+            for spec in (self.spec.breaker, agent.breaker, self._own_breaker(service)):
+                if spec and spec.max_wait is not None:
+                    waits[key] = spec.max_wait
+        return waits
+
+    def _own_breaker(self, breaker: str) -> BreakerSpec | None:
+        """None also for a name that a task under way still uses, and the team no longer has."""
+        kind, _, name = breaker.partition(":")
+        if kind == "tool":
+            return self.tool_spec(name).breaker if name in self.spec.tools else None
+        owner = self.spec.agents.get(name) if kind == "agent" else self.spec.models.get(name)
+        return owner.breaker if owner else None
 
     def helpers_of(self, agent_name: str) -> dict[str, tuple[str, ...]]:
         """Each agent that this one's work can reach, with the shortest path to it.

@@ -12,6 +12,7 @@ from typing import Any
 
 from callboard.actors.agent.agent import AgentRules
 from callboard.actors.agent.effect_runner import EffectRunner
+from callboard.actors.agent.model_queue import ModelQueue
 from callboard.actors.agent.resolved import ResolvedAgent, resolve_agent
 from callboard.actors.definition import Definition
 from callboard.actors.models.base import ModelClient
@@ -72,10 +73,9 @@ class Host:
         self._own_caller.variables.run(waits_for_room.set, True)
         self._inboxes: dict[str, Inbox] = {}
         self._runners: dict[str, EffectRunner] = {}
-        self._model_slots = {
-            name: asyncio.Semaphore(model.concurrency)
+        self._model_queues = {
+            name: ModelQueue(model.concurrency, self.signed.bus.monotonic)
             for name, model in self.definition.spec.models.items()
-            if model.concurrency
         }
         self._tasks = Supervisor(self._fail)
         self._pulls: list[tuple[str, asyncio.Task[None]]] = []
@@ -161,8 +161,8 @@ class Host:
             synthesizer = Synthesizer()
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
         agent = await resolve_agent(self.definition, name, toolbox)
-        model, calls = await self._model(agent, stack), self._model_slots.get(agent.model or "")
-        runner = EffectRunner(agent, model, self.signed, self.presence, calls)
+        model, queue = await self._model(agent, stack), self._model_queues.get(agent.model or "")
+        runner = EffectRunner(agent, model, self.signed, self.presence, queue)
         self._runners[name], rules = runner, AgentRules(agent)
         await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._on_abort))
         slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS
@@ -177,7 +177,7 @@ class Host:
 
     def _admission(self, name: str) -> Admission:
         if name in self._runners:
-            return partial(admit_own, self._caller_of)
+            return partial(admit_own, self._caller_of, self.presence.breakers)
         return partial(admit_in_order, self.signed) if name == ROUTER else admit_all
 
     def _worker(

@@ -5,6 +5,7 @@ import msgspec
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.files import KEY, is_stored, stored_in
+from callboard.contracts.messages import Outage
 from callboard.contracts.usage import Usage
 
 
@@ -104,6 +105,16 @@ def cell(figure: str | None, used: Usage) -> str:
 
 def cost_cell(used: Usage) -> str:
     return cell(None if used.usd is None else money(used.usd), used)
+
+
+def service(name: str) -> str:
+    """Turn `model:default` into words."""
+    return "the {} {}".format(*brief(name, 80).partition(":")[::2])
+
+
+def outage(each: Outage, now: float) -> str:
+    what, left = service(each.service), duration(each.until - now)
+    return f"{each.agent} waits for {what}, up to {left} more: {brief(each.reason, 400)}"
 
 
 def failure(why: Failure) -> str:

@@ -44,6 +44,18 @@ class Kept(Frozen, frozen=True):
     degraded: tuple[Failure, ...] = ()
 
 
+class Outage(Frozen, frozen=True, omit_defaults=False):
+    """A model or tool that is down, and that one of a task's agents waits for."""
+
+    agent: str
+    service: str
+    """`model:NAME` or `tool:NAME`."""
+    reason: str
+    since: float
+    until: float
+    """When the agent stops waiting, and the call fails."""
+
+
 class Fork(Frozen, frozen=True):
     of: str
     kept: dict[str, Kept] = {}
@@ -120,6 +132,10 @@ class Assign(Frozen, frozen=True, tag="assign"):
     """In a fork, the task that idempotency keys derive from."""
     validated: Marks = {}
     tenant: Annotated[str | None, Since(2)] = None
+    priority: Priority = "normal"
+    batch: Annotated[bool, IGNORABLE] = False
+    max_wait: Annotated[dict[str, float], IGNORABLE] = {}
+    """As in the agent's rule."""
 
 
 class Loan(Frozen, frozen=True, tag="loan"):
@@ -150,6 +166,20 @@ class Stop(Frozen, frozen=True, tag="stop"):
     failure: Failure
 
 
+class Wake(Frozen, frozen=True, tag="wake"):
+    """The answer to `Wait`. It stays postponed in the agent's inbox until a try is worthwhile."""
+
+    __format_version__ = 2
+
+    call: str
+    service: str
+    due: float
+    until: float
+    """0 if the call must fail at once, because the step has a fallback."""
+    spread_seconds: float
+    tenant: str | None = None
+
+
 # From an agent to the router.
 
 
@@ -168,6 +198,7 @@ class AssignmentReport(Frozen, frozen=True):
     """The `once` calls that failed with no proof that they did nothing."""
     stricter: Annotated[dict[str, ToolRule], Since(2)] = {}
     """The agent's own rule for each tool where that demands more than the router's."""
+    outages: Annotated[tuple[Outage, ...], Since(2)] = ()
 
 
 class FromAgent(Frozen, frozen=True, kw_only=True):
@@ -180,6 +211,21 @@ class Progress(FromAgent, frozen=True, tag="progress"):
 
 class Borrow(FromAgent, frozen=True, tag="borrow"):
     amount: Amount
+
+
+class Wait(FromAgent, frozen=True, tag="wait"):
+    """A call is parked until its model or tool is back."""
+
+    __format_version__ = 2
+
+    call: str
+    outage: Outage
+    due: float
+    """The earliest time for another try."""
+    spread_seconds: float
+    """Parked calls come back at random over this long."""
+    fails_step: bool
+    """If the call fails, so does the assignment."""
 
 
 class Delegate(FromAgent, frozen=True, tag="delegate"):
@@ -335,8 +381,10 @@ Body: TypeAlias = (
     | Grant
     | Answer
     | Stop
+    | Wake
     | Progress
     | Borrow
+    | Wait
     | Delegate
     | AskHuman
     | RequestAction

@@ -84,6 +84,8 @@ class ModelReply(Frozen, frozen=True):
 
 
 FaultKind = Literal["transient", "exhausted", "refused", "overflow", "bad_output", "rejected"]
+FaultCause = Literal["unclear", "down", "throttled", "denied"]
+"""Whether the service is down, limits the rate or refuses the key. Unclear may be the input."""
 
 
 class ModelFault(Frozen, frozen=True):
@@ -105,6 +107,9 @@ class ModelFault(Frozen, frozen=True):
     at_ceiling: Annotated[bool, IGNORABLE] = False
     starved: Annotated[bool, IGNORABLE] = False
     """The output limit was used up before any answer, which some servers report as an error."""
+    cause: Annotated[FaultCause, IGNORABLE] = "unclear"
+    queued_seconds: Annotated[float, IGNORABLE] = 0
+    """The wait for the model's `concurrency` or rate limit, which is not working time."""
 
 
 FAULT_CODES = {

@@ -13,11 +13,19 @@ from callboard.contracts.usage import Amount
 from callboard.contracts.versions import IGNORABLE
 
 HUMAN = "human"
+MODEL = "model"
+"""Stands for an agent's model, in `max_wait`, and for its call of that model."""
+DEFAULT_BATCH_WAIT_SECONDS = 300.0
 ToolEffect = Literal["read", "idempotent", "once"]
 
 
 def strictest(*effects: ToolEffect) -> ToolEffect:
     return max(effects, key=get_args(ToolEffect).index)
+
+
+def wait_for(service: str, max_wait: dict[str, float], *, batch: bool) -> float:
+    """Return how long work may wait for `model` or a `tool:NAME` to come back."""
+    return max_wait.get(service, DEFAULT_BATCH_WAIT_SECONDS if batch else 0)
 
 
 class Join(Frozen, frozen=True):
@@ -175,6 +183,8 @@ class AgentRule(Frozen, frozen=True):
     history: int = 0
     output_schema: dict[str, Json] | None = None
     """The schema for a person's answer. Set only if `human` is among the fallbacks."""
+    max_wait: Annotated[dict[str, float], IGNORABLE] = {}
+    """The seconds for which it waits for its `model`, and each `tool:NAME`, where that is set."""
 
 
 class Plan(Frozen, frozen=True):

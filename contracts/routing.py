@@ -20,7 +20,7 @@ _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
     (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),
     (m.ROUTER, m.ROUTER): (m.Enqueue, m.Queued, m.Admit, m.Leave),
-    (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Cancel),
+    (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Wake, m.Cancel),
     (m.ROUTER, m.SYNTHESIZER): (m.Branches, m.CloseJoin),
     (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace, m.Notify),
 }
@@ -60,6 +60,8 @@ def tenant_fault(roster: Roster, message: m.AgentMessage) -> str | None:
 def lane_of(message: m.AgentMessage) -> Lane:
     if message.receiver == m.ROUTER and isinstance(message.body, m.Cancel) and message.cause:
         # This cancel must follow a decision, and decisions wait until the control lane is empty.
+        return "resume"
+    if isinstance(message.body, m.Submit) and message.body.priority == "high":
         return "resume"
     return _LANES.get(type(message.body), "resume")
 

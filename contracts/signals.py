@@ -15,6 +15,17 @@ class Outcome(Frozen, frozen=True):
     task: str
     time: float
     result: Health
+    tenant: Annotated[str, IGNORABLE] = ""
+    """A digest of the task's tenant, if it has one."""
+    doubtful: Annotated[bool, IGNORABLE] = False
+    """The task's input may be to blame for the failure."""
+    reason: Annotated[str, IGNORABLE] = ""
+    """The error, if it is about no one task."""
+
+
+def tenant_breaker(breaker: str, tenant_digest: str) -> str:
+    """Name the copy of a breaker that counts, and stops, only one tenant's calls."""
+    return f"{breaker}@{tenant_digest}"
 
 
 class Count(Frozen, frozen=True):
@@ -41,6 +52,8 @@ class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
     """The keys of the sessions' tasks that a `run` in this process is waiting for."""
     denied: Annotated[dict[str, str], IGNORABLE] = {}
     """The models that refused this replica's key at their last call, each with the error."""
+    has_low_work: Annotated[bool, IGNORABLE] = False
+    """The replica has lately been given work of low priority."""
 
 
 class Breakers(Frozen, frozen=True, tag="breakers"):
@@ -50,6 +63,10 @@ class Breakers(Frozen, frozen=True, tag="breakers"):
     silent: tuple[str, ...] = ()
     reasons: Annotated[dict[str, str], IGNORABLE] = {}
     """For a breaker in `states`, the error that opened it, if that is about no one task."""
+    retry_at: Annotated[dict[str, float], IGNORABLE] = {}
+    """When each open breaker becomes half-open."""
+    with_low_work: Annotated[tuple[str, ...], IGNORABLE] = ()
+    """The agents that have work of low priority."""
 
 
 class Abort(Frozen, frozen=True, tag="abort"):

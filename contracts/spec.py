@@ -31,6 +31,9 @@ Count = Annotated[int, Field(ge=1)]
 Duration = Annotated[
     float, Field(gt=0), BeforeValidator(seconds_of), WithJsonSchema({"type": ["string", "number"]})
 ]
+DurationOrZero = Annotated[
+    float, BeforeValidator(seconds_of), WithJsonSchema({"type": ["string", "number"]})
+]
 Names = Annotated[list[Name], BeforeValidator(_listed, json_schema_input_type=Name | list[Name])]
 Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import ActionOutcome, Fork, Head, Submit
+from callboard.contracts.messages import ActionOutcome, Fork, Head, Outage, Submit
 from callboard.contracts.models import Citation
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
@@ -50,18 +50,6 @@ class Action(Frozen, frozen=True, omit_defaults=False):
     outcome: ActionOutcome
 
 
-class Outage(Frozen, frozen=True, omit_defaults=False):
-    """A model or tool that is down, and that one of a task's agents waits for."""
-
-    agent: str
-    service: str
-    """`model:NAME` or `tool:NAME`."""
-    reason: str
-    since: float
-    until: float
-    """When the agent stops waiting, and the call fails."""
-
-
 class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     """A task as it stands."""
 
@@ -75,6 +63,7 @@ class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     usage: Usage = Usage()
     trace_id: str = ""
     citations: Annotated[list[Citation], IGNORABLE] = []
+    outages: Annotated[list[Outage], IGNORABLE] = []
 
 
 class Status(Frozen, frozen=True, kw_only=True):
@@ -103,8 +92,11 @@ class Status(Frozen, frozen=True, kw_only=True):
     asked_nothing: Annotated[bool, IGNORABLE] = False
     """The task has never had a question."""
     tenant: Annotated[str | None, IGNORABLE] = None
-    outages: Annotated[list[Outage], IGNORABLE] = []
     purged: bool = False
+
+    @property
+    def outages(self) -> list[Outage]:
+        return self.result.outages
 
     @property
     def questions(self) -> list[Question]:

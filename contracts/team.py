@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from callboard.contracts.plan import ToolEffect
-from callboard.contracts.spec import Count, Duration, Name, Names, Spec, Texts
+from callboard.contracts.spec import Count, Duration, DurationOrZero, Name, Names, Spec, Texts
 from callboard.contracts.steps import StepSpec
 
 Function: TypeAlias = str | SkipJsonSchema[Callable[..., Any]]
@@ -37,6 +37,10 @@ class BreakerSpec(Spec):
     failures: Count = 3
     window: Count = Field(default=5, description="How many of the latest tasks are counted.")
     cooldown: Duration = 60
+    max_wait: DurationOrZero | None = Field(
+        default=None,
+        description="How long work waits for a model or tool. Default: 0, and 5m for a batch.",
+    )
 
 
 class BackoffSpec(Spec):

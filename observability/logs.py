@@ -100,6 +100,8 @@ def _line_for(event: Event) -> _Line | None:
             return "Model call failed", facts | (_spent(event.usage) if event.usage else unreported)
         case agent.ModelLost():
             return "Model call lost", {"error": event.reason, "unreported_calls": 1}
+        case agent.Parked(outage=outage):
+            return "Waiting out an outage", {"service": outage.service, "error": event.failure.code}
         case agent.ToolStopped():
             stopped = {"call": event.call, "outcome": event.outcome, "seconds": event.seconds}
             return "Tool stopped", {**stopped, "error": _code(event.failure)}

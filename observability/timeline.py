@@ -212,6 +212,7 @@ def _add_calls(task: str, assignment: Node, entries: list[Entry]) -> None:
             reader.on_assignment(event, entry.time)
             reader.on_model(event, entry.time)
             reader.on_tool(event, entry.time)
+            reader.on_outage(event, entry.time)
         for said in entry.said:
             if isinstance(said.body, Finished):
                 assignment.output = said.body.output
@@ -227,6 +228,7 @@ class _AssignmentReader:
         """The latest start of each call, or the call itself until it has one."""
         self._started: set[str] = set()
         self._last_model: Node | None = None
+        self._outages: dict[str, Node] = {}
 
     def on_assignment(self, event: Event, time: float) -> None:
         node = self._assignment
@@ -300,6 +302,18 @@ class _AssignmentReader:
                 for node in self._by_call.values():
                     if node.end is None:
                         node.close(time, "cancelled")
+
+    def on_outage(self, event: Event, time: float) -> None:
+        match event:
+            case agent.Parked(call=call, outage=outage):
+                place = f"w{len(self._assignment.children)}"
+                node = self._outages[call] = self._add("wait", place, outage.service, time)
+                node.status, node.variant, node.output = "queued", "outage", outage.reason
+            case agent.Woken(call=call):
+                self._outages.pop(call).close(time, "completed")
+            case agent.AssignmentEnded():
+                for node in self._outages.values():
+                    node.close(time, "cancelled")
 
     def _request(self, event: agent.ModelRequested, time: float) -> None:
         model, before = self._assignment.model, self._last_model

@@ -10,6 +10,7 @@ from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.runtime.turn import Behaviour, Broken, Input, Interrupted, Outcome
 from callboard.contracts import messages as m
 from callboard.contracts.events import assignment as e
+from callboard.contracts.plan import MODEL
 
 MAX_CRASHES = 5
 
@@ -30,12 +31,13 @@ class AgentRules(Behaviour[AssignmentState]):
         return state.ended
 
     def decide(self, turn: AgentTurn, input: Input) -> None:
+        outages = turn.state.outages
         if not turn.state.ended:
             turn.apply_own_rules()
         match input:
             case Outcome(late=True):
                 _on_late_outcome(turn, input)
-                turn.report()
+                turn.report(outages)
                 return
             case Outcome():
                 _on_outcome(turn, input)
@@ -52,7 +54,7 @@ class AgentRules(Behaviour[AssignmentState]):
                 _record_lost(turn, effects)
                 turn.halt(failure.code, failure.message)
         _advance(turn)
-        turn.report()
+        turn.report(outages)
 
 
 def _on_message(turn: AgentTurn, body: m.Body) -> None:
@@ -65,10 +67,21 @@ def _on_message(turn: AgentTurn, body: m.Body) -> None:
             grants.granted(turn, body)
         case m.Answer():
             calls.answered(turn, body)
+        case m.Wake() if turn.state.is_asleep(body.call):
+            _on_wake(turn, body)
         case m.Stop():
             turn.halt(body.failure.code, body.failure.message)
         case m.Cancel():
             turn.halt("cancelled", f"{turn.agent.name} was cancelled.", "cancelled")
+
+
+def _on_wake(turn: AgentTurn, wake: m.Wake) -> None:
+    turn.record(e.Woken(wake.call))
+    if not wake.until and (parked := turn.state.failing[wake.call].parked):
+        if wake.call == MODEL:
+            turn.halt(parked.failure.code, parked.failure.message)
+        else:
+            calls.fail(turn, turn.state.calls[wake.call], parked.failure)
 
 
 def _on_outcome(turn: AgentTurn, outcome: Outcome) -> None:
@@ -112,7 +125,11 @@ def _advance(turn: AgentTurn) -> None:
     if state.assigned and not state.halted:
         calls.drive(turn)
     if state.assigned and not (
-        state.halted or state.effects or state.open_calls or state.borrowing
+        state.halted
+        or state.effects
+        or state.open_calls
+        or state.borrowing
+        or state.is_asleep(MODEL)
     ):
         if turn.seconds_left <= 0:
             turn.run_out_of_time()

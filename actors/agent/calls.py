@@ -8,7 +8,7 @@ and only another grant starts it again.
 
 from itertools import count
 
-from callboard.actors.agent import results
+from callboard.actors.agent import outages, results
 from callboard.actors.agent.effects import CutShort, Raised, Returned, RunTool
 from callboard.actors.agent.state import Call
 from callboard.actors.agent.turn import AgentTurn
@@ -83,6 +83,8 @@ def drive(turn: AgentTurn) -> None:
     for call in list(state.open_calls.values()):
         if state.halted:
             return
+        if state.is_asleep(call.id):
+            continue
         if call.phase == "new" and _is_child(turn, call):
             if children < turn.agent.spec.max_children:
                 _open(turn, call)
@@ -91,7 +93,7 @@ def drive(turn: AgentTurn) -> None:
             _open(turn, call)
         elif call.phase == "ready" and not call.grants and _offer(turn, call).needs_grant:
             _open(turn, call)  # It began as a plain read, and has been made stricter since.
-        elif call.phase == "ready":
+        elif call.phase == "ready" and not (_was_parked(turn, call) and _is_down(turn, call)):
             _start(turn, call)
 
 
@@ -113,7 +115,7 @@ def _open(turn: AgentTurn, call: Call) -> None:
     arguments = made.arguments
     if not made.delegate:
         arguments = call.checked or checked_arguments(turn, call, offer, made.arguments)
-    if call.result or (offer.kind == "tool" and _is_down(turn, call, offer)):
+    if call.result or (offer.kind == "tool" and _is_down(turn, call)):
         return
     if offer.kind == "tool" and not offer.needs_grant:
         _start(turn, call)
@@ -160,15 +162,30 @@ def _refuse_arguments(turn: AgentTurn, call: Call, why: str) -> None:
 
 
 def _admitted(turn: AgentTurn, offer: e.Offer) -> bool:
-    return turn.admits(f"tool:{offer.source}", turn.task)
+    return turn.admits(f"tool:{offer.source}")
 
 
-def _is_down(turn: AgentTurn, call: Call, offer: e.Offer) -> bool:
+def _was_parked(turn: AgentTurn, call: Call) -> bool:
+    return bool((failing := turn.state.failing.get(call.id)) and failing.parked)
+
+
+def _is_down(turn: AgentTurn, call: Call) -> bool:
+    """If the tool's breaker is open, park the call or fail it."""
+    offer = _offer(turn, call)
     if offer.stale or _admitted(turn, offer):
         return False
     message = f"{offer.tool.name} keeps failing, so it is not being called for now."
-    results.end(turn, call, failure=Failure("breaker_open", message))
+    if failure := outages.stopped(turn, call.id, f"tool:{offer.source}", message):
+        fail(turn, call, failure)
     return True
+
+
+def fail(turn: AgentTurn, call: Call, failure: Failure) -> None:
+    """End a call that will not be tried again."""
+    if call.grants:
+        turn.to_router(ActionEnded(call.id, call.grants, call.outcome, failure=failure))
+    untrusted = _offer(turn, call).untrusted and call.failures > 0
+    results.end(turn, call, failure=failure, untrusted=untrusted)
 
 
 def _offer(turn: AgentTurn, call: Call) -> e.Offer:
@@ -213,7 +230,7 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
         turn.blobs |= result.blobs
         turn.record(e.ToolStopped(started.effect, call.id, "done", seconds))
         if not result.stale:
-            turn.breaker_outcomes.append((f"tool:{offer.source}", "ok"))
+            turn.observe(f"tool:{offer.source}", "ok")
         cache = offer.cache and not result.stale and FILE not in result.marks.values()
         if call.grants:
             turn.to_router(
@@ -234,10 +251,12 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
     if isinstance(result, CutShort):
         why = "was aborted" if turn.state.halted else f"did not finish in {seconds:.3g} s"
         result = Raised(
-            Failure("timeout", f"{offer.tool.name} {why}."), outage=not turn.state.halted
+            Failure("timeout", f"{offer.tool.name} {why}."),
+            outage=not turn.state.halted,
+            unreachable=True,
         )
     if offer.effect == "once" and result.may_have_acted:
-        turn.breaker_outcomes.append((f"tool:{offer.source}", "failed"))
+        turn.observe(f"tool:{offer.source}", "failed", doubted=f"tool:{offer.source}")
         _give_up(turn, started, result.failure, seconds)
         return
     in_doubt = offer.effect == "once" and not result.did_nothing
@@ -253,14 +272,16 @@ def _note_if_lost(turn: AgentTurn, call: Call, result: Returned) -> None:
 def _retry_or_end(turn: AgentTurn, call: Call, offer: e.Offer, raised: Raised) -> None:
     repeatable = offer.effect != "once" and raised.outage and call.failures <= offer.retries
     seconds = turn.backoff_seconds(call.failures)
-    if repeatable and not turn.state.halted and seconds < turn.seconds_left:
+    service, failure = f"tool:{offer.source}", raised.failure
+    if repeatable and not turn.state.halted and outages.has_time(turn, call.id, service, seconds):
         turn.pause(seconds, call.id)
-        return
-    if raised.outage:
-        turn.breaker_outcomes.append((f"tool:{offer.source}", "failed"))
-    if call.grants:
-        turn.to_router(ActionEnded(call.id, call.grants, call.outcome, failure=raised.failure))
-    results.end(turn, call, failure=raised.failure, untrusted=offer.untrusted)
+    elif not raised.outage:
+        fail(turn, call, failure)
+    else:
+        cause: outages.Cause = "unreachable" if raised.unreachable else "unclear"
+        may_wait = offer.effect != "once" and not offer.stale
+        if final := outages.failed(turn, call.id, service, failure, cause, may_wait=may_wait):
+            fail(turn, call, final)
 
 
 def tool_lost(turn: AgentTurn, started: e.ToolStarted) -> None:

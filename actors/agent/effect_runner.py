@@ -1,7 +1,6 @@
 """Performs an agent's effects: model calls, tools, validators, its own function, and pauses."""
 
 import asyncio
-from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
@@ -25,6 +24,7 @@ from callboard.actors.agent.effects import (
     RunFunction,
     RunTool,
 )
+from callboard.actors.agent.model_queue import ModelQueue
 from callboard.actors.agent.refs import TaskRefs
 from callboard.actors.agent.replaying import Replay
 from callboard.actors.agent.resolved import READ_REF, ResolvedAgent
@@ -45,6 +45,9 @@ from callboard.contracts.values import digest
 from callboard.observability.joining import TraceJoiner
 
 REMEMBERED_RESULTS = 1024
+MOST_REFUSALS = 30
+"""A call that gets this many 429s in a row, while others get through, is itself the cause."""
+_NOT_SENT = "Aborted before it was sent."
 performing: ContextVar[tuple[str, str]] = ContextVar("performing")
 """The agent and assignment of the current effect. Simulated models and tools read it."""
 
@@ -56,10 +59,10 @@ class EffectRunner:
         model: ModelClient | None,
         signed: SignedBus,
         presence: Presence,
-        slots: asyncio.Semaphore | None = None,
+        queue: ModelQueue | None = None,
     ) -> None:
-        """`slots` is the model's `concurrency`, which its agents share."""
-        self._slots = slots
+        """`queue` is the model's, which its agents share."""
+        self._queue = queue or ModelQueue(None, signed.bus.monotonic)
         self._agent, self._model = agent, model
         self._signed, self._presence = signed, presence
         self._user_code = UserCodeRunner(agent.definition.secrets)
@@ -100,15 +103,10 @@ class EffectRunner:
 
     async def _call_model(self, job: Job, effect: CallModel, report: OnOutcome) -> None:
         queued_at = self._signed.bus.monotonic()
-        async with AsyncExitStack() as stack:
-            if self._slots:
-                async with self._user_code.limited(job, None):  # An abort ends the wait.
-                    await stack.enter_async_context(self._slots)
-            began = self._signed.bus.monotonic()
-            queued = began - queued_at if self._slots else 0
-            reply = await self._ask_model(job, effect)
+        reply, began = await self._ask_in_turn(job, effect)
+        queued = round(began - queued_at, 3)
         if not isinstance(reply, ModelReply):
-            await report(reply)
+            await report(structs.replace(reply, queued_seconds=queued))
         elif not validation.concerns(effect.checks, reply):
             await report(Replied(reply, (), queued))
         else:
@@ -124,6 +122,28 @@ class EffectRunner:
             left = effect.limit_seconds - (self._signed.bus.monotonic() - began)
             await self._user_code.run(job, partial(in_thread, check), left, report_with_reply)
 
+    async def _ask_in_turn(
+        self, job: Job, effect: CallModel
+    ) -> tuple[ModelReply | ModelFault | CutShort, float]:
+        """Call the model when its queue allows. Return the outcome, and when that call began."""
+        with self._presence.breakers.calling(f"model:{self._agent.model}") as call:
+            for refusals in range(MOST_REFUSALS):
+                if not (ticket := self._queue.enter_now()):
+                    async with self._user_code.limited(job, None):  # An abort ends the wait.
+                        ticket = await self._queue.enter(effect.priority, again=refusals == 1)
+                if not ticket:
+                    return ModelFault("transient", _NOT_SENT), self._signed.bus.monotonic()
+                outcome = None
+                try:
+                    outcome = await self._ask_model(job, effect)
+                finally:
+                    is_throttled = self._queue.leave(ticket, job.task, outcome)
+                if not is_throttled:
+                    break
+            assert outcome and ticket
+            call.answered = isinstance(outcome, ModelReply)
+            return outcome, ticket.began
+
     async def _ask_model(self, job: Job, effect: CallModel) -> ModelReply | ModelFault | CutShort:
         if self._model is None:
             return ModelFault("rejected", f"{self._agent.name} no longer has a model.")
@@ -132,7 +152,7 @@ class EffectRunner:
         except CallboardError as error:
             return ModelFault("rejected", f"A file for the prompt cannot be read. {error.message}")
         if self._user_code.is_aborted(job):
-            return ModelFault("transient", "Aborted before it was sent.")
+            return ModelFault("transient", _NOT_SENT)
         broadcast = Broadcast(self._presence, self._agent.name, job.task, job.step, job.effect)
         outcome: ModelReply | ModelFault | None = None
         async with broadcast.running(), self._user_code.limited(job, effect.limit_seconds):
@@ -183,7 +203,9 @@ class EffectRunner:
             marks, _, checked = effect.call_context.validation
             await refs.load(files_in([effect.arguments, checked], marks))
             if tool := self._agent.tools.get(name):
-                output = await tool.run(deepcopy(effect.arguments), context)
+                with self._presence.breakers.calling(f"tool:{offer.source}") as call:
+                    output = await tool.run(deepcopy(effect.arguments), context)
+                    call.answered = True
             elif name == READ_REF.tool.name:
                 page, size = effect.arguments.get("page", 1), effect.page_characters
                 output = await refs.page(effect.arguments["ref"], int(page), size)

@@ -8,7 +8,7 @@ from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events.assignment import CallEnded, Offer
-from callboard.contracts.messages import Exchange
+from callboard.contracts.messages import Exchange, Priority
 from callboard.contracts.models import ModelReply, ModelRequest
 
 
@@ -18,6 +18,7 @@ class CallModel(Struct, frozen=True):
     broadcast: bool
     """Whether listeners should see the text as it comes."""
     checks: Checks
+    priority: Priority
 
 
 class CheckInput(Struct, frozen=True):
@@ -74,7 +75,7 @@ class Replied(Struct, frozen=True):
     checked: tuple[Checked | None, ...] = ()
     """If users' validators ran: one for each of the reply's calls, or else for its output."""
     queued_seconds: float = 0
-    """The wait for the model's `concurrency`, which is not working time."""
+    """The wait for the model's `concurrency` or rate limit, which is not working time."""
 
 
 class Returned(Struct, frozen=True):
@@ -99,6 +100,8 @@ class Raised(Struct, frozen=True):
     unknown: bool = False
     """A connection broke, so the function may have acted."""
     did_nothing: bool = False
+    unreachable: bool = False
+    """What it depends on gave no answer, or said that it is down."""
 
     @property
     def may_have_acted(self) -> bool:
@@ -119,3 +122,4 @@ class CutShort(Struct, frozen=True):
     """The effect was stopped by its time limit or by an abort."""
 
     partial: str = ""
+    queued_seconds: float = 0

@@ -41,11 +41,12 @@ def raised_by(error: BaseException, code: str) -> Raised:
     if isinstance(error, CallboardError):
         return Raised(Failure(error.code, message), did_nothing=isinstance(error, ToolError))
     if code == "tool_error" and _got_no_answer(error):
-        return Raised(Failure("timeout", message), outage=True)
+        return Raised(Failure("timeout", message), outage=True, unreachable=True)
     if code == "agent_error" and (frames := extract_tb(error.__traceback__)):
         message += f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
     broke = _connection_broke(error)
-    return Raised(Failure(code, message), outage=broke or _is_outage(error), unknown=broke)
+    outage, unreachable = broke or _is_outage(error), broke or _is_unreachable(error)
+    return Raised(Failure(code, message), outage, unknown=broke, unreachable=unreachable)
 
 
 def _got_no_answer(error: BaseException) -> bool:
@@ -75,6 +76,13 @@ def _is_outage(error: BaseException) -> bool:
         or (isinstance(cause, OSError) and not isinstance(cause, _ABOUT_ONE_FILE))
         for cause in _causes(error)
     )
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    """Unlike a 500 or a RuntimeError, these are seldom caused by one input."""
+    if status := _http_status(error):
+        return status in (429, 502, 503, 504)
+    return any(_is_named(cause, _OUTAGE + _NO_ANSWER) for cause in _causes(error))
 
 
 def _is_named(error: BaseException, words: tuple[str, ...]) -> bool:

@@ -50,7 +50,7 @@ def function_ended(turn: AgentTurn, outcome: Outcome) -> None:
                 turn.halt("invalid_output", f"{turn.agent.name} returned something wrong: {error}")
         case Raised(failure, outage):
             if outage:
-                turn.breaker_outcomes.append((f"agent:{turn.agent.name}", "failed"))
+                turn.observe(f"agent:{turn.agent.name}", "failed")
             turn.halt(failure.code, failure.message)
         case CutShort():
             turn.run_out_of_time()

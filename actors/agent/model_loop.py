@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from callboard.actors.agent import calls, outputs, window
+from callboard.actors.agent import calls, outages, outputs, window
 from callboard.actors.agent.effects import CallModel, CutShort, Replied
 from callboard.actors.agent.limits import MAX_FAILED_SUMMARIES, raised_limit
 from callboard.actors.agent.prompts import (
@@ -16,11 +16,13 @@ from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.models.output import find_json, looks_like_tool_call
 from callboard.actors.runtime.turn import Outcome
+from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.files import file_marks, most_tokens_of
 from callboard.contracts.messages import Borrow, Progress
-from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply, ModelRequest
+from callboard.contracts.models import FAULT_CODES, FaultCause, ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
+from callboard.contracts.plan import MODEL
 from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Usage, cost
 from callboard.contracts.values import sha256
 
@@ -30,13 +32,17 @@ SMALLEST_FILE_BYTES = 50
 """A prompt that has grown by less has no new file."""
 TEMPLATE_TOKENS = 200
 """Allows for what a server's chat template, or our adaptation, adds to the prompt."""
+_CAUSES: dict[FaultCause, outages.Cause] = {
+    "unclear": "unclear",
+    "throttled": "unreachable",
+    "down": "down",
+    "denied": "denied",
+}
 
 
 def call_model(turn: AgentTurn) -> None:
     state, brief = turn.state, turn.state.brief
-    if not turn.admits(f"model:{brief.model}", turn.task):
-        message = f"The model '{brief.model}' keeps failing, so its breaker is open."
-        turn.halt("breaker_open", f"{message} It is tried again after its `cooldown`.")
+    if _is_down(turn):
         return
     if _cannot_count_usd(turn):
         cause = f"A `usd` budget needs prices, and that of '{brief.model_name}' is not known."
@@ -69,7 +75,23 @@ def call_model(turn: AgentTurn) -> None:
     checks = Checks() if covers else turn.agent.checks(state.order)
     if brief.model_name != turn.agent.model_name:
         request = for_another_model(request)
-    turn.effects[name] = CallModel(request, turn.seconds_left, not covers, checks)
+    turn.effects[name] = CallModel(
+        request, turn.seconds_left, not covers, checks, state.order.priority
+    )
+
+
+def _is_down(turn: AgentTurn) -> bool:
+    """If the model's breaker is open, or it has just refused the key, park the call or fail it."""
+    model = turn.state.brief.model
+    if outages.park_if_denied(turn, f"model:{model}"):
+        return True
+    if turn.admits(f"model:{model}"):
+        return False
+    message = f"The model '{model}' keeps failing, so its breaker is open."
+    message += " It is tried again after its `cooldown`."
+    if failure := outages.stopped(turn, MODEL, f"model:{model}", message):
+        turn.halt(failure.code, failure.message)
+    return True
 
 
 def _cannot_count_usd(turn: AgentTurn) -> bool:
@@ -89,7 +111,8 @@ def _most_file_tokens(request: ModelRequest, model: str, *, only_new: bool) -> i
 
 
 def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outcome) -> None:
-    result, seconds = outcome.result, outcome.seconds
+    result = outcome.result
+    seconds = max(outcome.seconds - result.queued_seconds, 0)
     if isinstance(result, CutShort):
         turn.record(e.ModelLost(outcome.effect, "aborted", seconds, result.partial))
         turn.run_out_of_time()  # After an abort, the earlier halt stands and this does nothing.
@@ -102,7 +125,7 @@ def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outc
         elif not turn.state.halted:
             _on_fault(turn, requested, result)
     else:
-        _on_reply(turn, requested, result, outcome.effect, max(seconds - result.queued_seconds, 0))
+        _on_reply(turn, requested, result, outcome.effect, seconds)
 
 
 def _on_fault(turn: AgentTurn, requested: e.ModelRequested, fault: ModelFault) -> None:
@@ -122,7 +145,7 @@ def _on_reply(
     if requested.purpose == "answer":
         window.note_if_cut(turn, requested.input_bytes, reply)
     turn.record(e.ModelAnswered(effect, reply, usage := _usage(turn, reply), seconds))
-    turn.breaker_outcomes.append((f"model:{turn.state.brief.model}", "ok"))
+    turn.observe(f"model:{turn.state.brief.model}", "ok")
     used = reply.input_tokens + reply.output_tokens
     if turn.state.order.budget and used > requested.reserved.tokens:
         message = f"The server reported {used:,} tokens for a call that can use at most "
@@ -185,16 +208,17 @@ def _retry_or_fail(turn: AgentTurn, fault: ModelFault) -> None:
         return
     if fault.kind == "transient" and failures <= turn.agent.spec.retries:
         seconds = max(turn.backoff_seconds(failures), fault.retry_after_seconds or 0)
-        if seconds < turn.seconds_left:
+        if outages.has_time(turn, MODEL, breaker, seconds):
             turn.pause(seconds)
             return
+    failure: Failure | None = Failure(FAULT_CODES[fault.kind], fault.message)
     # Only a call that retries could not save counts, so that a blip does not open the breaker.
-    if fault.kind in ("transient", "exhausted"):
-        turn.breaker_outcomes.append(
-            (breaker, "failed" if fault.kind == "transient" else "exhausted")
-        )
-    tries = f" It was tried {failures} times." if failures > 1 else ""
-    turn.halt(FAULT_CODES[fault.kind], fault.message + tries)
+    if failure and (fault.kind in ("transient", "exhausted") or fault.cause == "denied"):
+        cause = "exhausted" if fault.kind == "exhausted" else _CAUSES[fault.cause]
+        failure = outages.failed(turn, MODEL, breaker, failure, cause)
+    if failure:
+        tries = f" It was tried {failures} times." if failures > 1 else ""
+        turn.halt(failure.code, failure.message + tries)
 
 
 def _use(

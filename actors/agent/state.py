@@ -11,9 +11,10 @@ from callboard.actors.runtime.turn import Evolver
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
-from callboard.contracts.messages import ActionOutcome, Assign
+from callboard.contracts.messages import ActionOutcome, Assign, Outage
 from callboard.contracts.models import Citation, ModelFault, ModelReply
 from callboard.contracts.packing import encode
+from callboard.contracts.plan import MODEL
 from callboard.contracts.usage import NANO, NOTHING, Amount, Usage
 from callboard.contracts.values import REF, as_text, blob_name, digest
 
@@ -42,6 +43,21 @@ class Call:
     @property
     def id(self) -> str:
         return self.made.call
+
+
+@dataclass(slots=True)
+class Failing:
+    """A tool call, or the model call, that has failed or been stopped and is not over yet."""
+
+    since: float
+    seconds: float = 0
+    """The working time that its tries have used. It is given back if the call is parked."""
+    retry_after_seconds: float = 0
+    parked: e.Parked | None = None
+    """The last time that it was parked."""
+    is_asleep: bool = False
+    tries: int = 0
+    """How often it has been parked after a failure."""
 
 
 @dataclass(slots=True)
@@ -99,6 +115,7 @@ class AssignmentState:
     """The `once` calls that failed with no proof that they did nothing."""
     given_up: dict[str, tuple[str, int]] = field(default_factory=dict)
     """For each start of a tool with an unknown outcome: its call, and which grant it used."""
+    failing: dict[str, Failing] = field(default_factory=dict)
 
     usage: Usage = field(default_factory=Usage)
     charged: Amount = NOTHING
@@ -145,6 +162,23 @@ class AssignmentState:
     def holding(self) -> Amount:
         """The unspent part of its loans. Negative only if a server reported impossible usage."""
         return self.lent - self.returned - self.charged
+
+    @property
+    def outages(self) -> tuple[Outage, ...]:
+        """What it waits for. A call counts until it succeeds, so also while it is tried again."""
+        if not self.failing or self.halted:
+            return ()
+        parked = (each.parked for each in self.failing.values())
+        return tuple({p.outage.service: p.outage for p in parked if p}.values())
+
+    def is_asleep(self, call: str) -> bool:
+        return call in self.failing and self.failing[call].is_asleep
+
+    def close_failed(self, call: str, effect: str, seconds: float, time: float) -> Any:
+        """Close a call's failed try, or the pause after it."""
+        before, opened = self.worked_seconds, self.close(effect, seconds, time)
+        self.failing.setdefault(call, Failing(time)).seconds += self.worked_seconds - before
+        return opened
 
     def close(self, effect: str, seconds: float, time: float) -> Any:
         """Close an effect and return its opening event. Overlapping time is counted once."""
@@ -225,6 +259,7 @@ def _model_answered(state: State, event: e.ModelAnswered, time: float) -> None:
     requested: e.ModelRequested = state.close(event.effect, event.seconds, time)
     state.charge(event.usage)
     state.model_failures = 0
+    state.failing.pop(MODEL, None)
     if requested.purpose == "answer":
         reply = event.reply
         state.steps += 1
@@ -238,7 +273,8 @@ def _model_answered(state: State, event: e.ModelAnswered, time: float) -> None:
 
 @evolve.on(e.ModelFailed)
 def _model_failed(state: State, event: e.ModelFailed, time: float) -> None:
-    requested: e.ModelRequested = state.close(event.effect, event.seconds, time)
+    requested: e.ModelRequested = state.close_failed(MODEL, event.effect, event.seconds, time)
+    state.failing[MODEL].retry_after_seconds = event.fault.retry_after_seconds or 0
     if event.usage:
         state.charge(event.usage)
     elif event.fault.maybe_billed:
@@ -310,8 +346,22 @@ def _paused(state: State, event: e.Paused, time: float) -> None:
 
 @evolve.on(e.Resumed)
 def _resumed(state: State, event: e.Resumed, time: float) -> None:
-    if call := state.close(event.effect, event.seconds, time).call:
+    call = state.effects[event.effect].call
+    state.close_failed(call or MODEL, event.effect, event.seconds, time)
+    if call:
         state.calls[call].phase = "ready"
+
+
+@evolve.on(e.Parked)
+def _parked(state: State, event: e.Parked, time: float) -> None:
+    failing = state.failing.setdefault(event.call, Failing(time))
+    state.worked_seconds, failing.seconds = state.worked_seconds - failing.seconds, 0
+    failing.parked, failing.is_asleep, failing.tries = event, True, failing.tries + event.tried
+
+
+@evolve.on(e.Woken)
+def _woken(state: State, event: e.Woken, time: float) -> None:
+    state.failing[event.call].is_asleep = False
 
 
 @evolve.on(e.FunctionStopped)
@@ -338,6 +388,7 @@ def _call_made(state: State, event: e.CallMade, time: float) -> None:
 @evolve.on(e.CallSent)
 def _call_sent(state: State, event: e.CallSent, time: float) -> None:
     state.calls[event.call].phase = "sent"
+    state.failing.pop(event.call, None)
 
 
 @evolve.on(e.CallGranted)
@@ -357,8 +408,10 @@ def _tool_started(state: State, event: e.ToolStarted, time: float) -> None:
 
 @evolve.on(e.ToolStopped)
 def _tool_stopped(state: State, event: e.ToolStopped, time: float) -> None:
-    # A hung call uses no working time, or none would be left to use a person's answer.
-    state.close(event.effect, 0 if event.outcome == "unknown" else event.seconds, time)
+    if event.outcome == "failed":
+        state.close_failed(event.call, event.effect, event.seconds, time)
+    else:  # A hung call uses no working time, or none would be left to use a person's answer.
+        state.close(event.effect, 0 if event.outcome == "unknown" else event.seconds, time)
     call = state.calls[event.call]
     call.phase = "sent" if event.outcome == "unknown" else "ready"
     call.failures += event.outcome == "failed"
@@ -383,6 +436,7 @@ def _tool_settled(state: State, event: e.ToolSettled, time: float) -> None:
 @evolve.on(e.CallEnded)
 def _call_ended(state: State, event: e.CallEnded, time: float) -> None:
     call = state.open_calls.pop(event.call)
+    state.failing.pop(event.call, None)
     call.phase, call.result, offered = "ended", event, len(state.offers)
     state.refs.update(event.refs, [event.ref] if event.ref else ())
     if len(state.offers) != offered:

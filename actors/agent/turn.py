@@ -7,6 +7,7 @@ from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.agent.rules import stricter_than_ordered, under_rule
 from callboard.actors.agent.state import AssignmentState
 from callboard.actors.context import Validation
+from callboard.actors.runtime.breakers import Observation
 from callboard.actors.runtime.turn import Turn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
@@ -18,18 +19,22 @@ from callboard.contracts.messages import (
     Ending,
     Finished,
     FromAgent,
+    Outage,
     Progress,
 )
 from callboard.contracts.routing import parent_of
+from callboard.contracts.signals import Health
 from callboard.contracts.usage import NOTHING
 from callboard.contracts.values import digest
 
-_AGENT_AT_FAULT = {"timeout", "crashed", "model_unavailable"}
+_AGENT_AT_FAULT = {"timeout", "crashed"}
 """Failures that count towards the agent's breaker. Others may be caused by one task's input."""
 
 
 class AgentTurn(Turn[AssignmentState], kw_only=True):
     agent: ResolvedAgent
+    last_error: Observation | None = None
+    """How this turn's failed call was counted. Its agent's breaker counts it in the same way."""
     _for_router: list[FromAgent] = []
 
     def to_router(self, body: FromAgent) -> None:
@@ -44,6 +49,12 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
                 self.record(e.OfferTightened(strict))
                 self.to_router(Progress())
 
+    def observe(self, breaker: str, result: Health, doubted: str = "") -> None:
+        self.observed.append(Observation(breaker, result, self.state.order.tenant, doubted))
+
+    def admits(self, breaker: str) -> bool:
+        return self.breakers.admits(breaker, self.task, self.state.order.tenant)
+
     def note(self, code: str, message: str) -> None:
         if (note := Failure(code, message)) not in self.state.notes:
             self.record(e.Noted(note))
@@ -54,12 +65,15 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             self.abort = bool(self.state.effects)
 
     def complete(self, output: Json, marks: dict[str, str]) -> None:
-        self.breaker_outcomes.append((f"agent:{self.agent.name}", "ok"))
+        self.observe(f"agent:{self.agent.name}", "ok")
         self._end("completed", output, None, marks_to_send(output, self.state.validated | marks))
 
     def end_as_halted(self, halted: e.Halted) -> None:
-        if halted.failure.code in _AGENT_AT_FAULT:
-            self.breaker_outcomes.append((f"agent:{self.agent.name}", "failed"))
+        code, name = halted.failure.code, f"agent:{self.agent.name}"
+        if code in _AGENT_AT_FAULT and self.state.assigned:
+            self.observe(name, "failed")
+        elif code == "model_unavailable" and self.last_error:
+            self.observe(name, "failed", self.last_error.doubted)
         self._end(halted.status, self.state.last_said or None, halted.failure, {})
 
     def _end(
@@ -113,12 +127,14 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         key = digest(order.origin or self.task, parent_of(self.instance), *what)
         return CallContext(key, order.metadata, refs, order.history, validation, order.tenant)
 
-    def report(self) -> None:
+    def report(self, outages_before: tuple[Outage, ...]) -> None:
         """Send this turn's messages with total usage, and return the unused part of the loan."""
         state = self.state
-        parked = not (state.effects or state.ended or state.halted or state.borrowing)
+        outages = state.outages
+        parked = not (state.effects or state.ended or state.halted or state.borrowing or outages)
         waits = tuple(id for id, call in state.open_calls.items() if call.phase == "sent")
-        if parked and waits and self.events and not self._for_router:
+        has_news = (parked and waits and self.events) or outages != outages_before
+        if has_news and not self._for_router:
             self.to_router(Progress())
         if not self._for_router:
             return
@@ -136,6 +152,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             stricter_than_ordered(state.order, state.brief.offers, self.agent.rules)
             if state.assigned
             else {},
+            outages,
         )
         for body in self._for_router:
             self.say(ROUTER, self.instance, replace(body, report=report))  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from callboard.actors.models.address import Address
 from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
-from callboard.contracts.models import FaultKind, ModelFault
+from callboard.contracts.models import FaultCause, FaultKind, ModelFault
 
 _LONGEST_QUOTE = 500
 _OVERFLOW = re.compile(
@@ -40,6 +40,7 @@ _ABOUT_A_FILE = re.compile(
 _CANNOT = re.compile(r"support|cannot|can't|unable|failed to (load|decode|process)")
 _BAD_KEY = re.compile(r"api.?key")
 
+_CAUSES: dict[int, FaultCause] = {429: "throttled", 503: "down", 529: "down"}
 _ADVICE: dict[FaultKind, str] = {
     "transient": "It may work later.",
     "exhausted": "The account is out of credit or over its quota: top it up, or use another model.",
@@ -73,7 +74,10 @@ def classify(
     if isinstance(failure, TransportFailure):
         kind, maybe_billed, template = _TRANSPORT_FAULTS[failure.reason]
         message = f"{who} {template.format(_quote(failure.detail, address))}"
-        return ModelFault(kind, message, maybe_billed=maybe_billed)
+        is_down = failure.reason == "unreachable"
+        return ModelFault(
+            kind, message, maybe_billed=maybe_billed, cause="down" if is_down else "unclear"
+        )
     kind = _kind_of(failure)
     cause = _quote(failure.text or failure.labels or "no reason given", address).rstrip(".")
     if failure.categories:
@@ -86,9 +90,21 @@ def classify(
         return ModelFault("rejected", message, about_a_file=True)
     advice = _advice_for_rejection(failure, address) if kind == "rejected" else _ADVICE[kind]
     message = f"{who} answered {failure.status}: {cause}. {advice}"
-    return ModelFault(
-        kind, message, failure.retry_after_seconds, failure.maybe_billed, failure.billed
-    )
+    billing = failure.maybe_billed, failure.billed
+    why = _cause_of(failure, kind)
+    return ModelFault(kind, message, failure.retry_after_seconds, *billing, cause=why)
+
+
+def _cause_of(error: ErrorResponse, kind: FaultKind) -> FaultCause:
+    if kind == "rejected":
+        # A bare 403 may come from a firewall that dislikes one input.
+        is_bad_key = error.status == 401 or (error.status in (400, 403) and _names_the_key(error))
+        return "denied" if is_bad_key else "unclear"
+    return _CAUSES.get(error.status, "unclear") if kind == "transient" else "unclear"
+
+
+def _names_the_key(error: ErrorResponse) -> bool:
+    return bool(_BAD_KEY.search(error.text.lower()))
 
 
 def _blames_a_file(error: ErrorResponse) -> bool:
@@ -134,7 +150,7 @@ def _kind_of(error: ErrorResponse) -> FaultKind:
 
 
 def _advice_for_rejection(error: ErrorResponse, address: Address) -> str:
-    if error.status in (401, 403) or _BAD_KEY.search(error.text.lower()):
+    if error.status in (401, 403) or _names_the_key(error):
         if address.key and address.key_env:
             return f"Check the key in {address.key_env}, and that it may use this model."
         if address.key_env:

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from callboard.actors.router.state import Assignment, TaskState
+from callboard.actors.router.step_ids import REVIEWER
 from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -22,6 +23,12 @@ class BaseAgentNode(Node[AgentStep]):
         """For a delegate: the digest of its agent and input."""
         self.waiters: list[tuple[str, str]] = []
         """For a delegate: the assignments and calls that wait for its output."""
+
+    def candidates(self, state: TaskState) -> list[str]:
+        """Return the step's agent, and then its fallbacks."""
+        has_fallbacks = not self.step.summary_tokens and self.slot != REVIEWER
+        fallbacks = state.plan.agents[self.step.agent].fallback if has_fallbacks else ()
+        return [self.step.agent, *fallbacks]
 
     def assignment_failed(self, turn: RouterTurn, failure: Failure) -> None:
         raise NotImplementedError

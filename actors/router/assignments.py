@@ -21,7 +21,7 @@ def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) ->
     turn.record(e.Dispatched(node.id, id, agent, attempt))
     rule, limits = state.plan.agents[agent], [pool.limit for pool in state.assignments[id].pools]
     is_full_job = node.step.summary_tokens is None
-    tools, fork = rule.tools if is_full_job else (), state.opening.request.fork
+    tools, request = rule.tools if is_full_job else (), state.opening.request
     history = state.history[-rule.history :] if rule.history and is_full_job else ()
     assign = Assign(
         input=node.input,
@@ -30,17 +30,20 @@ def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) ->
         delegates=rule.delegates if is_full_job else (),
         deadline=state.deadline,
         budget=reduce(Amount.at_most, limits) if limits else None,
-        metadata=state.opening.request.metadata,
+        metadata=request.metadata,
         history=history,
         stands_in_for=node.step.agent if attempt else None,
         summary_tokens=node.step.summary_tokens,
         review=node.slot == REVIEWER,
         untrusted=state.untrusted or any(exchange.untrusted for exchange in history),
         rules={tool: state.rule_of(tool) for tool in tools},
-        origin=fork.origin if fork else None,
-        tenant=state.opening.request.tenant,
+        origin=request.fork.origin if request.fork else None,
         validated=marks_held(node.input, state.validated)
         | marks_for(file for past in history for file in past.files),
+        tenant=request.tenant,
+        priority=request.priority,
+        batch=request.batch,
+        max_wait=rule.max_wait,
     )
     turn.say(agent, id, assign, node.hops)
 

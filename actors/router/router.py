@@ -10,6 +10,7 @@ from callboard.actors.router import (
     delegation,
     lifecycle,
     notices,
+    outages,
     questions,
 )
 from callboard.actors.router.evolve import evolve
@@ -70,6 +71,9 @@ class Router(Behaviour[TaskState]):
     def trace_id(self, state: TaskState) -> str | None:
         return state.opened.trace_id if state.opened else None
 
+    def priority(self, state: TaskState) -> m.Priority:
+        return state.opened.request.priority if state.opened else "normal"
+
     def decide(self, turn: RouterTurn, input: Input) -> None:
         state = turn.state
         was_waiting, had_ended, updated_at = state.is_waiting(), state.ended, state.updated_at
@@ -88,7 +92,8 @@ class Router(Behaviour[TaskState]):
             self._on_ending(turn.task, state.known_flow, state.opened_at)
         few_actions = len(state.actions) <= PROMPTLY_LISTED_ACTIONS
         turn.status_changed = bool(turn.events) and (
-            state.ended
+            turn.status_changed
+            or state.ended
             or any(type(event) in _STATUS_EVENTS for event in turn.events)
             or (few_actions and any(type(event) in _ACTION_EVENTS for event in turn.events))
             or state.is_waiting() != was_waiting
@@ -129,6 +134,7 @@ def _own_assignment(state: TaskState, sender: str, step: str) -> Assignment | No
 
 
 def _on_agent_message(turn: RouterTurn, assignment: Assignment, body: m.FromAgent) -> None:
+    turn.status_changed = body.report.outages != assignment.report.outages
     budget.record_report(turn, assignment, body.report)
     match body:
         case m.Finished() if assignment.id in turn.state.assignments:
@@ -139,6 +145,8 @@ def _on_agent_message(turn: RouterTurn, assignment: Assignment, body: m.FromAgen
             pass
         case m.Borrow():
             turn.record(e.LoanRequested(assignment.id, body.amount))
+        case m.Wait():
+            outages.wait(turn, assignment, body)
         case m.Delegate():
             delegation.delegate(turn, assignment, body)
         case m.AskHuman():

@@ -1,5 +1,6 @@
 """Derives a task's status from the router's state."""
 
+from callboard.actors.router.outages import outages_of
 from callboard.actors.router.state import ActionState, TaskState
 from callboard.contracts.messages import ActionOutcome
 from callboard.contracts.status import Action, Result, Status, request_digest
@@ -26,6 +27,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         usage=state.usage,
         trace_id=state.opened.trace_id,
         citations=list(state.citations),
+        outages=outages_of(state),
     )
     request = state.opened.request
     return Status(

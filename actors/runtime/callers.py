@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import NamedTuple, TypeAlias
 
+from callboard.actors.runtime.breakers import BreakerClient
 from callboard.bus.base import Delivery
-from callboard.contracts.messages import AgentMessage
+from callboard.contracts.messages import AgentMessage, Wake
 from callboard.contracts.routing import lane_of
 
 FIRST_RETRY_SECONDS = 0.001
@@ -30,9 +31,13 @@ async def admit_all(delivery: Delivery, message: AgentMessage) -> Caller:
 
 
 async def admit_own(
-    caller_of: CallerOf, delivery: Delivery, message: AgentMessage
+    caller_of: CallerOf, breakers: BreakerClient, delivery: Delivery, message: AgentMessage
 ) -> Caller | float:
     """Admit an agent's message if its caller is here. A control message needs no caller."""
+    if isinstance(wake := message.body, Wake) and (
+        seconds := breakers.postponement(wake, message.task, delivery.count)
+    ):
+        return seconds
     if caller := caller_of(message.task):
         return caller
     if lane_of(message) == "control":

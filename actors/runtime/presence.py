@@ -1,15 +1,16 @@
-"""This process's signals: the heartbeats and aborts that it sends, and the breakers it obeys."""
+"""This process's signals: the heartbeats and aborts that it sends, and those that it obeys."""
 
 import asyncio
 import logging
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
+from callboard.actors.runtime.breakers import BreakerClient
+from callboard.actors.runtime.priority import LOW_WORK_SECONDS
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.concurrency import all_of, wait_until_set
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, WATCHDOG
-from callboard.contracts.signals import Abort, Breakers, Health, Heartbeat, Notice, Outcome, Signal
+from callboard.contracts.signals import Abort, Breakers, Heartbeat, Notice, Signal
 from callboard.contracts.values import key_of
 from callboard.contracts.versions import FIRST_VERSION, VERSION, TooNewError
 from callboard.observability.metrics import Tally
@@ -18,11 +19,8 @@ HEARTBEAT_SECONDS = 2.0
 HEARTBEAT_TTL_SECONDS = 600.0
 """Long, because the outcomes in a heartbeat must outlast the process that saw them."""
 ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
-OUTCOMES_KEPT = 16
-PROBE_SECONDS = 30.0
 TOO_NEW_REPORTED_SECONDS = 15.0
 """Longer than a message stays postponed, so that the report lasts as long as the message waits."""
-_ALL_CLOSED = Breakers()
 log = logging.getLogger("callboard.runtime")
 
 
@@ -39,13 +37,10 @@ class Presence:
         self._started = signed.bus.now()
         self._signed = signed
         self.beat_seconds = beat_seconds
-        self._breakers, self._breakers_time, self._breakers_expire = _ALL_CLOSED, 0.0, 0.0
-        self._probes: dict[str, tuple[str, float]] = {}
-        self._outcomes: dict[str, dict[str, deque[Outcome]]] = defaultdict(
-            lambda: defaultdict(lambda: deque(maxlen=OUTCOMES_KEPT))
-        )
+        self._low_work_until: dict[str, float] = {}
         self._too_new: dict[str, tuple[int, float]] = {}
         self._urgent = asyncio.Event()
+        self.breakers = BreakerClient(signed.bus, self._urgent.set)
         self._beating = asyncio.Lock()
         self._announced_holds: set[str] = set()
 
@@ -75,17 +70,19 @@ class Presence:
         """Send a heartbeat for each actor, unless the last one listed the task `unless_held`."""
 
         def heartbeat(actor: str) -> Heartbeat:
-            seen = [outcome for recent in self._outcomes[actor].values() for outcome in recent]
+            now = self._signed.bus.monotonic()
             needs, until = self._too_new.get(actor, (0, 0))
             return Heartbeat(
                 loads[actor](),
-                tuple(seen),
+                self.breakers.outcomes_of(actor),
                 leaving,
                 self.tally.counts(actor),
                 self._started,
                 reads=VERSION,
-                needs=needs if self._signed.bus.monotonic() < until else 0,
+                needs=needs if now < until else 0,
                 holds=self.holds() if actor == ROUTER and not leaving else (),
+                denied=self.breakers.denials_of(actor),
+                has_low_work=now < self._low_work_until.get(actor, 0),
             )
 
         # One at a time, or an older list of holds could replace a newer one.
@@ -107,41 +104,16 @@ class Presence:
         log.warning("Postponed work for a newer %s. %s", actor, error, extra={"task": task})
         self._too_new[actor] = error.needs, self._signed.bus.monotonic() + TOO_NEW_REPORTED_SECONDS
 
-    def record_outcome(self, actor: str, breaker: str, task: str, result: Health) -> None:
-        outcome = Outcome(breaker, key_of(task), self._signed.bus.now(), result)
-        self._outcomes[actor][breaker].append(outcome)
-        if result != "ok" or breaker in self._view().states:
-            self._urgent.set()
-
     def on_breakers(self, sealed: bytes) -> None:
         signal = self._signed.open_signal(sealed)
-        if not signal or signal.sender != WATCHDOG or not isinstance(signal.notice, Breakers):
-            return
-        bus = self._signed.bus
-        # Once our view has expired, an earlier time means that the watchdog's clock went back.
-        if signal.time >= self._breakers_time or self._view() is _ALL_CLOSED:
-            self._breakers, self._breakers_time = signal.notice, signal.time
-            self._breakers_expire = bus.monotonic() + signal.expires - max(signal.time, bus.now())
-            states = signal.notice.states
-            self._probes = {k: v for k, v in self._probes.items() if states.get(k) == "half_open"}
+        if signal and signal.sender == WATCHDOG and isinstance(signal.notice, Breakers):
+            self.breakers.update(signal, signal.notice)
 
-    def admits(self, breaker: str, task: str) -> bool:
-        """Whether the task may pass. A half-open breaker admits one per process, as a probe."""
-        view = self._view()
-        if breaker.startswith("silent:"):
-            return breaker.removeprefix("silent:") not in view.silent
-        state = view.states.get(breaker, "closed")
-        if state != "half_open":
-            return state == "closed"
+    def note_low_work(self, actor: str) -> None:
         now = self._signed.bus.monotonic()
-        if self._probes.get(breaker, ("", 0))[1] < now:
-            self._probes[breaker] = (task, now + PROBE_SECONDS)
-        return self._probes[breaker][0] == task
-
-    def _view(self) -> Breakers:
-        """Return the watchdog's latest view. Once it expires, every breaker counts as closed."""
-        current = self._breakers_expire > self._signed.bus.monotonic()
-        return self._breakers if current else _ALL_CLOSED
+        if self._low_work_until.get(actor, 0) <= now:
+            self._urgent.set()
+        self._low_work_until[actor] = now + LOW_WORK_SECONDS
 
 
 def latest_beats(signals: Iterable[Signal]) -> list[tuple[Signal, Heartbeat]]:

@@ -34,10 +34,10 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from msgspec import Struct
 
+from callboard.actors.runtime.breakers import BreakerClient, Observation
 from callboard.contracts.entries import Event, Said
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import AgentMessage, Body
-from callboard.contracts.signals import Health
+from callboard.contracts.messages import AgentMessage, Body, Priority
 from callboard.contracts.status import Status
 from callboard.contracts.values import blob_name
 
@@ -84,8 +84,7 @@ class Turn(Struct, Generic[S]):
     seq: int
     now: float
     roles: Callable[[str], tuple[str, ...]]
-    admits: Callable[[str, str], bool]
-    """Whether a breaker lets a task through, by the watchdog's latest signal."""
+    breakers: BreakerClient
     events: list[Event] = []
     said: list[Said] = []
     effects: dict[str, Any] = {}
@@ -94,8 +93,8 @@ class Turn(Struct, Generic[S]):
     """Blobs that someone else stored with this task, and that belong in its record."""
     copies: list[tuple[str, str]] = []
     """Blobs of this task that another needs: each blob's name, and the other task."""
-    breaker_outcomes: list[tuple[str, Health]] = []
-    """The results of calls, each with the name of the breaker that counts it."""
+    observed: list[Observation] = []
+    """The results of calls, for the breakers that count them."""
     status_changed: bool = False
     abort: bool = False
     """Asks every replica to cancel those of this journal's effects that can be cancelled."""
@@ -151,6 +150,10 @@ class Behaviour(Generic[S]):
     def trace_id(self, state: S) -> str | None:
         """Return the trace of outgoing messages. None means that of the incoming message."""
         return None
+
+    def priority(self, state: S) -> Priority:
+        """Return the priority of outgoing messages."""
+        return "normal"
 
 
 class Job(Struct, frozen=True):

@@ -13,7 +13,9 @@ from msgspec import Struct, structs
 from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
+from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.presence import Presence
+from callboard.actors.runtime.priority import LaneChooser
 from callboard.actors.runtime.signed_bus import Address, SignedBus
 from callboard.actors.runtime.turn import (
     Behaviour,
@@ -25,12 +27,11 @@ from callboard.actors.runtime.turn import (
     Performer,
     Turn,
 )
-from callboard.bus.base import ConflictError, Delivery, Latest, Outgoing
-from callboard.contracts.entries import Entry, Heard, Owner, message_id, span_id
+from callboard.bus.base import ConflictError, Delivery
+from callboard.contracts.entries import Entry, Heard, Owner
 from callboard.contracts.errors import CallboardError, Failure, describe
-from callboard.contracts.messages import AgentMessage, Head
-from callboard.contracts.routing import instance_of, parent_of
-from callboard.contracts.values import key_of, sha256
+from callboard.contracts.messages import AgentMessage
+from callboard.contracts.routing import instance_of
 from callboard.contracts.versions import TooNewError
 
 SLOW_APPEND_SECONDS = 1.0
@@ -64,62 +65,6 @@ class Trigger(Struct, frozen=True, gc=False):
     takeover: bool = False
 
 
-class Outbox(Struct):
-    """The blobs, messages and status to write for one or more entries."""
-
-    signed: SignedBus
-    journal: Journal
-    blobs: dict[str, dict[str, bytes]] = {}
-    """By task, since a message to or from a session stores its blobs with its receiver."""
-    messages: list[Outgoing] = []
-    status: Latest | None = None
-
-    def seal_entry(self, entry: Entry) -> tuple[bytes, Head]:
-        sealed = self.signed.seal(entry.actor, "entry", entry, self.blobs_of(entry.task))
-        return sealed, Head(entry.seq, sha256(sealed))
-
-    def add_messages(self, entry: Entry, head: Head, incoming_trace_id: str) -> None:
-        trace_id = self.journal.behaviour.trace_id(self.journal.state) or incoming_trace_id
-        for index, said in enumerate(entry.said):
-            task, parent = said.task or entry.task, parent_of(said.step)
-            message = AgentMessage(
-                id=message_id(entry, index),
-                task=task,
-                step=said.step,
-                sender=entry.actor,
-                receiver=said.receiver,
-                body=said.body,
-                trace_id=trace_id,
-                span_id=span_id(task, said.step),
-                parent_id=parent and span_id(task, parent),
-                cause=entry.owner.message,
-                hops=said.hops,
-                time=entry.time,
-                head=None if said.task else head,
-            )
-            self.messages.append(self.signed.outgoing(message, self.blobs_of(task)))
-
-    def add_status(self, head: Head, now: float) -> None:
-        journal = self.journal
-        if status := journal.behaviour.status(journal.state, journal.task, now):
-            status = structs.replace(status, head=head)
-            self.status = self.signed.latest(status, head.seq, self.blobs_of(journal.task))
-
-    def blobs_of(self, task: str) -> dict[str, bytes]:
-        return self.blobs.setdefault(task, {})
-
-    async def copy_blobs(self, copies: list[tuple[str, str]]) -> None:
-        """A blob that is missing is skipped. It fails only a step that comes to need it."""
-        for name, task in copies:
-            if data := await self.signed.bus.get_blob(key_of(self.journal.task), name):
-                self.blobs_of(task)[name] = data
-
-    async def put_blobs(self) -> None:
-        for task, blobs in self.blobs.items():
-            if blobs:
-                await self.signed.put_blobs(task, blobs)
-
-
 class Worker:
     """Runs one actor's journals in this process."""
 
@@ -136,7 +81,7 @@ class Worker:
     ) -> None:
         self.name = name
         self._signed, self._bus = signed, signed.bus
-        self._presence = presence
+        self._presence, self._lanes = presence, LaneChooser(presence.breakers, signed.bus.monotonic)
         self._spawn = spawn
         self._observe = observe
         self._performer, self._caller_of = performer, caller_of
@@ -215,7 +160,7 @@ class Worker:
 
     async def _take_over(self, journal: Journal, lease: Lease) -> bool:
         message = lease.owner.message
-        effects, outbox = journal.effects_of(message), Outbox(self._signed, journal)
+        effects, outbox = journal.effects_of(message), Outbox(self._signed, self._lanes, journal)
         for entry, head in await journal.entries_of(message):
             outbox.add_messages(entry, head, journal.claims[message].trace_id)
         outbox.add_status(journal.head, self._bus.now())
@@ -233,7 +178,7 @@ class Worker:
             turn = self._decide(journal, trigger)
             if decided := bool(turn.events or turn.said or trigger.closes):
                 entry = self._entry(journal, lease, trigger, turn)
-                outbox = Outbox(self._signed, journal, {journal.task: turn.blobs})
+                outbox = Outbox(self._signed, self._lanes, journal, {journal.task: turn.blobs})
                 sealed, head = outbox.seal_entry(entry)
                 outbox.add_messages(entry, head, trace_id)
                 if turn.status_changed:
@@ -261,8 +206,8 @@ class Worker:
             return False
         journal.advance(entry, head, position)
         self._observe(entry, trace_id)
-        for breaker, health in turn.breaker_outcomes:
-            self._presence.record_outcome(self.name, breaker, journal.task, health)
+        for seen in turn.observed:
+            self._presence.breakers.record(self.name, journal.task, seen)
         if last:
             lease.end()
         elif owns:
@@ -280,7 +225,7 @@ class Worker:
             journal.head.seq + 1,
             self._bus.now(),
             self._signed.keys.roster.roles,
-            self._presence.admits,
+            self._presence.breakers,
         )
         journal.behaviour.decide(turn, trigger.input)
         return turn

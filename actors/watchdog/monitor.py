@@ -3,7 +3,15 @@
 from cachetools import FIFOCache
 
 from callboard.actors.definition import Definition
-from callboard.contracts.signals import Breakers, BreakerState, Heartbeat, Outcome, Signal
+from callboard.actors.runtime.presence import ALIVE_SECONDS
+from callboard.contracts.signals import (
+    Breakers,
+    BreakerState,
+    Heartbeat,
+    Outcome,
+    Signal,
+    tenant_breaker,
+)
 from callboard.contracts.team import BreakerSpec
 
 FORGET_REPLICA_SECONDS = 3600
@@ -17,8 +25,8 @@ class Breaker:
     def __init__(self, spec: BreakerSpec) -> None:
         self.spec = spec
         self.opened_at: float | None = None
-        self.recent: FIFOCache[str, bool] = FIFOCache(spec.window)
-        """For each recent task, whether its last call failed. So a task counts only once."""
+        self.recent: FIFOCache[str, Outcome] = FIFOCache(spec.window)
+        self.reason = ""
         self.tripped_at = 0.0
         """When it last went from closed to open. A failed probe does not move this."""
 
@@ -28,18 +36,27 @@ class Breaker:
         cooling = -CLOCK_JUMP_SECONDS < now - self.opened_at < self.spec.cooldown
         return "open" if cooling else "half_open"
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: Outcome, whose: str) -> None:
+        """`whose` is the task or tenant that counts once, however often it fails."""
         state, failed = self.state(outcome.time), outcome.result != "ok"
         if state == "open":
             return  # The call began before the breaker opened.
+        self.reason = outcome.reason or self.reason if failed else ""
         if state == "half_open":
             self.opened_at = outcome.time if failed else None
             return
-        self.recent.pop(outcome.task, None)
-        self.recent[outcome.task] = failed
-        if outcome.result == "exhausted" or sum(self.recent.values()) >= self.spec.failures:
+        if not failed:  # The service works, so the doubtful failures were their inputs' fault.
+            for each in [key for key, earlier in self.recent.items() if earlier.doubtful]:
+                del self.recent[each]
+        self.recent.pop(whose, None)
+        self.recent[whose] = outcome
+        if outcome.result == "exhausted" or self.failures >= self.spec.failures:
             self.opened_at = self.tripped_at = outcome.time
             self.recent.clear()
+
+    @property
+    def failures(self) -> int:
+        return sum(outcome.result != "ok" for outcome in self.recent.values())
 
 
 class HeartbeatMonitor:
@@ -51,6 +68,7 @@ class HeartbeatMonitor:
         """Silence before this time is ignored, since the watchdog was not receiving signals."""
         self._last_seen: dict[str, float] = {}
         self._counted_until: dict[tuple[str, str], float] = {}
+        self._low_work_until: dict[str, float] = {}
         self._uncounted: list[Outcome] = []
         self._breakers: dict[str, Breaker] = {}
 
@@ -60,11 +78,13 @@ class HeartbeatMonitor:
             return False
         source = (signal.sender, signal.replica)
         self._last_seen[signal.sender] = now
+        if signal.notice.has_low_work:
+            self._low_work_until[signal.sender] = now + ALIVE_SECONDS
         counted = self._counted_until.get(source, 0)
         if counted > signal.time + CLOCK_JUMP_SECONDS:
             counted = self._counted_until[source] = signal.time - CLOCK_JUMP_SECONDS
         recent = (o for o in signal.notice.outcomes if counted < o.time <= signal.time)
-        fresh = [outcome for outcome in recent if self._spec(signal.sender, outcome)]
+        fresh = [outcome for outcome in recent if self._may_report(signal.sender, outcome)]
         if fresh:
             self._counted_until[source] = max(outcome.time for outcome in fresh)
             self._uncounted += fresh
@@ -78,30 +98,39 @@ class HeartbeatMonitor:
 
     def view(self, now: float, monotonic: float) -> Breakers:
         for outcome in sorted(self._uncounted, key=lambda outcome: outcome.time):
-            self._breakers[outcome.breaker].record(outcome)
+            self._count(outcome)
         self._uncounted.clear()
         oldest = now - FORGET_REPLICA_SECONDS
         self._counted_until = {k: time for k, time in self._counted_until.items() if time > oldest}
-        states = {name: breaker.state(now) for name, breaker in self._breakers.items()}
+        tripped = {k: b for k, b in self._breakers.items() if b.opened_at is not None}
         return Breakers(
-            {k: state for k, state in states.items() if state != "closed"}, self.silent(monotonic)
+            {name: breaker.state(now) for name, breaker in tripped.items()},
+            self.silent(monotonic),
+            {name: breaker.reason for name, breaker in tripped.items() if breaker.reason},
+            {k: (b.opened_at or 0) + b.spec.cooldown for k, b in tripped.items()},
+            tuple(sorted(name for name, at in self._low_work_until.items() if at > monotonic)),
         )
+
+    def _count(self, outcome: Outcome) -> None:
+        """A tenant's errors open its own breaker, and count as one task's for the shared one."""
+        spec, tenant = self._definition.breaker_of(outcome.breaker), outcome.tenant
+        shared = self._breakers.setdefault(outcome.breaker, Breaker(spec))
+        shared.record(outcome, tenant or outcome.task)
+        if tenant and outcome.result != "exhausted":
+            own = self._breakers.get(name := tenant_breaker(outcome.breaker, tenant), Breaker(spec))
+            own.record(outcome, outcome.task)
+            self._breakers[name] = own
+            if own.opened_at is None and not own.failures:
+                del self._breakers[name]
 
     def tripped_at(self, breaker: str) -> float:
         """When the breaker opened. Uses the reporting agent's clock, so all replicas agree."""
         return self._breakers[breaker].tripped_at
 
-    def _spec(self, reporter: str, outcome: Outcome) -> BreakerSpec | None:
-        """Return the breaker's settings, if it guards the reporter, its model or its tool."""
-        definition, team = self._definition, self._definition.spec
+    def _may_report(self, reporter: str, outcome: Outcome) -> bool:
+        """Whether the breaker guards the reporter, its model or its tool."""
+        if not (agent := self._definition.spec.agents.get(reporter)):
+            return False
         kind, _, name = outcome.breaker.partition(":")
-        agent = team.agents.get(reporter)
-        if agent and kind == "agent" and name == reporter:
-            own = agent.breaker
-        elif agent and kind == "model" and name == definition.model_of(reporter):
-            own = team.models[name].breaker
-        elif agent and kind == "tool" and name in agent.tools:
-            own = definition.tool_spec(name).breaker
-        else:
-            return None
-        return self._breakers.setdefault(outcome.breaker, Breaker(own or team.breaker)).spec
+        own = {"agent": reporter, "model": self._definition.model_of(reporter)}
+        return name in agent.tools if kind == "tool" else name == own.get(kind)

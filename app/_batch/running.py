@@ -53,7 +53,13 @@ def _key_of(row: Row, key: str, where: str) -> str:
 
 
 async def run_row(
-    tasks: TaskService, runs: Runs, row: Submission, *, retry: bool, wait: bool
+    tasks: TaskService,
+    runs: Runs,
+    row: Submission,
+    on_change: Callable[[Result], None],
+    *,
+    retry: bool,
+    wait: bool,
 ) -> Result:
     """Submit the row, or find its existing task. With `retry`, a failed row runs again."""
     id = row.full_id(tasks.access.tenant)
@@ -66,7 +72,7 @@ async def run_row(
 
             await claim(id)
             task = await tasks.latest_retry(await tasks.submit(row), claim, again=retry)
-            return await (task.result() if wait else task.status())
+            return await (task.result(on_change) if wait else task.status())
     except CallboardError as error:
         if error.code not in _ROW_ERRORS:
             raise

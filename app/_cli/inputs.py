@@ -17,6 +17,7 @@ from callboard._batch.running import in_order, row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import Flag, Shared, parse_json
+from callboard._cli.progress import Outages
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.runs import Runs
 from callboard._tasks.service import TaskService
@@ -156,11 +157,13 @@ def run_batch(
 
     async def do_all() -> None:
         async with TaskService.over(team, team.start(runs=runs) if here else None) as tasks:
-            with _progress(len(rows), totals) as advance:
+            with _progress(len(rows), totals) as (advance, outages):
 
                 async def work(index: int) -> Result:
                     row = template._replace(input=inputs[index], id=ids[index], batch=True)
-                    result = await run_row(tasks, runs, row, retry=batch.retry_failed, wait=wait)
+                    result = await run_row(
+                        tasks, runs, row, outages.note, retry=batch.retry_failed, wait=wait
+                    )
                     totals.add(result)
                     advance()
                     return result
@@ -186,13 +189,25 @@ def _print(result: Result) -> None:
 
 
 @contextmanager
-def _progress(count: int, totals: _Totals) -> Iterator[Callable[[], None]]:
+def _progress(count: int, totals: _Totals) -> Iterator[tuple[Callable[[], None], Outages]]:
+    """Give a function to call when a row has ended, and the tracker of what rows wait for."""
+
+    def description() -> str:
+        return "; ".join(filter(None, [str(totals).removeprefix("; "), outages.summary]))
+
     if not (console := terminal.err_console()).is_terminal:
-        yield terminal.say_occasionally(lambda: f"{totals.states.total():,} of {count:,}: {totals}")
+        outages = Outages()
+        yield (
+            terminal.say_occasionally(
+                lambda: f"{totals.states.total():,} of {count:,}: {description()}"
+            ),
+            outages,
+        )
         return
     from rich import progress
 
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
     with progress.Progress(*columns, "{task.description}", console=console, transient=True) as bar:
         row = bar.add_task("", total=count)
-        yield lambda: bar.update(row, advance=1, description=str(totals))
+        outages = Outages(lambda: bar.update(row, description=description()))
+        yield lambda: bar.update(row, advance=1, description=description()), outages

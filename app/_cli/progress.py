@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -37,6 +37,34 @@ class _Work:
     text: str = ""
 
 
+class Outages:
+    """Says once when tasks start to wait for a model or tool, and once when none waits any more."""
+
+    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+        self._on_change = on_change
+        self._waiting: dict[str, set[str]] = {}
+        """The tasks that wait for each service."""
+        self.summary = ""
+
+    def note(self, result: Result) -> None:
+        if not (result.outages or self._waiting):
+            return
+        for outage in result.outages:
+            if outage.service not in self._waiting:
+                terminal.say((f"! {words.outage(outage, time.time())}", "yellow"))
+            self._waiting.setdefault(outage.service, set()).add(result.id)
+        for service in self._waiting.keys() - {outage.service for outage in result.outages}:
+            self._waiting[service].discard(result.id)
+            if not self._waiting[service]:
+                del self._waiting[service]
+                terminal.say((f"  No longer waiting for {words.service(service)}", "dim"))
+        counts = (
+            f"{len(ids):,} waiting for {words.service(s)}" for s, ids in self._waiting.items()
+        )
+        self.summary = ", ".join(counts)
+        self._on_change()
+
+
 class Progress:
     """Prints a line for each past event. On a terminal, also animates the steps in progress."""
 
@@ -44,6 +72,7 @@ class Progress:
         self._since = since
         """Events before this time belong to an earlier run, and are not printed again."""
         self._working: dict[str, _Work] = {}
+        self._outages = Outages()
         self._asked: set[str] = set()
         self._finished: Counter[str] = Counter()
         self._console = terminal.err_console()
@@ -60,7 +89,7 @@ class Progress:
     async def result(self, task: TaskHandle) -> Result:
         """Wait for the result, and for the events that led to it to be printed."""
         with self._drawing():
-            result = await task.result()
+            result = await task.result(self._outages.note)
             with suppress(TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS):
                     while not self._has_shown(result):
@@ -156,6 +185,8 @@ class Progress:
             rows += [Text(f"  {line.plain}", "dim") for line in tail]
         if len(working) > MAX_ROWS:
             rows.append(Text(f"  and {len(working) - MAX_ROWS:,} more", "dim"))
+        if summary := self._outages.summary:
+            rows.append(terminal.text((f"  {summary}", "yellow")))
         return Group(*rows)
 
 

@@ -54,6 +54,7 @@ def details(result: Result, shared: Shared, write: Write) -> None:
     if result.error:
         field(write, "Error", words.failure(result.error), "red")
     _list_field(write, "Degraded", [words.failure(note) for note in result.degraded], "yellow")
+    _list_field(write, "Outage", [words.outage(o, time.time()) for o in result.outages], "yellow")
     actions = [
         f"{each.agent} → {each.tool} {words.brief(each.arguments, 200)}: {each.outcome}"
         for each in result.actions

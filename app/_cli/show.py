@@ -173,6 +173,8 @@ class _Drawer:
             yield "first failure: " * first + why, "bold red" if first else "red"
         for note in node.degraded:
             yield f"degraded: {note.code}", "yellow"
+        if node.variant == "outage" and node.end is None:
+            yield words.brief(node.output, 300), "yellow"
         if decision := node.details.get("decision"):
             by, reason = node.details.get("by"), node.details.get("reason")
             decided = _DECIDED.get(decision, str(decision)) + (f" by {by}" if by else "")
@@ -190,6 +192,8 @@ def _label(node: Node) -> list[Part]:
             name, detail = "model", words.brief(node.model or "", 40)
         case "tool":
             detail = words.brief(node.input, 40)
+        case "wait" if node.variant == "outage":
+            name, detail = "outage", f"of {words.service(node.name)}"
         case "wait":
             name, detail = "person", name
     remarks = [detail] if detail else []

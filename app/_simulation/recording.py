@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from callboard._simulation.blame import Steps
 from callboard.actors.agent.prompts import next_request, summary_request
 from callboard.actors.agent.state import AssignmentState, evolve
+from callboard.contracts import plan
 from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import Failure
@@ -31,6 +32,8 @@ class ModelCall:
     answer: ModelReply | ModelFault | None = None
     """None if the call was aborted."""
     seconds: float = 0
+    repeats: bool = False
+    """The fault outlasted the agent's `max_wait`, so it answers every further try."""
 
 
 @dataclass
@@ -57,7 +60,7 @@ def question_key(asked: t.QuestionAsked) -> QuestionKey:
 
 @dataclass
 class Recording:
-    """The calls of each assignment. One that was lost in a crash and repeated counts once."""
+    """The calls of each assignment. One repeated after a crash or an outage counts once."""
 
     model_calls: dict[str, deque[ModelCall]] = field(default_factory=lambda: defaultdict(deque))
     tool_uses: dict[str, list[ToolUse]] = field(default_factory=lambda: defaultdict(list))
@@ -97,9 +100,12 @@ def _read_assignment(
 ) -> None:
     """Read one assignment's calls. Prompts are not stored, so each is rebuilt from the state."""
     state, calls, uses = AssignmentState(), recording.model_calls[assignment], dict[str, ToolUse]()
+    outage: list[ModelCall] = []
     for entry in entries:
         for event in entry.events:
             match event:
+                case a.Parked(call=plan.MODEL):
+                    outage += _take_last_faults(calls)
                 case a.Assigned(brief=brief):
                     for offer in brief.offers:
                         recording.offers[offer.source][offer.tool.name] = offer
@@ -108,6 +114,7 @@ def _read_assignment(
                     calls.append(ModelCall(request, event.input_hash))
                 case a.ModelAnswered(reply=answer) | a.ModelFailed(fault=answer):
                     calls[-1].answer, calls[-1].seconds = answer, event.seconds
+                    outage = outage if isinstance(answer, ModelFault) else []
                 case a.ModelLost(reason="crash"):
                     calls.pop()
                 case a.ToolStarted(call=id) if state.calls[id].made.name != "read_ref":
@@ -128,6 +135,19 @@ def _read_assignment(
                     uses[id].failure, uses[id].ended = event.failure, True
             evolve(state, event, entry.time)
     recording.tool_uses[assignment] = list(uses.values())
+    if outage:
+        calls.append(last := [*outage, *_take_last_faults(calls)][-1])
+        last.repeats = True
+
+
+def _take_last_faults(calls: deque[ModelCall]) -> list[ModelCall]:
+    """Remove the failed tries of the last prompt, and return them in order."""
+    faults: list[ModelCall] = []
+    while calls and isinstance(calls[-1].answer, ModelFault):
+        if faults and calls[-1].input_hash != faults[0].input_hash:
+            break
+        faults.insert(0, calls.pop())
+    return faults
 
 
 def _loaded(files: StoredFiles, record: TaskRecord) -> dict[str, File]:

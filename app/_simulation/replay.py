@@ -118,7 +118,7 @@ class _RecordedEnvironment:
             raise differs(f"It is called where {recorded_agent} was.")
         if not calls:
             raise differs("It makes a model call that is not recorded.", None, request.messages[-1])
-        call = calls.popleft()
+        call = calls[0] if calls[0].repeats else calls.popleft()
         request = self._as_hashed(agent, request, call.request)
         if sha256(encode(request))[:32] != call.input_hash:
             raise differs("Its prompt has changed.", call.request, request)
@@ -191,7 +191,7 @@ class _RecordedEnvironment:
         order = {step: place for place, step in enumerate(recording.steps.started)}
         for step in sorted(recording.agents, key=lambda step: order.get(parent_of(step) or "", 0)):
             differs = partial(self.difference, parent_of(step), recording.agents[step])
-            if any(call.answer for call in recording.model_calls[step]):
+            if any(call.answer and not call.repeats for call in recording.model_calls[step]):
                 raise differs("It no longer makes a model call that is recorded.")
             if use := next((use for use in recording.tool_uses[step] if use.ended), None):
                 raise differs(f"It no longer calls {use.name}({as_text(use.arguments)[:200]}).")

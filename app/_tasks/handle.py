@@ -1,7 +1,7 @@
 """Reads, awaits and cancels one task on behalf of one identity."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Literal
 
@@ -90,7 +90,7 @@ class TaskHandle:
             raise CallboardError("unknown_file", message)
         return file
 
-    async def result(self) -> Result:
+    async def result(self, on_change: Callable[[Result], None] = lambda _: None) -> Result:
         """Wait until the task ends, or can go no further without a person."""
         dead_letters_read = 0
         async with self._following_status() as changed:
@@ -100,6 +100,8 @@ class TaskHandle:
                 changed.clear()
                 self._connection.check(self.full_id)
                 stored = await self._stored_status()
+                if stored:
+                    on_change(stored.result)
                 if result := await self._outcome(stored or await self.full_status()):
                     return self._access.shown_result(result)
                 # Poll in two cases that change no status of this task: a refused submission, and a

@@ -159,6 +159,7 @@ class _Compiler:
             budget=_amount(agent.budget),
             history=agent.history,
             output_schema=self.definition.shape(asked_of_human).schema if asked_of_human else None,
+            max_wait=self.definition.max_waits_of(name),
         )
 
 

@@ -9,7 +9,7 @@ from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import Assign, Ending, StoredFiles
+from callboard.contracts.messages import Assign, Ending, Outage, StoredFiles
 from callboard.contracts.models import ModelFault, ModelReply, ToolOffer
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.usage import Amount, Price, Usage
@@ -154,6 +154,25 @@ class Resumed(Frozen, frozen=True, tag="agent.resumed.v1"):
     seconds: float = 0
 
 
+class Parked(Frozen, frozen=True, tag="agent.parked.v1"):
+    """A tool call, or the call `model`, waits for its service to come back."""
+
+    __format_version__ = 2
+
+    call: str
+    outage: Outage
+    failure: Failure
+    """What the call ends with, if it waits in vain."""
+    tried: bool
+    """It has just failed. Otherwise it was stopped before it was made."""
+
+
+class Woken(Frozen, frozen=True, tag="agent.woken.v1"):
+    __format_version__ = 2
+
+    call: str
+
+
 class FunctionStarted(Frozen, frozen=True, tag="function.started.v1"):
     effect: str
     validating: Annotated[bool, IGNORABLE] = False
@@ -281,6 +300,8 @@ AssignmentEvent: TypeAlias = (
     | Compacted
     | Paused
     | Resumed
+    | Parked
+    | Woken
     | FunctionStarted
     | FunctionStopped
     | CallMade

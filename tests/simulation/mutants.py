@@ -33,7 +33,7 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
-    Mutant("Ids derive from the position", WORKER, "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
+    Mutant("Ids derive from the position", "actors/runtime/outbox.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
     Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:"),
     Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus"),
     Mutant("After a lost reply, bytes are compared", NATS, "if unsure and winner[0].record.data == data:", "if False:", "tests/bus/test_nats.py"),

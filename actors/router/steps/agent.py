@@ -11,7 +11,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Decide
-from callboard.contracts.plan import HUMAN
+from callboard.contracts.plan import HUMAN, MODEL, wait_for
 
 
 class AgentNode(BaseAgentNode):
@@ -33,9 +33,7 @@ class AgentNode(BaseAgentNode):
 
     def _try_from(self, turn: RouterTurn, first: int, failure: Failure | None) -> None:
         """Assign the work to the first usable candidate from position `first` on."""
-        candidates = [self.step.agent]
-        if not self.step.summary_tokens and self.slot != REVIEWER:
-            candidates += turn.state.plan.agents[self.step.agent].fallback
+        candidates = self.candidates(turn.state)
         for attempt, name in list(enumerate(candidates))[first:]:
             if failure and name != HUMAN and (self.acted or failure.code == "content_refused"):
                 # Another agent could repeat the `once` call, or evade the content filter.
@@ -54,9 +52,12 @@ class AgentNode(BaseAgentNode):
         turn.fail(self, failure)
 
     def _why_unusable(self, turn: RouterTurn, agent: str, *, last: bool) -> Failure | None:
-        if not last and not turn.admits(f"silent:{agent}", turn.task):
+        request, waits = turn.state.opening.request, turn.state.plan.agents[agent].max_wait
+        if not last and agent in turn.breakers.view.silent:
             return assignments.unavailable(turn, agent)
-        if not turn.admits(f"agent:{agent}", turn.task):
+        if last and wait_for(MODEL, waits, batch=request.batch):
+            return None  # The agent parks it, if its model is why the breaker is open.
+        if not turn.breakers.admits(f"agent:{agent}", turn.task, request.tenant):
             return self.failure(
                 "breaker_open",
                 f"{agent} keeps failing, so its breaker is open. "

@@ -1,0 +1,73 @@
+"""Seals a turn's entry, with the messages and the status that follow from it."""
+
+from msgspec import Struct, structs
+
+from callboard.actors.runtime.journal import Journal
+from callboard.actors.runtime.priority import LaneChooser
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.bus.base import Latest, Outgoing
+from callboard.contracts.entries import Entry, message_id, span_id
+from callboard.contracts.messages import AgentMessage, Head
+from callboard.contracts.routing import parent_of
+from callboard.contracts.values import key_of, sha256
+
+
+class Outbox(Struct):
+    """The blobs, messages and status to write for one or more entries."""
+
+    signed: SignedBus
+    lanes: LaneChooser
+    journal: Journal
+    blobs: dict[str, dict[str, bytes]] = {}
+    """By task, since a message to or from a session stores its blobs with its receiver."""
+    messages: list[Outgoing] = []
+    status: Latest | None = None
+
+    def seal_entry(self, entry: Entry) -> tuple[bytes, Head]:
+        sealed = self.signed.seal(entry.actor, "entry", entry, self.blobs_of(entry.task))
+        return sealed, Head(entry.seq, sha256(sealed))
+
+    def add_messages(self, entry: Entry, head: Head, incoming_trace_id: str) -> None:
+        rules, state = self.journal.behaviour, self.journal.state
+        trace_id = rules.trace_id(state) or incoming_trace_id
+        for index, said in enumerate(entry.said):
+            task, parent = said.task or entry.task, parent_of(said.step)
+            message = AgentMessage(
+                id=message_id(entry, index),
+                task=task,
+                step=said.step,
+                sender=entry.actor,
+                receiver=said.receiver,
+                body=said.body,
+                trace_id=trace_id,
+                span_id=span_id(task, said.step),
+                parent_id=parent and span_id(task, parent),
+                cause=entry.owner.message,
+                hops=said.hops,
+                time=entry.time,
+                head=None if said.task else head,
+            )
+            outgoing = self.signed.outgoing(message, self.blobs_of(task))
+            if lane := self.lanes.lane_for(message, rules.priority(state)):
+                outgoing = outgoing._replace(lane=lane)
+            self.messages.append(outgoing)
+
+    def add_status(self, head: Head, now: float) -> None:
+        journal = self.journal
+        if status := journal.behaviour.status(journal.state, journal.task, now):
+            status = structs.replace(status, head=head)
+            self.status = self.signed.latest(status, head.seq, self.blobs_of(journal.task))
+
+    def blobs_of(self, task: str) -> dict[str, bytes]:
+        return self.blobs.setdefault(task, {})
+
+    async def copy_blobs(self, copies: list[tuple[str, str]]) -> None:
+        """A blob that is missing is skipped. It fails only a step that comes to need it."""
+        for name, task in copies:
+            if data := await self.signed.bus.get_blob(key_of(self.journal.task), name):
+                self.blobs_of(task)[name] = data
+
+    async def put_blobs(self) -> None:
+        for task, blobs in self.blobs.items():
+            if blobs:
+                await self.signed.put_blobs(task, blobs)
