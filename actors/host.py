@@ -15,6 +15,7 @@ from callboard.actors.agent.effect_runner import EffectRunner
 from callboard.actors.agent.model_queue import ModelQueue
 from callboard.actors.agent.resolved import ResolvedAgent, resolve_agent
 from callboard.actors.definition import Definition
+from callboard.actors.index.builder import keep_indexing
 from callboard.actors.models.base import ModelClient
 from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.ordering import admit_in_order
@@ -103,6 +104,8 @@ class Host:
             stack.push_async_callback(self._stop)
             self._loads = {name: inbox.load for name, inbox in self._inboxes.items()}
             spawn(self.presence.send_heartbeats(self._loads))
+            if ROUTER in self.actors:
+                spawn(keep_indexing(self.signed))
             self._pulls = [
                 (lane, spawn(inbox.pull(lane), self._context()))
                 for inbox in self._inboxes.values()

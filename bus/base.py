@@ -158,9 +158,20 @@ class Bus(ABC):
 
     @abstractmethod
     async def list_status(
-        self, labels: Sequence[str], limit: int, before: int | None = None
+        self, labels: Sequence[str], limit: int, before: int | None = None, after: int = 0
     ) -> list[Record]:
-        """Return the most recently changed first, starting below the position `before`."""
+        """Return the most recently changed first, from between the two positions.
+
+        If every label is flagged, the positions are good only as `before` for those labels.
+        """
+
+    @abstractmethod
+    async def statuses_after(self, labels: Sequence[str], after: int, limit: int) -> list[Record]:
+        """Return the least recently changed first. Each write takes a higher position than all."""
+
+    @abstractmethod
+    async def status_at(self, position: int) -> bytes | None:
+        """Return the status at this position, unless it has been replaced or removed."""
 
     @abstractmethod
     async def put_blob(self, topic: str, name: str, data: bytes) -> None:

@@ -203,13 +203,19 @@ class SimulatedBus(Bus):
         return stored[1].data if stored else None
 
     async def list_status(
-        self, labels: Sequence[str], limit: int, before: int | None = None
+        self, labels: Sequence[str], limit: int, before: int | None = None, after: int = 0
     ) -> list[Record]:
         return [
             Record(position, status.data)
             for position, status in sorted(self.broker.statuses.values(), reverse=True)
-            if status.label in labels and (before is None or position < before)
+            if status.label in labels and position > after and (before is None or position < before)
         ][:limit]
+
+    async def statuses_after(self, labels: Sequence[str], after: int, limit: int) -> list[Record]:
+        return (await self.list_status(labels, 2**62, after=after))[::-1][:limit]
+
+    async def status_at(self, position: int) -> bytes | None:
+        return next((s.data for at, s in self.broker.statuses.values() if at == position), None)
 
     async def put_blob(self, topic: str, name: str, data: bytes) -> None:
         await self.breathe()

@@ -199,6 +199,8 @@ class AssignmentReport(Frozen, frozen=True):
     stricter: Annotated[dict[str, ToolRule], Since(2)] = {}
     """The agent's own rule for each tool where that demands more than the router's."""
     outages: Annotated[tuple[Outage, ...], Since(2)] = ()
+    model: Annotated[str | None, IGNORABLE] = None
+    """The team file's name for the model that `usage` was spent on."""
 
 
 class FromAgent(Frozen, frozen=True, kw_only=True):

@@ -50,6 +50,15 @@ class Action(Frozen, frozen=True, omit_defaults=False):
     outcome: ActionOutcome
 
 
+class Spent(Frozen, frozen=True, omit_defaults=False):
+    """One agent's part of a task's usage."""
+
+    agent: str
+    model: str | None
+    """The team file's name for it. None if the agent's release did not report it."""
+    usage: Usage
+
+
 class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     """A task as it stands."""
 
@@ -92,6 +101,7 @@ class Status(Frozen, frozen=True, kw_only=True):
     asked_nothing: Annotated[bool, IGNORABLE] = False
     """The task has never had a question."""
     tenant: Annotated[str | None, IGNORABLE] = None
+    spent: Annotated[tuple[Spent, ...], IGNORABLE] = ()
     purged: bool = False
 
     @property

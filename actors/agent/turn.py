@@ -153,6 +153,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             if state.assigned
             else {},
             outages,
+            model=state.brief.model if state.assigned else None,
         )
         for body in self._for_router:
             self.say(ROUTER, self.instance, replace(body, report=report))  # type: ignore[arg-type]

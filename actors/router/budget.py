@@ -24,7 +24,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
-from callboard.actors.router import actions
+from callboard.actors.router import actions, spending
 from callboard.actors.router.state import Assignment, Pool, TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
@@ -119,6 +119,7 @@ def apply_assignment_reported(state: TaskState, event: e.Reported) -> None:
     state.usage += event.report.usage - assignment.report.usage
     state.untrusted |= event.report.untrusted
     actions.apply_report(state, assignment, event.report)
+    spending.apply_report(state, assignment, event.report)
     with updating_pools(assignment):
         assignment.report = event.report
 

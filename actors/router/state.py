@@ -145,6 +145,8 @@ class TaskState:
     """The ids of clients' requests that have been handled, each with its refusal or None."""
     degraded: list[e.Degraded] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
+    spent: dict[tuple[str, str | None], Usage] = field(default_factory=dict)
+    """`usage`, by agent and model."""
     untrusted: bool = False
     validated: dict[str, str] = field(default_factory=dict)
     decided_files: list[Json] = field(default_factory=list)

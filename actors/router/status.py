@@ -1,6 +1,7 @@
 """Derives a task's status from the router's state."""
 
 from callboard.actors.router.outages import outages_of
+from callboard.actors.router.spending import spent_by
 from callboard.actors.router.state import ActionState, TaskState
 from callboard.contracts.messages import ActionOutcome
 from callboard.contracts.status import Action, Result, Status, request_digest
@@ -47,6 +48,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         open_assignments=len(state.assignments),
         asked_nothing=not (state.questions or state.closed_questions),
         tenant=request.tenant,
+        spent=spent_by(state),
     )
 
 

@@ -139,10 +139,10 @@ class SignedBus:
         return message
 
     async def open_entry(self, sealed: bytes, actor: str) -> Entry:
-        return await self._decode(self._signed_by(actor, "entry", sealed), _entries)
+        return await self._decode(self.signed_by(actor, "entry", sealed), _entries)
 
     async def open_status(self, sealed: bytes) -> Status:
-        return await self._decode(self._signed_by(ROUTER, "status", sealed), _statuses)
+        return await self._decode(self.signed_by(ROUTER, "status", sealed), _statuses)
 
     async def status(self, task: str) -> Status | None:
         sealed = await self.bus.get_status(key_of(task))
@@ -159,10 +159,11 @@ class SignedBus:
         most: int = ALL,
         before: int | None = None,
         size: int = STATUS_PAGE,
+        after: int = 0,
     ) -> AsyncIterator[Record]:
         """Yield sealed statuses, reading a page at a time. `size` is that of the first page."""
         while (size := min(size, most)) > 0:
-            page = await self.bus.list_status(labels, size, before)
+            page = await self.bus.list_status(labels, size, before, after)
             for record in page:
                 yield record
             if len(page) < size:
@@ -205,7 +206,7 @@ class SignedBus:
         letter = DeadLetter(delivery.actor, self.bus.now(), code, reason, text)
         await self.bus.append(dead_letters_subject(delivery.actor), None, encode(letter))
 
-    def _signed_by(self, signer: str, purpose: Purpose, sealed: bytes) -> Envelope:
+    def signed_by(self, signer: str, purpose: Purpose, sealed: bytes) -> Envelope:
         envelope, _ = self._verify(purpose, sealed)
         if envelope.signer != signer:
             raise CallboardError("bad_signature", f"Signed by {envelope.signer}, not by {signer}.")

@@ -7,8 +7,11 @@ from typing import Any
 from msgspec import UNSET
 
 from callboard._api.declare import Budget, Keys
+from callboard._operations.usage import Grouping, UsageTotal, usage_by
+from callboard._tasks import retries
 from callboard._tasks.events import Event
 from callboard._tasks.handle import TaskHandle
+from callboard._tasks.listing import TaskFilter
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard.contracts.files import File
@@ -97,9 +100,35 @@ class Client:
     def task(self, id: str) -> Task:
         return Task(self._service.task(id))
 
-    async def tasks(self, status: TaskState | None = None, limit: int = 100) -> list[Result]:
-        """List tasks: any that no router has opened yet, then the most recently changed."""
-        return [each.result for each in await self._service.listing.latest(status, limit)]
+    async def tasks(
+        self,
+        status: TaskState | None = None,
+        limit: int = 100,
+        *,
+        flow: str | None = None,
+        session: str | None = None,
+        tenant: str | None = None,
+        since: float | str | None = None,
+    ) -> list[Result]:
+        """List tasks: any that no router has opened yet, then the most recently changed.
+
+        `since` is how long ago a task may have last changed, in seconds or as in "12h".
+        """
+        wanted = TaskFilter(status, flow, session, tenant, since)
+        return [each.result for each in await self._service.listing.latest(wanted, limit)]
+
+    async def usage(
+        self, by: Grouping | None = None, since: float | str | None = None
+    ) -> list[UsageTotal]:
+        """Sum what tasks have used, purged ones too: for each key of `by`, or else all together."""
+        return await usage_by(self._service, by, since)
+
+    async def retry(self, id: str) -> Task:
+        """Fork a failed task as `ID~retryN`, keeping the steps that it finished.
+
+        If a retry of it is under way or has completed, return that one.
+        """
+        return Task(await retries.retry(self._service, id))
 
     async def approvals(self, limit: int = 1000) -> list[Question]:
         """List open questions, oldest first: those that block tasks, and advisory reviews."""

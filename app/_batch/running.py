@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from callboard._batch.rows import Row
 from callboard._hosting.runs import Runs
+from callboard._tasks.retries import latest_retry
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard.bus.concurrency import task_group
@@ -71,7 +72,7 @@ async def run_row(
                 await stack.enter_async_context(runs.in_session(tasks.connection, id, row.session))
 
             await claim(id)
-            task = await tasks.latest_retry(await tasks.submit(row), claim, again=retry)
+            task = await latest_retry(tasks, await tasks.submit(row), claim, again=retry)
             return await (task.result(on_change) if wait else task.status())
     except CallboardError as error:
         if error.code not in _ROW_ERRORS:

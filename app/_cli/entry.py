@@ -37,12 +37,14 @@ COMMANDS = {
     "Look": [
         ("tasks", "tasks:tasks", "List the tasks."),
         ("show", "show:show", "Show a task's result and timeline."),
+        ("usage", "usage:usage", "Sum the tasks' model calls, tokens and cost."),
         ("health", "operations:health", "Show actors, queues, breakers and dead letters."),
         ("verify", "records:verify", "Check the signatures and chains of what is stored."),
     ],
     "Improve": [
         ("replay", "records:replay", "Run today's team on a record's answers."),
         ("fork", "submit:fork", "Run a task again from one of its steps."),
+        ("retry", "retry:retry", "Run failed tasks again."),
         ("eval", "eval:evaluate", "Measure the team on a file of cases."),
     ],
     "Operate": [
@@ -58,7 +60,18 @@ COMMANDS = {
         ("cancel", "tasks:cancel", "Stop a task."),
     ],
 }
-_RUN_THE_TEAM = ("run", "resume", "submit", "up", "actor", "serve", "fork", "eval", "replay")
+_RUN_THE_TEAM = (
+    "run",
+    "resume",
+    "submit",
+    "up",
+    "actor",
+    "serve",
+    "fork",
+    "retry",
+    "eval",
+    "replay",
+)
 GC_YOUNG_OBJECTS = 100_000
 _HAVE_SUBCOMMANDS = ("keys",)
 _SHARED_WITH_A_VALUE = ("-f", "--team", "--bus")

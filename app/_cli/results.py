@@ -153,15 +153,23 @@ def _blank_line() -> None:
 
 async def fetch(tasks: TaskService, task: TaskHandle, shared: Shared, *, wait: bool) -> Result:
     """Return the result of a task that other processes run. If none does, print how to start it."""
-    running = (await task.status()).status == "running"
-    if running and (router := await task.router_state()) != "attending":
-        _advise(tasks, task, shared, has_router=router == "slow")
+    await advise_if_unattended(tasks, [task], shared)
     return await (task.result() if wait else task.status())
 
 
-def _advise(tasks: TaskService, task: TaskHandle, shared: Shared, *, has_router: bool) -> None:
+async def advise_if_unattended(
+    tasks: TaskService, submitted: list[TaskHandle], shared: Shared
+) -> None:
+    task, ids = submitted[0], [each.id for each in submitted]
+    running = (await task.status()).status == "running"
+    if running and (router := await task.router_state()) != "attending":
+        _advise(tasks, ids, shared, has_router=router == "slow")
+
+
+def _advise(tasks: TaskService, ids: list[str], shared: Shared, *, has_router: bool) -> None:
     if not is_nats(tasks.deployment.address):
-        cause, command = "No actors are running it. To carry on: ", ["resume", task.id]
+        cause = f"No actors are running {'them' if ids[1:] else 'it'}. To carry on: "
+        command = ["resume"] if ids[1:] else ["resume", *ids]
     elif has_router:
         # While NATS elects a leader, running actors can neither take work nor send heartbeats.
         cause = "It is stored, and not taken up yet: the router may be busy, or NATS electing a "

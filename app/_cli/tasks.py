@@ -7,8 +7,9 @@ from msgspec import UNSET
 
 from callboard import _words as words
 from callboard._cli import results, terminal
-from callboard._cli.options import DEFAULTS, Flag, Shared, parse_json
+from callboard._cli.options import DEFAULTS, Flag, Shared, parse_json, seconds_in
 from callboard._tasks.handle import TaskHandle
+from callboard._tasks.listing import TaskFilter
 from callboard._tasks.service import TaskService, Verdict
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import ENDED, Result, TaskState
@@ -17,6 +18,10 @@ from callboard.contracts.status import ENDED, Result, TaskState
 def tasks(
     *,
     status: TaskState | None = None,
+    flow: str | None = None,
+    session: str | None = None,
+    tenant: str | None = None,
+    since: str | None = None,
     limit: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=10**9))] = 100,
     shared: Shared = DEFAULTS,
 ) -> None:
@@ -26,15 +31,27 @@ def tasks(
     ----------
     status
         Only tasks in this state.
+    flow
+        Only tasks of this flow.
+    session
+        Only tasks of this session.
+    tenant
+        Only this tenant's tasks.
+    since
+        Only tasks that changed within this time, such as 12h.
     limit
         At most this many.
     """
-    statuses = shared.call(lambda tasks: tasks.listing.latest(status, limit + 1))
+    age = None if since is None else seconds_in("--since", since)
+    wanted = TaskFilter(status, flow, session, tenant, age)
+    statuses = shared.call(lambda tasks: tasks.listing.latest(wanted, limit + 1))
     found = [each.result for each in statuses]
     if shared.json:
         terminal.out_json(found[:limit])
     elif found:
         _table(found[:limit])
+    elif wanted != TaskFilter(status):
+        terminal.say("No task matches.")
     else:
         terminal.say(f"There are no {status} tasks." if status else "There are no tasks yet.")
     if len(found) > limit:

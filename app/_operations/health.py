@@ -20,7 +20,6 @@ from callboard.contracts.status import Status
 from callboard.contracts.versions import VERSION, TooNewError
 
 LATEST_DEAD_LETTERS = 20
-STATUSES_EXAMINED = 1000
 LATE_SECONDS = 5.0
 PROBE_SECONDS = 3.0
 OLDEST_EXAMINED = 20
@@ -115,13 +114,8 @@ def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict
 
 async def _overdue(tasks: TaskService, absent: set[str], now: float) -> list[OverdueTask]:
     silence = tasks.deployment.definition.spec.silence
-    found: dict[str, OverdueTask] = {}
-    # Query separately: tasks with questions are indexed, so they are found however old.
-    for labels in (["running"], ["running+", "waiting+"]):
-        async for _, status in tasks.listing.examine(labels, STATUSES_EXAMINED):
-            if status and (task := _as_overdue(status, silence, absent, now)):
-                found[task.id] = task
-    return list(found.values())
+    statuses = tasks.listing.unfinished_statuses()
+    return [task async for each in statuses if (task := _as_overdue(each, silence, absent, now))]
 
 
 def _as_overdue(status: Status, silence: float, absent: set[str], now: float) -> OverdueTask | None:

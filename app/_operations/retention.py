@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from callboard._tasks.service import TaskService
+from callboard.actors.index.builder import keep_usage
 from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.session import Session
 from callboard.actors.runtime.journal import Journal, JournalError
@@ -55,6 +56,8 @@ async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
         parts += [entry for entries in record.journals.values() for entry in entries]
         totals.tasks, totals.bytes = totals.tasks + 1, totals.bytes + sum(map(len, parts))
 
+    if not dry_run:
+        await keep_usage(signed)
     labels = [PURGING, *ENDED, *(f"{state}+" for state in ENDED)]
     async for status in signed.statuses(labels):
         if not status.purged and status.updated_at >= before:
@@ -85,6 +88,7 @@ async def purge_task(
         result=Result(id=task, status=result.status, usage=result.usage, trace_id=result.trace_id),
         reviews=[],
         receipts={},
+        spent=(),
         purged=True,
     )
     purging = signed.latest(tombstone, _LAST_VERSION - 1, {})._replace(label=PURGING)

@@ -9,6 +9,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from callboard._serve.errors import RefusalError
 from callboard._serve.limits import QueueLimit, queue_full
+from callboard._tasks import retries
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
@@ -29,6 +30,14 @@ class Bearer:
             if not has_room and not await self.tasks.exists(submission):
                 raise queue_full(self._queue.limit)
             return await self.tasks.submit(submission)
+
+    async def retry(self, id: str) -> TaskHandle:
+        """Retry, unless that would start a task and the team's queues are full."""
+        async with self._queue.reserve() as has_room:
+            task = await retries.retry(self.tasks, id, again=has_room)
+            if not has_room and (await task.status()).status == "failed":
+                raise queue_full(self._queue.limit)
+            return task
 
     def confirm(self) -> None:
         """Check the token again, since a revocation must also end a long response."""

@@ -1,68 +1,73 @@
 """Lists tasks and open questions. Tasks that no router has opened come before the rest."""
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
-from typing import get_args
-
-import msgspec
+from contextlib import aclosing
+from typing import NamedTuple, get_args
 
 from callboard._tasks.access import Access
 from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
-from callboard.actors.runtime.signed_bus import ALL, STATUS_PAGE, SignedBus
-from callboard.bus.base import is_flagged
+from callboard._tasks.submissions import checked_id, checked_tenant, full_name
+from callboard.actors.index.reader import Index, Positioned
+from callboard.actors.index.rows import Query
+from callboard.actors.runtime.signed_bus import ALL, SignedBus
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, TASK
 from callboard.contracts.routing import instance_of
-from callboard.contracts.status import PURGED, PURGING, Question, Status, TaskState, labels_of
+from callboard.contracts.spec import seconds_of
+from callboard.contracts.status import Question, Status, TaskState
 from callboard.contracts.values import key_of
 
 MOST_UNOPENED = 1000
 MOST_EXAMINED = 2000
-"""The limit for one page. A rare filter then gives a short page and a cursor, not a long wait."""
-Positioned = AsyncGenerator[tuple[int, Status | None]]
+"""The limit for one page. Where the index is behind, a page is then short, and not a long wait."""
 
 
-class _StateOnly(msgspec.Struct):
-    """Decodes only the state from a sealed status."""
+class TaskFilter(NamedTuple):
+    """Which tasks to list, in the caller's own names. None stands for any."""
 
-    class Payload(msgspec.Struct):
-        class Result(msgspec.Struct):
-            status: str
-
-        result: Result
-
-    payload: Payload
+    state: TaskState | None = None
+    flow: str | None = None
+    session: str | None = None
+    tenant: str | None = None
+    since: float | str | None = None
+    """How long ago a task may have last changed."""
 
 
 class Listing:
     def __init__(self, signed: SignedBus, requests: RequestLog, access: Access) -> None:
         self._signed, self._requests, self._access = signed, requests, access
 
-    async def latest(self, state: TaskState | None, limit: int) -> list[Status]:
+    async def latest(self, wanted: TaskFilter, limit: int) -> list[Status]:
         """Return up to `limit` tasks, however many statuses must be read to find them."""
         self._access.require_if_remote("see_all")
-        found = [status async for _, status in self._unopened(state, limit, 0) if status]
-        found = list(filter(self._access.sees, found))
-        found += [status async for status in self._seen(labels_of(state), limit)]
-        return list({status.task: self._access.shown(status) for status in found}.values())[:limit]
+        query, found = self._query(wanted), dict[str, Status]()
+        unopened = self._unopened(query, limit if query == Query(query.state) else ALL, 0)
+        for source in (unopened, Index(self._signed).find(query)):
+            async with aclosing(source):
+                async for _, status in source:
+                    if status and len(found) < limit and self._access.sees(status):
+                        found[status.task] = self._access.shown(status)
+                    if len(found) >= limit:
+                        return list(found.values())
+        return list(found.values())
 
     async def page(
-        self, state: TaskState | None, flow: str | None, limit: int, before: int | None
+        self, wanted: TaskFilter, limit: int, before: int | None
     ) -> tuple[list[Status], int | None]:
         """Return a page in bounded time, and the `before` of the next page if there may be one.
 
         A positive cursor is a position among the statuses. A negative one counts unopened tasks.
         """
-        found: dict[str, Status] = {}
+        query, found = self._query(wanted), dict[str, Status]()
         cursor, examined, is_past_unopened = before, 0, before is not None and before >= 0
-        sources = [] if is_past_unopened else [self._unopened(state, MOST_UNOPENED, -(before or 0))]
-        start, first_page = before if is_past_unopened else None, min(limit + 1, STATUS_PAGE)
-        sources.append(self.examine(labels_of(state), MOST_EXAMINED + 1, start, first_page))
+        sources = [] if is_past_unopened else [self._unopened(query, MOST_UNOPENED, -(before or 0))]
+        sources.append(Index(self._signed).find(query, before if is_past_unopened else None))
         for source in sources:
             async with aclosing(source):
                 async for position, status in source:
                     if (status and len(found) == limit) or examined == MOST_EXAMINED:
                         return list(found.values()), cursor
-                    if status and self._access.sees(status) and flow in (None, status.flow):
+                    if status and self._access.sees(status):
                         found[status.task] = self._access.shown(status)
                     cursor, examined = position, examined + 1
         return list(found.values()), None
@@ -78,37 +83,31 @@ class Listing:
 
     async def unfinished(self) -> list[str]:
         """Return the ids of the tasks that actors could make progress on."""
-        queued = await self._requests.queued(100_000)
+        queued = await self._requests.queued(ALL)
         ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
         async for status in self.unfinished_statuses():
             if status.result.status == "running" or status.is_due(self._signed.bus.now()):
                 ids[status.task] = None
         return list(ids)
 
-    async def unfinished_statuses(self) -> AsyncGenerator[Status]:
+    def unfinished_statuses(self) -> AsyncGenerator[Status]:
         """Yield the status of every task that is running or waiting, however old."""
-        async for status in self._signed.statuses(["running", "running+", "waiting+"]):
-            yield status
+        return Index(self._signed).unfinished()
 
-    async def examine(
-        self,
-        labels: Sequence[str],
-        most: int,
-        before: int | None = None,
-        first_page: int = STATUS_PAGE,
-    ) -> Positioned:
-        """Yield up to `most` positions, each with its status if that has one of the labels.
-
-        Only SQLite indexes every label. NATS would scan its whole store for a rare one, so it is
-        asked for all labels, and the statuses that are skipped count towards `most`.
-        """
-        indexed = self._signed.bus.indexes_every_label or all(map(is_flagged, labels))
-        sought = labels if indexed else [*labels_of(), PURGED, PURGING]
-        async for at, sealed in self._signed.sealed_statuses(sought, most, before, first_page):
-            status = (
-                await self._signed.open_status(sealed) if _may_have_label(sealed, labels) else None
+    def _query(self, wanted: TaskFilter) -> Query:
+        access, (state, flow, session, tenant, since) = self._access, wanted
+        if state not in (None, *get_args(TaskState)):
+            states = ", ".join(get_args(TaskState))
+            raise CallboardError(
+                "bad_request", f"The status is one of {states}, not {state!r:.70}."
             )
-            yield at, status if status and status.label in labels else None
+        tenant = access.chosen_tenant(None if tenant is None else checked_tenant(tenant))
+        if session is not None:
+            session = full_name(session, tenant, access.tenant, "A session's name")
+        flow = None if flow is None else checked_id(flow, "A flow's name")
+        submitter = access.identity if access.remote and not access.may("see_all") else None
+        earliest = time_since(since, self._signed.bus.now())
+        return Query(state, flow, tenant, submitter, session, earliest)
 
     async def _seen(self, labels: Sequence[str], limit: int) -> AsyncGenerator[Status]:
         most = limit if self._access.tenant is None else ALL
@@ -118,16 +117,17 @@ class Listing:
                 if not (limit := limit - 1):
                     return
 
-    async def _unopened(self, state: TaskState | None, most: int, skip: int) -> Positioned:
-        queued = await self._requests.queued(most) if state in (None, "running") else []
+    async def _unopened(self, query: Query, most: int, skip: int) -> Positioned:
+        queued = await self._requests.queued(most) if query.state in (None, "running") else []
         for count, submission in list(enumerate(reversed(submissions(queued)), 1))[skip:]:
-            if not await self._signed.bus.get_status(key_of(submission.task)):
-                yield -count, implied_status(submission)
+            status = implied_status(submission)
+            if query.matches(status) and not await self._signed.bus.get_status(key_of(status.task)):
+                yield -count, status
 
 
-def _may_have_label(sealed: bytes, labels: Sequence[str]) -> bool:
-    """Check the state first, to avoid verifying and decoding a status that will be skipped."""
-    with suppress(msgspec.DecodeError):
-        state = msgspec.json.decode(sealed, type=_StateOnly).payload.result.status
-        return any(label.startswith(state) for label in labels)
-    return True
+def time_since(age: float | str | None, now: float) -> float:
+    """Return the time that is this long ago, or with no age the earliest there is."""
+    try:
+        return 0 if age is None else max(now - seconds_of(age), 0)
+    except ValueError as error:
+        raise CallboardError("bad_request", f"`since`: {error}.") from None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cache
 from typing import Any, Literal, Self
@@ -134,22 +134,6 @@ class TaskService:
         id = full_name(task_id(id), source.tenant, self.access.tenant)
         request = await fork_request(self._signed, source.task, id, from_step, output)
         return await self.submit_request(id, request)
-
-    async def latest_retry(
-        self, task: TaskHandle, claim: Callable[[str], Awaitable[None]], *, again: bool
-    ) -> TaskHandle:
-        """Follow a failed task to its last retry, `ID~retryN`. With `again`, retry that too.
-
-        `claim` is called with each retry's full id before that task is read or submitted.
-        """
-        first, attempt = task.id, 0
-        while task.submission is None and (await task.status()).status == "failed":
-            attempt += 1
-            await claim((later := self.task(f"{first}~retry{attempt}")).full_id)
-            if not await later.lookup():
-                return await self.fork(task.id, later.id) if again else task
-            task = later
-        return task
 
     async def submit_request(
         self,

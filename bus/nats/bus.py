@@ -115,9 +115,16 @@ class NatsBus(Bus):
         return last.data if last else None
 
     async def list_status(
-        self, labels: Sequence[str], limit: int, before: int | None = None
+        self, labels: Sequence[str], limit: int, before: int | None = None, after: int = 0
     ) -> list[Record]:
-        return await self._statuses.list(labels, limit, before)
+        return await self._statuses.list(labels, limit, before, after)
+
+    async def statuses_after(self, labels: Sequence[str], after: int, limit: int) -> list[Record]:
+        return await self._statuses.after(labels, after, limit)
+
+    async def status_at(self, position: int) -> bytes | None:
+        stored = await self._streams.at("status.*", position)
+        return stored.record.data if stored else None
 
     async def put_blob(self, topic: str, name: str, data: bytes) -> None:
         if await self._streams.last(f"blob.{topic}.{name}.size"):

@@ -93,6 +93,10 @@ class Streams:
     async def last(self, subject: str) -> Stored | None:
         return await self._get(subject, {"last_by_subj": self._layout.subject(subject)})
 
+    async def at(self, subject: str, position: int) -> Stored | None:
+        """Return the message at this position of the subject's stream."""
+        return await self._get(subject, {"seq": position})
+
     async def scan(
         self, subject: str, after: int, limit: int = 2**62, until: int = 2**62
     ) -> list[Stored]:
@@ -106,18 +110,36 @@ class Streams:
             after = stored.record.position
         return found
 
+    async def forwards(self, subject: str, after: int) -> AsyncGenerator[list[Stored], None]:
+        """Yield batches, oldest first. The first is one message, which is often all there is."""
+        while found := await self.scan(subject, after, 1):
+            yield found
+            # Stop at what is stored now, or one reader could pass a position before it is written.
+            after, last = found[0].record.position, (await self._state(subject))["last_seq"]
+            end = min(after + MIN_RANGE * READERS, last)
+            ranges = [(n, min(n + MIN_RANGE, end)) for n in range(after, end, MIN_RANGE)]
+            batches = await all_of(*(self.scan(subject, n, until=top) for n, top in ranges))
+            yield [stored for batch in batches for stored in batch]
+            after = max(after, end)
+
+    async def _state(self, subject: str) -> Reply:
+        stream = self._layout.stream(subject)
+        reply = await self._link.api(f"STREAM.INFO.{stream['name']}", {}, stream)
+        if error_code(reply):
+            raise refusal(reply)
+        return dict(reply["state"])
+
     async def backwards(
-        self, subject: str, before: int | None
+        self, subject: str, before: int | None, after: int
     ) -> AsyncGenerator[list[Stored], None]:
         """Yield batches, newest first. JetStream reads only forwards, so each is reversed."""
-        stream = self._layout.stream(subject)
-        state = (await self._link.api(f"STREAM.INFO.{stream['name']}", {}, stream))["state"]
+        state = await self._state(subject)
         end = state["last_seq"] if before is None else min(state["last_seq"], before - 1)
         width = MIN_RANGE
-        while state["messages"] and end >= state["first_seq"]:
-            tops = range(end, max(end - width * READERS, 0), -width)
+        while state["messages"] and end >= max(state["first_seq"], after + 1):
+            tops = range(end, max(end - width * READERS, after), -width)
             batches = await all_of(
-                *(self.scan(subject, max(top - width, 0), until=top) for top in tops)
+                *(self.scan(subject, max(top - width, after), until=top) for top in tops)
             )
             found = [stored for batch in batches for stored in reversed(batch)]
             yield found
@@ -175,9 +197,20 @@ class Statuses:
         if is_flagged(replaced.label) and replaced.version != current.version:
             await streams.remove(f"flagged.{status.topic}.{replaced.version}")
 
-    async def list(self, labels: Sequence[str], limit: int, before: int | None) -> list[Record]:
+    async def after(self, labels: Sequence[str], after: int, limit: int) -> list[Record]:
+        found = []
+        async with aclosing(self._streams.forwards("status.*", after)) as batches:
+            async for batch in batches:
+                found += [each.record for each in batch if each.header("Label") in labels]
+                if len(found) >= limit:
+                    break
+        return found[:limit]
+
+    async def list(
+        self, labels: Sequence[str], limit: int, before: int | None, after: int
+    ) -> list[Record]:
         indexed = all(map(is_flagged, labels))
-        batches = self._streams.backwards("flagged.>" if indexed else "status.*", before)
+        batches = self._streams.backwards("flagged.>" if indexed else "status.*", before, after)
         found = []
         async with aclosing(batches):
             async for batch in batches:

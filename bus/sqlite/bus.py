@@ -125,15 +125,16 @@ class SqliteBus(Bus):
         return next((data for (data,) in self._db.query(sql, (self._team, topic))), None)
 
     async def list_status(
-        self, labels: Sequence[str], limit: int, before: int | None = None
+        self, labels: Sequence[str], limit: int, before: int | None = None, after: int = 0
     ) -> list[Record]:
-        sql = "SELECT id, data FROM status WHERE team = ? AND label = ? AND id < ? "
-        sql += "ORDER BY id DESC LIMIT ?"
-        below = 2**62 if before is None else before
-        rows = [
-            r for label in labels for r in self._db.query(sql, (self._team, label, below, limit))
-        ]
-        return [Record(*row) for row in sorted(rows, reverse=True)[:limit]]
+        return self._statuses(labels, after, 2**62 if before is None else before, limit, "DESC")
+
+    async def statuses_after(self, labels: Sequence[str], after: int, limit: int) -> list[Record]:
+        return self._statuses(labels, after, 2**62, limit, "ASC")
+
+    async def status_at(self, position: int) -> bytes | None:
+        sql = "SELECT data FROM status WHERE id = ? AND team = ?"
+        return next((data for (data,) in self._db.query(sql, (position, self._team))), None)
 
     async def put_blob(self, topic: str, name: str, data: bytes) -> None:
         key = (self._scoped(topic), name)
@@ -209,6 +210,16 @@ class SqliteBus(Bus):
             self._put_status(status)
         if ack:
             self._inboxes.delete(ack)
+
+    def _statuses(
+        self, labels: Sequence[str], after: int, before: int, limit: int, order: str
+    ) -> list[Record]:
+        """Query each label alone, so that the index gives the order and nothing is sorted."""
+        sql = "SELECT id, data FROM status WHERE team = ? AND label = ? AND id > ? AND id < ? "
+        sql += f"ORDER BY id {order} LIMIT ?"
+        found = [self._db.query(sql, (self._team, each, after, before, limit)) for each in labels]
+        rows = sorted((row for rows in found for row in rows), reverse=order == "DESC")
+        return [Record(*row) for row in rows[:limit]]
 
     def _put_status(self, status: Latest) -> None:
         execute = self._db.execute

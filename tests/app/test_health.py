@@ -69,8 +69,7 @@ async def test_a_task_is_overdue_only_when_nothing_can_move_it(monkeypatch):
 
 
 @virtual
-async def test_an_old_question_is_seen_to_be_overdue_behind_many_finished_tasks(monkeypatch):
-    monkeypatch.setattr("callboard._operations.health.STATUSES_EXAMINED", 3)
+async def test_an_old_question_is_seen_to_be_overdue_behind_many_finished_tasks():
     flows = {"main": "a", "gated": [{"gate": "blocking", "timeout": 400}, "a"]}
     async with World(TEAM | {"flows": flows}) as world:
         asking = await world.run(flow="gated")

@@ -185,6 +185,21 @@ async def test_statuses_are_listed_newest_first_by_label_in_pages(bus):
     rest = await bus.list_status(["odd"], 99, before=page[-1].position)
     assert [r.data for r in page] == [b"moved", b"79", b"77"]
     assert [int(r.data) for r in rest] == list(range(75, 0, -2))
+    assert await bus.list_status(["odd"], 99, after=page[-1].position) == page[:-1]
+
+
+async def test_statuses_are_a_feed_of_changes_in_which_a_replaced_one_frees_its_position(bus):
+    for n in range(300):
+        await bus.put_status(Latest(f"t{n}", 1, ["a", "b+", "c"][n % 3], b"%d" % n))
+    [first] = await bus.statuses_after(["a"], 0, 1)
+    assert await bus.status_at(first.position) == first.data == b"0"
+    await bus.put_status(Latest("t0", 2, "b+", b"300"))
+
+    page = await bus.statuses_after(["a", "b+"], 0, 5)
+    rest = await bus.statuses_after(["a", "b+"], page[-1].position, 999)
+    assert [int(r.data) for r in page + rest] == [n for n in range(1, 301) if n % 3 != 2]
+    assert await bus.status_at(first.position) is None
+    assert await bus.statuses_after(["a", "b+"], rest[-1].position, 999) == []
 
 
 @pytest.mark.parametrize("subject", ["journal.clerk.t.0", "status.t"])

@@ -99,8 +99,7 @@ async def health(caller: Caller) -> Response:
 
 @router.get("/console/api/spend")
 async def spend(caller: Caller, range: Literal["hour", "day", "month"] = "day") -> Response:
-    periods, partial = await usage_over_time(caller.tasks, *_PERIODS[range])
-    return _json({"periods": periods, "partial": partial})
+    return _json({"periods": await usage_over_time(caller.tasks, *_PERIODS[range])})
 
 
 async def _view(

@@ -1,4 +1,4 @@
-"""The routes of tasks and approvals."""
+"""The routes of tasks, approvals and usage."""
 
 from contextlib import aclosing
 from typing import Annotated
@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from msgspec import UNSET
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from callboard._operations.usage import Grouping, UsageTotal, usage_by
 from callboard._serve.auth import Caller
 from callboard._serve.errors import json_response
 from callboard._serve.http.downloads import OPAQUE_TYPE, RASTER_TYPES, download
@@ -20,6 +21,8 @@ from callboard._serve.http.shapes import (
     described,
 )
 from callboard._serve.sse import EventStream, Write, frame
+from callboard._tasks.handle import TaskHandle
+from callboard._tasks.listing import TaskFilter
 from callboard._tasks.submissions import Submission
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question, Result, TaskState
@@ -62,7 +65,10 @@ async def submit(request: Request, caller: Caller) -> Response:
     asked = Submission(
         new.input, new.id, flow, new.session, new.metadata, history, new.deadline, trace
     )
-    task = await caller.submit(new.applied_to(asked))
+    return await _accepted(await caller.submit(new.applied_to(asked)))
+
+
+async def _accepted(task: TaskHandle) -> Response:
     location = {"Location": f"/v1/tasks/{quote(task.id, safe='')}"}
     return json_response(await task.status(), 202 if task.submission else 200, location)
 
@@ -72,11 +78,15 @@ async def tasks(
     caller: Caller,
     status: TaskState | None = None,
     flow: str | None = None,
+    session: str | None = None,
+    tenant: str | None = None,
+    since: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     before: Annotated[int | None, Query(gt=-(2**63), lt=2**63)] = None,
 ) -> Response:
     """List tasks. While there may be more, `X-Next-Before` has the next page's `before`."""
-    found, cursor = await caller.tasks.listing.page(status, flow, limit, before)
+    wanted = TaskFilter(status, flow or None, session, tenant, since)
+    found, cursor = await caller.tasks.listing.page(wanted, limit, before)
     headers = {} if cursor is None else {"X-Next-Before": str(cursor)}
     return json_response([ListedTask.of(each) for each in found], 200, headers)
 
@@ -122,10 +132,28 @@ async def cancel(request: Request, caller: Caller, id: Id) -> Response:
     return json_response(await task.status())
 
 
+@router.post(
+    "/tasks/{id:path}/retry",
+    status_code=202,
+    **described(
+        {202: ("The new task", Result), 200: ("An earlier retry", Result)}, header="Location"
+    ),
+)
+async def retry(caller: Caller, id: Id) -> Response:
+    """Fork a failed task, unless a retry of it is under way or has completed."""
+    return await _accepted(await caller.retry(id))
+
+
 @router.get("/tasks/{id:path}", **described(_TASK))
 async def task(caller: Caller, id: Id) -> Response:
     """Get a task. Its id may be any text, percent-encoded."""
     return json_response(await caller.tasks.task(id).status())
+
+
+@router.get("/usage", **described({200: ("In the keys' order", list[UsageTotal])}))
+async def usage(caller: Caller, by: Grouping | None = None, since: str | None = None) -> Response:
+    """Sum what tasks have used, purged ones too. `since` is an age, such as `30d`."""
+    return json_response(await usage_by(caller.tasks, by, since))
 
 
 @router.get("/approvals", **described({200: ("Oldest first", list[Question])}))

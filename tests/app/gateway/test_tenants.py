@@ -26,9 +26,20 @@ PUBLIC = {
     "GET /openapi.json",
 }
 ABOUT_THE_FLOWS = {"GET /console/api/me", "GET /v1/models", "GET /v1/models/{flow}"}
-WHOLE_TEAM = {"GET /console/api/health", "GET /console/api/spend"}
+WHOLE_TEAM = {"GET /console/api/health"}
+SPEND = "GET /console/api/spend"
 LISTINGS = {
-    "GET /v1/tasks": ["", "status=waiting", "status=running", "flow=gated", "limit=1"],
+    "GET /v1/tasks": [
+        "",
+        "status=waiting",
+        "status=running",
+        "flow=gated",
+        "limit=1",
+        "session=classified",
+        "tenant=acme",
+        "since=1h",
+    ],
+    "GET /v1/usage": ["", *(f"by={by}" for by in ("tenant", "flow", "agent", "model", "day"))],
     "GET /v1/approvals": [""],
 }
 BY_ID = {
@@ -39,6 +50,7 @@ BY_ID = {
     "GET /console/api/node": ("task={id}&node=task", None),
     "POST /v1/approvals/{id:path}": ("", {"decision": "approve"}),
     "POST /v1/tasks/{id:path}/cancel": ("", {}),
+    "POST /v1/tasks/{id:path}/retry": ("", None),
 }
 """Each with its query and body."""
 SUBMITTING = {
@@ -71,6 +83,8 @@ async def shared(tmp_path, bus):
             await purge_task(signed, await signed.status(gone.id))
             await (await client.submit(secret, id=f"{prefix}asks", flow="gated", **mine)).result()
             await (await client.submit(secret, id=f"{prefix}next", **mine)).result()
+            poor = client.submit(secret, id=f"{prefix}poor", tenant=tenant, budget={"tokens": 1})
+            await (await poor).result()
         done = await signed.first_event("globex/done", "task", TaskOpened)
         gateway.ref = done.request.files[0]["ref"]
         yield gateway
@@ -101,7 +115,7 @@ def routes_of(router):
 
 async def test_this_file_covers_every_route(idle):
     """If this fails, add the new route to the table above that says what a tenant gets from it."""
-    covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, *LISTINGS, *BY_ID, *SUBMITTING]
+    covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, SPEND, *LISTINGS, *BY_ID, *SUBMITTING]
 
     assert sorted(routes_of(idle.app)) == sorted(covered)
 
@@ -110,7 +124,7 @@ async def test_anothers_task_is_answered_exactly_as_one_that_does_not_exist(shar
     before = await shared.client.tasks()
     names = [
         prefix + name
-        for name in ("done", "gone", "asks", "next")
+        for name in ("done", "gone", "asks", "next", "poor")
         for prefix in ("", "globex/", "../globex/", "acme/")
     ]
     names += [key_of("globex/asks"), *(each.id for each in await shared.client.approvals())]
@@ -125,15 +139,19 @@ async def test_anothers_task_is_answered_exactly_as_one_that_does_not_exist(shar
     assert await shared.client.tasks() == before
     assert len(await shared.client.approvals()) == 3
     for route, (query, body) in BY_ID.items():
-        name = "asks" if "approvals" in route else "done"
-        assert (await call(shared, "globex_app", route, query, body, name))[0] == 200, route
+        name = "asks" if "approvals" in route else "poor" if "retry" in route else "done"
+        assert (await call(shared, "globex_app", route, query, body, name))[0] in (200, 202), route
 
 
 async def test_listings_and_totals_hold_only_the_tenants_own(shared):
     for route, queries in LISTINGS.items():
         for query in queries:
             assert await call(shared, "ann", route, query) == (200, "[]"), (route, query)
-        assert "classified" in (await call(shared, "globex_app", route))[1], route
+        theirs = (await call(shared, "globex_app", route, "by=tenant"))[1]
+        assert any(mark in theirs for mark in MARKS), route
+    for identity, tasks in [("ann", 0), ("globex_app", 5), ("operator", 15)]:
+        periods = json.loads((await call(shared, identity, SPEND))[1])["periods"]
+        assert sum(period["tasks"] for period in periods) == tasks
     for route in WHOLE_TEAM:
         assert (await call(shared, "ann", route))[0] == 403, route
         assert (await call(shared, "operator", route))[0] == 200, route
@@ -143,7 +161,8 @@ async def test_listings_and_totals_hold_only_the_tenants_own(shared):
 
     listed = (await shared.http("globex_app").get("/v1/tasks")).json()
     assert sorted((each["id"], each["session"], each["tenant"]) for each in listed) == [
-        (id, "classified", "globex") for id in ("asks", "done", "next")
+        *((id, "classified", "globex") for id in ("asks", "done", "next")),
+        ("poor", None, "globex"),
     ]
 
 

@@ -35,7 +35,7 @@ export function healthPage(page, { signal }) {
   }, 4, signal);
 }
 
-function spend({ periods, partial }) {
+function spend({ periods }) {
   const sum = (name) => periods.reduce((total, period) => total + period[name], 0);
   const [measure, show] = sum("usd") > 0 ? ["usd", usd] : ["tokens", (n) => plural(n, "token")];
   const peak = Math.max(...periods.map((period) => period[measure]));
@@ -56,7 +56,6 @@ function spend({ periods, partial }) {
     h("div.axis", null, h("span"), h("span", null, show(peak))),
     h("div.chart", null, periods.map(bar)),
     h("div.axis", null, h("span", null, moment(periods[0].start)), h("span", null, "now")),
-    partial && h("p.muted", null, `Only the latest ${count(sum("tasks"))} tasks are counted. /metrics counts all.`),
   ];
 }
 

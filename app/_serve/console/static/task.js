@@ -3,7 +3,7 @@
 import { get, post, taskPath, url } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
 import { files } from "./files.js";
-import { anyCalls, cost, count, duration, moment, plural, unmasked, usageFacts, usd } from "./format.js";
+import { anyCalls, cost, count, duration, moment, plural, taskLink, unmasked, usageFacts, usd } from "./format.js";
 import { graph } from "./graph.js";
 import { inspector } from "./inspector.js";
 import { follow, poll } from "./live.js";
@@ -33,10 +33,19 @@ export function taskPage(page, { me, query, signal }) {
     refresh();
   }
 
+  async function retry() {
+    try {
+      location.hash = taskLink((await post(`${taskPath(id)}/retry`, {})).id);
+    } catch (error) {
+      problem = error.message;
+      draw();
+    }
+  }
+
   function draw() {
     const widen = width < WIDTHS.length - 1 && (() => ((width += 1), refresh()));
     const view = { selected, select, widen };
-    render(top, heading(id, task, me, cancel), notices(id, task, me, view), problem && h("p.problem", { role: "alert" }, problem));
+    render(top, heading(id, task, me, { cancel, retry }), notices(id, task, me, view), problem && h("p.problem", { role: "alert" }, problem));
     if (!task.rows) return render(main, empty("Stored, and waiting for a router to take it up."));
     render(flow, task.graph && panel("Flow", graph(task.graph, view)));
     render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(id, task), citations(task), usage(task));
@@ -89,13 +98,15 @@ const ended = (task) => ["completed", "failed", "cancelled"].includes(task.statu
 const limits = (budget) =>
   [budget.tokens !== null && plural(budget.tokens, "token"), budget.usd !== null && usd(budget.usd)].filter(Boolean).join(" and ");
 
-function heading(id, task, me, cancel) {
+function heading(id, task, me, { cancel, retry }) {
   const [root] = task.rows ?? [];
   const trace = me.jaeger && task.trace_id && `${me.jaeger}/trace/${encodeURIComponent(task.trace_id)}`;
   return h("div", { "data-key": "heading" },
     h("div.heading", null,
       h("h1", null, h("bdi.mono", null, id), h("span", { role: "status" }, badge(task.status))),
       trace && h("a.button", { href: trace, target: "_blank", rel: "noreferrer" }, "Open in Jaeger"),
+      task.status === "failed" && ["submit", "approve"].every((role) => me.roles.includes(role)) &&
+        h("button", { onclick: retry, title: "Run it again, keeping the steps that it finished" }, "Retry task"),
       !ended(task) && me.roles.includes("submit") && h("button.danger", { onclick: cancel }, "Cancel task")),
     root && facts([
       ["flow", task.flow],

@@ -7,6 +7,8 @@ import { poll } from "./live.js";
 
 const PAGE = 30;
 const STATES = ["running", "waiting", "completed", "failed", "cancelled"];
+const AGES = ["1h", "24h", "7d", "30d"];
+const FILTERS = ["status", "flow", "session", "tenant", "since", "before"];
 const COLUMNS = [
   ["Status", (task) => badge(task.status)],
   ["Task", (task) => h("a.mono", { href: taskLink(task.id) }, task.id), ".id"],
@@ -29,7 +31,7 @@ function took({ status, opened_at, updated_at }) {
 }
 
 export function tasksPage(page, { me, query, signal }) {
-  const filter = { status: query.get("status"), flow: query.get("flow"), before: query.get("before") };
+  const filter = Object.fromEntries(FILTERS.map((name) => [name, query.get(name)]));
   const list = h("section.panel.flush", { "aria-label": "Tasks" });
   const pager = h("div.row.end");
   const change = (changes) => {
@@ -40,6 +42,9 @@ export function tasksPage(page, { me, query, signal }) {
     h("select", { "aria-label": label, onchange: (e) => change({ [name]: e.target.value, before: null }) },
       h("option", { value: "" }, all),
       options.map((option) => h("option", { selected: option === filter[name] }, option)));
+  const typed = (label, name) =>
+    h("input", { type: "search", size: 10, "aria-label": `Filter by ${name}`, placeholder: label, value: filter[name] ?? "",
+      onchange: (e) => change({ [name]: e.target.value, before: null }) });
   const finder = h("input", { type: "search", "aria-label": "Open a task by id", placeholder: "Open by id", required: true });
   const open = (event) => (event.preventDefault(), (location.hash = taskLink(finder.value.trim())));
 
@@ -48,13 +53,23 @@ export function tasksPage(page, { me, query, signal }) {
       h("h1", null, "Tasks"),
       choice("Status", "status", "Any status", STATES),
       choice("Flow", "flow", "Any flow", me.flows),
+      choice("Changed within", "since", "Any time", AGES),
+      typed("Session", "session"),
+      !me.tenant && typed("Tenant", "tenant"),
       h("form", { onsubmit: open }, finder)),
     ...(me.roles.includes("submit") ? [submitForm(me.flows)] : []),
     list,
     pager);
 
   const refresh = poll(async () => {
-    const response = await request(url("v1/tasks", { ...filter, limit: PAGE }), { signal });
+    let response;
+    try {
+      response = await request(url("v1/tasks", { ...filter, limit: PAGE }), { signal });
+    } catch (error) {
+      if (![400, 403].includes(error.status)) throw error;
+      render(pager);
+      return render(list, h("p.problem", { role: "alert" }, error.message));
+    }
     const tasks = parse(await response.text());
     const before = response.headers.get("X-Next-Before");
     const nothing = Object.values(filter).some(Boolean) ? "No task matches." : "No tasks yet.";

@@ -1,0 +1,222 @@
+"""What the index keeps of a status, and what it can be asked. Nothing here does I/O."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import product
+from operator import add
+from typing import Literal, NamedTuple
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from callboard.contracts.base import Frozen
+from callboard.contracts.status import ENDED, Status, TaskState
+from callboard.contracts.usage import NANO, Usage
+from callboard.contracts.values import digest
+
+Kind = Literal["task", "agent", "model"]
+KINDS: tuple[Kind, ...] = ("task", "agent", "model")
+DAY = 86_400
+MOST_FLOW_CHARACTERS = 256
+"""A task that names an unknown flow may name any text."""
+ANY = 0
+
+
+class Counts(NamedTuple):
+    """Usage in integers, so that it can be added and taken away exactly."""
+
+    tasks: int = 0
+    failed: int = 0
+    model_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    nano_usd: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    unreported_calls: int = 0
+    unpriced: int = 0
+    """Tasks that used a model with no known price. They add nothing to `nano_usd`."""
+    unverified: int = 0
+    """Statuses that did not verify. They are in none of the other figures."""
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(*map(add, self, other))
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            self.model_calls,
+            self.input_tokens,
+            self.output_tokens,
+            None if self.unpriced else self.nano_usd / NANO,
+            self.cached_tokens,
+            self.reasoning_tokens,
+            self.unreported_calls,
+        )
+
+
+class Line(NamedTuple):
+    """The usage of whole tasks of the flow `name`, or the part of the agent or model `name`."""
+
+    kind: Kind
+    time: int
+    """When the tasks last changed."""
+    tenant: str | None
+    """A `tenant_hash`."""
+    name: str | None
+    counts: Counts
+
+
+class Row(Frozen, frozen=True, array_like=True, omit_defaults=False):
+    position: int
+    task: str
+    """A hash of its id and opening time, since an id can be used again after `retention`."""
+    opened_at: float
+    updated_at: float
+    unfinished: bool
+    fields: tuple[int, ...]
+    """Hashes of what a `Query` filters on, in its order. A tombstone has none."""
+    lines: tuple[Line, ...]
+
+
+class Query(NamedTuple):
+    """Which tasks are wanted. None stands for any."""
+
+    state: TaskState | None = None
+    flow: str | None = None
+    tenant: str | None = None
+    submitter: str | None = None
+    session: str | None = None
+    since: float = 0
+    """The earliest time of a task's last change."""
+
+    def matches(self, status: Status) -> bool:
+        pairs = zip(self, _fields_of(status), strict=False)
+        same = all(wanted in (None, found) for wanted, found in pairs)
+        return same and status.updated_at >= self.since and not status.purged
+
+    def may_match(self, row: Row) -> bool:
+        pairs = zip(_hashed(self[:-1]), row.fields, strict=False)
+        same = all(wanted in (ANY, found) for wanted, found in pairs)
+        return same and row.updated_at >= self.since and bool(row.fields)
+
+    @property
+    def key(self) -> int:
+        """A key that every matching row has."""
+        *shared, session = _hashed(self[:-1])
+        return session or _key(shared)
+
+
+def tenant_hash(tenant: str | None) -> str | None:
+    """Pages hold this in place of the name, so that erasing the name rewrites none of them."""
+    return None if tenant is None else digest("tenant", tenant)[:16]
+
+
+def row_of(position: int, status: Status) -> Row:
+    is_anonymous = status.purged and not status.opened_at  # Its task's last row stays in force.
+    return Row(
+        position,
+        digest(status.task, status.opened_at)[:16],
+        status.opened_at,
+        status.updated_at,
+        status.result.status not in ENDED,
+        () if status.purged else _hashed(_fields_of(status)),
+        () if is_anonymous else tuple(_lines_of(status)),
+    )
+
+
+def unverified_row(position: int, claimed: Status | None) -> Row:
+    """Count no usage for it. A listing that comes to it verifies it again, and raises."""
+    line = Line("task", int(claimed.updated_at) if claimed else 0, None, None, Counts(unverified=1))
+    row = (
+        row_of(position, claimed) if claimed else Row(position, str(position), 0, 0, False, (), ())
+    )
+    return replace(row, lines=(line,))
+
+
+def replacing(rows: Iterable[Row], earlier: dict[str, Row]) -> tuple[list[Row], list[Row]]:
+    """Return the rows as they are to be kept, and the rows that they replace."""
+    latest, kept, replaced = dict(earlier), [], []
+    for row in rows:
+        if before := latest.get(row.task):
+            replaced.append(before)
+            if _is_tombstone_of(row, before):
+                row = replace(row, lines=before.lines)
+        latest[row.task] = row
+        kept.append(row)
+    return kept, replaced
+
+
+def _is_tombstone_of(row: Row, before: Row) -> bool:
+    """A tombstone may lack the tenant, the agents' parts and the counts added since 0.1."""
+    if row.fields or not (row.lines and before.lines):
+        return False
+    kept = Counts._fields.index("cached_tokens")
+    return row.lines[0].counts[:kept] == before.lines[0].counts[:kept]
+
+
+def keys_of(rows: Iterable[Row]) -> set[int]:
+    """A session is rare enough alone. Other filters may be rare only in combination."""
+    listed = [row.fields for row in rows if row.fields]
+    combined = {
+        _key(chosen)
+        for shared in {fields[:-1] for fields in listed}
+        for chosen in product(*((ANY, field) for field in shared))
+    }
+    return combined | {fields[-1] for fields in listed if fields[-1]}
+
+
+def difference(added: Iterable[Row], replaced: Iterable[Row]) -> list[Line]:
+    lines = [line for row in added for line in row.lines]
+    for line in (line for row in replaced for line in row.lines):
+        lines.append(line._replace(counts=Counts(*(-count for count in line.counts))))
+    return summed(lines)
+
+
+def summed(lines: Iterable[Line], step: int = 1, earliest: int = 0) -> list[Line]:
+    """Add up the lines of each period of `step` seconds, and date none before `earliest`."""
+    sums: dict[tuple[Kind, int, str | None, str | None], Counts] = {}
+    for kind, time, tenant, name, counts in lines:
+        key = kind, max(time // step * step, earliest), tenant, name
+        sums[key] = sums[key].plus(counts) if key in sums else counts
+    return [Line(*key, counts) for key, counts in sums.items() if any(counts)]
+
+
+def _fields_of(status: Status) -> tuple[str | None, ...]:
+    return status.result.status, status.flow, status.tenant, status.submitter, status.session
+
+
+@lru_cache(maxsize=256)
+def _hashed(fields: tuple[object, ...]) -> tuple[int, ...]:
+    return tuple(ANY if field is None else int(digest(field)[:8], 16) | 1 for field in fields)
+
+
+def _key(hashes: Iterable[int]) -> int:
+    return crc32(b"".join(each.to_bytes(4) for each in hashes))
+
+
+def _lines_of(status: Status) -> Iterator[Line]:
+    def line(kind: Kind, name: str | None, used: Usage) -> Line:
+        counts = Counts(
+            1,
+            int(status.result.status == "failed"),
+            used.model_calls,
+            used.input_tokens,
+            used.output_tokens,
+            round((used.usd or 0) * NANO),
+            used.cached_tokens,
+            used.reasoning_tokens,
+            used.unreported_calls,
+            int(used.usd is None),
+        )
+        return Line(kind, int(status.updated_at), tenant, name, counts)
+
+    total, tenant = status.result.usage, tenant_hash(status.tenant)
+    yield line("task", status.flow[:MOST_FLOW_CHARACTERS], total)
+    for kind in KINDS[1:]:
+        # The first release's statuses have only a total.
+        parts: dict[str | None, Usage] = {} if status.spent or total == Usage() else {None: total}
+        for part in status.spent:
+            name = part.agent if kind == "agent" else part.model
+            parts[name] = parts.get(name, Usage()) + part.usage
+        yield from (line(kind, name, used) for name, used in parts.items())
