@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import ceil
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from callboard.actors.index.reader import AT_ONCE, TASK_LABELS, Index
 from callboard.actors.index.rows import (
     DAY,
     KINDS,
+    UNFINISHED,
     Line,
     Row,
     difference,
@@ -129,31 +130,46 @@ class Builder:
         nodes = [*root.nodes, await self._leaf(root.end, rows, replaced)]
         while len(nodes) >= CHILDREN and nodes[-CHILDREN].level == nodes[-1].level:
             nodes[-CHILDREN:] = [await self._parent(nodes[-CHILDREN:])]
-        unfinished = {*root.unfinished, *(row.position for row in rows if row.unfinished)}
-        unfinished.difference_update(row.position for row in replaced)
-        await pages.put("root", Root(tuple(nodes)).with_unfinished(unfinished), nodes[-1].end)
+        await self._update_unfinished(root, rows, replaced)
+        await pages.put("root", Root(tuple(nodes)), nodes[-1].end)
         return len(ours) == LEAF_ROWS or nodes[-1].end < ours[-1].position
+
+    async def _update_unfinished(self, root: Root, rows: list[Row], replaced: list[Row]) -> None:
+        for state in UNFINISHED:
+            new, gone = (
+                {r.position for r in rs if r.unfinished == state} for rs in (rows, replaced)
+            )
+            if new != gone or not root.nodes:
+                standing = {*await self._pages.unfinished(root, state), *new} - gone
+                await self._pages.put_unfinished(state, standing, rows[-1].position)
 
     async def _leaf(self, start: int, rows: list[Row], replaced: list[Row]) -> Node:
         lines, opened = difference(rows, replaced), [row.opened_at for row in rows]
-        period = _span([line.time for line in lines])
-        updated_at = max(row.updated_at for row in rows)
-        node = Node(0, start, rows[-1].position, (min(opened), max(opened)), updated_at, period, {})
+        node = Node(
+            level=0,
+            start=start,
+            end=rows[-1].position,
+            opened=(min(opened), max(opened)),
+            updated_at=max(row.updated_at for row in rows),
+            due=_earliest(row.due for row in rows),
+            period=_span([line.time for line in lines]),
+            pages={},
+        )
         return await self._stored(node, keys_of(rows), lines)
 
     async def _parent(self, children: list[Node]) -> Node:
         pages, first, last = self._pages, children[0], children[-1]
         opened = [time for child in children for time in child.opened]
         period = _span([time for child in children for time in child.period or ()])
-        updated_at = max(child.updated_at for child in children)
         node = Node(
-            first.level + 1,
-            first.start,
-            last.end,
-            (min(opened), max(opened)),
-            updated_at,
-            period,
-            {},
+            level=first.level + 1,
+            start=first.start,
+            end=last.end,
+            opened=(min(opened), max(opened)),
+            updated_at=max(child.updated_at for child in children),
+            due=_earliest(child.due for child in children),
+            period=period,
+            pages={},
         )
         keys, lines = set[int](), list[Line]()
         for child in children:
@@ -181,3 +197,7 @@ class Builder:
 
 def _span(times: list[int]) -> tuple[int, int] | None:
     return (min(times), max(times)) if times else None
+
+
+def _earliest(times: Iterable[float | None]) -> float | None:
+    return min((time for time in times if time is not None), default=None)

@@ -1,14 +1,14 @@
 """The index as it is stored: pages that the router has signed, compressed."""
 
 import zlib
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from cachetools import LRUCache
-from msgspec.structs import replace
 
-from callboard.actors.index.rows import Kind, Line, Row, tenant_hash
+from callboard.actors.index.rows import Kind, Line, Row, Unfinished, tenant_hash
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import Latest
 from callboard.bus.concurrency import all_of
@@ -31,6 +31,8 @@ class Node(Frozen, frozen=True, array_like=True, omit_defaults=False):
     opened: tuple[float, float]
     """The earliest and latest time at which one of its tasks was opened."""
     updated_at: float
+    due: float | None
+    """The earliest in its rows."""
     period: tuple[int, int] | None
     """The earliest and latest time in its leaves' lines."""
     pages: dict[str, int]
@@ -43,19 +45,10 @@ class Node(Frozen, frozen=True, array_like=True, omit_defaults=False):
 class Root(Frozen, frozen=True):
     nodes: tuple[Node, ...] = ()
     """Oldest first."""
-    gaps: tuple[int, ...] = ()
-    """The positions of unfinished tasks, as differences, which compress well."""
 
     @property
     def end(self) -> int:
         return self.nodes[-1].end if self.nodes else 0
-
-    @property
-    def unfinished(self) -> list[int]:
-        return list(accumulate(self.gaps))
-
-    def with_unfinished(self, positions: set[int]) -> Self:
-        return replace(self, gaps=tuple(b - a for a, b in pairwise([0, *sorted(positions)])))
 
 
 class DamagedError(CallboardError):
@@ -84,6 +77,17 @@ class Pages:
 
     async def root(self) -> Root:
         return await self.get("root", Root) or Root()
+
+    async def unfinished(self, root: Root, state: Unfinished) -> list[int]:
+        """Return the positions of the tasks in this state, in order, as of `root` or later."""
+        gaps = await self.get(state, list[int]) if root.nodes else []
+        if gaps is None:
+            raise DamagedError(state, "is missing")
+        return list(accumulate(gaps))
+
+    async def put_unfinished(self, state: Unfinished, positions: Iterable[int], end: int) -> None:
+        """Store them as differences, which compress well."""
+        await self.put(state, [b - a for a, b in pairwise([0, *sorted(positions)])], end)
 
     async def children(self, node: Node) -> list[Node]:
         return await self._list(node.page("children"), list[Node])

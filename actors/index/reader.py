@@ -54,13 +54,22 @@ class Index:
                     status = await self._signed.open_status(sealed)
                     yield position, status if query.matches(status) else None
 
-    async def unfinished(self) -> AsyncGenerator[Status]:
-        """Yield each running or waiting task once. Unlike `find`, it follows one that changes."""
-        root, seen = await self._root_for_listing(), set()
-        labels = [*labels_of("running"), *labels_of("waiting")]
-        for records in (self._stored_at(root.unfinished), self._tail(labels, root.end)):
+    async def active(self, now: float) -> AsyncGenerator[Status]:
+        """Yield each task that is running, or waiting and due, once.
+
+        Unlike `find`, it follows a task that changes meanwhile.
+        """
+        try:
+            root = await self.pages.root()
+            positions = await self.pages.unfinished(root, "running") + await self._due(root, now)
+        except DamagedError:
+            root, positions = Root(), []
+        labels, seen = [*labels_of("running"), *labels_of("waiting")], set()
+        for records in (self._stored_at(positions), self._tail(labels, root.end)):
             async for _, sealed in records:
-                if (status := await self._signed.open_status(sealed)).task not in seen:
+                status = await self._signed.open_status(sealed)
+                is_active = status.result.status == "running" or status.is_due(now)
+                if is_active and status.task not in seen:
                     seen.add(status.task)
                     yield status
 
@@ -168,12 +177,12 @@ class Index:
 
     async def _candidates(self, root: Root, query: Query, below: int) -> AsyncGenerator[list[int]]:
         key = query.key
-        # Most leaves have rows of tasks that were running then. The root knows which still are.
-        only_unfinished = query.state in ("running", "waiting")
-        unfinished = root.unfinished if only_unfinished else []
+        # Most leaves have rows of tasks that were running then, and no longer are.
+        state = query.state
+        only = await self.pages.unfinished(root, state) if state in ("running", "waiting") else None
 
         def stands(first: int, last: int) -> bool:
-            return first < below and (not only_unfinished or _any_between(unfinished, first, last))
+            return first < below and (only is None or _any_between(only, first, last))
 
         async def may_hold_one(node: Node) -> bool:
             if node.updated_at < query.since or not stands(node.start + 1, node.end):
@@ -188,6 +197,22 @@ class Index:
         async for leaf in self.leaves(root.nodes, may_hold_one):
             rows = filter(query.may_match, reversed(await self.pages.rows(leaf.start)))
             yield [row.position for row in rows if stands(row.position, row.position)]
+
+    async def _due(self, root: Root, now: float) -> list[int]:
+        """Return the positions of the waiting tasks that are due."""
+        if not any(_has_passed(node.due, now) for node in root.nodes):
+            return []
+        waiting = await self.pages.unfinished(root, "waiting")
+
+        async def may_hold_one(node: Node) -> bool:
+            return _has_passed(node.due, now) and _any_between(waiting, node.start + 1, node.end)
+
+        return [
+            row.position
+            async for leaf in self.leaves(root.nodes, may_hold_one)
+            for row in await self.pages.rows(leaf.start)
+            if _has_passed(row.due, now) and _any_between(waiting, row.position, row.position)
+        ]
 
     async def _stored_at(self, positions: Sequence[int]) -> AsyncGenerator[Record]:
         """Yield the statuses that are still at these positions."""
@@ -236,3 +261,7 @@ def _claimed(sealed: bytes) -> Status | None:
 def _any_between(ordered: Sequence[float], first: float, last: float) -> bool:
     index = bisect_left(ordered, first)
     return index < len(ordered) and ordered[index] <= last
+
+
+def _has_passed(time: float | None, now: float) -> bool:
+    return time is not None and time <= now

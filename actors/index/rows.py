@@ -10,12 +10,14 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from callboard.contracts.base import Frozen
-from callboard.contracts.status import ENDED, Status, TaskState
+from callboard.contracts.status import Status, TaskState
 from callboard.contracts.usage import NANO, Usage
 from callboard.contracts.values import digest
 
 Kind = Literal["task", "agent", "model"]
 KINDS: tuple[Kind, ...] = ("task", "agent", "model")
+Unfinished = Literal["running", "waiting"]
+UNFINISHED: tuple[Unfinished, ...] = ("running", "waiting")
 DAY = 86_400
 MOST_FLOW_CHARACTERS = 256
 """A task that names an unknown flow may name any text."""
@@ -73,7 +75,9 @@ class Row(Frozen, frozen=True, array_like=True, omit_defaults=False):
     """A hash of its id and opening time, since an id can be used again after `retention`."""
     opened_at: float
     updated_at: float
-    unfinished: bool
+    unfinished: Unfinished | None
+    due: float | None
+    """When a waiting task's next timeout or its deadline passes."""
     fields: tuple[int, ...]
     """Hashes of what a `Query` filters on, in its order. A tombstone has none."""
     lines: tuple[Line, ...]
@@ -114,12 +118,14 @@ def tenant_hash(tenant: str | None) -> str | None:
 
 def row_of(position: int, status: Status) -> Row:
     is_anonymous = status.purged and not status.opened_at  # Its task's last row stays in force.
+    state = status.result.status
     return Row(
         position,
         digest(status.task, status.opened_at)[:16],
         status.opened_at,
         status.updated_at,
-        status.result.status not in ENDED,
+        state if state in ("running", "waiting") else None,
+        status.due if state == "waiting" else None,
         () if status.purged else _hashed(_fields_of(status)),
         () if is_anonymous else tuple(_lines_of(status)),
     )
@@ -128,10 +134,9 @@ def row_of(position: int, status: Status) -> Row:
 def unverified_row(position: int, claimed: Status | None) -> Row:
     """Count no usage for it. A listing that comes to it verifies it again, and raises."""
     line = Line("task", int(claimed.updated_at) if claimed else 0, None, None, Counts(unverified=1))
-    row = (
-        row_of(position, claimed) if claimed else Row(position, str(position), 0, 0, False, (), ())
-    )
-    return replace(row, lines=(line,))
+    if claimed is None:
+        return Row(position, str(position), 0, 0, None, None, (), (line,))
+    return replace(row_of(position, claimed), lines=(line,))
 
 
 def replacing(rows: Iterable[Row], earlier: dict[str, Row]) -> tuple[list[Row], list[Row]]:

@@ -114,7 +114,7 @@ def _breakers(definition: Definition, signals: list[Signal], now: float) -> dict
 
 async def _overdue(tasks: TaskService, absent: set[str], now: float) -> list[OverdueTask]:
     silence = tasks.deployment.definition.spec.silence
-    statuses = tasks.listing.unfinished_statuses()
+    statuses = tasks.listing.active_statuses()
     return [task async for each in statuses if (task := _as_overdue(each, silence, absent, now))]
 
 

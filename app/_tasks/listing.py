@@ -85,14 +85,11 @@ class Listing:
         """Return the ids of the tasks that actors could make progress on."""
         queued = await self._requests.queued(ALL)
         ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
-        async for status in self.unfinished_statuses():
-            if status.result.status == "running" or status.is_due(self._signed.bus.now()):
-                ids[status.task] = None
-        return list(ids)
+        return list(ids | {status.task: None async for status in self.active_statuses()})
 
-    def unfinished_statuses(self) -> AsyncGenerator[Status]:
-        """Yield the status of every task that is running or waiting, however old."""
-        return Index(self._signed).unfinished()
+    def active_statuses(self) -> AsyncGenerator[Status]:
+        """Yield the status of every task that is running, or waiting and due, however old."""
+        return Index(self._signed).active(self._signed.bus.now())
 
     def _query(self, wanted: TaskFilter) -> Query:
         access, (state, flow, session, tenant, since) = self._access, wanted

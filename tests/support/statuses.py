@@ -64,7 +64,8 @@ class History:
             Spent(agent, pick(["big", "small"]), Usage(1, pick([7, 90]), 3, pick([0.001, 0.25]), 2))
             for agent in self.chance.sample(["clerk", "judge"], pick([0, 1, 2]))
         )
-        await self.put(status_of(id, pick(STATES), self.now, spent, **fields))
+        due = pick([None, self.now + 60, self.now + DAY])
+        await self.put(status_of(id, pick(STATES), self.now, spent, due=due, **fields))
 
     async def purge(self, status):
         """Write a tombstone that, like the first release's, lacks every later field."""

@@ -62,9 +62,12 @@ async def assert_complete(history):
     assert await found(signed, Query(flow="other", submitter="alice")) == [
         each.task for each in newest_first if (each.flow, each.submitter) == ("other", "alice")
     ]
-    assert sorted([each.task async for each in Index(signed).unfinished()]) == sorted(
-        each.task for each in newest_first if each.result.status not in ENDED
-    )
+    for now in (middle, history.now):
+        assert sorted([each.task async for each in Index(signed).active(now)]) == sorted(
+            each.task
+            for each in newest_first
+            if each.result.status == "running" or (each.result.waiting_for and each.is_due(now))
+        )
     for kind, since, step in product(KINDS, [0, middle], [DAY, 1800]):
         expected, summed = Counter(), Counter()
         for each in history.used.values():
@@ -177,7 +180,7 @@ async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(mon
         history, calls = await simulated_history(0), []
         await history.put(status_of("needle", "running", session="rare"))
         for number in range(others):
-            await history.put(status_of(f"t{number}", time=START + number))
+            await history.put(status_of(f"t{number}", "waiting", START + number, due=START + DAY))
         await keep_usage(signed := history.signed)
 
         def counted(read):
@@ -191,7 +194,7 @@ async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(mon
         for name in ("get_status", "status_at", "statuses_after"):
             monkeypatch.setattr(signed.bus, name, counted(getattr(signed.bus, name)))
         assert await found(signed, Query(session="rare")) == ["needle"]
-        assert [each.task async for each in Index(signed).unfinished()] == ["needle"]
+        assert [each.task async for each in Index(signed).active(START + 1000)] == ["needle"]
         lines = await Index(signed).usage("task")
         assert sum(line.counts.tasks for line in lines) == others + 1
         return sum(calls)
@@ -200,30 +203,32 @@ async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(mon
 
 
 @virtual
-async def test_a_task_that_changes_while_the_unfinished_are_listed_is_listed_once():
+async def test_a_task_that_changes_while_the_active_are_listed_is_listed_once():
     history = await simulated_history(0)
     for number in range(40):
         await history.put(status_of(f"t{number}", "running"))
     await keep_usage(history.signed)
 
-    async with aclosing(Index(history.signed).unfinished()) as statuses:
+    async with aclosing(Index(history.signed).active(START)) as statuses:
         listed = [await anext(statuses)]
         for id in ("t0", "t39"):
-            await history.put(status_of(id, "waiting"))
+            await history.put(status_of(id, "running"))
         listed += [each async for each in statuses]
 
     assert sorted(each.task for each in listed) == sorted(history.stored)
 
 
-@pytest.mark.parametrize("page", ["root", "0-0.rows-0"])
+@pytest.mark.parametrize("page", ["root", "running", "waiting", "0-0.rows-0"])
 @virtual
 async def test_listings_do_without_a_page_that_was_altered(page):
     history = await simulated_history(60)
+    active = {each.task async for each in Index(history.signed).active(history.now)}
     await keep_usage(signed := history.signed)
     altered = zlib.decompress(await signed.bus.get_status(f"index.{page}")).replace(b"[", b"[ ", 1)
     await signed.bus.put_status(Latest(f"index.{page}", 2**40, "index", zlib.compress(altered)))
 
     assert await found(signed, Query()) == list(history.stored)[::-1]
+    assert {each.task async for each in Index(signed).active(history.now)} == active
     if page == "root":
         with pytest.raises(CallboardError, match="does not verify") as raised:
             await Index(signed).usage("task")
