@@ -15,7 +15,16 @@ from callboard.actors.tools.shapes import REPORT, JsonShape, ReportOutput
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import MODEL, ToolEffect, ToolRule
-from callboard.contracts.team import ApprovalSpec, BreakerSpec, Function, Schema, ToolSpec
+from callboard.contracts.quotas import Quota, Quotas
+from callboard.contracts.team import (
+    ApprovalSpec,
+    BreakerSpec,
+    Function,
+    QuotaSpec,
+    Schema,
+    ToolSpec,
+)
+from callboard.contracts.usage import Amount
 from callboard.contracts.values import suggestion
 
 DEFAULT_MODEL = "default"
@@ -105,6 +114,16 @@ class Definition(TeamSource):
         own = self._own_breaker(name)
         is_set = own and own.model_fields_set != {"max_wait"}
         return own if own and is_set else self.spec.breaker
+
+    def quotas(self) -> Quotas:
+        def compiled(spec: QuotaSpec) -> Quota:
+            limit = Amount.limit(spec.tokens, spec.usd)
+            assert limit, "QuotaSpec requires one"
+            return Quota(limit, spec.per)
+
+        team, tenant = self.spec.quotas.team, self.spec.quotas.tenant
+        named = {name: compiled(each) for name, each in self.spec.quotas.tenants.items()}
+        return Quotas(compiled(team) if team else None, compiled(tenant) if tenant else None, named)
 
     def max_waits_of(self, agent_name: str) -> dict[str, float]:
         """How long the agent waits for its model and tools, for those where that is set."""

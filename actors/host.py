@@ -19,6 +19,7 @@ from callboard.actors.index.builder import keep_indexing
 from callboard.actors.models.base import ModelClient
 from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.ordering import admit_in_order
+from callboard.actors.router.quota import QuotaLedger
 from callboard.actors.router.router import Router
 from callboard.actors.router.session import Session
 from callboard.actors.runtime.callers import Caller, CallerOf, admit_all, admit_own
@@ -35,9 +36,9 @@ from callboard.bus.base import BusError, waits_for_room
 from callboard.bus.concurrency import Supervisor
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import BREAKERS, ROUTER, SESSION, SYNTHESIZER, WATCHDOG
+from callboard.contracts.messages import BREAKERS, QUOTA, ROUTER, SESSION, SYNTHESIZER, WATCHDOG
 from callboard.contracts.plan import Plan
-from callboard.contracts.routing import BREAKERS_TASK, LANES
+from callboard.contracts.routing import BREAKERS_TASK, LANES, QUOTAS_TOPIC
 from callboard.contracts.signals import Abort
 from callboard.contracts.values import key_of
 from callboard.observability.logs import log_entry
@@ -88,8 +89,8 @@ class Host:
         """Run the actors. On exit, unfinished work is dropped as in a crash, so `drain` first."""
         bus, spawn = self.signed.bus, self._tasks.spawn
         if wants := bus.focus:
-            breakers = key_of(BREAKERS_TASK)
-            bus.focus = lambda actor, topic: topic == breakers or wants(actor, topic)
+            shared = key_of(BREAKERS_TASK), QUOTAS_TOPIC
+            bus.focus = lambda actor, topic: topic in shared or wants(actor, topic)
         async with AsyncExitStack() as stack:
             toolbox = self.toolbox or Toolbox(self.definition)
             stack.push_async_callback(toolbox.close)
@@ -154,11 +155,16 @@ class Host:
         if name == ROUTER:
             router = Router(
                 self.plans,
+                quotas=self.definition.quotas(),
                 tracing=tracing_enabled(self.definition.env),
                 webhook=self.definition.spec.webhook is not None,
                 on_ending=self.presence.tally.expect_end,
             )
-            others: dict[str, Behaviour[Any]] = {SESSION: Session(), BREAKERS: BreakerLog()}
+            others: dict[str, Behaviour[Any]] = {
+                SESSION: Session(),
+                QUOTA: QuotaLedger(),
+                BREAKERS: BreakerLog(),
+            }
             return self._worker(name, lambda instance: others.get(instance, router)), SYSTEM_SLOTS
         if name == SYNTHESIZER:
             synthesizer = Synthesizer()

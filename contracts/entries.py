@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 from callboard.contracts.base import Frozen
 from callboard.contracts.events.assignment import AssignmentEvent
 from callboard.contracts.events.join import JoinEvent
+from callboard.contracts.events.quota import QuotaEvent
 from callboard.contracts.events.session import SessionEvent
 from callboard.contracts.events.task import TaskEvent
 from callboard.contracts.messages import Body, Head
 from callboard.contracts.values import digest
-from callboard.contracts.versions import Versioned
+from callboard.contracts.versions import Since, Versioned
 
-Event: TypeAlias = TaskEvent | SessionEvent | JoinEvent | AssignmentEvent
+Event: TypeAlias = TaskEvent | SessionEvent | QuotaEvent | JoinEvent | AssignmentEvent
 
 
 class Owner(Frozen, frozen=True):
@@ -47,7 +48,7 @@ class Said(Frozen, frozen=True):
     body: Body
     hops: int = 0
     task: str | None = None
-    """Only for a message between a task and its session."""
+    """Only for a message between a task and its session or a quota."""
 
 
 class Entry(Versioned, frozen=True, kw_only=True):
@@ -68,6 +69,8 @@ class Entry(Versioned, frozen=True, kw_only=True):
     closes: tuple[str, ...] = ()
     refs: tuple[str, ...] = ()
     """Blobs stored with this entry for `read_ref`."""
+    replay_from: Annotated[int, Since(2)] = 0
+    """In a journal with checkpoints, a position of the log that is followed by one."""
 
 
 def message_id(entry: Entry, index: int) -> str:

@@ -8,6 +8,7 @@ from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import Join, ToolRule
+from callboard.contracts.quotas import Account
 from callboard.contracts.usage import NOTHING, Amount, Usage
 from callboard.contracts.validated import Marks
 from callboard.contracts.versions import IGNORABLE, Since, Versioned
@@ -17,6 +18,8 @@ TASK, SESSION = "task", "session"
 """The `step` of a message about a whole task, and of one for a session's journal."""
 BREAKERS = "breakers"
 """The `step` of a message about a breaker."""
+QUOTA = "quota"
+"""The `step` of a message for a quota's journal."""
 
 Ending = Literal["completed", "failed", "cancelled"]
 ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "rejected", "skipped"]
@@ -117,7 +120,7 @@ class Assign(Frozen, frozen=True, tag="assign"):
     delegates: tuple[str, ...] = ()
     deadline: float | None = None
     budget: Amount | None = None
-    """The tightest budget above this assignment. If set, it must borrow before each call."""
+    """The tightest budget or quota above it. If set, it must borrow before each call."""
     metadata: dict[str, Json] = {}
     history: tuple[Exchange, ...] = ()
     stands_in_for: str | None = None
@@ -140,6 +143,8 @@ class Assign(Frozen, frozen=True, tag="assign"):
 
 class Loan(Frozen, frozen=True, tag="loan"):
     amount: Amount
+    expires: Annotated[float | None, Since(2)] = None
+    """Under a quota, the end of its period. What is left of the loan then goes back."""
 
 
 class Grant(Frozen, frozen=True, tag="grant"):
@@ -374,6 +379,40 @@ class Leave(Frozen, frozen=True, tag="leave"):
     exchange: Exchange | None = None
 
 
+# Between a task's journal and a quota's, both the router's.
+
+
+class Draw(Frozen, frozen=True, tag="draw"):
+    __format_version__ = 2
+
+    task: str
+    serial: int
+    """Tells the task's draws apart: the highest is the newest."""
+    account: Account
+    needed: Amount
+    wanted: Amount
+    """The size of the slice, if the quota can spare it."""
+
+
+class Drawn(Frozen, frozen=True, tag="drawn"):
+    __format_version__ = 2
+
+    account: Account
+    serial: int
+    slice: str = ""
+    """The slice's id in the quota's journal."""
+    amount: Amount = NOTHING
+    is_scarce: bool = False
+    refusal: Failure | None = None
+
+
+class Repay(Frozen, frozen=True, tag="repay"):
+    __format_version__ = 2
+
+    slices: tuple[str, ...]
+    spent: Amount
+
+
 Body: TypeAlias = (
     Submit
     | Decide
@@ -404,6 +443,9 @@ Body: TypeAlias = (
     | Queued
     | Admit
     | Leave
+    | Draw
+    | Drawn
+    | Repay
 )
 
 

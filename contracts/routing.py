@@ -12,6 +12,8 @@ LANES: tuple[Lane, ...] = ("control", "resume", "work")
 AGENT = "agent"
 BREAKERS_TASK = "\x1fbreakers"
 """The reserved task id of the router's journal of opened breakers."""
+QUOTAS_TOPIC = key_of("\x1fquotas")
+_OTHER_JOURNALS = (m.SESSION, m.BREAKERS, m.QUOTA)
 
 _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     ("submit", m.ROUTER): (m.Submit, m.Cancel),
@@ -19,7 +21,7 @@ _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     (AGENT, m.ROUTER): (m.FromAgent,),
     (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
     (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),
-    (m.ROUTER, m.ROUTER): (m.Enqueue, m.Queued, m.Admit, m.Leave),
+    (m.ROUTER, m.ROUTER): (m.Enqueue, m.Queued, m.Admit, m.Leave, m.Draw, m.Drawn, m.Repay),
     (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Wake, m.Cancel),
     (m.ROUTER, m.SYNTHESIZER): (m.Branches, m.CloseJoin),
     (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace, m.Notify),
@@ -66,9 +68,14 @@ def lane_of(message: m.AgentMessage) -> Lane:
     return _LANES.get(type(message.body), "resume")
 
 
+def topic_of(message: m.AgentMessage) -> str:
+    """All quotas share one topic, so that a process that works on only some tasks can take it."""
+    return QUOTAS_TOPIC if message.step == m.QUOTA else key_of(message.task)
+
+
 def instance_of(receiver: str, step: str) -> str:
     """The router keeps one journal per task, and other actors one per step."""
-    return m.TASK if receiver == m.ROUTER and step not in (m.SESSION, m.BREAKERS) else step
+    return m.TASK if receiver == m.ROUTER and step not in _OTHER_JOURNALS else step
 
 
 def journal_subject(actor: str, task: str, instance: str) -> str:
@@ -95,7 +102,7 @@ def dead_letters_subject(actor: str) -> str:
 
 def parent_of(step: str) -> str | None:
     """Steps, assignments and joins are named by their parent, a dash and their place in it."""
-    return None if step in (m.TASK, m.SESSION, m.BREAKERS) else step.rpartition("-")[0] or m.TASK
+    return None if step == m.TASK or step in _OTHER_JOURNALS else step.rpartition("-")[0] or m.TASK
 
 
 def session_task(session: str, tenant: str | None) -> str:

@@ -1,14 +1,16 @@
 """The team file's schema. A team written in Python is held in the same form."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from callboard.contracts.plan import ToolEffect
+from callboard.contracts.quotas import Period
 from callboard.contracts.spec import Count, Duration, DurationOrZero, Name, Names, Spec, Texts
 from callboard.contracts.steps import StepSpec
+from callboard.contracts.tenants import MAX_TENANT_CHARACTERS, is_tenant_name
 
 Function: TypeAlias = str | SkipJsonSchema[Callable[..., Any]]
 """`file.py:name`, `module:name`, or the function itself."""
@@ -31,6 +33,32 @@ class BudgetSpec(Spec):
     tokens: Count | None = None
     usd: Annotated[float, Field(gt=0)] | None = None
     warn_at: float = Field(default=0.8, gt=0, le=1, description="The share at which to warn.")
+
+
+class QuotaSpec(Spec):
+    tokens: Count | None = None
+    usd: Annotated[float, Field(gt=0)] | None = None
+    per: Period = Field(description="A calendar hour, day or month, in UTC.")
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.tokens is None and self.usd is None:
+            raise ValueError("a quota needs a limit: add `usd`, `tokens` or both")
+        return self
+
+
+def _tenant(name: str) -> str:
+    if not is_tenant_name(name):
+        raise ValueError(f"a tenant has 1 to {MAX_TENANT_CHARACTERS} characters, and no / or @")
+    return name
+
+
+class QuotasSpec(Spec):
+    team: QuotaSpec | None = Field(default=None, description="For all tasks together.")
+    tenant: QuotaSpec | None = Field(default=None, description="For each tenant.")
+    tenants: dict[Annotated[str, AfterValidator(_tenant)], QuotaSpec] = Field(
+        default={}, description="For these tenants, in place of `tenant`."
+    )
 
 
 class BreakerSpec(Spec):
@@ -177,6 +205,7 @@ class TeamSpec(Spec):
     agents: dict[Name, AgentSpec] = Field(min_length=1)
     flows: dict[Name, StepSpec] = {}
     budget: BudgetSpec | None = Field(default=None, description="For each task.")
+    quotas: QuotasSpec = QuotasSpec.model_construct()
     deadline: Duration | None = Field(default=None, description="For each task, waiting included.")
     bus: str | None = None
     screen: Name | None = Field(default=None, description="An agent that can refuse any input.")

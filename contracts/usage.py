@@ -74,6 +74,18 @@ class Amount(Frozen, frozen=True):
     def scaled(self, factor: float) -> "Amount":
         return Amount(int(self.tokens * factor), int(self.nano_usd * factor))
 
+    def reaches(self, limit: "Amount", share: float) -> bool:
+        """Whether either part is at least this share of the limit."""
+        threshold = limit.scaled(share)
+        return self.tokens >= threshold.tokens or self.nano_usd >= threshold.nano_usd
+
+    def described(self, limit: "Amount") -> str:
+        """Put into words the parts that this limit has."""
+        amount = self.at_least(NOTHING)
+        parts = [f"{amount.tokens:,} tokens"] if limit.tokens < UNLIMITED else []
+        parts += [f"${amount.nano_usd / NANO:.6g}"] if limit.nano_usd < UNLIMITED else []
+        return " and ".join(parts)
+
     def shown(self) -> dict[str, float | None]:
         """Return the amount with the team file's keys. None means no limit."""
         return {

@@ -13,8 +13,9 @@ from typing import Literal
 from callboard.contracts.entries import Entry, Event
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as agent
+from callboard.contracts.events import quota
 from callboard.contracts.events import task as router
-from callboard.contracts.usage import NANO, Usage
+from callboard.contracts.usage import NANO, Amount, Usage
 from callboard.contracts.values import one_line, suggestion
 from callboard.observability.nodes import nonzero_parts
 
@@ -51,6 +52,8 @@ def log_entry(entry: Entry, trace_id: str) -> None:
     for event in entry.events:
         if type(event) is router.BudgetWarned:
             _write(logging.WARNING, _budget_line(event), entry, trace_id)
+        elif type(event) is quota.QuotaWarned:
+            _write(logging.WARNING, _quota_line(event), entry, trace_id)
         elif informing and (line := _line_for(event)):
             _write(logging.INFO, line, entry, trace_id)
 
@@ -63,8 +66,17 @@ def _write(level: int, line: _Line, entry: Entry, trace_id: str) -> None:
 
 
 def _budget_line(event: router.BudgetWarned) -> _Line:
-    spent = {"spent_tokens": event.spent.tokens, "spent_usd": event.spent.nano_usd / NANO}
-    return "Budget nearly spent", {"step": event.assignment, "budget": event.pool, **spent}
+    facts = {"step": event.assignment, "budget": event.pool}
+    return "Budget nearly spent", facts | _amount_spent(event.spent)
+
+
+def _quota_line(event: quota.QuotaWarned) -> _Line:
+    facts = {"quota": event.account.owner, "renews": event.account.renewal}
+    return "Quota nearly spent", facts | _amount_spent(event.spent)
+
+
+def _amount_spent(spent: Amount) -> dict[str, object]:
+    return {"spent_tokens": spent.tokens, "spent_usd": spent.nano_usd / NANO}
 
 
 def _line_for(event: Event) -> _Line | None:

@@ -62,7 +62,7 @@ def _on_message(turn: AgentTurn, body: m.Body) -> None:
         case m.Assign() if not turn.state.assigned:
             inputs.accept(turn, body)
         case m.Loan():
-            turn.record(e.LoanReceived(body.amount))
+            turn.record(e.LoanReceived(body.amount, body.expires))
         case m.Grant():
             grants.granted(turn, body)
         case m.Answer():

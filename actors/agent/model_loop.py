@@ -64,7 +64,7 @@ def call_model(turn: AgentTurn) -> None:
     if len(prompt) > known_bytes + SMALLEST_FILE_BYTES:
         most_input += _most_file_tokens(request, brief.model_name, only_new=bool(known_tokens))
     reserved = cost(brief.price, most_input, request.max_output_tokens)
-    if state.order.budget and not state.holding.covers(reserved):
+    if state.order.budget and not state.can_reserve(reserved, turn.now):
         wanted = reserved - state.holding.at_most(NOTHING)
         turn.record(e.Borrowed(wanted))
         turn.to_router(Borrow(wanted))

@@ -122,6 +122,8 @@ class AssignmentState:
     lent: Amount = NOTHING
     returned: Amount = NOTHING
     borrowing: bool = False
+    borrowed_at: float = 0
+    loan_expires: float | None = None
     lost: dict[str, Amount] = field(default_factory=dict)
 
     @property
@@ -162,6 +164,12 @@ class AssignmentState:
     def holding(self) -> Amount:
         """The unspent part of its loans. Negative only if a server reported impossible usage."""
         return self.lent - self.returned - self.charged
+
+    def can_reserve(self, amount: Amount, now: float) -> bool:
+        expires = self.loan_expires
+        # A loan that was asked for after its end is from a router whose clock is behind ours.
+        has_expired = expires is not None and self.borrowed_at < expires <= now
+        return self.holding.covers(amount) and not has_expired
 
     @property
     def outages(self) -> tuple[Outage, ...]:
@@ -230,12 +238,13 @@ def _tightened(state: State, event: e.OfferTightened, time: float) -> None:
 
 @evolve.on(e.Borrowed)
 def _borrowed(state: State, event: e.Borrowed, time: float) -> None:
-    state.borrowing = True
+    state.borrowing, state.borrowed_at = True, time
 
 
 @evolve.on(e.LoanReceived)
 def _loan_received(state: State, event: e.LoanReceived, time: float) -> None:
     state.borrowing, state.lent = False, state.lent + event.amount
+    state.loan_expires = event.expires
 
 
 @evolve.on(e.LoanReturned)
@@ -302,9 +311,13 @@ def _model_lost(state: State, event: e.ModelLost, time: float) -> None:
 
 @evolve.on(e.ModelSettled)
 def _model_settled(state: State, event: e.ModelSettled, time: float) -> None:
+    before = state.charged
     state.charged -= state.lost.pop(event.effect)
     state.usage -= Usage(unreported_calls=1)
     state.charge(event.usage)
+    if state.loan_expires is not None:
+        # Under a quota, a refund could move money from one period into the next.
+        state.charged = state.charged.at_least(before)
 
 
 @evolve.on(e.ReplyRefused)

@@ -20,6 +20,7 @@ def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) ->
     state, id = turn.state, f"{node.id}-a{attempt}"
     turn.record(e.Dispatched(node.id, id, agent, attempt))
     rule, limits = state.plan.agents[agent], [pool.limit for pool in state.assignments[id].pools]
+    limits += [account.limit for account in turn.accounts()]
     is_full_job = node.step.summary_tokens is None
     tools, request = rule.tools if is_full_job else (), state.opening.request
     history = state.history[-rule.history :] if rule.history and is_full_job else ()

@@ -18,19 +18,21 @@ The router answers each request, in order of arrival, in one of three ways:
 - It refuses it, if even the return of every loan would be too little.
 
 A loan to an assignment that has gone silent counts as spent, until a late report says otherwise.
+Under a quota, a loan also needs room in the task's share of it: see `shares.py`.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 
-from callboard.actors.router import actions, spending
+from callboard.actors.router import actions, shares, spending
 from callboard.actors.router.state import Assignment, Pool, TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import AssignmentReport, Loan, Stop
-from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Amount
+from callboard.contracts.quotas import Account
+from callboard.contracts.usage import NOTHING, Amount
 
 TASK_POOL = "task"
 
@@ -41,19 +43,20 @@ def record_report(turn: RouterTurn, assignment: Assignment, report: AssignmentRe
         return
     turn.record(e.Reported(assignment.id, report))
     for index, pool in enumerate(assignment.pools):
-        threshold = pool.limit.scaled(turn.state.plan.warn_at)
-        reached = (
-            pool.charged.tokens >= threshold.tokens or pool.charged.nano_usd >= threshold.nano_usd
-        )
-        if reached and not pool.warned:
+        if not pool.warned and pool.charged.reaches(pool.limit, turn.state.plan.warn_at):
             turn.record(e.BudgetWarned(pool.name, pool.charged, pool.limit, assignment.id, index))
 
 
 def lend(turn: RouterTurn) -> None:
     """Grant or refuse each waiting request that can be decided."""
+    state = turn.state
+    if not (state.loan_requests or state.shares):
+        return
     queued_on: set[Pool] = set()
-    for id, wanted in list(turn.state.loan_requests.items()):
-        assignment = turn.state.assignments[id]
+    accounts = turn.accounts()
+    unmet: list[Amount] = []
+    for id, wanted in list(state.loan_requests.items()):
+        assignment = state.assignments[id]
         pools = assignment.pools
         short = [pool for pool in pools if not _free(pool).covers(wanted)]
         if exhausted := [
@@ -64,12 +67,24 @@ def lend(turn: RouterTurn) -> None:
             turn.say(assignment.agent, id, Stop(failure), assignment.hops)
         elif short or queued_on.intersection(pools):
             queued_on.update(short)
+        elif unmet or shares.first_short(state, accounts, wanted):
+            unmet.append(wanted)
         else:
-            # If the pools can spare it, lend extra so that the next few calls need not ask.
-            spare = reduce(Amount.at_most, map(_free, pools)).scaled(1 / 8)
-            amount = wanted.scaled(3).at_most(spare).at_least(wanted)
-            turn.record(e.LoanGranted(id, amount))
-            turn.say(assignment.agent, id, Loan(amount), assignment.hops)
+            _grant(turn, assignment, wanted, accounts)
+    shares.rebalance(turn, accounts, unmet)
+
+
+def _grant(
+    turn: RouterTurn, assignment: Assignment, wanted: Amount, accounts: list[Account]
+) -> None:
+    """If the pools and shares can spare it, lend extra so that the next few calls need not ask."""
+    state = turn.state
+    spare = [_free(pool).scaled(1 / 8) for pool in assignment.pools]
+    spare += [shares.spare_in(state, a).scaled(1 / len(state.loan_requests)) for a in accounts]
+    amount = reduce(Amount.at_most, spare, wanted.scaled(3)).at_least(wanted)
+    turn.record(e.LoanGranted(assignment.id, amount, tuple(each.journal for each in accounts)))
+    expires = min((each.ends for each in accounts), default=None)
+    turn.say(assignment.agent, assignment.id, Loan(amount, expires), assignment.hops)
 
 
 def _free(pool: Pool) -> Amount:
@@ -77,12 +92,7 @@ def _free(pool: Pool) -> Amount:
 
 
 def _refusal(pool: Pool, wanted: Amount) -> Failure:
-    def shown(amount: Amount) -> str:
-        amount = amount.at_least(NOTHING)
-        parts = [f"{amount.tokens:,} tokens"] if pool.limit.tokens < UNLIMITED else []
-        parts += [f"${amount.nano_usd / NANO:.6g}"] if pool.limit.nano_usd < UNLIMITED else []
-        return " and ".join(parts)
-
+    shown = partial(Amount.described, limit=pool.limit)
     whose = "the task's" if pool.name == TASK_POOL else f"{pool.name}'s"
     return Failure(
         "budget_exhausted",
@@ -95,13 +105,13 @@ def _refusal(pool: Pool, wanted: Amount) -> Failure:
 @contextmanager
 def updating_pools(assignment: Assignment) -> Iterator[None]:
     """Update the totals of the assignment's pools for a change that is made inside the block."""
-    before = _totals(assignment) if assignment.pools else None
+    before = _totals(assignment) if assignment.pools or assignment.shares else None
     yield
     if before:
         committed, charged, returnable = (
             a - b for a, b in zip(_totals(assignment), before, strict=True)
         )
-        for pool in assignment.pools:
+        for pool in (*assignment.pools, *assignment.shares):
             pool.committed += committed
             pool.charged += charged
             pool.returnable += returnable
@@ -130,7 +140,10 @@ def apply_loan_requested(state: TaskState, event: e.LoanRequested) -> None:
 
 def apply_loan_granted(state: TaskState, event: e.LoanGranted) -> None:
     del state.loan_requests[event.assignment]
-    with updating_pools(assignment := state.assignments[event.assignment]):
+    assignment = state.assignments[event.assignment]
+    # An agent returns all that it holds before it borrows, so it can change shares here.
+    assignment.shares = tuple(state.shares[journal].pool for journal in event.quotas)
+    with updating_pools(assignment):
         assignment.lent += event.amount
 
 

@@ -12,6 +12,7 @@ from callboard.actors.router import (
     delegation,
     lifecycle,
     questions,
+    shares,
 )
 from callboard.actors.router.state import TaskState
 from callboard.actors.router.steps import (
@@ -109,6 +110,9 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.LoanGranted: budget.apply_loan_granted,
     e.LoanRefused: budget.apply_loan_refused,
     e.BudgetWarned: budget.apply_budget_warned,
+    e.ShareRequested: shares.apply_share_requested,
+    e.ShareAnswered: shares.apply_share_answered,
+    e.ShareRepaid: shares.apply_share_repaid,
     e.CallHeard: agent_node.apply_call_received,
     e.CallAnswered: agent_node.apply_call_answered,
     e.Delegated: delegation.apply_delegated,

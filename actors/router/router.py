@@ -1,6 +1,7 @@
 """The router's behaviour: dispatches each message, then runs the checks that end every turn."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from callboard.actors.router import (
     actions,
@@ -12,6 +13,7 @@ from callboard.actors.router import (
     notices,
     outages,
     questions,
+    shares,
 )
 from callboard.actors.router.evolve import evolve
 from callboard.actors.router.state import Assignment, TaskState
@@ -22,6 +24,7 @@ from callboard.actors.runtime.turn import Behaviour, Broken, Input
 from callboard.contracts import messages as m
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import Plan
+from callboard.contracts.quotas import Quotas
 from callboard.contracts.values import digest
 
 STATUS_REFRESH_SECONDS = 2
@@ -42,7 +45,6 @@ _STATUS_EVENTS = {
 
 
 class Router(Behaviour[TaskState]):
-    new_turn = RouterTurn
     evolve = staticmethod(evolve)
     status = staticmethod(status_of)
     opening_messages = (m.Submit,)
@@ -51,11 +53,13 @@ class Router(Behaviour[TaskState]):
         self,
         plans: Mapping[str, Plan],
         *,
+        quotas: Quotas | None = None,
         tracing: bool = False,
         webhook: bool = False,
         on_ending: Callable[[str, str | None, float], None] = lambda task, flow, opened_at: None,
     ) -> None:
         """`on_ending` gets a task's id, flow and opening time, before its last entry is stored."""
+        self.new_turn = partial(RouterTurn, quotas=quotas or Quotas())
         self._plans, self._on_ending = plans, on_ending
         self._tracing, self._webhook = tracing, webhook
 
@@ -114,8 +118,12 @@ class Router(Behaviour[TaskState]):
                     node.joined(turn, body)
             case m.Overdue():
                 alarms.rang(turn, body)
+                if state.draws and not state.decided:
+                    shares.ask_again(turn)
                 for assignment in state.assignments.values():
                     actions.ask_if_stranded(turn, assignment)
+            case m.Drawn() if state.opened:
+                shares.drawn(turn, body)
             case m.Decide():
                 questions.decided(turn, message, body)
             case m.Cancel():

@@ -11,7 +11,7 @@ from callboard.actors.router.step_ids import DELEGATE, REVIEWER
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import ActionOutcome, AssignmentReport, Exchange
+from callboard.contracts.messages import ActionOutcome, AssignmentReport, Draw, Exchange
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import BaseStep, Plan, ToolEffect, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
@@ -81,6 +81,17 @@ class Pool:
 
 
 @dataclass(slots=True)
+class Share:
+    """What the task holds of one quota. See `shares.py`."""
+
+    pool: Pool
+    """Its limit is the sum of the slices."""
+    slices: list[str] = field(default_factory=list)
+    is_scarce: bool = False
+    drawn_at: float = 0
+
+
+@dataclass(slots=True)
 class ActionState:
     """A tool call that needs a grant. See `actions.py`."""
 
@@ -107,6 +118,8 @@ class Assignment:
     """The budgets that it draws on, outermost first."""
     report: AssignmentReport = field(default_factory=AssignmentReport)
     lent: Amount = NOTHING
+    shares: tuple[Pool, ...] = ()
+    """The pools of the shares that its latest loan came from."""
     calls: set[str] = field(default_factory=set)
     """The ids of its calls that wait for the router's answer."""
     actions: dict[str, ActionState] = field(default_factory=dict)
@@ -165,6 +178,10 @@ class TaskState:
     """Closed assignments for which a process presumed dead may still report usage or outcomes."""
     pool: Pool | None = None
     loan_requests: dict[str, Amount] = field(default_factory=dict)
+    shares: dict[str, Share] = field(default_factory=dict)
+    draws: dict[str, Draw] = field(default_factory=dict)
+    """The unanswered requests for a slice. These and `shares` go by the quota's journal."""
+    slices_seen: set[tuple[str, str]] = field(default_factory=set)
     actions: list[ActionState] = field(default_factory=list)
     """The calls that can have side effects. The task's result lists them."""
     doubted: dict[str, list[ActionState]] = field(default_factory=dict)

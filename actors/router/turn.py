@@ -40,6 +40,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Decide
+from callboard.contracts.quotas import Account, Quotas
 from callboard.contracts.status import Question, QuestionKind
 from callboard.contracts.values import digest, key_of
 
@@ -66,13 +67,18 @@ class Node(StepState[T]):
         raise NotImplementedError
 
 
-class RouterTurn(Turn[TaskState]):
+class RouterTurn(Turn[TaskState], kw_only=True):
     """The operations from which steps are built."""
 
+    quotas: Quotas
+    """As the team has them now, so that a change applies to tasks under way."""
     _deferred: deque[tuple[Node[Any], Callable[[], None]]] = field(default_factory=deque)
 
     def node(self, id: str) -> Node[Any]:
         return cast("Node[Any]", self.state.nodes[id])
+
+    def accounts(self) -> list[Account]:
+        return self.quotas.accounts(self.state.opening.request.tenant, self.now)
 
     def defer(self, node: Node[Any], action: Callable[[], None]) -> None:
         """Queue an action on behalf of a step."""

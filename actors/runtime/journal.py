@@ -56,6 +56,9 @@ class Journal:
         self.open_effects: dict[str, str] = {}
         """For each open effect, the id of the message that owns it."""
         self.crashes = 0
+        self.replay_from = 0
+        """The position before the last checkpoint but one."""
+        self._checkpoint_at = 0
         self._stored_state: Any = None
         """A copy of the stored state, kept after a conflict so that the next needs no replay."""
 
@@ -75,6 +78,9 @@ class Journal:
     def advance(self, entry: Entry, head: Head, position: int) -> None:
         """Account for a stored entry whose events have already been applied to `state`."""
         owner = entry.owner
+        if self._is_checkpoint(entry):
+            self.replay_from, self._checkpoint_at = self._checkpoint_at, self.position
+            self.claims = {id: c for id, c in self.claims.items() if c.since >= self.replay_from}
         if entry.heard:
             self.claims[owner.message] = Claim(owner, entry.heard.trace_id, self.position)
         if entry.takeover:
@@ -93,9 +99,13 @@ class Journal:
 
     async def catch_up(self) -> bool:
         """Apply the entries that others have appended, and return whether there were any."""
+        if self.behaviour.checkpoint_event and not self.head.seq:
+            await self._skip_to_checkpoint()
         records = await self._signed.bus.read(self.subject, self.position)
         for position, sealed in records:
             entry = await self._open(sealed)
+            if self.position and not self.head.seq and self._is_checkpoint(entry):
+                self.head = Head(entry.seq - 1, entry.previous)
             expected = (self.task, self.instance, self.head.seq + 1, self.head.hash)
             if (entry.task, entry.instance, entry.seq, entry.previous) != expected:
                 raise self._damaged(f"entry {self.head.seq + 1} is missing or out of place.")
@@ -103,6 +113,14 @@ class Journal:
                 self.behaviour.evolve(self.state, event, entry.time)
             self.advance(entry, Head(entry.seq, sha256(sealed)), position)
         return bool(records)
+
+    async def _skip_to_checkpoint(self) -> None:
+        last = await self._signed.bus.read_last(self.subject)
+        self.position = (await self._open(last.data)).replay_from if last else 0
+        self._checkpoint_at = self.position
+
+    def _is_checkpoint(self, entry: Entry) -> bool:
+        return bool(entry.events) and type(entry.events[0]) is self.behaviour.checkpoint_event
 
     async def rewind(self) -> None:
         """Discard the state of a turn that was not stored, and catch up."""

@@ -24,6 +24,7 @@ from callboard.contracts.routing import (
     may_send,
     tenant_fault,
     tombstone_subject,
+    topic_of,
 )
 from callboard.contracts.signals import DeadLetter, Signal
 from callboard.contracts.signing import Envelope, Purpose, read_envelope, signing_key
@@ -251,7 +252,7 @@ class SignedBus:
 
 
 def addressed(message: AgentMessage, sealed: bytes) -> Outgoing:
-    lane, topic = lane_of(message), key_of(message.task)
+    lane, topic = lane_of(message), topic_of(message)
     return Outgoing(message.receiver, lane, message.sender, topic, sealed)
 
 

@@ -125,6 +125,12 @@ class Behaviour(Generic[S]):
     """An actor may have a subclass of Turn, with its own ways of recording decisions."""
     opening_messages: tuple[type[Body], ...] = ()
     """The bodies that usually start a journal. For these, the runtime skips reading it first."""
+    checkpoint_event: type[Event] | None = None
+    """An event that holds the whole state. If it opens an entry, a replay may start there.
+
+    Such a journal forgets messages from before its last two checkpoints, and handles a second copy
+    of one as new. It can have no effects.
+    """
 
     def initial(self) -> S:
         raise NotImplementedError

@@ -246,6 +246,7 @@ class Worker:
             opens=tuple(turn.effects),
             closes=trigger.closes,
             refs=(*turn.blobs, *turn.uses),
+            replay_from=journal.replay_from,
         )
 
     async def _start_effects(

@@ -30,6 +30,7 @@ class TeamSettings(TypedDict, total=False):
     silence: Duration
     backoff: Keys
     breaker: Keys
+    quotas: Keys
 
 
 class Team:

@@ -67,6 +67,8 @@ class Recording:
     questions: dict[QuestionKey, RecordedQuestion] = field(default_factory=dict)
     offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
     agents: dict[str, str] = field(default_factory=dict)
+    stops: dict[str, Failure] = field(default_factory=dict)
+    """The assignments that a quota stopped. That depended on other tasks, so it is an answer."""
     history: tuple[Exchange, ...] = ()
     steps: Steps = field(default_factory=Steps)
 
@@ -82,6 +84,8 @@ def recording_of(record: TaskRecord) -> Recording:
         for event in entry.events:
             if isinstance(event, t.TaskAdmitted):
                 recording.history = event.history
+            elif isinstance(event, t.LoanRefused) and event.failure.code == "quota_exhausted":
+                recording.stops[event.assignment] = event.failure
             elif isinstance(event, t.QuestionAsked):
                 by_id[event.question.id] = recording.questions[question_key(event)] = (
                     RecordedQuestion(event)

@@ -20,13 +20,15 @@ from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.entries import span_id
+from callboard.contracts.errors import CallboardError, Failure, ToolError
 from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.messages import ROUTER, AgentMessage, Stop
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
 from callboard.contracts.routing import parent_of
 from callboard.contracts.status import Result
-from callboard.contracts.values import as_text, sha256
+from callboard.contracts.values import as_text, digest, sha256
 from callboard.observability.record import open_record
 from callboard.observability.verify import verify
 
@@ -67,7 +69,7 @@ def replay_record(
     if not opened.opened or not was or was.status in ("running", "cancelled"):
         message = "Only a task that has completed, failed or is waiting can be replayed."
         raise CallboardError("bad_record", message)
-    past, request = _RecordedEnvironment(recording_of(opened)), opened.opened.request
+    past, request = _RecordedEnvironment(sealed.task, recording_of(opened)), opened.opened.request
     roles = {name: identity.roles for name, identity in roster.identities.items()}
     past.simulation = simulation = Simulation(deployment(), past, deps, roles)
     simulation.on_event = past.today.add
@@ -96,8 +98,8 @@ def _ending(result: Result) -> Json:
 class _RecordedEnvironment:
     simulation: Simulation
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording, self.today = recording, Steps()
+    def __init__(self, task: str, recording: Recording) -> None:
+        self._task, self.recording, self.today = task, recording, Steps()
 
     def difference(
         self, step: str | None, name: str, message: str, then: object = None, now: object = None
@@ -116,6 +118,8 @@ class _RecordedEnvironment:
         differs = partial(self.difference, parent_of(step), agent)
         if recorded_agent != agent:
             raise differs(f"It is called where {recorded_agent} was.")
+        if not calls and (failure := self.recording.stops.get(step)):
+            await self._stop(agent, step, failure)
         if not calls:
             raise differs("It makes a model call that is not recorded.", None, request.messages[-1])
         call = calls[0] if calls[0].repeats else calls.popleft()
@@ -126,6 +130,22 @@ class _RecordedEnvironment:
             await _never()
         await asyncio.sleep(call.seconds)  # So that races and timeouts go the same way.
         return call.answer
+
+    async def _stop(self, agent: str, step: str, failure: Failure) -> NoReturn:
+        signed = self.simulation.signed
+        stop = AgentMessage(
+            id=f"{ROUTER}/{digest(step)}",
+            task=self._task,
+            step=step,
+            sender=ROUTER,
+            receiver=agent,
+            body=Stop(failure),
+            trace_id=digest(self._task),
+            span_id=span_id(self._task, step),
+            time=signed.bus.now(),
+        )
+        await signed.send(stop)
+        await _never()
 
     def _as_hashed(self, agent: str, request: ModelRequest, recorded: ModelRequest) -> ModelRequest:
         """Leave out the files' data, and a default output limit, which depends on the release."""

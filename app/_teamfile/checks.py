@@ -167,7 +167,8 @@ def _check_clashes(definition: Definition, name: str, agent: AgentSpec) -> Itera
 def _check_prices(definition: Definition) -> Iterator[Finding]:
     spec = definition.spec
     limited = [name for name, agent in spec.agents.items() if agent.budget and agent.budget.usd]
-    if spec.budget and spec.budget.usd:
+    shared = [spec.budget, spec.quotas.team, spec.quotas.tenant, *spec.quotas.tenants.values()]
+    if any(limit and limit.usd for limit in shared):
         limited = list(spec.agents)
     for name in limited:  # An agent's budget covers its delegates, and so their fallbacks.
         helpers = {*spec.agents[name].delegates} & spec.agents.keys()
@@ -183,6 +184,6 @@ def unpriced_models(definition: Definition, agents: Iterable[str]) -> Iterator[F
         if name in used and model.name and price_of(model, definition.env) is None:
             yield Finding(
                 ("models", name),
-                f"A `usd` budget needs prices, and that of '{model.name}' is not known. Add "
-                "`price: {input: ..., output: ...}`, in USD per million tokens.",
+                f"A `usd` budget or quota needs prices, and that of '{model.name}' is not known. "
+                "Add `price: {input: ..., output: ...}`, in USD per million tokens.",
             )

@@ -68,6 +68,7 @@ class Borrowed(Frozen, frozen=True, tag="agent.borrowed.v1"):
 
 class LoanReceived(Frozen, frozen=True, tag="agent.loan_received.v1"):
     amount: Amount
+    expires: Annotated[float | None, Since(2)] = None
 
 
 class LoanReturned(Frozen, frozen=True, tag="agent.loan_returned.v1"):

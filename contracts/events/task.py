@@ -7,6 +7,8 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.messages import (
     ActionOutcome,
     AssignmentReport,
+    Draw,
+    Drawn,
     Ending,
     Exchange,
     Joined,
@@ -18,7 +20,7 @@ from callboard.contracts.plan import Plan
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Amount
 from callboard.contracts.validated import Marks
-from callboard.contracts.versions import IGNORABLE
+from callboard.contracts.versions import IGNORABLE, Since
 
 
 class TaskOpened(Frozen, frozen=True, tag="task.opened.v1"):
@@ -176,6 +178,8 @@ class LoanRequested(Frozen, frozen=True, tag="budget.requested.v1"):
 class LoanGranted(Frozen, frozen=True, tag="budget.granted.v1"):
     assignment: str
     amount: Amount
+    quotas: Annotated[tuple[str, ...], Since(2)] = ()
+    """The journals of the quotas whose shares it comes from."""
 
 
 class LoanRefused(Frozen, frozen=True, tag="budget.refused.v1"):
@@ -191,6 +195,24 @@ class BudgetWarned(Frozen, frozen=True, tag="budget.warned.v1"):
     assignment: str
     level: int
     """Which of the assignment's enclosing budgets it is, counted from the outermost."""
+
+
+class ShareRequested(Frozen, frozen=True, tag="share.requested.v1"):
+    __format_version__ = 2
+
+    draw: Draw
+
+
+class ShareAnswered(Frozen, frozen=True, tag="share.answered.v1"):
+    __format_version__ = 2
+
+    answer: Drawn
+
+
+class ShareRepaid(Frozen, frozen=True, tag="share.repaid.v1"):
+    __format_version__ = 2
+
+    journal: str
 
 
 class CallHeard(Frozen, frozen=True, tag="call.heard.v1"):
@@ -299,6 +321,9 @@ TaskEvent: TypeAlias = (
     | LoanGranted
     | LoanRefused
     | BudgetWarned
+    | ShareRequested
+    | ShareAnswered
+    | ShareRepaid
     | CallHeard
     | CallAnswered
     | Delegated

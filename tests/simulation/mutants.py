@@ -21,6 +21,7 @@ VALIDATORS, GUESTS = (
 )
 CALLERS, SECRETS = "tests/app/test_callers.py", "tests/actors/test_secrets.py"
 TENANTS = "tests/actors/router/test_tenant_rules.py"
+QUOTAS, OUTAGES = "tests/actors/router/test_quotas.py", "tests/actors/agent/test_outages.py"
 CALLS, APPROVERS = "actors/agent/calls.py", "actors/router/approvers.py"
 
 
@@ -58,9 +59,15 @@ MUTANTS = [
     Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass"),
     Mutant("An authentic bad message fails its step", "actors/runtime/inbox.py", "if error.address:", "if False:"),
     Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if call.grants and _offer(turn, call).effect == "once":', "if False:", ACTIONS),
-    Mutant("The cost is reserved before each call", "actors/agent/model_loop.py", "not state.holding.covers(reserved)", "state.holding.tokens <= 0", BUDGET),
+    Mutant("The cost is reserved before each call", "actors/agent/model_loop.py", "not state.can_reserve(reserved, turn.now)", "state.holding.tokens <= 0", BUDGET),
     Mutant("Loans in hand count against the budget", "actors/router/budget.py", "return pool.limit - pool.committed", "return pool.limit - pool.charged", BUDGET),
     Mutant("A lost call counts as spent", "actors/agent/state.py", "    state.charged += state.lost[event.effect]\n", "", BUDGET),
+    Mutant("Open slices count against a quota", "actors/router/quota.py", "free = unspent - state.on_loan", "free = unspent", QUOTAS),
+    Mutant("A loan needs room in each quota", "actors/router/budget.py", "unmet or shares.first_short(state, accounts, wanted)", "any(a.journal not in state.shares for a in accounts)", QUOTAS),
+    Mutant("A quota counts a lost loan as spent", "actors/router/shares.py", "tuple(share.slices), share.pool.committed", "tuple(share.slices), share.pool.charged", QUOTAS),
+    Mutant("A share on loan is not repaid", "actors/router/shares.py", "if not keeps and share.pool.returnable == NOTHING:", "if not keeps:", QUOTAS),
+    Mutant("A loan ends with its quota's period", "actors/agent/state.py", " and not has_expired", "", QUOTAS),
+    Mutant("A checkpoint keeps what a quota has spent", "actors/router/quota.py", "saved.seq, saved.account, saved.spent", "saved.seq, saved.account, NOTHING", QUOTAS),
     Mutant("A run leaves other tasks' work", "app/_hosting/runs.py", "self._held.get(key := key_of(task)) or self._adopted.get(key)", "next(iter(self._held.values()), None)", CALLERS),
     Mutant("A run leaves a task that a live run holds", "app/_hosting/runs.py", "key in beat.holds", "False", CALLERS),
     Mutant("A run takes on an abandoned task of its session", "app/_hosting/runs.py", "ahead if abandoned else None", "None", CALLERS),

@@ -27,6 +27,14 @@ SITUATIONS = {
         "runs that overlapped in different processes",
         "runs that overlapped in one process",
     },
+    "shares": {
+        "calls in a second period",
+        "checkpoints of a quota",
+        "poisoned tasks that failed alone",
+        "tasks refused by a tenant's quota",
+        "tasks refused by the team's quota",
+        "tasks that waited out an outage",
+    },
 }
 
 

@@ -1,7 +1,7 @@
 """The real actors on the simulated bus, under faults drawn from a seed.
 
-A seed plays `flows` and one other scenario. Each has a random stream of its own, so that changing
-one leaves the others' runs as they were. A run is judged by what the outside saw.
+A seed plays `flows` and one or two other scenarios. Each has its own random stream, so that
+changing one leaves the others' runs as they were. A run is judged by what the outside saw.
 `scripts/simulate` runs many seeds, or one again.
 """
 
@@ -9,14 +9,15 @@ from support.simulation.actions import Actions
 from support.simulation.callers import Callers
 from support.simulation.flows import Flows
 from support.simulation.scenario import ViolationError
+from support.simulation.shares import Shares
 
 __all__ = ["SCENARIOS", "ViolationError", "scenarios_of", "simulate"]
 
-SCENARIOS = {"flows": Flows, "actions": Actions, "callers": Callers}
+SCENARIOS = {"flows": Flows, "actions": Actions, "callers": Callers, "shares": Shares}
 
 
 def scenarios_of(seed):
-    return ["flows", "actions" if seed % 3 else "callers"]
+    return ["flows", "actions" if seed % 3 else "callers", *["shares"] * (seed % 4 == 0)]
 
 
 def simulate(seed, scenario):
