@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import ActionOutcome, Fork, Head, Outage, Submit
+from callboard.contracts.messages import SESSION, ActionOutcome, Fork, Head, Outage, Submit
 from callboard.contracts.models import Citation
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
@@ -90,7 +90,10 @@ class Status(Frozen, frozen=True, kw_only=True):
     updated_at: float
     session: str | None = None
     behind: str | None = None
-    """The earlier task in the session that this one is queued behind."""
+    """The earlier task in the session that this one is queued behind.
+
+    Far back in a queue it may have ended. The session's own status then names the current one.
+    """
     due: float | None = None
     """When its next timeout or deadline falls."""
     reviews: list[Question] = []
@@ -102,6 +105,8 @@ class Status(Frozen, frozen=True, kw_only=True):
     """The task has never had a question."""
     tenant: Annotated[str | None, IGNORABLE] = None
     spent: Annotated[tuple[Spent, ...], IGNORABLE] = ()
+    is_session: Annotated[bool, IGNORABLE] = False
+    """This is a long queue's status, and not a task's. No listing has its label."""
     purged: bool = False
 
     @property
@@ -125,6 +130,8 @@ class Status(Frozen, frozen=True, kw_only=True):
         """The label that listings filter on. A `+` marks a task with an open question."""
         if self.purged:
             return PURGED
+        if self.is_session:
+            return SESSION
         return self.result.status + ("+" if self.result.waiting_for or self.reviews else "")
 
 

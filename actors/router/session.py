@@ -14,9 +14,13 @@ Router replicas can receive tasks out of order, so arrival does not decide who i
 `Enqueue` names the task that was submitted before it, and waits for that task to leave. If the
 named task never arrives, an alarm ends the wait after `STRAGGLER_SECONDS`. A task that leaves
 before its turn, as when it is cancelled, passes its place to the task behind it.
+
+Telling every task of every turn would cost the square of the queue's length. So only the first few
+are told. A longer queue has a status of its own, which names the task that holds the turn.
 """
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from callboard.actors.runtime.turn import Behaviour, Input, Turn
@@ -24,9 +28,12 @@ from callboard.contracts import messages as m
 from callboard.contracts.errors import Failure
 from callboard.contracts.events.session import SessionJoined, SessionLeft, SessionTurnGiven
 from callboard.contracts.files import blob_of
+from callboard.contracts.status import Result, Status
+from callboard.contracts.versions import FIRST_VERSION
 
 STRAGGLER_SECONDS = 10.0
 """How long a task waits for the one submitted before it, if that has not even arrived."""
+TOLD_OF_EACH_TURN = 3
 
 
 @dataclass(slots=True)
@@ -37,6 +44,9 @@ class SessionState:
     left: set[str] = field(default_factory=set)
     skipped: dict[str, str | None] = field(default_factory=dict)
     """Tasks that left without a turn, each with the one that it was behind."""
+    untold: set[str] = field(default_factory=set)
+    """Tasks that joined between two turns, and so have not been told that they are queued."""
+    opened_at: float = 0
     idle_since: float = 0
     history: tuple[m.Exchange, ...] = ()
 
@@ -57,12 +67,15 @@ class Session(Behaviour[SessionState]):
         match event:
             case SessionJoined(request):
                 state.owner = state.owner or request.submitter
+                state.opened_at = state.opened_at or time
+                if not state.current:
+                    state.untold.add(request.task)
                 if not state.queue:
                     state.idle_since = time
                 state.queue[request.task] = request
             case SessionTurnGiven(task):
                 del state.queue[task]
-                state.current = task
+                state.current, state.untold = task, set()
             case SessionLeft(notice):
                 if queued := state.queue.pop(notice.task, None):
                     state.skipped[notice.task] = queued.after
@@ -71,6 +84,26 @@ class Session(Behaviour[SessionState]):
                     state.current, state.idle_since = None, time
                 if notice.exchange:
                     state.history = (*state.history, notice.exchange)[-notice.keep :]
+
+    def status(self, state: SessionState, task: str, now: float) -> Status | None:
+        if len(state.queue) <= TOLD_OF_EACH_TURN:
+            return None
+        return Status(
+            version=FIRST_VERSION,
+            task=task,
+            result=Result(id=task, status="running"),
+            flow="",
+            submitter="",
+            request_digest="",
+            opened_at=state.opened_at,
+            updated_at=now,
+            behind=state.current,
+            is_session=True,
+        )
+
+    def status_version(self, state: SessionState, seq: int) -> int:
+        # The first release's purge removes a session's journal and leaves its status.
+        return int(state.opened_at * 1000) + seq
 
     def decide(self, turn: Turn[SessionState], input: Input) -> None:
         body = input.body if isinstance(input, m.AgentMessage) else None
@@ -96,16 +129,18 @@ def _join(turn: Turn[SessionState], request: m.Enqueue) -> None:
 def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
     """Admit the next task, or set an alarm if its predecessor has not arrived."""
     state = turn.state
-    waiting, due = list(state.queue.values()), state.idle_since + STRAGGLER_SECONDS
-    ready = [request for request in waiting if state.ahead_of(request) is None]
+    waiting, due = state.queue.values(), state.idle_since + STRAGGLER_SECONDS
+    ready = list(islice((request for request in waiting if state.ahead_of(request) is None), 1))
     if not ready and rang_for >= due:  # An alarm left from an earlier wait must not end this one.
-        ready = [r for r in waiting if state.ahead_of(r) not in state.queue] or waiting
+        ready = [r for r in waiting if state.ahead_of(r) not in state.queue] or list(waiting)
     if not ready:
         turn.say(m.WATCHDOG, m.SESSION, m.Alarm(due))
         return
-    task = ready[0].task
+    task, untold = ready[0].task, state.untold
     turn.record(SessionTurnGiven(task))
+    turn.status_changed = True
     turn.copies += [(blob_of(file["ref"]), task) for past in state.history for file in past.files]
     turn.say(m.ROUTER, m.TASK, m.Admit(state.history), task=task)
-    for waiting_task in state.queue:
+    told = {*islice(state.queue, TOLD_OF_EACH_TURN), *filter(state.queue.__contains__, untold)}
+    for waiting_task in sorted(told):
         turn.say(m.ROUTER, m.TASK, m.Queued(task, turn.seq), task=waiting_task)

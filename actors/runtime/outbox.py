@@ -56,7 +56,8 @@ class Outbox(Struct):
         journal = self.journal
         if status := journal.behaviour.status(journal.state, journal.task, now):
             status = structs.replace(status, head=head)
-            self.status = self.signed.latest(status, head.seq, self.blobs_of(journal.task))
+            version = journal.behaviour.status_version(journal.state, head.seq)
+            self.status = self.signed.latest(status, version, self.blobs_of(journal.task))
 
     def blobs_of(self, task: str) -> dict[str, bytes]:
         return self.blobs.setdefault(task, {})

@@ -153,6 +153,10 @@ class Behaviour(Generic[S]):
     def status(self, state: S, task: str, now: float) -> Status | None:
         return None
 
+    def status_version(self, state: S, seq: int) -> int:
+        """Return the number that orders statuses. The bus keeps the one with the highest."""
+        return seq
+
     def trace_id(self, state: S) -> str | None:
         """Return the trace of outgoing messages. None means that of the incoming message."""
         return None

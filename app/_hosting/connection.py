@@ -9,6 +9,8 @@ from cachetools import TTLCache
 
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.routing import session_task
+from callboard.contracts.status import ENDED, Status
 
 if TYPE_CHECKING:
     from callboard.actors.host import Host
@@ -37,6 +39,17 @@ class Connection:
                 yield changed
             finally:
                 self.waiters.discard(changed)
+
+    async def task_ahead_of(self, queued: Status) -> Status | None:
+        """Return the status of the task that holds the turn in this one's session."""
+        if queued.behind is None or queued.session is None:
+            return None
+        ahead = await self.signed.status(queued.behind)
+        if ahead is None or ahead.result.status in ENDED:
+            queue = await self.signed.status(session_task(queued.session, queued.tenant))
+            if queue and queue.behind:
+                return await self.signed.status(queue.behind) or ahead
+        return ahead
 
     def check(self, task: str) -> None:
         """Raise if this process's actors cannot finish the task, so that nobody waits forever."""

@@ -97,8 +97,9 @@ class Runs:
 async def _task_ahead(connection: Connection, task: str, changed: asyncio.Event) -> str | None:
     changed.clear()
     with suppress(CallboardError):  # The run's own wait reads this status too, and reports it.
-        if (status := await connection.signed.status(task)) and status.behind:
-            return key_of(status.behind)
+        status = await connection.signed.status(task)
+        if status and (ahead := await connection.task_ahead_of(status)):
+            return key_of(ahead.task)
     return None
 
 

@@ -198,7 +198,7 @@ class TaskHandle:
     async def _outcome(self, status: Status) -> Result | None:
         if status.result.status in ENDED or await self._stays_waiting(status):
             return status.result
-        ahead = await self._signed.status(status.behind) if status.behind else None
+        ahead = await self._connection.task_ahead_of(status)
         if ahead and await self._stays_waiting(ahead):
             # The task ahead in the session waits for a person, so this one does too.
             return replace(status.result, status="waiting", waiting_for=ahead.result.waiting_for)

@@ -43,6 +43,22 @@ def test_an_error_is_classed_by_what_it_means(status, error, kind):
 
 
 @pytest.mark.parametrize(
+    ("status", "error", "cause"),
+    [
+        (503, "Down", "down"),
+        (529, "Overloaded", "down"),
+        (429, "Slow down", "throttled"),
+        (500, "Oops", "unclear"),
+        (401, "No", "denied"),
+        (400, "API key not valid", "denied"),
+        (403, "Blocked by the firewall", "unclear"),
+    ],
+)
+def test_an_error_says_whether_the_service_the_rate_or_the_key_is_to_blame(status, error, cause):
+    assert fault(status, error).cause == cause
+
+
+@pytest.mark.parametrize(
     ("error", "headers", "seconds"),
     [
         ("", {"retry-after": "7"}, 7),

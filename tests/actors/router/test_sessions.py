@@ -97,6 +97,35 @@ async def test_a_task_that_ends_in_the_queue_neither_runs_nor_holds_up_the_next(
         assert len(world.model.requests) == 1
 
 
+@virtual
+async def test_a_long_queue_takes_the_same_room_for_each_task():
+    async def entries_per_task(count):
+        async with World(team(GATED)) as world:
+            held = await world.run("hold", session="chat")
+            tasks = [await world.submit(str(n), session="chat") for n in range(count)]
+            await world.approve(held)
+            await world.result(tasks[-1])
+            logs = world.broker.logs.items()
+            return sum(len(log) for name, log in logs if name.startswith("journal")) / count
+
+    assert await entries_per_task(60) < 1.1 * await entries_per_task(15)
+
+
+async def test_a_task_far_back_in_the_queue_waits_for_whoever_holds_the_turn_now(bus):
+    async with World(team(GATED), bus=bus) as world:
+        first = await world.run("hold", session="chat", tenant="acme")
+        inputs = ["1", "hold", *"234567"]
+        tasks = [await world.submit(each, session="chat", tenant="acme") for each in inputs]
+        assert (await world.result(tasks[-1])).waiting_for == first.waiting_for
+
+        await world.approve(first)
+        await world.result(tasks[0])
+        last = await world.result(tasks[-1])
+
+        assert (last.status, last.waiting_for[0].task) == ("waiting", tasks[1].id)
+        assert len(await world.client.tasks()) == 9
+
+
 class Queue:
     """A session's rules alone, to hear messages in an order of the test's choosing."""
 

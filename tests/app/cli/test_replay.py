@@ -79,6 +79,31 @@ def test_failures_fallbacks_and_waits_replay_as_they_went(cli, model, flow):
     assert cli("replay", "t.json").code == 0
 
 
+def test_a_task_that_other_tasks_left_no_quota_for_replays_as_it_went(cli):
+    edit(cli, "backoff:", "quotas: {team: {tokens: 600, per: month}}\nbackoff:")
+    while cli("run", "hello").code == 0:
+        pass
+    record(cli, "hello")
+
+    assert cli("show", "t", "--json").json["error"]["code"] == "quota_exhausted"
+    assert cli("replay", "t.json").code == 0
+
+
+@pytest.mark.parametrize(("failures", "status"), [(5, "completed"), (1000, "failed")])
+def test_an_outage_is_said_while_it_lasts_and_replays_as_it_ended(cli, model, failures, status):
+    edit(cli, "backoff:", "breaker: {max_wait: 6s, cooldown: 0.1}\nbackoff:")
+    model.script = lambda _: (
+        raw(503, {"error": "Down."}) if len(model.requests) < failures else "ok"
+    )
+
+    ran = cli("run", "hello", "--id", "t")
+    (cli.folder / "t.json").write_text(cli("export", "t", "--format", "record").out)
+
+    assert "first waits for the model" in ran.err and "503: Down" in ran.err
+    assert cli("show", "t", "--json").json["status"] == status
+    assert cli("replay", "t.json").code == 0
+
+
 @pytest.mark.parametrize("text", ["", "{}", '{"format": "callboard.record", "version": 2}'])
 def test_a_file_that_is_not_a_record_is_a_clear_error(cli, text):
     cli.write("t.json", text)
