@@ -120,6 +120,18 @@ class Bus(ABC):
         """Stop renewing the lease. Nothing is sent, so a later holder is not disturbed."""
 
     @abstractmethod
+    def leased(self) -> list[Delivery]:
+        """Return the deliveries whose leases are being renewed. Any thread may call this."""
+
+    @abstractmethod
+    async def renew(self, deliveries: Sequence[Delivery]) -> None:
+        """Extend these leases once, whichever connection holds them."""
+
+    @abstractmethod
+    async def reopen(self) -> "Bus":
+        """Open another connection to the same store, on the calling thread's event loop."""
+
+    @abstractmethod
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         """Return the oldest unacknowledged messages, without leasing them."""
 

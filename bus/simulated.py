@@ -155,6 +155,18 @@ class SimulatedBus(Bus):
     def drop(self, delivery: Delivery) -> None:
         self._held.pop(delivery, None)
 
+    def leased(self) -> list[Delivery]:
+        return list(self._held)
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            queued = self.broker.inboxes[delivery.actor, delivery.lane].get(delivery.sequence)
+            if queued and queued.count == delivery.count:
+                queued.due = self.monotonic() + LEASE_SECONDS
+
+    async def reopen(self) -> Bus:
+        return SimulatedBus(self.broker)
+
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         return [queued.data for queued in self.broker.inboxes[actor, lane].values()][:limit]
 
@@ -251,6 +263,4 @@ class SimulatedBus(Bus):
         while True:
             await asyncio.sleep(LEASE_SECONDS / 4)
             if self.monotonic() >= self._paused_until:
-                for delivery, queued in self._held.items():
-                    if queued.count == delivery.count:
-                        queued.due = self.monotonic() + LEASE_SECONDS
+                await self.renew(self.leased())

@@ -74,6 +74,16 @@ class NatsBus(Bus):
     def drop(self, delivery: Delivery) -> None:
         self._held.discard(delivery)
 
+    def leased(self) -> list[Delivery]:
+        return list(self._held.copy())
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            await self._link.publish(delivery.handle, b"+WPI")
+
+    async def reopen(self) -> Bus:
+        return NatsBus(await self._link.reopen(), self._layout.team)
+
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         found = await self._streams.scan(f"inbox.{actor}.{lane}.*", 0, limit)
         return [stored.record.data for stored in found]

@@ -125,7 +125,13 @@ class Link:
         self._waiting_for_room: list[BusError] = []
         self._full_logged_at = self._silence_logged_at = -inf
 
+    async def reopen(self) -> "Link":
+        link = Link(self._address, patient=False, env=self._env)
+        await link.connect(self._name)
+        return link
+
     async def connect(self, name: str) -> None:
+        self._name = name
         servers = [server.strip() for server in self._address.split(",")]
         authority = self._env.get("CALLBOARD_NATS_CA")
         options: dict[str, Any] = {
@@ -159,7 +165,7 @@ class Link:
         try:
             self._check_server()
             await self._requests.open()
-        except BusError:
+        except BaseException:
             await self.close()
             raise
 

@@ -68,6 +68,17 @@ class SqliteBus(Bus):
     def drop(self, delivery: Delivery) -> None:
         self._inboxes.held.discard(delivery)
 
+    def leased(self) -> list[Delivery]:
+        return list(self._inboxes.held.copy())
+
+    async def renew(self, deliveries: Sequence[Delivery]) -> None:
+        if deliveries:
+            await self._db.write(self._inboxes.extend, deliveries)
+
+    async def reopen(self) -> Bus:
+        self._db.check_not_restored()
+        return await SqliteBus.open(self._db.path, self._team)
+
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         sql = "SELECT data FROM inbox WHERE queue = ? ORDER BY id LIMIT ?"
         return [data for (data,) in self._db.query(sql, (self._inboxes.queue(actor, lane), limit))]
@@ -275,10 +286,12 @@ class SqliteBus(Bus):
         while True:
             await asyncio.sleep(0.5)
             try:
+                self._db.check_not_restored()
                 await self._inboxes.release_dead_holders()
+                await self._inboxes.repair_times()
                 if time.monotonic() - renewed > LEASE_SECONDS / 4:
                     renewed = time.monotonic()
-                    await self._inboxes.renew()
+                    await self.renew(self.leased())
                     self._wake_followers()
                     expired = "FROM signals WHERE expires < ?"
                     if self._db.query(f"SELECT 1 {expired} LIMIT 1", (time.time(),)):

@@ -2,11 +2,15 @@
 
 import asyncio
 import fcntl
+import os
 import random
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from errno import ENOSPC
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -18,6 +22,7 @@ FORMAT_VERSION = 1
 APPLICATION_ID = 0x63627264
 QUICK_COMMIT_SECONDS = 0.001
 FEW_WRITES = 8
+_IDS_GIVEN = "SELECT total(seq) FROM sqlite_sequence"
 
 SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -51,7 +56,7 @@ def store_error(path: Path, error: Exception) -> BusError:
             f"{path} is damaged or is not a callboard store ({error}). Restore it from a backup, "
             "or salvage a copy with `sqlite3 FILE .recover`.",
         )
-    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")) or getattr(error, "errno", 0) == ENOSPC:
         return BusError(
             "store_full",
             f"Cannot write to {path} ({error}). The disk is probably full: free some space, then "
@@ -59,6 +64,14 @@ def store_error(path: Path, error: Exception) -> BusError:
         )
     return BusError(
         "store_unusable", f"Cannot use {path} ({error}). Check the path and its permissions."
+    )
+
+
+def _restored(path: Path) -> BusError:
+    return BusError(
+        "store_restored",
+        f"{path} was deleted, replaced or restored while this process had it open. Finish any "
+        "restore, run `callboard verify`, and start the process again.",
     )
 
 
@@ -91,6 +104,42 @@ def _prepare(path: Path, connection: sqlite3.Connection) -> None:
     )
 
 
+class WriteLock:
+    """Lets one connection at a time write or checkpoint.
+
+    SQLite's own locks let one connection checkpoint while another writes, and up to 3.51.2 that can
+    lose commits: https://sqlite.org/wal.html#walresetbug. Its automatic checkpoints run inside a
+    commit, so holding this until the commit returns covers them.
+    """
+
+    def __init__(self, database: Path) -> None:
+        self._path = f"{database}-holders/writer"
+        self._file: int | None = None
+
+    def acquire(self, *, wait: bool) -> bool:
+        # Opened each time, or a child that a tool had forked would keep a dead process's lock.
+        file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            os.close(file)
+            return False
+        self._file = file
+        return True
+
+    def release(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            fcntl.flock(file, fcntl.LOCK_UN)
+            os.close(file)
+
+    def __enter__(self) -> None:
+        self.acquire(wait=True)
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
 class Database:
     """Writes that arrive together share one transaction and one fsync.
 
@@ -110,6 +159,7 @@ class Database:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 _prepare(path, self.writer)
             self.reader = _connect(path)
+            self._identity = path.stat()
         except (sqlite3.Error, OSError) as error:
             raise store_error(path, error) from None
         # A connection keeps a weak reference to each new cursor, so these two are reused.
@@ -120,6 +170,11 @@ class Database:
         """Runs last in each transaction."""
         self.after_transaction: Callable[[BusError | None], None] = lambda failure: None
         self._waiting: list[tuple[Callable[..., Any], tuple[Any, ...], asyncio.Future[Any]]] = []
+        self.waited_seconds = 0.0
+        """How long the latest transaction that had to wait for another writer did so."""
+        self._lock = WriteLock(path)
+        self._ids_given = 0.0
+        """How many ids the tables had given out at the last look. Infinite after a restore."""
         self._flusher: asyncio.Task[None] | None = None
         self._disk = ThreadPoolExecutor(1, "callboard-commit")
         self._commit_seconds = 2 * QUICK_COMMIT_SECONDS
@@ -160,6 +215,24 @@ class Database:
                 return await self.write(ask)
             raise store_error(self.path, error) from None
 
+    def check_not_restored(self) -> None:
+        """Raise if the store has been restored. Each transaction checks this too."""
+        self._check_file()
+        self._check_ids(self.query(_IDS_GIVEN)[0][0])
+
+    def _check_file(self) -> None:
+        """Nobody would see our writes to a file that is no longer the one at the path."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(self._identity, self.path.stat()):
+                return
+        raise _restored(self.path)
+
+    def _check_ids(self, given: float) -> None:
+        """We acknowledge messages and look for news by id, and a restore gives ids out again."""
+        self._ids_given = given if given >= self._ids_given else inf
+        if self._ids_given == inf:
+            raise _restored(self.path)
+
     async def close(self) -> None:
         if self._flusher:
             await self._flusher
@@ -192,12 +265,14 @@ class Database:
             else:
                 loop = asyncio.get_running_loop()
                 await loop.run_in_executor(self._disk, self._commit, len(batch))
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError, BusError) as error:
             if batch is None:
                 batch, self._waiting = self._waiting, []
-            failure = store_error(self.path, error)
+            failure = error if isinstance(error, BusError) else store_error(self.path, error)
             results = [failure] * len(batch)
             self.writer.rollback()
+        finally:
+            self._lock.release()
         self.after_transaction(failure)
         for (_, _, done), result in zip(batch, results, strict=True):
             if done.cancelled():
@@ -210,15 +285,26 @@ class Database:
     def _commit(self, writes: int) -> None:
         started = time.perf_counter()
         self.writer.commit()
+        self._lock.release()  # Here, because the event loop may be blocked.
         if writes <= FEW_WRITES:
             self._commit_seconds += (time.perf_counter() - started - self._commit_seconds) / 8
 
     async def _begin(self) -> None:
-        while True:
-            try:
-                self.execute("BEGIN IMMEDIATE")
-                return
-            except sqlite3.OperationalError as error:
-                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
-                    raise
+        started = time.monotonic()
+        while not self._try_to_begin():
             await asyncio.sleep(random.uniform(0.001, 0.005))
+            self.waited_seconds = time.monotonic() - started
+
+    def _try_to_begin(self) -> bool:
+        self._check_file()
+        if not self._lock.acquire(wait=False):
+            return False
+        try:
+            self.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            self._lock.release()
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                raise
+            return False
+        self._check_ids(self.execute(_IDS_GIVEN).fetchall()[0][0])
+        return True

@@ -4,7 +4,7 @@ import asyncio
 import fcntl
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,9 @@ from callboard.bus.sqlite.database import Database
 
 LEASE_SECONDS = 30.0
 """Long, because it only has to catch a process that is stuck: a dead one is noticed at once."""
+JUMP_SECONDS = 2.0
+LENIENCE_SECONDS = 10.0
+_READY = "queue = ? AND due <= ? AND (? OR holder IS NULL) AND wanted(?, topic)"
 
 
 class _Holder:
@@ -78,6 +81,9 @@ class Inboxes:
         self._claiming: set[_Pull] = set()
         self.held: set[Delivery] = set()
         self._wanted = wanted
+        self._clock_offset = time.time() - time.monotonic()
+        self._disturbed = self._went_back = False
+        self._lenient_until = 0.0
         database.before_commit, database.after_transaction = self._claim, self._deliver_claimed
         for connection in (database.reader, database.writer):
             connection.create_function("wanted", 2, wanted)
@@ -133,16 +139,42 @@ class Inboxes:
         if ready:
             await self._db.write(self._mark_changed, ready)
 
-    async def renew(self) -> None:
-        def extend() -> None:
-            due = time.time() + LEASE_SECONDS
-            self._db.writer.executemany(
-                "UPDATE inbox SET due = ? WHERE id = ? AND count = ?",
-                [(due, delivery.sequence, delivery.count) for delivery in self.held],
-            )
+    def extend(self, deliveries: Iterable[Delivery]) -> None:
+        due = time.time() + LEASE_SECONDS
+        self._db.writer.executemany(
+            "UPDATE inbox SET due = ? WHERE id = ? AND count = ? AND holder IS NOT NULL",
+            [(due, delivery.sequence, delivery.count) for delivery in deliveries],
+        )
 
-        if self.held:
-            await self._db.write(extend)
+    async def repair_times(self) -> None:
+        """After a disturbance, renew our leases, and bring forward what the clock left behind."""
+
+        def repair(clock_went_back: bool) -> None:
+            self.extend(self.held)
+            if clock_went_back:
+                # Every process does this, so it cannot be a shift. An early delivery does no harm.
+                sql = "UPDATE inbox SET due = iif(holder IS NULL, 0, min(due, ?)) WHERE due > 0"
+                self._db.execute(sql, (time.time() + LEASE_SECONDS,))
+
+        self._leases_count()
+        if self._disturbed:
+            went_back, self._disturbed, self._went_back = self._went_back, False, False
+            await self._db.write(repair, went_back)
+
+    def _leases_count(self) -> bool:
+        """Whether a lapsed lease shows its holder to be stuck.
+
+        It does not just after the clock has jumped, or a long write has kept everyone from
+        renewing. All processes share the clock and the file, so each notices for itself.
+        """
+        now, before = time.monotonic(), self._clock_offset
+        self._clock_offset = time.time() - now
+        jump, waited = self._clock_offset - before, self._db.waited_seconds
+        if abs(jump) > JUMP_SECONDS or waited > LEASE_SECONDS / 2:
+            self._went_back |= jump < -JUMP_SECONDS
+            self._disturbed, self._db.waited_seconds = True, 0
+            self._lenient_until = now + LENIENCE_SECONDS
+        return now > self._lenient_until
 
     async def release_dead_holders(self) -> None:
         for name in self._holder.dead_peers():
@@ -168,8 +200,8 @@ class Inboxes:
         self._holder.forget(holder)
 
     def _has_ready(self, queue: str, actor: str) -> bool:
-        sql = "SELECT 1 FROM inbox WHERE queue = ? AND due <= ? AND wanted(?, topic) LIMIT 1"
-        return bool(self._db.query(sql, (queue, time.time(), actor)))
+        sql = f"SELECT 1 FROM inbox WHERE {_READY} LIMIT 1"
+        return bool(self._db.query(sql, (queue, time.time(), self._leases_count(), actor)))
 
     def _mark_changed(self, queues: list[str]) -> None:
         self._changed.update(queues)
@@ -182,9 +214,9 @@ class Inboxes:
         for queue in self._changed:
             if (pull := self._pulls.get(queue)) and (room := pull.room) > 0:
                 rows = self._db.execute(
-                    "SELECT id, count + 1, data FROM inbox "
-                    "WHERE queue = ? AND due <= ? AND wanted(?, topic) ORDER BY due, id LIMIT ?",
-                    (queue, now, pull.actor, room),
+                    f"SELECT id, count + 1, data FROM inbox WHERE {_READY} "
+                    "ORDER BY due, id LIMIT ?",
+                    (queue, now, self._leases_count(), pull.actor, room),
                 ).fetchall()
                 self._db.writer.executemany(
                     "UPDATE inbox SET due = ?, holder = ?, count = ? WHERE id = ?",

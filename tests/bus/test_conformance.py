@@ -132,6 +132,24 @@ async def test_a_lease_is_renewed_while_held_and_lapses_once_dropped(backend, mo
     assert (await taking)[0].count == 2
 
 
+async def test_another_connection_can_keep_a_lease_for_its_holder(backend, monkeypatch):
+    for module in ("nats.lanes", "nats.bus", "sqlite.inboxes", "sqlite.bus", "simulated"):
+        monkeypatch.setattr(f"callboard.bus.{module}.LEASE_SECONDS", 1.5)
+    holder, rival = await backend.connect(), await backend.connect()
+    await holder.send(letter(b"long job"))
+    [held], spare = await receive(holder, 1), await holder.reopen()
+    assert holder.leased() == [held]
+    holder.drop(held)
+    taking = asyncio.create_task(receive(rival, 1))
+
+    for _ in range(10):
+        await spare.renew([held])
+        assert not (await asyncio.wait([taking], timeout=0.2))[0]
+
+    await spare.close()
+    assert (await taking)[0].count == 2
+
+
 async def test_an_append_needs_the_last_position(bus):
     first = await bus.append("journal.clerk.t.0", 0, b"one")
     await bus.append("journal.clerk.t.1", 0, b"another log")

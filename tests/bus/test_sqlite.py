@@ -2,12 +2,17 @@
 
 import asyncio
 import sqlite3
-from contextlib import closing
+import threading
+import time
+from contextlib import AsyncExitStack, closing
 
 import pytest
 
 from callboard import CallboardError
 from callboard.bus.address import open_bus
+from callboard.bus.base import Outgoing
+from callboard.bus.sqlite import inboxes
+from callboard.bus.sqlite.database import WriteLock
 from support.world import World, until
 
 TEAM = {"agents": {"a": {"instructions": "a"}}}
@@ -90,3 +95,117 @@ async def test_a_damaged_journal_holds_up_its_own_task_and_no_other(tmp_path):
         assert (await world.approve(sound)).output == "a(two)"
         assert len(await world.bus.peek("router", "resume", 9)) == 1
         assert len(world.model.requests) == 1
+
+
+@pytest.fixture
+async def connect(tmp_path):
+    async with AsyncExitStack() as stack:
+
+        async def connect():
+            bus = await open_bus(str(tmp_path / "store.db"), "team", "test", patient=True)
+            stack.push_async_callback(bus.close)
+            return bus
+
+        yield connect
+
+
+@pytest.fixture
+def jump(monkeypatch):
+    wall = time.time
+    return lambda seconds: monkeypatch.setattr(time, "time", lambda: wall() + seconds)
+
+
+async def send(bus, data):
+    await bus.send(Outgoing("clerk", "work", "router", "topic", data))
+
+
+async def receive(bus):
+    return await asyncio.wait_for(bus.receive("clerk", "work", 9), 30)
+
+
+async def test_a_jump_forwards_ends_no_lease(connect, jump):
+    holder, rival = await connect(), await connect()
+    await send(holder, b"held")
+    await receive(holder)
+
+    jump(3600)
+    await send(rival, b"new")
+    assert [delivery.data for delivery in await receive(rival)] == [b"new"]
+
+    async def is_renewed():
+        return (await rival.depth("clerk", "work")).held == 2
+
+    await asyncio.wait_for(until(is_renewed), inboxes.LENIENCE_SECONDS)
+
+
+async def test_a_jump_back_strands_no_postponed_message(connect, jump):
+    bus = await connect()
+    await send(bus, b"postponed")
+    await bus.postpone((await receive(bus))[0], 1)
+
+    jump(-3600)
+
+    assert [delivery.data for delivery in await receive(bus)] == [b"postponed"]
+
+
+async def test_a_write_that_outlasts_the_leases_ends_none(connect, tmp_path, monkeypatch):
+    monkeypatch.setattr(inboxes, "LEASE_SECONDS", 1.0)
+    holder, rival = await connect(), await connect()
+    await send(holder, b"held")
+    await receive(holder)
+
+    with WriteLock(tmp_path / "store.db"):
+        receiving = asyncio.create_task(receive(rival))
+        sending = asyncio.create_task(send(rival, b"new"))
+        await until(lambda: rival._db.query("SELECT 1 FROM inbox WHERE due < ?", (time.time(),)))
+    await sending
+
+    assert [delivery.data for delivery in await receiving] == [b"new"]
+
+
+async def test_nobody_writes_until_a_commit_and_its_checkpoint_have_returned(connect):
+    first, second = await connect(), await connect()
+    committed, go_on, writer = threading.Event(), threading.Event(), first._db.writer
+
+    class SlowCheckpoint:
+        """SQLite has given up its own write lock by the time that it checkpoints."""
+
+        def __getattr__(self, name):
+            return getattr(writer, name)
+
+        def commit(self):
+            writer.commit()
+            committed.set()
+            go_on.wait(30)
+
+    first._db.writer, first._db._commit_seconds = SlowCheckpoint(), 1
+    writing = asyncio.create_task(first.append("log.first", 0, b"one"))
+    await until(committed.is_set)
+    following = asyncio.create_task(second.append("log.second", 0, b"two"))
+    await until(lambda: following.done() or second._db.waited_seconds > 0.05)
+    waited = not following.done()
+    go_on.set()
+
+    assert waited
+    assert await writing < await following
+
+
+@pytest.mark.parametrize("how", ["moved", "in place"])
+async def test_a_store_that_is_restored_takes_no_more_writes(connect, tmp_path, how):
+    bus, store, backup = await connect(), tmp_path / "store.db", tmp_path / "backup.db"
+    receiving = asyncio.create_task(receive(bus))
+    with closing(sqlite3.connect(store)) as database:
+        database.execute("VACUUM INTO ?", (str(backup),))
+    for entry in (b"after", b"the backup"):
+        await bus.append("log.forgotten", None, entry)
+
+    if how == "moved":
+        backup.replace(store)
+    else:  # What `.restore` does in the sqlite3 shell.
+        with closing(sqlite3.connect(backup)) as source, closing(sqlite3.connect(store)) as target:
+            source.backup(target)
+
+    for waiting in (bus.append("log.lost", 0, b"nobody would see it"), receiving):
+        with pytest.raises(CallboardError, match="replaced or restored") as refusal:
+            await waiting
+        assert refusal.value.code == "store_restored"
