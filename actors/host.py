@@ -26,6 +26,7 @@ from callboard.actors.runtime.callers import Caller, CallerOf, admit_all, admit_
 from callboard.actors.runtime.inbox import Admission, Handler, Inbox
 from callboard.actors.runtime.presence import HEARTBEAT_SECONDS, Presence
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.runtime.stand_in import StandIn
 from callboard.actors.runtime.turn import Behaviour
 from callboard.actors.runtime.worker import Worker
 from callboard.actors.synthesizer import Synthesizer
@@ -103,6 +104,7 @@ class Host:
                     handler, self._admission(name), slots, self.signed, self.presence, spawn
                 )
             stack.push_async_callback(self._stop)
+            await stack.enter_async_context(StandIn(self.signed, self.presence).watching())
             self._loads = {name: inbox.load for name, inbox in self._inboxes.items()}
             spawn(self.presence.send_heartbeats(self._loads))
             if ROUTER in self.actors:

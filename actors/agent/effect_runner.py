@@ -65,7 +65,7 @@ class EffectRunner:
         self._queue = queue or ModelQueue(None, signed.bus.monotonic)
         self._agent, self._model = agent, model
         self._signed, self._presence = signed, presence
-        self._user_code = UserCodeRunner(agent.definition.secrets)
+        self._user_code = UserCodeRunner(agent.definition.secrets, presence.guests)
         self._traces = TraceJoiner(agent.definition.env)
         self._last_results = LRUCache[str, tuple[object, Returned]](REMEMBERED_RESULTS)
         """The last result of each `stale` tool's call, with the deps that it was fetched with."""
@@ -228,7 +228,9 @@ class EffectRunner:
             return returned
 
         acts, limit = offer.effect != "read", effect.limit_seconds
-        await self._user_code.run(job, run, limit, report, context.cancelled, acts=acts)
+        await self._user_code.run(
+            job, run, limit, report, context.cancelled, acts=acts, guest=f"The tool {name}"
+        )
 
     def _stale_result(self, name: str, memo: str, deps: object) -> Returned | Raised:
         last = self._last_results.get(memo)
@@ -271,8 +273,10 @@ class EffectRunner:
             blobs, made = refs.made | files.blobs, refs.made_refs
             return Returned(stored, blobs, made, dropped=dropped, marks=marks, checked=result)
 
-        limit = effect.limit_seconds
-        await self._user_code.run(job, run, limit, report, context.cancelled, code="agent_error")
+        limit, guest = effect.limit_seconds, f"The agent {self._agent.name}"
+        await self._user_code.run(
+            job, run, limit, report, context.cancelled, code="agent_error", guest=guest
+        )
 
 
 def _check_input(effect: CheckInput) -> Checked:

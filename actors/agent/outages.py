@@ -89,7 +89,9 @@ def _park(
     turn: AgentTurn, call: str, service: str, failure: Failure, *, tried: bool
 ) -> Failure | None:
     failing = turn.state.failing.get(call) or Failing(turn.now)
-    since = failing.parked.outage.since if failing.parked else turn.now
+    since = turn.now
+    if failing.parked:
+        since = failing.parked.outage.since + turn.breakers.jumps.seconds_since(failing.parked_at)
     until = since + _max_wait(turn, service)
     # A call that was not tried this time keeps the error that it last saw for itself.
     failure = failing.parked.failure if failing.parked and not tried else failure

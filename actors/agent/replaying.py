@@ -63,7 +63,9 @@ class Replay:
     async def run(self, function: Callable[[], Awaitable[object]]) -> object:
         """Return the function's output, or `Blocked` if it has made new requests."""
         # Not in a TaskGroup, which would raise whatever the function raises as it is cancelled.
-        running = asyncio.create_task(_without_exit(function))
+        # It takes this task's name, by which the agent is known if it blocks the event loop.
+        name = current.get_name() if (current := asyncio.current_task()) else None
+        running = asyncio.create_task(_without_exit(function), name=name)
         running.add_done_callback(lambda _: self._changed.set())
         try:
             while not (running.done() or self._new):

@@ -55,6 +55,7 @@ class Failing:
     retry_after_seconds: float = 0
     parked: e.Parked | None = None
     """The last time that it was parked."""
+    parked_at: float = 0
     is_asleep: bool = False
     tries: int = 0
     """How often it has been parked after a failure."""
@@ -370,6 +371,7 @@ def _parked(state: State, event: e.Parked, time: float) -> None:
     failing = state.failing.setdefault(event.call, Failing(time))
     state.worked_seconds, failing.seconds = state.worked_seconds - failing.seconds, 0
     failing.parked, failing.is_asleep, failing.tries = event, True, failing.tries + event.tried
+    failing.parked_at = time
 
 
 @evolve.on(e.Woken)

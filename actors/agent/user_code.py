@@ -7,6 +7,7 @@ secrets are masked in the text of that before it is logged or stored.
 import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 from callboard.actors.agent.effects import Blocked, CutShort, Raised, Replied, Returned
 from callboard.actors.agent.exceptions import raised_by
 from callboard.actors.agent.validation import Checked
+from callboard.actors.runtime.presence import Guest
 from callboard.actors.runtime.turn import Job
 from callboard.actors.secrets import Secrets
 from callboard.contracts.errors import CallboardError, Failure
@@ -31,7 +33,8 @@ log = logging.getLogger("callboard.agent")
 
 
 class UserCodeRunner:
-    def __init__(self, secrets: Secrets) -> None:
+    def __init__(self, secrets: Secrets, guests: dict[str, Guest]) -> None:
+        self._guests = guests
         self._hide = secrets.hide_in_error
         self._timers: dict[tuple[str, str], set[asyncio.Timeout]] = defaultdict(set)
         self._aborted = LRUCache[tuple[str, str], None](REMEMBERED_ABORTS)
@@ -77,10 +80,18 @@ class UserCodeRunner:
         *,
         acts: bool = False,
         code: str = "tool_error",
+        guest: str = "",
     ) -> None:
-        """Run the work and report its outcome. An action is not aborted, and may report late."""
+        """Run the work and report its outcome. An action is not aborted, and may report late.
+
+        `guest` names work that could block the event loop.
+        """
         # Not in a TaskGroup, which would wait for ever on code that ignores its cancellation.
         running = asyncio.create_task(self._caught(job, work, code))
+        if guest:
+            name = running.get_name()
+            self._guests[name] = Guest(guest, job.task, time.monotonic() + limit_seconds)
+            running.add_done_callback(lambda _: self._guests.pop(name))
         self.acting += acts
         try:
             try:

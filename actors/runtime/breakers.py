@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from callboard.actors.runtime.clock_jumps import JUMP_SECONDS, ClockJumps
 from callboard.bus.base import Bus
 from callboard.contracts.messages import Wake
 from callboard.contracts.signals import Breakers, Health, Outcome, Signal, tenant_breaker
@@ -59,6 +60,7 @@ class BreakerClient:
     def __init__(self, clocks: Bus, on_news: Callable[[], None]) -> None:
         """`on_news` is called when the next heartbeat should not wait."""
         self._now, self._wall, self._on_news = clocks.monotonic, clocks.now, on_news
+        self.jumps = ClockJumps(clocks)
         self._latest, self._latest_time, self._latest_expires = _ALL_CLOSED, 0.0, 0.0
         self._probes: dict[str, tuple[str, float]] = {}
         self._outcomes: dict[str, dict[str, deque[Outcome]]] = defaultdict(
@@ -66,7 +68,8 @@ class BreakerClient:
         )
         self._calls: dict[str, set[OpenCall]] = defaultdict(set)
         self._held_back: dict[str, list[_HeldBack]] = {}
-        self._answered_at: dict[str, float] = {}
+        self._answered_at: dict[str, tuple[float, float]] = {}
+        """On the wall clock, and on the monotonic one."""
         self._denials: dict[str, _Denial] = {}
 
     @property
@@ -104,7 +107,9 @@ class BreakerClient:
         return self.view.states.get(name) == "open" or (prober != task and until >= self._now())
 
     def has_answered(self, service: str, since: float) -> bool:
-        return self._answered_at.get(service, 0) >= since
+        date, at = self._answered_at.get(service, (0, 0))
+        # After a jump back, an old answer's date would look recent.
+        return min(date, self._wall() - (self._now() - at) + JUMP_SECONDS) >= since
 
     def recent_denial(self, service: str) -> str | None:
         """Return why the service refused this process's key, if it is too soon to ask again."""
@@ -112,12 +117,14 @@ class BreakerClient:
         is_recent = denial and self._now() < denial.time + DENIAL_RETRY_SECONDS
         return denial.reason if denial and is_recent else None
 
-    def postponement(self, wake: Wake, task: str, tries: int) -> float:
+    def postponement(self, wake: Wake, task: str, tries: int, sent: float) -> float:
         """Return how long to keep parked work waiting, or 0 if it may go on.
 
         Each task's wait is jittered, so that work comes back gradually when an outage ends.
         """
         now, tripped = self._wall(), self.tripped(wake.service, wake.tenant)
+        if tries > 1 and sent > now + JUMP_SECONDS:
+            return 0  # The clock has gone back. The agent parks the work again, with new dates.
         dues = [self.view.retry_at.get(name, now) for name in tripped if self._blocks(name, task)]
         if self.recent_denial(wake.service):
             dues.append(now + self._denials[wake.service].time + DENIAL_RETRY_SECONDS - self._now())
@@ -137,7 +144,7 @@ class BreakerClient:
             self._calls[service].discard(call)
             held_back = self._held_back.pop(service, ())
             if call.answered:
-                self._answered_at[service] = self._wall()
+                self._answered_at[service] = self._wall(), self._now()
                 if self._denials.pop(service, None):
                     self._on_news()
             else:

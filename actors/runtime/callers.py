@@ -35,7 +35,7 @@ async def admit_own(
 ) -> Caller | float:
     """Admit an agent's message if its caller is here. A control message needs no caller."""
     if isinstance(wake := message.body, Wake) and (
-        seconds := breakers.postponement(wake, message.task, delivery.count)
+        seconds := breakers.postponement(wake, message.task, delivery.count, message.time)
     ):
         return seconds
     if caller := caller_of(message.task):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from callboard.actors.runtime.breakers import BreakerClient
 from callboard.actors.runtime.priority import LOW_WORK_SECONDS
@@ -24,6 +25,15 @@ TOO_NEW_REPORTED_SECONDS = 15.0
 log = logging.getLogger("callboard.runtime")
 
 
+class Guest(NamedTuple):
+    """Users' code that is running on the loop."""
+
+    name: str
+    task: str
+    deadline: float
+    """On the monotonic clock."""
+
+
 class Presence:
     def __init__(
         self, signed: SignedBus, replica: str, beat_seconds: float = HEARTBEAT_SECONDS
@@ -33,6 +43,8 @@ class Presence:
         """Called with a task that this process cannot continue."""
         self.holds: Callable[[], tuple[str, ...]] = tuple
         """Returns the keys of the sessions' tasks that a `run` in this process holds."""
+        self.guests: dict[str, Guest] = {}
+        """By the name of the asyncio task that runs each."""
         self.tally = Tally()
         self._started = signed.bus.now()
         self._signed = signed
@@ -42,13 +54,18 @@ class Presence:
         self._urgent = asyncio.Event()
         self.breakers = BreakerClient(signed.bus, self._urgent.set)
         self._beating = asyncio.Lock()
+        self._beats: dict[str, Heartbeat] = {}
         self._announced_holds: set[str] = set()
 
     async def signal(self, sender: str, subject: str, notice: Notice, ttl_seconds: float) -> None:
-        now = self._signed.bus.now()
+        await self._send(self._signed, sender, subject, notice, ttl_seconds)
+
+    async def _send(
+        self, signed: SignedBus, sender: str, subject: str, notice: Notice, ttl_seconds: float
+    ) -> None:
+        now = signed.bus.now()
         signal = Signal(FIRST_VERSION, sender, self.replica, now, now + ttl_seconds, notice)
-        sealed = self._signed.seal_signal(signal)
-        await self._signed.bus.signal(subject, sealed, ttl_seconds)
+        await signed.bus.signal(subject, signed.seal_signal(signal), ttl_seconds)
 
     async def hint_abort(self, agent: str, task: str, step: str) -> None:
         await self.signal(agent, f"abort.{agent}.{key_of(task)}.{step}", Abort(task, step), 60)
@@ -56,6 +73,7 @@ class Presence:
     async def send_heartbeats(self, loads: dict[str, Callable[[], int]]) -> None:
         while True:
             self._urgent.clear()
+            self.breakers.jumps.notice()
             await self.beat(loads)
             if await wait_until_set(self._urgent, self.beat_seconds):
                 await asyncio.sleep(0.01)  # Failures come in bursts.
@@ -91,13 +109,18 @@ class Presence:
                 return
             self._announced_holds.clear()
             holds, beats = self.holds(), {actor: heartbeat(actor) for actor in loads}
-            await all_of(
-                *(
-                    self.signal(actor, f"beat.{actor}.{self.replica}", beat, HEARTBEAT_TTL_SECONDS)
-                    for actor, beat in beats.items()
-                )
-            )
+            self._beats = beats
+            await self.repeat_beats(self._signed)
             self._announced_holds = set(holds)
+
+    async def repeat_beats(self, signed: SignedBus) -> None:
+        """Send the latest heartbeats. With a connection of its own, any thread may call this."""
+        await all_of(
+            *(
+                self._send(signed, name, f"beat.{name}.{self.replica}", beat, HEARTBEAT_TTL_SECONDS)
+                for name, beat in self._beats.items()
+            )
+        )
 
     def note_too_new(self, actor: str, task: str | None, error: TooNewError) -> None:
         """Log that work was postponed for a newer replica, and report it in heartbeats."""

@@ -6,20 +6,30 @@ all other tasks alone.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from contextvars import copy_context
+from typing import NamedTuple
 
 from callboard._hosting.connection import Connection
 from callboard.actors.runtime.callers import Caller
-from callboard.actors.runtime.presence import live_replicas
+from callboard.actors.runtime.presence import ALIVE_SECONDS
 from callboard.bus.concurrency import background
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS, WATCHDOG
-from callboard.contracts.signals import Signal
+from callboard.contracts.signals import Heartbeat
 from callboard.contracts.values import key_of
 
 RECHECK_SECONDS = 1.0
+
+
+class _Holds(NamedTuple):
+    """What another process's last heartbeat said that it holds."""
+
+    keys: tuple[str, ...]
+    sent: float
+    until: float
+    """On the monotonic clock, so that a jump of the wall clock abandons nothing."""
 
 
 class Runs:
@@ -72,13 +82,17 @@ class Runs:
     async def _adopt(self, connection: Connection, task: str, caller: Caller) -> None:
         """Adopt whichever task is ahead of this one, for as long as no other process holds it."""
         assert connection.host
-        beats, own_replica = dict[str, Signal](), connection.host.replica
+        bus, own_replica = connection.bus, connection.host.replica
+        holds: dict[str, _Holds] = {}
 
         def on_heartbeat(sealed: bytes) -> None:
             signal = connection.signed.open_signal(sealed)
             if signal and signal.sender == ROUTER and signal.replica != own_replica:
-                known = beats.get(signal.replica, signal)
-                beats[signal.replica] = signal if signal.time >= known.time else known
+                known = holds.get(signal.replica)
+                late = known and 0 < known.sent - signal.time < ALIVE_SECONDS
+                if isinstance(signal.notice, Heartbeat) and not late:
+                    until = bus.monotonic() + ALIVE_SECONDS - abs(bus.now() - signal.time)
+                    holds[signal.replica] = _Holds(signal.notice.holds, signal.time, until)
                 changed.set()
 
         async with connection.following(f"status.{key_of(task)}") as changed:
@@ -86,7 +100,7 @@ class Runs:
                 await changed.wait()
             async with connection.bus.listen(f"beat.{ROUTER}", on_heartbeat):
                 while ahead or await changed.wait():
-                    abandoned = ahead and not _is_held(ahead, beats, connection.bus.now())
+                    abandoned = ahead and not _is_held(ahead, holds.values(), bus.monotonic())
                     with _registered(self._adopted, ahead if abandoned else None, caller):
                         with suppress(TimeoutError):
                             async with asyncio.timeout(RECHECK_SECONDS):
@@ -103,8 +117,8 @@ async def _task_ahead(connection: Connection, task: str, changed: asyncio.Event)
     return None
 
 
-def _is_held(key: str, beats: dict[str, Signal], now: float) -> bool:
-    return any(key in beat.holds for beat in live_replicas(beats.values(), ROUTER, now))
+def _is_held(key: str, holds: Iterable[_Holds], now: float) -> bool:
+    return any(key in each.keys and now < each.until for each in holds)
 
 
 @contextmanager

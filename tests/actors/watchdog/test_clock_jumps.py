@@ -94,6 +94,37 @@ async def test_an_agent_that_dies_at_a_jump_is_still_found_silent(seconds):
         assert world.bus.monotonic() - began < 3 * world.definition.spec.silence
 
 
+@either_way
+@pytest.mark.parametrize(("outage", "waited"), [(300, 300), (9999, 600)], ids=["ends", "lasts"])
+@virtual
+async def test_a_jump_neither_uses_up_nor_stretches_the_wait_for_an_outage(seconds, outage, waited):
+    async with World(TEAM | {"breaker": {"max_wait": "10m"}}, start=False) as world:
+        buses = await start_apart(world, "everywhere")
+        assert await code_of_a_run(world) == "ok"
+        began, fault = world.bus.monotonic(), ModelFault("transient", "HTTP 503", cause="down")
+        world.model.script = lambda r: fault if world.bus.monotonic() < began + outage else echo(r)
+        tasks = [await world.submit(f"row {n}") for n in range(5)]
+        await asyncio.sleep(100)
+        jump(buses, seconds)
+
+        for task in tasks:
+            assert ((await world.result(task)).status == "completed") == (outage == 300)
+            assert waited <= world.bus.monotonic() - began < waited + 150
+
+
+@virtual
+async def test_an_answer_before_a_jump_back_does_not_put_an_outage_down_to_the_input():
+    async with World(TEAM | {"breaker": {"max_wait": "10m"}}, start=False) as world:
+        buses = await start_apart(world, "everywhere")
+        assert await code_of_a_run(world) == "ok"
+        await asyncio.sleep(5)
+        jump(buses, -3600)
+        end, fault = world.bus.monotonic() + 100, ModelFault("transient", "HTTP 500")
+        world.model.script = lambda request: fault if world.bus.monotonic() < end else echo(request)
+
+        assert await code_of_a_run(world) == "ok"
+
+
 @virtual
 async def test_a_deadline_is_a_date_so_a_jump_can_pass_it():
     async def slow(request):
