@@ -124,7 +124,8 @@ async def test_a_run_whose_answer_does_not_fit_reports_a_full_store(site, model,
 
 async def test_the_gateway_reports_a_full_store(tmp_path):
     with NatsServer(tmp_path / "nats", jetstream="max_file_store: 100KB") as server:
-        async with Gateway(tmp_path, bus=server.url) as gateway:
+        team = {"agents": {"clerk": {"instructions": "clerk"}}}
+        async with Gateway(tmp_path, team, bus=server.url, actors=False) as gateway:
             reply = await gateway.http().post("/v1/tasks", json={"input": os.urandom(99_000).hex()})
 
             assert refusal(reply) == (503, "store_full")
