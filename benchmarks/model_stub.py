@@ -15,6 +15,7 @@ from typing import Any, cast
 
 MARK = re.compile(rb"\[([\w-]+):(\d+)\]")
 REPLY_BYTES = 200
+PIECE_BYTES = 4000
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Model:
     tool_calls: int = 1
     hang_at: int = 0
     """The first time that a run makes the call with this number, it gets no answer."""
+    stream_bytes: int = 0
+    """If set, every answer is a stream of this much text."""
     calls: int = 0
     in_flight: int = 0
     most_in_flight: int = 0
@@ -102,14 +105,27 @@ class Connection(asyncio.Protocol):
 
     def answer(self, completion: dict[str, Any]) -> None:
         self.model.in_flight -= 1
-        if not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        if self.model.stream_bytes:
+            self.stream(completion)
+        else:
             self.send(completion)
 
+    def stream(self, completion: dict[str, Any]) -> None:
+        choices: list[object] = [{"index": 0, "delta": {"content": "~" * PIECE_BYTES}}]
+        choices *= self.model.stream_bytes // PIECE_BYTES
+        choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
+        chunks = [*(json.dumps(completion | {"choices": [each]}) for each in choices), "[DONE]"]
+        self.write("".join(f"data: {each}\n\n" for each in chunks), b"text/event-stream")
+
     def send(self, payload: dict[str, Any], status: bytes = b"200 OK") -> None:
-        body = json.dumps(payload).encode()
+        self.write(json.dumps(payload), b"application/json", status)
+
+    def write(self, body: str, kind: bytes, status: bytes = b"200 OK") -> None:
         self.transport.write(
-            b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-            % (status, len(body), body)
+            b"HTTP/1.1 %b\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n%b"
+            % (status, kind, len(body), body.encode())
         )
 
 

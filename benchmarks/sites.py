@@ -75,9 +75,9 @@ class Site:
         }
         return [str(self.python), "-m", module, json.dumps([setup, job, arguments])]
 
-    def cli(self, *arguments: str) -> list[str]:
-        team = [] if arguments == ("--help",) else ["--team", str(ROOT / "benchmarks/team.yaml")]
-        return [str(self.python.with_name("callboard")), *arguments, *team]
+    def cli(self, *arguments: str, team: Path = ROOT / "benchmarks/team.yaml") -> list[str]:
+        options = [] if arguments == ("--help",) else ["--team", str(team)]
+        return [str(self.python.with_name("callboard")), *arguments, *options]
 
     def spawn(self, command: list[str], **env: str) -> AbstractContextManager[object]:
         return servers.running(command, cwd=self.folder, env=self.env | env)

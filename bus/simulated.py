@@ -189,11 +189,11 @@ class SimulatedBus(Bus):
         await self.breathe()
         return record.position
 
-    async def read(self, subject: str, after: int = 0) -> list[Record]:
+    async def read(self, subject: str, after: int = 0, limit: int = 2**62) -> list[Record]:
         await self.breathe()
         records = [r for r in self.broker.logs.get(subject, ()) if r.position > after]
         await self.breathe()
-        return records
+        return records[:limit]
 
     async def read_last(self, subject: str) -> Record | None:
         return next(reversed(await self.read(subject)), None)

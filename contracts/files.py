@@ -23,6 +23,7 @@ import msgspec
 
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.large import unshared
 from callboard.contracts.validated import FILE, has_mark, mark, marks_in, revoked
 from callboard.contracts.values import blob_name, plain
 
@@ -186,7 +187,7 @@ def with_files(value: Any, loaded: Mapping[str, File]) -> Any:
         raise ValueError(f"{value.name[:80]!r} is not a file that this agent was given")
     if is_stored(value):
         return loaded.get(value[KEY]["ref"], value)
-    if type(value) is dict:
+    if type(value := unshared(value)) is dict:
         return {key: with_files(part, loaded) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(with_files(part, loaded) for part in value)

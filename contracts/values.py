@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import msgspec
 
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.large import check_parsed_size, decode_shared
 
 MAX_VALUE_BYTES = 64 * 2**20
 MAX_VALUE_DEPTH = 64
@@ -18,11 +20,15 @@ MAX_ID_CHARACTERS = 1024
 
 REF = re.compile(r"ref:[0-9a-f]{32}")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_CONTAINERS = (dict, list)
 _sorted = msgspec.json.Encoder(order="sorted")
 
 
 def plain(value: object, what: str, files: object = None) -> Json:
-    """Return the value as it will read back from the store. An error calls it `what`."""
+    """Return the value as it will read back from the store, which must not be changed.
+
+    An error calls it `what`.
+    """
     try:
         data = msgspec.json.encode(value, enc_hook=partial(_jsonable, files))
         # The two quotes around a string do not count towards the limit.
@@ -32,7 +38,8 @@ def plain(value: object, what: str, files: object = None) -> Json:
                 f"{what} is {len(data):,} bytes as JSON, and the limit is 64 MiB. "
                 "Keep the data in a file or database and pass its name.",
             )
-        stored = value if type(value) is str else msgspec.json.decode(data)
+        check_parsed_size(data, what)
+        stored = value if type(value) is str else decode_shared(data)
     except RecursionError:
         raise _too_deep(what) from None
     except (TypeError, ValueError, msgspec.MsgspecError) as error:
@@ -41,12 +48,12 @@ def plain(value: object, what: str, files: object = None) -> Json:
             f"{what} cannot be stored as JSON: {error}. "
             "Use valid Unicode text, numbers, lists, dicts, dataclasses or pydantic models.",
         ) from None
-    level = [stored]
+    level = [stored] if isinstance(stored, _CONTAINERS) else []
     for _ in range(MAX_VALUE_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
+        if not level:
             return stored
-        level = [v for each in containers for v in (each.values() if type(each) is dict else each)]
+        parts = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for part in chain.from_iterable(parts) if isinstance(part, _CONTAINERS)]
     raise _too_deep(what)
 
 

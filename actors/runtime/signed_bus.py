@@ -14,8 +14,9 @@ from callboard.bus.base import Bus, Delivery, Latest, Outgoing, Record
 from callboard.contracts.base import Frozen
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError, describe
+from callboard.contracts.large import LARGE_BYTES, check_parsed_size
 from callboard.contracts.messages import ROUTER, AgentMessage
-from callboard.contracts.packing import checked_blob, encode, pack, read_preamble, unpack
+from callboard.contracts.packing import Preamble, checked_blob, encode, pack, read_preamble, unpack
 from callboard.contracts.roster import CLIENT_ROLES, PublicKey, Roster
 from callboard.contracts.routing import (
     dead_letters_subject,
@@ -73,12 +74,14 @@ class SignedBus:
         self.keys = keys
         self._own_seals: FIFOCache[str, Roster] = FIFOCache(REMEMBERED_SEALS)
         """What this process has sealed and need not verify, with the roster at that time."""
+        self._has_read_large = False
+        """Whether a large value has come in, which an entry might then repeat for many steps."""
 
     def is_client(self, name: str) -> bool:
         return not _CLIENT_ROLES.isdisjoint(self.keys.roster.role_names(name))
 
     def seal(self, signer: str, purpose: Purpose, value: Frozen, blobs: dict[str, bytes]) -> bytes:
-        return self._seal(signer, purpose, pack(value, blobs))
+        return self._seal(signer, purpose, pack(value, blobs, may_be_huge=self._has_read_large))
 
     def seal_signal(self, signal: Signal) -> bytes:
         return self._seal(signal.sender, "signal", encode(signal))
@@ -174,7 +177,9 @@ class SignedBus:
 
     async def first_event(self, task: str, instance: str, kind: type[T]) -> T | None:
         """Return the first event of this type in one of the router's journals."""
-        for _, sealed in await self.bus.read(journal_subject(ROUTER, task, instance)):
+        subject, position = journal_subject(ROUTER, task, instance), 0
+        while records := await self.bus.read(subject, position, 1):
+            [(position, sealed)] = records
             for event in (await self.open_entry(sealed, ROUTER)).events:
                 if isinstance(event, kind):
                     return event
@@ -230,12 +235,12 @@ class SignedBus:
         payload = bytes(envelope.payload)
         try:
             preamble = read_preamble(payload)
-            blobs = {m.blob: await self.get_blob(preamble.task, m.blob) for m in preamble.blobs}
+            blobs = await self._blobs_of(preamble, envelope.signer) if preamble.blobs else {}
             value, unknown = unpack(payload, preamble, blobs, decoder)
         except _UNREADABLE as error:
             raise BadMessageError("malformed", describe(error)) from None
         except CallboardError as error:
-            if error.code == "bad_blob":
+            if error.code in ("bad_blob", "too_large"):
                 raise BadMessageError(error.code, error.message) from None
             raise
         if unknown and not self.is_client(envelope.signer):
@@ -249,6 +254,15 @@ class SignedBus:
                 extra={"task": preamble.task},
             )
         return value
+
+    async def _blobs_of(self, preamble: Preamble, signer: str) -> dict[str, bytes]:
+        names = dict.fromkeys(moved.blob for moved in preamble.blobs)
+        blobs = {name: await self.get_blob(preamble.task, name) for name in names}
+        self._has_read_large |= any(len(data) >= LARGE_BYTES for data in blobs.values())
+        if self.is_client(signer):  # It may have been published straight on the bus.
+            for data in blobs.values():
+                check_parsed_size(data, "A value in it")
+        return blobs
 
 
 def addressed(message: AgentMessage, sealed: bytes) -> Outgoing:

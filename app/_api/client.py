@@ -15,6 +15,7 @@ from callboard._tasks.listing import TaskFilter
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard.contracts.files import File
+from callboard.contracts.large import unshared
 from callboard.contracts.messages import Priority
 from callboard.contracts.status import Question, Result, TaskState
 
@@ -48,6 +49,7 @@ class Task:
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         """Yield every event since the one numbered `after`, live, until the task ends."""
         async for event in self._handle.events(after):
+            event.data.update({name: unshared(value) for name, value in event.data.items()})
             yield event
 
     async def cancel(self, reason: str = "") -> None:

@@ -12,6 +12,7 @@ import msgspec
 from callboard._text import MIB, BadFileError, read_utf8
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.large import check_parsed_size
 from callboard.contracts.values import MAX_VALUE_DEPTH, plain
 
 MAX_FILE_MIB = 256
@@ -73,6 +74,7 @@ def _json_lines(lines: list[str]) -> list[Row]:
 
 def _json_value(number: int, line: str) -> Json:
     try:
+        check_parsed_size(line.encode(), "The row")
         return plain(msgspec.json.decode(line), "The row")
     except CallboardError as error:
         cause = error.message

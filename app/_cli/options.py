@@ -12,6 +12,7 @@ from cyclopts import Group, Parameter
 
 from callboard._cli import terminal
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.large import check_parsed_size, share
 
 if TYPE_CHECKING:
     from callboard._hosting.deployment import Deployment
@@ -86,7 +87,8 @@ def parse_json(text: str, what: str) -> Any:
     if not text.strip():
         raise CallboardError("not_json", f"{what} is empty. Give it a JSON value.")
     try:
-        return msgspec.json.decode(text)
+        check_parsed_size(data := text.encode(), what)
+        return share(msgspec.json.decode(data))
     except RecursionError:
         raise CallboardError("too_deep", f"{what} is nested too deeply. Flatten it.") from None
     except (msgspec.DecodeError, UnicodeError) as error:

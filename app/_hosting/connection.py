@@ -25,6 +25,8 @@ class Connection:
         self.identity = identity
         self.host = host
         self.waiters: set[asyncio.Event] = set()
+        self.reading_blobs = asyncio.Lock()
+        """Held by a listener that reads large values, so that many do not load them at once."""
         self._stuck = TTLCache[str, CallboardError](100_000, STUCK_SECONDS, self.bus.monotonic)
         if host:
             host.failure.add_done_callback(lambda _: self._wake_all())

@@ -14,6 +14,7 @@ from callboard._serve.errors import RefusalError, handle_errors, json_response
 from callboard._serve.http import chat, tasks
 from callboard._serve.http.shapes import SCHEMAS, described
 from callboard._serve.limits import BodyLimit, QueueLimit, RateLimit
+from callboard._serve.sse import FrameBuffer
 from callboard._tasks.service import TaskService
 
 probes = APIRouter()
@@ -34,6 +35,7 @@ def create_app(service: TaskService) -> FastAPI:
     app.state.tasks = service
     app.state.rate = RateLimit(limits.requests_per_minute)
     app.state.queue = QueueLimit(service.queue_depth, limits.queue_depth)
+    app.state.frames = FrameBuffer()
     # `closing` is set when the gateway starts to stop, and `closed` when its grace period ends.
     app.state.closing, app.state.closed = asyncio.Event(), asyncio.Event()
     handle_errors(app)

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 from fastapi import FastAPI
@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from callboard.bus.concurrency import background
 from callboard.contracts.errors import CallboardError
 
+UNSENT_BYTES = 128 * 1024
 GRACE_SECONDS = 20
 """How long responses in progress get to finish. Event streams end at once, and can be resumed."""
 
@@ -24,11 +25,15 @@ class _Server(uvicorn.Server):
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError, TypeError) as error:
         raise CallboardError(
             "cannot_listen", f"Cannot listen on {host}:{port}: {error}. Change --host or --port."
         ) from None
+    # Connections inherit this. Without it, the kernel takes megabytes for each that is not read.
+    with suppress(AttributeError, OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    return listener
 
 
 def url_of(listener: socket.socket) -> str:

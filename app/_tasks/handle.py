@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from callboard._hosting.connection import Connection
 from callboard._tasks.access import Access
-from callboard._tasks.events import Event, follow_events
+from callboard._tasks.events import Batch, Event, follow_events
 from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
 from callboard.actors.runtime.presence import live_replicas
 from callboard.actors.runtime.records import read_record
@@ -131,12 +132,24 @@ class TaskHandle:
         return "slow"
 
     async def events(self, after: int = 0) -> AsyncGenerator[Event]:
+        async with aclosing(self.event_batches(after)) as batches:
+            async for batch in batches:
+                for event in await batch():
+                    yield event
+
+    async def event_batches(self, after: int = 0) -> AsyncGenerator[Batch]:
+        """Like `events`, for a listener that must hold no large value while it waits."""
+
+        async def shown(batch: Batch) -> list[Event]:
+            return [_with_own_names(event, self._access) for event in await batch()]
+
         await self.full_status()
         is_checked = self._access.tenant is None
-        async for event in follow_events(self._connection, self.full_id, after):
-            if not is_checked:
-                is_checked = await self._check_opening()
-            yield _with_own_names(event, self._access)
+        async with aclosing(follow_events(self._connection, self.full_id, after)) as batches:
+            async for batch in batches:
+                if not is_checked:
+                    is_checked = await self._check_opening()
+                yield partial(shown, batch)
 
     async def record(self) -> SealedRecord:
         """Return the task's record, unverified. It is empty until a router opens the task."""

@@ -25,6 +25,8 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "map": tables.mapping,
     "finished": tables.finished,
     "waiting": tables.waiting,
+    "streams": tables.streams,
+    "inputs": tables.inputs,
     "traffic": capacity.traffic,
     "capacity": capacity.capacity,
 }

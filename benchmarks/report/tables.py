@@ -12,6 +12,12 @@ _KILLS = {
     "once": "a `once` tool",
     "idempotent": "an `idempotent` tool",
 }
+_UNREAD = {
+    "journal": "a `map` of 2,000 items of 4 KB",
+    "value": "a task with an input of 5 MB",
+    "text": "a model that streams 2 MB",
+    "chats": "each its own chat, with an answer of 5 MB",
+}
 
 
 def _rows(results: Results, name: str) -> list[tuple[str, str, Figures]]:
@@ -135,3 +141,23 @@ def waiting(results: Results) -> str:
     keys = ("tasks", "mb", "restart_seconds", "show_seconds", "idle_cpu_percent", "tasks_per_s")
     rows = ([row[key] for key in keys] for _, row in _sizes(results, "waiting"))
     return table([*header, "Tasks/s on the way there"], rows)
+
+
+def streams(results: Results) -> str:
+    rows = (
+        [system, _UNREAD[case], row["streams"], row["mb"], row["peak_mb"]]
+        for system, case, row in _rows(results, "streams")
+    )
+    return table(["System", "What they follow", "Streams", "Memory, MB", "Peak, MB"], rows)
+
+
+def inputs(results: Results) -> str:
+    def outcome(way: Figures) -> str:
+        refused = ", refused" * way["refused"]
+        return f"{cell(way['peak_mb'])} MB, {cell(way['seconds'])} s{refused}"
+
+    rows = (
+        [system, case, *(outcome(row[way]) for way in ("command", "post"))]
+        for system, case, row in _rows(results, "inputs")
+    )
+    return table(["System", "Input", "Command", "`POST /v1/tasks`"], rows)

@@ -113,9 +113,24 @@ def _at_scale(results: Results) -> Iterator[Target]:
     yield Target("Four replicas against one: SQLite, NATS", "at least", 3.5, "times", replicas)
 
 
+def _memory(results: Results) -> Iterator[Target]:
+    def peaks(name: str, cases: tuple[str, ...], *paths: str) -> list[float]:
+        return [
+            max(_figure(results, name, bus, case, path) for case in cases for path in paths)
+            for bus in ("callboard", "callboard:nats")
+        ]
+
+    unread = partial(peaks, "streams", ("journal", "value", "text", "chats"), "mb")
+    yield Target("100 event streams that nobody reads: SQLite, NATS", "under", 200, "MB", unread)
+    ways = ("command.peak_mb", "post.peak_mb")
+    largest = partial(peaks, "inputs", ("records", "numbers", "string", "tiny objects"), *ways)
+    yield Target("Peak memory with a 63 MB input: SQLite, NATS", "under", 2000, "MB", largest)
+
+
 def targets(results: Results) -> str:
     rows = []
-    for work, comparison, bound, unit, values in (*_beside_peers(results), *_at_scale(results)):
+    aims = (*_beside_peers(results), *_at_scale(results), *_memory(results))
+    for work, comparison, bound, unit, values in aims:
         reach = f"{comparison} {bound:g} {unit}".strip()
         try:
             measured = values()

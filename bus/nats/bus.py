@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from itertools import count
 from typing import Self
 
@@ -28,6 +28,7 @@ class NatsBus(Bus):
         self._lanes: dict[tuple[str, str], Lane] = {}
         self._held: set[Delivery] = set()
         self._watchers = Watchers()
+        self._reading_blob = asyncio.Lock()
         self._streams = Streams(link, self._layout)
         self._statuses = Statuses(self._streams)
         self._tasks = Supervisor()
@@ -102,8 +103,8 @@ class NatsBus(Bus):
     async def append(self, subject: str, after: int | None, data: bytes) -> int:
         return await self._streams.publish(subject, data, after)
 
-    async def read(self, subject: str, after: int = 0) -> list[Record]:
-        return [stored.record for stored in await self._streams.scan(subject, after)]
+    async def read(self, subject: str, after: int = 0, limit: int = 2**62) -> list[Record]:
+        return [stored.record for stored in await self._streams.scan(subject, after, limit)]
 
     async def read_last(self, subject: str) -> Record | None:
         stored = await self._streams.last(subject)
@@ -151,7 +152,9 @@ class NatsBus(Bus):
         if size is None:
             return None
         indexes = range(-(-int(size.data) // CHUNK_BYTES))
-        chunks = [await self.read_last(f"blob.{topic}.{name}.{index}") for index in indexes]
+        # One large blob at a time, or many readers would each hold most of a copy.
+        async with self._reading_blob if len(indexes) > 1 else nullcontext():
+            chunks = [await self.read_last(f"blob.{topic}.{name}.{index}") for index in indexes]
         return b"".join(chunk.data for chunk in chunks if chunk)
 
     async def erase(self, topic: str, subjects: Sequence[str]) -> None:

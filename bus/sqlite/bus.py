@@ -117,9 +117,9 @@ class SqliteBus(Bus):
         await self._db.write(self._announce, messages, status, ack)
         self._watchers.wake(status and f"status.{status.topic}")
 
-    async def read(self, subject: str, after: int = 0) -> list[Record]:
-        sql = "SELECT id, data FROM logs WHERE subject = ? AND id > ? ORDER BY id"
-        return [Record(*row) for row in self._db.query(sql, (self._scoped(subject), after))]
+    async def read(self, subject: str, after: int = 0, limit: int = 2**62) -> list[Record]:
+        sql = "SELECT id, data FROM logs WHERE subject = ? AND id > ? ORDER BY id LIMIT ?"
+        return [Record(*row) for row in self._db.query(sql, (self._scoped(subject), after, limit))]
 
     async def read_last(self, subject: str) -> Record | None:
         sql = "SELECT id, data FROM logs WHERE subject = ? ORDER BY id DESC LIMIT 1"

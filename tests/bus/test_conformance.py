@@ -160,6 +160,7 @@ async def test_an_append_needs_the_last_position(bus):
             await bus.append("journal.clerk.t.0", stale, b"two")
     assert await bus.read("journal.clerk.t.0") == [(first, b"one"), (second, b"two")]
     assert await bus.read("journal.clerk.t.0", first) == [(second, b"two")]
+    assert await bus.read("journal.clerk.t.0", limit=1) == [(first, b"one")]
     assert await bus.read_last("journal.clerk.t.0") == (second, b"two")
     assert await bus.read_last("journal.clerk.t.2") is None
 

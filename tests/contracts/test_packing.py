@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.events.task import ItemsListed
+from callboard.contracts.large import LARGE_BYTES
 from callboard.contracts.messages import AgentMessage, Decide, Exchange, Submit
 from callboard.contracts.packing import (
     INLINE_PAYLOAD_BYTES,
@@ -13,6 +15,7 @@ from callboard.contracts.packing import (
     read_preamble,
     unpack,
 )
+from callboard.contracts.versions import Versioned
 
 sizes = st.sampled_from([INLINE_VALUE_BYTES - 2, INLINE_VALUE_BYTES, INLINE_PAYLOAD_BYTES, 300_000])
 values = st.recursive(
@@ -34,6 +37,11 @@ bodies = st.builds(
     metadata=st.dictionaries(st.text(), values, max_size=2),
     history=st.lists(st.builds(Exchange, values, values), max_size=2).map(tuple),
 ) | st.builds(Decide, st.just("q"), st.just("approve"), values | st.just(msgspec.UNSET))
+
+
+class Listed(Versioned, frozen=True):
+    task: str
+    events: tuple[ItemsListed, ...]
 
 
 def message_with(body):
@@ -67,6 +75,36 @@ def test_any_message_comes_back_whole_from_a_small_payload(body):
 
     assert len(payload) <= MAX_PAYLOAD_BYTES
     assert unpacked(payload, blobs) == message_with(body)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(bodies)
+def test_the_way_that_saves_memory_packs_the_same_bytes(body):
+    blobs = {}
+
+    assert (pack(message_with(body), blobs, may_be_huge=True), blobs) == packed(body)
+
+
+def test_a_large_value_that_a_message_repeats_is_parsed_once():
+    value = ["x" * LARGE_BYTES]
+    body = unpacked(*packed(Submit(value, history=(Exchange(value, value),)))).body
+
+    assert body.input == value
+    assert body.input is body.history[0].input is body.history[0].output
+
+
+def test_the_items_of_a_map_are_the_same_copy_as_its_input():
+    value, blobs = ["x" * LARGE_BYTES], {}
+    sent = unpacked(*packed(Submit(value))).body.input
+    payload = pack(Listed("t", (ItemsListed("task", value),)), blobs)
+
+    entry, _ = unpack(payload, read_preamble(payload), blobs, msgspec.json.Decoder(Listed))
+    assert entry.events[0].items is sent
+
+
+def test_a_large_value_of_the_wrong_type_is_still_refused():
+    with pytest.raises(msgspec.ValidationError):
+        unpacked(*packed(Submit("hi", metadata=["x" * LARGE_BYTES])))
 
 
 def test_a_value_that_looks_like_a_reference_stays_a_value():

@@ -162,18 +162,22 @@ class _Reply:
     async def stream(self, write: Write) -> None:
         await write(self._chunk({"role": "assistant", "content": ""}))
         async with background(self._preview(write, writing := asyncio.Lock())):
-            result = await self._result()
+            await self._result()
             await writing.acquire()  # Do not cancel the preview in the middle of a write.
+        await write(self._ending)
+
+    async def _ending(self) -> bytes:
+        """Return the frames that follow the preview."""
+        result = await self._result()
         output = as_text(result.output)
         if not output.startswith(self.sent):
             cause = "completed, but its agent had to start again, and the text so far is void."
             raise _task_refusal(self.task, 409, "answer_changed", cause)
-        if rest := output[len(self.sent) :]:
-            await write(self._chunk({"content": rest}))
-        await write(self._chunk({}, "stop", **self._notes(result)))
+        frames = [self._chunk({"content": rest})] if (rest := output[len(self.sent) :]) else []
+        frames.append(self._chunk({}, "stop", **self._notes(result)))
         if self.chat.stream_options and self.chat.stream_options.include_usage:
-            await write(frame(self._object("chat.completion.chunk", [], usage=_usage(result))))
-        await write(b"data: [DONE]\n\n")
+            frames.append(frame(self._object("chat.completion.chunk", [], usage=_usage(result))))
+        return b"".join([*frames, b"data: [DONE]\n\n"])
 
     async def _preview(self, write: Write, writing: asyncio.Lock) -> None:
         # A failed preview is harmless: the rest of the text comes with the result.

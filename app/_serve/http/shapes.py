@@ -1,5 +1,6 @@
 """Request and response bodies. The same structs drive parsing and the OpenAPI document."""
 
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -10,6 +11,7 @@ from msgspec import UNSET, UnsetType
 from callboard._tasks.submissions import Limits, Submission
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.large import check_parsed_size
 from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result, Status
 from callboard.contracts.values import MAX_VALUE_DEPTH
@@ -91,8 +93,10 @@ class Refusal(Frozen, frozen=True):
 
 async def body_of(request: Request, kind: type[T]) -> T:
     """Parse the body as JSON, whatever its Content-Type. Call this after authentication."""
+    check_parsed_size(body := await request.body(), "The body")
     try:
-        return msgspec.json.decode((await request.body()).decode("utf-8-sig") or "{}", type=kind)
+        body.decode()  # msgspec does not check the fields that it skips.
+        return msgspec.json.decode(body.removeprefix(BOM_UTF8) or b"{}", type=kind)
     except msgspec.ValidationError as error:
         raise CallboardError(
             "bad_request", f"{str(error)[:300]}. /openapi.json describes the body."

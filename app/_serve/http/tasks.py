@@ -1,6 +1,7 @@
 """The routes of tasks, approvals and usage."""
 
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated
 from urllib.parse import quote, unquote
 
@@ -21,10 +22,12 @@ from callboard._serve.http.shapes import (
     described,
 )
 from callboard._serve.sse import EventStream, Write, frame
+from callboard._tasks.events import Batch
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.listing import TaskFilter
 from callboard._tasks.submissions import Submission
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.large import share
 from callboard.contracts.status import Question, Result, TaskState
 
 router = APIRouter(prefix="/v1")
@@ -63,7 +66,7 @@ async def submit(request: Request, caller: Caller) -> Response:
     new, trace = await body_of(request, NewTask), request.headers.get("traceparent", "")
     flow, history = "main" if new.flow is None else new.flow, new.history or ()
     asked = Submission(
-        new.input, new.id, flow, new.session, new.metadata, history, new.deadline, trace
+        share(new.input), new.id, flow, new.session, new.metadata, history, new.deadline, trace
     )
     return await _accepted(await caller.submit(new.applied_to(asked)))
 
@@ -103,11 +106,15 @@ async def events(
     await (task := caller.tasks.task(id)).full_status()  # Raise any error before the stream starts.
 
     async def relay(write: Write) -> None:
-        async with aclosing(task.events(last_event_id)) as events:
-            async for event in events:
-                await write(frame(event, id=event.seq, event=event.type))
+        async with aclosing(task.event_batches(last_event_id)) as batches:
+            async for batch in batches:
+                await write(partial(_frames, batch))
 
     return EventStream(relay, caller.confirm, request.app.state.closing)
+
+
+async def _frames(batch: Batch) -> bytes:
+    return b"".join(frame(event, id=event.seq, event=event.type) for event in await batch())
 
 
 @router.get(

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import AsyncExitStack
 from urllib.parse import quote
 
 import pytest
@@ -6,6 +7,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from callboard.bus.base import BusError
 from support.gateway import Gateway, read_events, refusal
+from support.world import until
 
 TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
@@ -156,6 +158,30 @@ async def test_a_listener_that_reads_nothing_does_not_hold_up_its_task(tmp_path,
             task = await gateway.client.approve("t")
             assert (await task.result()).status == "completed"
             assert (await unread.aread()).count(b"event: task.ended") == 1
+
+
+async def test_unread_streams_share_one_buffer_and_each_still_gets_everything(
+    tmp_path, team, bus, monkeypatch
+):
+    monkeypatch.setattr("callboard._serve.sse.BUFFER_BYTES", 2**20)
+    text, path = "".join(f"{n:09}" for n in range(120_000)), "/v1/tasks/t/events"
+    team["flows"] = {"main": [{"value": "{{ input }}"}] * 2}
+    async with Gateway(tmp_path, team, bus=bus) as gateway, AsyncExitStack() as stack:
+        await (await gateway.client.submit(text, id="t")).result()
+        http, buffer, sizes = gateway.http(), gateway.app.state.frames, []
+        whole = (await http.get(path)).content
+        add = buffer.add
+        monkeypatch.setattr(buffer, "add", lambda *new: (add(*new), sizes.append(buffer.size)))
+
+        replies = [await stack.enter_async_context(http.stream("GET", path)) for _ in range(6)]
+        await until(lambda: len(sizes) >= len(replies))
+        bodies = [await reply.aread() for reply in replies]
+
+    assert whole.count(text.encode()) >= 4
+    assert [body.replace(b": keep-alive\n\n", b"") == whole for body in bodies] == [True] * 6
+    assert len(sizes) > len(replies), "frames were pushed out, and made again"
+    assert max(sizes) < 2**20 + 2 * len(text), "what fits, and one value"
+    assert buffer.size == 0
 
 
 async def test_probes_need_no_token_and_health_is_really_checked(gateway, monkeypatch):

@@ -1,0 +1,42 @@
+import gc
+import json
+import tracemalloc
+import weakref
+
+import msgspec
+import pytest
+
+from callboard.contracts.large import LARGE_BYTES, decode_shared, parsed_size
+
+
+def test_a_large_value_is_parsed_once_while_in_use_and_then_freed():
+    data = json.dumps(["x" * LARGE_BYTES]).encode()
+    value = decode_shared(data)
+    assert decode_shared(bytes(bytearray(data))) is value
+
+    gone = weakref.ref(value)
+    del value
+    gc.collect()
+    assert gone() is None
+
+
+@pytest.mark.parametrize(
+    "item", [{"a": 1}, [], [[1000]], 1000, 0.5, "ab", {"id": 1000, "name": "ab", "score": 0.5}]
+)
+def test_the_estimate_is_near_what_parsing_takes(item):
+    data = msgspec.json.encode([item] * 20_000)
+    tracemalloc.start()
+    try:
+        value = msgspec.json.decode(data)
+        taken, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert len(value) == 20_000
+    assert 0.6 < parsed_size(data) / taken < 2
+
+
+def test_punctuation_in_text_is_not_counted_however_it_is_escaped():
+    texts = ['{[,"\\' * LARGE_BYTES, "\\", '"{']
+
+    assert parsed_size(msgspec.json.encode(texts)) == parsed_size(b'["", "", ""]')
