@@ -14,7 +14,7 @@ from benchmarks.report.page import publish, render
 from benchmarks.results import Results, circumstances
 from benchmarks.servers import ROOT
 from benchmarks.sites import Bench, Row
-from benchmarks.tables import kill, memory, peers, scale, traffic
+from benchmarks.tables import kill, listings, memory, peers, scale, traffic
 
 TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "chain5": partial(peers.speed, "chain5"),
@@ -31,6 +31,7 @@ TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "map": scale.mapping,
     "finished": scale.finished,
     "waiting": scale.waiting,
+    "listings": listings.listings,
     "streams": memory.streams,
     "inputs": memory.inputs,
 }

@@ -63,9 +63,11 @@ class Site:
             "CALLBOARD_BUS": self.server.address or str(self.folder / "state.sqlite"),
         }
 
-    def command(self, workload: str, job: str, **arguments: Any) -> list[str]:
-        """With no workload, the job is one of scenarios.py."""
-        module = f"benchmarks.peers.{self.peer}" if workload else "benchmarks.scenarios"
+    def command(
+        self, workload: str, job: str, module: str = "benchmarks.scenarios", **arguments: Any
+    ) -> list[str]:
+        """With no workload, the job is one of `module`'s."""
+        module = f"benchmarks.peers.{self.peer}" if workload else module
         setup = {
             "workload": workload,
             "folder": str(self.folder),

@@ -25,6 +25,7 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "map": tables.mapping,
     "finished": tables.finished,
     "waiting": tables.waiting,
+    "listings": tables.listings,
     "streams": tables.streams,
     "inputs": tables.inputs,
     "traffic": capacity.traffic,

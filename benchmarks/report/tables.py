@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from benchmarks.report.markdown import NAMES, NOT_MEASURED, cell, table
 from benchmarks.results import Results
 from benchmarks.sites import Figures
+from benchmarks.tables.listings import COMMANDS
 
 _KILLS = {
     "model": "model call 3 of 5",
@@ -124,6 +125,19 @@ def replicas(results: Results) -> str:
         for system, row in _sizes(results, "replicas")
     )
     return table(["System", "Replicas", "Tasks/s", "The most that the cap allows"], rows)
+
+
+def listings(results: Results) -> str:
+    rows, sizes = [], [0, 0]
+    for system, _, row in _rows(results, "listings"):
+        both = [row["small"], row["large"]]
+        sizes = [each["tasks"] for each in both]
+        for name, command in COMMANDS.items():
+            times = [each[key][name] for key in ("seconds", "query_ms") for each in both]
+            rows.append([system, f"`{command}`", *times])
+    small, large = map(cell, sizes)
+    header = [f"Seconds at {small}", f"At {large}", f"Its query, ms at {small}", f"At {large}"]
+    return table(["System", "Command", *header], rows)
 
 
 def mapping(results: Results) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.report.markdown import NAMES, cell, table
 from benchmarks.results import Results
+from benchmarks.tables import listings
 
 WORKLOADS = ("chain5", "fan8", "tool1")
 _WORDS = {
@@ -97,6 +98,11 @@ def _at_scale(results: Results) -> Iterator[Target]:
     work = "100,000 waiting tasks against 10,000: memory, restart, `show`"
     costs = partial(growth, "waiting", "gate", "mb", "restart_seconds", "show_seconds")
     yield Target(work, "at most", 1.5, "times", costs)
+    for bus, name in zip(listings.BUSES, ("SQLite", "NATS"), strict=True):
+        work = f"100,000 tasks against 10,000 on {name}: three filters, `usage`, `health`, `resume`"
+        times = (f"seconds.{command}" for command in listings.COMMANDS)
+        costs = partial(growth, "listings", "copies", *times, system=bus)
+        yield Target(work, "at most", 2, "times", costs)
     work = "Idle CPU with 100,000 waiting"
     idle = partial(figure, "waiting", "callboard", "gate", "large.idle_cpu_percent")
     yield Target(work, "at most", 2, "% of a core", lambda: [idle()])
