@@ -115,6 +115,8 @@ class Simulation:
         task = await submit()
         while (result := await task.result()).status not in ENDED:
             for question in result.waiting_for:
+                if question.id not in self._asked:
+                    await asyncio.sleep(0.001)  # A status can be read before its commit returns.
                 if await self._environment.person(self._asked[question.id]):
                     break
             else:

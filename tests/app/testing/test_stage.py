@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from callboard import Agent, CallboardError, File, Model, Team, Tool, tool
+from callboard import Agent, CallboardError, File, Model, Team, Tool, tool, steps
 from callboard.testing import Stage, approve, call, outage, reject, retry
 from support.files import PNG
 
@@ -72,6 +72,14 @@ def test_outages_failures_and_hours_take_no_real_time(shop):
         ["tool_error", "timeout"],
     )
     assert 3600 <= shop.seconds < 3610
+
+
+def test_a_first_step_that_is_a_gate_can_time_out():
+    gate = steps.gate(timeout="1m")
+    stage = Stage(Team("shop", agents=[Agent("clerk", model=MODEL)], flows={"main": [gate]}))
+
+    assert stage.run("Broken.").status == "failed"
+    assert 60 <= stage.seconds < 61
 
 
 async def test_a_silent_agent_falls_back_even_inside_an_event_loop(shop):
