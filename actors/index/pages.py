@@ -125,6 +125,8 @@ class Pages:
             page = msgspec.json.decode(envelope.payload, type=_Page[kind])  # type: ignore[valid-type]
         except (zlib.error, CallboardError) as error:
             raise DamagedError(name, f"does not verify ({str(error).rstrip('.')})") from None
+        except msgspec.DecodeError:
+            raise DamagedError(name, "has a format that this release cannot read") from None
         if page.name != name:
             raise DamagedError(name, "holds another page")
         return page.value

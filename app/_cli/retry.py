@@ -49,6 +49,12 @@ def retry(
     async def run(tasks: TaskService) -> int:
         tasks.access.require("fork")
         chosen = await (retries.unrepaired(tasks, code, age) if failed else _named(tasks, ids))
+        if not chosen and (code, since) != (None, None):
+            terminal.say(
+                "No task that matches needs a retry. Leave out --code and --since for all."
+            )
+            _print([], shared)
+            return OK
         if dry_run:
             _print(due := [each for each in chosen if each.status == "failed"], shared)
             terminal.say(f"Would retry {words.count(len(due), 'task')}.")

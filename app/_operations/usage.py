@@ -83,7 +83,7 @@ async def _lines(
         log.warning(
             "Usage leaves out %s whose status is damaged. See `callboard verify`.", left_out
         )
-    return lines
+    return [line for line in lines if not line.counts.unverified]
 
 
 def _key_of(line: Line, by: Grouping | None) -> str | None:

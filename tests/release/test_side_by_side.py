@@ -113,7 +113,7 @@ def test_replicas_of_both_versions_share_the_work_and_do_none_twice(site, model,
 
 
 @pytest.mark.parametrize("layout", ["old+new", "new+old"])
-def test_a_client_of_one_version_operates_actors_of_the_other(site, release, layout):
+def test_a_client_of_one_version_operates_actors_of_the_other(site, model, release, layout):
     of_actors, of_client = versions(layout, release)
     client, other = site.client(of_client), site.client(of_actors)
     site.actors_of((of_actors, SYSTEM + AGENTS))
@@ -150,6 +150,8 @@ def test_a_client_of_one_version_operates_actors_of_the_other(site, release, lay
     client("approve", "open")
     assert result(client, "open")["output"] == "writer(clerk saw paid)"
     assert_all_read_alike(site, [release, TODAY], ["open"])
+    [total] = site.client(TODAY)("usage", "--json").json
+    assert (total["tasks"], total["usage"]["model_calls"]) == (5, len(model.requests))
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,10 @@ MUTANTS = [
     Mutant("A request stays within its tenant", "actors/runtime/signed_bus.py", "if fault := tenant_fault(self.keys.roster, message):", "if fault := None:", TENANTS),
     Mutant("A bound role holds for one tenant", "contracts/tenants.py", "each in (role, stored_role(role, tenant))", "each.startswith(role)", TENANTS),
     Mutant("A bound identity sees one tenant", "app/_tasks/access.py", "return self.tenant in (None, tenant)", "return True", "tests/app/gateway/test_tenants.py"),
+    Mutant("A bound identity sums one tenant", "app/_operations/usage.py", "if line.tenant == own]", "]", "tests/app/gateway/test_tenants.py"),
+    Mutant("A changed status replaces its usage", "actors/index/rows.py", "replaced.append(before)", "pass", "tests/actors/index"),
+    Mutant("A tombstone keeps its task's usage", "actors/index/rows.py", "if _is_tombstone_of(row, before):", "if False:", "tests/actors/index"),
+    Mutant("Retries of one task share an id", "app/_tasks/retries.py", "tasks.fork(task.id, later.id)", "tasks.fork(task.id)", "tests/app/test_retry.py"),
     Mutant("A submission cannot raise the budget", "actors/router/lifecycle.py", "reduce(Amount.at_most, limits)", "limits[-1]", TENANTS),
     Mutant("A usd budget buys nothing unpriced", "actors/agent/model_loop.py", "    if _cannot_count_usd(turn):", "    if False:", TENANTS),
 ]  # fmt: skip

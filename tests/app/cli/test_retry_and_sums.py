@@ -24,6 +24,7 @@ def test_retry_failed_repairs_each_chosen_task_once(cli, model):
 
     assert cli(*chosen, "--dry-run").out.split() == ["a", "b"]
     assert listed(cli("retry", "--failed", "--since", "1ms", "--json")) == []
+    assert "No task that matches" in cli("retry", "--failed", "--code", "typo").err
     assert listed(cli(*chosen, "--json")) == ["a~retry1", "b~retry1"]
     assert listed(cli(*chosen, "--json")) == []
     assert listed(cli("resume", "--json"), "status") == ["completed"] * 2

@@ -274,6 +274,46 @@ async def test_tasks_are_paged_and_filtered_after_a_wrong_token_is_refused(gatew
     assert "401" in page.errors.pop()
 
 
+async def test_a_tenants_failed_task_is_found_by_filters_and_retried(gateway, page):
+    for tenant in ("acme", "globex"):
+        await settle(gateway, "hi", id="t", flow="failing", tenant=tenant, session="chat")
+    await sign_in(page, gateway)
+    links = page.locator("tbody a")
+
+    async def filter_by(name, text):
+        await page.get_by_label(f"Filter by {name}").fill(text)
+        await page.keyboard.press("Enter")
+
+    await filter_by("tenant", "a/b")
+    await expect(page.get_by_role("alert")).to_contain_text("without / or @")
+    await filter_by("tenant", "acme")
+    await expect(links).to_have_text(["acme/t"])
+    await filter_by("session", "other")
+    await expect(page.get_by_text("No task matches.")).to_be_visible()
+    await filter_by("session", "chat")
+    gateway.model.script = echo
+    await links.click()
+    await press(page, "button", "Retry task")
+
+    await expect(page.locator("h1")).to_contain_text("acme/t~retry1")
+    await expect(status(page)).to_have_text("completed")
+    page.errors[:] = [error for error in page.errors if "400" not in error]
+
+
+async def test_a_bound_identity_has_its_tenants_spend_in_place_of_health(gateway, page):
+    gateway.bind("ann", "acme", ["read"])
+    mine = await settle(gateway, "hi", flow="writing", tenant="acme")
+    await settle(gateway, "a much longer input", flow="writing", tenant="globex")
+    await sign_in(page, gateway, identity="ann")
+
+    await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(
+        ["Tasks", "Spend"]
+    )
+    await press(page, "link", "Spend")
+    tokens = mine.usage.input_tokens + mine.usage.output_tokens
+    await expect(page.locator("main")).to_contain_text(f"tokens{tokens}")
+
+
 @asynccontextmanager
 async def dictated_model(pieces):
     """Streams what is put on the queue: text, None to end the answer, or False to break off."""

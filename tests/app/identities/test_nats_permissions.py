@@ -10,7 +10,10 @@ import pytest
 from dotenv import dotenv_values
 
 from callboard import CallboardError
+from callboard.actors.index.builder import keep_usage
+from callboard.actors.index.pages import Pages
 from callboard.actors.runtime.keys import KeyFolder
+from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.address import open_bus
 from callboard.bus.base import Outgoing
 from callboard.bus.nats.permissions import API_PREFIX
@@ -153,6 +156,16 @@ def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monk
                     return events[-1].type, bool(text)
 
         assert asyncio.run(last_event_and_text()) == ("task.ended", True)
+
+        async def index_as_the_router():
+            async with secured.bus("router") as bus:
+                signed = SignedBus(bus, KeyFolder(site.name, secured.out / "router"))
+                await keep_usage(signed)
+                await Pages(signed).put_tenant("acme")
+
+        asyncio.run(index_as_the_router())
+        assert [task["id"] for task in acting_as("eve", "tasks", "--session", "s")] == ["t"]
+        assert acting_as("eve", "usage")[0]["usage"] == result["usage"]
         watchdog = actors["watchdog"]
         until(lambda: result["trace_id"] in watchdog.stdout + watchdog.stderr, "the trace")
 

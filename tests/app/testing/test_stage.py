@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from callboard import Agent, CallboardError, File, Model, Team, Tool, tool, steps
+from callboard import Agent, CallboardError, File, Model, Team, Tool, steps, tool
 from callboard.testing import Stage, approve, call, outage, reject, retry
 from support.files import PNG
 

@@ -35,6 +35,13 @@ export function healthPage(page, { signal }) {
   }, 4, signal);
 }
 
+/** Health spans tenants, so an identity that is bound to one has this page in its place. */
+export function spendPage(page, { signal }) {
+  const chart = h("div");
+  page.append(h("div.heading", null, h("h1", null, "Spend")), panel(RANGES.month, chart));
+  poll(async () => render(chart, spend(await get("console/api/spend", { range: "month" }, signal))), 30, signal);
+}
+
 function spend({ periods }) {
   const sum = (name) => periods.reduce((total, period) => total + period[name], 0);
   const [measure, show] = sum("usd") > 0 ? ["usd", usd] : ["tokens", (n) => plural(n, "token")];

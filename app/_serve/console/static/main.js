@@ -2,7 +2,7 @@
 
 import { get, token } from "./api.js";
 import { field, h, render } from "./dom.js";
-import { healthPage } from "./health.js";
+import { healthPage, spendPage } from "./health.js";
 import { inboxPage } from "./inbox.js";
 import { poll } from "./live.js";
 import { taskPage } from "./task.js";
@@ -12,7 +12,8 @@ const PAGES = new Map([
   ["tasks", { title: "Tasks", show: tasksPage }],
   ["task", { title: "Task", show: taskPage, under: "tasks" }],
   ["inbox", { title: "Inbox", show: inboxPage, role: "approve" }],
-  ["health", { title: "Health", show: healthPage, role: "read" }],
+  ["health", { title: "Health", show: healthPage, role: "read", bound: false }],
+  ["spend", { title: "Spend", show: spendPage, role: "read", bound: true }],
 ]);
 const page = document.getElementById("page");
 const bar = document.getElementById("bar");
@@ -31,6 +32,7 @@ function drawBar() {
   const { title, under = name } = PAGES.get(name);
   const links = [...PAGES]
     .filter(([, each]) => !each.under && (!each.role || me.roles.includes(each.role)))
+    .filter(([, each]) => [undefined, Boolean(me.tenant)].includes(each.bound))
     .map(([to, each]) =>
       h("a", { href: `#/${to}`, "aria-current": to === under && "page" },
         each.title, to === "inbox" && waiting > 0 && h("span.count", null, waiting)));
