@@ -44,9 +44,10 @@ class Definition(TeamSource):
         return team_secrets(self.spec, self.env, self.expanded)
 
     def muted(self) -> "Definition":
-        """A copy for evals and simulations, which sends no traces, metrics or webhooks."""
+        """A copy for evals and simulations, which purges nothing and sends nothing out."""
         env = {name: value for name, value in self.env.items() if not name.startswith("OTEL_")}
-        return replace(self, spec=self.spec.model_copy(update={"webhook": None}), env=env)
+        unset = {"webhook": None, "retention": None}
+        return replace(self, spec=self.spec.model_copy(update=unset), env=env)
 
     def function(self, ref: Function) -> Callable[..., Any]:
         """Resolve `file.py:name` or `module:name`. A function is returned as it is."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from callboard.actors import tool_data
 from callboard.actors.agent.agent import AgentRules
 from callboard.actors.agent.effect_runner import EffectRunner
 from callboard.actors.agent.model_queue import ModelQueue
@@ -17,12 +18,15 @@ from callboard.actors.agent.resolved import ResolvedAgent, resolve_agent
 from callboard.actors.definition import Definition
 from callboard.actors.index.builder import keep_indexing
 from callboard.actors.models.base import ModelClient
+from callboard.actors.router.erasure import requests as erasure_requests
+from callboard.actors.router.erasure.retention import keep_expiring, keep_finishing
 from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.ordering import admit_in_order
 from callboard.actors.router.quota import QuotaLedger
 from callboard.actors.router.router import Router
 from callboard.actors.router.session import Session
 from callboard.actors.runtime.callers import Caller, CallerOf, admit_all, admit_own
+from callboard.actors.runtime.diversion import Diversion
 from callboard.actors.runtime.inbox import Admission, Handler, Inbox
 from callboard.actors.runtime.presence import HEARTBEAT_SECONDS, Presence
 from callboard.actors.runtime.signed_bus import SignedBus
@@ -37,7 +41,16 @@ from callboard.bus.base import BusError, waits_for_room
 from callboard.bus.concurrency import Supervisor
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import BREAKERS, QUOTA, ROUTER, SESSION, SYNTHESIZER, WATCHDOG
+from callboard.contracts.messages import (
+    BREAKERS,
+    QUOTA,
+    ROUTER,
+    SESSION,
+    SYNTHESIZER,
+    WATCHDOG,
+    Erase,
+    Forget,
+)
 from callboard.contracts.plan import Plan
 from callboard.contracts.routing import BREAKERS_TASK, LANES, QUOTAS_TOPIC
 from callboard.contracts.signals import Abort
@@ -167,7 +180,10 @@ class Host:
                 QUOTA: QuotaLedger(),
                 BREAKERS: BreakerLog(),
             }
-            return self._worker(name, lambda instance: others.get(instance, router)), SYSTEM_SLOTS
+            worker = self._worker(name, lambda instance: others.get(instance, router))
+            await self._start_erasing()
+            erase = partial(erasure_requests.on_request, self.signed, self.definition)
+            return Diversion(worker, Erase, erase), SYSTEM_SLOTS
         if name == SYNTHESIZER:
             synthesizer = Synthesizer()
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
@@ -177,7 +193,17 @@ class Host:
         self._runners[name], rules = runner, AgentRules(agent)
         await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._on_abort))
         slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS
-        return self._worker(name, lambda _: rules, runner), agent.spec.concurrency or slots
+        forget = partial(tool_data.on_request, self.definition, self.signed.bus)
+        handler = Diversion(self._worker(name, lambda _: rules, runner), Forget, forget)
+        return handler, agent.spec.concurrency or slots
+
+    async def _start_erasing(self) -> None:
+        self.signed.has_retention = self.definition.spec.retention is not None
+        self._tasks.spawn(keep_finishing(self.signed, self.definition))
+        # A `run` is too brief for this chore, and touches no task but its own.
+        if (retention := self.definition.spec.retention) and not self.caller_of:
+            await erasure_requests.require_rights(self.signed)
+            self._tasks.spawn(keep_expiring(self.signed, self.definition, retention))
 
     def _context(self) -> Context | None:
         """A service waits for room in a full store. A `run` raises, since its caller is waiting."""

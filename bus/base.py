@@ -61,6 +61,24 @@ def is_flagged(label: str) -> bool:
     return label.endswith("+")
 
 
+class Removal(NamedTuple):
+    """What `Bus.shred` removes. It goes in the order of these fields, and need not exist."""
+
+    messages: Sequence[tuple[str, int]] = ()
+    """Each an actor, and a position that `queued` gave."""
+    signals: Sequence[str] = ()
+    """Prefixes."""
+    topics: Sequence[str] = ()
+    """All the blobs of each."""
+    blobs: Sequence[tuple[str, str]] = ()
+    """Each a topic and a name."""
+    records: Sequence[tuple[str, int]] = ()
+    """Each a log's subject, and a position in it."""
+    logs: Sequence[str] = ()
+    statuses: Sequence[str] = ()
+    """Topics."""
+
+
 class Depth(NamedTuple):
     ready: int
     held: int
@@ -83,6 +101,11 @@ class Bus(ABC):
     """A backend that can filter leaves the messages that this rejects to other processes."""
     indexes_every_label = False
     """If False, listing a rare label that is not flagged reads every status."""
+
+    spans_machines = False
+    """If True, the actors may not share this process's disk."""
+    keeps_replaced_statuses = False
+    """If True, a status stays on disk once it is replaced, and can no longer be shredded."""
 
     @property
     def full(self) -> BusError | None:
@@ -136,6 +159,10 @@ class Bus(ABC):
         """Return the oldest unacknowledged messages, without leasing them."""
 
     @abstractmethod
+    async def queued(self, actor: str, lane: str) -> list[Record]:
+        """Return every unacknowledged message, without leasing it."""
+
+    @abstractmethod
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
         """Whether another lane of its inbox holds a message about the topic, stored before it.
 
@@ -157,6 +184,10 @@ class Bus(ABC):
 
     @abstractmethod
     async def read_last(self, subject: str) -> Record | None: ...
+
+    @abstractmethod
+    async def topics_with_log(self, prefix: str, suffix: str) -> list[str]:
+        """Return each topic for which the log `PREFIX.TOPIC.SUFFIX` exists. This can be slow."""
 
     @abstractmethod
     def follow(self, subject: str) -> AbstractAsyncContextManager[asyncio.Event]:
@@ -194,7 +225,19 @@ class Bus(ABC):
 
     @abstractmethod
     async def erase(self, topic: str, subjects: Sequence[str]) -> None:
-        """Remove the topic's blobs and these logs."""
+        """Remove the topic's blobs and these logs, quickly. Their bytes may stay on disk."""
+
+    @abstractmethod
+    async def shred(self, removal: Removal) -> None:
+        """Remove these so that, after `scrub`, their bytes are not in the store's files."""
+
+    @abstractmethod
+    async def scrub(self) -> None:
+        """Finish what `shred` began. This can be slow, so call it once after many removals."""
+
+    @abstractmethod
+    async def check_shredding(self) -> None:
+        """Raise `bus_forbidden` if this connection may not shred."""
 
     @abstractmethod
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:

@@ -7,8 +7,18 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from callboard.bus.base import Bus, ConflictError, Delivery, Depth, Latest, Outgoing, Record
+from callboard.bus.base import (
+    Bus,
+    ConflictError,
+    Delivery,
+    Depth,
+    Latest,
+    Outgoing,
+    Record,
+    Removal,
+)
 from callboard.bus.concurrency import Supervisor, wait_until_set
 from callboard.bus.watchers import Watchers
 
@@ -170,6 +180,9 @@ class SimulatedBus(Bus):
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         return [queued.data for queued in self.broker.inboxes[actor, lane].values()][:limit]
 
+    async def queued(self, actor: str, lane: str) -> list[Record]:
+        return [Record(at, queued.data) for at, queued in self.broker.inboxes[actor, lane].items()]
+
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
         inbox = self.broker.inboxes[delivery.actor, lane].values()
         return any(each.topic == topic and each.sequence < delivery.sequence for each in inbox)
@@ -194,6 +207,11 @@ class SimulatedBus(Bus):
         records = [r for r in self.broker.logs.get(subject, ()) if r.position > after]
         await self.breathe()
         return records[:limit]
+
+    async def topics_with_log(self, prefix: str, suffix: str) -> list[str]:
+        await self.breathe()
+        parts = [subject.rsplit(".", 2) for subject, log in self.broker.logs.items() if log]
+        return [each[1] for each in parts if each[::2] == [prefix, suffix]]
 
     async def read_last(self, subject: str) -> Record | None:
         return next(reversed(await self.read(subject)), None)
@@ -242,6 +260,33 @@ class SimulatedBus(Bus):
             del self.broker.blobs[key]
         for subject in subjects:
             self.broker.logs.pop(subject, None)
+
+    async def shred(self, removal: Removal) -> None:
+        """One thing at a time, so that a crash can leave it half done, as on NATS."""
+        broker, prefixes = self.broker, tuple(f"{prefix}." for prefix in removal.signals)
+        inboxes, blobs = broker.inboxes.items(), broker.blobs
+        held: list[tuple[dict[Any, Any], object]] = [
+            *((box, at) for to, at in removal.messages for key, box in inboxes if key[0] == to),
+            *((broker.signals, key) for key in broker.signals if key.startswith(prefixes)),
+            *((blobs, key) for key in blobs if key[0] in removal.topics or key in removal.blobs),
+        ]
+        for table, key in held:
+            await self.breathe()
+            table.pop(key, None)
+        whole = [(log, r.position) for log in removal.logs for r in broker.logs.get(log, ())]
+        for subject, position in (*removal.records, *whole):
+            await self.breathe()
+            if left := [r for r in broker.logs.pop(subject, ()) if r.position != position]:
+                broker.logs[subject] = left
+        for topic in removal.statuses:
+            await self.breathe()
+            broker.statuses.pop(topic, None)
+
+    async def scrub(self) -> None:
+        await self.breathe()
+
+    async def check_shredding(self) -> None:
+        """Every connection may."""
 
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
         broker = self.broker

@@ -71,6 +71,8 @@ class Entry(Versioned, frozen=True, kw_only=True):
     """Blobs stored with this entry for `read_ref`."""
     replay_from: Annotated[int, Since(2)] = 0
     """In a journal with checkpoints, a position of the log that is followed by one."""
+    restates: Annotated[bool, Since(2)] = False
+    """Its events give the whole state, so the entries before it may have been deleted."""
 
 
 def message_id(entry: Entry, index: int) -> str:

@@ -110,7 +110,27 @@ class Cancel(Frozen, frozen=True, tag="cancel"):
     reason: str = ""
 
 
+class Erase(Frozen, frozen=True, tag="erase"):
+    """Purge these tasks, or else a session's, or else a tenant's. The router answers `Erased`."""
+
+    __format_version__ = 2
+
+    tasks: tuple[str, ...] = ()
+    session: str | None = None
+    tenant: str | None = None
+    dry_run: bool = False
+
+
 # From the router to an agent.
+
+
+class Forget(Frozen, frozen=True, tag="forget"):
+    """Delete what the agent's tools keep for these tasks, and for this tenant."""
+
+    __format_version__ = 2
+
+    tasks: tuple[str, ...] = ()
+    tenant: str | None = None
 
 
 class Assign(Frozen, frozen=True, tag="assign"):
@@ -417,6 +437,8 @@ Body: TypeAlias = (
     Submit
     | Decide
     | Cancel
+    | Erase
+    | Forget
     | Assign
     | Loan
     | Grant

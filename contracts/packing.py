@@ -4,7 +4,7 @@ The payload keeps a signed list of where each blob belongs, so nothing in a user
 mistaken for a reference.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from copy import copy
 from functools import cache
@@ -66,18 +66,25 @@ def read_preamble(payload: bytes) -> Preamble:
     return _preambles.decode(payload)
 
 
-def pack(value: Frozen, blobs: dict[str, bytes], *, may_be_huge: bool = False) -> bytes:
+def pack(
+    value: Frozen,
+    blobs: dict[str, bytes],
+    apart: Collection[Path] = (),
+    *,
+    may_be_huge: bool = False,
+) -> bytes:
     """Return the payload to sign, and add to `blobs` what must be stored before it.
 
     `may_be_huge` gives the same payload more slowly, without encoding a value once for each use.
+    The fields in `apart` become blobs however small they are.
     """
     value = stamped(value) if isinstance(value, Versioned) else value
-    if not may_be_huge and len(payload := encode(value)) <= INLINE_PAYLOAD_BYTES:
+    if not (may_be_huge or apart) and len(payload := encode(value)) <= INLINE_PAYLOAD_BYTES:
         return payload
-    mover = _Mover()
+    mover = _Mover(apart)
     rest = encode(mover.without_large_values(value, ()))
     moved_bytes = sum(len(mover.blobs[each.blob]) - len(_NULL) for each in mover.moved)
-    if len(rest) + moved_bytes <= INLINE_PAYLOAD_BYTES:
+    if len(rest) + moved_bytes <= INLINE_PAYLOAD_BYTES and not apart:
         return encode(value)
     if len(rest) + len(moved := encode(mover.moved)) > MAX_PAYLOAD_BYTES:
         # Too many small parts: the whole payload becomes one blob.
@@ -89,7 +96,8 @@ def pack(value: Frozen, blobs: dict[str, bytes], *, may_be_huge: bool = False) -
 
 
 class _Mover:
-    def __init__(self) -> None:
+    def __init__(self, apart: Collection[Path]) -> None:
+        self._apart = apart
         self.moved: list[Moved] = []
         self.blobs: dict[str, bytes] = {}
         self._names: dict[int, str] = {}
@@ -97,6 +105,10 @@ class _Mover:
 
     def without_large_values(self, value: object, path: Path) -> object:
         """Copy our own structs and tuples. Whatever else is in them can hold users' values."""
+        if path in self._apart:
+            self.moved.append(Moved(path, name := blob_name(data := encode(value))))
+            self.blobs[name] = data
+            return _NULL
         if isinstance(value, msgspec.Struct):
             copied = copy(value)
             for field in value.__struct_fields__:

@@ -12,22 +12,24 @@ LANES: tuple[Lane, ...] = ("control", "resume", "work")
 AGENT = "agent"
 BREAKERS_TASK = "\x1fbreakers"
 """The reserved task id of the router's journal of opened breakers."""
+ERASURE_TASK = "\x1ferasure"
+"""The `task` of `Erase` and `Forget`, after a bound sender's `TENANT/`."""
 QUOTAS_TOPIC = key_of("\x1fquotas")
 _OTHER_JOURNALS = (m.SESSION, m.BREAKERS, m.QUOTA)
 
 _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     ("submit", m.ROUTER): (m.Submit, m.Cancel),
-    ("approve", m.ROUTER): (m.Decide, m.Cancel),
+    ("approve", m.ROUTER): (m.Decide, m.Cancel, m.Erase),
     (AGENT, m.ROUTER): (m.FromAgent,),
     (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
     (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),
     (m.ROUTER, m.ROUTER): (m.Enqueue, m.Queued, m.Admit, m.Leave, m.Draw, m.Drawn, m.Repay),
-    (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Wake, m.Cancel),
+    (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Wake, m.Cancel, m.Forget),
     (m.ROUTER, m.SYNTHESIZER): (m.Branches, m.CloseJoin),
     (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace, m.Notify),
 }
 _LANES: dict[type, Lane] = {
-    **dict.fromkeys((m.Cancel, m.Stop, m.Overdue, m.BreakerOpened), "control"),
+    **dict.fromkeys((m.Cancel, m.Stop, m.Overdue, m.BreakerOpened, m.Forget), "control"),
     **dict.fromkeys((m.Submit, m.Assign, m.Alarm, m.Branches, m.CloseJoin), "work"),
 }
 
@@ -89,6 +91,11 @@ def requests_subject(task: str) -> str:
 def tombstone_subject(task: str) -> str:
     """Kept apart from statuses, since whoever may read one status may read them all."""
     return f"tombstone.{key_of(task)}"
+
+
+def erasures_subject() -> str:
+    """The tombstones of the tasks whose erasure has begun and not ended."""
+    return journal_subject(m.ROUTER, ERASURE_TASK, "erasures")
 
 
 def session_log_subject(session: str, tenant: str | None) -> str:

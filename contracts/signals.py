@@ -3,6 +3,8 @@
 from typing import Annotated, Literal, TypeAlias
 
 from callboard.contracts.base import Frozen
+from callboard.contracts.errors import Failure
+from callboard.contracts.status import Purged
 from callboard.contracts.versions import FIRST_VERSION, IGNORABLE
 
 BreakerState = Literal["closed", "open", "half_open"]
@@ -86,7 +88,17 @@ class Text(Frozen, frozen=True, tag="text"):
     text: str
 
 
-Notice: TypeAlias = Heartbeat | Breakers | Abort | Text
+class Erased(Frozen, frozen=True, tag="erased"):
+    """The router's answer to the `Erase` message with this id."""
+
+    __format_version__ = 2
+
+    request: str
+    purged: Purged = Purged()
+    refusal: Failure | None = None
+
+
+Notice: TypeAlias = Heartbeat | Breakers | Abort | Text | Erased
 
 
 class Signal(Frozen, frozen=True):

@@ -16,6 +16,8 @@ ENDED = ("completed", "failed", "cancelled")
 PURGED = "purged"
 PURGING = "purging"
 """The label of a tombstone whose task may be partly erased. The next purge finishes it."""
+LATEST_COPY_SECONDS = 3600.0
+"""How long after a task is erased a process that was paused may still send a message about it."""
 
 
 class Question(Frozen, frozen=True, kw_only=True):
@@ -75,6 +77,16 @@ class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     outages: Annotated[list[Outage], IGNORABLE] = []
 
 
+class Purged(Frozen, frozen=True, omit_defaults=False):
+    """What a purge removed."""
+
+    tasks: int = 0
+    bytes: int = 0
+    """The size of their journals, statuses and blobs."""
+    kept: int = 0
+    """Tasks that were chosen and left, because they are unfinished or have a later format."""
+
+
 class Status(Frozen, frozen=True, kw_only=True):
     version: int
     task: str
@@ -107,6 +119,8 @@ class Status(Frozen, frozen=True, kw_only=True):
     spent: Annotated[tuple[Spent, ...], IGNORABLE] = ()
     is_session: Annotated[bool, IGNORABLE] = False
     """This is a long queue's status, and not a task's. No listing has its label."""
+    erased_at: Annotated[float | None, IGNORABLE] = None
+    """On a tombstone, when the last of the task's data went. `purge --older-than` leaves some."""
     purged: bool = False
 
     @property
@@ -121,6 +135,17 @@ class Status(Frozen, frozen=True, kw_only=True):
     def is_at_rest(self) -> bool:
         """Whether the task has ended and every agent has reported, so no work is left."""
         return self.result.status in ENDED and not self.open_assignments
+
+    def passing_text(self) -> list[tuple[str, ...]]:
+        """Return the paths of the fields that hold users' text, unless this status is the last."""
+        if self.is_at_rest and not self.reviews:
+            return []
+        result = self.result
+        fields = ("output", "degraded", "actions", "waiting_for", "citations", "outages")
+        paths: list[tuple[str, ...]] = [("result", f) for f in fields if getattr(result, f)]
+        paths += [("result", "error", "message")] if result.error else []
+        paths += [("receipts",)] if any(self.receipts.values()) else []
+        return [*paths, ("reviews",)] if self.reviews else paths
 
     def is_due(self, now: float) -> bool:
         return self.due is not None and self.due <= now

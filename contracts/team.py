@@ -211,6 +211,9 @@ class TeamSpec(Spec):
     screen: Name | None = Field(default=None, description="An agent that can refuse any input.")
     limits: LimitsSpec = Field(default=LimitsSpec.model_construct(), description="For the gateway.")
     webhook: WebhookSpec | None = None
+    retention: Duration | None = Field(
+        default=None, description="How long after it ends a task is purged."
+    )
     max_hops: Count = Field(default=8, description="How deep delegation may go.")
     silence: Duration = Field(default=120, description="After this, a silent agent is unavailable.")
     backoff: BackoffSpec = BackoffSpec.model_construct()

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from callboard.actors.index.rows import Kind, Line, Row, Unfinished, tenant_hash
 from callboard.actors.runtime.signed_bus import SignedBus
-from callboard.bus.base import Latest
+from callboard.bus.base import Latest, Removal
 from callboard.bus.concurrency import all_of
 from callboard.contracts.base import Frozen
 from callboard.contracts.errors import CallboardError
@@ -114,7 +114,13 @@ class Pages:
         await self._signed.bus.put_blob(_tenant_topic(tenant_hash(name)), "name", name.encode())
 
     async def erase_tenant(self, name: str) -> None:
-        await self._signed.bus.erase(_tenant_topic(tenant_hash(name)), [])
+        await self._signed.bus.shred(Removal(topics=[_tenant_topic(tenant_hash(name))]))
+
+    async def mark_purged(self, tenant: str) -> None:
+        await self._signed.bus.put_blob(_tenant_topic(tenant_hash(tenant)), "purged", b"1")
+
+    async def is_purged(self, tenant: str) -> bool:
+        return bool(await self._signed.bus.get_blob(_tenant_topic(tenant_hash(tenant)), "purged"))
 
     async def get(self, name: str, kind: type[T]) -> T | None:
         stored = await self._signed.bus.get_status(f"{LABEL}.{name}")

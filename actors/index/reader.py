@@ -117,7 +117,7 @@ class Index:
             raise
         except CallboardError:
             return unverified_row(record.position, status), None
-        return row_of(record.position, status), None if status.purged else status.tenant
+        return row_of(record.position, status), status.tenant
 
     async def earlier(self, root: Root, rows: Sequence[Row]) -> dict[str, Row]:
         """Return the latest row that the index has for each of these rows' tasks."""

@@ -19,6 +19,7 @@ Telling every task of every turn would cost the square of the queue's length. So
 are told. A longer queue has a status of its own, which names the task that holds the turn.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -26,9 +27,14 @@ from typing import Any
 from callboard.actors.runtime.turn import Behaviour, Input, Turn
 from callboard.contracts import messages as m
 from callboard.contracts.errors import Failure
-from callboard.contracts.events.session import SessionJoined, SessionLeft, SessionTurnGiven
+from callboard.contracts.events.session import (
+    SessionJoined,
+    SessionLeft,
+    SessionRestated,
+    SessionTurnGiven,
+)
 from callboard.contracts.files import blob_of
-from callboard.contracts.status import Result, Status
+from callboard.contracts.status import LATEST_COPY_SECONDS, Result, Status
 from callboard.contracts.versions import FIRST_VERSION
 
 STRAGGLER_SECONDS = 10.0
@@ -49,6 +55,15 @@ class SessionState:
     opened_at: float = 0
     idle_since: float = 0
     history: tuple[m.Exchange, ...] = ()
+    authors: tuple[str, ...] = ()
+    """The task of each exchange in `history`."""
+    erased: dict[str, float] = field(default_factory=dict)
+    """The tasks in `left` that have been erased, each with the time."""
+
+    def knows(self, task: str, now: float) -> bool:
+        """Whether the task has joined. Once its tombstone may be gone, its id is free again."""
+        is_free = now - self.erased.get(task, now) >= LATEST_COPY_SECONDS
+        return task == self.current or task in self.queue or (task in self.left and not is_free)
 
     def ahead_of(self, request: m.Enqueue) -> str | None:
         """Return the task that must end before this one starts, or None."""
@@ -60,8 +75,14 @@ class SessionState:
 
 
 class Session(Behaviour[SessionState]):
+    is_erasable = True
+
     def initial(self) -> SessionState:
         return SessionState()
+
+    def task_behind(self, input: Input) -> str | None:
+        body = input.body if isinstance(input, m.AgentMessage) else None
+        return body.task if isinstance(body, m.Enqueue | m.Leave) else None
 
     def evolve(self, state: SessionState, event: Any, time: float) -> None:
         match event:
@@ -73,6 +94,9 @@ class Session(Behaviour[SessionState]):
                 if not state.queue:
                     state.idle_since = time
                 state.queue[request.task] = request
+                if state.erased.pop(request.task, None):
+                    state.left.discard(request.task)
+                    state.skipped.pop(request.task, None)
             case SessionTurnGiven(task):
                 del state.queue[task]
                 state.current, state.untold = task, set()
@@ -84,6 +108,15 @@ class Session(Behaviour[SessionState]):
                     state.current, state.idle_since = None, time
                 if notice.exchange:
                     state.history = (*state.history, notice.exchange)[-notice.keep :]
+                    state.authors = (*state.authors, notice.task)[-notice.keep :]
+            case SessionRestated():
+                state.owner, state.current = event.owner, event.current
+                state.queue = {request.task: request for request in event.queue}
+                state.left, state.skipped = set(event.left), dict(event.skipped)
+                state.idle_since, state.erased = event.idle_since, dict(event.erased)
+                state.history, state.authors = event.history, event.authors
+                state.opened_at = event.opened_at
+                state.untold = set() if event.current else set(state.queue)
 
     def status(self, state: SessionState, task: str, now: float) -> Status | None:
         if len(state.queue) <= TOLD_OF_EACH_TURN:
@@ -107,12 +140,14 @@ class Session(Behaviour[SessionState]):
 
     def decide(self, turn: Turn[SessionState], input: Input) -> None:
         body = input.body if isinstance(input, m.AgentMessage) else None
-        if isinstance(body, m.Enqueue) and body.task not in turn.state.left:
+        # An erasure deletes the entries by which the runtime knows a second copy of a message.
+        if isinstance(body, m.Enqueue) and not turn.state.knows(body.task, turn.now):
             _join(turn, body)
-        elif isinstance(body, m.Leave):
-            turn.record(SessionLeft(body))
+        elif isinstance(body, m.Leave) and body.task not in turn.state.left:
+            held_turn = body.task == turn.state.current
+            turn.record(SessionLeft(body if held_turn else m.Leave(body.task, 0)))
         if body and turn.state.queue and not turn.state.current:
-            _give_turn(turn, rang_for=body.due if isinstance(body, m.Overdue) else 0)
+            give_turn(turn, rang_for=body.due if isinstance(body, m.Overdue) else 0)
 
 
 def _join(turn: Turn[SessionState], request: m.Enqueue) -> None:
@@ -126,7 +161,7 @@ def _join(turn: Turn[SessionState], request: m.Enqueue) -> None:
         turn.say(m.ROUTER, m.TASK, m.Queued(state.current, turn.seq), task=request.task)
 
 
-def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
+def give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
     """Admit the next task, or set an alarm if its predecessor has not arrived."""
     state = turn.state
     waiting, due = state.queue.values(), state.idle_since + STRAGGLER_SECONDS
@@ -138,9 +173,13 @@ def _give_turn(turn: Turn[SessionState], *, rang_for: float) -> None:
         return
     task, untold = ready[0].task, state.untold
     turn.record(SessionTurnGiven(task))
-    turn.status_changed = True
+    admit(turn, task, {*islice(state.queue, TOLD_OF_EACH_TURN), *(untold & state.queue.keys())})
+
+
+def admit(turn: Turn[SessionState], task: str, told: Iterable[str]) -> None:
+    """`told` are the queued tasks that are to hear who holds the turn."""
+    state, turn.status_changed = turn.state, True
     turn.copies += [(blob_of(file["ref"]), task) for past in state.history for file in past.files]
     turn.say(m.ROUTER, m.TASK, m.Admit(state.history), task=task)
-    told = {*islice(state.queue, TOLD_OF_EACH_TURN), *filter(state.queue.__contains__, untold)}
     for waiting_task in sorted(told):
         turn.say(m.ROUTER, m.TASK, m.Queued(task, turn.seq), task=waiting_task)

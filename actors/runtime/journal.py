@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Behaviour, Input
-from callboard.bus.base import BusError
+from callboard.bus.base import BusError, Record
 from callboard.contracts.entries import Entry, Owner
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import AgentMessage, Head
@@ -21,6 +22,10 @@ from callboard.contracts.versions import TooNewError
 EMPTY = Head(0, "")
 CACHED_JOURNALS = 2048
 QUICKLY_READ_ENTRIES = 64
+CLOSED = b'"This journal is being purged."'
+"""Ends a journal that is about to be deleted. No actor can read past it, so none appends."""
+READS_WHILE_CLOSED = 20
+TRUSTED_SECONDS = 600
 
 
 class JournalError(CallboardError):
@@ -44,7 +49,7 @@ class Journal:
         self.actor, self.task, self.instance = actor, task, instance
         self.subject = journal_subject(actor, task, instance)
         self.lock = asyncio.Lock()
-        self.users = 0
+        self.users, self._used = 0, 0.0
         self._signed = signed
         self._reset()
 
@@ -66,6 +71,13 @@ class Journal:
     def contested(self) -> bool:
         return self._stored_state is not None
 
+    def note_use(self) -> None:
+        """Forget a copy that is so old that its tasks may have been erased and their ids reused."""
+        now = self._signed.bus.now()
+        if self.behaviour.is_erasable and not self.users and now - self._used > TRUSTED_SECONDS:
+            self._reset()
+        self.users, self._used = self.users + 1, now
+
     def is_probably_stale(self, input: Input) -> bool:
         """Whether the stored journal is likely to have entries that this copy lacks."""
         opening = self.behaviour.opening_messages
@@ -81,6 +93,8 @@ class Journal:
         if self._is_checkpoint(entry):
             self.replay_from, self._checkpoint_at = self._checkpoint_at, self.position
             self.claims = {id: c for id, c in self.claims.items() if c.since >= self.replay_from}
+        if entry.restates:
+            self.claims.clear()
         if entry.heard:
             self.claims[owner.message] = Claim(owner, entry.heard.trace_id, self.position)
         if entry.takeover:
@@ -102,9 +116,33 @@ class Journal:
         if self.behaviour.checkpoint_event and not self.head.seq:
             await self._skip_to_checkpoint()
         records = await self._signed.bus.read(self.subject, self.position)
+        try:
+            await self._apply(records)
+        except JournalError:
+            if not self.behaviour.is_erasable:
+                raise
+            await self._start_over()
+        return bool(records)
+
+    async def _start_over(self) -> None:
+        """Replay from the last entry that restates the journal, since an erasure has cut it."""
+        for _ in range(READS_WHILE_CLOSED):
+            records = await self._signed.bus.read(self.subject)
+            if not records or records[-1].data != CLOSED:
+                break
+            await asyncio.sleep(0.1)
+        start = 0
+        for index, (_, sealed) in enumerate(records):
+            with suppress(JournalError):
+                start = index if (await self._open(sealed)).restates else start
+        self._reset()
+        await self._apply(records[start:])
+
+    async def _apply(self, records: list[Record]) -> None:
         for position, sealed in records:
             entry = await self._open(sealed)
-            if self.position and not self.head.seq and self._is_checkpoint(entry):
+            is_start = self.position and not self.head.seq and self._is_checkpoint(entry)
+            if is_start or (entry.restates and entry.seq > self.head.seq):
                 self.head = Head(entry.seq - 1, entry.previous)
             expected = (self.task, self.instance, self.head.seq + 1, self.head.hash)
             if (entry.task, entry.instance, entry.seq, entry.previous) != expected:
@@ -112,7 +150,6 @@ class Journal:
             for event in entry.events:
                 self.behaviour.evolve(self.state, event, entry.time)
             self.advance(entry, Head(entry.seq, sha256(sealed)), position)
-        return bool(records)
 
     async def _skip_to_checkpoint(self) -> None:
         last = await self._signed.bus.read_last(self.subject)
@@ -166,7 +203,7 @@ class JournalCache:
         """Return the journal. Until it is released, every caller gets the same object."""
         journal = self._journals.pop((task, instance), None) or self._open(task, instance)
         self._journals[task, instance] = journal
-        journal.users += 1
+        journal.note_use()
         return journal
 
     def release(self, journal: Journal) -> None:

@@ -37,6 +37,8 @@ def is_revoked(identity: Identity) -> bool:
 class Keyring:
     """Keys that last as long as this object."""
 
+    is_export = False
+
     def __init__(self, team: str, roster: Roster, signers: Mapping[str, Signer]) -> None:
         self.team = team
         self.roster = roster
@@ -51,6 +53,9 @@ class Keyring:
 
     def signer(self, name: str) -> Signer:
         return self._signers[name]
+
+    def has_key(self, name: str) -> bool:
+        return name in self._signers
 
     def refresh(self, *, now: bool = False) -> bool:
         """Reload the roster, at most once a second unless `now`. Return whether it changed."""
@@ -127,6 +132,9 @@ class KeyFolder(Keyring):
 
     def key_file(self, name: str) -> Path:
         return self.folder / "keys" / f"{name}.key"
+
+    def has_key(self, name: str) -> bool:
+        return self.key_file(name).exists()
 
     def signer(self, name: str) -> Signer:
         if name in self._signers:

@@ -72,6 +72,7 @@ class SignedBus:
     def __init__(self, bus: Bus, keys: Keyring) -> None:
         self.bus = bus
         self.keys = keys
+        self.has_retention = False
         self._own_seals: FIFOCache[str, Roster] = FIFOCache(REMEMBERED_SEALS)
         """What this process has sealed and need not verify, with the roster at that time."""
         self._has_read_large = False
@@ -97,7 +98,10 @@ class SignedBus:
         return addressed(message, self.seal(message.sender, "message", message, blobs))
 
     def latest(self, status: Status, version: int, blobs: dict[str, bytes]) -> Latest:
-        sealed = self.seal(ROUTER, "status", status, blobs)
+        # Where a replaced status cannot be shredded, its text goes into blobs, which can.
+        is_erasable = self.has_retention or status.tenant is not None
+        apart = status.passing_text() if is_erasable and self.bus.keeps_replaced_statuses else ()
+        sealed = self._seal(ROUTER, "status", pack(status, blobs, apart))
         return Latest(key_of(status.task), version, status.label, sealed)
 
     async def put_blobs(self, task: str, blobs: dict[str, bytes]) -> None:

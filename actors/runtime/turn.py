@@ -131,6 +131,8 @@ class Behaviour(Generic[S]):
     Such a journal forgets messages from before its last two checkpoints, and handles a second copy
     of one as new. It can have no effects.
     """
+    is_erasable = False
+    """Whether the journal outlasts its tasks, and a purge may cut or delete it while in use."""
 
     def initial(self) -> S:
         raise NotImplementedError
@@ -141,6 +143,10 @@ class Behaviour(Generic[S]):
 
     def decide(self, turn: Any, input: Input) -> None:
         raise NotImplementedError
+
+    def task_behind(self, input: Input) -> str | None:
+        """In a journal that tasks share, return the one that the input is about."""
+        return None
 
     def is_over(self, state: S) -> bool:
         """Whether the state is unlikely to be needed again."""

@@ -11,6 +11,7 @@ from callboard.actors.context import Context
 from callboard.actors.team_source import TeamSource
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, missing_extra
+from callboard.contracts.messages import Forget
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.team import ToolSpec
 
@@ -96,6 +97,10 @@ class ToolKind:
     """Errors in the settings. It starts nothing and connects to nothing."""
     ignored: Callable[[ToolSpec], Issues] = lambda spec: ()
     """Warnings about valid settings that have no effect."""
+    keeps: Callable[[ToolSpec, Forget], bool] = lambda spec, whose: False
+    """Whether a tool with these settings may keep data of these tasks or this tenant."""
+    forget: Callable[[ToolSetup, Forget], None] = lambda setup, whose: None
+    """Deletes that data. It blocks, and may be repeated."""
 
     @property
     def keys(self) -> tuple[str, ...]:

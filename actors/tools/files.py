@@ -2,11 +2,14 @@
 
 import errno
 import io
+import logging
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
@@ -18,6 +21,7 @@ from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.roots import Roots
 from callboard.contracts.errors import ToolError
 from callboard.contracts.files import File
+from callboard.contracts.messages import Forget
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import key_of
@@ -27,6 +31,7 @@ MAX_ENTRIES = 10_000
 _TASK_ID = re.compile(r"\{\{\s*task_id\s*\}\}")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _UNFINISHED = ".callboard-unfinished-"
+log = logging.getLogger("callboard.runtime")
 
 
 def for_task(text: str, task_id: str) -> str:
@@ -133,6 +138,25 @@ def _scope(setup: ToolSetup, path: str, context: Context) -> tuple[Roots, str]:
     return Roots(setup.team, names), for_task(path, context.task_id)
 
 
+def _has_workspace(spec: ToolSpec, whose: Forget) -> bool:
+    return bool(whose.tasks) and any(map(_TASK_ID.search, spec.roots or ()))
+
+
+def _remove_workspaces(setup: ToolSetup, whose: Forget) -> None:
+    """Remove each root's outermost folder that is named after the task."""
+    roots = Roots(setup.team, ())
+    for root in filter(_TASK_ID.search, setup.spec.roots or ()):
+        parts = Path(root).parts
+        depth = next(n for n, part in enumerate(parts, 1) if _TASK_ID.search(part))
+        for task in whose.tasks:
+            place = setup.team.base / for_task(str(Path(*parts[:depth])), task)
+            if place.is_symlink() or (place.exists() and roots.has_team_files(place)):
+                log.warning("%s is a link or holds the team's own files, so it is kept.", place)
+                continue
+            with suppress(FileNotFoundError):  # Another process may be removing it too.
+                shutil.rmtree(place) if place.is_dir() else place.unlink()
+
+
 def _check(spec: ToolSpec) -> Issues:
     for n, root in enumerate(spec.roots or ()):
         if not root.strip() or re.search(r"\{[{%]|\\|\x00", for_task(root, "id")):
@@ -153,6 +177,9 @@ def _kind(
 
 READ_FILE = _kind("read", read_file, "Read a text file.")
 LIST_FILES = _kind("read", list_files, "List what is in a folder. Folders end in /.")
-WRITE_FILE = _kind(
-    "idempotent", write_file, "Create or replace a text file. Missing folders are made."
+# A root that is only read holds the user's own files, so a purge leaves it.
+WRITE_FILE = replace(
+    _kind("idempotent", write_file, "Create or replace a text file. Missing folders are made."),
+    keeps=_has_workspace,
+    forget=_remove_workspaces,
 )

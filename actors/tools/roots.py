@@ -53,6 +53,23 @@ class Roots:
             )
         return target
 
+    def has_team_files(self, place: Path) -> bool:
+        """Whether it is or holds part of the team's setup, as when a task's id is `tools`."""
+        place, specs = self.real(place), self.team.spec.tools.values()
+        shared = [root for spec in specs for root in spec.roots or () if "{{" not in root]
+        declared = [*_declared_files(self.team), *shared, *filter(None, (s.notes for s in specs))]
+        own = [self._base, *self._secrets, *self._stores, *map(self.real, declared)]
+        return (
+            self._is_private(place)
+            or (place / ".git").exists()
+            or any(_within(each, place) for each in own)
+            or Roots(self.team, (str(place),)).has_code
+        )
+
+    @property
+    def has_code(self) -> bool:
+        return any(self._root_has_code(folder, []) for folder in self.folders)
+
     def real(self, path: str | Path) -> Path:
         if len(str(path)) > _MAX_PATH_CHARACTERS or "\0" in str(path):
             raise ToolError("That is not a file's path.")

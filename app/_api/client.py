@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import UNSET
 
 from callboard._api.declare import Budget, Keys
+from callboard._operations.erasure import erase
 from callboard._operations.usage import Grouping, UsageTotal, usage_by
 from callboard._tasks import retries
 from callboard._tasks.events import Event
@@ -17,7 +18,7 @@ from callboard._tasks.submissions import Submission
 from callboard.contracts.files import File
 from callboard.contracts.large import unshared
 from callboard.contracts.messages import Priority
-from callboard.contracts.status import Question, Result, TaskState
+from callboard.contracts.status import Purged, Question, Result, TaskState
 
 log = logging.getLogger("callboard.team")
 
@@ -154,3 +155,17 @@ class Client:
     async def cancel(self, id: str, reason: str = "") -> Task:
         await (task := self.task(id)).cancel(reason)
         return task
+
+    async def purge(
+        self,
+        *ids: str,
+        session: str | None = None,
+        tenant: str | None = None,
+        dry_run: bool = False,
+    ) -> Purged:
+        """Erase these tasks, or a session's, or a tenant's, and return once their data is gone.
+
+        If a named task is unfinished, this raises `unfinished` and erases nothing. A session's or
+        tenant's unfinished tasks are left, and counted in `kept`.
+        """
+        return await erase(self._service, ids, session, tenant, dry_run=dry_run)

@@ -26,6 +26,7 @@ class TeamSettings(TypedDict, total=False):
     screen: str
     limits: Keys
     webhook: Keys
+    retention: float | str
     max_hops: int
     silence: Duration
     backoff: Keys

@@ -50,7 +50,7 @@ COMMANDS = {
     "Operate": [
         ("export", "records:export", "Print a task's record or audit trail, or send its trace."),
         ("serve", "services:serve", "Serve the HTTP gateway and the console."),
-        ("purge", "operations:purge", "Remove finished tasks, and free their space."),
+        ("purge", "purge:purge", "Erase finished tasks, and free their space."),
         ("keys", "keys:keys", "Manage identities, and write NATS permissions."),
     ],
     "Decide": [

@@ -1,13 +1,11 @@
-"""`health` and `purge`."""
+"""`health`."""
 
 import time
-from functools import partial
 
 from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
-from callboard._cli.options import DEFAULTS, Flag, Shared, seconds_in
-from callboard._operations import retention
+from callboard._cli.options import DEFAULTS, Shared
 from callboard._operations.health import ActorHealth, Health, health_of
 
 
@@ -65,29 +63,3 @@ def _last_seen(actor: ActorHealth) -> str:
     return (
         "-" if actor.last_seen is None else f"{words.duration(time.time() - actor.last_seen)} ago"
     )
-
-
-def purge(
-    *,
-    older_than: str,
-    dry_run: Flag = False,
-    shared: Shared = DEFAULTS,
-) -> None:
-    """Remove finished tasks, and free their space. An unfinished task is never touched.
-
-    Parameters
-    ----------
-    older_than
-        How long ago a task must have last changed, such as 30d.
-    dry_run
-        Only say what would be removed.
-    """
-    before = time.time() - seconds_in("--older-than", older_than)
-    remove = partial(retention.purge, before=before, dry_run=dry_run)
-    totals = shared.call(remove, lambda: "Run it again to finish.")
-    verb = "Would remove" if dry_run else "Removed"
-    text = f"{verb} {words.count(totals.tasks, 'task')}, {totals.bytes / 1e6:,.1f} MB."
-    if totals.kept:
-        kept = words.count(totals.kept, "task")
-        text += f"\nKept {kept} with an open review, an unreported agent or a later format."
-    shared.emit({"dry_run": dry_run, **vars(totals)}, text)

@@ -39,6 +39,7 @@ def rights_of(team: str, name: str, identity: Identity, actors: Sequence[str]) -
         rights.read("status.>")
         rights.write("flagged.>")
         rights.remove("flagged.>")
+        _grant_erasure(rights, actors)
     if WATCHDOG in roles:
         rights.write("signal.breakers.>")
         rights.listen("beat")
@@ -61,6 +62,12 @@ def _grant_actor(rights: Rights, name: str) -> None:
     rights.write(f"inbox.{ROUTER}.*.{name}", f"signal.beat.{name}.>", "blob.>")
     rights.write(dead_letters_subject(name))
     rights.listen("breakers")
+
+
+def _grant_erasure(rights: Rights, actors: Sequence[str]) -> None:
+    rights.write("tombstone.>")
+    rights.shred(*_journals(actors), *(f"inbox.{name}.>" for name in actors if name != WATCHDOG))
+    rights.shred(*(f"{log}.>" for log in _LOGS if log != "flagged"), "signal.text.>")
 
 
 def _grant_client(rights: Rights) -> None:

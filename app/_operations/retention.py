@@ -1,146 +1,95 @@
-"""Removes finished tasks. A tombstone stays, so that a late duplicate cannot start one again."""
+"""`purge --older-than`: removes old tasks from the store, and leaves a tombstone for each.
 
-import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+It is quicker than an erasure, and less thorough: it does not overwrite what it deletes, and leaves
+tools' data and the history of a session that is still in use.
+"""
+
+from contextlib import suppress
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from callboard._tasks.service import TaskService
-from callboard.actors.index.builder import keep_usage
-from callboard.actors.router.notices import BreakerLog
+from callboard.actors.router.erasure import tombstones
+from callboard.actors.router.erasure.journals import close_if_idle, purge_breakers, purge_quotas
 from callboard.actors.router.session import Session
-from callboard.actors.runtime.journal import Journal, JournalError
+from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
-from callboard.bus.base import ConflictError
+from callboard.bus.base import Removal
+from callboard.bus.concurrency import all_of
 from callboard.contracts import routing
-from callboard.contracts.entries import SealedRecord
-from callboard.contracts.messages import BREAKERS, ROUTER, SESSION
+from callboard.contracts.messages import ROUTER, SESSION
 from callboard.contracts.signals import DeadLetter
-from callboard.contracts.status import ENDED, PURGING, Result, Status
+from callboard.contracts.status import ENDED, PURGING, Purged, Status
 from callboard.contracts.values import key_of
 from callboard.contracts.versions import TooNewError
 
 AT_ONCE = 32
-_LAST_VERSION = 2**53
-_ERASING = b'"This journal is being purged."'
-
-
-@dataclass
-class Purged:
-    tasks: int = 0
-    bytes: int = 0
-    """The size of their journals, statuses and blobs."""
-    kept: int = 0
-    """Old finished tasks that were kept for an unreported agent, open review or newer format."""
 
 
 async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
-    signed, totals, batch = tasks.connection.signed, Purged(), list[Status]()
+    signed, batch, sizes, chosen = tasks.connection.signed, list[Status](), list[int](), 0
     tasks.access.require("purge_all")
 
-    async def remove(status: Status) -> None:
-        try:
-            record = await (
-                read_record(signed, status.task, whole=True)
-                if dry_run
-                else purge_task(signed, status, before)
-            )
-        except TooNewError:
-            totals.kept += 1
-            return
-        parts = [record.status or b"", *record.blobs.values()]
-        parts += [entry for entries in record.journals.values() for entry in entries]
-        totals.tasks, totals.bytes = totals.tasks + 1, totals.bytes + sum(map(len, parts))
+    async def measure(status: Status) -> tuple[Status, list[str]] | None:
+        with suppress(TooNewError):
+            record = await read_record(signed, status.task, whole=True)
+            sizes.append(tombstones.size_of(record))
+            return tombstones.tombstone_of(status), tombstones.logs_of(record)
+        return None
 
-    if not dry_run:
-        await keep_usage(signed)
-    labels = [PURGING, *ENDED, *(f"{state}+" for state in ENDED)]
-    async for status in signed.statuses(labels):
-        if not status.purged and status.updated_at >= before:
-            continue
-        if status.open_assignments or status.reviews:
-            totals.kept += 1
-            continue
-        batch.append(status)
+    async def remove_batch() -> None:
+        found = list(filter(None, await all_of(*map(measure, batch))))
+        batch.clear()
+        if not dry_run:
+            stones = [stone for stone, _ in found]
+            bury = partial(_bury, signed, stones)
+            await tombstones.making_room(signed, [stone.task for stone in stones], bury)
+            await all_of(*(signed.bus.erase(key_of(stone.task), logs) for stone, logs in found))
+            await all_of(*(_finish(signed, stone, before) for stone in stones))
+
+    async for status in signed.statuses([PURGING, *ENDED, *(f"{state}+" for state in ENDED)]):
+        if status.purged or status.updated_at < before:
+            chosen += 1
+            batch += [status] if tombstones.can_go(status) else []
         if len(batch) == AT_ONCE:
-            await asyncio.gather(*map(remove, batch))
-            batch.clear()
-    await asyncio.gather(*map(remove, batch))
+            await remove_batch()
+    await remove_batch()
     if not dry_run:
-        await _purge_breakers(signed, before)
+        await purge_breakers(signed, before)
+        await purge_quotas(signed, before)
         for actor in tasks.deployment.actors:
             await _purge_dead_letters(signed, actor, before)
-    return totals
+    return Purged(len(sizes), sum(sizes), chosen - len(sizes))
 
 
-async def purge_task(
-    signed: SignedBus, status: Status, before: float = float("inf")
-) -> SealedRecord:
-    """Replace the task with a tombstone, and return the record that was removed."""
-    task, result = status.task, status.result
-    record = await read_record(signed, task, whole=True)
-    tombstone = replace(
-        status,
-        result=Result(id=task, status=result.status, usage=result.usage, trace_id=result.trace_id),
-        reviews=[],
-        receipts={},
-        spent=(),
-        purged=True,
-    )
-    purging = signed.latest(tombstone, _LAST_VERSION - 1, {})._replace(label=PURGING)
-    await signed.bus.append(routing.tombstone_subject(task), None, purging.data)
-    await signed.bus.put_status(purging)
-    # Erase the router's journal last, since a resumed purge finds the others through it.
-    others = [routing.journal_subject(a, task, i) for a, i in record.journals if a != ROUTER]
-    own = [routing.journal_subject(a, task, i) for a, i in record.journals if a == ROUTER]
-    await signed.bus.erase(key_of(task), [routing.requests_subject(task), *others, *own])
-    if status.session is not None:
-        await _purge_session(signed, status.session, status.tenant, before)
-    await signed.bus.put_status(signed.latest(replace(tombstone, session=None), _LAST_VERSION, {}))
-    return record
+async def _bury(signed: SignedBus, stones: list[Status]) -> None:
+    async def bury(stone: Status) -> None:
+        purging = signed.latest(stone, tombstones.PURGING_VERSION, {})._replace(label=PURGING)
+        await signed.bus.append(routing.tombstone_subject(stone.task), None, purging.data)
+        await signed.bus.put_status(purging)
+
+    await all_of(*map(bury, stones))
 
 
-async def _purge_session(
-    signed: SignedBus, session: str, tenant: str | None, before: float
-) -> None:
-    """Erase a session's journal, which holds its history, if it has been idle since `before`."""
-    journal = Journal(signed, Session(), ROUTER, routing.session_task(session, tenant), SESSION)
-    if await _close_if_idle(signed, journal, before, lambda state: state.current or state.queue):
-        subjects = [routing.session_log_subject(session, tenant), journal.subject]
-        await signed.bus.erase(key_of(journal.task), subjects)
+async def _finish(signed: SignedBus, stone: Status, before: float) -> None:
+    """The tombstone names a session that stays, so that an erasure can still find the exchange."""
+    if stone.session is not None and await _purge_session(signed, stone, stone.session, before):
+        stone = replace(stone, session=None)
+    await signed.bus.put_status(signed.latest(stone, tombstones.PURGED_VERSION, {}))
 
 
-async def _purge_breakers(signed: SignedBus, before: float) -> None:
-    journal = Journal(signed, BreakerLog(), ROUTER, routing.BREAKERS_TASK, BREAKERS)
-    if await _close_if_idle(signed, journal, before, lambda _: False):
-        await signed.bus.erase(key_of(journal.task), [journal.subject])
-
-
-async def _close_if_idle(
-    signed: SignedBus, journal: Journal, before: float, is_busy: Callable[[Any], object]
-) -> bool:
-    """Close the journal if it is idle.
-
-    Return whether this or an interrupted purge has closed it.
-    """
-    last = await signed.bus.read_last(journal.subject)
-    if last is None or last.data == _ERASING:
-        return last is not None
-    try:
-        await journal.catch_up()
-        if is_busy(journal.state) or journal.position != last.position:
-            return False
-        if (await signed.open_entry(last.data, ROUTER)).time >= before:
-            return False
-        # A router cannot read past this marker, so it cannot append to the journal being erased.
-        await signed.bus.append(journal.subject, journal.position, _ERASING)
-    except (ConflictError, JournalError, TooNewError):
-        return False
-    return True
+async def _purge_session(signed: SignedBus, stone: Status, session: str, before: float) -> bool:
+    """Erase the session's journal if it has been idle since `before`. Say if it is gone."""
+    task = routing.session_task(session, stone.tenant)
+    journal = Journal(signed, Session(), ROUTER, task, SESSION)
+    if await close_if_idle(signed, journal, before, lambda state: state.current or state.queue):
+        await signed.bus.shred(Removal(statuses=[key_of(task)]))
+        subjects = [routing.session_log_subject(session, stone.tenant), journal.subject]
+        await signed.bus.erase(key_of(task), subjects)
+    return not await signed.bus.read_last(journal.subject)
 
 
 async def _purge_dead_letters(signed: SignedBus, actor: str, before: float) -> None:

@@ -266,6 +266,4 @@ def id_conflict(id: str) -> CallboardError:
 
 
 def purged(id: str) -> CallboardError:
-    return CallboardError(
-        "purged", f"Task {id!r} has finished and been purged. Its id cannot be used again."
-    )
+    return CallboardError("purged", f"Task {id!r} has finished and been purged. Use a new id.")

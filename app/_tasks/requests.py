@@ -73,6 +73,13 @@ class RequestLog:
             stored, position = await self._read(message.task)
         return False
 
+    async def send_unlogged(self, message: AgentMessage) -> None:
+        """Send a request that is about no one task."""
+        blobs: dict[str, bytes] = {}
+        outgoing = self._signed.outgoing(message, blobs)._replace(sender=self._publisher)
+        await self._signed.put_blobs(message.task, blobs)
+        await self._bus.send(outgoing)
+
     async def pending(
         self, task: str, status: Status | None, *, resend: bool = False
     ) -> list[AgentMessage]:

@@ -32,7 +32,7 @@ from callboard._teamfile import unpriced_models
 from callboard.contracts import routing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.events.session import SessionJoined
+from callboard.contracts.events.session import SessionJoined, SessionRestated
 from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.files import Files, files_in
 from callboard.contracts.messages import ROUTER, SESSION, TASK, AgentMessage, Decide, Submit
@@ -282,8 +282,9 @@ class TaskService:
 
     async def _owner_of(self, session: str, tenant: str | None) -> str | None:
         journal = routing.session_task(session, tenant)
-        if joined := await self._signed.first_event(journal, SESSION, SessionJoined):
-            return joined.request.submitter
+        kinds: Any = SessionJoined | SessionRestated
+        if first := await self._signed.first_event(journal, SESSION, kinds):
+            return first.owner if isinstance(first, SessionRestated) else first.request.submitter
         submitted = await self._bus.read(routing.session_log_subject(session, tenant))
         return await self._submitter_of(submitted[0].data) if submitted else None
 

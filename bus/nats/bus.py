@@ -9,7 +9,17 @@ from typing import Self
 from nats import errors
 from nats.aio.msg import Msg
 
-from callboard.bus.base import Bus, BusError, Delivery, Depth, Latest, Outgoing, Record
+from callboard.bus.base import (
+    Bus,
+    BusError,
+    ConflictError,
+    Delivery,
+    Depth,
+    Latest,
+    Outgoing,
+    Record,
+    Removal,
+)
 from callboard.bus.concurrency import Supervisor
 from callboard.bus.nats.lanes import LEASE_SECONDS, Lane
 from callboard.bus.nats.layout import Layout
@@ -19,9 +29,13 @@ from callboard.bus.watchers import Watchers
 
 CHUNK_BYTES = 512 * 1024
 RENEWALS_PER_POLL = 4
+UNUSED_POSITION = 2**53
 
 
 class NatsBus(Bus):
+    spans_machines = True
+    keeps_replaced_statuses = True
+
     def __init__(self, link: Link, team: str) -> None:
         self._link = link
         self._layout = Layout(team)
@@ -89,6 +103,9 @@ class NatsBus(Bus):
         found = await self._streams.scan(f"inbox.{actor}.{lane}.*", 0, limit)
         return [stored.record.data for stored in found]
 
+    async def queued(self, actor: str, lane: str) -> list[Record]:
+        return [stored.record for stored in await self._streams.scan(f"inbox.{actor}.{lane}.*", 0)]
+
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
         # An actor's permissions cover its lanes' counters, not their messages. All its lanes
         # are in one stream, so their sequence numbers are comparable.
@@ -105,6 +122,10 @@ class NatsBus(Bus):
 
     async def read(self, subject: str, after: int = 0, limit: int = 2**62) -> list[Record]:
         return [stored.record for stored in await self._streams.scan(subject, after, limit)]
+
+    async def topics_with_log(self, prefix: str, suffix: str) -> list[str]:
+        subjects = await self._streams.subjects(f"{prefix}.*.{suffix}")
+        return [subject.split(".")[-2] for subject in subjects]
 
     async def read_last(self, subject: str) -> Record | None:
         stored = await self._streams.last(subject)
@@ -141,9 +162,10 @@ class NatsBus(Bus):
         if await self._streams.last(f"blob.{topic}.{name}.size"):
             return
         for index, start in enumerate(range(0, len(data), CHUNK_BYTES)):
-            await self._streams.publish(
-                f"blob.{topic}.{name}.{index}", data[start : start + CHUNK_BYTES]
-            )
+            chunk = data[start : start + CHUNK_BYTES]
+            # A chunk is never replaced, since the old copy could no longer be shredded.
+            with suppress(ConflictError):
+                await self._streams.publish(f"blob.{topic}.{name}.{index}", chunk, 0)
         # The size is written last, so its presence proves that the blob is complete.
         await self._streams.publish(f"blob.{topic}.{name}.size", b"%d" % len(data))
 
@@ -160,6 +182,30 @@ class NatsBus(Bus):
     async def erase(self, topic: str, subjects: Sequence[str]) -> None:
         for subject in (f"blob.{topic}.>", *subjects):
             await self._streams.remove(subject)
+
+    async def shred(self, removal: Removal) -> None:
+        streams = self._streams
+        for actor, position in removal.messages:
+            await streams.shred(f"inbox.{actor}", position)
+        subjects = [f"signal.{prefix}.>" for prefix in removal.signals]
+        subjects += [f"blob.{topic}.>" for topic in removal.topics]
+        for topic, name in removal.blobs:
+            # The size goes first, or a blob that lacks some chunks would pass for complete.
+            subjects += [f"blob.{topic}.{name}.size", f"blob.{topic}.{name}.*"]
+        for subject in subjects:
+            await streams.shred_all(subject)
+        for subject, position in removal.records:
+            await streams.shred(subject, position)
+        for subject in removal.logs:
+            await streams.shred_all(subject)
+        for topic in removal.statuses:
+            await self._statuses.shred(topic)
+
+    async def scrub(self) -> None:
+        """The server has overwritten each message in place."""
+
+    async def check_shredding(self) -> None:
+        await self._streams.shred("status.*", UNUSED_POSITION)
 
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
         await self._is_ready(f"signal.{subject}")

@@ -49,6 +49,11 @@ class Rights:
         """Allow purging the subject's whole stream."""
         self._publish.add(f"{API_PREFIX}.STREAM.PURGE.{self._use(subject)}")
 
+    def shred(self, *subjects: str) -> None:
+        """Allow reading and deleting any message of the subject's stream."""
+        self.read(*subjects)
+        self._publish |= {f"{API_PREFIX}.STREAM.MSG.DELETE.{self._use(each)}" for each in subjects}
+
     def follow(self, *subjects: str) -> None:
         self.read(*subjects)
         self._subscribe |= {self._layout.subject(f"changed.{subject}") for subject in subjects}

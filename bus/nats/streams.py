@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
-from cachetools import FIFOCache
+from cachetools import TTLCache
 
 from callboard.bus.base import ConflictError, Latest, Record, is_flagged
 from callboard.bus.concurrency import all_of
@@ -19,6 +19,8 @@ NO_MESSAGE, WRONG_SEQUENCE, WRITE_IN_FLIGHT = 10037, 10071, 10164
 READERS = 16
 MIN_RANGE = 16
 CACHED_STATUSES = 10_000
+CACHED_SECONDS = 600
+"""Less than a tombstone lasts. After that the id may be used again, and its versions start anew."""
 
 
 class Stored(NamedTuple):
@@ -122,9 +124,17 @@ class Streams:
             yield [stored for batch in batches for stored in batch]
             after = max(after, end)
 
-    async def _state(self, subject: str) -> Reply:
+    async def subjects(self, pattern: str) -> list[str]:
+        """Return the subjects that match and have a message. The server pages them."""
+        found: list[str] = []
+        request = {"subjects_filter": self._layout.subject(pattern)}
+        while page := (await self._state(pattern, **request, offset=len(found))).get("subjects"):
+            found += page
+        return found
+
+    async def _state(self, subject: str, **request: object) -> Reply:
         stream = self._layout.stream(subject)
-        reply = await self._link.api(f"STREAM.INFO.{stream['name']}", {}, stream)
+        reply = await self._link.api(f"STREAM.INFO.{stream['name']}", request, stream)
         if error_code(reply):
             raise refusal(reply)
         return dict(reply["state"])
@@ -154,6 +164,23 @@ class Streams:
         if error_code(reply):
             raise refusal(reply)
 
+    async def shred(self, subject: str, position: int) -> None:
+        """Delete one message of the subject's stream. Unlike a purge, this overwrites its bytes."""
+        stream = self._layout.stream(subject)
+        reply = await self._link.api(
+            f"STREAM.MSG.DELETE.{stream['name']}", {"seq": position}, stream
+        )
+        # The codes for a message that is gone differ between servers, and cover other faults too.
+        if error_code(reply) and await self._get(subject, {"seq": position}):
+            raise refusal(reply)
+
+    async def shred_all(self, subject: str) -> None:
+        """Shred what the subject holds now, and nothing that is written meanwhile."""
+        if last := await self.last(subject):
+            after, until = 0, last.record.position
+            while found := await self.scan(subject, after, 1, until):
+                await self.shred(subject, after := found[0].record.position)
+
 
 class _StatusHead(NamedTuple):
     position: int = 0
@@ -178,7 +205,7 @@ class Statuses:
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._last_seen: FIFOCache[str, _StatusHead] = FIFOCache(CACHED_STATUSES)
+        self._last_seen: TTLCache[str, _StatusHead] = TTLCache(CACHED_STATUSES, CACHED_SECONDS)
 
     async def put(self, status: Latest) -> None:
         streams, subject = self._streams, f"status.{status.topic}"
@@ -205,6 +232,10 @@ class Statuses:
                 if len(found) >= limit:
                     break
         return found[:limit]
+
+    async def shred(self, topic: str) -> None:
+        await self._streams.shred_all(f"status.{topic}")
+        self._last_seen.pop(f"status.{topic}", None)
 
     async def list(
         self, labels: Sequence[str], limit: int, before: int | None, after: int

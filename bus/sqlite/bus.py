@@ -16,8 +16,10 @@ from callboard.bus.base import (
     Latest,
     Outgoing,
     Record,
+    Removal,
 )
 from callboard.bus.concurrency import Supervisor
+from callboard.bus.sqlite import erasing
 from callboard.bus.sqlite.database import Database
 from callboard.bus.sqlite.inboxes import LEASE_SECONDS, Inboxes
 from callboard.bus.watchers import Watchers
@@ -83,6 +85,10 @@ class SqliteBus(Bus):
         sql = "SELECT data FROM inbox WHERE queue = ? ORDER BY id LIMIT ?"
         return [data for (data,) in self._db.query(sql, (self._inboxes.queue(actor, lane), limit))]
 
+    async def queued(self, actor: str, lane: str) -> list[Record]:
+        sql = "SELECT id, data FROM inbox WHERE queue = ? ORDER BY id"
+        return [Record(*row) for row in self._db.query(sql, (self._inboxes.queue(actor, lane),))]
+
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
         sql = "SELECT 1 FROM inbox WHERE queue = ? AND topic = ? AND id < ? LIMIT 1"
         queue = self._inboxes.queue(delivery.actor, lane)
@@ -121,6 +127,11 @@ class SqliteBus(Bus):
         sql = "SELECT id, data FROM logs WHERE subject = ? AND id > ? ORDER BY id LIMIT ?"
         return [Record(*row) for row in self._db.query(sql, (self._scoped(subject), after, limit))]
 
+    async def topics_with_log(self, prefix: str, suffix: str) -> list[str]:
+        sql = "SELECT DISTINCT subject FROM logs WHERE subject GLOB ?"
+        rows = self._db.query(sql, (self._scoped(f"{prefix}.*.{suffix}"),))
+        return [subject.split(".")[-2] for (subject,) in rows]
+
     async def read_last(self, subject: str) -> Record | None:
         sql = "SELECT id, data FROM logs WHERE subject = ? ORDER BY id DESC LIMIT 1"
         return next((Record(*row) for row in self._db.query(sql, (self._scoped(subject),))), None)
@@ -157,16 +168,16 @@ class SqliteBus(Bus):
         return next((data for (data,) in self._db.query(sql, (self._scoped(topic), name))), None)
 
     async def erase(self, topic: str, subjects: Sequence[str]) -> None:
-        def write() -> None:
-            writer = self._db.writer
-            writer.execute("DELETE FROM blobs WHERE topic = ?", (self._scoped(topic),))
-            scoped = [(self._scoped(subject),) for subject in subjects]
-            writer.executemany("DELETE FROM logs WHERE subject = ?", scoped)
-            # The sqlite3 module steps this pragma once, which frees one page.
-            for _ in range(writer.execute("PRAGMA freelist_count").fetchone()[0]):
-                writer.execute("PRAGMA incremental_vacuum(1)").fetchall()
+        await self.shred(Removal(topics=[topic], logs=subjects))
 
-        await self._db.write(write)
+    async def shred(self, removal: Removal) -> None:
+        await erasing.delete(self._db, self._team, removal)
+
+    async def scrub(self) -> None:
+        await erasing.rewrite(self._db)
+
+    async def check_shredding(self) -> None:
+        """Whoever can open the file may."""
 
     async def signal(self, subject: str, data: bytes, ttl_seconds: float) -> None:
         await self._execute(

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
 from callboard.bus.base import BusError, ConflictError
+from callboard.bus.sqlite.headroom import Headroom
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -59,8 +60,9 @@ def store_error(path: Path, error: Exception) -> BusError:
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")) or getattr(error, "errno", 0) == ENOSPC:
         return BusError(
             "store_full",
-            f"Cannot write to {path} ({error}). The disk is probably full: free some space, then "
-            "run `callboard resume`. Everything that was acknowledged is kept.",
+            f"Cannot write to {path} ({error}). The disk is probably full: free some space, or "
+            "run `callboard purge`, and then `callboard resume`. Everything that was "
+            "acknowledged is kept.",
         )
     return BusError(
         "store_unusable", f"Cannot use {path} ({error}). Check the path and its permissions."
@@ -75,7 +77,7 @@ def _restored(path: Path) -> BusError:
     )
 
 
-def _connect(path: Path) -> sqlite3.Connection:
+def connect(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
 
 
@@ -153,18 +155,19 @@ class Database:
         self.path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self.writer = _connect(path)
+            self.writer = connect(path)
             # SQLite fails instead of waiting when several processes switch a new file to WAL.
             with open(f"{path}-lock", "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 _prepare(path, self.writer)
-            self.reader = _connect(path)
+            self.reader = connect(path)
             self._identity = path.stat()
         except (sqlite3.Error, OSError) as error:
             raise store_error(path, error) from None
         # A connection keeps a weak reference to each new cursor, so these two are reused.
         self.execute = self.writer.cursor().execute
         """Runs a statement in the current transaction. Only for functions given to `write`."""
+        self.headroom = Headroom(path, self.execute)
         self._select = self.reader.cursor().execute
         self.before_commit: Callable[[], None] = lambda: None
         """Runs last in each transaction."""
@@ -253,6 +256,7 @@ class Database:
         batch, results, failure = None, [], None
         try:
             await self._begin()
+            self.headroom.check()
             batch, self._waiting = self._waiting, []
             for statements, args, _ in batch:
                 try:

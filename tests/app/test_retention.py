@@ -14,7 +14,7 @@ from callboard._operations.retention import purge
 from callboard.actors.watchdog import webhook
 from callboard.contracts.models import ModelFault
 from support.model_server import HANG, echo
-from support.servers import NatsServer
+from support.stores import store  # noqa: F401
 from support.wire import dead_letters, put
 from support.world import World, by_agent, system, until, virtual
 
@@ -36,18 +36,7 @@ def stored_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.fixture(params=["sqlite", "nats"])
-def store(request, tmp_path):
-    """A bus of its own, and the folder that holds all its data."""
-    (folder := tmp_path / "data").mkdir()
-    if request.param == "sqlite":
-        yield str(folder / "store.db"), folder, None
-    else:
-        with NatsServer(folder) as server:
-            yield server.url, folder, server
-
-
-async def test_purge_frees_the_space_and_leaves_unfinished_tasks_whole(store):
+async def test_purge_frees_the_space_and_leaves_unfinished_tasks_whole(store):  # noqa: F811
     address, folder, _ = store
     async with World(TEAM, bus=address) as world:
         waiting = await world.run("wait", flow="gated")
@@ -141,7 +130,7 @@ async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_ar
     assert len(told) == len(set(told)) == 2
 
 
-async def test_a_backup_taken_mid_task_restores_and_carries_on(store, tmp_path):
+async def test_a_backup_taken_mid_task_restores_and_carries_on(store, tmp_path):  # noqa: F811
     address, folder, server = store
     backup = tmp_path / "backup"
     async with World(TEAM, by_agent(b=HANG), bus=address) as world:

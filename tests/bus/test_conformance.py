@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from callboard.bus.address import open_bus
-from callboard.bus.base import ConflictError, Latest, Outgoing
+from callboard.bus.base import ConflictError, Latest, Outgoing, Removal
 from callboard.bus.nats import lanes
 from callboard.bus.simulated import Broker, SimulatedBus
 
@@ -244,6 +244,35 @@ async def test_blobs_of_any_size_are_kept_until_erased(bus):
     assert await bus.get_blob("other", "name") == big
     with pytest.raises(ConflictError):
         await bus.append("journal.clerk.t.0", last, b"from a process that slept through it")
+
+
+async def test_shredding_removes_what_is_named_and_nothing_beside_it(bus):
+    for topic in ("a", "b", "c"):
+        await bus.send(letter(topic.encode()))
+        await bus.put_blob(topic, "name", b"blob")
+        await bus.put_status(Latest(topic, 1, "running", b"status"))
+        first = await bus.append(f"journal.clerk.{topic}.x", None, b"first")
+        await bus.append(f"journal.clerk.{topic}.x", None, b"second")
+    await bus.append("journal.clerk.d.y", None, b"another kind")
+    queued = await bus.queued("clerk", "work")
+    removal = Removal(
+        messages=[("clerk", queued[0].position)],
+        topics=["a"],
+        blobs=[("b", "name")],
+        records=[("journal.clerk.c.x", first)],
+        logs=["journal.clerk.a.x"],
+        statuses=["a"],
+    )
+
+    for _ in range(2):
+        await bus.shred(removal)
+        await bus.scrub()
+
+    assert await bus.queued("clerk", "work") == queued[1:]
+    assert [await bus.get_blob(topic, "name") for topic in "abc"] == [None, None, b"blob"]
+    assert [await bus.get_status(topic) for topic in "ab"] == [None, b"status"]
+    assert [record.data for record in await bus.read("journal.clerk.c.x")] == [b"second"]
+    assert sorted(await bus.topics_with_log("journal.clerk", "x")) == ["b", "c"]
 
 
 async def test_a_listener_hears_current_signals_and_then_new_ones(backend, bus):

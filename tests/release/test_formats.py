@@ -26,8 +26,10 @@ def test_no_stored_field_tag_value_or_default_has_changed():
 
 def test_statuses_and_signals_hold_nothing_that_an_older_process_must_read():
     roots = {name: formats.ROOTS[name] for name in ("status", "signal")}
+    needed = [line for line, marks in formats.stored(roots) if {*marks} - {IGNORABLE}]
 
-    assert [line for line, marks in formats.stored(roots) if {*marks} - {IGNORABLE}] == []
+    # Only the client that sent an `Erase` reads its answer. Others skip a signal of unknown type.
+    assert [line for line in needed if "<erased>" not in line] == []
 
 
 class Old(Frozen, frozen=True, tag="old"):

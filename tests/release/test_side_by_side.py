@@ -223,6 +223,21 @@ def test_the_first_release_gives_a_bound_identity_no_rights_and_loses_none_of_it
 
 
 @pytest.mark.parametrize("bus", ["sqlite"], indirect=True)
+def test_what_a_release_stored_is_erased_and_it_still_knows_the_tombstone(site, release):
+    old, new = site.client(release), site.client(TODAY)
+    site.actors_of((release, SYSTEM + AGENTS))
+    for id in ("kept", "erased"):
+        submit(old, id, "main", f"text of {id}", "--session", id, "--wait")
+
+    assert new("purge", "--session", "erased", "--json").json["tasks"] == 1
+
+    assert [task["id"] for task in old("tasks", "--json").json] == ["kept"]
+    assert submit(old, "erased", "main", "go", code=2)["error"]["code"] == "purged"
+    anew = submit(old, "anew", "main", "go", "--session", "erased", "--wait")
+    assert anew["output"] == "critic(writer(go))"
+    assert_all_read_alike(site, [release, TODAY], ["kept", "anew"])
+
+
 def test_a_task_is_not_stranded_by_a_released_agent_whose_tool_has_become_once(site, release):
     team, client = site.folder / "team.yaml", site.client(TODAY)
     text = team.read_text()

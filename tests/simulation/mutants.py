@@ -23,6 +23,8 @@ CALLERS, SECRETS = "tests/app/test_callers.py", "tests/actors/test_secrets.py"
 TENANTS = "tests/actors/router/test_tenant_rules.py"
 QUOTAS, OUTAGES = "tests/actors/router/test_quotas.py", "tests/actors/agent/test_outages.py"
 CALLS, APPROVERS = "actors/agent/calls.py", "actors/router/approvers.py"
+ERASURE, PURGE = "actors/router/erasure", "tests/app/erasure/test_purge.py"
+EXPIRY = "tests/app/erasure/test_retention_key.py"
 
 
 class Mutant(NamedTuple):
@@ -111,6 +113,18 @@ MUTANTS = [
     Mutant("Retries of one task share an id", "app/_tasks/retries.py", "tasks.fork(task.id, later.id)", "tasks.fork(task.id)", "tests/app/test_retry.py"),
     Mutant("A submission cannot raise the budget", "actors/router/lifecycle.py", "reduce(Amount.at_most, limits)", "limits[-1]", TENANTS),
     Mutant("A usd budget buys nothing unpriced", "actors/agent/model_loop.py", "    if _cannot_count_usd(turn):", "    if False:", TENANTS),
+    Mutant("Erasure refuses an unfinished task", f"{ERASURE}/choosing.py", "        if can_go(status):", "        if True:", PURGE),
+    Mutant("Erasure stays within the asker's tenant", f"{ERASURE}/choosing.py", "if bound is not None and tenant != bound:", "if False:", PURGE),
+    Mutant("Erasure takes the exchange out of its session", f"{ERASURE}/sessions.py", " if pair[0] not in tasks]", "]", PURGE),
+    Mutant("Erasure outlasts a late copy to a session", WORKER, "journal.behaviour.task_behind(input) or journal.task", "journal.task", PURGE),
+    Mutant("Erasure is noted before it begins", f"{ERASURE}/eraser.py", "self._sealed(each)) for each in stones))", "self._sealed(each)) for each in ()))", PURGE),
+    Mutant("Erasure clears the store's files", f"{ERASURE}/eraser.py", "await self._bus.scrub()", "pass", PURGE),
+    Mutant("Erasure reaches a replaced status", "actors/runtime/signed_bus.py", "pack(status, blobs, apart)", "pack(status, blobs)", PURGE),
+    Mutant("Erasure reaches workspaces", f"{ERASURE}/eraser.py", "await self.forget(Forget(tuple(sorted(tasks))))", "pass", PURGE),
+    Mutant("Erasure makes room in a full store", f"{ERASURE}/tombstones.py", "for spare in (True, False):", "for spare in ():", "tests/app/erasure/test_full_store.py"),
+    Mutant("Erasure keeps a tombstone while a duplicate waits", f"{ERASURE}/retention.py", "    return min(times)", "    return times[0]", EXPIRY),
+    Mutant("Erasure refunds no quota", f"{ERASURE}/journals.py", "state.account is None or state.account.ends >= over_by", "False", EXPIRY),
+    Mutant("Erasure keeps the sums of usage", f"{ERASURE}/retention.py", "await keep_usage(signed)", "pass", EXPIRY),
 ]  # fmt: skip
 
 

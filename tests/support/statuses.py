@@ -37,7 +37,10 @@ class History:
 
     async def put(self, status):
         self._version += 1
-        await self.signed.bus.put_status(self.signed.latest(status, self._version, {}))
+        blobs = {}
+        latest = self.signed.latest(status, self._version, blobs)
+        await self.signed.put_blobs(status.task, blobs)
+        await self.signed.bus.put_status(latest)
         self.stored.pop(status.task, None)
         if not status.purged:
             self.stored[status.task] = self.used[status.task] = status

@@ -86,6 +86,18 @@ class Store(ABC):
                     [collection, id],
                 )
 
+    def drop(self, collections: Collection[str]) -> bool:
+        """Delete these collections, and return whether there were any."""
+        found = False
+        with self._transaction(writes=True) as run:
+            for name in sorted(collections):
+                _check_format(run, name)
+                run("DELETE FROM callboard_passages WHERE collection = ?", [name])
+                found |= bool(
+                    run("DELETE FROM callboard_collections WHERE name = ? RETURNING 1", [name])
+                )
+        return found
+
     def nearest(
         self, collection: str, notes_of: str, model: str, vector: Vector, count: int
     ) -> list[tuple[Passage, float]]:
@@ -144,6 +156,20 @@ class SqliteStore(Store):
         with self._transaction(writes=True) as run:
             for table in _TABLES:
                 run(table.format(vector="blob"), [])
+
+    def drop(self, collections: Collection[str]) -> bool:
+        """Rewrite the file too, since deleted rows stay in it, as after an interrupted drop."""
+        import apsw
+
+        found = super().drop(collections)
+        try:
+            with closing(apsw.Connection(str(self._path))) as connection:
+                connection.set_busy_timeout(WAIT_MILLISECONDS)
+                if found or connection.pragma("freelist_count"):
+                    connection.execute("VACUUM")
+        except apsw.Error as error:
+            raise ConnectionError(f"Cannot use {self._path}: {error}.") from None
+        return found
 
     @contextmanager
     def _transaction(self, *, writes: bool = False) -> Iterator[Run]:

@@ -15,6 +15,7 @@ from callboard.actors.tools.postgres import PostgresAddress, is_postgres
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError
+from callboard.contracts.messages import Forget
 from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import key_of
 
@@ -33,11 +34,7 @@ class Memory:
     collection: str
 
     def collection_for(self, task_id: str, tenant: str | None = None) -> str:
-        """Each tenant remembers in a collection of its own. That of no tenant has the notes."""
-        name = f"{self.team}/{self.collection}"
-        if self.collection == PER_TASK:
-            return f"{name}/{key_of(task_id)}"
-        return name if tenant is None else f"{name}@{key_of(tenant)}"
+        return _name_of(self.team, self.collection, task_id, tenant)
 
     async def exists(self, collection: str) -> bool:
         return await in_thread(partial(self.store.exists, collection, self.embedder.name))
@@ -73,6 +70,14 @@ class Memory:
     async def _add(self, collection: str, passages: list[Passage]) -> None:
         vectors = await self.embedder.embed([passage.text for passage in passages])
         await in_thread(partial(self.store.add, collection, self.embedder.name, passages, vectors))
+
+
+def _name_of(team: str, collection: str, task: str, tenant: str | None) -> str:
+    """Each tenant remembers in a collection of its own. That of no tenant has the notes."""
+    name = f"{team}/{collection}"
+    if collection == PER_TASK:
+        return f"{name}/{key_of(task)}"
+    return name if tenant is None else f"{name}@{key_of(tenant)}"
 
 
 def _open_store(setup: ToolSetup) -> Store:
@@ -153,6 +158,19 @@ async def _open_remember(setup: ToolSetup) -> list[BoundTool]:
     return [bind_function(setup.name, remember, spec.description or about)]
 
 
+def _keeps(spec: ToolSpec, whose: Forget) -> bool:
+    return bool(whose.tasks if spec.collection == PER_TASK else whose.tenant)
+
+
+def _forget(setup: ToolSetup, whose: Forget) -> None:
+    spec, team = setup.spec, setup.team.spec.team
+    assert spec.collection
+    if spec.url or (setup.team.home / "memory.db").exists():
+        tasks = whose.tasks if spec.collection == PER_TASK else ("",)
+        names = [_name_of(team, spec.collection, task, whose.tenant) for task in tasks]
+        _open_store(setup).drop(names)
+
+
 def _check(spec: ToolSpec) -> Issues:
     if spec.collection and not re.fullmatch(r"[a-z][a-z0-9_]*", spec.collection):
         yield (
@@ -171,4 +189,6 @@ def _check(spec: ToolSpec) -> Issues:
 
 _OPTIONAL = ("url", "notes", "embeddings")
 RECALL = ToolKind("read", _open_recall, ("collection",), (*_OPTIONAL, "max_results"), _check)
-REMEMBER = ToolKind("idempotent", _open_remember, ("collection",), _OPTIONAL, _check)
+REMEMBER = ToolKind(
+    "idempotent", _open_remember, ("collection",), _OPTIONAL, _check, keeps=_keeps, forget=_forget
+)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from msgspec import UNSET
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from callboard._operations.erasure import erase
 from callboard._operations.usage import Grouping, UsageTotal, usage_by
 from callboard._serve.auth import Caller
 from callboard._serve.errors import json_response
@@ -28,7 +29,7 @@ from callboard._tasks.listing import TaskFilter
 from callboard._tasks.submissions import Submission
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import share
-from callboard.contracts.status import Question, Result, TaskState
+from callboard.contracts.status import Purged, Question, Result, TaskState
 
 router = APIRouter(prefix="/v1")
 _TASK = {200: ("The task as it stands", Result)}
@@ -161,6 +162,29 @@ async def task(caller: Caller, id: Id) -> Response:
 async def usage(caller: Caller, by: Grouping | None = None, since: str | None = None) -> Response:
     """Sum what tasks have used, purged ones too. `since` is an age, such as `30d`."""
     return json_response(await usage_by(caller.tasks, by, since))
+
+
+@router.delete("/tasks", **described({200: ("Their data is gone", Purged)}))
+async def purge_matching(
+    caller: Caller, request: Request, session: str | None = None, tenant: str | None = None
+) -> Response:
+    """Erase a session's or a tenant's finished tasks. `kept` counts those that are not."""
+    _refuse_other_parameters(request, "session", "tenant")
+    return json_response(await erase(caller.tasks, (), session, tenant))
+
+
+@router.delete("/tasks/{id:path}", **described({200: ("Its data is gone", Purged)}))
+async def purge(caller: Caller, request: Request, id: Id) -> Response:
+    """Erase a finished task. One that is already erased counts as no task removed."""
+    _refuse_other_parameters(request)
+    return json_response(await erase(caller.tasks, [id]))
+
+
+def _refuse_other_parameters(request: Request, *known: str) -> None:
+    """A filter that was ignored would erase more than was meant."""
+    if others := sorted(request.query_params.keys() - known):
+        message = f"This route has no parameter {others[0]!r}, so nothing was purged. Leave it out."
+        raise CallboardError("bad_request", message)
 
 
 @router.get("/approvals", **described({200: ("Oldest first", list[Question])}))

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from callboard import CallboardError, Context
-from callboard._operations.retention import purge_task
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts import messages as m
 from callboard.contracts.events.task import AlarmSet
@@ -226,7 +225,7 @@ async def test_late_duplicates_cannot_start_a_purged_task_again(bus):
         await until(lambda: world.bus.peek("a", "work", 1))
         await world.start("a")
         await world.result(task)
-        await purge_task(world.signed, await world.signed.status(task.id))
+        await world.client.purge(task.id)
         small = message("router", "a", m.Assign("again", 9), step="0-0-a0")
         await put(world, "a", sealed(world, "router", small))
         await put(world, "router", submission)

@@ -11,14 +11,17 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from callboard.actors import tool_data
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.memory.notes import PASSAGE_CHARACTERS, split
 from callboard.contracts.errors import CallboardError, ToolError
+from callboard.contracts.messages import Forget
 from callboard.contracts.team import TeamSpec
 from support.model_server import calls
 from support.postgres import execute, postgres, postgres_url  # noqa: F401
+from support.stores import files_with
 from support.world import World, in_turn, tool_results
 
 OPEN_IN_A_PROCESS = """
@@ -157,6 +160,25 @@ async def test_tasks_collections_and_teams_do_not_see_each_other(library):
     assert await library.texts(collection="task", task="a") == []
     assert await library.texts(collection="other") == []
     assert await library.texts(team="other") == []
+
+
+async def test_a_purge_forgets_one_tasks_or_one_tenants_memory_and_no_other(library):
+    for task in ("t1", "t2"):
+        await library.remember(f"kept by {task}", collection="task", task=task)
+    for tenant in ("acme", "globex", None):
+        await library.remember(f"kept by {tenant}", tenant=tenant)
+    own = {"builtin": "remember", **library.settings, "collection": "task"}
+    team = Definition(TeamSpec(**library.spec(others={"jot": own})), library.base, {})
+
+    await tool_data.forget(team, Forget(tasks=("t1",)))
+    await tool_data.forget(team, Forget(tenant="acme"))
+
+    assert await library.texts(collection="task", task="t1") == []
+    assert await library.texts(tenant="acme") == []
+    assert not files_with(library.base, "kept by t1") + files_with(library.base, "kept by acme")
+    assert await library.texts(collection="task", task="t2") == ["kept by t2"]
+    for tenant in ("globex", None):
+        assert await library.texts(tenant=tenant) == [f"kept by {tenant}"]
 
 
 async def test_notes_follow_edits_and_deletions_and_only_changes_are_embedded(library, endpoint):

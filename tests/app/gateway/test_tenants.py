@@ -6,7 +6,6 @@ from urllib.parse import quote
 
 import pytest
 
-from callboard._operations.retention import purge_task
 from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.values import key_of
 from support.gateway import Gateway, read_events, refusal
@@ -27,7 +26,7 @@ PUBLIC = {
 }
 ABOUT_THE_FLOWS = {"GET /console/api/me", "GET /v1/models", "GET /v1/models/{flow}"}
 WHOLE_TEAM = {"GET /console/api/health"}
-SPEND = "GET /console/api/spend"
+SPEND, PURGE = "GET /console/api/spend", "DELETE /v1/tasks"
 LISTINGS = {
     "GET /v1/tasks": [
         "",
@@ -51,6 +50,7 @@ BY_ID = {
     "POST /v1/approvals/{id:path}": ("", {"decision": "approve"}),
     "POST /v1/tasks/{id:path}/cancel": ("", {}),
     "POST /v1/tasks/{id:path}/retry": ("", None),
+    "DELETE /v1/tasks/{id:path}": ("", None),
 }
 """Each with its query and body."""
 SUBMITTING = {
@@ -80,7 +80,7 @@ async def shared(tmp_path, bus):
             await (await client.submit(secret, id=f"{prefix}done", **mine)).result()
             gone = await (await client.submit(secret, id=f"{prefix}gone", tenant=tenant)).result()
             signed = client._service.connection.signed
-            await purge_task(signed, await signed.status(gone.id))
+            await client.purge(gone.id)
             await (await client.submit(secret, id=f"{prefix}asks", flow="gated", **mine)).result()
             await (await client.submit(secret, id=f"{prefix}next", **mine)).result()
             poor = client.submit(secret, id=f"{prefix}poor", tenant=tenant, budget={"tokens": 1})
@@ -115,7 +115,8 @@ def routes_of(router):
 
 async def test_this_file_covers_every_route(idle):
     """If this fails, add the new route to the table above that says what a tenant gets from it."""
-    covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, SPEND, *LISTINGS, *BY_ID, *SUBMITTING]
+    covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, SPEND, PURGE]
+    covered += [*LISTINGS, *BY_ID, *SUBMITTING]
 
     assert sorted(routes_of(idle.app)) == sorted(covered)
 
@@ -164,6 +165,20 @@ async def test_listings_and_totals_hold_only_the_tenants_own(shared):
         *((id, "classified", "globex") for id in ("asks", "done", "next")),
         ("poor", None, "globex"),
     ]
+
+
+async def test_it_purges_no_session_or_tenant_of_another(shared):
+    before = await shared.client.tasks()
+
+    assert (await call(shared, "ann", PURGE, "tenant=globex"))[0] == 403
+    for query in ("tenant=acme", "session=classified", "session=globex/classified"):
+        status, text = await call(shared, "ann", PURGE, query)
+        assert (status, json.loads(text)) == (200, {"tasks": 0, "bytes": 0, "kept": 0}), query
+    assert await shared.client.tasks() == before
+
+    purged = json.loads((await call(shared, "globex_app", PURGE, "tenant=globex"))[1])
+    assert (purged["tasks"], purged["kept"]) == (2, 2)
+    assert len(await shared.client.tasks()) == len(before) - 2
 
 
 async def test_it_submits_as_its_own_tenant_and_no_other(shared):

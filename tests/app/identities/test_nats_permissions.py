@@ -7,9 +7,11 @@ from contextlib import asynccontextmanager, contextmanager
 
 import nats
 import pytest
+import yaml
 from dotenv import dotenv_values
 
 from callboard import CallboardError
+from callboard._identities import rights
 from callboard.actors.index.builder import keep_usage
 from callboard.actors.index.pages import Pages
 from callboard.actors.runtime.keys import KeyFolder
@@ -23,6 +25,7 @@ from support.cli import Cli
 from support.model_server import ModelServer, calls
 from support.processes import SYSTEM, Site, until
 from support.servers import NatsServer, nats_binary
+from support.stores import files_with
 from support.wire import message
 
 AGENTS = ("clerk", "auditor", "scout")
@@ -172,6 +175,11 @@ def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monk
         acting_as("shop", "submit", "small", "--id", "u", "--wait")
         acting_as("shop", "cancel", "u")
         assert acting_as("eve", "show", "u", "--wait")["status"] == "cancelled"
+
+        store = site.folder / ".callboard/jetstream"
+        assert files_with(store, "lantern")
+        assert acting_as("ann", "purge", "--session", "s")["tasks"] == 1
+        until(lambda: not files_with(store, "lantern"), "the inboxes to drain")
         for actor in actors.values():
             actor.send(signal.SIGTERM)
         assert [actor.wait() for actor in actors.values()] == [0] * len(actors)
@@ -376,6 +384,21 @@ def test_acks_signals_and_notices_of_change_cross_between_accounts(secured):
                         assert await heard.get() == subject.encode()
 
     asyncio.run(check())
+
+
+def test_a_router_with_older_permissions_names_the_cure_for_retention(tmp_path, monkeypatch):
+    monkeypatch.setattr(rights, "_grant_erasure", lambda *_: None)
+    with securing(tmp_path, "http://127.0.0.1:1/v1") as secured:
+        secured.keys("provision")
+        secured.start("router", "actor", "router").wait_for("Ready")
+        monkeypatch.setenv("CALLBOARD_HOME", str(secured.out / "ann"))
+        refused = secured.cli("purge", "--session", "s", "--json").json["error"]
+        assert refused["code"] == "bus_forbidden" and "keys export" in refused["message"]
+
+        file = secured.site.folder / "team.yaml"
+        file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"retention": "30d"}))
+        router = secured.start("router", "actor", "router")
+        assert router.wait() == 2 and "keys provision" in router.stdout + router.stderr
 
 
 def test_a_missing_stream_is_an_error_that_names_the_cure(unprovisioned):

@@ -1,0 +1,1 @@
+"""Removes tasks from the store, on request and for `retention`. eraser.py has the model."""

@@ -1,0 +1,1 @@
+from support.stores import store  # noqa: F401
