@@ -101,6 +101,8 @@ class Bus(ABC):
     """A backend that can filter leaves the messages that this rejects to other processes."""
     indexes_every_label = False
     """If False, listing a rare label that is not flagged reads every status."""
+    has_exported_permissions = False
+    """If True, asking about an actor that has left the team is refused, and logged as a fault."""
 
     spans_machines = False
     """If True, the actors may not share this process's disk."""

@@ -73,6 +73,10 @@ BREAKER_STATE = Metric(
 WAITING_APPROVALS = Metric(
     "callboard_waiting_approvals", "gauge", (), "Questions that tasks need a person to answer."
 )
+HEALTHY = Metric("callboard_healthy", "gauge", (), "1 if there is no problem, and else 0.")
+PROBLEM = Metric(
+    "callboard_problem", "gauge", ("kind", "subject"), "1 while `callboard health` names it."
+)
 
 _OF_AN_AGENT: dict[Metric, list[tuple[str, ...]]] = {
     MODEL_CALLS: [("answered", "failed", "lost")],

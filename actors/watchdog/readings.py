@@ -9,31 +9,35 @@ from callboard.actors.definition import Definition
 from callboard.actors.runtime.presence import latest_beats, live_replicas
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.threads import in_thread
-from callboard.bus.base import Bus, BusError
-from callboard.bus.concurrency import all_of
+from callboard.actors.watchdog.survey import Survey, survey
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import SYSTEM_ACTORS, WATCHDOG
-from callboard.contracts.routing import LANES, dead_letters_subject
-from callboard.contracts.signals import Breakers, Heartbeat, Signal
+from callboard.contracts.messages import SYSTEM_ACTORS
+from callboard.contracts.signals import Signal
 from callboard.observability import metrics
 from callboard.observability.metrics import Sample
 from callboard.observability.settings import MetricsSettings
 
-WAITING_TASKS_COUNTED = 10_000
+TASKS_EXAMINED = 10_000
+"""Of those that run, and of those with questions. A scrape must end before its timeout."""
 _STATE_NUMBERS = {"closed": 0, "half_open": 1, "open": 2}
 LAST_REPORT_SECONDS = 5.0
 log = logging.getLogger("callboard.metrics")
 
 
 async def read_metrics(
-    signed: SignedBus, actors: Sequence[str], flows: Collection[str]
+    signed: SignedBus, definition: Definition, flows: Collection[str]
 ) -> list[Sample]:
-    bus, signals = signed.bus, await signed.current_signals("beat", "breakers")
-    now = bus.now()
-    samples = [*_from_heartbeats(signals, actors, flows, now), *_breakers(signals, now)]
-    samples.append(Sample(metrics.WAITING_APPROVALS, {}, await _waiting(signed), now))
-    for pair in await all_of(*(_inbox(bus, actor, now) for actor in actors)):
-        samples += pair
+    found = await survey(signed, definition, TASKS_EXAMINED)
+    actors, now = [*SYSTEM_ACTORS, *definition.spec.agents], signed.bus.now()
+    samples = [*_from_heartbeats(found.signals, actors, flows, now), *_breakers(found, now)]
+    samples.append(Sample(metrics.WAITING_APPROVALS, {}, await _questions(signed), now))
+    for row in found.health.actors:
+        samples.append(Sample(metrics.QUEUE_DEPTH, {"actor": row.name}, row.queued, now))
+        samples.append(Sample(metrics.DEAD_LETTERS, {"actor": row.name}, row.dead_letters, now))
+    samples.append(Sample(metrics.HEALTHY, {}, int(found.health.ok), now))
+    for problem in found.health.problems:
+        labels = {"kind": problem.kind, "subject": problem.subject}
+        samples.append(Sample(metrics.PROBLEM, labels, 1, now))
     return samples
 
 
@@ -48,35 +52,17 @@ def _from_heartbeats(
         yield Sample(metrics.REPLICAS, {"actor": actor}, replicas, now)
 
 
-def _breakers(signals: list[Signal], now: float) -> Iterator[Sample]:
-    """Yield each breaker's state: closed, unless the watchdog's latest signal lists it."""
-    used: dict[str, str] = {}
-    view = Breakers()
-    for signal in signals:
-        if isinstance(signal.notice, Heartbeat):
-            used |= {outcome.breaker: "closed" for outcome in signal.notice.outcomes}
-        elif isinstance(signal.notice, Breakers) and signal.sender == WATCHDOG:
-            view = signal.notice
-    for name, state in sorted({**used, **view.states}.items()):
+def _breakers(found: Survey, now: float) -> Iterator[Sample]:
+    """Yield the state of each breaker that has been used."""
+    beats = (beat for _, beat in latest_beats(found.signals))
+    used = {outcome.breaker: "closed" for beat in beats for outcome in beat.outcomes}
+    for name, state in sorted({**used, **found.health.breakers}.items()):
         yield Sample(metrics.BREAKER_STATE, {"breaker": name}, _STATE_NUMBERS[state], now)
 
 
-async def _waiting(signed: SignedBus) -> int:
-    statuses = signed.statuses(["waiting+", "running+"], WAITING_TASKS_COUNTED)
+async def _questions(signed: SignedBus) -> int:
+    statuses = signed.statuses(["waiting+", "running+"], TASKS_EXAMINED)
     return sum({each.task: len(each.result.waiting_for) async for each in statuses}.values())
-
-
-async def _inbox(bus: Bus, actor: str, now: float) -> list[Sample]:
-    try:
-        queued = sum([(await bus.depth(actor, lane)).ready for lane in LANES])
-    except BusError:
-        # The roster keeps agents that have left the team, and NATS refuses their inboxes.
-        return []
-    letters = len(await bus.read(dead_letters_subject(actor)))
-    return [
-        Sample(metrics.QUEUE_DEPTH, {"actor": actor}, queued, now),
-        Sample(metrics.DEAD_LETTERS, {"actor": actor}, letters, now),
-    ]
 
 
 class Reporter:
@@ -90,7 +76,7 @@ class Reporter:
         signed: SignedBus,
     ) -> None:
         self._settings, self._flows, self._signed = settings, flows, signed
-        self._actors = [*SYSTEM_ACTORS, *definition.spec.agents]
+        self._definition = definition
         self._failing = False
 
     async def report_periodically(self) -> None:
@@ -113,7 +99,7 @@ class Reporter:
             send_metrics(self._signed.keys.team, samples, self._settings)
 
         try:
-            samples = await read_metrics(self._signed, self._actors, self._flows)
+            samples = await read_metrics(self._signed, self._definition, self._flows)
             await in_thread(send)
         except CallboardError as error:
             # An endpoint for all signals is often a Jaeger, which takes only traces.

@@ -3,16 +3,19 @@
 import time
 
 from callboard import _words as words
-from callboard._cli import terminal
+from callboard._cli import results, terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._operations.health import ActorHealth, Health, health_of
+from callboard._operations.health import health_of
+from callboard.actors.watchdog.survey import ActorHealth, Health
+
+OVERDUE_SHOWN = 20
 
 
 def health(*, shared: Shared = DEFAULTS) -> int:
-    """Show actors, queues, breakers, dead letters and overdue tasks.
+    """Show actors, queues and dead letters, and name each problem with its cure.
 
-    Exits 1 if work waits for a replica or an upgrade, a breaker is open or a task is overdue.
+    Exits 1 if there is a problem, such as work with no replica, a refused key or an outage.
     """
     found = shared.call(health_of)
     if shared.json:
@@ -23,28 +26,11 @@ def health(*, shared: Shared = DEFAULTS) -> int:
 
 
 def _print_health(found: Health) -> None:
-    width = max(len(actor.name) for actor in found.actors)
-    terminal.out((f"{'ACTOR':<{width}}  REPLICAS  BUSY  QUEUED  DEAD LETTERS  LAST SEEN", "bold"))
-    for actor in found.actors:
-        counts = (
-            f"{actor.replicas:>8}  {actor.busy:>4}  {actor.queued:>6}  {actor.dead_letters:>12}"
-        )
-        style = "" if actor.replicas else "red" if actor.queued else "dim"
-        terminal.out((f"{actor.name:<{width}}  {counts}  {_last_seen(actor)}", style))
-    terminal.out()
-    for actor in found.actors:
-        if actor.is_stuck:
-            terminal.out((f"Work waits for {actor.name}, which is not running.", "red"))
-    for upgrade in found.upgrades:
-        terminal.out((upgrade.message, "red"))
-    for name, state in sorted(found.breakers.items()):
-        terminal.out(
-            (
-                f"Breaker {name} is {state.replace('_', '-')}.",
-                "red" if state == "open" else "yellow",
-            )
-        )
-    for task in found.overdue:
+    if found.actors:
+        _print_actors(found.actors)
+    for problem in found.problems:
+        results.problem(problem, terminal.out)
+    for task in found.overdue[:OVERDUE_SHOWN]:
         terminal.out(
             (f"Task {words.name(task.id)} is overdue by {words.duration(task.seconds)}. ", "red"),
             task.reason,
@@ -55,8 +41,20 @@ def _print_health(found: Health) -> None:
             (f"Dead letter for {letter.actor}, {age} ago: ", "yellow"),
             words.brief(f"{letter.code}: {letter.reason}", 200),
         )
-    if not (found.breakers or found.overdue or found.dead_letters):
+    if found.ok and not found.dead_letters:
         terminal.out("Every breaker is closed, no task is overdue, and there are no dead letters.")
+
+
+def _print_actors(actors: list[ActorHealth]) -> None:
+    width = max(len(actor.name) for actor in actors)
+    terminal.out((f"{'ACTOR':<{width}}  REPLICAS  BUSY  QUEUED  DEAD LETTERS  LAST SEEN", "bold"))
+    for actor in actors:
+        counts = (
+            f"{actor.replicas:>8}  {actor.busy:>4}  {actor.queued:>6}  {actor.dead_letters:>12}"
+        )
+        style = "" if actor.replicas else "red" if actor.is_stuck else "dim"
+        terminal.out((f"{actor.name:<{width}}  {counts}  {_last_seen(actor)}", style))
+    terminal.out()
 
 
 def _last_seen(actor: ActorHealth) -> str:

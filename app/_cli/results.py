@@ -11,6 +11,7 @@ from callboard._cli.exits import exit_code
 from callboard._cli.options import Shared
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
+from callboard.actors.watchdog.problems import Problem
 from callboard.bus.address import is_nats
 from callboard.contracts.base import Json
 from callboard.contracts.files import KEY, stored_in
@@ -144,6 +145,20 @@ def _list_field(write: Write, label: str, lines: list[str], style: str = "") -> 
         lines = [*lines[:MAX_LISTED], f"… and {len(lines) - MAX_LISTED:,} more, which --json lists"]
     if lines:
         field(write, label, "\n".join(lines), style)
+
+
+def problem(found: Problem, write: Write) -> None:
+    write((words.brief(found.cause, 1000), "red"))
+    now = time.time()
+    if found.since is not None:
+        field(write, "Since", f"{_clock(found.since)}, {words.duration(now - found.since)} ago")
+    if found.until is not None:
+        field(write, "Until", f"{_clock(found.until)}, in {words.duration(found.until - now)}")
+    field(write, "Cure", found.cure)
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
 
 
 def _blank_line() -> None:

@@ -10,6 +10,8 @@ from callboard._cli import results, terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import DEFAULTS, Flag, Shared
 from callboard._cli.terminal import Part
+from callboard._operations.health import absent_agents
+from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard.contracts.base import Json
 from callboard.contracts.status import Result
@@ -44,7 +46,9 @@ def show(
     """
 
     async def look(tasks: TaskService) -> tuple[Result, Node | None]:
-        result = await results.fetch(tasks, task := tasks.task(id), shared, wait=wait)
+        task = tasks.task(id)
+        await _name_absent_agents(tasks, task)
+        result = await results.fetch(tasks, task, shared, wait=wait)
         record = None if shared.json else open_record(await task.record())
         return result, timeline(record) if record and record.router else None
 
@@ -54,6 +58,13 @@ def show(
     else:
         _print(result, root, shared)
     return exit_code(result.status)
+
+
+async def _name_absent_agents(tasks: TaskService, task: TaskHandle) -> None:
+    """With no router either, `fetch` says how to start everything."""
+    for problem in await absent_agents(tasks, task):
+        if problem.kind == "agent_removed" or await task.router_state() != "absent":
+            results.problem(problem, terminal.say)
 
 
 def _print(result: Result, root: Node | None, shared: Shared) -> None:

@@ -7,8 +7,10 @@ from itertools import accumulate
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric as Family
 
+from callboard._operations.health import BUS_DOWN, unless_bus_down
 from callboard._tasks.service import TaskService
 from callboard.actors.watchdog.readings import read_metrics
+from callboard.bus.base import BusError
 from callboard.observability.metrics import BUCKET_SECONDS, Sample, by_metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -18,7 +20,9 @@ _BOUNDS = [*(str(float(seconds)) for seconds in BUCKET_SECONDS), "+Inf"]
 async def exposition(tasks: TaskService) -> bytes:
     tasks.access.require("monitor")
     deployment = tasks.deployment
-    samples = await read_metrics(tasks.connection.signed, deployment.actors, deployment.plans)
+    reading = read_metrics(tasks.connection.signed, deployment.definition, deployment.plans)
+    if (samples := await unless_bus_down(tasks, reading)) is None:
+        raise BusError("bus_unreachable", BUS_DOWN)
     return generate_latest(_Scrape(deployment.name, samples))
 
 

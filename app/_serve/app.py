@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from callboard._operations.health import bus_answers
+from callboard._operations.health import BUS_DOWN, bus_answers
 from callboard._operations.metrics import CONTENT_TYPE, exposition
 from callboard._serve.console.routes import router as console
 from callboard._serve.errors import RefusalError, handle_errors, json_response
@@ -59,5 +59,5 @@ async def healthz(request: Request) -> Response:
     if request.app.state.tasks.actors_failure.done():
         raise RefusalError(503, "actors_stopped", "The actors have stopped. The log says why.")
     if not await bus_answers(request.app.state.tasks):
-        raise RefusalError(503, "bus_unreachable", "The bus does not answer.")
+        raise RefusalError(503, "bus_unreachable", BUS_DOWN)
     return json_response({"status": "ok"})

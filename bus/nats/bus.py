@@ -24,6 +24,7 @@ from callboard.bus.concurrency import Supervisor
 from callboard.bus.nats.lanes import LEASE_SECONDS, Lane
 from callboard.bus.nats.layout import Layout
 from callboard.bus.nats.link import REQUEST_SECONDS, Link
+from callboard.bus.nats.permissions import API_PREFIX
 from callboard.bus.nats.streams import Statuses, Streams
 from callboard.bus.watchers import Watchers
 
@@ -38,6 +39,7 @@ class NatsBus(Bus):
 
     def __init__(self, link: Link, team: str) -> None:
         self._link = link
+        self.has_exported_permissions = link.api_prefix == API_PREFIX
         self._layout = Layout(team)
         self._lanes: dict[tuple[str, str], Lane] = {}
         self._held: set[Delivery] = set()

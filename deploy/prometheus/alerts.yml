@@ -10,6 +10,14 @@ groups:
           summary: "{{ $labels.instance }} gives no metrics, so no other alert can fire."
           action: Check the gateway, and that it reaches NATS.
 
+      - alert: CallboardProblem
+        expr: max by (team, kind, subject) (callboard_problem) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The team has a problem: {{ $labels.kind }} {{ $labels.subject }}."
+          action: Run `callboard health` for the cause and the cure.
+
       - alert: CallboardActorDown
         expr: max by (team, actor) (callboard_replicas) == 0
         for: 2m  # longer than a drain and a restart

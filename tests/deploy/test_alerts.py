@@ -15,6 +15,7 @@ COMPLETED = 'callboard_tasks_total{flow="main",status="completed",replica="b"}'
 COST = 'callboard_cost_usd_total{agent="writer",replica="a"}'
 DEAD = 'callboard_dead_letters{actor="router"}'
 BREAKER = 'callboard_breaker_state{breaker="model:default"}'
+PROBLEM = 'callboard_problem{kind="key_refused",subject="model:default"}'
 # A sample a minute, in promtool's notation, up to minute 300.
 WELL = {
     'up{job="callboard"}': "1x300",
@@ -23,12 +24,14 @@ WELL = {
     FAILED: "0+1x300",
     COMPLETED: "0+99x300",
     BREAKER: "0x298 2 2",
+    PROBLEM: "_x299 1 1",  # only just begun
     DEAD: "0x100 3x199",  # long ago
     "callboard_waiting_approvals": "1x200 0 1x98",
     COST: "500+0.1x280 0+0.1x19",  # a counter that starts again
 }
 TROUBLE = [
     ("CallboardGatewayDown", 'up{job="callboard"}', "1x295 0x4"),
+    ("CallboardProblem", PROBLEM, "_x295 1x4"),
     ("CallboardActorDown", 'callboard_replicas{actor="writer"}', "1x295 0x4"),
     ("CallboardQueueBacklog", 'callboard_queue_depth{actor="writer"}', "0x280 500x19"),
     ("CallboardTasksFailing", FAILED, "0+20x300"),

@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import FileResponse
 
-from callboard._operations.health import health_of
+from callboard._operations.health import health_of, holdups
 from callboard._operations.usage import usage_over_time
 from callboard._serve.auth import Bearer, Caller
 from callboard._serve.console.outline import (
@@ -22,6 +22,7 @@ from callboard._serve.console.outline import (
 from callboard._serve.errors import json_response
 from callboard.observability.record import TaskRecord, open_record
 
+T = TypeVar("T")
 _PERIODS = {"hour": (60, 60), "day": (1800, 48), "month": (86_400, 30)}
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _STATIC = Path(__file__).with_name("static")
@@ -72,9 +73,12 @@ async def me(caller: Caller) -> Response:
 async def task(
     caller: Caller, id: str, width: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 40
 ) -> Response:
-    own_name = caller.tasks.access.own_name
-    view = await _view(caller, id, lambda record: outline(record, width, own_name))
-    return _json((view or {"status": "queued"}) | {"now": caller.tasks.now()})
+    tasks, own_name = caller.tasks, caller.tasks.access.own_name
+    drawn = await _view(caller, id, lambda record: (outline(record, width, own_name), record))
+    if drawn is None:
+        return _json({"status": "queued", "now": tasks.now()})
+    view, record = drawn
+    return _json(view | {"now": tasks.now(), "problems": await holdups(tasks, record)})
 
 
 @router.get("/console/api/node")
@@ -102,9 +106,7 @@ async def spend(caller: Caller, range: Literal["hour", "day", "month"] = "day") 
     return _json({"periods": await usage_over_time(caller.tasks, *_PERIODS[range])})
 
 
-async def _view(
-    caller: Bearer, task: str, draw: Callable[[TaskRecord], dict[str, object] | None]
-) -> dict[str, object] | None:
+async def _view(caller: Bearer, task: str, draw: Callable[[TaskRecord], T]) -> T | None:
     """Return what `draw` makes of the task's record, or None until a router has opened it."""
     sealed = await caller.tasks.task(task).record()
     if not any(sealed.journals.values()):

@@ -16,6 +16,7 @@ from callboard.contracts.files import Files
 from support.files import png
 from support.gateway import Gateway
 from support.model_server import HANG, calls, completion, echo, raw
+from support.servers import NatsServer
 
 pytestmark = pytest.mark.full
 expect.set_options(timeout=30_000)
@@ -462,3 +463,49 @@ async def test_a_call_that_was_cut_off_is_not_shown_as_free(tmp_path, page):
         await expect(page.locator("#page")).not_to_contain_text("$0.00")
         await page.get_by_role("link", name="Health").click()
         await expect(page.locator(".totals")).to_contain_text("costunknownunreported calls1")
+
+
+async def test_health_and_the_task_name_a_refused_key_as_text_and_then_clear(tmp_path, page):
+    replies = [raw(401, {"error": {"message": HOSTILE}})]
+    team = {"agents": {"a": {}}, "breaker": {"max_wait": "10m"}}
+    async with Gateway(tmp_path, team, lambda _: replies[-1]) as gateway:
+        await sign_in(page, gateway, "health")
+        await expect(page.get_by_role("heading", level=1)).to_contain_text("healthy")
+        await gateway.client.submit("hi", id="t")
+
+        problems = page.get_by_role("region", name="Problems")
+        await expect(problems).to_contain_text("model:default refuses the key of a")
+        await expect(problems).to_contain_text("Cure: Correct the key")
+        await expect(problems).to_contain_text("awaited by task 't'")
+        await expect(page.get_by_role("heading", level=1)).to_contain_text("needs attention")
+        await page.goto(f"{gateway.url}/#/task?id=t")
+        await expect(page.locator(".notice")).to_contain_text(HOSTILE[:100])
+        assert await page.evaluate("window.hacked") is None
+
+        replies.append("Hello")
+        await expect(page.locator(".notice")).to_have_count(0)
+        await page.get_by_role("link", name="Health").click()
+        await expect(page.get_by_role("heading", level=1)).to_contain_text("healthy")
+        await expect(page.locator(".notice")).to_have_count(0)
+
+
+async def test_every_page_says_that_nats_is_down_until_it_is_back(tmp_path, page):
+    with NatsServer(tmp_path / "nats") as server:
+        async with Gateway(tmp_path, {"agents": {"a": {}}}, bus=server.url) as gateway:
+            await sign_in(page, gateway, "health")
+            verdict, trouble = page.get_by_role("heading", level=1), page.locator("#trouble")
+            await expect(verdict).to_contain_text("healthy")
+
+            server.kill()
+            await expect(page.locator(".notice")).to_contain_text("NATS has not answered")
+            await expect(verdict).to_contain_text("needs attention")
+            assert (await gateway.http(None).get("/metrics")).status_code == 503
+            await page.get_by_role("link", name="Tasks").click()
+            await expect(trouble).to_contain_text("Start NATS")
+
+            await asyncio.to_thread(server.start)
+            await expect(trouble).to_be_empty()
+            await page.get_by_role("link", name="Health").click()
+            await expect(verdict).to_contain_text("healthy")
+            await page.goto("about:blank")
+    page.errors[:] = [each for each in page.errors if "503" not in each]

@@ -186,6 +186,25 @@ def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monk
         assert secured.server.violations() == []
 
 
+def test_health_names_a_removed_agent_without_asking_for_its_inbox(secured, monkeypatch):
+    site, cli = secured.site, secured.cli
+    router = secured.start("router", "actor", "router")
+    router.wait_for("Ready")
+    cli("submit", "hello", "--id", "t")
+    until(lambda: any(each["queued"] for each in cli("health", "--json").json["actors"][3:]))
+    site.write(["auditor"], bus=secured.server.url)
+    secured.keys("export", "later")
+    secured.server.stop()
+    secured.server.config = site.folder / "later/nats-server.conf"
+    router.kill()
+    secured.server.start()
+    monkeypatch.setenv("CALLBOARD_HOME", str(site.folder / "later/eve"))
+
+    found = {(p["kind"], p["subject"]) for p in cli("health", "--json").json["problems"]}
+    assert {("agent_removed", "clerk"), ("agent_removed", "scout")} <= found
+    assert secured.server.violations() == []
+
+
 @asynccontextmanager
 async def plain_client(secured, name):
     """Any NATS client, with that identity's credentials. Yields it, and what it was refused."""

@@ -1,14 +1,15 @@
-// Actors, queues, breakers, dead letters and spend.
+// Problems, actors, queues, breakers, dead letters and spend.
 
 import { get } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
 import { ago, cost, count, duration, moment, plural, taskLink, usd, words } from "./format.js";
 import { poll } from "./live.js";
+import { problemNotice } from "./problems.js";
 
 const RANGES = { hour: "Last hour", day: "Last 24 hours", month: "Last 30 days" };
 const ACTORS = [
   ["Actor", (actor) => actor.name, ".text"],
-  ["Replicas", (a) => badge(a.replicas ? "completed" : a.queued ? "failed" : "skipped", a.replicas ? `${a.replicas} up` : "none")],
+  ["Replicas", (a) => badge(a.replicas ? "completed" : a.queued + a.held && a.name !== "watchdog" ? "failed" : "skipped", a.replicas ? `${a.replicas} up` : "none")],
   ["Busy", (actor) => count(actor.busy), ".num"],
   ["Queued", (actor) => count(actor.queued), ".num"],
   ["Dead letters", (actor) => count(actor.dead_letters), ".num.wide"],
@@ -17,22 +18,27 @@ const ACTORS = [
 
 export function healthPage(page, { signal }) {
   const verdict = h("span", { role: "status" });
-  const [chart, parts] = [h("div"), h("div.columns")];
+  const [troubles, chart, parts] = [h("div.stack", { role: "region", "aria-label": "Problems" }), h("div"), h("div.columns")];
   const range = h("select", { "aria-label": "Range", onchange: () => refreshSpend() },
     Object.entries(RANGES).map(([value, label]) => h("option", { value, selected: value === "day" }, label)));
-  page.append(h("div.heading", null, h("h1", null, "Health", verdict), range), panel("Spend", chart), parts);
+  page.append(h("div.heading", null, h("h1", null, "Health", verdict), range), troubles, panel("Spend", chart), parts);
 
   const refreshSpend = poll(async () => {
     render(chart, spend(await get("console/api/spend", { range: range.value }, signal)));
   }, 30, signal);
 
   poll(async () => {
-    const health = await get("console/api/health", {}, signal);
+    const health = await get("console/api/health", {}, signal).catch((error) => {
+      render(verdict, badge("failed", "unknown"));
+      throw error;
+    });
     render(verdict, health.ok ? badge("completed", "healthy") : badge("failed", "needs attention"));
+    render(troubles, health.problems.map((each) => problemNotice(each)));
+    if (!health.actors.length) return render(parts);
     render(parts,
       h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors))),
-      h("div.stack", null, upgrades(health), breakers(health), overdue(health), deadLetters(health)));
-  }, 4, signal);
+      h("div.stack", null, breakers(health), overdue(health), deadLetters(health)));
+  }, 2, signal);
 }
 
 /** Health spans tenants, so an identity that is bound to one has this page in its place. */
@@ -72,9 +78,6 @@ function breakers(health) {
   const columns = [["Breaker", ([name]) => name, ".text"], ["State", state]];
   return panel("Breakers", rows.length ? table(columns, rows) : empty("All closed."));
 }
-
-const upgrades = ({ upgrades: needed }) =>
-  needed.length > 0 && panel("Upgrades needed", needed.map(({ message }) => h("p", null, message)));
 
 const overdue = ({ overdue: tasks }) =>
   tasks.length > 0 && panel("Overdue tasks", table([

@@ -55,11 +55,15 @@ function navigate() {
   PAGES.get(name).show(page, { me, query, signal: leaving.signal });
 }
 
+/** While the bus is down, a page's own requests only wait, so they report nothing. */
+const checkGateway = (signal) => get("healthz", {}, signal);
+
 async function enter() {
   me = await get("console/api/me");
   navigate();
-  if (!me.roles.includes("approve")) return;
   const { signal } = (signedIn = new AbortController());
+  poll(() => checkGateway(signal), 5, signal);
+  if (!me.roles.includes("approve")) return;
   const countQuestions = async () => {
     waiting = (await get("v1/approvals", {}, signal)).length;
     drawBar();

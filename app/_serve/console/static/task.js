@@ -7,6 +7,7 @@ import { anyCalls, cost, count, duration, moment, plural, taskLink, unmasked, us
 import { graph } from "./graph.js";
 import { inspector } from "./inspector.js";
 import { follow, poll } from "./live.js";
+import { problemNotice } from "./problems.js";
 import { waterfall } from "./waterfall.js";
 
 const WIDTHS = [40, 200, 1000, 5000];
@@ -123,7 +124,7 @@ function heading(id, task, me, { cancel, retry }) {
     ]));
 }
 
-function notices(id, { error, first_failure: first, questions = [] }, me, { select }) {
+function notices(id, { error, first_failure: first, questions = [], problems = [], now }, me, { select }) {
   const notice = (state, ...body) => h("div.notice", { "data-key": state, "data-state": state }, body);
   const cause = first?.why && first.why.message !== error?.message && ` ${first.why.message}`;
   return [
@@ -132,6 +133,7 @@ function notices(id, { error, first_failure: first, questions = [] }, me, { sele
         error && h("p", null, h("code", null, error.code), " ", error.message),
         first && h("p", null, "First step to fail: ", h("b", null, first.name), ".", cause)),
       first && h("button", { onclick: () => select(first.node) }, "Inspect")),
+    problems.map((each) => problemNotice(each, now)),
     questions.length > 0 && notice("waiting",
       h("p", null, h("b", null, "Waiting for a person. "), questions[0],
         questions.length > 1 && ` And ${plural(questions.length - 1, "other question")}.`),
