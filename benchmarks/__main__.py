@@ -14,7 +14,7 @@ from benchmarks.report.page import publish, render
 from benchmarks.results import Results, circumstances
 from benchmarks.servers import ROOT
 from benchmarks.sites import Bench, Row
-from benchmarks.tables import kill, listings, memory, peers, scale, traffic
+from benchmarks.tables import kill, listings, memory, outages, peers, scale, traffic
 
 TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "chain5": partial(peers.speed, "chain5"),
@@ -27,6 +27,8 @@ TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "conversation": peers.conversation,
     "in_flight": peers.in_flight,
     "replicas": scale.replicas,
+    "outages": outages.outages,
+    "sharing": outages.sharing,
     "traffic": traffic.traffic,
     "map": scale.mapping,
     "finished": scale.finished,

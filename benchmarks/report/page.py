@@ -22,6 +22,8 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "conversation": tables.conversation,
     "in_flight": tables.in_flight,
     "replicas": tables.replicas,
+    "outages": tables.outages,
+    "sharing": tables.sharing,
     "map": tables.mapping,
     "finished": tables.finished,
     "waiting": tables.waiting,

@@ -1,6 +1,6 @@
 """The measurements, one Markdown table each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from benchmarks.report.markdown import NAMES, NOT_MEASURED, cell, table
 from benchmarks.results import Results
@@ -18,6 +18,14 @@ _UNREAD = {
     "value": "a task with an input of 5 MB",
     "text": "a model that streams 2 MB",
     "chats": "each its own chat, with an answer of 5 MB",
+}
+_OUTAGES = {
+    "down": "503 to every call",
+    "retry_after": "429, with Retry-After",
+    "throttled": "429, without",
+    "model": "500 for some inputs",
+    "tool": "A tool fails for some",
+    "tenant": "500 for one tenant",
 }
 
 
@@ -138,6 +146,31 @@ def listings(results: Results) -> str:
     small, large = map(cell, sizes)
     header = [f"Seconds at {small}", f"At {large}", f"Its query, ms at {small}", f"At {large}"]
     return table(["System", "Command", *header], rows)
+
+
+def outages(results: Results) -> str:
+    header = ["System", "Fault", "Rows", "Bound to fail", "Others failed", "Seconds", "Calls"]
+    keys = ("rows", "bad", "failed", "seconds", "calls", "refused")
+    rows = (
+        [system, _OUTAGES[case], *(row[key] for key in keys)]
+        for system, case, row in _rows(results, "outages")
+    )
+    return table([*header, "Refused"], rows)
+
+
+def sharing(results: Results) -> str:
+    figures: dict[str, Callable[[Figures], object]] = {
+        "The freed slot that a task behind the batch gets": lambda row: row["batch"]["place"],
+        "Low work's share of calls beside high, %": lambda row: row["batch"]["low_percent"],
+        "Entries for the short session": lambda row: row["small"]["entries"],
+        "Entries for the long session": lambda row: row["large"]["entries"],
+        "Tasks/s with no quota": lambda row: row["free"]["tasks_per_s"],
+        "Tasks/s under a quota": lambda row: row["quota"]["tasks_per_s"],
+    }
+    if not (found := _rows(results, "sharing")):
+        return NOT_MEASURED
+    rows = ([name, *(figure(row) for _, _, row in found)] for name, figure in figures.items())
+    return table(["", *(system for system, _, _ in found)], rows)
 
 
 def mapping(results: Results) -> str:

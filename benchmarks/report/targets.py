@@ -133,9 +133,47 @@ def _memory(results: Results) -> Iterator[Target]:
     yield Target("Peak memory with a 63 MB input: SQLite, NATS", "under", 2000, "MB", largest)
 
 
+def _under_strain(results: Results) -> Iterator[Target]:
+    figure, buses = partial(_figure, results), ("callboard", "callboard:nats_always")
+    limits = ("retry_after", "throttled")
+
+    def failed(*cases: str) -> list[float]:
+        return [sum(figure("outages", bus, case, "failed") for case in cases) for bus in buses]
+
+    def ratios(name: str, cases: tuple[str, ...], top: str, bottom: str) -> list[float]:
+        rows = [partial(figure, name, bus, case) for bus in buses for case in cases]
+        return [row(top) / row(bottom) for row in rows]
+
+    work = "Rows lost to 10 s of 503s, or to a rate limit: SQLite, NATS"
+    yield Target(work, "at most", 0, "", partial(failed, "down", *limits))
+    work = "Rows lost to other inputs' or another tenant's errors: SQLite, NATS"
+    yield Target(work, "at most", 0, "", partial(failed, "model", "tool", "tenant"))
+    work = "Time under a rate limit against the least: with and without Retry-After, on each bus"
+    slowness = partial(ratios, "outages", limits, "seconds", "least_seconds")
+    yield Target(work, "at most", 1.25, "times", slowness)
+    yield Target(
+        "Requests refused in those four runs",
+        *("under", 15, "%"),
+        lambda: [100 * share for share in ratios("outages", limits, "refused", "calls")],
+    )
+    yield Target(
+        "The freed slot that a task behind a batch of 1,000 gets: SQLite, NATS",
+        *("at most", 1, ""),
+        lambda: [figure("sharing", bus, "clerk", "batch.place") for bus in buses],
+    )
+    work = "Entries for 200 messages queued in a session against 20: SQLite, NATS"
+    growth = partial(ratios, "sharing", ("clerk",), "large.entries", "small.entries")
+    yield Target(work, "at most", 11, "times", growth)
+
+
 def targets(results: Results) -> str:
     rows = []
-    aims = (*_beside_peers(results), *_at_scale(results), *_memory(results))
+    aims = (
+        *_beside_peers(results),
+        *_at_scale(results),
+        *_memory(results),
+        *_under_strain(results),
+    )
     for work, comparison, bound, unit, values in aims:
         reach = f"{comparison} {bound:g} {unit}".strip()
         try:
