@@ -37,6 +37,8 @@ class Stop:
 @dataclass
 class Evidence:
     budget: int
+    quotas: dict = field(default_factory=dict)
+    """Each month's tokens, by tenant. None stands for the team."""
     accepted: dict = field(default_factory=dict)
     """For each task, the output that it must have if it completes."""
     results: dict = field(default_factory=dict)

@@ -1,12 +1,15 @@
 """Turns evidence into violations and figures, without I/O."""
 
+import time
 from collections import Counter, defaultdict
+
+from drill.outside import tenant_of
 
 from callboard.contracts.status import ENDED
 
 WAKING_SECONDS = 5
 """How soon after it continues a paused process must send the call that it had begun."""
-EXCUSES = {"budget_exhausted", "crashed", "model_unavailable"}
+EXCUSES = {"budget_exhausted", "quota_exhausted", "crashed", "model_unavailable"}
 
 
 def lost_tasks(evidence):
@@ -69,6 +72,22 @@ def passed_budgets(evidence):
     ]
 
 
+def quota_bills(evidence):
+    return {
+        whose: sum(n for task, n in bills(evidence).items() if whose in (None, tenant_of(task)))
+        for whose in evidence.quotas
+    }
+
+
+def passed_quotas(evidence):
+    months = len({time.gmtime(call.arrived).tm_mon for call in evidence.calls})
+    return [
+        f"{whose or 'The team'} was billed {tokens} of {evidence.quotas[whose]} tokens"
+        for whose, tokens in quota_bills(evidence).items()
+        if tokens > evidence.quotas[whose] * months
+    ]
+
+
 def misreported_payments(evidence):
     """Each task pays one order, named as the task is."""
     wrong = []
@@ -100,6 +119,7 @@ CHECKS = {
     "Repeated effects": repeated_effects,
     "Stored answers bought again": bought_again,
     "Budgets passed": passed_budgets,
+    "Quotas passed": passed_quotas,
     "Payments misreported in `actions`": misreported_payments,
     "Faults in journals": lambda evidence: evidence.journal_faults,
     "Wrong or unexplained results": wrong_results,
@@ -134,5 +154,9 @@ def figures(evidence):
         "  stored": len(evidence.answers),
         "  sent late by a paused process": sum(ok for _, ok in calls_after_storing(evidence)),
         f"Largest bill, of {evidence.budget:,} tokens": max(bills(evidence).values(), default=0),
+        **{
+            f"{whose or 'Team'}'s bill, of {evidence.quotas[whose]:,}": tokens
+            for whose, tokens in quota_bills(evidence).items()
+        },
         "Journal entries checked": evidence.journals["entries"],
     }

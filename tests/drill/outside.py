@@ -12,13 +12,23 @@ from drill.evidence import Call
 from support.model_server import HANG, raw
 
 BUDGET = 15_000
+TENANT = "acme"
 OUTPUT_TOKENS = 2000
 AGENTS = ("boss", "clerk", "writer")
 AWAKE_SECONDS = 4
 """Time enough for a process that was about to start the tool to show in the ledger."""
 
 
-def team_file(model_url):
+def quotas_for(tasks):
+    """Tokens for the team and for the tenant. Each runs out before its last tasks."""
+    return {None: 6500 * tasks + BUDGET, TENANT: 800 * tasks + BUDGET}
+
+
+def tenant_of(id):
+    return TENANT if int(id.removeprefix("t")) % 5 == 4 else None
+
+
+def team_file(model_url, quotas):
     def writer(name):
         return {"agent": "writer", "input": f"{{{{ input }}}}/{name}", "as": name}
 
@@ -43,6 +53,10 @@ def team_file(model_url):
         "agents": agents,
         "flows": {"main": beside_clerk("a"), "delegate": "boss", "greedy": beside_clerk(*"abcdef")},
         "budget": {"tokens": BUDGET},
+        "quotas": {
+            "team": {"tokens": quotas[None], "per": "month"},
+            "tenant": {"tokens": quotas[TENANT], "per": "month"},
+        },
         "backoff": {"first": 0.1, "longest": 0.5},
         "breaker": {"failures": 1000, "window": 1000},
     }

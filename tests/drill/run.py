@@ -10,7 +10,17 @@ from pathlib import Path
 
 from drill.evidence import Evidence, StoredAnswer
 from drill.fleet import GROUPS, Fleet
-from drill.outside import BUDGET, Ledger, Model, draw_task, investigate, nonce_in, team_file
+from drill.outside import (
+    BUDGET,
+    Ledger,
+    Model,
+    draw_task,
+    investigate,
+    nonce_in,
+    quotas_for,
+    team_file,
+    tenant_of,
+)
 from drill.storm import Storm, durable_cluster, until
 
 from callboard import Team
@@ -19,6 +29,7 @@ from callboard.bus.base import BusError
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import assignment as e
 from callboard.contracts.status import ENDED
+from callboard.contracts.tenants import prefix_of
 from callboard.observability.record import open_record
 from callboard.observability.verify import verify
 from support.model_server import ModelServer
@@ -31,7 +42,7 @@ PATIENCE_SECONDS = 120
 
 
 def drill(folder, *, tasks, faults, seed, bus, oldest, say):
-    evidence = Evidence(BUDGET)
+    evidence = Evidence(BUDGET, quotas_for(tasks))
     with ExitStack() as stack:
         cluster, address = None, str(folder / "store.db")
         if bus == "nats":
@@ -42,7 +53,8 @@ def drill(folder, *, tasks, faults, seed, bus, oldest, say):
             assert all(node.monitor("jsz")["config"]["sync_always"] for node in cluster.nodes)
             say(f"Three nodes of nats-server {cluster.nodes[0].monitor('varz')['version']}")
         model = stack.enter_context(ModelServer(Model(random.Random(seed), evidence.calls).answer))
-        (folder / "team.yaml").write_text(json.dumps(team_file(model.url), indent=2))
+        team = team_file(model.url, evidence.quotas)
+        (folder / "team.yaml").write_text(json.dumps(team, indent=2))
         shutil.copy(Path(__file__).with_name("bank.py"), folder)
         fleet = stack.enter_context(Fleet(folder, address))
         run = Run(evidence, fleet, Ledger(folder / "ledger.jsonl"), cluster, seed, say)
@@ -111,12 +123,12 @@ class Run:
     async def _use(self, id, flow, output):
         """Sees a task to its end. Nothing here sends an accepted task again."""
         client = self._client
-        task = await _insist(lambda: client.submit(id, id=id, flow=flow))
+        task = await _insist(lambda: client.submit(id, id=id, flow=flow, tenant=tenant_of(id)))
         self._evidence.accepted[id] = output
         while (result := await _insist(task.result)).status not in ENDED:
             await self._decide(result.waiting_for[0])
         while (
-            await _insist(lambda: client._service.connection.signed.status(id))
+            await _insist(lambda: client._service.connection.signed.status(task.id))
         ).open_assignments:
             await asyncio.sleep(0.5)
 
@@ -145,7 +157,7 @@ class Run:
 
     async def _read(self, id):
         evidence, signed = self._evidence, self._client._service.connection.signed
-        sealed = await _insist(lambda: read_record(signed, id))
+        sealed = await _insist(lambda: read_record(signed, prefix_of(tenant_of(id)) + id))
         evidence.journal_faults += [
             f"{id}: {fault}" for fault in verify(sealed, signed.keys.roster)
         ]

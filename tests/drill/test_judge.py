@@ -70,6 +70,10 @@ DOCTORED = {
     "Budgets passed": [
         {"calls": [replace(BOUGHT, arrived=1, fate="hung", billed=61, nonce=None), BOUGHT]}
     ],
+    "Quotas passed": [
+        {"quotas": {None: 39}},
+        {"quotas": {None: 100, "acme": 39}, "calls": [replace(BOUGHT, task="t4")]},
+    ],
     "Payments misreported in `actions`": [
         ending(listed=[]),
         ending(listed=["unknown"]),
