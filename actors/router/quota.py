@@ -12,9 +12,9 @@ there is room, kept waiting if open slices could make room, and otherwise refuse
 While the quota has plenty left, a slice is enough for several calls, and the task may keep it from
 step to step. Once it is scarce, a slice is for one call and comes straight back.
 
-The journal is long, so it has checkpoints, and forgets the ids of old messages. Every message is
-therefore safe to handle twice, and a task asks again until it has its answer. `shares.py` is the
-task's side.
+The journal is long and busy, so it has checkpoints, takes messages in batches, and does not keep
+all their ids. Every message is therefore safe to handle twice, and a task asks again until it has
+its answer. `shares.py` is the task's side.
 """
 
 from dataclasses import dataclass, field
@@ -26,8 +26,9 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import quota as e
 from callboard.contracts.quotas import Account
 from callboard.contracts.usage import NOTHING, Amount
+from callboard.contracts.values import digest
 
-CHECKPOINT_ENTRIES = 128
+CHECKPOINT_EVENTS = 256
 OVERDUE_SECONDS = 600.0
 """Nobody waits for a slice that has been out for this long."""
 WARN_AT = 0.8
@@ -46,7 +47,8 @@ class QuotaState:
     refused_at: float | None = None
     """When a draw was last refused, unless the limit has changed since."""
     warned: bool = False
-    checkpoint_seq: int = 0
+    events: int = 0
+    """How many there have been since the last checkpoint."""
 
 
 class QuotaLedger(Behaviour[QuotaState]):
@@ -55,7 +57,12 @@ class QuotaLedger(Behaviour[QuotaState]):
     def initial(self) -> QuotaState:
         return QuotaState()
 
+    def trace_id(self, state: QuotaState) -> str:
+        """Its answers belong to no one task's trace."""
+        return digest(m.QUOTA)
+
     def evolve(self, state: QuotaState, event: Any, time: float) -> None:
+        state.events += 1
         match event:
             case e.QuotaAsked(draw):
                 if draw.account != state.account:
@@ -145,17 +152,15 @@ def _open_slice(state: QuotaState, lent: e.QuotaLent) -> None:
 
 
 def _checkpoint_if_due(turn: Turn[QuotaState]) -> None:
-    """A large state is written less often, so that checkpoints cost the same for each entry."""
+    """A large state is written less often, so that checkpoints cost the same for each event."""
     s = turn.state
-    if turn.seq - s.checkpoint_seq >= max(CHECKPOINT_ENTRIES, len(s.slices) + len(s.waiting)):
+    if not turn.events and s.events >= max(CHECKPOINT_EVENTS, len(s.slices) + len(s.waiting)):
         unsettled = tuple(s.slices.values()), tuple(s.waiting.values())
-        turn.record(
-            e.QuotaCheckpoint(turn.seq, s.account, s.spent, *unsettled, s.refused_at, s.warned)
-        )
+        turn.record(e.QuotaCheckpoint(s.account, s.spent, *unsettled, s.refused_at, s.warned))
 
 
 def _restore(state: QuotaState, saved: e.QuotaCheckpoint) -> None:
-    state.checkpoint_seq, state.account, state.spent = saved.seq, saved.account, saved.spent
+    state.events, state.account, state.spent = 0, saved.account, saved.spent
     state.refused_at, state.warned = saved.refused_at, saved.warned
     state.waiting = {draw.task: draw for draw in saved.waiting}
     state.on_loan, state.slices, state.latest = NOTHING, {}, {}

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from callboard.actors.runtime.batching import Batcher
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Behaviour, Input
 from callboard.bus.base import BusError, Record
@@ -50,6 +51,7 @@ class Journal:
         self.subject = journal_subject(actor, task, instance)
         self.lock = asyncio.Lock()
         self.users, self._used = 0, 0.0
+        self.batcher = Batcher(self.lock) if behaviour.checkpoint_event else None
         self._signed = signed
         self._reset()
 

@@ -129,7 +129,7 @@ class Behaviour(Generic[S]):
     """An event that holds the whole state. If it opens an entry, a replay may start there.
 
     Such a journal forgets messages from before its last two checkpoints, and handles a second copy
-    of one as new. It can have no effects.
+    of one as new. It can have no effects, and may be given several messages in one turn.
     """
     is_erasable = False
     """Whether the journal outlasts its tasks, and a purge may cut or delete it while in use."""

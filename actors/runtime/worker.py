@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from callboard.actors.runtime.batching import Batch
 from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
@@ -63,6 +64,11 @@ class Trigger(Struct, frozen=True, gc=False):
     heard: Heard | None = None
     closes: tuple[str, ...] = ()
     takeover: bool = False
+    batch: Batch | None = None
+
+    def mark_handled(self) -> None:
+        if self.batch:
+            self.batch.is_handled = True
 
 
 class Worker:
@@ -119,12 +125,17 @@ class Worker:
         lease = Lease(delivery, owner, caller)
         journal = self._journals.acquire(about.task, instance_of(self.name, about.step))
         try:
-            async with journal.lock:
-                # Reading first is only an optimisation: on a stale state, the append conflicts.
-                if delivery.count > 1 or journal.is_probably_stale(trigger.input):
-                    await journal.catch_up()
-                while not await self._accept(journal, lease, trigger):
-                    pass
+            # A redelivery goes alone, since it may have to send its entry's messages again.
+            if not (journal.batcher and delivery.count == 1 and isinstance(about, AgentMessage)):
+                async with journal.lock:
+                    await self._accept_in_lock(journal, lease, trigger)
+            elif await journal.batcher.join(about):
+                await self._finish(lease)
+            else:
+                async with journal.batcher.lead() as batch:
+                    await self._accept_in_lock(
+                        journal, lease, structs.replace(trigger, batch=batch)
+                    )
             if not lease.done:
                 lease.waiter = asyncio.get_running_loop().create_future()
                 await lease.waiter
@@ -134,6 +145,13 @@ class Worker:
             if self._leases.get((journal, about.id)) is lease:
                 del self._leases[journal, about.id]
             self._journals.release(journal)
+
+    async def _accept_in_lock(self, journal: Journal, lease: Lease, trigger: Trigger) -> None:
+        # Reading first is only an optimisation: on a stale state, the append conflicts.
+        if lease.delivery.count > 1 or journal.is_probably_stale(trigger.input):
+            await journal.catch_up()
+        while not await self._accept(journal, lease, trigger):
+            pass
 
     async def _accept(self, journal: Journal, lease: Lease, trigger: Trigger) -> bool:
         """Handle a delivery. Return False if the journal has changed and it must be retried."""
@@ -192,6 +210,7 @@ class Worker:
             # Without an append there is no conflict to reveal a stale state, so read instead.
             if await journal.catch_up():
                 return False
+            trigger.mark_handled()
             return await self._finish(lease) if trigger.heard else True
         owns = not lease.done
         last = owns and not turn.effects and len(journal.effects_of(message)) == len(trigger.closes)
@@ -208,6 +227,7 @@ class Worker:
             await journal.rewind()
             return False
         journal.advance(entry, head, position)
+        trigger.mark_handled()
         self._observe(entry, trace_id)
         for seen in turn.observed:
             self._presence.breakers.record(self.name, journal.task, seen)
@@ -231,6 +251,8 @@ class Worker:
             self._presence.breakers,
         )
         journal.behaviour.decide(turn, trigger.input)
+        for message in trigger.batch.others if trigger.batch else ():
+            journal.behaviour.decide(turn, message)
         return turn
 
     def _entry(self, journal: Journal, lease: Lease, trigger: Trigger, turn: Turn[Any]) -> Entry:
@@ -342,7 +364,9 @@ class Worker:
             else (self.name, journal.instance)
         )
         broken = Broken(sender, step, failure, trigger.closes)
-        return await self._take_turn(journal, lease, structs.replace(trigger, input=broken))
+        return await self._take_turn(
+            journal, lease, structs.replace(trigger, input=broken, batch=None)
+        )
 
     async def _postpone(self, journal: Journal, lease: Lease, error: CallboardError) -> None:
         """Leave the message for a newer replica, or until a backup has been restored."""

@@ -47,7 +47,6 @@ class QuotaCheckpoint(Frozen, frozen=True, tag="quota.checkpoint.v1"):
 
     __format_version__ = 2
 
-    seq: int
     account: Account | None
     spent: Amount
     slices: tuple[QuotaLent, ...]

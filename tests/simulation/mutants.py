@@ -69,7 +69,7 @@ MUTANTS = [
     Mutant("A quota counts a lost loan as spent", "actors/router/shares.py", "tuple(share.slices), share.pool.committed", "tuple(share.slices), share.pool.charged", QUOTAS),
     Mutant("A share on loan is not repaid", "actors/router/shares.py", "if not keeps and share.pool.returnable == NOTHING:", "if not keeps:", QUOTAS),
     Mutant("A loan ends with its quota's period", "actors/agent/state.py", " and not has_expired", "", QUOTAS),
-    Mutant("A checkpoint keeps what a quota has spent", "actors/router/quota.py", "saved.seq, saved.account, saved.spent", "saved.seq, saved.account, NOTHING", QUOTAS),
+    Mutant("A checkpoint keeps what a quota has spent", "actors/router/quota.py", "0, saved.account, saved.spent", "0, saved.account, NOTHING", QUOTAS),
     Mutant("A run leaves other tasks' work", "app/_hosting/runs.py", "self._held.get(key := key_of(task)) or self._adopted.get(key)", "next(iter(self._held.values()), None)", CALLERS),
     Mutant("A run leaves a task that a live run holds", "app/_hosting/runs.py", "key in each.keys", "False", CALLERS),
     Mutant("A run takes on an abandoned task of its session", "app/_hosting/runs.py", "ahead if abandoned else None", "None", CALLERS),

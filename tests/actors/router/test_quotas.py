@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from callboard import CallboardError
-from callboard.actors.router.quota import CHECKPOINT_ENTRIES, OVERDUE_SECONDS, QuotaLedger
+from callboard.actors.router.quota import CHECKPOINT_EVENTS, OVERDUE_SECONDS, QuotaLedger
 from callboard.actors.runtime.journal import Journal
 from callboard.contracts import messages as m
 from callboard.contracts.events.task import ShareRequested
@@ -231,17 +231,32 @@ async def test_a_task_draws_once_for_its_steps_and_holds_nothing_while_it_waits_
 async def test_a_new_router_reads_only_the_end_of_a_long_journal():
     meter = Meter()
     async with World(team(team=tokens(10**6)), meter) as world:
-        for _ in range(8):
-            await run_many(world, 30)
+        for _ in range(260):
+            await world.run()
         await asyncio.sleep(1)
         journal = await ledger(world)
 
-        assert journal.head.seq == 480 and len(journal.claims) <= 2 * CHECKPOINT_ENTRIES
+        assert journal.head.seq > 500 and len(journal.claims) < 2 * CHECKPOINT_EVENTS * 2 / 3
         assert journal.state.spent.tokens == meter.tokens()
 
         await world.stop()
         await world.start()
         assert await run_many(world, 1) == {"ok": 1}
+
+
+async def test_draws_that_arrive_together_share_an_entry(bus):
+    meter = Meter(seconds=0)
+    async with World(team(team=tokens(10**9, "month")), meter, bus=bus, start=False) as world:
+        tasks = [await world.submit() for _ in range(60)]
+        await world.start()
+        for task in tasks:
+            await world.result(task)
+
+        async def is_settled():
+            return (await ledger(world)).state.spent.tokens == meter.tokens()
+
+        await until(is_settled)
+        assert (await ledger(world)).head.seq < 2 * len(tasks)
 
 
 @virtual

@@ -100,7 +100,7 @@ class Shares(Scenario):
         split = [["router", "synthesizer", "watchdog"], ["a"]]
         groups = rng.choice([[world.actors], split]) * rng.choice([1, 2, 2])
         # Frequent checkpoints, so that a short run restarts from one and forgets messages.
-        with patch("callboard.actors.router.quota.CHECKPOINT_ENTRIES", 3):
+        with patch("callboard.actors.router.quota.CHECKPOINT_EVENTS", 5):
             async with world, asyncio.TaskGroup() as group:
                 background = [group.create_task(self.supervise(each)) for each in groups]
                 background.append(group.create_task(self.end_the_storm()))
