@@ -80,9 +80,12 @@ class Session(Behaviour[SessionState]):
     def initial(self) -> SessionState:
         return SessionState()
 
-    def task_behind(self, input: Input) -> str | None:
+    def task_to_check(self, task: str, input: Input, entries: int) -> str | None:
+        # A session that has begun anew would give an erased task the turn, and never get it back.
         body = input.body if isinstance(input, m.AgentMessage) else None
-        return body.task if isinstance(body, m.Enqueue | m.Leave) else None
+        if isinstance(body, m.Enqueue) or (isinstance(body, m.Leave) and not entries):
+            return body.task
+        return None
 
     def evolve(self, state: SessionState, event: Any, time: float) -> None:
         match event:

@@ -144,9 +144,9 @@ class Behaviour(Generic[S]):
     def decide(self, turn: Any, input: Input) -> None:
         raise NotImplementedError
 
-    def task_behind(self, input: Input) -> str | None:
-        """In a journal that tasks share, return the one that the input is about."""
-        return None
+    def task_to_check(self, task: str, input: Input, entries: int) -> str | None:
+        """Return the task whose tombstone, if it has one, makes this input a late duplicate."""
+        return None if entries else task
 
     def is_over(self, state: S) -> bool:
         """Whether the state is unlikely to be needed again."""

@@ -157,7 +157,8 @@ class Worker:
         """Handle a delivery. Return False if the journal has changed and it must be retried."""
         claim = journal.claims.get(lease.owner.message)
         if claim is None:
-            if not journal.head.seq and await self._is_purged(journal, trigger.input):
+            task = journal.behaviour.task_to_check(journal.task, trigger.input, journal.head.seq)
+            if task is not None and await self._signed.is_purged(task):
                 return await self._finish(lease)
             return await self._take_turn(journal, lease, trigger)
         if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):
@@ -175,9 +176,6 @@ class Worker:
         if earlier:
             self._give_up(earlier)
         return await self._take_over(journal, lease)
-
-    async def _is_purged(self, journal: Journal, input: Input) -> bool:
-        return await self._signed.is_purged(journal.behaviour.task_behind(input) or journal.task)
 
     async def _take_over(self, journal: Journal, lease: Lease) -> bool:
         message = lease.owner.message

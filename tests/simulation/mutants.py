@@ -122,7 +122,7 @@ MUTANTS = [
     Mutant("Erasure refuses an unfinished task", f"{ERASURE}/choosing.py", "        if can_go(status):", "        if True:", PURGE),
     Mutant("Erasure stays within the asker's tenant", f"{ERASURE}/choosing.py", "if bound is not None and tenant != bound:", "if False:", PURGE),
     Mutant("Erasure takes the exchange out of its session", f"{ERASURE}/sessions.py", " if pair[0] not in tasks]", "]", PURGE),
-    Mutant("Erasure outlasts a late copy to a session", WORKER, "journal.behaviour.task_behind(input) or journal.task", "journal.task", PURGE),
+    Mutant("Erasure outlasts a late copy to a session", "actors/router/session.py", "            return body.task", "            return None if entries else body.task", PURGE),
     Mutant("Erasure is noted before it begins", f"{ERASURE}/eraser.py", "self._sealed(each)) for each in stones))", "self._sealed(each)) for each in ()))", PURGE),
     Mutant("Erasure clears the store's files", f"{ERASURE}/eraser.py", "await self._bus.scrub()", "pass", PURGE),
     Mutant("Erasure reaches a replaced status", "actors/runtime/signed_bus.py", "pack(status, blobs, apart)", "pack(status, blobs)", PURGE),

@@ -170,20 +170,27 @@ async def test_a_long_queues_status_outlasts_an_erasure_and_goes_with_its_sessio
         assert await world.signed.status(session_task("chat", None)) is None
 
 
+@pytest.mark.parametrize("is_in_use_again", [False, True])
 @virtual
-async def test_late_copies_do_not_bring_an_erased_session_back():
+async def test_late_copies_do_not_bring_an_erased_session_back(is_in_use_again):
     async with World(TEAM, script) as world:
         sent, send = [], world.processes[0].bus.send
         world.processes[0].bus.send = lambda outgoing: sent.append(outgoing) or send(outgoing)
         await world.run(SECRET, session="chat")
         await world.client.purge(session="chat")
+        await world.stop()  # The router that saw the first copies would know the second.
+        await world.start()
+        if is_in_use_again:
+            await world.run(session="chat", by="bob")
 
-        for outgoing in list(sent):
+        for outgoing in sent:
             await world.bus.send(outgoing)
+            await asyncio.sleep(1)
         await asyncio.sleep(200)
 
-        assert SECRET not in everything(world) and "chat" not in everything(world)
+        assert SECRET not in everything(world) and ("chat" in everything(world)) == is_in_use_again
         assert (await world.run("anew", session="chat", by="bob")).output == "re anew"
+        assert SECRET not in str(world.model.requests[-1])
 
 
 @virtual
