@@ -45,7 +45,7 @@ class QuotaState:
     """By task, its newest slice, if that is open."""
     waiting: dict[str, m.Draw] = field(default_factory=dict)
     refused_at: float | None = None
-    """When a draw was last refused, unless the limit has changed since."""
+    """Set if the latest answer was a refusal, and the limit has not changed since."""
     warned: bool = False
     events: int = 0
     """How many there have been since the last checkpoint."""
@@ -70,6 +70,7 @@ class QuotaLedger(Behaviour[QuotaState]):
                 state.waiting[draw.task] = draw
             case e.QuotaLent():
                 del state.waiting[event.task]
+                state.refused_at = None
                 _open_slice(state, event)
             case e.QuotaRefused(task):
                 del state.waiting[task]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from callboard.contracts.base import Frozen
 from callboard.contracts.messages import Outage
+from callboard.contracts.quotas import Account
 from callboard.contracts.signals import Breakers, BreakerState, Heartbeat, tenant_breaker
 
 Kind = Literal[
@@ -17,6 +18,7 @@ Kind = Literal[
     "breaker",
     "tenant_breaker",
     "outage",
+    "quota_spent",
     "overdue",
 ]
 NAMES_SHOWN = 3
@@ -64,6 +66,15 @@ def agent_removed(agent: str, last_seen: float | None, tasks: Sequence[str]) -> 
         "or cancel it and submit it again.",
         last_seen,
     )
+
+
+def quota_spent(account: Account, since: float) -> Problem:
+    cause = f"Too little is left of {account.title}, so model calls fail as `quota_exhausted`."
+    cure = (
+        f"Raise `quotas.team` and restart the router, or wait until {account.renewal}. "
+        "Then run `callboard retry --failed --code quota_exhausted`."
+    )
+    return Problem("quota_spent", "", cause, cure, since)
 
 
 def upgrade(actor: str, reads: int, needs: int) -> Problem:

@@ -19,6 +19,7 @@ from callboard.bus.base import Bus, BusError
 from callboard.bus.concurrency import all_of
 from callboard.contracts.base import Frozen
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS, WATCHDOG, Outage
+from callboard.contracts.quotas import Period
 from callboard.contracts.routing import LANES, dead_letters_subject
 from callboard.contracts.signals import Breakers, BreakerState, DeadLetter, Heartbeat, Signal
 from callboard.contracts.status import Status
@@ -62,6 +63,16 @@ class OverdueTask(Frozen, frozen=True, omit_defaults=False):
     reason: str
 
 
+class QuotaUse(Frozen, frozen=True, omit_defaults=False):
+    """The team's quota in the current period. A part with no limit is None."""
+
+    per: Period
+    renews: float
+    limit: dict[str, float | None]
+    spent: dict[str, float | None]
+    """Tasks under way add theirs when they return a slice."""
+
+
 class Health(Frozen, frozen=True, omit_defaults=False):
     ok: bool
     """Whether there is no problem."""
@@ -72,6 +83,7 @@ class Health(Frozen, frozen=True, omit_defaults=False):
     dead_letters: list[DeadLetter] = []
     overdue: list[OverdueTask] = []
     upgrades: list[Upgrade] = []
+    quota: QuotaUse | None = None
 
 
 class Survey(Frozen, frozen=True):

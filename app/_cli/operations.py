@@ -7,7 +7,7 @@ from callboard._cli import results, terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
 from callboard._operations.health import health_of
-from callboard.actors.watchdog.survey import ActorHealth, Health
+from callboard.actors.watchdog.survey import ActorHealth, Health, QuotaUse
 
 OVERDUE_SHOWN = 20
 
@@ -28,6 +28,8 @@ def health(*, shared: Shared = DEFAULTS) -> int:
 def _print_health(found: Health) -> None:
     if found.actors:
         _print_actors(found.actors)
+    if found.quota:
+        _print_quota(found.quota)
     for problem in found.problems:
         results.problem(problem, terminal.out)
     for task in found.overdue[:OVERDUE_SHOWN]:
@@ -43,6 +45,16 @@ def _print_health(found: Health) -> None:
         )
     if found.ok and not found.dead_letters:
         terminal.out("Every breaker is closed, no task is overdue, and there are no dead letters.")
+
+
+def _print_quota(quota: QuotaUse) -> None:
+    spent, limit = quota.spent, quota.limit
+    parts = [f"{spent['tokens']:,} of {limit['tokens']:,} tokens"] if limit["tokens"] else []
+    parts += [f"${spent['usd']:g} of ${limit['usd']:g}"] if limit["usd"] else []
+    left = words.duration(quota.renews - time.time())
+    terminal.out(
+        f"The team has spent {' and '.join(parts)} this {quota.per}, which ends in {left}."
+    )
 
 
 def _print_actors(actors: list[ActorHealth]) -> None:

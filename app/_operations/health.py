@@ -5,16 +5,21 @@ from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
+from callboard.actors.router.quota import QuotaLedger
+from callboard.actors.runtime.journal import Journal
 from callboard.actors.watchdog import problems
 from callboard.actors.watchdog.absences import absent_from_task, router_events
 from callboard.actors.watchdog.problems import Problem
-from callboard.actors.watchdog.survey import Health, survey
+from callboard.actors.watchdog.survey import Health, QuotaUse, survey
 from callboard.bus.base import BusError
 from callboard.bus.concurrency import first_of
 from callboard.contracts.entries import Event
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import QUOTA, ROUTER
 from callboard.observability.record import TaskRecord
 
 T = TypeVar("T")
@@ -25,9 +30,23 @@ BUS_DOWN = "The bus does not answer. Start NATS, or most of its cluster, and che
 
 async def health_of(tasks: TaskService) -> Health:
     tasks.access.require_if_remote("monitor")
-    surveying = survey(tasks.connection.signed, tasks.deployment.definition, None)
-    found = await unless_bus_down(tasks, surveying)
-    return found.health if found else Health(False, [problems.bus_down(DOWN_SECONDS)])
+    found = await unless_bus_down(tasks, _health(tasks))
+    return found or Health(False, [problems.bus_down(DOWN_SECONDS)])
+
+
+async def _health(tasks: TaskService) -> Health:
+    signed, definition = tasks.connection.signed, tasks.deployment.definition
+    health = (await survey(signed, definition, None)).health
+    if not (quota := definition.quotas().team):
+        return health
+    account = quota.account(None, signed.bus.now())
+    journal = Journal(signed, QuotaLedger(), ROUTER, account.journal, QUOTA)
+    await journal.catch_up()
+    state, found = journal.state, health.problems
+    if state.refused_at and state.account == account:
+        found = [*found, problems.quota_spent(account, state.refused_at)]
+    use = QuotaUse(account.per, account.ends, account.limit.shown(), state.spent.shown())
+    return replace(health, ok=not found, problems=found, quota=use)
 
 
 async def holdups(tasks: TaskService, record: TaskRecord) -> list[Problem]:

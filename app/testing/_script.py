@@ -34,7 +34,7 @@ def call(tool: str, /, **arguments: Any) -> ToolCall:
 
 def outage(retry_after: float | None = None) -> ModelFault:
     """Script a model call that fails and is retried, as after an HTTP 503."""
-    return ModelFault("transient", "The scripted model is down.", retry_after)
+    return ModelFault("transient", "The scripted model is down.", retry_after, cause="down")
 
 
 def reply_from(reply: object, request: ModelRequest) -> ModelReply | ModelFault:

@@ -79,3 +79,21 @@ async def test_an_old_question_is_seen_to_be_overdue_behind_many_finished_tasks(
         await asyncio.sleep(500)
 
         assert [task.id for task in (await health(world))[0].overdue] == [asking.id]
+
+
+@virtual
+async def test_health_shows_the_teams_quota_and_names_it_while_it_is_spent():
+    async with World(TEAM | {"quotas": {"team": {"tokens": 600, "per": "hour"}}}) as world:
+        usage = (await world.run()).usage
+        await asyncio.sleep(1)
+        found, _ = await health(world)
+        assert found.ok and found.quota.spent["tokens"] == usage.input_tokens + usage.output_tokens
+
+        while (await world.run()).status == "completed":
+            pass
+        found, _ = await health(world)
+        assert (found.ok, [each.kind for each in found.problems]) == (False, ["quota_spent"])
+
+        await asyncio.sleep(3600)
+        found, _ = await health(world)
+        assert found.ok and found.quota.spent["tokens"] == 0

@@ -509,3 +509,14 @@ async def test_every_page_says_that_nats_is_down_until_it_is_back(tmp_path, page
             await expect(verdict).to_contain_text("healthy")
             await page.goto("about:blank")
     page.errors[:] = [each for each in page.errors if "503" not in each]
+
+
+async def test_health_shows_the_quota_and_when_it_is_spent(tmp_path, page):
+    team = {"agents": {"a": {}}, "quotas": {"team": {"tokens": 100, "per": "month"}}}
+    async with Gateway(tmp_path, team) as gateway:
+        await sign_in(page, gateway, "health")
+        await expect(page.locator("main")).to_contain_text("tokens0 of 100")
+
+        await gateway.client.submit("hi")
+
+        await expect(page.get_by_role("region", name="Problems")).to_contain_text("quota_exhausted")

@@ -172,3 +172,14 @@ def test_a_script_gives_sees_and_returns_files():
     assert [m["files"] for m in stage.prompts("clerk")[1] if "files" in m] == [[photo], [part]]
     with pytest.raises(CallboardError, match="has a file 'part'"):
         stage.file("part")
+
+
+def test_a_stage_keeps_quotas_between_tasks_and_waits_out_an_outage():
+    limits = {"quotas": {"tenant": {"tokens": 900, "per": "day"}}, "breaker": {"max_wait": "1h"}}
+    stage = Stage(Team("shop", agents=[Agent("clerk", model=MODEL, retries=0)], **limits))
+    stage.model("clerk", *[outage()] * 6, lambda _: "word " * 80)
+
+    ended = [stage.run("Hello", tenant="acme") for _ in range(8)]
+
+    assert (ended[0].status, ended[-1].error.code) == ("completed", "quota_exhausted")
+    assert stage.seconds > 60 and stage.run("Hello", tenant="globex").status == "completed"

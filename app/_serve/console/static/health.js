@@ -37,7 +37,7 @@ export function healthPage(page, { signal }) {
     if (!health.actors.length) return render(parts);
     render(parts,
       h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors))),
-      h("div.stack", null, breakers(health), overdue(health), deadLetters(health)));
+      h("div.stack", null, quota(health), breakers(health), overdue(health), deadLetters(health)));
   }, 2, signal);
 }
 
@@ -71,6 +71,13 @@ function spend({ periods }) {
     h("div.axis", null, h("span", null, moment(periods[0].start)), h("span", null, "now")),
   ];
 }
+
+const quota = ({ quota: use }) =>
+  use && panel(`Quota for this ${use.per}`, facts([
+    ["cost", use.limit.usd && `${usd(use.spent.usd)} of ${usd(use.limit.usd)}`],
+    ["tokens", use.limit.tokens && `${count(use.spent.tokens)} of ${count(use.limit.tokens)}`],
+    ["renews", moment(use.renews)],
+  ]));
 
 function breakers(health) {
   const rows = Object.entries(health.breakers);
