@@ -73,7 +73,10 @@ async def fill(first: int, last: int, start: float, seconds_apart: float) -> Fig
         async def store(number: int) -> None:
             original = completed if number % ONE_WAITS_IN else waiting
             copy = copy_of(original, number, start + number * seconds_apart)
-            await signed.bus.put_status(signed.latest(copy, 1, {}))
+            blobs: dict[str, bytes] = {}
+            status = signed.latest(copy, 1, blobs)
+            await signed.put_blobs(copy.task, blobs)
+            await signed.bus.put_status(status)
 
         await in_parallel(AT_ONCE, iter(range(first, tail)), store)
         began = time.perf_counter()

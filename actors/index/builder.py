@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable, Sequence
 from math import ceil
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.concurrency import all_of
 from callboard.contracts.errors import CallboardError
 
+Time = TypeVar("Time", int, float)
 LEAF_ROWS = 256
 LONGEST_TAIL = 128
 """In positions. A shorter tail is left to the readers, so that leaves are not tiny."""
@@ -144,12 +146,14 @@ class Builder:
                 await self._pages.put_unfinished(state, standing, rows[-1].position)
 
     async def _leaf(self, start: int, rows: list[Row], replaced: list[Row]) -> Node:
-        lines, opened = difference(rows, replaced), [row.opened_at for row in rows]
+        lines, dated = difference(rows, replaced), [row for row in rows if row.opened_at]
+        tasks = _span([row.opened_at for row in dated if row.fields])
+        tombstones = _span([row.opened_at for row in dated if not row.fields])
         node = Node(
             level=0,
             start=start,
             end=rows[-1].position,
-            opened=(min(opened), max(opened)),
+            opened=(tasks, tombstones),
             updated_at=max(row.updated_at for row in rows),
             due=_earliest(row.due for row in rows),
             period=_span([line.time for line in lines]),
@@ -159,13 +163,15 @@ class Builder:
 
     async def _parent(self, children: list[Node]) -> Node:
         pages, first, last = self._pages, children[0], children[-1]
-        opened = [time for child in children for time in child.opened]
+        tasks, tombstones = (
+            _span([time for child in children for time in child.opened[n] or ()]) for n in (0, 1)
+        )
         period = _span([time for child in children for time in child.period or ()])
         node = Node(
             level=first.level + 1,
             start=first.start,
             end=last.end,
-            opened=(min(opened), max(opened)),
+            opened=(tasks, tombstones),
             updated_at=max(child.updated_at for child in children),
             due=_earliest(child.due for child in children),
             period=period,
@@ -195,7 +201,7 @@ class Builder:
         return replace(node, pages={part: len(each) for part, each in parts.items()})
 
 
-def _span(times: list[int]) -> tuple[int, int] | None:
+def _span(times: list[Time]) -> tuple[Time, Time] | None:
     return (min(times), max(times)) if times else None
 
 

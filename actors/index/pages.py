@@ -17,6 +17,7 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER
 
 T = TypeVar("T")
+Span = tuple[float, float]
 LABEL = "index"
 CACHED_PAGES = 64
 
@@ -28,8 +29,8 @@ class Node(Frozen, frozen=True, array_like=True, omit_defaults=False):
     """A leaf's is 0. A leaf's lines are summed by the second, and other nodes' by the day."""
     start: int
     end: int
-    opened: tuple[float, float]
-    """The earliest and latest time at which one of its tasks was opened."""
+    opened: tuple[Span | None, Span | None]
+    """When its tasks were opened, and apart from that its tombstones', which are much older."""
     updated_at: float
     due: float | None
     """The earliest in its rows."""

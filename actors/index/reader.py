@@ -99,11 +99,10 @@ class Index:
 
     async def rows(self, records: Sequence[Record]) -> tuple[list[Row], set[str]]:
         """Return the statuses' rows, and the tenants of those that are not tombstones."""
-        found = []
-        for record in records:
-            found.append(await self._row(record))
-            if len(found) % AT_ONCE == 0:
-                await asyncio.sleep(0)  # Let the actors work.
+        found: list[tuple[Row, str | None]] = []
+        for first in range(0, len(records), AT_ONCE):  # Together, since some need their blobs.
+            found += await all_of(*map(self._row, records[first : first + AT_ONCE]))
+            await asyncio.sleep(0)  # Let the actors work.
         return [row for row, _ in found], {tenant for _, tenant in found if tenant}
 
     async def _row(self, record: Record) -> tuple[Row, str | None]:
@@ -121,11 +120,11 @@ class Index:
 
     async def earlier(self, root: Root, rows: Sequence[Row]) -> dict[str, Row]:
         """Return the latest row that the index has for each of these rows' tasks."""
-        sought, found = {row.task: row.opened_at for row in rows}, {}
+        sought, found = {row.task: row.opened_at for row in rows if row.opened_at}, {}
         times = sorted(sought.values())
 
         async def may_hold_one(node: Node) -> bool:
-            return _any_between(times, *node.opened)
+            return any(_any_between(times, *span) for span in node.opened if span)
 
         async for leaf in self.leaves(root.nodes, may_hold_one):
             for row in reversed(await self.pages.rows(leaf.start) if sought else ()):
@@ -176,7 +175,7 @@ class Index:
                 yield record
 
     async def _candidates(self, root: Root, query: Query, below: int) -> AsyncGenerator[list[int]]:
-        key = query.key
+        key, is_first = query.key, True
         # Most leaves have rows of tasks that were running then, and no longer are.
         state = query.state
         only = await self.pages.unfinished(root, state) if state in ("running", "waiting") else None
@@ -190,11 +189,14 @@ class Index:
             pages = node.pages["keys"]
             if not pages or key not in await self.pages.keys(node, key % pages):
                 return False
-            # After a purge, whole nodes cite statuses that are gone.
+            if is_first:
+                return True
+            # After a purge, whole nodes cite statuses that are gone. Asking costs NATS a search.
             first = await self._bus.statuses_after(TASK_LABELS, node.start, 1)
             return bool(first) and first[0].position <= node.end
 
         async for leaf in self.leaves(root.nodes, may_hold_one):
+            is_first = False
             rows = filter(query.may_match, reversed(await self.pages.rows(leaf.start)))
             yield [row.position for row in rows if stands(row.position, row.position)]
 

@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from callboard.actors.index.builder import Builder, forget_tenant, keep_usage
+from callboard.actors.index.pages import Pages
 from callboard.actors.index.reader import Index
 from callboard.actors.index.rows import DAY, KINDS, Query, tenant_hash
 from callboard.actors.runtime.keys import Keyring, founding_roles
@@ -200,6 +201,23 @@ async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(mon
         return sum(calls)
 
     assert await reads(971) < 2 * await reads(107)
+
+
+@virtual
+async def test_a_steady_purge_of_old_tasks_does_not_make_usage_read_every_leaf(monkeypatch):
+    history, age = await simulated_history(0), 100
+    for number in range(3 * age):
+        await history.put(status_of(f"t{number}", time=START + number))
+        if number >= age:
+            await keep_usage(history.signed)
+            await history.purge(history.stored[f"t{number - age}"])
+    read, rows = [], Pages.rows
+    monkeypatch.setattr(Pages, "rows", lambda self, start: read.append(start) or rows(self, start))
+
+    lines = await Index(history.signed).usage("task")
+
+    assert sum(line.counts.tasks for line in lines) == 3 * age
+    assert len(read) == 1
 
 
 @virtual
