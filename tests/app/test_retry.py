@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from callboard._operations.retention import purge_task
 from callboard._tasks.retries import unrepaired
 from callboard._tasks.submissions import Submission
 from callboard.contracts.errors import CallboardError
@@ -79,7 +78,7 @@ async def test_a_repair_that_has_been_purged_is_not_made_again():
         await world.run(id="t")
         world.model.script = echo
         await world.result(await world.client.retry("t"))
-        await purge_task(world.signed, await world.signed.status("t~retry1"))
+        await world.client.purge("t~retry1")
 
         assert await refusal(world.client.retry("t")) == "purged"
         assert await unrepaired(world.service, None, None) == []
