@@ -7,7 +7,8 @@ Users' code never gets that copy: `deepcopy` makes an ordinary value of it.
 """
 
 import hashlib
-from typing import Any
+from copy import deepcopy
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -19,16 +20,19 @@ LARGE_BYTES = 2**20
 MAX_PARSED_BYTES = 512 * 2**20
 VALUE_BYTES, OBJECT_BYTES, LIST_BYTES, STRING_BYTES = 40, 160, 64, 16
 """Roughly what CPython takes for each value, and besides for each object, list, and text or key."""
+T = TypeVar("T")
+_KEEP = id(object)
+"""A key in the memo of `deepcopy` that no value being copied can have."""
 
 
 class _SharedList(list[Json]):
-    def __deepcopy__(self, memo: object) -> Json:
-        return _copied(self)
+    def __deepcopy__(self, memo: dict[object, object]) -> Json:
+        return self if _KEEP in memo else _copied(self)
 
 
 class _SharedDict(dict[str, Json]):
-    def __deepcopy__(self, memo: object) -> Json:
-        return _copied(self)
+    def __deepcopy__(self, memo: dict[object, object]) -> Json:
+        return self if _KEEP in memo else _copied(self)
 
 
 _in_use: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
@@ -38,6 +42,11 @@ def _copied(value: Json) -> Json:
     if isinstance(value, dict):
         return {key: _copied(part) for key, part in value.items()}
     return list(map(_copied, value)) if isinstance(value, list) else value
+
+
+def copy_of_state(state: T) -> T:
+    """Like `deepcopy`, but large values stay shared, since an actor never changes one."""
+    return deepcopy(state, {_KEEP: object})
 
 
 def is_large(value: Json) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any
 
 from msgspec import Struct
@@ -15,6 +14,7 @@ from callboard.actors.runtime.turn import Behaviour, Input
 from callboard.bus.base import BusError, Record
 from callboard.contracts.entries import Entry, Owner
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.large import copy_of_state
 from callboard.contracts.messages import AgentMessage, Head
 from callboard.contracts.routing import journal_subject
 from callboard.contracts.values import sha256
@@ -164,12 +164,12 @@ class Journal:
     async def rewind(self) -> None:
         """Discard the state of a turn that was not stored, and catch up."""
         if self.contested:
-            self.state = deepcopy(self._stored_state)
+            self.state = copy_of_state(self._stored_state)
             if await self.catch_up():
                 return
         self._reset()
         await self.catch_up()
-        self._stored_state = deepcopy(self.state)
+        self._stored_state = copy_of_state(self.state)
 
     async def entries_of(self, message: str) -> list[tuple[Entry, Head]]:
         records = await self._signed.bus.read(self.subject, self.claims[message].since)

@@ -23,7 +23,7 @@ Render = Callable[[], Awaitable[bytes]]
 """Makes whole frames: the same bytes each time."""
 Write = Callable[[bytes | Render], Awaitable[None]]
 PART_BYTES = 64 * 1024
-BUFFER_BYTES = 16 * 2**20
+BUFFER_BYTES = 8 * 2**20
 RENDERED_BYTES_PER_SECOND = 16 * 2**20
 """Frames that are made again may push out others only this fast, which bounds the CPU spent."""
 KEEP_ALIVE_SECONDS = 10.0

@@ -26,7 +26,7 @@ from callboard.contracts.team import AgentSpec, TeamSpec
 from callboard.contracts.usage import Amount
 from callboard.contracts.values import key_of
 
-MAX_WAITING_TEXT_BYTES = 512 * 1024
+MAX_WAITING_TEXT_BYTES = 256 * 1024
 """A listener that is further behind loses text, which the step's output then brings whole."""
 
 _PUBLIC_EVENTS: dict[type, tuple[str, tuple[str, ...]]] = {

@@ -87,7 +87,10 @@ def _gateway(site: Site, *, limited: bool = False) -> Iterator[_Gateway]:
         if not wait_for(lambda: "Serving on" in log.read_text()):
             raise RuntimeError(f"The gateway did not start:\n{log.read_text()[-1000:]}")
         port = log.read_text().partition("http://127.0.0.1:")[2].partition(".")[0]
-        yield _Gateway(pids, int(port), token)
+        try:
+            yield _Gateway(pids, int(port), token)
+        except ConnectionError:
+            raise RuntimeError(f"The gateway stopped:\n{log.read_text()[-3000:]}") from None
 
 
 def streams(bench: Bench) -> Iterator[Row]:

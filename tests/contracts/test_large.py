@@ -2,11 +2,12 @@ import gc
 import json
 import tracemalloc
 import weakref
+from copy import deepcopy
 
 import msgspec
 import pytest
 
-from callboard.contracts.large import LARGE_BYTES, decode_shared, parsed_size
+from callboard.contracts.large import LARGE_BYTES, copy_of_state, decode_shared, parsed_size
 
 
 def test_a_large_value_is_parsed_once_while_in_use_and_then_freed():
@@ -18,6 +19,15 @@ def test_a_large_value_is_parsed_once_while_in_use_and_then_freed():
     del value
     gc.collect()
     assert gone() is None
+
+
+def test_a_copy_of_an_actors_state_shares_a_large_value_and_a_users_copy_does_not():
+    state = {"input": decode_shared(json.dumps(["x" * LARGE_BYTES]).encode()), "seen": []}
+    ours, theirs = copy_of_state(state), deepcopy(state)
+
+    assert ours == theirs == state
+    assert ours["input"] is state["input"] and ours["seen"] is not state["seen"]
+    assert theirs["input"] is not state["input"]
 
 
 @pytest.mark.parametrize(
