@@ -51,7 +51,7 @@ async def test_a_bad_request_says_what_is_wrong_and_starts_nothing(idle):
         assert refusal(await http.post("/v1/tasks", content=body)) == (400, code), body[:40]
     assert refusal(await http.get("/v1/tasks?status=done")) == (400, "bad_request")
     assert refusal(await http.get("/v1/tasks/none")) == (404, "unknown_task")
-    assert refusal(await http.delete("/v1/tasks")) == (405, "method_not_allowed")
+    assert refusal(await http.put("/v1/tasks")) == (405, "method_not_allowed")
     assert (await http.get("/v1/tasks")).json() == []
     assert (await http.post("/v1/tasks", content=b'\xef\xbb\xbf{"input": 1}')).status_code == 202
 
