@@ -4,8 +4,9 @@ from functools import partial
 from typing import Any
 
 from callboard.actors.agent import calls, function_agent, grants, inputs, model_loop
+from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.resolved import ResolvedAgent
-from callboard.actors.agent.state import AssignmentState, evolve
+from callboard.actors.agent.state import AssignmentState
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.runtime.turn import Behaviour, Broken, Input, Interrupted, Outcome
 from callboard.contracts import messages as m

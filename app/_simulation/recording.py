@@ -7,8 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from callboard._simulation.blame import Steps
+from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.prompts import next_request, summary_request
-from callboard.actors.agent.state import AssignmentState, evolve
+from callboard.actors.agent.state import AssignmentState
 from callboard.contracts import plan
 from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry

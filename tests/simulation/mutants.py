@@ -63,7 +63,7 @@ MUTANTS = [
     Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if call.grants and _offer(turn, call).effect == "once":', "if False:", ACTIONS),
     Mutant("The cost is reserved before each call", "actors/agent/model_loop.py", "not state.can_reserve(reserved, turn.now)", "state.holding.tokens <= 0", BUDGET),
     Mutant("Loans in hand count against the budget", "actors/router/budget.py", "return pool.limit - pool.committed", "return pool.limit - pool.charged", BUDGET),
-    Mutant("A lost call counts as spent", "actors/agent/state.py", "    state.charged += state.lost[event.effect]\n", "", BUDGET),
+    Mutant("A lost call counts as spent", "actors/agent/evolve.py", "    state.charged += state.lost[event.effect]\n", "", BUDGET),
     Mutant("Open slices count against a quota", "actors/router/quota.py", "free = unspent - state.on_loan", "free = unspent", QUOTAS),
     Mutant("A loan needs room in each quota", "actors/router/budget.py", "unmet or shares.first_short(state, accounts, wanted)", "any(a.journal not in state.shares for a in accounts)", QUOTAS),
     Mutant("A quota counts a lost loan as spent", "actors/router/shares.py", "tuple(share.slices), share.pool.committed", "tuple(share.slices), share.pool.charged", QUOTAS),
