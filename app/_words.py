@@ -5,7 +5,7 @@ import msgspec
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.files import KEY, is_stored, stored_in
-from callboard.contracts.messages import Outage
+from callboard.contracts.messages import QUOTA, Outage
 from callboard.contracts.usage import Usage
 
 
@@ -109,7 +109,8 @@ def cost_cell(used: Usage) -> str:
 
 def service(name: str) -> str:
     """Turn `model:default` into words."""
-    return "the {} {}".format(*brief(name, 80).partition(":")[::2])
+    kind, _, which = brief(name, 80).partition(":")
+    return f"the {which}'s quota" if kind == QUOTA else f"the {kind} {which}"
 
 
 def outage(each: Outage, now: float) -> str:

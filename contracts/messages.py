@@ -52,7 +52,7 @@ class Outage(Frozen, frozen=True, omit_defaults=False):
 
     agent: str
     service: str
-    """`model:NAME` or `tool:NAME`."""
+    """`model:NAME` or `tool:NAME`; or `quota:team` or `quota:tenant`, if all of it is lent."""
     reason: str
     since: float
     until: float
@@ -426,6 +426,16 @@ class Drawn(Frozen, frozen=True, tag="drawn"):
     refusal: Failure | None = None
 
 
+class DrawWaits(Frozen, frozen=True, tag="draw_waits"):
+    """The draw is queued until other slices come back."""
+
+    __format_version__ = 2
+
+    account: Account
+    serial: int
+    until: float
+
+
 class Repay(Frozen, frozen=True, tag="repay"):
     __format_version__ = 2
 
@@ -467,6 +477,7 @@ Body: TypeAlias = (
     | Leave
     | Draw
     | Drawn
+    | DrawWaits
     | Repay
 )
 

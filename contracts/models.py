@@ -84,8 +84,11 @@ class ModelReply(Frozen, frozen=True):
 
 
 FaultKind = Literal["transient", "exhausted", "refused", "overflow", "bad_output", "rejected"]
-FaultCause = Literal["unclear", "down", "throttled", "denied"]
-"""Whether the service is down, limits the rate or refuses the key. Unclear may be the input."""
+FaultCause = Literal["unclear", "gateway", "down", "throttled", "denied"]
+"""Whether the service is down, limits the rate or refuses the key. Unclear may be the input.
+
+A `gateway` error is usually an outage, though one input can cause it too.
+"""
 
 
 class ModelFault(Frozen, frozen=True):

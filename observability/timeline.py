@@ -89,12 +89,7 @@ class _Tree:
                 root.status, root.details["behind"] = "queued", event.behind
             case router.TaskAdmitted() if root.end is None:
                 root.status = "running"
-            case router.ShareRequested(draw):
-                root.details["awaits"] = draw.account.title
-            case router.ShareAnswered() | router.LoanGranted():
-                root.details.pop("awaits", None)
             case router.TaskDecided():
-                root.details.pop("awaits", None)
                 root.output, root.failure = event.output, event.failure
             case router.TaskEnded():
                 root.close(time, event.status, root.failure)

@@ -137,7 +137,7 @@ class EffectRunner:
                 try:
                     outcome = await self._ask_model(job, effect)
                 finally:
-                    is_throttled = self._queue.leave(ticket, job.task, outcome)
+                    is_throttled = self._queue.leave(ticket, f"{job.task} {job.step}", outcome)
                 if not is_throttled:
                     break
             assert outcome and ticket

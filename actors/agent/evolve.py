@@ -48,6 +48,7 @@ def _loan_returned(state: State, event: e.LoanReturned, time: float) -> None:
 @evolve.on(e.ModelRequested)
 def _model_requested(state: State, event: e.ModelRequested, time: float) -> None:
     state.effects[event.effect], state.input_checked = event, True
+    state.last_reserved = event.reserved
 
 
 @evolve.on(e.FunctionStarted)

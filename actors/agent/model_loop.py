@@ -34,6 +34,7 @@ TEMPLATE_TOKENS = 200
 """Allows for what a server's chat template, or our adaptation, adds to the prompt."""
 _CAUSES: dict[FaultCause, outages.Cause] = {
     "unclear": "unclear",
+    "gateway": "unreachable",
     "throttled": "unreachable",
     "down": "down",
     "denied": "denied",

@@ -33,7 +33,7 @@ class ModelQueue:
         self._running: dict[Ticket, None] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._answered: deque[tuple[str, float]] = deque(maxlen=2)
-        """The last two tasks that got an answer, and when."""
+        """The last two assignments that got an answer, and when."""
 
     def enter_now(self) -> Ticket | None:
         return self._start() if self._has_room() and not self._waiting else None
@@ -51,14 +51,14 @@ class ModelQueue:
                 self.leave(turn.result(), "", None)
             raise
 
-    def leave(self, ticket: Ticket, task: str, outcome: object) -> bool:
+    def leave(self, ticket: Ticket, assignment: str, outcome: object) -> bool:
         """End a call. Return True if it was only throttled, and should be made again."""
         is_throttled = False
         if isinstance(outcome, ModelReply):
-            self._note_answer(task)
+            self._note_answer(assignment)
         elif isinstance(outcome, ModelFault) and outcome.cause == "throttled":
             wait = outcome.retry_after_seconds
-            if not self._others_get_through(ticket, task):
+            if not self._others_get_through(ticket, assignment):
                 self._pace = Pace()  # This is an outage, which retries and breakers deal with.
             elif is_throttled := not outcome.maybe_billed and (wait or 0) <= THROUGH_SECONDS:
                 self._pace.refused(ticket.began, self._now(), wait)
@@ -66,15 +66,15 @@ class ModelQueue:
         self._admit()
         return is_throttled
 
-    def _note_answer(self, task: str) -> None:
-        if self._answered and self._answered[-1][0] == task:
+    def _note_answer(self, assignment: str) -> None:
+        if self._answered and self._answered[-1][0] == assignment:
             self._answered.pop()
-        self._answered.append((task, self._now()))
+        self._answered.append((assignment, self._now()))
 
-    def _others_get_through(self, ticket: Ticket, task: str) -> bool:
+    def _others_get_through(self, ticket: Ticket, assignment: str) -> bool:
         recent = self._now() - THROUGH_SECONDS
         is_oldest = next(iter(self._running)) is ticket
-        return not is_oldest or any(who != task and at > recent for who, at in self._answered)
+        return not is_oldest or any(who != assignment and at > recent for who, at in self._answered)
 
     def _has_room(self) -> bool:
         return len(self._running) < self._concurrency and self._pace.next_at <= self._now()

@@ -118,6 +118,7 @@ class AssignmentState:
     returned: Amount = NOTHING
     borrowing: bool = False
     borrowed_at: float = 0
+    last_reserved: Amount = NOTHING
     loan_expires: float | None = None
     lost: dict[str, Amount] = field(default_factory=dict)
 
@@ -159,6 +160,13 @@ class AssignmentState:
     def holding(self) -> Amount:
         """The unspent part of its loans. Negative only if a server reported impossible usage."""
         return self.lent - self.returned - self.charged
+
+    @property
+    def holds_idle_quota(self) -> bool:
+        """Whether a tool runs while others may be waiting for a loan that is too small to use."""
+        is_useless = self.holding.tokens > 0 and not self.holding.covers(self.last_reserved)
+        in_tool = (isinstance(opened, e.ToolStarted) for opened in self.effects.values())
+        return self.loan_expires is not None and is_useless and any(in_tool)
 
     def can_reserve(self, amount: Amount, now: float) -> bool:
         expires = self.loan_expires

@@ -134,7 +134,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         parked = not (state.effects or state.ended or state.halted or state.borrowing or outages)
         waits = tuple(id for id, call in state.open_calls.items() if call.phase == "sent")
         has_news = (parked and waits and self.events) or outages != outages_before
-        if has_news and not self._for_router:
+        if (has_news or state.holds_idle_quota) and not self._for_router:
             self.to_router(Progress())
         if not self._for_router:
             return

@@ -131,6 +131,7 @@ async def _receive_stream(
     response.headers["content-type"] = _EVENT_STREAM  # EventSource needs it; some servers omit it.
     source = aiter(httpx2.EventSource(response, _LARGEST_EVENT_BYTES))
     assembler, saw_end_marker = adapter.new_stream(), False
+    has_begun = False
     try:
         async with aclosing(cast(AsyncGenerator[httpx2.ServerSentEvent, None], source)) as events:
             async for event in events:
@@ -141,7 +142,10 @@ async def _receive_stream(
                 data = event.data.encode()
                 chunk = None if event.event == "error" else msgspec.json.decode(data)
                 if error := data if event.event == "error" else adapter.error_in(chunk):
-                    return replace(read_error(200, error, {}, time.time()), maybe_billed=True)
+                    failure = read_error(200, error, {}, time.time())
+                    was_turned_away = not has_begun and failure.status in (429, 503, 529)
+                    return replace(failure, maybe_billed=not was_turned_away)
+                has_begun = True
                 if text := assembler.add(chunk):
                     on_text(text)
     except httpx2.TransportError:

@@ -78,7 +78,7 @@ class Endpoint:
             outcome, lowered = TransportFailure("timeout", f"{self._spec.timeout:g} s"), False
         if isinstance(outcome, ModelReply):
             return self._priced(replace(outcome, at_ceiling=True) if lowered else outcome)
-        fault = classify(outcome, self._name, address, _files_in(request))
+        fault = classify(outcome, self._name, address, _files_in(request), _input_of(request))
         billed = self._priced(fault.billed) if fault.billed else None
         return replace(fault, billed=billed, at_ceiling=lowered and fault.starved)
 
@@ -164,6 +164,11 @@ class Endpoint:
                     feature.name,
                 )
         self._unsupported = self._unsupported.union(f for f in found if f.scope != THIS_CALL)
+
+
+def _input_of(request: ModelRequest) -> str:
+    """Instructions are left out, since they are the same for every task."""
+    return "\n".join(str(m.get("content")) for m in request.messages if m["role"] != "system")
 
 
 def _files_in(request: ModelRequest) -> list[str]:

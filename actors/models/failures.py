@@ -17,6 +17,7 @@ _MESSAGE_KEYS = {"", "error", "message", "msg", "detail", "raw", "title"}
 _LABEL_KEYS = {"code", "type", "status", "reason", "quotaId"}
 # These keys echo the request or the model's output, which must not be read as the error's text.
 _ECHO_KEYS = {"input", "failed_generation", "flagged_input", "choices", "body"}
+_OVERLOADED = {"overloaded_error", "server_is_overloaded"}
 _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _SPAN = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(ms|milli|s|m|h)")
 _WAIT_IN_WORDS = re.compile(r"(?:try again|retry) (?:in|after) ((?:[\d.]+ ?[a-z]+ ?)+)", re.I)
@@ -66,7 +67,8 @@ def read_error(status: int, body: Json, headers: Mapping[str, str], now: float) 
     labels = values_of(_LABEL_KEYS)
     inside_200 = status < 300
     if inside_200:
-        status = next((int(label) for label in labels if re.fullmatch(r"[45]\d\d", label)), 502)
+        usual = 529 if _OVERLOADED.intersection(labels) else 502
+        status = next((int(label) for label in labels if re.fullmatch(r"[45]\d\d", label)), usual)
     return ErrorResponse(
         status,
         text,

@@ -1,7 +1,8 @@
 """Classifies a failed call as a ModelFault, for every protocol.
 
 An error's codes and text take priority over its HTTP status, which can mislead: a context overflow
-can be a 500, a model's bad output a 400, and an account with no credit a 429.
+can be a 500, a model's bad output a 400, and an account with no credit a 429. But an error that
+quotes the prompt is about that one input. Its text must not stop other tasks, or be shown to them.
 """
 
 import re
@@ -40,7 +41,10 @@ _ABOUT_A_FILE = re.compile(
 _CANNOT = re.compile(r"support|cannot|can't|unable|failed to (load|decode|process)")
 _BAD_KEY = re.compile(r"api.?key")
 
-_CAUSES: dict[int, FaultCause] = {429: "throttled", 503: "down", 529: "down"}
+_ALARMING = re.compile(f"{_NO_CREDIT.pattern}|{_DAILY_LIMIT.pattern}|{_BAD_KEY.pattern}")
+_PHRASE = re.compile(r"\b(?=(\w.{15}))")
+
+_CAUSES: dict[int, FaultCause] = {429: "throttled", 502: "gateway", 503: "down", 529: "down"}
 _ADVICE: dict[FaultKind, str] = {
     "transient": "It may work later.",
     "exhausted": "The account is out of credit or over its quota: top it up, or use another model.",
@@ -64,11 +68,11 @@ _TRANSPORT_FAULTS: dict[str, tuple[FaultKind, bool, str]] = {
 
 
 def classify(
-    failure: CallFailure, name: str, address: Address, files: Sequence[str] = ()
+    failure: CallFailure, name: str, address: Address, files: Sequence[str] = (), prompt: str = ""
 ) -> ModelFault:
     """The message names the model, its URL, the cause and what to do, and never the key.
 
-    `files` describes the request's images and documents.
+    `files` describes the request's images and documents, and `prompt` is its text.
     """
     who = f"Model {name!r} at {address.shown}"
     if isinstance(failure, TransportFailure):
@@ -78,7 +82,8 @@ def classify(
         return ModelFault(
             kind, message, maybe_billed=maybe_billed, cause="down" if is_down else "unclear"
         )
-    kind = _kind_of(failure)
+    is_echo = _quotes(failure.text.lower(), prompt.lower())
+    kind = _kind_of(failure, is_echo=is_echo)
     cause = _quote(failure.text or failure.labels or "no reason given", address).rstrip(".")
     if failure.categories:
         cause += f" ({_quote(', '.join(failure.categories), address)})"
@@ -91,8 +96,13 @@ def classify(
     advice = _advice_for_rejection(failure, address) if kind == "rejected" else _ADVICE[kind]
     message = f"{who} answered {failure.status}: {cause}. {advice}"
     billing = failure.maybe_billed, failure.billed
-    why = _cause_of(failure, kind)
+    why = "unclear" if is_echo and failure.status not in (401, 429) else _cause_of(failure, kind)
     return ModelFault(kind, message, failure.retry_after_seconds, *billing, cause=why)
+
+
+def _quotes(text: str, prompt: str) -> bool:
+    phrases = [*_PHRASE.findall(text[:_LONGEST_QUOTE]), *(m[0] for m in _ALARMING.finditer(text))]
+    return any(phrase in prompt for phrase in phrases)
 
 
 def _cause_of(error: ErrorResponse, kind: FaultKind) -> FaultCause:
@@ -100,7 +110,10 @@ def _cause_of(error: ErrorResponse, kind: FaultKind) -> FaultCause:
         # A bare 403 may come from a firewall that dislikes one input.
         is_bad_key = error.status == 401 or (error.status in (400, 403) and _names_the_key(error))
         return "denied" if is_bad_key else "unclear"
-    return _CAUSES.get(error.status, "unclear") if kind == "transient" else "unclear"
+    is_guess = error.status == 502 and error.maybe_billed  # An error inside a 200 has no status.
+    return (
+        _CAUSES.get(error.status, "unclear") if kind == "transient" and not is_guess else "unclear"
+    )
 
 
 def _names_the_key(error: ErrorResponse) -> bool:
@@ -128,14 +141,15 @@ def rejects_request(error: ErrorResponse) -> bool:
     return error.status in (400, 404, 422, 501) and _kind_of(error) == "rejected"
 
 
-def _kind_of(error: ErrorResponse) -> FaultKind:
+def _kind_of(error: ErrorResponse, *, is_echo: bool = False) -> FaultKind:
     status, words = error.status, f"{error.labels} {error.text.lower()}"
-    if status == 402 or _NO_CREDIT.search(words):
+    own_words = error.labels if is_echo else words
+    if status == 402 or _NO_CREDIT.search(own_words):
         return "exhausted"
     if status == 429:
         if "request too large" in words:  # It exceeds a whole minute's limit, so no wait helps.
             return "overflow"
-        return "exhausted" if _DAILY_LIMIT.search(words) else "transient"
+        return "exhausted" if _DAILY_LIMIT.search(own_words) else "transient"
     if status in (401, 404):
         return "rejected"
     if status == 413 or _OVERFLOW.search(words):

@@ -111,6 +111,7 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.LoanRefused: budget.apply_loan_refused,
     e.BudgetWarned: budget.apply_budget_warned,
     e.ShareRequested: shares.apply_share_requested,
+    e.ShareAwaited: shares.apply_share_awaited,
     e.ShareAnswered: shares.apply_share_answered,
     e.ShareRepaid: shares.apply_share_repaid,
     e.CallHeard: agent_node.apply_call_received,

@@ -2,6 +2,7 @@
 
     task                       quota
     Draw              -->      joins the queue
+                      <--      DrawWaits, if it is not answered at once
                       <--      Drawn: a slice, or a refusal
     Repay             -->      closes slices, and says how much of them was spent
 
@@ -88,7 +89,7 @@ class QuotaLedger(Behaviour[QuotaState]):
 
     def decide(self, turn: Turn[QuotaState], input: Input) -> None:
         _checkpoint_if_due(turn)
-        match input.body if isinstance(input, m.AgentMessage) else None:
+        match body := input.body if isinstance(input, m.AgentMessage) else None:
             case m.Draw() as draw:
                 _on_draw(turn, draw)
             case m.Repay(slices, spent) if all(each in turn.state.slices for each in slices):
@@ -96,6 +97,10 @@ class QuotaLedger(Behaviour[QuotaState]):
                 _warn_if_nearly_spent(turn)
         while turn.state.waiting and _answer(turn, next(iter(turn.state.waiting.values()))):
             pass
+        if isinstance(body, m.Draw) and turn.state.waiting.get(body.task) == body:
+            newest = next(reversed(turn.state.slices.values()))
+            notice = m.DrawWaits(body.account, body.serial, newest.time + OVERDUE_SECONDS)
+            turn.say(m.ROUTER, m.TASK, notice, task=body.task)
 
 
 def _on_draw(turn: Turn[QuotaState], draw: m.Draw) -> None:
@@ -119,7 +124,9 @@ def _answer(turn: Turn[QuotaState], draw: m.Draw) -> bool:
     elif (free + _returnable(state, turn.now)).covers(draw.needed):
         return False
     else:
-        answer = m.Drawn(account, draw.serial, refusal=_refusal(draw))
+        answer = m.Drawn(
+            account, draw.serial, refusal=_refusal(draw, is_lent=unspent.covers(draw.needed))
+        )
         turn.record(e.QuotaRefused(draw.task))
     turn.say(m.ROUTER, m.TASK, answer, task=draw.task)
     return True
@@ -130,13 +137,14 @@ def _returnable(state: QuotaState, now: float) -> Amount:
     return sum((each.answer.amount for each in recent), NOTHING)
 
 
-def _refusal(draw: m.Draw) -> Failure:
+def _refusal(draw: m.Draw, *, is_lent: bool) -> Failure:
     """The team's limit and spending are left out, since a tenant may read this."""
     account = draw.account
+    lent = " The rest is lent to tasks that are slow or stopped, and may come back." * is_lent
     return Failure(
         "quota_exhausted",
         f"The next model call needs up to {draw.needed.described(account.limit)}, and "
-        f"{account.title} has less left. It renews at {account.renewal}. "
+        f"{account.title} has less left.{lent} It renews at {account.renewal}. "
         "Retry the task then, or raise the quota.",
     )
 

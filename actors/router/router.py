@@ -81,6 +81,7 @@ class Router(Behaviour[TaskState]):
     def decide(self, turn: RouterTurn, input: Input) -> None:
         state = turn.state
         was_waiting, had_ended, updated_at = state.is_waiting(), state.ended, state.updated_at
+        awaited = state.awaited_share
         alarms.enforce_deadline(turn, turn.now)
         if isinstance(input, m.AgentMessage):
             self._on_message(turn, input)
@@ -101,6 +102,7 @@ class Router(Behaviour[TaskState]):
             or any(type(event) in _STATUS_EVENTS for event in turn.events)
             or (few_actions and any(type(event) in _ACTION_EVENTS for event in turn.events))
             or state.is_waiting() != was_waiting
+            or state.awaited_share != awaited
             or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
         )
 
@@ -124,6 +126,8 @@ class Router(Behaviour[TaskState]):
                     actions.ask_if_stranded(turn, assignment)
             case m.Drawn() if state.opened:
                 shares.drawn(turn, body)
+            case m.DrawWaits() if state.opened:
+                shares.note_wait(turn, body)
             case m.Decide():
                 questions.decided(turn, message, body)
             case m.Cancel():

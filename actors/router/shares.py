@@ -84,6 +84,30 @@ def drawn(turn: RouterTurn, answer: m.Drawn) -> None:
                 turn.say(assignment.agent, id, m.Stop(answer.refusal), assignment.hops)
 
 
+def note_wait(turn: RouterTurn, notice: m.DrawWaits) -> None:
+    state, draw = turn.state, turn.state.draws.get(notice.account.journal)
+    is_known = state.awaited_share and state.awaited_share[0] == notice
+    if draw and draw.serial == notice.serial and not is_known:
+        turn.record(e.ShareAwaited(notice))
+
+
+def waits_of(state: TaskState) -> list[m.Outage]:
+    """Show a queued draw as an outage of its quota, for each agent that waits for a loan."""
+    if not (state.awaited_share and state.loan_requests):
+        return []
+    notice, since = state.awaited_share
+    reason = f"The rest of {notice.account.title} is lent to tasks under way."
+    reason += " If those were stopped, `callboard resume` finishes them."
+    agents = dict.fromkeys(state.assignments[id].agent for id in state.loan_requests)
+    service = f"{m.QUOTA}:{notice.account.owner}"
+    return [m.Outage(agent, service, reason, since, notice.until) for agent in agents]
+
+
+def apply_share_awaited(state: TaskState, event: e.ShareAwaited) -> None:
+    since = state.awaited_share[1] if state.awaited_share else state.updated_at
+    state.awaited_share = event.notice, since
+
+
 def apply_share_requested(state: TaskState, event: e.ShareRequested) -> None:
     state.draws[event.draw.account.journal] = event.draw
 
@@ -92,6 +116,7 @@ def apply_share_answered(state: TaskState, event: e.ShareAnswered) -> None:
     answer, journal = event.answer, event.answer.account.journal
     if (draw := state.draws.get(journal)) and draw.serial == answer.serial:
         del state.draws[journal]
+        state.awaited_share = None
     if not answer.refusal:
         share = state.shares.setdefault(journal, Share(Pool(journal, NOTHING)))
         share.pool.limit += answer.amount

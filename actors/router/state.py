@@ -11,7 +11,7 @@ from callboard.actors.router.step_ids import DELEGATE, REVIEWER
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import ActionOutcome, AssignmentReport, Draw, Exchange
+from callboard.contracts.messages import ActionOutcome, AssignmentReport, Draw, DrawWaits, Exchange
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import BaseStep, Plan, ToolEffect, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
@@ -181,6 +181,8 @@ class TaskState:
     shares: dict[str, Share] = field(default_factory=dict)
     draws: dict[str, Draw] = field(default_factory=dict)
     """The unanswered requests for a slice. These and `shares` go by the quota's journal."""
+    awaited_share: tuple[DrawWaits, float] | None = None
+    """The draw that a quota has queued, and since when."""
     slices_seen: set[tuple[str, str]] = field(default_factory=set)
     actions: list[ActionState] = field(default_factory=list)
     """The calls that can have side effects. The task's result lists them."""

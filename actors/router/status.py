@@ -1,6 +1,7 @@
 """Derives a task's status from the router's state."""
 
 from callboard.actors.router.outages import outages_of
+from callboard.actors.router.shares import waits_of
 from callboard.actors.router.spending import spent_by
 from callboard.actors.router.state import ActionState, TaskState
 from callboard.contracts.messages import ActionOutcome
@@ -28,7 +29,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         usage=state.usage,
         trace_id=state.opened.trace_id,
         citations=list(state.citations),
-        outages=outages_of(state),
+        outages=outages_of(state) + waits_of(state),
     )
     request = state.opened.request
     return Status(

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
 from callboard.contracts.base import Frozen
-from callboard.contracts.messages import Outage
+from callboard.contracts.messages import QUOTA, Outage
 from callboard.contracts.quotas import Account
 from callboard.contracts.signals import Breakers, BreakerState, Heartbeat, tenant_breaker
 
@@ -144,11 +144,14 @@ def outage(waits: Sequence[tuple[str, Outage]]) -> Problem:
     """Sum up the waits for one service, each given with its task."""
     latest = max((wait for _, wait in waits), key=lambda wait: wait.since)
     tasks = list(dict.fromkeys(task for task, _ in waits))
+    setting = "To wait longer, raise `breaker.max_wait`."
+    if latest.service.startswith(f"{QUOTA}:"):
+        setting = "To run more at once, raise the quota, or lower `max_output_tokens`."
     return Problem(
         "outage",
         latest.service,
         f"{latest.service} is awaited by {_some(tasks)}. {latest.reason}",
-        "Work carries on by itself once that is back. To wait longer, raise `breaker.max_wait`.",
+        f"Work carries on by itself once that is back. {setting}",
         min(wait.since for _, wait in waits),
         min(wait.until for _, wait in waits),
     )

@@ -89,6 +89,11 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
         terminal.warn(str(warning))
     if shared.bus:
         terminal.warn("Each run has a temporary store, so --bus is used only with --add.")
+    if definition.quotas().team:
+        terminal.warn(
+            "Each run has a temporary store, so the team's quota neither counts nor limits what "
+            "this eval spends. A `budget` holds for each run."
+        )
     _check_outputs(options, {file, Path(cases[0].file), Path(shared.team)})
     labels, names = [target.label for target in targets], [case.name for case in cases]
     baseline = read_baseline(options.baseline, labels, names) if options.baseline else None

@@ -96,8 +96,6 @@ def _print_share(details: Mapping[str, Json]) -> None:
         limits = [f"{budget['tokens']:,} tokens"] if budget["tokens"] is not None else []
         limits += [f"${budget['usd']:g}"] if budget["usd"] is not None else []
         results.field(terminal.out, "Budget", " and ".join(limits))
-    if quota := details.get("awaits"):
-        results.field(terminal.out, "Awaits", f"a share of {quota}")
 
 
 @dataclass

@@ -23,6 +23,7 @@ _PARTS: dict[object, type[Spec]] = {
     "price": t.PriceSpec,
     "budget": t.BudgetSpec,
     "breaker": t.BreakerSpec,
+    "quotas": t.QuotasSpec,
     "backoff": t.BackoffSpec,
     "approval": t.ApprovalSpec,
     "embeddings": t.EmbeddingsSpec,
@@ -138,6 +139,8 @@ def _not_a_step(given: object) -> str:
 def _keys_at(loc: Where) -> list[str]:
     if not loc:
         kind: type[Spec] = t.TeamSpec
+    elif len(loc) > 1 and loc[0] == "quotas":
+        kind = t.QuotaSpec
     elif len(loc) == 2 and loc[0] in _SECTIONS:
         kind = _SECTIONS[loc[0]]
     else:

@@ -9,6 +9,7 @@ from callboard.contracts.messages import (
     AssignmentReport,
     Draw,
     Drawn,
+    DrawWaits,
     Ending,
     Exchange,
     Joined,
@@ -203,6 +204,12 @@ class ShareRequested(Frozen, frozen=True, tag="share.requested.v1"):
     draw: Draw
 
 
+class ShareAwaited(Frozen, frozen=True, tag="share.awaited.v1"):
+    __format_version__ = 2
+
+    notice: DrawWaits
+
+
 class ShareAnswered(Frozen, frozen=True, tag="share.answered.v1"):
     __format_version__ = 2
 
@@ -322,6 +329,7 @@ TaskEvent: TypeAlias = (
     | LoanRefused
     | BudgetWarned
     | ShareRequested
+    | ShareAwaited
     | ShareAnswered
     | ShareRepaid
     | CallHeard

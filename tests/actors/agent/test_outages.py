@@ -296,6 +296,28 @@ async def test_callers_slow_to_a_rate_limit_and_none_fails(allowed, seconds, ret
 
 
 @virtual
+async def test_the_branches_of_one_task_slow_to_a_rate_limit_too():
+    served = []
+
+    def script(request):
+        if sum(at > clock() - 10 for at in served) >= 10:
+            return ModelFault("transient", "HTTP 429", cause="throttled")
+        served.append(clock())
+        return "ok"
+
+    flow = {"map": "range(40) | list", "do": "a", "concurrency": 8}
+    async with World(team(None) | {"flows": {"main": flow}}, script) as world:
+        assert (await world.run()).output == ["ok"] * 40
+
+
+@virtual
+async def test_a_batch_of_two_rows_outlasts_an_outage_of_its_gateway():
+    bad_gateway = ModelFault("transient", "HTTP 502", cause="gateway")
+    async with World(team(None), failing_for(100, bad_gateway)) as world:
+        assert await run_all(world, "ab", batch=True) == ["ok"] * 2
+
+
+@virtual
 async def test_a_request_that_is_always_throttled_fails_alone():
     async def script(request):
         if user(request) == "huge":

@@ -49,6 +49,9 @@ def test_an_error_is_classed_by_what_it_means(status, error, kind):
         (529, "Overloaded", "down"),
         (429, "Slow down", "throttled"),
         (500, "Oops", "unclear"),
+        (502, "Bad Gateway", "gateway"),
+        (200, "Oops", "unclear"),
+        (200, {"type": "overloaded_error"}, "down"),
         (401, "No", "denied"),
         (400, "API key not valid", "denied"),
         (403, "Blocked by the firewall", "unclear"),
@@ -56,6 +59,22 @@ def test_an_error_is_classed_by_what_it_means(status, error, kind):
 )
 def test_an_error_says_whether_the_service_the_rate_or_the_key_is_to_blame(status, error, cause):
     assert fault(status, error).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("status", "prompt", "kind"),
+    [
+        (400, "My card was declined: Insufficient funds", "rejected"),
+        (400, "API key?", "rejected"),
+        (429, "What is the daily limit?", "transient"),
+        (503, "My name is Ada and my order is late", "transient"),
+    ],
+)
+def test_an_error_that_quotes_the_input_is_about_that_input_alone(status, prompt, kind):
+    error = read_error(status, {"message": f"Bad content [input={prompt!r}]"}, {}, NOW)
+    found = classify(error, "m", Address("http://h/v1"), prompt=prompt)
+
+    assert found.kind == kind and found.cause in ("unclear", "throttled")
 
 
 @pytest.mark.parametrize(

@@ -230,6 +230,16 @@ async def test_a_broken_stream_and_an_overload_are_tried_again(api):
 
 
 @every_protocol
+async def test_an_overload_that_opens_a_stream_costs_nothing(api):
+    event = 'event: error\ndata: {"error": {"type": "overloaded_error"}}\n\n'
+    overloaded = raw(200, event, {"Content-Type": "text/event-stream"})
+    with serving(api, [overloaded, DONE], stream=True) as server:
+        result = await team_of(server.model).run("?")
+
+    assert (result.output, result.usage.unreported_calls) == ("Seven.", 0)
+
+
+@every_protocol
 async def test_a_cancelled_call_is_unreported(api):
     with serving(api, [HANG]) as server:
         async with team_of(server.model).start() as client:

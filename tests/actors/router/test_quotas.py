@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from callboard import CallboardError
+from callboard._operations.health import health_of
 from callboard.actors.router.quota import CHECKPOINT_EVENTS, OVERDUE_SECONDS, QuotaLedger
 from callboard.actors.runtime.journal import Journal
 from callboard.contracts import messages as m
@@ -15,9 +16,8 @@ from callboard.contracts.events.task import ShareRequested
 from callboard.contracts.models import ModelReply, ToolCall
 from callboard.contracts.quotas import Quota
 from callboard.contracts.usage import NOTHING, Amount
-from callboard.observability.timeline import timeline
 from support.model_server import HANG
-from support.world import World, until, user, virtual
+from support.world import World, tool_results, until, user, virtual
 
 OUTPUT = 500
 
@@ -197,14 +197,47 @@ async def test_a_draw_waits_for_a_slice_that_is_out_but_not_for_ever():
 
 
 @virtual
+async def test_a_wait_for_the_quota_shows_until_it_is_over():
+    meter = Meter(seconds=20)
+    async with World(team(team=tokens(1700)), meter) as world:
+        await world.submit("first")
+        await until(lambda: meter.bills)
+        waiting = await world.submit("second")
+        await asyncio.sleep(1)
+
+        [wait] = (await waiting.status()).outages
+        [problem] = (await health_of(world.service)).problems
+        assert (wait.agent, wait.service, problem.subject) == ("a", "quota:team", "quota:team")
+        assert "callboard resume" in wait.reason
+
+        await until(lambda: len(meter.bills) == 2)
+        assert (await waiting.status()).outages == []
+
+
+@virtual
+async def test_slow_tools_do_not_tie_up_a_scarce_quota():
+    async def slow(n):
+        await asyncio.sleep(900)
+
+    def script(request):
+        asked = () if tool_results(request) else (ToolCall("step", {"n": 1}),)
+        return ModelReply("ok", asked, input_tokens=10, output_tokens=10)
+
+    limits = team(team=tokens(4000))
+    limits["tools"]["step"] |= {"python": slow, "timeout": "1h"}
+    async with World(limits, script) as world:
+        assert await run_many(world, 8) == {"ok": 8}
+        assert clock() < 910
+
+
+@virtual
 async def test_a_task_that_is_cancelled_while_it_waits_takes_nothing():
     meter = Meter(seconds=20)
     async with World(team(team=tokens(1700)), meter) as world:
         running = await world.submit("first")
         await until(lambda: meter.bills)
         waiting = await world.submit("second")
-        await until(lambda: world.events(waiting.id, ShareRequested))
-        assert timeline(await world.record(waiting.id)).details["awaits"].startswith("the team's")
+        await asyncio.sleep(1)
         await waiting.cancel()
         await world.result(running)
         await asyncio.sleep(1)
@@ -291,6 +324,8 @@ def test_periods_follow_the_calendar_in_utc(per, now, ends):
     [
         ({"team": {"per": "day"}}, "add `usd`, `tokens` or both"),
         ({"team": {"usd": 1}}, "per"),
+        ({"usd": 1}, "team, tenant, tenants"),
+        ({"tenants": {"a": tokens(1) | {"token": 1}}}, "Did you mean 'tokens'"),
         ({"team": {"usd": 1, "per": "week"}}, "month"),
         ({"tenants": {"a/b": tokens(1)}}, "no / or @"),
     ],

@@ -273,6 +273,14 @@ def test_what_a_case_sets_up_and_no_run_can_meet_is_warned_of(cli):
     assert (ran.code, ran.json["team"]) == (0, "desk")
 
 
+def test_an_eval_says_that_it_is_outside_the_teams_quota(cli):
+    team = (cli.folder / "team.yaml").read_text()
+    cli.write("team.yaml", team + "quotas: {team: {tokens: 100000, per: day}}\n")
+    cli.write("e.yaml", "cases: [{input: a}]")
+
+    assert "quota neither counts nor limits" in cli("eval", "e.yaml").err
+
+
 def test_flags_beside_add_are_said_to_be_ignored(cli):
     cli("run", "hi", "--flow", "same", "--id", "t1")
     ran = cli("eval", "new.yaml", "--add", "t1", "--flow", "same", "--repeats", 2)

@@ -117,7 +117,6 @@ function heading(id, task, me, { cancel, retry }) {
       ["budget", task.about.budget && limits(task.about.budget)],
       ["session", task.about.session],
       ["queued behind", task.status === "queued" ? task.about.behind : null],
-      ["awaits", task.about.awaits && `a share of ${task.about.awaits}`],
       ["time", duration((root.end ?? task.now) - root.start)],
       ["model calls", task.usage.model_calls || !task.usage.unreported_calls ? count(task.usage.model_calls) : null],
       ...usageFacts(task.usage),
