@@ -56,6 +56,10 @@ class Heartbeat(Frozen, frozen=True, tag="heartbeat"):
     """The models that refused this replica's key at their last call, each with the error."""
     has_low_work: Annotated[bool, IGNORABLE] = False
     """The replica has lately been given work of low priority."""
+    full: Annotated[str, IGNORABLE] = ""
+    """The store's error, if the replica is waiting for room in it."""
+    damaged: Annotated[tuple[str, ...], IGNORABLE] = ()
+    """The keys of some tasks whose journals it has lately been unable to use."""
 
 
 class Breakers(Frozen, frozen=True, tag="breakers"):

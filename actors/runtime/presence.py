@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from cachetools import TTLCache
+
 from callboard.actors.runtime.breakers import BreakerClient
 from callboard.actors.runtime.priority import LOW_WORK_SECONDS
 from callboard.actors.runtime.signed_bus import SignedBus
@@ -22,6 +24,8 @@ HEARTBEAT_TTL_SECONDS = 600.0
 ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
 TOO_NEW_REPORTED_SECONDS = 15.0
 """Longer than a message stays postponed, so that the report lasts as long as the message waits."""
+DAMAGE_REPORTED_SECONDS = 40.0
+DAMAGED_LISTED = 10
 log = logging.getLogger("callboard.runtime")
 
 
@@ -51,6 +55,9 @@ class Presence:
         self.beat_seconds = beat_seconds
         self._low_work_until: dict[str, float] = {}
         self._too_new: dict[str, tuple[int, float]] = {}
+        self._damaged: TTLCache[tuple[str, str], None] = TTLCache(
+            DAMAGED_LISTED, DAMAGE_REPORTED_SECONDS, signed.bus.monotonic
+        )
         self._urgent = asyncio.Event()
         self.breakers = BreakerClient(signed.bus, self._urgent.set)
         self._beating = asyncio.Lock()
@@ -101,6 +108,8 @@ class Presence:
                 holds=self.holds() if actor == ROUTER and not leaving else (),
                 denied=self.breakers.denials_of(actor),
                 has_low_work=now < self._low_work_until.get(actor, 0),
+                full=full.message if (full := self._signed.bus.full) else "",
+                damaged=tuple(key for whose, key in self._damaged if whose == actor),
             )
 
         # One at a time, or an older list of holds could replace a newer one.
@@ -126,6 +135,11 @@ class Presence:
         """Log that work was postponed for a newer replica, and report it in heartbeats."""
         log.warning("Postponed work for a newer %s. %s", actor, error, extra={"task": task})
         self._too_new[actor] = error.needs, self._signed.bus.monotonic() + TOO_NEW_REPORTED_SECONDS
+
+    def note_damaged(self, actor: str, task: str, error: CallboardError) -> None:
+        log.error(error.message, extra={"task": task})
+        self._damaged[actor, key_of(task)] = None
+        self.on_stuck(task, error)
 
     def on_breakers(self, sealed: bytes) -> None:
         signal = self._signed.open_signal(sealed)

@@ -372,8 +372,7 @@ class Worker:
             self._presence.note_too_new(self.name, journal.task, error)
             seconds = TOO_NEW_RETRY_SECONDS
         else:
-            log.error(error.message, extra={"task": journal.task})
-            self._presence.on_stuck(journal.task, error)
+            self._presence.note_damaged(self.name, journal.task, error)
             seconds = DAMAGED_RETRY_SECONDS
         if not lease.done:
             lease.end()

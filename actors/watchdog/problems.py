@@ -11,6 +11,8 @@ from callboard.contracts.signals import Breakers, BreakerState, Heartbeat, tenan
 Kind = Literal[
     "bus_down",
     "inbox_unreadable",
+    "store_full",
+    "damaged",
     "no_replica",
     "agent_removed",
     "upgrade",
@@ -100,6 +102,21 @@ def refused_keys(replicas: Iterable[tuple[str, Heartbeat]]) -> Iterator[Problem]
             f"{service} refuses the key of {actors}. {errors[min(errors)]}",
             f"Correct the key and restart {actors}, or mend it at the provider. "
             "This clears with the next call that is answered.",
+        )
+
+
+def stalls(replicas: Sequence[tuple[str, Heartbeat]]) -> Iterator[Problem]:
+    """Yield what stops these running replicas from writing to the store, or reading from it."""
+    if error := next((beat.full for _, beat in replicas if beat.full), None):
+        cure = "Free some with `callboard purge`, or give it more. Work then carries on by itself."
+        yield Problem("store_full", "", f"Actors are waiting for room in the store. {error}", cure)
+    for actor in dict.fromkeys(actor for actor, beat in replicas if beat.damaged):
+        keys = sorted({key for name, beat in replicas if name == actor for key in beat.damaged})
+        yield Problem(
+            "damaged",
+            actor,
+            f"{actor} cannot use its journal of {_some(keys)}, so that work does not move.",
+            "`callboard verify` names the damaged entry. Restore the store from a backup.",
         )
 
 

@@ -113,12 +113,14 @@ async def survey(signed: SignedBus, definition: Definition, most_tasks: int | No
     view = _breakers(definition, signals, now)
     tasks = await _active(signed, spec.silence, absent, most_tasks)
     late = [task.id for task in tasks.overdue]
+    replicas = [(actor, beat) for actor in actors for beat in live[actor]]
     found = [
         *(row for row in seen if isinstance(row, Problem)),
         *(problems.no_replica(r.name, r.last_seen, r.queued + r.held) for r in rows if r.is_stuck),
         *await removed_agents(signed, spec.agents, signals, tasks.running),
         *(problems.upgrade(each.actor, each.reads, each.needs) for each in upgrades),
-        *problems.refused_keys((actor, beat) for actor in actors for beat in live[actor]),
+        *problems.stalls(replicas),
+        *problems.refused_keys(replicas),
         *problems.tripped_breakers(view, now),
         *(problems.outage(waits) for _, waits in sorted(tasks.waits.items())),
         *([problems.overdue(late, absent)] if late else []),

@@ -4,8 +4,7 @@ The next attempt's id follows from the last one's, so two callers who retry a ta
 """
 
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from itertools import count
+from collections.abc import Awaitable, Callable
 
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.listing import TaskFilter
@@ -43,14 +42,18 @@ async def latest_retry(
 
     `claim` is called with each attempt's full id before that task is read or submitted.
     """
-    attempts = None
     while task.submission is None and (await task.status()).status == "failed":
-        attempts = attempts or await _attempts_after(tasks, task.full_id)
-        later = next(attempts)
+        later = await _next_attempt(tasks, task.full_id)
         if claim:
             await claim(later.full_id)
-        if not await later.lookup(search=False):
+        if not (found := await later.lookup(search=False)):
             return await tasks.fork(task.id, later.id) if again else task
+        if found.purged:
+            raise CallboardError(
+                "purged",
+                f"Task {task.id!r} has been retried as {later.id!r}, which was purged with the "
+                "record of its actions. If it is safe to run again, use `callboard fork`.",
+            )
         task = later
     return task
 
@@ -62,17 +65,22 @@ async def unrepaired(
     found = []
     for status in reversed(await tasks.listing.latest(TaskFilter("failed", since=since), ALL)):
         if code in (None, status.result.error and status.result.error.code):
-            later = next(await _attempts_after(tasks, status.task))
+            later = await _next_attempt(tasks, status.task)
             if not await later.lookup(search=False):
                 found.append(status.result)
     return found
 
 
-async def _attempts_after(tasks: TaskService, full_id: str) -> Iterator[TaskHandle]:
+async def _next_attempt(tasks: TaskService, full_id: str) -> TaskHandle:
+    """A task that is no fork may have an attempt's id too. It starts a series of its own."""
     first, last = full_id, 0
-    # A task that is no fork may have such an id too, and then starts a series of its own.
-    if numbered := _ATTEMPT.fullmatch(full_id):
-        opened = await tasks.connection.signed.first_event(full_id, TASK, TaskOpened)
-        if opened and opened.request.fork:
-            first, last = numbered[1], int(numbered[2])
-    return (tasks.handle(f"{first}~retry{number}") for number in count(last + 1))
+    if (numbered := _ATTEMPT.fullmatch(full_id)) and not await _is_original(tasks, full_id):
+        first, last = numbered[1], int(numbered[2])
+    while await _is_original(tasks, id := f"{first}~retry{last + 1}"):
+        last += 1
+    return tasks.handle(id)
+
+
+async def _is_original(tasks: TaskService, full_id: str) -> bool:
+    opened = await tasks.connection.signed.first_event(full_id, TASK, TaskOpened)
+    return opened is not None and opened.request.fork is None

@@ -97,3 +97,24 @@ async def test_health_shows_the_teams_quota_and_names_it_while_it_is_spent():
         await asyncio.sleep(3600)
         found, _ = await health(world)
         assert found.ok and found.quota.spent["tokens"] == 0
+
+
+@virtual
+async def test_health_names_a_task_whose_journal_is_damaged_until_it_is_restored():
+    async with World(TEAM | {"flows": {"main": [{"gate": "blocking"}, "a"]}}) as world:
+        waiting = await world.run(id="t")
+        await world.stop()
+        log = world.broker.logs["journal.router.t.task"]
+        sound, log[0] = log[0], log[0]._replace(data=log[0].data.replace(b'"go"', b'"no"'))
+        await world.client.approve(waiting.waiting_for[0].id)
+        world.slow_heartbeats = False
+        await world.start()
+        await asyncio.sleep(5)
+
+        [problem] = [each for each in (await health(world))[0].problems if each.kind == "damaged"]
+        assert problem.subject == "router" and "task 't'" in problem.cause
+
+        log[0] = sound
+        await asyncio.sleep(90)
+        assert (await world.client.task("t").status()).status == "completed"
+        assert (await health(world))[0].ok

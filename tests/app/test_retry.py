@@ -94,3 +94,17 @@ async def test_only_a_failed_task_is_retried_and_only_by_an_approver():
         assert await refusal(world.client.retry("done")) == "not_failed"
         assert await refusal(world.client.retry("nothing")) == "unknown_task"
         assert await refusal(world.client_of("alice").retry("t")) == "forbidden"
+
+
+@virtual
+async def test_a_retry_passes_over_an_unrelated_task_that_has_its_id():
+    async with World(TEAM) as world:
+        await world.run("unrelated", id="t~retry1")
+        break_b(world)
+        await world.run(id="t")
+        world.model.script = echo
+
+        assert [each.id for each in await unrepaired(world.service, None, None)] == ["t"]
+        retried = await world.result(await world.client.retry("t"))
+        assert (retried.id, retried.output) == ("t~retry2", "B(A(go))")
+        assert (await world.client.retry("t")).id == "t~retry2"

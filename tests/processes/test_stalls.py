@@ -10,6 +10,7 @@ import time
 import pytest
 
 from callboard import CallboardError
+from callboard._operations.health import health_of
 from support.gateway import Gateway, refusal
 from support.model_server import calls, echo
 from support.processes import SYSTEM, until
@@ -140,6 +141,9 @@ async def test_actors_log_a_full_store_and_go_on_with_the_same_answer(site, mode
         async with site.team().connect() as client:
             task = await client.submit("go")
             assert said(actors, "max_file_store")["error"] == "store_full"
+            while not (found := (await health_of(client._service)).problems):
+                await asyncio.sleep(0.2)
+            assert [problem.kind for problem in found] == ["store_full"]
 
             server.stop()
             server.jetstream = ""
