@@ -18,16 +18,16 @@ class Outcome(Frozen, frozen=True):
     time: float
     result: Health
     tenant: Annotated[str, IGNORABLE] = ""
-    """A digest of the task's tenant, if it has one."""
+    """The key of the task's tenant, if it has one: a simple name as it is, or else a digest."""
     doubtful: Annotated[bool, IGNORABLE] = False
     """The task's input may be to blame for the failure."""
     reason: Annotated[str, IGNORABLE] = ""
     """The error, if it is about no one task."""
 
 
-def tenant_breaker(breaker: str, tenant_digest: str) -> str:
+def tenant_breaker(breaker: str, tenant_key: str) -> str:
     """Name the copy of a breaker that counts, and stops, only one tenant's calls."""
-    return f"{breaker}@{tenant_digest}"
+    return f"{breaker}@{tenant_key}"
 
 
 class Count(Frozen, frozen=True):
