@@ -161,8 +161,8 @@ class Bus(ABC):
         """Return the oldest unacknowledged messages, without leasing them."""
 
     @abstractmethod
-    async def queued(self, actor: str, lane: str) -> list[Record]:
-        """Return every unacknowledged message, without leasing it."""
+    async def queued(self, actor: str, lane: str, limit: int = 2**62) -> list[Record]:
+        """Return the unacknowledged messages, oldest first, without leasing them."""
 
     @abstractmethod
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:

@@ -180,8 +180,9 @@ class SimulatedBus(Bus):
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         return [queued.data for queued in self.broker.inboxes[actor, lane].values()][:limit]
 
-    async def queued(self, actor: str, lane: str) -> list[Record]:
-        return [Record(at, queued.data) for at, queued in self.broker.inboxes[actor, lane].items()]
+    async def queued(self, actor: str, lane: str, limit: int = 2**62) -> list[Record]:
+        inbox = self.broker.inboxes[actor, lane]
+        return [Record(at, queued.data) for at, queued in inbox.items()][:limit]
 
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
         inbox = self.broker.inboxes[delivery.actor, lane].values()

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeAlias
 
 from callboard.actors.runtime.callers import Caller
+from callboard.actors.runtime.late_writes import is_late_copy
 from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.priority import LOW_WORK_SECONDS, Rotation
 from callboard.actors.runtime.signed_bus import Address, BadMessageError, SignedBus
@@ -121,6 +122,10 @@ class Inbox:
             self._presence.note_too_new(self._handler.name, None, error)
             await self._signed.bus.postpone(delivery, TOO_NEW_RETRY_SECONDS)
         except BadMessageError as error:
+            if error.code == "bad_blob" and await is_late_copy(self._signed, delivery.data):
+                # Its blobs were erased, and a dead letter would keep the rest of its text.
+                await self._signed.bus.ack(delivery)
+                return
             log.warning("Dead letter for %s (%s): %s", delivery.actor, error.code, error)
             await self._signed.dead_letter(delivery, error.code, error.message)
             if error.address:

@@ -86,6 +86,11 @@ class Journal:
         is_first = isinstance(input, AgentMessage) and isinstance(input.body, opening)
         return self.contested or not (self.head.seq or is_first)
 
+    async def is_behind(self) -> bool:
+        """Whether an append would conflict."""
+        last = await self._signed.bus.read_last(self.subject)
+        return self.position != (last.position if last else 0)
+
     def effects_of(self, message: str) -> tuple[str, ...]:
         return tuple(effect for effect, owner in self.open_effects.items() if owner == message)
 

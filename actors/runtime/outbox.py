@@ -59,6 +59,10 @@ class Outbox(Struct):
             version = journal.behaviour.status_version(journal.state, head.seq)
             self.status = self.signed.latest(status, version, self.blobs_of(journal.task))
 
+    @property
+    def has_blobs(self) -> bool:
+        return any(self.blobs.values())
+
     def blobs_of(self, task: str) -> dict[str, bytes]:
         return self.blobs.setdefault(task, {})
 
@@ -67,6 +71,16 @@ class Outbox(Struct):
         for name, task in copies:
             if data := await self.signed.bus.get_blob(key_of(self.journal.task), name):
                 self.blobs_of(task)[name] = data
+
+    async def put_blobs_unless_purged(self) -> bool:
+        """A stale owner learns of a purge when its append conflicts, which is after its blobs."""
+        own, is_purged = self.journal.task, self.signed.is_purged
+        for task, blobs in self.blobs.items():
+            if blobs and await is_purged(own):
+                return False
+            if blobs and (task == own or not await is_purged(task)):
+                await self.signed.put_blobs(task, blobs)
+        return True
 
     async def put_blobs(self) -> None:
         for task, blobs in self.blobs.items():

@@ -14,6 +14,7 @@ from callboard.actors.runtime.batching import Batch
 from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
+from callboard.actors.runtime.late_writes import take_back
 from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.priority import LaneChooser
@@ -50,6 +51,8 @@ class Lease(Struct):
     done: bool = False
     """Whether it has been acknowledged, postponed or given up."""
     waiter: asyncio.Future[None] | None = None
+    checked_at: float = 0
+    """When its task was last looked up among the tombstones, or found to need no look."""
 
     def end(self) -> None:
         self.done = True
@@ -157,6 +160,7 @@ class Worker:
         """Handle a delivery. Return False if the journal has changed and it must be retried."""
         claim = journal.claims.get(lease.owner.message)
         if claim is None:
+            lease.checked_at = self._bus.now()
             task = journal.behaviour.task_to_check(journal.task, trigger.input, journal.head.seq)
             if task is not None and await self._signed.is_purged(task):
                 return await self._finish(lease)
@@ -183,7 +187,8 @@ class Worker:
         for entry, head in await journal.entries_of(message):
             outbox.add_messages(entry, head, journal.claims[message].trace_id)
         outbox.add_status(journal.head, self._bus.now())
-        await outbox.put_blobs()
+        if not await outbox.put_blobs_unless_purged():
+            return await self._finish(lease)
         await self._bus.announce(outbox.messages, outbox.status, None)
         if not effects:
             return await self._finish(lease)
@@ -213,17 +218,30 @@ class Worker:
         owns = not lease.done
         last = owns and not turn.effects and len(journal.effects_of(message)) == len(trigger.closes)
         await outbox.copy_blobs(turn.copies)
-        await outbox.put_blobs()
+        if journal.behaviour.is_erasable and outbox.has_blobs and await journal.is_behind():
+            await journal.rewind()  # The blobs may be of an exchange that has been erased.
+            return False
+        if not await outbox.put_blobs_unless_purged():
+            await journal.rewind()
+            trigger.mark_handled()
+            return await self._finish(lease)
         try:
             ack = lease.delivery if last else None
             position = await self._bus.commit(
                 journal.subject, journal.position, sealed, outbox.messages, outbox.status, ack
             )
         except ConflictError:
+            if outbox.has_blobs and await self._was_purged_meanwhile(journal, turn.now):
+                await take_back(self._signed, journal, None)
             if journal.contested:
                 await asyncio.sleep(random.random() / 200)
             await journal.rewind()
             return False
+        # A purge empties the journal, so a first entry does not conflict with it.
+        if entry.seq == 1 and await self._was_purged_meanwhile(journal, lease.checked_at):
+            await take_back(self._signed, journal, position)
+            await journal.rewind()
+            return await self._finish(lease)
         journal.advance(entry, head, position)
         trigger.mark_handled()
         self._observe(entry, trace_id)
@@ -236,6 +254,11 @@ class Worker:
         if self._performer and (turn.effects or turn.abort):
             await self._start_effects(self._performer, journal, lease, turn)
         return True
+
+    async def _was_purged_meanwhile(self, journal: Journal, since: float) -> bool:
+        """Look only after a stall, which spares every other turn a read."""
+        is_slow = abs(self._bus.now() - since) > SLOW_APPEND_SECONDS
+        return is_slow and await self._signed.is_purged(journal.task)
 
     def _decide(self, journal: Journal, trigger: Trigger) -> Turn[Any]:
         turn = journal.behaviour.new_turn(
@@ -295,6 +318,9 @@ class Worker:
                 break
             known_at = self._bus.now()
             await journal.catch_up()
+            if await self._signed.is_purged(journal.task):
+                journal.open_effects.clear()  # The entries that closed them may have been erased.
+                self._give_up(lease)
         if journal.claims[lease.owner.message].owner != lease.owner:
             self._give_up(lease)
 
@@ -371,6 +397,9 @@ class Worker:
         if isinstance(error, TooNewError):
             self._presence.note_too_new(self.name, journal.task, error)
             seconds = TOO_NEW_RETRY_SECONDS
+        elif await self._signed.is_purged(journal.task):
+            await self._finish(lease)  # The journal is not damaged, but half erased.
+            return
         else:
             self._presence.note_damaged(self.name, journal.task, error)
             seconds = DAMAGED_RETRY_SECONDS

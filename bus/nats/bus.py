@@ -105,8 +105,8 @@ class NatsBus(Bus):
         found = await self._streams.scan(f"inbox.{actor}.{lane}.*", 0, limit)
         return [stored.record.data for stored in found]
 
-    async def queued(self, actor: str, lane: str) -> list[Record]:
-        return [stored.record for stored in await self._streams.scan(f"inbox.{actor}.{lane}.*", 0)]
+    async def queued(self, actor: str, lane: str, limit: int = 2**62) -> list[Record]:
+        return await self.read(f"inbox.{actor}.{lane}.*", 0, limit)
 
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
         # An actor's permissions cover its lanes' counters, not their messages. All its lanes

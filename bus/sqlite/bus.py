@@ -85,9 +85,10 @@ class SqliteBus(Bus):
         sql = "SELECT data FROM inbox WHERE queue = ? ORDER BY id LIMIT ?"
         return [data for (data,) in self._db.query(sql, (self._inboxes.queue(actor, lane), limit))]
 
-    async def queued(self, actor: str, lane: str) -> list[Record]:
-        sql = "SELECT id, data FROM inbox WHERE queue = ? ORDER BY id"
-        return [Record(*row) for row in self._db.query(sql, (self._inboxes.queue(actor, lane),))]
+    async def queued(self, actor: str, lane: str, limit: int = 2**62) -> list[Record]:
+        sql = "SELECT id, data FROM inbox WHERE queue = ? ORDER BY id LIMIT ?"
+        queue = self._inboxes.queue(actor, lane)
+        return [Record(*row) for row in self._db.query(sql, (queue, limit))]
 
     async def has_earlier(self, delivery: Delivery, lane: str, topic: str) -> bool:
         sql = "SELECT 1 FROM inbox WHERE queue = ? AND topic = ? AND id < ? LIMIT 1"

@@ -269,6 +269,7 @@ async def test_shredding_removes_what_is_named_and_nothing_beside_it(bus):
         await bus.scrub()
 
     assert await bus.queued("clerk", "work") == queued[1:]
+    assert await bus.queued("clerk", "work", 1) == queued[1:2]
     assert [await bus.get_blob(topic, "name") for topic in "abc"] == [None, None, b"blob"]
     assert [await bus.get_status(topic) for topic in "ab"] == [None, b"status"]
     assert [record.data for record in await bus.read("journal.clerk.c.x")] == [b"second"]

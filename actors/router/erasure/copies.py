@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from callboard.actors.runtime.signed_bus import ALL
 from callboard.bus.base import Bus, Removal
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, SYNTHESIZER, WATCHDOG
@@ -14,6 +15,7 @@ from callboard.contracts.routing import LANES, dead_letters_subject
 from callboard.contracts.signals import DeadLetter
 from callboard.contracts.signing import read_envelope
 
+HEAD_OF_WORK = 1000
 _TASK = re.compile(r'"task":\s*("(?:[^"\\]|\\.)*")')
 
 
@@ -54,8 +56,10 @@ def summary_of(sealed: bytes) -> Summary | None:
     return None
 
 
-async def waiting_in(bus: Bus, actor: str, lanes: Sequence[str] = LANES) -> list[Waiting]:
-    records = [record for lane in lanes for record in await bus.queued(actor, lane)]
+async def waiting_in(
+    bus: Bus, actor: str, lanes: Sequence[str] = LANES, limit: int = ALL
+) -> list[Waiting]:
+    records = [record for lane in lanes for record in await bus.queued(actor, lane, limit)]
     return [
         Waiting(actor, position, summary, sealed)
         for position, sealed in records
@@ -66,13 +70,15 @@ async def waiting_in(bus: Bus, actor: str, lanes: Sequence[str] = LANES) -> list
 async def left_waiting(bus: Bus, actors: Sequence[str]) -> list[Waiting]:
     """Return the messages that can outlast their task, as when a process stops at its result.
 
-    The lane `work` is not read: a backlog can be huge, and a task that has ended has none in it.
+    A backlog can be huge, so only the head of the lane `work` is read. That is where a message
+    stays if it was handled and its acknowledgement was lost.
     """
     found = []
     for actor in actors:
         if actor != WATCHDOG:  # Its messages hold no text of a task.
-            lanes = LANES if actor == SYNTHESIZER else ("control", "resume")
-            found += await waiting_in(bus, actor, lanes)
+            found += await waiting_in(bus, actor, ("control", "resume"))
+            limit = ALL if actor == SYNTHESIZER else HEAD_OF_WORK
+            found += await waiting_in(bus, actor, ["work"], limit)
     return found
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from callboard.actors.router.session import Session, SessionState, admit, give_turn
 from callboard.actors.runtime.breakers import BreakerClient
-from callboard.actors.runtime.journal import CLOSED, Journal
+from callboard.actors.runtime.journal import CLOSED, Journal, JournalError
 from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.priority import LaneChooser
 from callboard.actors.runtime.records import blobs_named_in
@@ -96,7 +96,12 @@ class SessionEraser:
             await self._remove(last.position)
             return
         journal = Journal(self._signed, Session(), ROUTER, self.task, SESSION)
-        await journal.catch_up()
+        try:
+            await journal.catch_up()
+        except JournalError:
+            if await self._bus.read_last(self._subject) != last:
+                raise ConflictError(self._subject) from None  # Another purge has closed it.
+            raise
         state: SessionState = journal.state
         tasks = set(state.left if tasks is None else tasks)
         present = {state.current, *state.queue} - {None}

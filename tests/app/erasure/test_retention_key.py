@@ -65,9 +65,10 @@ async def test_a_tombstone_stays_while_a_duplicate_waits_in_an_inbox():
     async with World(KEEPING, script, start=False) as world:
         await world.start("router", "watchdog", "a")
         await world.run(id="old")
+        await asyncio.sleep(700)  # A duplicate that came before the erasure would be erased too.
         copy = message("router", "b", m.Assign("again", 9), task="old", step="0-0-a0")
         await put(world, "b", sealed(world, "router", copy, time=world.bus.now()))
-        await asyncio.sleep(5000)
+        await asyncio.sleep(4300)
         assert await code_for(world, "old") == "purged"
 
         await world.start("b")

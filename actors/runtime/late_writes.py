@@ -1,0 +1,50 @@
+"""Keeps a purged task's text from coming back through a stalled process or a late message."""
+
+import logging
+
+import msgspec
+
+from callboard.actors.runtime.journal import Journal
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.bus.base import BusError, Removal
+from callboard.contracts.messages import ROUTER, TASK
+from callboard.contracts.routing import journal_subject
+from callboard.contracts.signing import read_envelope
+from callboard.contracts.values import key_of
+
+log = logging.getLogger("callboard.runtime")
+
+
+class _About(msgspec.Struct):
+    class Body(msgspec.Struct):
+        task: str | None = None
+        """The task that a message to a session is from."""
+
+    task: str
+    body: Body | None = None
+
+
+async def is_late_copy(signed: SignedBus, sealed: bytes) -> bool:
+    """Whether a message that cannot be opened is about a purged task."""
+    try:
+        about = msgspec.json.decode(read_envelope(sealed).payload, type=_About)
+    except (msgspec.MsgspecError, RecursionError):
+        return False
+    return await signed.is_purged((about.body and about.body.task) or about.task)
+
+
+async def take_back(signed: SignedBus, journal: Journal, first_entry: int | None) -> None:
+    """Shred the task's blobs, and the entry at this position that began the journal anew."""
+    bus, task = signed.bus, journal.task
+    try:
+        if first_entry is not None:
+            await bus.shred(Removal(records=[(journal.subject, first_entry)]))
+        # While the router's journal stands, the purge needs the blobs, and has yet to shred them.
+        if not await bus.read_last(journal_subject(ROUTER, task, TASK)):
+            await bus.shred(Removal(topics=[key_of(task)]))
+        await bus.scrub()
+    except BusError as error:
+        if error.code != "bus_forbidden":
+            raise
+        why = "The task was purged during a stall, and %s may not delete what it then wrote in %s."
+        log.warning(why, journal.actor, f"{journal.subject} or blobs", extra={"task": task})

@@ -1,0 +1,163 @@
+"""A process that has not heard of an erasure must not store the task's text again."""
+
+import asyncio
+
+import pytest
+
+from callboard.actors.runtime.journal import CLOSED
+from callboard.contracts.messages import SESSION
+from callboard.contracts.routing import journal_subject, session_task
+from support.erasure import TEAM, everything, script
+from support.model_server import calls
+from support.wire import crash_before, dead_letters
+from support.world import World, in_turn, until, virtual
+
+SECRET = "zq7secret"
+LARGE = SECRET * 4000
+
+
+def stall_before(process, verb, when=lambda: True):
+    """Pauses a process for a minute, once, just as it is about to use this verb of the bus."""
+    proceed, has_stalled = getattr(process.bus, verb), asyncio.Event()
+
+    async def intercept(*arguments):
+        if when() and not has_stalled.is_set():
+            has_stalled.set()
+            process.bus.pause(60)
+            await process.bus.breathe()
+        return await proceed(*arguments)
+
+    setattr(process.bus, verb, intercept)
+    return has_stalled
+
+
+@virtual
+async def test_work_that_was_done_and_never_acknowledged_is_erased():
+    async with World(TEAM, script, start=False) as world:
+        await world.start("router", "watchdog")
+        crash_before(await world.start("a"), "ack")
+        done = await (await world.submit(SECRET)).result()
+        assert await world.bus.queued("a", "work")
+
+        await world.client.purge(done.id)
+
+        assert SECRET not in everything(world)
+
+
+@virtual
+async def test_a_superseded_agent_stores_no_reply_after_the_purge():
+    purged = asyncio.Event()
+
+    async def model(_):
+        if len(world.model.requests) == 1:
+            await purged.wait()
+        return LARGE
+
+    async with World(TEAM, model, start=False) as world:
+        await world.start("router", "watchdog")
+        stale = await world.start("a")
+        task = await world.submit()
+        await until(lambda: world.model.requests)
+        stale.bus.pause(60)
+        await world.start("a")
+        await task.result()
+        await world.client.purge(task.id)
+
+        purged.set()
+        await until(lambda: not stale.host.busy)
+
+        assert SECRET not in everything(world)
+
+
+@virtual
+async def test_a_router_with_an_old_copy_of_a_session_does_not_store_its_erased_exchange():
+    async with World(TEAM, script) as world:
+        await world.run("first", session="chat")
+        secret = await world.run(LARGE, session="chat")
+        await until(lambda: not world.processes[0].host.busy)
+        await world.client.purge(secret.id)
+
+        await world.run("next", session="chat")
+
+        assert SECRET not in everything(world)
+
+
+@virtual
+async def test_a_late_copy_whose_blobs_were_erased_leaves_no_dead_letter():
+    async with World(TEAM, script) as world:
+        sent, send = [], world.processes[0].bus.send
+        world.processes[0].bus.send = lambda outgoing: sent.append(outgoing) or send(outgoing)
+        done = await world.run("large " * 9000, metadata={"who": SECRET}, session="chat")
+        await world.client.purge(done.id)
+
+        for outgoing in sent:
+            await world.bus.send(outgoing)
+        await asyncio.sleep(10)
+
+        assert await dead_letters(world, "a") == await dead_letters(world, "router") == []
+        assert SECRET not in everything(world)
+
+
+@pytest.mark.parametrize(
+    ("actor", "verb"),
+    [("a", "append"), ("a", "put_blob"), ("a", "announce"), ("router", "append")],
+)
+@virtual
+async def test_a_stalled_process_neither_runs_nor_keeps_a_task_purged_meanwhile(actor, verb):
+    async with World(TEAM, script, start=False) as world:
+        await world.start(*{"router": ["a"], "a": ["router"]}[actor], "watchdog")
+        has_stalled = stall_before(await world.start(actor), verb)
+        task = await world.submit(LARGE if verb == "put_blob" else SECRET)
+        await has_stalled.wait()
+        await world.start(actor)
+        await task.result()
+        await world.client.purge(task.id)
+
+        await asyncio.sleep(100)
+
+        assert len(world.model.requests) == 1 and SECRET not in everything(world)
+
+
+@virtual
+async def test_a_stalled_agent_calls_no_tool_for_a_task_purged_meanwhile():
+    looked = []
+
+    async def look(text: str):
+        looked.append(text)
+
+    tools = {"look": {"python": look, "effect": "read"}}
+    team = {"tools": tools, "agents": {"a": {"instructions": "a", "tools": ["look"]}}}
+    model = in_turn(calls(("look", {"text": SECRET})), "done")
+    async with World(team, model, start=False) as world:
+        await world.start("router", "watchdog")
+        stalled = await world.start("a")
+        has_stalled = stall_before(stalled, "announce", lambda: world.model.requests)
+        task = await world.submit(SECRET)
+        await has_stalled.wait()
+        await world.start("a")
+        await task.result()
+        await world.client.purge(task.id)
+
+        await asyncio.sleep(100)
+
+        assert looked == [SECRET]
+
+
+@virtual
+async def test_a_purge_finishes_a_session_that_another_closes_and_leaves_half_removed():
+    async with World(TEAM, script) as world:
+        await world.run(SECRET, session="chat")
+        await until(lambda: not world.processes[0].host.busy)
+        subject = journal_subject("router", session_task("chat", None), SESSION)
+        read_last = world.bus.read_last
+
+        async def close_after(name):
+            last = await read_last(name)
+            if name == subject and last and last.data != CLOSED:
+                await world.bus.append(subject, None, CLOSED)
+            return last
+
+        world.bus.read_last = close_after
+        await world.client.purge(session="chat")
+
+        assert SECRET not in everything(world)
