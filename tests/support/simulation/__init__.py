@@ -7,17 +7,25 @@ changing one leaves the others' runs as they were. A run is judged by what the o
 
 from support.simulation.actions import Actions
 from support.simulation.callers import Callers
+from support.simulation.erasures import Erasures
 from support.simulation.flows import Flows
 from support.simulation.scenario import ViolationError
 from support.simulation.shares import Shares
 
 __all__ = ["SCENARIOS", "ViolationError", "scenarios_of", "simulate"]
 
-SCENARIOS = {"flows": Flows, "actions": Actions, "callers": Callers, "shares": Shares}
+SCENARIOS = {
+    "flows": Flows,
+    "actions": Actions,
+    "callers": Callers,
+    "shares": Shares,
+    "erasures": Erasures,
+}
 
 
 def scenarios_of(seed):
-    return ["flows", "actions" if seed % 3 else "callers", *["shares"] * (seed % 4 == 0)]
+    third = {0: ["shares"], 2: ["erasures"]}.get(seed % 4, [])
+    return ["flows", "actions" if seed % 3 else "callers", *third]
 
 
 def simulate(seed, scenario):
