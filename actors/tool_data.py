@@ -7,6 +7,7 @@ from functools import partial
 from callboard.actors.definition import Definition
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import ToolKind, ToolSetup
+from callboard.actors.tools.memory.tools import STORE_FILE, clear_default_store
 from callboard.bus.base import Bus, Delivery
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import AgentMessage, Forget
@@ -29,6 +30,17 @@ async def forget(team: Definition, whose: Forget, agent: str | None = None) -> N
         except OSError as error:
             cause = team.secrets.hide_in_error(str(error))
             raise setup.error(f"cannot delete what it keeps: {cause} Then purge again.") from None
+    try:
+        await in_thread(partial(clear_default_store, team, whose))
+    except ImportError:
+        log.warning(
+            "Memory in %s is not erased, since the extra `memory` is not installed. Delete the "
+            "file if no tool uses it.",
+            team.home / STORE_FILE,
+        )
+    except OSError as error:
+        message = f"Memory cannot be erased. {error} Mend or delete the file, and purge again."
+        raise CallboardError("bad_tool", message) from None
 
 
 async def on_request(

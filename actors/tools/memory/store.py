@@ -86,6 +86,12 @@ class Store(ABC):
                     [collection, id],
                 )
 
+    def ending_in(self, suffix: str) -> list[str]:
+        """Return the collections whose names end so."""
+        sql = "SELECT name FROM callboard_collections WHERE substr(name, length(name) - ? + 1) = ?"
+        with self._transaction() as run:
+            return [name for (name,) in run(sql, [len(suffix), suffix])]
+
     def drop(self, collections: Collection[str]) -> bool:
         """Delete these collections, and return whether there were any."""
         found = False

@@ -6,6 +6,7 @@ from functools import partial
 
 from callboard.actors.context import Context
 from callboard.actors.models.address import check_key_name
+from callboard.actors.team_source import TeamSource
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool, Issues, ToolKind, ToolSetup
 from callboard.actors.tools.memory.embeddings import Embedder, open_embedder
@@ -20,6 +21,7 @@ from callboard.contracts.team import ToolSpec
 from callboard.contracts.values import key_of
 
 PER_TASK = "task"
+STORE_FILE = "memory.db"
 DEFAULT_RESULTS = 5
 MAX_QUERY_CHARACTERS = 2_000
 MAX_TEXT_CHARACTERS = 20_000
@@ -88,7 +90,7 @@ def _open_store(setup: ToolSetup) -> Store:
     store = (
         PostgresStore(PostgresAddress.parse(setup, url))
         if url
-        else SqliteStore(setup.team.home / "memory.db")
+        else SqliteStore(setup.team.home / STORE_FILE)
     )
     store.prepare()
     return store
@@ -165,10 +167,24 @@ def _keeps(spec: ToolSpec, whose: Forget) -> bool:
 def _forget(setup: ToolSetup, whose: Forget) -> None:
     spec, team = setup.spec, setup.team.spec.team
     assert spec.collection
-    if spec.url or (setup.team.home / "memory.db").exists():
+    if spec.url or (setup.team.home / STORE_FILE).exists():
         tasks = whose.tasks if spec.collection == PER_TASK else ("",)
         names = [_name_of(team, spec.collection, task, whose.tenant) for task in tasks]
         _open_store(setup).drop(names)
+
+
+def clear_default_store(source: TeamSource, whose: Forget) -> None:
+    """Delete their memory whichever tool kept it, since that may have left the team. Blocks."""
+    path, team = source.home / STORE_FILE, source.spec.team
+    if not path.exists():
+        return
+    store = SqliteStore(path)
+    store.prepare()
+    names = [_name_of(team, PER_TASK, task, None) for task in whose.tasks]
+    if whose.tenant:
+        theirs = store.ending_in(f"@{key_of(whose.tenant)}")
+        names += [name for name in theirs if name.startswith(f"{team}/")]
+    store.drop(names)
 
 
 def _check(spec: ToolSpec) -> Issues:

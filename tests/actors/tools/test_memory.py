@@ -181,6 +181,26 @@ async def test_a_purge_forgets_one_tasks_or_one_tenants_memory_and_no_other(libr
         assert await library.texts(tenant=tenant) == [f"kept by {tenant}"]
 
 
+async def test_a_purge_clears_the_default_store_after_the_tool_has_left_the_team(
+    tmp_path, endpoint
+):
+    library = Library(tmp_path, embeddings=endpoint.settings)
+    for task in ("t1", "t2"):
+        await library.remember(f"kept by {task}", collection="task", task=task)
+    for tenant in ("acme", "globex"):
+        await library.remember(f"kept by {tenant}", tenant=tenant)
+    await library.remember("another team's", tenant="acme", team="other")
+    team = Definition(TeamSpec(team="t", agents={"a": {}}), tmp_path, {})
+
+    await tool_data.forget(team, Forget(tasks=("t1",)))
+    await tool_data.forget(team, Forget(tenant="acme"))
+
+    assert not files_with(tmp_path, "kept by t1") + files_with(tmp_path, "kept by acme")
+    assert await library.texts(collection="task", task="t2") == ["kept by t2"]
+    assert await library.texts(tenant="globex") == ["kept by globex"]
+    assert await library.texts(tenant="acme", team="other") == ["another team's"]
+
+
 async def test_notes_follow_edits_and_deletions_and_only_changes_are_embedded(library, endpoint):
     library.write("notes/a.md", "red kettle")
     library.write("notes/deep/b.TXT", b"\xef\xbb\xbfblue\r\nlantern")
