@@ -51,8 +51,8 @@ class Index:
                 if (claimed := _claimed(sealed)) and not query.matches(claimed):
                     yield position, None
                 else:
-                    status = await self._signed.open_status(sealed)
-                    yield position, status if query.matches(status) else None
+                    status = await self._signed.open_unless_damaged(sealed)
+                    yield position, status if status and query.matches(status) else None
 
     async def active(self, now: float) -> AsyncGenerator[Status]:
         """Yield each task that is running, or waiting and due, once.

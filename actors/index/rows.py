@@ -132,7 +132,7 @@ def row_of(position: int, status: Status) -> Row:
 
 
 def unverified_row(position: int, claimed: Status | None) -> Row:
-    """Count no usage for it. A listing that comes to it verifies it again, and raises."""
+    """Count no usage for it. A listing that comes to it verifies it again, and names it."""
     line = Line("task", int(claimed.updated_at) if claimed else 0, None, None, Counts(unverified=1))
     if claimed is None:
         return Row(position, str(position), 0, 0, None, None, (), (line,))

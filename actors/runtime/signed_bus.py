@@ -10,7 +10,7 @@ import msgspec
 from cachetools import FIFOCache
 
 from callboard.actors.runtime.keys import Keyring
-from callboard.bus.base import Bus, Delivery, Latest, Outgoing, Record
+from callboard.bus.base import Bus, BusError, Delivery, Latest, Outgoing, Record
 from callboard.contracts.base import Frozen
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError, describe
@@ -35,10 +35,12 @@ from callboard.contracts.versions import TooNewError
 
 T = TypeVar("T")
 REMEMBERED_SEALS = 8192
+REMEMBERED_DAMAGE = 1024
 STATUS_PAGE = 200
 ALL = 2**62
 _CLIENT_ROLES = frozenset(CLIENT_ROLES)
 _STEP = re.compile(r"[a-z0-9-]{1,1000}")
+_TASK = re.compile(rb'"task":("(?:[^"\\]|\\.){1,1100}")')
 _TRACE_ID = re.compile(r"[0-9a-f]{32}")
 _UNREADABLE = (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError)
 log = logging.getLogger("callboard.runtime")
@@ -75,6 +77,7 @@ class SignedBus:
         self.has_retention = False
         self._own_seals: FIFOCache[str, Roster] = FIFOCache(REMEMBERED_SEALS)
         """What this process has sealed and need not verify, with the roster at that time."""
+        self._named_damage: FIFOCache[str, None] = FIFOCache(REMEMBERED_DAMAGE)
         self._has_read_large = False
         """Whether a large value has come in, which an entry might then repeat for many steps."""
 
@@ -152,14 +155,33 @@ class SignedBus:
     async def open_status(self, sealed: bytes) -> Status:
         return await self._decode(self.signed_by(ROUTER, "status", sealed), _statuses)
 
+    async def open_unless_damaged(self, sealed: bytes) -> Status | None:
+        """For going through many tasks, which one must not stop. A warning names it, once."""
+        try:
+            return await self.open_status(sealed)
+        except (BusError, TooNewError):
+            raise
+        except CallboardError as error:
+            if (seal := sha256(sealed)) not in self._named_damage:
+                self._named_damage[seal] = None
+                claimed = _TASK.search(sealed)
+                log.warning(
+                    "Task %s is left out, since its status is damaged (%s). See `callboard "
+                    "verify`, or erase it with `callboard purge ID`.",
+                    claimed[1].decode(errors="replace") if claimed else "of unknown id",
+                    error.code,
+                )
+            return None
+
     async def status(self, task: str) -> Status | None:
         sealed = await self.bus.get_status(key_of(task))
         return await self.open_status(sealed) if sealed else None
 
     async def statuses(self, labels: Sequence[str], most: int = ALL) -> AsyncIterator[Status]:
-        """Yield the statuses with these labels, the most recently changed first."""
+        """Yield the statuses with these labels that verify, the most recently changed first."""
         async for _, sealed in self.sealed_statuses(labels, most):
-            yield await self.open_status(sealed)
+            if status := await self.open_unless_damaged(sealed):
+                yield status
 
     async def sealed_statuses(
         self,

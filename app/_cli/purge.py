@@ -42,7 +42,7 @@ def purge(
         raise CallboardError("usage", "Give one of: ids, --session, --tenant or --older-than.")
     if older_than is None:
         work = partial(erasure.erase, ids=ids, session=session, tenant=tenant, dry_run=dry_run)
-        why = "as unfinished, or of a later format. Cancel what is running, and purge again."
+        why = "as unfinished, damaged or of a later format. Purging one by its id says what to do."
     else:
         before = time.time() - seconds_in("--older-than", older_than)
         work = partial(retention.purge, before=before, dry_run=dry_run)

@@ -66,6 +66,7 @@ def _grant_actor(rights: Rights, name: str) -> None:
 
 def _grant_erasure(rights: Rights, actors: Sequence[str]) -> None:
     rights.write("tombstone.>")
+    rights.listen("beat")  # To tell whether an agent that has not reported is gone.
     rights.shred(*_journals(actors), *(f"inbox.{name}.>" for name in actors if name != WATCHDOG))
     rights.shred(*(f"{log}.>" for log in _LOGS if log != "flagged"), "signal.text.>")
 

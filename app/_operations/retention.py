@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
-from msgspec.structs import replace
 
 from callboard._tasks.service import TaskService
 from callboard.actors.router.erasure import tombstones
 from callboard.actors.router.erasure.journals import close_if_idle, purge_breakers, purge_quotas
+from callboard.actors.router.erasure.sessions import expects_task
 from callboard.actors.router.session import Session
 from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.records import read_record
@@ -53,7 +53,9 @@ async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
     async for status in signed.statuses([PURGING, *ENDED, *(f"{state}+" for state in ENDED)]):
         if status.purged or status.updated_at < before:
             chosen += 1
-            batch += [status] if tombstones.can_go(status) else []
+            # Only an erasure takes the work of an agent that is gone out of its inbox.
+            has_reported = status.purged or status.is_at_rest
+            batch += [status] if has_reported and tombstones.can_go(status) else []
         if len(batch) == AT_ONCE:
             await remove_batch()
     await remove_batch()
@@ -75,21 +77,21 @@ async def _bury(signed: SignedBus, stones: list[Status]) -> None:
 
 
 async def _finish(signed: SignedBus, stone: Status, before: float) -> None:
-    """The tombstone names a session that stays, so that an erasure can still find the exchange."""
-    if stone.session is not None and await _purge_session(signed, stone, stone.session, before):
-        stone = replace(stone, session=None)
+    """The tombstone names its session, so that `purge --session` can erase what this leaves."""
+    if stone.session is not None:
+        await _purge_session(signed, stone, stone.session, before)
     await signed.bus.put_status(signed.latest(stone, tombstones.PURGED_VERSION, {}))
 
 
-async def _purge_session(signed: SignedBus, stone: Status, session: str, before: float) -> bool:
-    """Erase the session's journal if it has been idle since `before`. Say if it is gone."""
+async def _purge_session(signed: SignedBus, stone: Status, session: str, before: float) -> None:
+    """Erase the session's journal if it has been idle since `before`."""
     task = routing.session_task(session, stone.tenant)
     journal = Journal(signed, Session(), ROUTER, task, SESSION)
-    if await close_if_idle(signed, journal, before, lambda state: state.current or state.queue):
+    expects = await expects_task(signed, session, stone.tenant)
+    if await close_if_idle(signed, journal, before, lambda s: expects or s.current or s.queue):
         await signed.bus.shred(Removal(statuses=[key_of(task)]))
         subjects = [routing.session_log_subject(session, stone.tenant), journal.subject]
         await signed.bus.erase(key_of(task), subjects)
-    return not await signed.bus.read_last(journal.subject)
 
 
 async def _purge_dead_letters(signed: SignedBus, actor: str, before: float) -> None:

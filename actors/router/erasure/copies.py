@@ -67,17 +67,18 @@ async def waiting_in(
     ]
 
 
-async def left_waiting(bus: Bus, actors: Sequence[str]) -> list[Waiting]:
+async def left_waiting(bus: Bus, actors: Sequence[str], stalled: Collection[str]) -> list[Waiting]:
     """Return the messages that can outlast their task, as when a process stops at its result.
 
     A backlog can be huge, so only the head of the lane `work` is read. That is where a message
-    stays if it was handled and its acknowledgement was lost.
+    stays if it was handled and its acknowledgement was lost. The whole lane is read for the
+    agents that have `stalled`.
     """
     found = []
-    for actor in actors:
+    for actor in dict.fromkeys([*actors, *stalled]):
         if actor != WATCHDOG:  # Its messages hold no text of a task.
             found += await waiting_in(bus, actor, ("control", "resume"))
-            limit = ALL if actor == SYNTHESIZER else HEAD_OF_WORK
+            limit = ALL if actor == SYNTHESIZER or actor in stalled else HEAD_OF_WORK
             found += await waiting_in(bus, actor, ["work"], limit)
     return found
 

@@ -22,13 +22,14 @@ from msgspec.structs import replace
 from callboard.actors import tool_data
 from callboard.actors.definition import Definition
 from callboard.actors.router.erasure import copies, tombstones
+from callboard.actors.router.erasure.agents import AgentCheck
 from callboard.actors.router.erasure.sessions import SessionEraser
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import Removal
 from callboard.bus.concurrency import all_of
 from callboard.contracts import routing
-from callboard.contracts.entries import span_id
+from callboard.contracts.entries import SealedRecord, span_id
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS, TASK, AgentMessage, Forget
 from callboard.contracts.status import Purged, Status
@@ -46,6 +47,8 @@ class Eraser:
     def __init__(self, signed: SignedBus, team: Definition) -> None:
         self._signed, self._bus, self._team = signed, signed.bus, team
         self.actors = [*SYSTEM_ACTORS, *team.spec.agents]
+        self._stalled: set[str] = set()
+        """The tasks' agents that have left the team, or may not have taken their work."""
         self._removed: set[tuple[str, str | None]] = set()
         """Each task that needs only the last step, with the session that it was taken out of."""
 
@@ -58,8 +61,9 @@ class Eraser:
         """
         count = size = kept = 0
         for batch in _chunks(chosen, BATCH):
+            measure = partial(self._size, AgentCheck(self._signed, self._team))
             sizes = [
-                n for some in _chunks(batch, AT_ONCE) for n in await all_of(*map(self._size, some))
+                n for some in _chunks(batch, AT_ONCE) for n in await all_of(*map(measure, some))
             ]
             known = [status for status, n in zip(batch, sizes, strict=True) if n is not None]
             count += sum(not status.purged for status in known)
@@ -84,6 +88,8 @@ class Eraser:
         for batch in _chunks([stones[key] for key in stones if key not in self._removed], BATCH):
             for some in _chunks(batch, AT_ONCE):
                 tasks = [stone.task for stone in some]
+                for stone in some:
+                    self._note_stalled(stone, await read_record(self._signed, stone.task))
                 await tombstones.making_room(self._signed, tasks, partial(self._bury_all, some))
             await self._remove(batch, 0)
         await self._bus.scrub()
@@ -113,13 +119,22 @@ class Eraser:
                 raise
             log.warning("This is left to the agents. %s", error.message)
 
-    async def _size(self, status: Status) -> int | None:
-        """Return None for a task of a later release, whose journals may not all be found."""
+    async def _size(self, agents: AgentCheck, status: Status) -> int | None:
+        """Return None for a task that must stay, as one of a later release does."""
+        if obstacle := await agents.obstacle(status):
+            log.warning("Task %r is not erased yet: it %s.", status.task, obstacle)
+            return None
         try:
             record = await read_record(self._signed, status.task, whole=True)
         except TooNewError:
-            return None
+            return None  # Its journals may not all be found.
+        self._note_stalled(status, record)
         return 0 if status.purged else tombstones.size_of(record)
+
+    def _note_stalled(self, status: Status, record: SealedRecord) -> None:
+        for actor, _ in record.journals:
+            if actor != ROUTER and (status.open_assignments or actor not in self.actors):
+                self._stalled.add(actor)
 
     async def _begin(self, stones: Sequence[Status]) -> None:
         subject = routing.erasures_subject()
@@ -130,23 +145,33 @@ class Eraser:
         await all_of(*map(self._bury, stones))
 
     async def _bury(self, stone: Status) -> None:
-        task, bus = stone.task, self._bus
-        if not await bus.read_last(routing.tombstone_subject(task)):
-            unnamed = replace(stone, session=None)
-            await bus.append(routing.tombstone_subject(task), None, self._sealed(unnamed))
-        latest = self._signed.latest(replace(stone, session=None), tombstones.ERASING_VERSION, {})
-        if bus.keeps_replaced_statuses and not await self._is_buried(task):
+        task, bus, unnamed = stone.task, self._bus, replace(stone, session=None)
+        subject, sealed = routing.tombstone_subject(task), self._sealed(unnamed)
+        earlier = await bus.read(subject)
+        # `purge --older-than` names the session.
+        if not earlier or any(b'"session":' in data for _, data in earlier):
+            await bus.append(subject, None, sealed)
+            if earlier:
+                await bus.shred(Removal(records=[(subject, at) for at, _ in earlier]))
+        latest = self._signed.latest(unnamed, tombstones.ERASING_VERSION, {})
+        if await self._must_shred_status(task):
             await bus.shred(Removal(statuses=[key_of(task)]))
         await bus.put_status(latest)
 
-    async def _is_buried(self, task: str) -> bool:
+    async def _must_shred_status(self, task: str) -> bool:
         """This opens no status, since one whose blobs are gone cannot be read."""
         sealed = await self._bus.get_status(key_of(task))
-        return sealed is not None and tombstones.is_tombstone(sealed)
+        if sealed is None:
+            return False
+        try:
+            self._signed.signed_by(ROUTER, "status", sealed)
+        except CallboardError:
+            return True  # It may be a tombstone, whose version the new one would not exceed.
+        return self._bus.keeps_replaced_statuses and not tombstones.is_tombstone(sealed)
 
     async def _remove(self, stones: Sequence[Status], idle_before: float) -> None:
         bus, tasks = self._bus, {stone.task for stone in stones}
-        waiting = await copies.left_waiting(bus, self.actors)
+        waiting = await copies.left_waiting(bus, self.actors, self._stalled)
         theirs = [(m.actor, m.position) for m in waiting if m.summary.is_about(tasks)]
         await bus.shred(Removal(messages=theirs))
         waiting = [m for m in waiting if not m.summary.is_about(tasks)]
@@ -163,7 +188,8 @@ class Eraser:
         for some in _chunks(sorted(tasks), AT_ONCE):
             await all_of(*map(self._shred_record, some))
         await self.forget(Forget(tuple(sorted(tasks))))
-        await copies.shred_dead_letters(bus, self.actors, lambda each: copies.mentions(each, tasks))
+        actors = sorted({*self.actors, *self._stalled})
+        await copies.shred_dead_letters(bus, actors, lambda each: copies.mentions(each, tasks))
 
     async def _shred_record(self, task: str) -> None:
         *logs, own = tombstones.logs_of(await read_record(self._signed, task))

@@ -26,7 +26,7 @@ log = logging.getLogger("callboard.runtime")
 async def carry_out(signed: SignedBus, team: Definition, request: Erase, asker: str) -> Purged:
     """The asker must have the role `approve`. Its tenant is checked here."""
     await require_rights(signed)
-    chosen = await choose(signed, request, signed.keys.roster.tenant(asker))
+    chosen = await choose(signed, team, request, signed.keys.roster.tenant(asker))
     eraser = Eraser(signed, team)
     purged = await eraser.erase(chosen.tasks, dry_run=request.dry_run)
     if not request.dry_run:

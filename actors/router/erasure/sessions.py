@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
+from callboard.actors.router.erasure import copies
 from callboard.actors.router.session import Session, SessionState, admit, give_turn
 from callboard.actors.runtime.breakers import BreakerClient
 from callboard.actors.runtime.journal import CLOSED, Journal, JournalError
@@ -23,7 +24,7 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.session import SessionLeft, SessionRestated
 from callboard.contracts.messages import ROUTER, SESSION, Leave
 from callboard.contracts.packing import encode
-from callboard.contracts.status import LATEST_COPY_SECONDS
+from callboard.contracts.status import ENDED, LATEST_COPY_SECONDS
 from callboard.contracts.values import digest, key_of
 
 _FILE = re.compile(rb"file:([0-9a-f]{32})-")
@@ -61,9 +62,28 @@ def restate(turn: Turn[SessionState], tasks: Collection[str]) -> None:
         give_turn(turn, rang_for=0)
 
 
+async def expects_task(signed: SignedBus, session: str, tenant: str | None) -> bool:
+    """Whether the session's latest submission has yet to end, though it may not have joined.
+
+    It names the task before it, for which a session that had begun anew would wait in vain.
+    """
+    last = await signed.bus.read_last(routing.session_log_subject(session, tenant))
+    if last is None:
+        return False
+    task = last.data.decode(errors="replace")
+    sealed = await signed.bus.get_status(key_of(task))
+    if sealed is None:
+        if any(each.task == task for each in await copies.unopened(signed.bus)):
+            return True
+        sealed = await signed.bus.get_status(key_of(task))  # It may have just been opened.
+    status = await signed.open_unless_damaged(sealed) if sealed else None
+    return status is not None and status.result.status not in ENDED
+
+
 class SessionEraser:
     def __init__(self, signed: SignedBus, session: str, tenant: str | None) -> None:
         self._signed, self._bus = signed, signed.bus
+        self._name = session, tenant
         self.task = routing.session_task(session, tenant)
         self._order = routing.session_log_subject(session, tenant)
         self._subject = routing.journal_subject(ROUTER, self.task, SESSION)
@@ -106,7 +126,8 @@ class SessionEraser:
         tasks = set(state.left if tasks is None else tasks)
         present = {state.current, *state.queue} - {None}
         others = state.left - tasks - state.erased.keys()
-        if present <= tasks and not waiting and (not others or state.idle_since < idle_before):
+        is_spent = present <= tasks and (not others or state.idle_since < idle_before)
+        if is_spent and not waiting and not await expects_task(self._signed, *self._name):
             closed_at = await self._bus.append(self._subject, journal.position, CLOSED)
             await self._remove(closed_at)
             return

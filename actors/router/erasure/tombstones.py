@@ -12,7 +12,7 @@ from callboard.contracts import routing
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.messages import ROUTER
 from callboard.contracts.signing import read_envelope
-from callboard.contracts.status import Result, Status
+from callboard.contracts.status import ENDED, Result, Status
 from callboard.contracts.values import key_of
 
 PURGING_VERSION, PURGED_VERSION, ERASING_VERSION, ERASED_VERSION = range(2**53 - 1, 2**53 + 3)
@@ -42,7 +42,8 @@ def is_tombstone(sealed: bytes) -> bool:
 
 
 def can_go(status: Status) -> bool:
-    return status.purged or (status.is_at_rest and not status.reviews)
+    """An agent that has not reported can still stand in the way: see agents.py."""
+    return status.purged or (status.result.status in ENDED and not status.reviews)
 
 
 def size_of(record: SealedRecord) -> int:

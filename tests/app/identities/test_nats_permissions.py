@@ -205,6 +205,44 @@ def test_health_names_a_removed_agent_without_asking_for_its_inbox(secured, monk
     assert secured.server.violations() == []
 
 
+def test_a_purge_names_a_removed_agent_that_is_out_of_reach_and_the_cure_works(
+    secured, monkeypatch
+):
+    site, cli, home = secured.site, secured.cli, str(secured.site.folder / ".callboard")
+
+    def restart_with(agents, export):
+        router.kill()
+        monkeypatch.setenv("CALLBOARD_HOME", home)
+        site.write(agents, bus=secured.server.url)
+        secured.keys("export", export)
+        secured.server.stop()
+        secured.out = site.folder / export
+        secured.server.config = secured.out / "nats-server.conf"
+        secured.server.start()
+        secured.keys("provision")
+        monkeypatch.setenv("CALLBOARD_HOME", str(secured.out / "ann"))
+        started = secured.start("router", "actor", "router")
+        started.wait_for("Ready")
+        return started
+
+    router = secured.start("router", "actor", "router")
+    router.wait_for("Ready")
+    cli("submit", "lantern", "--id", "t")
+    until(lambda: any(each["queued"] for each in cli("health", "--json").json["actors"][3:]))
+    watchdog = secured.start("watchdog", "actor", "watchdog")
+    cli("cancel", "t")
+    until(lambda: '"cancelled"' in cli("tasks", "--json").out)
+    watchdog.kill()
+
+    router = restart_with(["auditor", "scout"], "without")
+    refused = cli("purge", "t", "--json").json["error"]
+    assert refused["code"] == "unfinished" and "agent named clerk back" in refused["message"]
+
+    router = restart_with(["auditor", "scout", "clerk"], "with")
+    purged = cli("purge", "t", "--json")
+    assert purged.json.get("tasks") == 1, purged.out
+
+
 @asynccontextmanager
 async def plain_client(secured, name):
     """Any NATS client, with that identity's credentials. Yields it, and what it was refused."""
