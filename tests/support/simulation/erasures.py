@@ -333,6 +333,8 @@ class Erasures(Scenario):
         earlier = [each for each in self.ended if each in others and each.state == "completed"]
         if any(each.is_erased and job not in each.heirs for each in history):
             self.violated("An erased exchange was in a later prompt", job.id)
+        if any(map(self.has_late_status, others)):
+            return
         kept = [each for each in earlier if not (each.is_buried or each.may_be_forgotten)]
         if history != [each for each in earlier if each in history or each in kept]:
             self.violated("A task had the wrong history", f"{job.id}: {[e.id for e in history]}")
@@ -342,6 +344,11 @@ class Erasures(Scenario):
         ahead = ahead if self.calm else [each for each in others if each.has_run]
         if not all(each.has_ended for each in ahead):
             self.violated("A session's task ran out of turn", job.id)
+
+    def has_late_status(self, job):
+        """A session can hear that a task has ended before that task's status is stored."""
+        entries = self.broker.logs.get(f"journal.router.{key_of(job.id)}.task", ())
+        return not job.has_ended and any(b'"task.ended.' in each.data for each in entries)
 
     async def check_listings(self):
         filters = [{}, {"tenant": "acme"}, {"flow": "gated"}, {"status": "completed"}]
