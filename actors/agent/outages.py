@@ -24,6 +24,7 @@ from callboard.contracts.plan import MODEL, wait_for
 
 LONE_TRIES = 3
 LONGEST_SPREAD_SECONDS = 5.0
+SHORTEST_PARK_SECONDS = 1.0
 Cause = Literal["unclear", "unreachable", "down", "exhausted", "denied"]
 """`unreachable` looks like an outage, but a tool's input may name the server that it calls."""
 
@@ -103,6 +104,9 @@ def _park(
     cooldown = turn.agent.definition.breaker_of(service).cooldown
     pause = min(2.0 ** min(failing.tries, 30), max(cooldown, 2.0 ** (LONE_TRIES - 1)))
     due = turn.now + max(pause, failing.retry_after_seconds) if tried else 0
+    if failing.parked and not tried:
+        # One replica may wake what another then stops, and they must not pass it back and forth.
+        due = turn.now + SHORTEST_PARK_SECONDS
     outage = Outage(turn.agent.name, service, failure.message, since, until)
     turn.record(e.Parked(call, outage, failure, tried))
     fails_step = call == MODEL or turn.state.brief.model is None

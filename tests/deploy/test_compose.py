@@ -17,6 +17,7 @@ import pytest
 
 from callboard import Team
 from callboard._hosting.deployment import DRAIN_SECONDS
+from callboard.observability.metrics import PROBLEM
 from support.deployment import ALERTS, DEPLOY, answers, loopback, program, stop
 from support.model_server import ModelServer
 from support.processes import Process, until
@@ -179,6 +180,7 @@ def test_the_services_own_commands_answer_a_task_from_the_gateway(tmp_path):
         for actor in actors:
             actor.wait_for("Ready")
         watched = set(re.findall(r"callboard_\w+", ALERTS.read_text()))
+        watched.remove(PROBLEM.name)  # A healthy team has no series of it.
 
         def unserved():
             served = re.findall(r"^(\w+)\{", compose.call("/metrics", token), re.MULTILINE)

@@ -159,6 +159,18 @@ async def test_parked_work_survives_a_kill_and_can_be_cancelled():
 
 
 @virtual
+async def test_replicas_that_disagree_about_a_key_do_not_pass_parked_work_back_and_forth():
+    async with World(team(), failing_for(1, WRONG_KEY)) as world:
+        # As if another replica, whose key has not been refused, took each Wake.
+        world.processes[0].host.presence.breakers.postponement = lambda wake, *_: max(
+            0, wake.due - world.bus.now()
+        )
+        result = await world.run()
+
+        assert result.status == "completed" and len(await world.events(result.id, Parked)) < 20
+
+
+@virtual
 async def test_work_with_a_fallback_takes_it_at_once_and_the_last_fallback_waits():
     agents = {"a": {"instructions": "a", "fallback": ["b"]}, "b": {"instructions": "b"}}
     spec = team() | {"agents": agents, "flows": {"main": "a"}}

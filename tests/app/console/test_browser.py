@@ -487,6 +487,7 @@ async def test_health_and_the_task_name_a_refused_key_as_text_and_then_clear(tmp
         await page.get_by_role("link", name="Health").click()
         await expect(page.get_by_role("heading", level=1)).to_contain_text("healthy")
         await expect(page.locator(".notice")).to_have_count(0)
+        await page.goto("about:blank")
 
 
 async def test_every_page_says_that_nats_is_down_until_it_is_back(tmp_path, page):
@@ -520,3 +521,4 @@ async def test_health_shows_the_quota_and_when_it_is_spent(tmp_path, page):
         await gateway.client.submit("hi")
 
         await expect(page.get_by_role("region", name="Problems")).to_contain_text("quota_exhausted")
+        await page.goto("about:blank")
