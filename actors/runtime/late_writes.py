@@ -12,6 +12,7 @@ from callboard.contracts.routing import journal_subject
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import key_of
 
+STALL_SECONDS = 1.0
 log = logging.getLogger("callboard.runtime")
 
 
@@ -33,9 +34,16 @@ async def is_late_copy(signed: SignedBus, sealed: bytes) -> bool:
     return await signed.is_purged((about.body and about.body.task) or about.task)
 
 
-async def take_back(signed: SignedBus, journal: Journal, first_entry: int | None) -> None:
+async def was_purged_meanwhile(signed: SignedBus, task: str, since: float) -> bool:
+    """Look only after a stall, which spares every other turn a read."""
+    return abs(signed.bus.now() - since) > STALL_SECONDS and await signed.is_purged(task)
+
+
+async def take_back(
+    signed: SignedBus, journal: Journal, task: str, first_entry: int | None = None
+) -> None:
     """Shred the task's blobs, and the entry at this position that began the journal anew."""
-    bus, task = signed.bus, journal.task
+    bus = signed.bus
     try:
         if first_entry is not None:
             await bus.shred(Removal(records=[(journal.subject, first_entry)]))

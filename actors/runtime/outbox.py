@@ -3,6 +3,7 @@
 from msgspec import Struct, structs
 
 from callboard.actors.runtime.journal import Journal
+from callboard.actors.runtime.late_writes import take_back, was_purged_meanwhile
 from callboard.actors.runtime.priority import LaneChooser
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import Latest, Outgoing
@@ -76,10 +77,13 @@ class Outbox(Struct):
         """A stale owner learns of a purge when its append conflicts, which is after its blobs."""
         own, is_purged = self.journal.task, self.signed.is_purged
         for task, blobs in self.blobs.items():
+            checked_at = self.signed.bus.now()
             if blobs and await is_purged(own):
                 return False
             if blobs and (task == own or not await is_purged(task)):
                 await self.signed.put_blobs(task, blobs)
+                if await was_purged_meanwhile(self.signed, task, checked_at):
+                    await take_back(self.signed, self.journal, task)
         return True
 
     async def put_blobs(self) -> None:

@@ -14,7 +14,7 @@ from callboard.actors.runtime.batching import Batch
 from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
-from callboard.actors.runtime.late_writes import take_back
+from callboard.actors.runtime.late_writes import take_back, was_purged_meanwhile
 from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.priority import LaneChooser
@@ -231,15 +231,14 @@ class Worker:
                 journal.subject, journal.position, sealed, outbox.messages, outbox.status, ack
             )
         except ConflictError:
-            if outbox.has_blobs and await self._was_purged_meanwhile(journal, turn.now):
-                await take_back(self._signed, journal, None)
             if journal.contested:
                 await asyncio.sleep(random.random() / 200)
             await journal.rewind()
             return False
         # A purge empties the journal, so a first entry does not conflict with it.
-        if entry.seq == 1 and await self._was_purged_meanwhile(journal, lease.checked_at):
-            await take_back(self._signed, journal, position)
+        signed, task = self._signed, journal.task
+        if entry.seq == 1 and await was_purged_meanwhile(signed, task, lease.checked_at):
+            await take_back(signed, journal, task, position)
             await journal.rewind()
             return await self._finish(lease)
         journal.advance(entry, head, position)
@@ -254,11 +253,6 @@ class Worker:
         if self._performer and (turn.effects or turn.abort):
             await self._start_effects(self._performer, journal, lease, turn)
         return True
-
-    async def _was_purged_meanwhile(self, journal: Journal, since: float) -> bool:
-        """Look only after a stall, which spares every other turn a read."""
-        is_slow = abs(self._bus.now() - since) > SLOW_APPEND_SECONDS
-        return is_slow and await self._signed.is_purged(journal.task)
 
     def _decide(self, journal: Journal, trigger: Trigger) -> Turn[Any]:
         turn = journal.behaviour.new_turn(

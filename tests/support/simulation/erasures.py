@@ -278,11 +278,18 @@ class Erasures(Scenario):
             if job.has_ended and job not in self.ended:
                 self.ended.append(job)
             return
+        if job.has_ended and not job.is_buried and self.has_closed_all(job):
+            job.status["open_assignments"] = 0  # The status that said so was lost in a crash.
         if not job.is_at_rest:
             self.violated("An unfinished task was erased", f"{job.id}: {job.state}")
         job.buried_at = job.buried_at or position
         if status.get("erased_at") and not job.is_erased:
             self.on_erased(job)
+
+    def has_closed_all(self, job):
+        entries = self.broker.logs.get(f"journal.router.{key_of(job.id)}.task", ())
+        text = b"".join(each.data for each in entries)
+        return text.count(b'"assignment.dispatched.') == text.count(b'"assignment.closed.') > 0
 
     def on_blob(self, key, data):
         """Notes a copy that the manual owns up to: a stalled write that lands in a session."""

@@ -85,7 +85,9 @@ class Shares(Scenario):
         if job.is_poisoned:
             return ModelFault("transient", "HTTP 500")
         tokens = sum(len(message["content"] or "") for message in request["messages"])
-        is_unclear = clock() >= HOUR and (clock() < HOUR + 1 or just_woke(bus))
+        # A rate limit can hold a call back for minutes after it was reserved.
+        was_held = just_woke(bus) or (self.outage and self.outage.cause == "throttled")
+        is_unclear = clock() >= HOUR and (clock() < HOUR + 1 or was_held)
         hour = None if is_unclear else int(clock() // HOUR)
         self.bills.append(Bill(job.tenant, tokens + OUTPUT_LIMIT, hour))
         await work(self.rng)
