@@ -69,5 +69,5 @@ def _install(peer: str, pins: list[str], sources: dict[Path, bytes]) -> None:
             (copy / path).write_bytes(content)
         command = [uv, "pip", "install", "--quiet", "--compile-bytecode"]
         command += ["--python", str(HOME / peer), "--constraint", "pins.txt"]
-        command += ["--reinstall-package", "callboard", "."] if sources else []
+        command += ["--reinstall-package", "callboard", ".[serve]"] if sources else []
         subprocess.run([*command, *SHARED, *REQUIREMENTS[peer]], cwd=copy, check=True)

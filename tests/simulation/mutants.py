@@ -71,7 +71,7 @@ MUTANTS = [
     Mutant("A loan ends with its quota's period", "actors/agent/state.py", " and not has_expired", "", QUOTAS),
     Mutant("A checkpoint keeps what a quota has spent", "actors/router/quota.py", "0, saved.account, saved.spent", "0, saved.account, NOTHING", QUOTAS),
     Mutant("A batch waits out an outage", "contracts/plan.py", "DEFAULT_BATCH_WAIT_SECONDS if batch else 0", "0", OUTAGES),
-    Mutant("A wait for an outage ends", "actors/agent/outages.py", "    if turn.now >= until:", "    if False:", OUTAGES),
+    Mutant("A wait for an outage ends", "actors/agent/outages.py", "since + _max_wait(turn, service)", "since + 2 * _max_wait(turn, service)", OUTAGES),
     Mutant("A fallback does not wait for an outage", "actors/router/outages.py", "0 if has_fallback and request.fails_step else ", "", OUTAGES),
     Mutant("A bad input is no outage", "actors/watchdog/monitor.py", "if earlier.doubtful]", "if False]", OUTAGES),
     Mutant("One tenant's errors are no outage", "actors/watchdog/monitor.py", "tenant or outcome.task", "outcome.task", OUTAGES),
