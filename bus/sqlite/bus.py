@@ -78,8 +78,11 @@ class SqliteBus(Bus):
             await self._db.write(self._inboxes.extend, deliveries)
 
     async def reopen(self) -> Bus:
-        self._db.check_not_restored()
-        return await SqliteBus.open(self._db.path, self._team)
+        """Another thread calls this, so it must not use this bus's connections."""
+        self._db.check_file()
+        ids_given, spare = self._db.ids_given, await SqliteBus.open(self._db.path, self._team)
+        spare._db.ids_given = ids_given  # noqa: SLF001 - so that it refuses a restored store too
+        return spare
 
     async def peek(self, actor: str, lane: str, limit: int) -> list[bytes]:
         sql = "SELECT data FROM inbox WHERE queue = ? ORDER BY id LIMIT ?"

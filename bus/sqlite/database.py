@@ -176,7 +176,7 @@ class Database:
         self.waited_seconds = 0.0
         """How long the latest transaction that had to wait for another writer did so."""
         self._lock = WriteLock(path)
-        self._ids_given = 0.0
+        self.ids_given = 0.0
         """How many ids the tables had given out at the last look. Infinite after a restore."""
         self._flusher: asyncio.Task[None] | None = None
         self._disk = ThreadPoolExecutor(1, "callboard-commit")
@@ -220,10 +220,10 @@ class Database:
 
     def check_not_restored(self) -> None:
         """Raise if the store has been restored. Each transaction checks this too."""
-        self._check_file()
+        self.check_file()
         self._check_ids(self.query(_IDS_GIVEN)[0][0])
 
-    def _check_file(self) -> None:
+    def check_file(self) -> None:
         """Nobody would see our writes to a file that is no longer the one at the path."""
         with suppress(FileNotFoundError):
             if os.path.samestat(self._identity, self.path.stat()):
@@ -232,8 +232,8 @@ class Database:
 
     def _check_ids(self, given: float) -> None:
         """We acknowledge messages and look for news by id, and a restore gives ids out again."""
-        self._ids_given = given if given >= self._ids_given else inf
-        if self._ids_given == inf:
+        self.ids_given = given if given >= self.ids_given else inf
+        if self.ids_given == inf:
             raise _restored(self.path)
 
     async def close(self) -> None:
@@ -300,7 +300,7 @@ class Database:
             self.waited_seconds = time.monotonic() - started
 
     def _try_to_begin(self) -> bool:
-        self._check_file()
+        self.check_file()
         if not self._lock.acquire(wait=False):
             return False
         try:

@@ -209,3 +209,20 @@ async def test_a_store_that_is_restored_takes_no_more_writes(connect, tmp_path, 
         with pytest.raises(CallboardError, match="replaced or restored") as refusal:
             await waiting
         assert refusal.value.code == "store_restored"
+
+
+async def test_reopening_leaves_the_first_connections_alone(tmp_path):
+    """A thread reopens the bus while its owner may be in the middle of a query."""
+    async with AsyncExitStack() as stack:
+        bus = await open_bus(str(tmp_path / "s.db"), "t", "u", patient=False)
+        stack.push_async_callback(bus.close)
+        statements = []
+        for connection in (bus._db.reader, bus._db.writer):
+            connection.set_trace_callback(lambda sql: statements.append(threading.get_ident()))
+
+        async def reopen():
+            await (await bus.reopen()).close()
+
+        await asyncio.to_thread(lambda: asyncio.run(reopen()))
+
+        assert set(statements) <= {threading.get_ident()}
