@@ -100,7 +100,10 @@ class _Active:
     waits: dict[str, list[tuple[str, Outage]]] = field(default_factory=lambda: defaultdict(list))
 
 
-async def survey(signed: SignedBus, definition: Definition, most_tasks: int | None) -> Survey:
+async def survey(
+    signed: SignedBus, definition: Definition, most_tasks: int | None, *, as_reader: bool = False
+) -> Survey:
+    """`as_reader` says that the caller has the `read` role, and is not the watchdog."""
     bus, spec, actors = signed.bus, definition.spec, [*SYSTEM_ACTORS, *definition.spec.agents]
     signals, now = await signed.current_signals("beat", "breakers"), bus.now()
     live = {actor: live_replicas(signals, actor, now) for actor in actors}
@@ -108,7 +111,7 @@ async def survey(signed: SignedBus, definition: Definition, most_tasks: int | No
     letters: list[DeadLetter] = []
     seen = await all_of(*(_actor(bus, a, live[a], last_seen(signals, a), letters) for a in actors))
     rows = [row for row in seen if isinstance(row, ActorHealth)]
-    needed = [await _upgrade(signed, actor, live[actor]) for actor in actors]
+    needed = [await _upgrade(signed, actor, live[actor], as_reader) for actor in actors]
     upgrades = list(filter(None, needed))
     view = _breakers(definition, signals, now)
     tasks = await _active(signed, spec.silence, absent, most_tasks)
@@ -188,12 +191,15 @@ def _as_overdue(status: Status, silence: float, absent: set[str], now: float) ->
     return None
 
 
-async def _upgrade(signed: SignedBus, actor: str, replicas: Sequence[Heartbeat]) -> Upgrade | None:
+async def _upgrade(
+    signed: SignedBus, actor: str, replicas: Sequence[Heartbeat], as_reader: bool
+) -> Upgrade | None:
     reads = max((replica.reads for replica in replicas), default=VERSION)
     needs = max((replica.needs for replica in replicas), default=0)
     # The first release's heartbeats do not say what it has postponed, so look in its inbox.
-    if reads < VERSION or (actor == ROUTER and not replicas):
-        with suppress(BusError):  # With NATS permissions, only the router's inbox can be read.
+    may_look = not signed.bus.has_exported_permissions or (as_reader and actor == ROUTER)
+    if may_look and (reads < VERSION or (actor == ROUTER and not replicas)):
+        with suppress(BusError):
             needs = max(needs, await _highest_waiting(signed, actor))
     if needs <= reads:
         return None

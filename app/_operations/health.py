@@ -36,7 +36,7 @@ async def health_of(tasks: TaskService) -> Health:
 
 async def _health(tasks: TaskService) -> Health:
     signed, definition = tasks.connection.signed, tasks.deployment.definition
-    health = (await survey(signed, definition, None)).health
+    health = (await survey(signed, definition, None, as_reader=True)).health
     if not (quota := definition.quotas().team):
         return health
     account = quota.account(None, signed.bus.now())
