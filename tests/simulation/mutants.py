@@ -73,7 +73,7 @@ MUTANTS = [
     Mutant("A batch waits out an outage", "contracts/plan.py", "DEFAULT_BATCH_WAIT_SECONDS if batch else 0", "0", OUTAGES),
     Mutant("A wait for an outage ends", "actors/agent/outages.py", "since + _max_wait(turn, service)", "since + 2 * _max_wait(turn, service)", OUTAGES),
     Mutant("A fallback does not wait for an outage", "actors/router/outages.py", "0 if has_fallback and request.fails_step else ", "", OUTAGES),
-    Mutant("A bad input is no outage", "actors/watchdog/monitor.py", "if earlier.doubtful]", "if False]", OUTAGES),
+    Mutant("A bad input is no outage", "actors/watchdog/monitor.py", "if earlier.doubtful]", "if False]", "tests/actors/watchdog/test_doubtful_failures.py"),
     Mutant("One tenant's errors are no outage", "actors/watchdog/monitor.py", "tenant or outcome.task", "outcome.task", OUTAGES),
     Mutant("Low priority never starves", "actors/runtime/priority.py", "MOST_OVERTAKES = 4", "MOST_OVERTAKES = 10**9", "tests/actors/runtime/test_priority.py"),
     Mutant("A run leaves other tasks' work", "app/_hosting/runs.py", "self._held.get(key := key_of(task)) or self._adopted.get(key)", "next(iter(self._held.values()), None)", CALLERS),
