@@ -30,7 +30,7 @@ from callboard.actors.router.state import Assignment, Pool, TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import AssignmentReport, Loan, Stop
+from callboard.contracts.messages import AssignmentReport, Loan
 from callboard.contracts.quotas import Account
 from callboard.contracts.usage import NOTHING, Amount
 
@@ -62,9 +62,7 @@ def lend(turn: RouterTurn) -> None:
         if exhausted := [
             pool for pool in short if not (_free(pool) + pool.returnable).covers(wanted)
         ]:
-            failure = _refusal(exhausted[0], wanted)
-            turn.record(e.LoanRefused(id, failure))
-            turn.say(assignment.agent, id, Stop(failure), assignment.hops)
+            turn.refuse_loan(id, _refusal(exhausted[0], wanted))
         elif short or queued_on.intersection(pools):
             queued_on.update(short)
         elif unmet or shares.first_short(state, accounts, wanted):

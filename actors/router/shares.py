@@ -79,9 +79,7 @@ def drawn(turn: RouterTurn, answer: m.Drawn) -> None:
         is_current = any(account.journal == journal for account in turn.accounts())
         for id, needed in list(state.loan_requests.items()) if is_current else ():
             if needed.covers(draw.needed):
-                assignment = state.assignments[id]
-                turn.record(e.LoanRefused(id, answer.refusal))
-                turn.say(assignment.agent, id, m.Stop(answer.refusal), assignment.hops)
+                turn.refuse_loan(id, answer.refusal)
 
 
 def note_wait(turn: RouterTurn, notice: m.DrawWaits) -> None:

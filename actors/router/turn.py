@@ -39,7 +39,7 @@ from callboard.actors.runtime.turn import Turn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import Decide
+from callboard.contracts.messages import Decide, Stop
 from callboard.contracts.quotas import Account, Quotas
 from callboard.contracts.status import Question, QuestionKind
 from callboard.contracts.values import digest, key_of
@@ -175,6 +175,11 @@ class RouterTurn(Turn[TaskState], kw_only=True):
 
     def render(self, node: Node[Any], template: Json, previous: Json) -> Json:
         return render(template, Scope(self, node, {"previous": previous}))
+
+    def refuse_loan(self, id: str, failure: Failure) -> None:
+        assignment = self.state.assignments[id]
+        self.record(e.LoanRefused(id, failure))
+        self.say(assignment.agent, id, Stop(failure), assignment.hops)
 
     def degrade(self, node: Node[Any], note: Failure) -> None:
         self.record(e.Degraded(node.id, note))

@@ -146,7 +146,7 @@ class Erasures(Scenario):
             for name, value in SMALL.items():
                 patches.enter_context(patch(name, value))
             async with world, asyncio.TaskGroup() as group:
-                background = [group.create_task(self.supervise(each)) for each in groups]
+                background = [group.create_task(self.keep_running(world, each)) for each in groups]
                 background.append(group.create_task(self.end_the_storm()))
                 async with self.patiently(self.unfinished):
                     sweeps = [self.sweep() for _ in range(rng.choice([0, 1, 2]))]
@@ -156,14 +156,6 @@ class Erasures(Scenario):
                     await self.check_usage()
                 for task in background:
                     task.cancel()
-
-    async def supervise(self, actors):
-        while True:
-            process = self.world.spawn(*actors)
-            await asyncio.wait([process.task])
-            if not process.task.cancelled():
-                process.task.result()
-            await asyncio.sleep(self.rng.choice([0.1, 1, 8]))
 
     async def submit_all(self):
         for job in self.jobs:

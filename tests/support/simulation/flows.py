@@ -223,7 +223,7 @@ class Flows(Scenario):
             split = [["router", "synthesizer", "watchdog"], world.actors[3:]]
             groups = rng.choice([[world.actors], split]) * rng.choice([1, 2])
             async with asyncio.TaskGroup() as group:
-                background = [group.create_task(self.supervise(world, each)) for each in groups]
+                background = [group.create_task(self.keep_running(world, each)) for each in groups]
                 background.append(group.create_task(self.end_the_storm()))
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     await asyncio.gather(
@@ -237,14 +237,6 @@ class Flows(Scenario):
                 status = await world.signed.status(id)
                 assert status.open_assignments == 0, "An assignment was left running"
                 self.results[id] = status.result
-
-    async def supervise(self, world, actors):
-        while True:
-            process = world.spawn(*actors)
-            await asyncio.wait([process.task])
-            if not process.task.cancelled():
-                process.task.result()
-            await asyncio.sleep(self.rng.choice([0.1, 1, 8]))
 
     async def use(self, world, id):
         trace = f"00-{self.rng.getrandbits(128):032x}-{'1' * 16}-01"

@@ -86,6 +86,14 @@ class Scenario:
         """Nothing happens that would excuse repeating a call."""
         return not (self.faults.crash or self.faults.pause or self.faults.early_redelivery)
 
+    async def keep_running(self, world, actors):
+        while True:
+            process = world.spawn(*actors)
+            await asyncio.wait([process.task])
+            if not process.task.cancelled():
+                process.task.result()
+            await asyncio.sleep(self.rng.choice([0.1, 1, 8]))
+
     async def end_the_storm(self):
         await asyncio.sleep(STORM_SECONDS)
         self.broker.faults = Faults()

@@ -104,21 +104,13 @@ class Shares(Scenario):
         # Frequent checkpoints, so that a short run restarts from one and forgets messages.
         with patch("callboard.actors.router.quota.CHECKPOINT_EVENTS", 5):
             async with world, asyncio.TaskGroup() as group:
-                background = [group.create_task(self.supervise(each)) for each in groups]
+                background = [group.create_task(self.keep_running(world, each)) for each in groups]
                 background.append(group.create_task(self.end_the_storm()))
                 async with self.patiently(self.unfinished):
                     await asyncio.gather(*map(self.use, self.jobs))
                     self.broker.faults = Faults()
                 for task in background:
                     task.cancel()
-
-    async def supervise(self, actors):
-        while True:
-            process = self.world.spawn(*actors)
-            await asyncio.wait([process.task])
-            if not process.task.cancelled():
-                process.task.result()
-            await asyncio.sleep(self.rng.choice([0.1, 1, 8]))
 
     async def use(self, id):
         rng, job = self.rng, self.jobs[id]
