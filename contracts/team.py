@@ -139,8 +139,13 @@ class ToolSpec(Spec):
     stale: bool = Field(
         default=False, description="Serve its last result while its breaker is open."
     )
+    poll: Duration | None = Field(
+        default=None, description="A `read` tool's repeats are expected, and this far apart."
+    )
+    untrusted: bool = Field(default=False, description="Its results count as outside text.")
     breaker: BreakerSpec | None = None
     roots: Texts | None = None
+    encoding: str | None = Field(default=None, description="Of text files, in place of UTF-8.")
     hosts: Texts | None = None
     provider: Literal["searxng", "brave"] | None = None
     url: str | None = Field(default=None, description="A database's, or a search server's.")
@@ -154,6 +159,10 @@ class ToolSpec(Spec):
     embeddings: EmbeddingsSpec | None = None
     mcp: list[str] | str | None = Field(default=None, description="A server's command, or its URL.")
     allow: Texts | None = Field(default=None, description="Which of the server's tools to offer.")
+    prefix: str | None = Field(default=None, description="Goes before the server's tools' names.")
+    optional: bool | None = Field(
+        default=None, description="While the server is down, agents go on without its tools."
+    )
     env: dict[str, str] | None = Field(default=None, description="The server's environment.")
     headers: dict[str, str] | None = None
 
@@ -208,6 +217,9 @@ class TeamSpec(Spec):
     quotas: QuotasSpec = QuotasSpec.model_construct()
     deadline: Duration | None = Field(default=None, description="For each task, waiting included.")
     bus: str | None = None
+    deps: Function | None = Field(
+        default=None, description="Gives `deps` to any process that was handed none."
+    )
     screen: Name | None = Field(default=None, description="An agent that can refuse any input.")
     limits: LimitsSpec = Field(default=LimitsSpec.model_construct(), description="For the gateway.")
     webhook: WebhookSpec | None = None

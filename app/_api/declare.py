@@ -70,6 +70,8 @@ class ToolSettings(TypedDict, total=False):
     retries: int
     cache: bool
     stale: bool
+    poll: Duration
+    untrusted: bool
     breaker: Keys
 
 
@@ -77,6 +79,7 @@ class ToolKeys(ToolSettings, total=False):
     builtin: str
     python: Function
     roots: Sequence[str]
+    encoding: str
     hosts: Sequence[str]
     provider: Literal["searxng", "brave"]
     url: str
@@ -90,6 +93,8 @@ class ToolKeys(ToolSettings, total=False):
     embeddings: Keys
     mcp: Sequence[str] | str
     allow: Sequence[str]
+    prefix: str
+    optional: bool
     env: Mapping[str, str]
     headers: Mapping[str, str]
 

@@ -23,6 +23,7 @@ from callboard.contracts.status import Result
 class TeamSettings(TypedDict, total=False):
     deadline: Duration
     bus: str
+    deps: Callable[..., Any] | str
     screen: str
     limits: Keys
     webhook: Keys
