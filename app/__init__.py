@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from callboard._api.client import Client, Task
-    from callboard._api.declare import Agent, Budget, Join, Model, Tool, tool
+    from callboard._api.declare import Agent, Budget, Join, Model, Tool
+    from callboard._api.decorator import tool
     from callboard._api.team import Team
     from callboard._tasks.events import Event
     from callboard.actors.context import Context
@@ -41,7 +42,8 @@ __all__ = [
 # Imported on first use, so that `callboard --help` does not pay for the runtime.
 _MODULES = {
     "_api.client": ["Client", "Task"],
-    "_api.declare": ["Agent", "Budget", "Join", "Model", "Tool", "tool"],
+    "_api.declare": ["Agent", "Budget", "Join", "Model", "Tool"],
+    "_api.decorator": ["tool"],
     "_tasks.events": ["Event"],
     "_api.team": ["Team"],
     "actors.context": ["Context"],

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from callboard._api.client import Client
-from callboard._api.declare import Agent, Budget, Duration, Keys, Model, Step, Tool, team_data
+from callboard._api.collect import team_data
+from callboard._api.declare import Agent, Budget, Duration, Keys, Model, Step, Tool
 from callboard._hosting.deployment import BusAddress, Deployment, run_loop
 from callboard._hosting.shared import SharedActors
 from callboard._tasks.service import TaskService

@@ -3,7 +3,9 @@ from dataclasses import fields
 import pytest
 
 from callboard import steps
-from callboard._api.declare import Agent, Budget, Model, Tool, ToolKeys, team_data, tool
+from callboard._api.collect import team_data
+from callboard._api.declare import Agent, Budget, Model, Tool, ToolKeys
+from callboard._api.decorator import tool
 from callboard._teamfile import compile_plans, define, load
 from callboard.contracts import team as t
 from callboard.contracts.errors import CallboardError

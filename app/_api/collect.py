@@ -1,0 +1,154 @@
+"""Turns the objects that declare a team into the data of a team file."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+from callboard._api.declare import Agent, Budget, Join, Keys, Model, Step, Tool
+from callboard.contracts.errors import CallboardError
+from callboard.contracts.steps import CHILD_ROLES, KEY_ROLES, Role
+
+APPROVAL_MARK = "__callboard_approval__"
+
+
+def team_data(
+    name: str,
+    *,
+    agents: Sequence[Agent] = (),
+    flows: Mapping[str, Step] | None = None,
+    models: Mapping[str, Model | Keys] | None = None,
+    tools: Mapping[str, Callable[..., Any] | Keys]
+    | Sequence[Callable[..., Any] | Tool]
+    | None = None,
+    budget: Budget | Keys | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Return the team as team-file data, including every agent, tool and model it refers to."""
+    found = Collector(models={key: _keys(each) for key, each in (models or {}).items()})
+    if isinstance(tools, Mapping):
+        tools = [
+            Tool(k, **v) if isinstance(v, Mapping) else Tool(k, python=v) for k, v in tools.items()
+        ]
+    for declared in _listed(tools):
+        found.tool(declared)
+    for agent in _listed(agents):
+        if not isinstance(agent, Agent):
+            raise bad_team(f"`agents` takes Agent objects, and {agent!r} is not one.")
+        found.agent(agent)
+    if not isinstance(flows, Mapping | None):
+        raise bad_team('`flows` maps names to steps. Write flows={"main": [...]}.')
+    steps = {key: found.step(each) for key, each in (flows or {}).items()}
+    parts = {"models": found.models, "tools": found.tools, "agents": found.agents, "flows": steps}
+    return {"team": name, **parts, "budget": _keys(budget), **settings}
+
+
+@dataclass
+class Collector:
+    """Replaces objects with their names, and collects their settings. `define` validates them."""
+
+    models: dict[str, Any] = field(default_factory=dict)
+    tools: dict[str, Any] = field(default_factory=dict)
+    agents: dict[str, Any] = field(default_factory=dict)
+    _seen: dict[str, Agent] = field(default_factory=dict)
+
+    def agent(self, agent: Any) -> Any:
+        if not isinstance(agent, Agent):
+            return agent
+        if self._seen.setdefault(agent.name, agent) is not agent:
+            raise bad_team(f"Two different agents are called '{agent.name}'. Rename one.")
+        if agent.name not in self.agents:
+            keys = self.agents[agent.name] = _keys(agent)
+            del keys["name"]
+            keys.update(
+                model=self._model(agent.model),
+                tools=[self.tool(each) for each in _listed(agent.tools)],
+                delegates=self._agents(agent.delegates),
+                fallback=self._agents(agent.fallback),
+                budget=_keys(agent.budget),
+            )
+        return agent.name
+
+    def _agents(self, agents: Any) -> list[Any]:
+        return [self.agent(each) for each in _listed(agents)]
+
+    def _model(self, model: Any) -> Any:
+        if not isinstance(model, Model):
+            return model
+        keys = _keys(model)
+        words = re.findall(r"[a-z0-9]+", str(model.name or model.local).rpartition("/")[2].lower())
+        stem = name = re.sub(r"^(?![a-z])", "model_", "_".join(words))[:56]
+        count = 1
+        while self.models.get(name, keys) != keys or name == "default":
+            count += 1
+            name = f"{stem}_{count}"
+        name = next((known for known, each in self.models.items() if each == keys), name)
+        self.models[name] = keys
+        return name
+
+    def tool(self, given: Any) -> Any:
+        if callable(given):
+            if self.tools.get(name_of(given), {}).get("python") == given:
+                return name_of(given)
+            given = Tool(name_of(given), python=given)
+        if not isinstance(given, Tool):
+            return given
+        keys = self.tool_keys(given._settings)  # noqa: SLF001
+        if self.tools.setdefault(given.name, keys) != keys:
+            raise bad_team(
+                f"Two different tools are called '{given.name}'. "
+                "Give one another name, with Tool(name, python=...) or Tool(name, builtin=...)."
+            )
+        if "approval" not in keys:
+            self._approval(getattr(_unbound(keys.get("python")), APPROVAL_MARK, None))
+        return given.name
+
+    def tool_keys(self, settings: Keys) -> dict[str, Any]:
+        keys = {key: value for key, value in settings.items() if value is not None}
+        return keys | ({"approval": self._approval(keys["approval"])} if "approval" in keys else {})
+
+    def _approval(self, approval: Any) -> Any:
+        if isinstance(approval, Mapping):
+            return {k: self._agents(v) if k == "by" else v for k, v in approval.items()}
+        return self._agents(approval)
+
+    def step(self, step: Any) -> Any:
+        if isinstance(step, list | tuple):
+            return [self.step(each) for each in step]
+        if isinstance(step, Mapping):
+            return {key: self._part(KEY_ROLES.get(key), value) for key, value in step.items()}
+        return self.agent(step)
+
+    def _part(self, role: Role | None, value: Any) -> Any:
+        if role == "cases" and isinstance(value, Mapping):
+            return {case: self.step(each) for case, each in value.items()}
+        if role in (*CHILD_ROLES, "agent", "peers"):
+            return self.step(value)
+        if role == "join" and isinstance(value, Join | Mapping):
+            return {name: self.agent(each) for name, each in _keys(value).items()}
+        return value
+
+
+def _keys(given: Any) -> Any:
+    if not isinstance(given, Agent | Budget | Join | Model):
+        return given
+    return {f.name: value for f in fields(given) if (value := getattr(given, f.name)) is not None}
+
+
+def _listed(given: Any) -> list[Any]:
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def _unbound(function: Any) -> Any:
+    return _unbound(function.func) if isinstance(function, partial) else function
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(_unbound(function), "__name__", type(function).__name__)
+
+
+def bad_team(message: str) -> CallboardError:
+    return CallboardError("bad_team", message)
