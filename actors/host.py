@@ -14,7 +14,8 @@ from callboard.actors import tool_data
 from callboard.actors.agent.agent import AgentRules
 from callboard.actors.agent.effect_runner import EffectRunner
 from callboard.actors.agent.model_queue import ModelQueue
-from callboard.actors.agent.resolved import ResolvedAgent, resolve_agent
+from callboard.actors.agent.offers import resolve_agent
+from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.definition import Definition
 from callboard.actors.index.builder import keep_indexing
 from callboard.actors.models.base import ModelClient

@@ -10,14 +10,12 @@ from pydantic import BaseModel
 from callboard.actors.agent.rules import as_ordered
 from callboard.actors.agent.validation import Checks, with_users_code
 from callboard.actors.definition import Definition
-from callboard.actors.models.prices import context_window_of, price_of
-from callboard.actors.toolbox import Toolbox
+from callboard.actors.models.prices import context_window_of
 from callboard.actors.tools.base import BoundTool, Shape
 from callboard.actors.tools.files import for_task
-from callboard.actors.tools.python import BoundAgent, bind_agent
+from callboard.actors.tools.python import BoundAgent
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.assignment import Brief, Offer
 from callboard.contracts.messages import Assign
 from callboard.contracts.models import ToolOffer
@@ -56,8 +54,8 @@ READ_REF = Offer(
     ),
     source="read_ref",
 )
-_QUESTION = _string_argument("question", "Complete in itself: they cannot see this conversation.")
-_TASK = _string_argument("task", "Complete in itself: the agent cannot see this conversation.")
+QUESTION = _string_argument("question", "Complete in itself: they cannot see this conversation.")
+TASK = _string_argument("task", "Complete in itself: the agent cannot see this conversation.")
 
 
 class Verdict(BaseModel):
@@ -120,7 +118,7 @@ class ResolvedAgent:
         if offer.kind == "tool" and offer.tool.name in self.tools:
             return self.tools[offer.tool.name].parameters
         if offer.kind == "delegate" and not offer.bare_input:
-            return self.definition.shape(self.definition.spec.agents[offer.source].accepts or _TASK)
+            return self.definition.shape(self.definition.spec.agents[offer.source].accepts or TASK)
         return None
 
     def checks(self, order: Assign) -> Checks:
@@ -170,71 +168,3 @@ def _for_task(offer: Offer, task: str) -> Offer:
         return offer
     description = for_task(offer.tool.description, task)
     return replace(offer, tool=replace(offer.tool, description=description))
-
-
-async def resolve_agent(definition: Definition, name: str, toolbox: Toolbox) -> ResolvedAgent:
-    agent = ResolvedAgent(name, definition)
-    if agent.spec.python is not None:
-        agent.function = bind_agent(definition.function(agent.spec.python))
-    else:
-        agent.price = price_of(agent.model_spec, definition.env)
-    for source in agent.spec.tools:
-        builtin = definition.tool_spec(source).builtin
-        if builtin == "read_ref":
-            agent.offers.append(replace(READ_REF, source=source))
-        elif builtin == "ask_human":
-            description = definition.tool_spec(source).description or "Asks a person, and waits."
-            agent.offers.append(Offer(ToolOffer(source, description, _QUESTION), source, "human"))
-        else:
-            for tool in await toolbox.open(source):
-                agent.tools[tool.name] = tool
-                agent.offers.append(_tool_offer(definition, source, tool))
-    agent.offers += [_delegate_offer(definition, delegate) for delegate in agent.spec.delegates]
-    _check_unique_names(agent)
-    return agent
-
-
-def _check_unique_names(agent: ResolvedAgent) -> None:
-    """Raise on duplicate names. Renaming an MCP tool would bypass a `when` that tests `tool`."""
-    sources = {READ_REF.tool.name: READ_REF.source}
-    for offer in agent.offers:
-        name = offer.tool.name
-        if name in sources and offer.tool != READ_REF.tool:
-            message = (
-                f"'{agent.name}' would be offered two things called '{name}', from "
-                f"'{sources[name]}' and from '{offer.source}'. Leave one out with `allow`, "
-                "rename the other, or give them to different agents."
-            )
-            raise agent.definition.blame(
-                CallboardError("name_clash", message), "agents", agent.name
-            )
-        sources[name] = offer.source
-
-
-def _tool_offer(definition: Definition, source: str, tool: BoundTool) -> Offer:
-    spec, effect = definition.tool_spec(source), definition.effect_of(source)
-    return Offer(
-        ToolOffer(tool.name, tool.description, tool.parameters.schema),
-        source,
-        effect=effect,
-        needs_grant=effect != "read" or spec.approval is not None or spec.cache,
-        cache=spec.cache,
-        stale=spec.stale,
-        untrusted=tool.untrusted,
-        timeout_seconds=spec.timeout,
-        retries=spec.retries or 0,
-    )
-
-
-def _delegate_offer(definition: Definition, name: str) -> Offer:
-    spec = definition.spec.agents[name]
-    schema = None if spec.accepts is None else definition.shape(spec.accepts).schema
-    bare = schema is None or schema.get("type", "object") != "object"
-    if schema is None:
-        schema = _TASK
-    elif bare:
-        # A tool's arguments must be an object.
-        inner = {key: value for key, value in schema.items() if key != "$defs"}
-        schema = {**_TASK, "properties": {"task": inner}, "$defs": schema.get("$defs", {})}
-    description = spec.description or f"Hands work to the agent {name}, and waits for its answer."
-    return Offer(ToolOffer(name, description, schema), name, "delegate", bare_input=bare)

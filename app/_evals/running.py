@@ -27,7 +27,7 @@ from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard._teamfile.problems import Problem
 from callboard.actors.agent.effect_runner import performing
-from callboard.actors.agent.resolved import resolve_agent
+from callboard.actors.agent.offers import resolve_agent
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.models.base import ModelClient

@@ -16,7 +16,7 @@ import pytest
 import support
 from callboard import CallboardError, Context
 from callboard._teamfile import define
-from callboard.actors.agent.resolved import resolve_agent
+from callboard.actors.agent.offers import resolve_agent
 from callboard.actors.runtime.records import read_record
 from callboard.actors.toolbox import Toolbox
 from support.cli import Cli
