@@ -217,7 +217,7 @@ class TeamSpec(Spec):
     quotas: QuotasSpec = QuotasSpec.model_construct()
     deadline: Duration | None = Field(default=None, description="For each task, waiting included.")
     bus: str | None = None
-    deps: Function | None = Field(
+    deps: Function | SkipJsonSchema[Any] = Field(
         default=None, description="Gives `deps` to any process that was handed none."
     )
     screen: Name | None = Field(default=None, description="An agent that can refuse any input.")

@@ -3,7 +3,12 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    suppress,
+)
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
@@ -24,7 +29,7 @@ from callboard.contracts.status import Result
 class TeamSettings(TypedDict, total=False):
     deadline: Duration
     bus: str
-    deps: Callable[..., Any] | str
+    deps: Callable[..., Any] | AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | str
     screen: str
     limits: Keys
     webhook: Keys

@@ -22,6 +22,7 @@ from callboard._evals.cases import Case, CaseSpec, Decision, Judge, bad_eval
 from callboard._evals.report import TargetResults, Trial, summarise
 from callboard._evals.targets import Target, agent_target
 from callboard._hosting.deployment import Deployment, allow_many_connections
+from callboard._hosting.deps import team_deps
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
@@ -60,7 +61,7 @@ class CaseRun:
 
 
 class Sandbox:
-    """Runs cases in isolation. They share only what is slow to open: model clients and tools."""
+    """Runs cases in isolation. They share only what is slow to open: model clients, tools, deps."""
 
     def __init__(self, definition: Definition, *, allow_actions: bool) -> None:
         self.definition, spec = definition.muted(), definition.spec
@@ -68,6 +69,7 @@ class Sandbox:
         self.toolbox = Toolbox(self.definition)
         self._keys = Keyring.for_tests(spec.team, founding_roles(spec.agents))
         self._models: dict[str, ModelClient] = {}
+        self._deps: object = None
 
     @asynccontextmanager
     async def open(self, targets: Iterable[Target], cases: Sequence[Case]) -> AsyncIterator[None]:
@@ -91,6 +93,7 @@ class Sandbox:
                 except CallboardError as error:
                     raise definition.blame(error, "models", name) from None
                 self._models[name] = model
+            self._deps = await stack.enter_async_context(team_deps(definition))
             yield
 
     async def run_case(self, target: Target, case: CaseSpec) -> CaseRun:
@@ -101,7 +104,7 @@ class Sandbox:
         models: dict[str, ModelClient] = {
             name: _CaseModel(model, case.faults.models) for name, model in self._models.items()
         }
-        starting = deployment.start_isolated(self._keys, models, tools)
+        starting = deployment.start_isolated(self._keys, models, tools, self._deps)
         async with TaskService.over(deployment, starting) as tasks:
             began = time.monotonic()
             task = await tasks.submit(

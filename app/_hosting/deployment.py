@@ -5,7 +5,7 @@ import logging
 import os
 import resource
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from callboard._hosting.connection import Connection
+from callboard._hosting.deps import team_deps
 from callboard._hosting.runs import Runs
 from callboard._identities.credentials import with_credentials
 from callboard._teamfile import compile_plans
@@ -104,17 +105,27 @@ class Deployment:
         deps: object = None,
         actors: Sequence[str] | None = None,
         runs: Runs | None = None,
+        opens_deps: bool = True,
     ) -> AsyncIterator[Connection]:
-        """Run actors in this process: for every task, or only for those that `runs` holds."""
+        """Run actors in this process: for every task, or only for those that `runs` holds.
+
+        With `opens_deps`, agents that are handed no `deps` get the team's own.
+        """
         from callboard.actors.host import Host
 
         names, identity = self._chosen(actors), self._identity(identity)
         allow_many_connections()
-        async with self.open_bus(names[0] if actors else identity, patient=True) as signed:
+        opens_deps &= deps is None and not self.definition.spec.agents.keys().isdisjoint(names)
+        async with (
+            self.open_bus(names[0] if actors else identity, patient=True) as signed,
+            team_deps(self.definition) if opens_deps else nullcontext(deps) as deps,
+        ):
             host = Host(self.definition, self.plans, signed, names, deps)
             if runs:
                 signed.bus.focus, host.caller_of = runs.wants, runs.caller_of
                 host.presence.holds = runs.session_holds
+                if opens_deps:
+                    runs.team_deps = deps
             async with host.running():
                 try:
                     yield Connection(signed, identity, host)
@@ -137,7 +148,7 @@ class Deployment:
 
     @asynccontextmanager
     async def start_isolated(
-        self, keys: Keyring, models: "dict[str, ModelClient]", toolbox: "Toolbox"
+        self, keys: Keyring, models: "dict[str, ModelClient]", toolbox: "Toolbox", deps: object
     ) -> AsyncIterator[Connection]:
         """Run the plans' actors on a temporary store, unlogged, with these models and tools."""
         from callboard.actors.host import Host
@@ -152,6 +163,7 @@ class Deployment:
                     self.plans,
                     signed := SignedBus(bus, keys),
                     [*SYSTEM_ACTORS, *agents],
+                    deps,
                     models=models,
                     toolbox=toolbox,
                     observe=lambda entry, trace_id: None,

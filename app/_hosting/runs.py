@@ -37,6 +37,8 @@ class Runs:
         self._held: dict[str, list[Caller]] = {}
         self._adopted: dict[str, list[Caller]] = {}
         self._in_sessions: list[str] = []
+        self.team_deps: object = None
+        """What the team's `deps` key gave, for the runs that have none of their own."""
 
     def wants(self, actor: str, topic: str) -> bool:
         """Whether the actor should take a message, on a bus that lets a process choose."""
@@ -48,7 +50,10 @@ class Runs:
 
     def caller_of(self, task: str) -> Caller | None:
         callers = self._held.get(key := key_of(task)) or self._adopted.get(key)
-        return callers[0] if callers else None
+        if not callers:
+            return None
+        caller = callers[0]
+        return caller._replace(deps=self.team_deps) if caller.deps is None else caller
 
     def session_holds(self) -> tuple[str, ...]:
         return tuple(self._in_sessions)

@@ -7,6 +7,7 @@ from contextvars import Context
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
+from callboard._hosting.deps import LazyDeps
 from callboard._hosting.runs import Runs
 
 
@@ -17,6 +18,7 @@ class _AbandonedError(Exception):
 class _RunningActors:
     def __init__(self, deployment: Deployment) -> None:
         self.runs, self.users = Runs(), 0
+        self.deps = LazyDeps(deployment.definition)
         self.connection: asyncio.Future[Connection] = asyncio.get_running_loop().create_future()
         self.abandoned: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         # No one block can own this task: the caller that starts it may finish first. The last
@@ -26,7 +28,7 @@ class _RunningActors:
     async def _serve(self, deployment: Deployment) -> None:
         try:
             with suppress(_AbandonedError):
-                async with deployment.start(runs=self.runs) as connection:
+                async with deployment.start(runs=self.runs, opens_deps=False) as connection:
                     self.connection.set_result(connection)
                     if await self.abandoned:
                         raise _AbandonedError
@@ -34,6 +36,8 @@ class _RunningActors:
             if self.connection.done():
                 raise
             self.connection.set_exception(error)
+        finally:
+            await self.deps.close()
 
 
 class SharedActors:
@@ -49,6 +53,8 @@ class SharedActors:
         actors.users += 1
         abandoned = True
         try:
+            if deps is None and deployment.definition.spec.deps is not None:
+                actors.runs.team_deps = await actors.deps.get()
             with actors.runs.holding(task, deps):
                 connection = await asyncio.shield(actors.connection)
                 async with actors.runs.in_session(connection, task, session, deps):

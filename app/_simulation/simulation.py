@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
@@ -24,6 +24,7 @@ from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import VirtualLoop
 from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry, Event
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
@@ -61,7 +62,8 @@ class Simulation:
     ) -> None:
         self.definition, spec = deployment.definition.muted(), deployment.definition.spec
         self.silent: set[str] = set()
-        self._environment, self._deps = environment, deps
+        self._environment = environment
+        self._deps = _Unopened() if deps is None and spec.deps is not None else deps
         self._deployment = replace(deployment, definition=self.definition)
         self._keys = Keyring.for_tests(spec.team, {**(roles or {}), **founding_roles(spec.agents)})
         self._broker = Broker()
@@ -165,6 +167,26 @@ class Simulation:
             self.on_event(event)
             if isinstance(event, QuestionAsked):
                 self._asked[event.question.id] = event
+
+
+class _Unopened:
+    """Stands for the team's own `deps`, whose real services could not work in virtual time."""
+
+    def __repr__(self) -> str:
+        return "<the team's deps, which a test or replay does not open>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("__") else self._refusal()
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise self._refusal()
+
+    def _refusal(self) -> CallboardError:
+        return CallboardError(
+            "bad_deps",
+            "A test or replay does not open the team's `deps`. Give a stand-in: "
+            "Stage(team, deps=...) or callboard.testing.replay(record, team, deps=...).",
+        )
 
 
 class _Model:

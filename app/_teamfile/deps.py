@@ -1,0 +1,44 @@
+"""Resolves and checks the team's `deps` key, without calling it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any
+
+from callboard._teamfile.problems import Finding
+from callboard.actors.definition import Definition
+from callboard.actors.tools.imports import resolve
+from callboard.contracts.errors import CallboardError
+
+
+def opener_of(definition: Definition) -> Callable[[], Any] | None:
+    """Return a function that gives the deps, or their context manager or generator."""
+    if (given := definition.spec.deps) is None:
+        return None
+    found: object = resolve(given, definition.base) if isinstance(given, str) else given
+    if inspect.isgenerator(source := getattr(found, "gen", found)) or inspect.isasyncgen(source):
+        cure = "Give the function itself, without calling it."
+        raise CallboardError("bad_function", f"This `deps` could be opened only once. {cure}")
+    if isinstance(found, AbstractAsyncContextManager | AbstractContextManager):
+        return lambda: found
+    if not callable(found):
+        raise CallboardError(
+            "bad_reference",
+            f"The team's `deps` is of type {type(found).__name__}. Give a function or a context "
+            "manager that makes it, or pass the value to `run` or `start`.",
+        )
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
+        message = f"`deps` is called with no arguments, so it is {error}. Give that a default."
+        raise CallboardError("bad_function", message) from None
+    except ValueError:
+        pass  # Some built-in types, such as dict, have no signature.
+    return found
+
+
+def check_deps(definition: Definition) -> Iterator[Finding]:
+    try:
+        opener_of(definition)
+    except CallboardError as error:
+        yield Finding(("deps",), error.message)
