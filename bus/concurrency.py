@@ -1,7 +1,7 @@
 """Structured concurrency: each task belongs to a block or a Supervisor, which outlives it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
@@ -99,3 +99,28 @@ async def _cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
     """Cancel repeatedly, because a task may catch its first cancellation."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=CANCEL_AGAIN_SECONDS)
+
+
+async def in_order(
+    count: int,
+    concurrency: int,
+    work: Callable[[int], Awaitable[T]],
+    emit: Callable[[T], None],
+) -> None:
+    """Run `work` on each index concurrently, and emit the results in order.
+
+    A slow item delays later output, but not later work.
+    """
+    indexes, ready, emitted = iter(range(count)), dict[int, T](), 0
+
+    async def worker() -> None:
+        nonlocal emitted
+        for index in indexes:
+            ready[index] = await work(index)
+            while emitted in ready:
+                emit(ready.pop(emitted))
+                emitted += 1
+
+    async with task_group() as group:
+        for _ in range(min(concurrency, count)):
+            group.create_task(worker())

@@ -1,10 +1,13 @@
 """`Client` and `Task`: the public, typed wrappers around `TaskService` and `TaskHandle`."""
 
+import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
-from msgspec import UNSET
+from msgspec import UNSET, to_builtins
 
 from callboard._api.declare import Budget, Keys
 from callboard._operations.erasure import erase
@@ -12,13 +15,21 @@ from callboard._operations.usage import Grouping, UsageTotal, usage_by
 from callboard._tasks import retries
 from callboard._tasks.events import Event
 from callboard._tasks.handle import TaskHandle
-from callboard._tasks.listing import TaskFilter
+from callboard._tasks.listing import TaskFilter, time_since
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File
 from callboard.contracts.large import unshared
 from callboard.contracts.messages import Priority
 from callboard.contracts.status import Purged, Question, Result, TaskState
+from callboard.contracts.values import suggestion
+
+# Most programs use none of these operations, so each method imports its own.
+if TYPE_CHECKING:
+    from callboard._operations.prompts import Prompt
+    from callboard._operations.verification import Verification
+    from callboard.actors.watchdog.survey import Health
 
 log = logging.getLogger("callboard.team")
 
@@ -59,7 +70,7 @@ class Task:
 
 
 class Client:
-    """Submits tasks, lists them and decides their questions. Made by `Team.connect` and `start`."""
+    """Does to tasks whatever the command line can. Made by `Team.connect` and `Team.start`."""
 
     def __init__(self, service: TaskService) -> None:
         self._service = service
@@ -133,6 +144,33 @@ class Client:
         """
         return Task(await retries.retry(self._service, id))
 
+    async def retry_failed(
+        self, *, code: str | None = None, since: float | str | None = None, dry_run: bool = False
+    ) -> list[Task]:
+        """Retry every failed task that has no retry yet, oldest first, and return the new tasks.
+
+        `code` and `since` choose by the error's code and age. `dry_run` only returns the failed
+        tasks. One of several that cannot be retried is logged and left out.
+        """
+        from callboard._operations.retrying import retry_each
+
+        def refused(id: str, error: CallboardError) -> None:
+            log.warning("Task %r is not retried. %s", id, error.message)
+
+        self._service.access.require("fork")
+        chosen = await retries.unrepaired(self._service, code, since)
+        if dry_run:
+            return [self.task(each.id) for each in chosen]
+        return list(map(Task, await retry_each(self._service, chosen, refused)))
+
+    async def fork(self, of: str, from_: str, *, value: Any = UNSET, id: str | None = None) -> Task:
+        """Submit a task that keeps what came before a step, and runs the rest with today's team.
+
+        `from_` is the step's name, or its id if the name ran more than once. With `value`, that is
+        the step's output, and it does not run. A person is asked before a `once` tool runs again.
+        """
+        return Task(await self._service.fork(of, id, from_, value))
+
     async def approvals(self, limit: int = 1000) -> list[Question]:
         """List open questions, oldest first: those that block tasks, and advisory reviews."""
         return await self._service.listing.questions(limit)
@@ -161,11 +199,75 @@ class Client:
         *ids: str,
         session: str | None = None,
         tenant: str | None = None,
+        older_than: float | str | None = None,
         dry_run: bool = False,
     ) -> Purged:
         """Erase these tasks, or a session's, or a tenant's, and return once their data is gone.
 
         If a named task is unfinished, this raises `unfinished` and erases nothing. A session's or
-        tenant's unfinished tasks are left, and counted in `kept`.
+        tenant's unfinished tasks are left, and counted in `kept`. `older_than`, such as "30d",
+        instead frees the space of every finished task that last changed that long ago.
         """
-        return await erase(self._service, ids, session, tenant, dry_run=dry_run)
+        if older_than is None:
+            return await erase(self._service, ids, session, tenant, dry_run=dry_run)
+        if ids or (session, tenant) != (None, None):
+            message = "`older_than` goes by age alone. Leave out the ids, `session` and `tenant`."
+            raise CallboardError("bad_request", message)
+        from callboard._operations.retention import purge
+
+        before = time_since(older_than, self._service.now(), "older_than")
+        return await purge(self._service, before, dry_run=dry_run)
+
+    @overload
+    async def export(self, id: str, format: Literal["audit"] = ...) -> list[dict[str, Any]]: ...
+    @overload
+    async def export(self, id: str, format: Literal["record", "otlp"]) -> str: ...
+    @overload
+    async def export(self, id: str, *, file: str) -> File: ...
+    async def export(self, id: str, format: str = "audit", *, file: str | None = None) -> Any:
+        """Return a task's audit trail as rows, or its record as the text of a JSON file.
+
+        "otlp" sends its trace again, and returns the trace's id. A damaged record raises
+        `bad_record`, or starts its audit trail with rows of the kind "damage". `file` instead
+        fetches one of the task's files, by its ref or by its name in the output.
+        """
+        from callboard._operations.exports import Export, Format, file_named
+
+        if format not in get_args(Format):
+            hint = suggestion(str(format), get_args(Format))
+            raise CallboardError("bad_request", f"There is no format {format!r}. {hint}")
+        if file is not None:
+            if format != "audit":
+                raise CallboardError("bad_request", "Give `file` or `format`, not both.")
+            return await file_named(self._service.task(id), file, "result.output")
+        found = await Export.of(self._service, id)
+        if format == "audit":
+            return to_builtins(found.audit_trail())
+        return await asyncio.to_thread(found.send_trace if format == "otlp" else found.record_file)
+
+    async def verify(self, id: str | os.PathLike[str] | None = None) -> "Verification":
+        """Check the signatures and chains of one task, or of all. Faults are returned, not raised.
+
+        A `Path` names an exported record, which is checked against the keys that it holds.
+        """
+        from callboard._operations import verification as v
+        from callboard._simulation.record_file import read_record_file
+
+        if id is None:
+            return v.Verification.of(await v.verify_all(self._service))
+        if isinstance(id, os.PathLike):
+            record, roster = await asyncio.to_thread(read_record_file, Path(id))
+            return v.Verification.of([v.verify_record(record, roster)])
+        return v.Verification.of([(await v.verify_task(self._service, id))[1]])
+
+    async def prompts(self, id: str) -> "list[Prompt]":
+        """Return each model request of a task, oldest first, rebuilt from its record."""
+        from callboard._operations.prompts import prompts_of_task
+
+        return await prompts_of_task(self._service, id)
+
+    async def health(self) -> "Health":
+        """Return the actors, queues and dead letters, and each problem with its cure."""
+        from callboard._operations.health import health_of
+
+        return await health_of(self._service)

@@ -2,22 +2,19 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TypeVar
 
 from callboard._batch.rows import Row
 from callboard._hosting.runs import Runs
 from callboard._tasks.retries import latest_retry
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
-from callboard.bus.concurrency import task_group
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.status import Result
 from callboard.contracts.values import MAX_ID_CHARACTERS, digest, suggestion
 
-T = TypeVar("T")
 _ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record")
 
 
@@ -78,28 +75,3 @@ async def run_row(
         if error.code not in _ROW_ERRORS:
             raise
         return Result(id=id, status="failed", error=Failure(error.code, error.message))
-
-
-async def in_order(
-    count: int,
-    concurrency: int,
-    work: Callable[[int], Awaitable[T]],
-    emit: Callable[[T], None],
-) -> None:
-    """Run `work` on each index concurrently, and emit the results in order.
-
-    A slow item delays later output, but not later work.
-    """
-    indexes, ready, emitted = iter(range(count)), dict[int, T](), 0
-
-    async def worker() -> None:
-        nonlocal emitted
-        for index in indexes:
-            ready[index] = await work(index)
-            while emitted in ready:
-                emit(ready.pop(emitted))
-                emitted += 1
-
-    async with task_group() as group:
-        for _ in range(min(concurrency, count)):
-            group.create_task(worker())

@@ -13,7 +13,7 @@ from cyclopts import Group, Parameter
 from callboard import _words as words
 from callboard._batch.attachments import read_attachment, with_attachments
 from callboard._batch.rows import read_rows
-from callboard._batch.running import in_order, row_ids, run_row
+from callboard._batch.running import row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import Flag, Shared, parse_json
@@ -23,6 +23,7 @@ from callboard._hosting.runs import Runs
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard._text import MIB, BadFileError, TooLargeError, read_utf8, read_utf8_stream
+from callboard.bus.concurrency import in_order
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File
 from callboard.contracts.messages import Priority

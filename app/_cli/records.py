@@ -1,32 +1,30 @@
 """`export`, `verify` and `replay`: the commands that read a task's record."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
 
 from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._operations.verification import Verified, verify_all, verify_record, verify_task
+from callboard._operations.exports import Export, Format, file_named
+from callboard._operations.verification import (
+    Verification,
+    Verified,
+    verify_all,
+    verify_record,
+    verify_task,
+)
 from callboard._simulation.record_file import read_record_file
-from callboard._tasks.service import TaskService
-from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.files import KEY, File, blob_of, stored_in
 from callboard.contracts.messages import ROUTER
-from callboard.contracts.roster import Roster
 from callboard.contracts.values import plain
-from callboard.observability.audit import audit, damage
-from callboard.observability.record import open_record, write_record
-from callboard.observability.verify import Fault
 
 
 def export(
     id: str,
     *,
-    format: Literal["record", "audit", "otlp"] = "audit",
+    format: Format = "audit",
     file: str | None = None,
     shared: Shared = DEFAULTS,
 ) -> int:
@@ -47,19 +45,19 @@ def export(
             raise CallboardError("usage", "Give --file or --format, not both.")
         return _export_file(id, file, shared)
 
-    async def read(tasks: TaskService) -> tuple[TaskService, SealedRecord, Verified]:
-        return tasks, *await verify_task(tasks, id)
-
-    tasks, record, verified = shared.call(read)
-    faults = verified.faults
+    found = shared.call(lambda tasks: Export.of(tasks, id))
+    faults = found.faults
     for fault in faults:
         terminal.say(terminal.mark("failed"), words.name(str(fault)))
     if format == "audit":
-        _print_audit(record, faults)
+        for line in found.audit_trail():
+            terminal.out_exact(terminal.json_text(line))
     elif format == "record" and not faults:
-        terminal.out_exact(write_record(record, _roster_for(record, tasks.roster)))
+        terminal.out_exact(found.record_file())
     elif not faults:
-        _send_trace(record, tasks.deployment.definition.env, shared)
+        trace_id = found.send_trace()
+        sent = {"id": found.full_id, "sent": True, "trace_id": trace_id}
+        shared.emit(sent, terminal.mark("completed"), f"Sent trace {trace_id}.")
     elif shared.json:
         terminal.out_json({"id": id, "sent": False, "faults": faults})
     if faults:
@@ -68,54 +66,17 @@ def export(
     return FAILED if faults else OK
 
 
-def _roster_for(record: SealedRecord, roster: Roster) -> Roster:
-    """Leave out the bound identities that took no part, since the file may go to a tenant."""
-    heard = {entry.heard.sender for entry in open_record(record).router if entry.heard}
-    kept = {n: each for n, each in roster.identities.items() if each.tenant is None or n in heard}
-    return Roster(roster.version, kept)
-
-
 def _export_file(id: str, wanted: str, shared: Shared) -> int:
-    async def read(tasks: TaskService) -> File:
-        task = tasks.task(id)
-        if blob_of(wanted):
-            return await task.file(wanted)
-        files = [stored[KEY] for stored in stored_in((await task.status()).output)]
-        refs = sorted({each["ref"] for each in files if each["name"] == wanted})
-        if len(refs) == 1:
-            return await task.file(refs[0])
-        cause = f"{len(refs) or 'no'} files named {wanted[:80]!r}"
-        cure = f"Give one of the refs that `{shared.command('show', id)}` lists."
-        raise CallboardError("unknown_file", f"The output of task {id!r} has {cause}. {cure}")
-
     if terminal.out_is_terminal() and not shared.json:
         raise CallboardError("usage", "A file's bytes could garble the terminal. Add `> FILE`.")
-    found = shared.call(read)
+    found = shared.call(
+        lambda tasks: file_named(tasks.task(id), wanted, shared.command("show", id))
+    )
     if shared.json:
         terminal.out_json(plain(found, "The file"))
     else:
         terminal.out_bytes(found.data)
     return OK
-
-
-def _print_audit(record: SealedRecord, faults: list[Fault]) -> None:
-    lines = damage(record.task, faults)
-    try:
-        lines += audit(open_record(record))
-    except (CallboardError, LookupError, TypeError):
-        # A damaged record may be unreadable. Then only the lines about its damage are printed.
-        if not faults:
-            raise
-    for line in lines:
-        terminal.out_exact(terminal.json_text(line))
-
-
-def _send_trace(record: SealedRecord, env: Mapping[str, str], shared: Shared) -> None:
-    from callboard.observability.export import resend_trace
-
-    trace_id = resend_trace(open_record(record), env)
-    sent = {"id": record.task, "sent": True, "trace_id": trace_id}
-    shared.emit(sent, terminal.mark("completed"), f"Sent trace {trace_id}.")
 
 
 def verify(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
@@ -129,7 +90,7 @@ def verify(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
     checked = _verify(id, shared)
     faults = [(task.id, fault) for task in checked for fault in task.faults]
     if shared.json:
-        terminal.out_json({"ok": not faults, "tasks": checked})
+        terminal.out_json(Verification.of(checked))
         return FAILED if faults else OK
     for task, fault in faults:
         whose = "A task" if task is None else f"Task {words.name(task)}"

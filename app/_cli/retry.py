@@ -1,18 +1,14 @@
 """`retry`: the new tasks are run by actors in other processes."""
 
 from callboard import _words as words
-from callboard._batch.running import in_order
 from callboard._cli import results, terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Flag, Shared, seconds_in
+from callboard._operations.retrying import retry_each
 from callboard._tasks import retries
-from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
-from callboard.bus.base import BusError
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Result
-
-AT_ONCE = 16
 
 
 def retry(
@@ -72,21 +68,10 @@ async def _named(tasks: TaskService, ids: tuple[str, ...]) -> list[Result]:
 
 
 async def _retry_all(tasks: TaskService, chosen: list[Result], shared: Shared) -> int:
-    async def attempt(index: int) -> TaskHandle | None:
-        id = chosen[index].id
-        try:
-            return await retries.latest_retry(tasks, tasks.task(id), again=True)
-        except CallboardError as error:
-            if isinstance(error, BusError) or error.code == "forbidden" or len(chosen) == 1:
-                raise
-            terminal.say((f"Task {words.name(id)} is not retried. ", "red"), error.message)
-            return None
+    def refused(id: str, error: CallboardError) -> None:
+        terminal.say((f"Task {words.name(id)} is not retried. ", "red"), error.message)
 
-    attempts: list[TaskHandle | None] = []
-    # A session's tasks run in the order in which they are submitted.
-    sessions = [(await tasks.task(each.id).full_status()).session for each in chosen]
-    await in_order(len(chosen), 1 if any(sessions) else AT_ONCE, attempt, attempts.append)
-    done = [task for task in attempts if task]
+    done = await retry_each(tasks, chosen, refused)
     _print([await task.status() for task in done], shared)
     started = [task for task in done if task.submission]
     before = len(done) - len(started)
@@ -96,7 +81,7 @@ async def _retry_all(tasks: TaskService, chosen: list[Result], shared: Shared) -
     )
     if started:
         await results.advise_if_unattended(tasks, started, shared)
-    return OK if all(attempts) else FAILED
+    return OK if len(done) == len(chosen) else FAILED
 
 
 def _print(found: list[Result], shared: Shared) -> None:

@@ -10,7 +10,6 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from callboard import _words as words
-from callboard._batch.running import in_order
 from callboard._cli import results, terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.inputs import NO_BATCH, NO_OPTIONS, BatchOptions, TaskOptions, run_batch
@@ -21,7 +20,7 @@ from callboard._hosting.deployment import Deployment
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
-from callboard.bus.concurrency import first_of
+from callboard.bus.concurrency import first_of, in_order
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question, Result
 

@@ -33,6 +33,7 @@ def show(
     id: str,
     *,
     wait: Flag = False,
+    prompts: Flag = False,
     shared: Shared = DEFAULTS,
 ) -> int:
     """Show a task's result and timeline.
@@ -43,7 +44,11 @@ def show(
         The task's id.
     wait
         First wait until the task ends or needs a person.
+    prompts
+        Instead, print each model request as it was sent.
     """
+    if prompts:
+        return _show_prompts(id, shared, wait=wait)
 
     async def look(tasks: TaskService) -> tuple[Result, Node | None]:
         task = tasks.task(id)
@@ -57,6 +62,24 @@ def show(
         terminal.out_json(result)
     else:
         _print(result, root, shared)
+    return exit_code(result.status)
+
+
+def _show_prompts(id: str, shared: Shared, *, wait: bool) -> int:
+    from callboard._cli.prompts import print_prompts
+    from callboard._operations.prompts import Prompt, prompts_of_task
+
+    async def look(tasks: TaskService) -> tuple[Result, list[Prompt]]:
+        result = await results.fetch(tasks, tasks.task(id), shared, wait=wait)
+        return result, await prompts_of_task(tasks, id)
+
+    result, prompts = shared.call(look)
+    if shared.json:
+        terminal.out_json(prompts)
+    else:
+        print_prompts(prompts)
+    if wrong := sum(not prompt.matches for prompt in prompts):
+        terminal.warn(f"The stored hash differs for {words.count(wrong, 'rebuilt request')}.")
     return exit_code(result.status)
 
 

@@ -16,7 +16,6 @@ from itertools import islice, repeat
 
 from msgspec import UNSET
 
-from callboard._batch.running import in_order
 from callboard._evals import grading
 from callboard._evals.cases import Case, CaseSpec, Decision, Judge, bad_eval
 from callboard._evals.report import TargetResults, Trial, summarise
@@ -36,6 +35,7 @@ from callboard.actors.models.endpoint import Endpoint
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
+from callboard.bus.concurrency import in_order
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, describe
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest

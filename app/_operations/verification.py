@@ -18,6 +18,20 @@ class Verified(msgspec.Struct):
     faults: list[Fault]
 
 
+class Verification(msgspec.Struct):
+    """What was found in one task or in many. It is true only if nothing is wrong."""
+
+    ok: bool
+    tasks: list[Verified]
+
+    @classmethod
+    def of(cls, tasks: list[Verified]) -> "Verification":
+        return cls(not any(task.faults for task in tasks), tasks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
 def verify_record(record: SealedRecord, roster: Roster) -> Verified:
     return Verified(record.task, sum(map(len, record.journals.values())), verify(record, roster))
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
+from callboard._operations.prompts import request_of
 from callboard._simulation.blame import Steps
 from callboard.actors.agent.evolve import evolve
-from callboard.actors.agent.prompts import next_request, summary_request
 from callboard.actors.agent.state import AssignmentState
 from callboard.contracts import plan
 from callboard.contracts.base import Json
@@ -114,9 +114,8 @@ def _read_assignment(
                 case a.Assigned(brief=brief):
                     for offer in brief.offers:
                         recording.offers[offer.source][offer.tool.name] = offer
-                case a.ModelRequested(covers=covers):
-                    request = summary_request(state, covers) if covers else next_request(state)
-                    calls.append(ModelCall(request, event.input_hash))
+                case a.ModelRequested():
+                    calls.append(ModelCall(request_of(state, event), event.input_hash))
                 case a.ModelAnswered(reply=answer) | a.ModelFailed(fault=answer):
                     calls[-1].answer, calls[-1].seconds = answer, event.seconds
                     outage = outage if isinstance(answer, ModelFault) else []

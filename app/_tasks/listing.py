@@ -122,9 +122,9 @@ class Listing:
                 yield -count, status
 
 
-def time_since(age: float | str | None, now: float) -> float:
+def time_since(age: float | str | None, now: float, option: str = "since") -> float:
     """Return the time that is this long ago, or with no age the earliest there is."""
     try:
         return 0 if age is None else max(now - seconds_of(age), 0)
     except ValueError as error:
-        raise CallboardError("bad_request", f"`since`: {error}.") from None
+        raise CallboardError("bad_request", f"`{option}`: {error}.") from None

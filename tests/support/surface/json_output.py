@@ -113,6 +113,7 @@ def _running(run):
     run("tasks")
     run("usage", "--by", "flow")
     run("show", "done")
+    run("show", "done", "--prompts", form="--prompts")
     run("show", "unknown", code=2, form="error")
     run("health")
     run("verify")
