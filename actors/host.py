@@ -80,6 +80,8 @@ class Host:
     replica: str = field(default_factory=lambda: secrets.token_hex(4))
     caller_of: CallerOf | None = None
     """If None, this is a service, which gives `deps` and its own context to every task."""
+    team_deps: Callable[[], object] | None = None
+    """Beside `caller_of`: the deps that it gives to every run that has none of its own."""
 
     def __post_init__(self) -> None:
         beat_seconds = min(HEARTBEAT_SECONDS, self.definition.spec.silence / 4)
@@ -190,7 +192,7 @@ class Host:
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS
         agent = await resolve_agent(self.definition, name, toolbox)
         model, queue = await self._model(agent, stack), self._model_queues.get(agent.model or "")
-        runner = EffectRunner(agent, model, self.signed, self.presence, queue)
+        runner = EffectRunner(agent, model, self.signed, self.presence, queue, self._shared_deps)
         self._runners[name], rules = runner, AgentRules(agent)
         await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._on_abort))
         slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS
@@ -212,6 +214,9 @@ class Host:
 
     def _caller_of(self, task: str) -> Caller | None:
         return self.caller_of(task) if self.caller_of else self._own_caller
+
+    def _shared_deps(self) -> object:
+        return self.team_deps() if self.team_deps else self.deps
 
     def _admission(self, name: str) -> Admission:
         if name in self._runners:

@@ -11,7 +11,7 @@ from nacl.signing import VerifyKey
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import PublicKey, Roster
 
-Purpose = Literal["message", "entry", "status", "signal", "index"]
+Purpose = Literal["message", "entry", "status", "signal", "index", "stale"]
 
 
 class Envelope(msgspec.Struct, frozen=True, gc=False, forbid_unknown_fields=True):

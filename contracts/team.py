@@ -136,9 +136,7 @@ class ToolSpec(Spec):
     timeout: Duration | None = None
     retries: Annotated[int, Field(ge=0)] | None = None
     cache: bool = Field(default=False, description="Reuse a `read` tool's results within a task.")
-    stale: bool = Field(
-        default=False, description="Serve its last result while its breaker is open."
-    )
+    stale: bool = Field(default=False, description="Serve its last result while it is down.")
     poll: Duration | None = Field(
         default=None, description="A `read` tool's repeats are expected, and this far apart."
     )

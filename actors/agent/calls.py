@@ -227,26 +227,10 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
     call, result = turn.state.calls[started.call], outcome.result
     offer, seconds = _offer(turn, call), outcome.seconds
     if isinstance(result, Returned):
-        turn.blobs |= result.blobs
         turn.record(e.ToolStopped(started.effect, call.id, "done", seconds))
         if not result.stale:
             turn.observe(f"tool:{offer.source}", "ok")
-        cache = offer.cache and not result.stale and FILE not in result.marks.values()
-        if call.grants:
-            turn.to_router(
-                ActionEnded(
-                    call.id, call.grants, "done", result.output if cache else None, cache=cache
-                )
-            )
-        _note_if_lost(turn, call, result)
-        results.end(
-            turn,
-            call,
-            result.output,
-            untrusted=offer.untrusted,
-            stale=result.stale,
-            marks=result.marks,
-        )
+        _end_with(turn, call, result)
         return
     if isinstance(result, CutShort):
         why = "was aborted" if turn.state.halted else f"did not finish in {seconds:.3g} s"
@@ -254,6 +238,7 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
             Failure("timeout", f"{offer.tool.name} {why}."),
             outage=not turn.state.halted,
             unreachable=True,
+            earlier=result.earlier,
         )
     if offer.effect == "once" and result.may_have_acted:
         turn.observe(f"tool:{offer.source}", "failed", doubted=f"tool:{offer.source}")
@@ -262,6 +247,25 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
     in_doubt = offer.effect == "once" and not result.did_nothing
     turn.record(e.ToolStopped(started.effect, call.id, "failed", seconds, result.failure, in_doubt))
     _retry_or_end(turn, call, offer, result)
+
+
+def _end_with(turn: AgentTurn, call: Call, result: Returned) -> None:
+    offer = _offer(turn, call)
+    turn.blobs |= result.blobs
+    cache = offer.cache and not result.stale and FILE not in result.marks.values()
+    if call.grants:
+        turn.to_router(
+            ActionEnded(call.id, call.grants, "done", result.output if cache else None, cache=cache)
+        )
+    _note_if_lost(turn, call, result)
+    results.end(
+        turn,
+        call,
+        result.output,
+        untrusted=offer.untrusted or result.untrusted,
+        stale_seconds=result.age_seconds if result.stale else None,
+        marks=result.marks,
+    )
 
 
 def _note_if_lost(turn: AgentTurn, call: Call, result: Returned) -> None:
@@ -280,7 +284,10 @@ def _retry_or_end(turn: AgentTurn, call: Call, offer: e.Offer, raised: Raised) -
     else:
         cause: outages.Cause = "unreachable" if raised.unreachable else "unclear"
         may_wait = offer.effect != "once" and not offer.stale
-        if final := outages.failed(turn, call.id, service, failure, cause, may_wait=may_wait):
+        final = outages.failed(turn, call.id, service, failure, cause, may_wait=may_wait)
+        if final and raised.earlier and not turn.state.halted:
+            _end_with(turn, call, raised.earlier)
+        elif final:
             fail(turn, call, final)
 
 

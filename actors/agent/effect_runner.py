@@ -1,13 +1,13 @@
 """Performs an agent's effects: model calls, tools, validators, its own function, and pauses."""
 
 import asyncio
+from collections.abc import Callable
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cachetools import LRUCache
 from msgspec import json, structs
 
 from callboard.actors.agent import validation
@@ -28,6 +28,7 @@ from callboard.actors.agent.model_queue import ModelQueue
 from callboard.actors.agent.refs import TaskRefs
 from callboard.actors.agent.replaying import Replay
 from callboard.actors.agent.resolved import READ_REF, ResolvedAgent
+from callboard.actors.agent.stale import StaleResults
 from callboard.actors.agent.streaming import Broadcast
 from callboard.actors.agent.user_code import OnOutcome, UserCodeRunner
 from callboard.actors.agent.validation import Checked
@@ -38,13 +39,11 @@ from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Job
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.type_shape import marks_of
-from callboard.contracts.errors import CallboardError, Failure, ToolError, describe
+from callboard.contracts.errors import CallboardError, ToolError, describe
 from callboard.contracts.files import Files, blob_of, files_in
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
-from callboard.contracts.values import digest
 from callboard.observability.joining import TraceJoiner
 
-REMEMBERED_RESULTS = 1024
 MOST_REFUSALS = 30
 """A call that gets this many 429s in a row, while others get through, is itself the cause."""
 _NOT_SENT = "Aborted before it was sent."
@@ -60,6 +59,7 @@ class EffectRunner:
         signed: SignedBus,
         presence: Presence,
         queue: ModelQueue | None = None,
+        shared_deps: Callable[[], object] = lambda: None,
     ) -> None:
         """`queue` is the model's, which its agents share."""
         self._queue = queue or ModelQueue(None, signed.bus.monotonic)
@@ -67,8 +67,7 @@ class EffectRunner:
         self._signed, self._presence = signed, presence
         self._user_code = UserCodeRunner(agent.definition.secrets, presence.guests)
         self._traces = TraceJoiner(agent.definition.env)
-        self._last_results = LRUCache[str, tuple[object, Returned]](REMEMBERED_RESULTS)
-        """The last result of each `stale` tool's call, with the deps that it was fetched with."""
+        self._stale = StaleResults(agent, signed, shared_deps)
 
     @property
     def acting(self) -> int:
@@ -191,10 +190,8 @@ class EffectRunner:
 
     async def _run_tool(self, job: Job, effect: RunTool, report: OnOutcome) -> None:
         offer, name = effect.offer, effect.offer.tool.name
-        whose = effect.call_context.metadata, effect.call_context.tenant
-        memo = digest(name, effect.arguments, *whose) if offer.stale else ""
         if effect.stale_only:
-            await report(self._stale_result(name, memo, job.deps))
+            await report(await self._stale.instead_of_calling(job, effect))
             return
         refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
         context = self._context(job, effect.call_context, refs)
@@ -220,24 +217,16 @@ class EffectRunner:
                 # The tool has acted. Reporting a failure would invite the model to act again.
                 lost = describe(error)
                 return Returned(f"Done, but the result is lost. {lost}", lost=lost)
-            returned = Returned(
-                stored, refs.made | files.blobs, marks=marks_of(output) | files.marks
-            )
-            if memo:
-                self._last_results[memo] = job.deps, returned
-            return returned
+            return Returned(stored, refs.made | files.blobs, marks=marks_of(output) | files.marks)
+
+        async def report_stale(outcome: object) -> None:
+            await report(await self._stale.after_calling(job, effect, outcome))
 
         acts, limit = offer.effect != "read", effect.limit_seconds
+        ended = report_stale if offer.stale else report
         await self._user_code.run(
-            job, run, limit, report, context.cancelled, acts=acts, guest=f"The tool {name}"
+            job, run, limit, ended, context.cancelled, acts=acts, guest=f"The tool {name}"
         )
-
-    def _stale_result(self, name: str, memo: str, deps: object) -> Returned | Raised:
-        last = self._last_results.get(memo)
-        if last and last[0] is deps:
-            return Returned(last[1].output, last[1].blobs, stale=True, marks=last[1].marks)
-        message = f"{name} keeps failing, and has no earlier result for this."
-        return Raised(Failure("breaker_open", message))
 
     async def _run_function(self, job: Job, effect: RunFunction, report: OnOutcome) -> None:
         refs = TaskRefs(self._signed, job.task, effect.call_context.refs)

@@ -84,6 +84,9 @@ class Returned(Struct, frozen=True):
     refs: tuple[str, ...] = ()
     """The references among the blobs. The others are files."""
     stale: bool = False
+    age_seconds: float = 0
+    untrusted: bool = False
+    """A stale result was outside text when it was fetched, whatever its tool's gives today."""
     dropped: tuple[str, ...] = ()
     """The tools and delegates that a function agent asked for, and returned without."""
     lost: str | None = None
@@ -102,6 +105,8 @@ class Raised(Struct, frozen=True):
     did_nothing: bool = False
     unreachable: bool = False
     """What it depends on gave no answer, or said that it is down."""
+    earlier: Returned | None = None
+    """A `stale` tool's last result, to serve if no retry is left."""
 
     @property
     def may_have_acted(self) -> bool:
@@ -123,3 +128,4 @@ class CutShort(Struct, frozen=True):
 
     partial: str = ""
     queued_seconds: float = 0
+    earlier: Returned | None = None

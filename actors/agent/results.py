@@ -26,7 +26,7 @@ def end(
     failure: Failure | None = None,
     *,
     untrusted: bool = False,
-    stale: bool = False,
+    stale_seconds: float | None = None,
     marks: dict[str, str] | None = None,
 ) -> None:
     files = Files(marks=dict(marks or {}))
@@ -34,6 +34,7 @@ def end(
         output = files.take_inline(output)
     turn.blobs |= files.blobs
     name, text = call.made.name, as_text(output)
+    stale = stale_seconds is not None
     refs = tuple(dict.fromkeys(REF.findall(text)))
     untrusted |= name == READ_REF.tool.name and turn.state.untrusted
     ended = e.CallEnded(call.id, output, failure, untrusted=untrusted, stale=stale, refs=refs)
@@ -53,11 +54,19 @@ def end(
     turn.record(ended)
     if failure and not turn.state.halted:
         turn.note(failure.code, f"{name}: {failure.message}")
-    if stale:
-        turn.note("stale", f"{name} is down, so an earlier result was used.")
+    if stale_seconds is not None:
+        age = _age(stale_seconds)
+        turn.note("stale", f"{name} is down, so an earlier result was used. It is {age} old.")
     if repeats >= STOP_AT_REPEATS:
         message = f"{turn.agent.name} kept calling {name} for the same result, despite a warning."
         turn.halt("loop_detected", message)
+
+
+def _age(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 def _for_a_prompt(turn: AgentTurn, call: Call, ended: e.CallEnded, text: str) -> e.CallEnded:

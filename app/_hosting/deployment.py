@@ -124,6 +124,7 @@ class Deployment:
             if runs:
                 signed.bus.focus, host.caller_of = runs.wants, runs.caller_of
                 host.presence.holds = runs.session_holds
+                host.team_deps = lambda: runs.team_deps
                 if opens_deps:
                     runs.team_deps = deps
             async with host.running():

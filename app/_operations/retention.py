@@ -14,6 +14,7 @@ from callboard.actors.router.erasure import tombstones
 from callboard.actors.router.erasure.journals import close_if_idle, purge_breakers, purge_quotas
 from callboard.actors.router.erasure.sessions import expects_task
 from callboard.actors.router.session import Session
+from callboard.actors.runtime import kept_results
 from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
@@ -33,21 +34,22 @@ async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
     signed, batch, sizes, chosen = tasks.connection.signed, list[Status](), list[int](), 0
     tasks.access.require("purge_all")
 
-    async def measure(status: Status) -> tuple[Status, list[str]] | None:
+    async def measure(status: Status) -> tuple[Status, list[str], set[str]] | None:
         with suppress(TooNewError):
             record = await read_record(signed, status.task, whole=True)
             sizes.append(tombstones.size_of(record))
-            return tombstones.tombstone_of(status), tombstones.logs_of(record)
+            agents = kept_results.agents_in(record)
+            return tombstones.tombstone_of(status), tombstones.logs_of(record), agents
         return None
 
     async def remove_batch() -> None:
         found = list(filter(None, await all_of(*map(measure, batch))))
         batch.clear()
         if not dry_run:
-            stones = [stone for stone, _ in found]
+            stones = [stone for stone, _, _ in found]
             bury = partial(_bury, signed, stones)
             await tombstones.making_room(signed, [stone.task for stone in stones], bury)
-            await all_of(*(signed.bus.erase(key_of(stone.task), logs) for stone, logs in found))
+            await all_of(*(_remove(signed, stone.task, logs, who) for stone, logs, who in found))
             await all_of(*(_finish(signed, stone, before) for stone in stones))
 
     async for status in signed.statuses([PURGING, *ENDED, *(f"{state}+" for state in ENDED)]):
@@ -65,6 +67,11 @@ async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
         for actor in tasks.deployment.actors:
             await _purge_dead_letters(signed, actor, before)
     return Purged(len(sizes), sum(sizes), chosen - len(sizes))
+
+
+async def _remove(signed: SignedBus, task: str, logs: list[str], agents: set[str]) -> None:
+    await kept_results.forget(signed, task, agents)
+    await signed.bus.erase(key_of(task), logs)
 
 
 async def _bury(signed: SignedBus, stones: list[Status]) -> None:

@@ -19,9 +19,7 @@ tools:
   web_search:
     provider: searxng
     url: ${SEARXNG_URL:-http://localhost:8888}
-    retries: 0  # the cache answers sooner than a retry would
-  save_results: {python: cached_search.py:save_results, effect: idempotent}
-  load_results: {python: cached_search.py:load_results, effect: read}
+    stale: true  # while search is down, a query gets its last results
   list_files: {roots: [notes]}
   read_file: {roots: [notes]}
 
@@ -29,34 +27,22 @@ agents:
   coordinator:
     instructions: >-
       Give the question to both searcher and reader. Merge their answers into a short summary that
-      names its URLs and files. Say so if web results are cached or missing.
+      names its URLs and files. Say so if web results are stale or missing.
     delegates: [searcher, reader]
 
   searcher:
     description: Finds what the web says about a question.
     model: helper
     instructions: >-
-      Call search with a few keywords. List what you found, with URLs.
-      Say so if the results are cached or the search failed.
-    delegates: [search]
+      Call web_search with a few keywords. List what you found, with URLs.
+      Say so if the results are stale or the search failed.
+    tools: [web_search]
 
   reader:
     description: Finds what our own notes say about a question.
     model: helper
     instructions: List the files, and read those that fit the question. Give their facts and paths.
     tools: [list_files, read_file]
-
-  search:
-    description: Searches the web.
-    python: cached_search.py:search
-    accepts:
-      type: object
-      properties:
-        query: {type: string}
-      required: [query]
-    tools: [web_search, save_results, load_results]
-    output: report
-    retries: 0
 
 flows:
   main: [coordinator]

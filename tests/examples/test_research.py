@@ -18,8 +18,8 @@ def relay(request):
     question = messages[-1]["content"]
     if "searcher" in offered:
         return calls(("searcher", {"task": question}), ("reader", {"task": question}))
-    if "search" in offered:
-        return calls(("search", {"query": question}))
+    if "web_search" in offered:
+        return calls(("web_search", {"query": question}))
     return calls(("list_files", {}), ("read_file", {"path": "notes/heat_pump_quote.md"}))
 
 
@@ -55,18 +55,18 @@ async def test_a_coordinator_on_one_model_merges_what_helpers_on_another_find(re
     assert HIT["url"] in result.output
     assert "18,000" in result.output
     used = {(each["tools"][0]["function"]["name"], each["model"]) for each in requests}
-    assert used == {("searcher", "large"), ("search", "small"), ("list_files", "small")}
+    assert used == {("searcher", "large"), ("web_search", "small"), ("list_files", "small")}
 
 
-async def test_when_search_is_down_only_a_similar_query_gets_cached_results(research):
+async def test_when_search_is_down_a_known_query_gets_its_last_results(research):
     await research("heat pump cost")
 
-    similar, _ = await research("cost of heat pump", search_status=503)
+    known, _ = await research("heat pump cost", search_status=503)
     other, _ = await research("solar panels", search_status=503)
 
-    assert similar.status == other.status == "completed"
-    assert HIT["content"] in similar.output
-    assert any("These are cached results" in note.message for note in similar.degraded)
+    assert known.status == other.status == "completed"
+    assert HIT["content"] in known.output
+    assert [note.code for note in known.degraded] == ["stale"]
     assert HIT["content"] not in other.output
     assert "18,000" in other.output, "the notes are still used"
-    assert any("no results are cached" in note.message for note in other.degraded)
+    assert any("web_search" in note.message for note in other.degraded)

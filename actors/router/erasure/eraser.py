@@ -6,7 +6,7 @@ An erasure has no journal of its own. Each step can be repeated, by any number o
    finishes the work.
 2. Put the tombstone in place of the status. Clients see `purged`, and actors drop late duplicates.
 3. Shred the messages about the task that still wait, and take it out of its session.
-4. Shred its record and its streamed text.
+4. Shred its record, its streamed text, and what points to its `stale` results.
 5. Delete its dead letters, and what tools kept for it, through agents that have another disk.
 6. Scrub the store, date the tombstone, and take it out of the log.
 """
@@ -24,6 +24,7 @@ from callboard.actors.definition import Definition
 from callboard.actors.router.erasure import copies, tombstones
 from callboard.actors.router.erasure.agents import AgentCheck
 from callboard.actors.router.erasure.sessions import SessionEraser
+from callboard.actors.runtime import kept_results
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import Removal
@@ -192,7 +193,9 @@ class Eraser:
         await copies.shred_dead_letters(bus, actors, lambda each: copies.mentions(each, tasks))
 
     async def _shred_record(self, task: str) -> None:
-        *logs, own = tombstones.logs_of(await read_record(self._signed, task))
+        record = await read_record(self._signed, task)
+        await kept_results.forget(self._signed, task, kept_results.agents_in(record))
+        *logs, own = tombstones.logs_of(record)
         await self._bus.shred(Removal(signals=[f"text.{key_of(task)}"], logs=logs))
         await self._bus.shred(Removal(topics=[key_of(task)], logs=[own]))
 

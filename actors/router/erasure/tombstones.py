@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from callboard.actors.runtime import kept_results
 from callboard.actors.runtime.records import blobs_named_in, read_record
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError, Removal
@@ -79,6 +80,7 @@ async def making_room(
             record, topic = await read_record(signed, task), key_of(task)
             needed = blobs_named_in(record.status or b"")
             blobs = [(topic, name) for name in record.blobs.keys() - needed]
+            await kept_results.forget(signed, task, kept_results.agents_in(record))
             # The logs go first, since the router's journal cannot name them without its blobs.
             await signed.bus.shred(Removal(logs=logs_of(record)[: -1 if spare else None]))
             await signed.bus.shred(Removal(blobs=blobs) if spare else Removal(topics=[topic]))
