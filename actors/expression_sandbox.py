@@ -133,10 +133,17 @@ class _AsData(NodeTransformer):
 _sandbox = _Sandbox()
 
 
+def syntax_of(source: str, *, is_expression: bool) -> nodes.Node:
+    """Return the tree that is run: an expression if the text is only that, or else a template."""
+    if is_expression:
+        source = source.strip() if source.lstrip().startswith("{{") else f"{{{{ {source} }}}}"
+    tree = _parsed(source)
+    return _only_expression(tree) or tree
+
+
 def compile_expression(source: str) -> Program:
-    wrapped = source.strip() if source.lstrip().startswith("{{") else f"{{{{ {source} }}}}"
-    expression = _only_expression(_parsed(wrapped))
-    if expression is None:
+    expression = syntax_of(source, is_expression=True)
+    if not isinstance(expression, nodes.Expr):
         raise ValueError("this must be one expression. Remove the {{ }}")
     return _valued(expression)
 

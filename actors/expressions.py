@@ -27,7 +27,7 @@ def render(template: Json, names: Mapping[str, Json]) -> Json:
         return {key: render(part, names) for key, part in template.items()}
     if isinstance(template, list | tuple):
         return [render(part, names) for part in template]
-    return _run(template, names, is_expression=False) if _has_code(template) else template
+    return _run(template, names, is_expression=False) if has_code(template) else template
 
 
 def free_names(expression: str) -> frozenset[str]:
@@ -38,10 +38,10 @@ def template_names(template: Json) -> frozenset[str]:
     if isinstance(template, dict | list | tuple):
         parts = template.values() if isinstance(template, dict) else template
         return frozenset(name for part in parts for name in template_names(part))
-    return _compiled(template, False).names if _has_code(template) else frozenset()
+    return _compiled(template, False).names if has_code(template) else frozenset()
 
 
-def _has_code(template: Json) -> bool:
+def has_code(template: Json) -> bool:
     return isinstance(template, str) and ("{{" in template or "{%" in template)
 
 

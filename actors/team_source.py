@@ -23,6 +23,8 @@ class TeamSource:
     """The line of each value in the file, by the keys that lead to it."""
     expanded: frozenset[str] = field(default=frozenset(), repr=False)
     """The values of the variables that the file puts into a URL, `headers` or `env`."""
+    variables: Mapping[tuple[object, ...], list[str]] = field(default_factory=dict, repr=False)
+    """The names of the variables that each value in the file is filled in from."""
 
     @property
     def home(self) -> Path:

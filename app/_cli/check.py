@@ -6,8 +6,10 @@ from callboard import _teamfile
 from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Flag, Shared
+from callboard._teamfile.fields import unknown_fields
 from callboard._teamfile.ignored import ignored_settings, unused_entries
 from callboard._teamfile.problems import Finding, located
+from callboard._teamfile.prompt_variables import variables_in_prompts
 from callboard._teamfile.rights import AgentRights, Permissions, ToolRights
 from callboard.actors.definition import Definition
 from callboard.actors.models.address import address_of, bad_url, missing_key
@@ -34,9 +36,17 @@ def check(
     team = shared.load()
     definition, flows = team.definition, list(team.plans)
     agents = list(definition.spec.agents)
-    unready = located(_unready_models(definition), definition.file, definition.lines)
+    doubts = [
+        *unknown_fields(definition),
+        *variables_in_prompts(definition),
+        *_unready_models(definition),
+    ]
     found = [*_teamfile.check(definition), *ignored_settings(definition)]
-    warnings = [*found, *unused_entries(definition), *unready]
+    warnings = [
+        *found,
+        *unused_entries(definition),
+        *located(doubts, definition.file, definition.lines),
+    ]
     for warning in warnings:
         terminal.say((str(warning), "yellow"))
     chart = {"graph": _teamfile.mermaid(definition)} if graph else {}

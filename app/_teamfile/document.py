@@ -45,7 +45,7 @@ class Document(NamedTuple):
     """The data, with variables expanded. None if the file is empty."""
     lines: dict[Where, int]
     variables: dict[Where, list[str]]
-    """The names of the variables in each value that has any."""
+    """The names of the variables that each value is filled in from."""
 
 
 def read_yaml(path: Path, env: Mapping[str, str]) -> Document:
@@ -184,7 +184,9 @@ class _Reader:
         self._count(node, characters=len(text))
         if "${" not in text:
             return text
-        self.variables[where] = re.findall(r"\$\{(\w+)", text)
+        # `${NAME:+text}` tests the variable, and gives nothing of its value.
+        tokens = [each for each in _TOKEN.finditer(text) if each["name"] and each["ending"] != ":+"]
+        self.variables[where] = list(dict.fromkeys(token["name"] for token in tokens))
         pieces = []
         try:
             for piece in expand(text, self.env):

@@ -33,7 +33,7 @@ def load(path: str | os.PathLike[str]) -> Definition:
         if where[:1] not in (("agents",), ("flows",)) and _MAY_HOLD_SECRETS.intersection(where)
         for name in names
     )
-    return _checked(data, base, env, file, lines, expanded)
+    return _checked(data, base, env, file, lines, expanded, variables)
 
 
 def define(data: dict[str, Any], base: Path) -> Definition:
@@ -48,11 +48,12 @@ def _checked(
     file: Path | None,
     lines: Mapping[Where, int],
     expanded: frozenset[str] = frozenset(),
+    variables: Mapping[Where, list[str]] | None = None,
 ) -> Definition:
     spec = validated(data)
     if isinstance(spec, list):
         raise refusal(*located(spec, file, lines))
-    definition = Definition(spec, base, env, file, lines, expanded)
+    definition = Definition(spec, base, env, file, lines, expanded, variables or {})
     if errors := [each for each in check(definition) if each.severity == "error"]:
         raise refusal(*errors)
     log_ignored(definition)

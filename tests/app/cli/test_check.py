@@ -111,3 +111,39 @@ def test_an_ignored_setting_is_told_to_whoever_runs_the_team_and_not_to_who_look
     assert (ran.json["output"], ran.err.count("team.yaml:4: `max_steps`")) == ("hi", 1)
     assert "spare" not in ran.err
     assert "max_steps" not in looked.err
+
+
+PROMPTED = """\
+team: t
+models: {default: {local: "${MODEL:-m}"}}
+tools:
+  same: {python: desk.py:same, effect: read, description: "For ${IN_TOOL:-}."}
+agents:
+  a:
+    instructions: "Use ${SECRET}, $${ESCAPED} and ${TESTED:+text}."
+    description: "${IN_DESCRIPTION:-}"
+    tools: [same]
+    output: {type: object, properties: {score: {type: integer}}}
+flows:
+  main:
+    - {agent: a, input: {deep: ["${IN_INPUT:-}"]}}
+    - {route: "1", cases: {value: {gate: blocking, when: "a.scroe > ${LIMIT:-1}"}}}
+"""
+
+
+def test_variables_in_prompts_and_misspelt_fields_are_warnings(cli, monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    cli.write("team.yaml", PROMPTED)
+
+    ran = cli("check", "--json")
+
+    assert ran.code == 0
+    assert [(each["line"], each["cause"].split()[0]) for each in ran.json["warnings"]] == [
+        (4, "${IN_TOOL}"),
+        (7, "${SECRET}"),
+        (8, "${IN_DESCRIPTION}"),
+        (13, "${IN_INPUT}"),
+        (14, "`a`"),
+    ]
+    assert "write $${SECRET}, or move it to `instructions: {file: prompt.md}`" in ran.err
+    assert "hunter2" not in ran.out + ran.err
