@@ -3,11 +3,14 @@
 import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, cast
+
+from typing_extensions import TypeVar
 
 from callboard.contracts.errors import CallboardError
 
 Pending = Coroutine[Any, Any, Any]
+Deps = TypeVar("Deps", default=Any, covariant=True)
 
 
 class Requester(Protocol):
@@ -32,8 +35,11 @@ class Validation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
-    """Given to any function, agent or tool, that has a parameter of this type."""
+class Context(Generic[Deps]):
+    """Given to any of a team's functions that has a parameter of this type.
+
+    In `Context[Shop]`, `deps` is a `Shop`.
+    """
 
     task_id: str
     _: KW_ONLY
@@ -44,7 +50,7 @@ class Context:
     """Given when the task was submitted. Stored, and never shown to a model."""
     tenant: str | None = None
     """Whose task this is. Unlike `metadata`, a bound identity cannot choose it."""
-    deps: Any = None
+    deps: Deps = cast("Any", None)  # noqa: RUF009
     """Given to this task's `run`, or to the service that took the work. Never stored."""
     history: Sequence[tuple[Any, Any]] = ()
     """Earlier inputs and outputs of the conversation, oldest first, if the agent has `history`."""

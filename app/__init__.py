@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from callboard.contracts.errors import CallboardError, Failure, ToolError
     from callboard.contracts.files import File
     from callboard.contracts.models import Citation
-    from callboard.contracts.status import Action, Question, Result
+    from callboard.contracts.status import Action, Question, Result, TaskError
     from callboard.contracts.usage import Usage
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "Question",
     "Result",
     "Task",
+    "TaskError",
     "Team",
     "Tool",
     "ToolError",
@@ -50,7 +51,7 @@ _MODULES = {
     "contracts.errors": ["CallboardError", "Failure", "ToolError"],
     "contracts.files": ["File"],
     "contracts.models": ["Citation"],
-    "contracts.status": ["Action", "Question", "Result"],
+    "contracts.status": ["Action", "Question", "Result", "TaskError"],
     "contracts.usage": ["Usage"],
 }
 

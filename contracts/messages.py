@@ -255,6 +255,15 @@ class Wait(FromAgent, frozen=True, tag="wait"):
     """If the call fails, so does the assignment."""
 
 
+class Sleep(FromAgent, frozen=True, tag="sleep"):
+    """Answer this call, with nothing, after this long."""
+
+    __format_version__ = 2
+
+    call: str
+    seconds: float
+
+
 class Delegate(FromAgent, frozen=True, tag="delegate"):
     call: str
     agent: str
@@ -458,6 +467,7 @@ Body: TypeAlias = (
     | Progress
     | Borrow
     | Wait
+    | Sleep
     | Delegate
     | AskHuman
     | RequestAction

@@ -1,15 +1,18 @@
 """The status record: all that a client needs to know of a task, without reading its journals."""
 
-from typing import Annotated, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Never, cast, get_args, overload
+
+from typing_extensions import TypeVar
 
 from callboard.contracts.base import Frozen, Json
-from callboard.contracts.errors import Failure
+from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.messages import SESSION, ActionOutcome, Fork, Head, Outage, Submit
 from callboard.contracts.models import Citation
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
 from callboard.contracts.versions import IGNORABLE
 
+T = TypeVar("T", default=Any, covariant=True)
 TaskState = Literal["running", "waiting", "completed", "failed", "cancelled"]
 QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
 ENDED = ("completed", "failed", "cancelled")
@@ -61,12 +64,28 @@ class Spent(Frozen, frozen=True, omit_defaults=False):
     usage: Usage
 
 
-class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
-    """A task as it stands."""
+if TYPE_CHECKING:
+
+    class _Output:
+        """Types `Result.output` as `T | None`, but leaves that of a `Result[Any]` as `Any`."""
+
+        @overload
+        def __get__(self, result: "Result[Never]", owner: object) -> Any: ...
+        @overload
+        def __get__(self, result: "Result[T]", owner: object) -> T | None: ...
+        def __get__(self, result: Any, owner: object) -> Any: ...
+        def __set__(self, result: Any, value: Any) -> None: ...
+
+else:
+    _Output = Json
+
+
+class Result(Frozen, Generic[T], frozen=True, kw_only=True, omit_defaults=False):
+    """A task as it stands. `T` is the type of its output, once it has completed."""
 
     id: str
     status: TaskState
-    output: Json = None
+    output: _Output = cast("Any", None)
     error: Failure | None = None
     degraded: list[Failure] = []
     actions: list[Action] = []
@@ -75,6 +94,26 @@ class Result(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     trace_id: str = ""
     citations: Annotated[list[Citation], IGNORABLE] = []
     outages: Annotated[list[Outage], IGNORABLE] = []
+
+    def unwrap(self) -> T:
+        """Return the output of a completed task. For any other, raise `TaskError`."""
+        if self.status == "completed":
+            return cast("T", self.output)
+        if self.error:
+            step = f" in {self.error.step}" if self.error.step else ""
+            what = "was cancelled" if self.status == "cancelled" else f"failed{step}"
+            raise TaskError(self, self.error.code, f"Task {self.id!r} {what}: {self.error.message}")
+        asked = "".join(f" {question.question}" for question in self.waiting_for[:3])
+        cure = "Decide what it asks, and run it again with this id." if asked else "Wait for it."
+        raise TaskError(self, "unfinished", f"Task {self.id!r} is {self.status}.{asked} {cure}")
+
+
+class TaskError(CallboardError):
+    """A task has no output to give. `result` says why, and what it did."""
+
+    def __init__(self, result: Result[Any], code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.result, self.args = result, (result, code, message)
 
 
 class Purged(Frozen, frozen=True, omit_defaults=False):

@@ -1,9 +1,10 @@
 """The team file's schema. A team written in Python is held in the same form."""
 
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from callboard.contracts.plan import ToolEffect
@@ -12,10 +13,19 @@ from callboard.contracts.spec import Count, Duration, DurationOrZero, Name, Name
 from callboard.contracts.steps import StepSpec
 from callboard.contracts.tenants import MAX_TENANT_CHARACTERS, is_tenant_name
 
+
+def _a_type(value: object) -> object:
+    """Unions, generics and aliases are not classes, and share no base."""
+    if not isinstance(value, type) and type(value).__module__ not in _TYPING_MODULES:
+        raise ValueError("this is not a type")
+    return value
+
+
+_TYPING_MODULES = ("typing", "typing_extensions", "types", "collections.abc")
 Function: TypeAlias = str | SkipJsonSchema[Callable[..., Any]]
 """`file.py:name`, `module:name`, or the function itself."""
-Schema: TypeAlias = str | dict[str, Any] | SkipJsonSchema[type[Any]]
-"""A pydantic model or its `file.py:Name`, a JSON Schema, or `report`."""
+Schema: TypeAlias = str | dict[str, Any] | SkipJsonSchema[Annotated[Any, AfterValidator(_a_type)]]
+"""Any type that pydantic can validate or its `file.py:Name`, a JSON Schema, or `report`."""
 
 
 class PriceSpec(Spec):
@@ -165,15 +175,56 @@ class ToolSpec(Spec):
     headers: dict[str, str] | None = None
 
 
+TEMPLATE_NAMES = ("input", "metadata", "tenant", "task_id")
+"""What a template of instructions can use."""
+
+
+class InstructionsSpec(Spec):
+    file: str | None = Field(default=None, description="Its text is literal.")
+    template: str | None = Field(default=None, description="Sees `input` and `metadata`.")
+    python: Function | None = Field(default=None, description="Of the input and a Context.")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if sum(source is not None for _, source in self) != 1:
+            raise ValueError(
+                "`instructions` is text, or has one of `file`, `template` and `python`"
+            )
+        return self
+
+
+def _instructions(value: object) -> str | InstructionsSpec:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, os.PathLike):
+        value = {"file": value}
+    if callable(value):
+        value = {"python": value}
+    if not isinstance(value, dict):
+        raise ValueError(
+            "`instructions` must be text, or have one of `file`, `template` and `python`. "
+            "If it is text, put it in quotes"
+        )
+    paths = {key: os.fspath(part) for key, part in value.items() if isinstance(part, os.PathLike)}
+    return InstructionsSpec.model_validate(value | paths)
+
+
+Instructions: TypeAlias = Annotated[
+    str | InstructionsSpec,
+    PlainValidator(_instructions, json_schema_input_type=str | InstructionsSpec),
+]
+
+
 class AgentSpec(Spec):
     description: str = ""
-    instructions: str = ""
+    instructions: Instructions = ""
     model: Name | None = None
     python: Function | None = None
     accepts: Schema | None = None
     output: Schema | None = None
     tools: Names = []
     delegates: Names = []
+    must_use: Texts = Field(default=[], description="No answer counts before these have been used.")
     fallback: Names = []
     max_children: Count = 4
     max_steps: Count = 12

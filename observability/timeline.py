@@ -212,7 +212,7 @@ def _add_calls(task: str, assignment: Node, entries: list[Entry]) -> None:
             reader.on_assignment(event, entry.time)
             reader.on_model(event, entry.time)
             reader.on_tool(event, entry.time)
-            reader.on_outage(event, entry.time)
+            reader.on_wait(event, entry.time)
         for said in entry.said:
             if isinstance(said.body, Finished):
                 assignment.output = said.body.output
@@ -228,7 +228,7 @@ class _AssignmentReader:
         """The latest start of each call, or the call itself until it has one."""
         self._started: set[str] = set()
         self._last_model: Node | None = None
-        self._outages: dict[str, Node] = {}
+        self._waits: dict[str, Node] = {}
 
     def on_assignment(self, event: Event, time: float) -> None:
         node = self._assignment
@@ -240,6 +240,8 @@ class _AssignmentReader:
                 node.details["instructions"] = brief.instructions
                 if node.status == "queued":
                     node.status = "running"
+            case agent.Instructed():
+                node.details["instructions"] = event.instructions
             case agent.Noted():
                 node.degraded.append(event.note)
             case agent.AssignmentEnded() if node.end is None:
@@ -303,16 +305,20 @@ class _AssignmentReader:
                     if node.end is None:
                         node.close(time, "cancelled")
 
-    def on_outage(self, event: Event, time: float) -> None:
+    def on_wait(self, event: Event, time: float) -> None:
         match event:
             case agent.Parked(call=call, outage=outage):
                 place = f"w{len(self._assignment.children)}"
-                node = self._outages[call] = self._add("wait", place, outage.service, time)
+                node = self._waits[call] = self._add("wait", place, outage.service, time)
                 node.status, node.variant, node.output = "queued", "outage", outage.reason
-            case agent.Woken(call=call):
-                self._outages.pop(call).close(time, "completed")
+            case agent.SleepStarted(call=call):
+                place, tool = f"w{len(self._assignment.children)}", self._by_call[call].name
+                node = self._waits[call] = self._add("wait", place, tool, time)
+                node.status, node.variant = "queued", "poll"
+            case agent.Woken(call=call) | agent.SleepEnded(call=call):
+                self._waits.pop(call).close(time, "completed")
             case agent.AssignmentEnded():
-                for node in self._outages.values():
+                for node in self._waits.values():
                     node.close(time, "cancelled")
 
     def _request(self, event: agent.ModelRequested, time: float) -> None:

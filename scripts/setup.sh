@@ -85,3 +85,22 @@ conda_program() {
   [ -x "$prefix/bin/$3" ] || die "conda-forge's $1 $2 has no program $3."
   echo "$prefix/bin/$3"
 }
+
+find_node() {
+  if command -v npm >/dev/null && node --env-file /dev/null --eval 0 2>/dev/null; then
+    command -v node
+  else
+    conda_program nodejs 22 node
+  fi
+}
+
+# npm_install NODE PACKAGE_JSON FOLDER: installs into FOLDER, unless nothing has changed since.
+npm_install() {
+  mkdir -p "$3"
+  cmp -s "$2" "$3/installed" && return
+  rm -f "$3/package.json" "$3/installed" && cp "$2" "$3/package.json"
+  (cd "$3" && PATH=$(dirname "$1"):$PATH &&
+    npm install --no-package-lock --no-audit --no-fund --ignore-scripts >&2) ||
+    die "Could not install the packages of $2. The cause is above."
+  cp "$2" "$3/installed"
+}

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from callboard.actors.agent import calls, function_agent, grants, inputs, model_loop
+from callboard.actors.agent import calls, function_agent, grants, inputs, instructions, model_loop
 from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.agent.state import AssignmentState
@@ -95,6 +95,8 @@ def _on_outcome(turn: AgentTurn, outcome: Outcome) -> None:
             inputs.validators_ended(turn, outcome)
         case e.FunctionStarted():
             function_agent.function_ended(turn, outcome)
+        case e.InstructionsRequested():
+            instructions.ended(turn, outcome)
         case e.Paused():
             turn.record(e.Resumed(outcome.effect, outcome.seconds))
 
@@ -113,7 +115,7 @@ def _record_lost(turn: AgentTurn, effects: tuple[str, ...]) -> None:
                 turn.record(e.ModelLost(effect, "crash"))
             case e.ToolStarted():
                 calls.tool_lost(turn, opened)
-            case e.FunctionStarted():
+            case e.FunctionStarted() | e.InstructionsRequested():
                 turn.record(e.FunctionStopped(effect))
             case e.Paused():
                 turn.record(e.Resumed(effect))
@@ -134,11 +136,11 @@ def _advance(turn: AgentTurn) -> None:
     ):
         if turn.seconds_left <= 0:
             turn.run_out_of_time()
-        elif inputs.start_validators(turn):
+        elif inputs.start_validators(turn) or instructions.start(turn):
             return
         elif state.brief.model is None:
             function_agent.run_function(turn)
-        else:
+        elif not state.halted:
             model_loop.call_model(turn)
     if state.halted and not state.effects:
         turn.end_as_halted(state.halted)

@@ -8,7 +8,7 @@ and only another grant starts it again.
 
 from itertools import count
 
-from callboard.actors.agent import outages, results
+from callboard.actors.agent import outages, polling, results
 from callboard.actors.agent.effects import CutShort, Raised, Returned, RunTool
 from callboard.actors.agent.state import Call
 from callboard.actors.agent.turn import AgentTurn
@@ -115,7 +115,9 @@ def _open(turn: AgentTurn, call: Call) -> None:
     arguments = made.arguments
     if not made.delegate:
         arguments = call.checked or checked_arguments(turn, call, offer, made.arguments)
-    if call.result or (offer.kind == "tool" and _is_down(turn, call)):
+    if call.result or polling.must_wait(turn, call, offer):
+        return
+    if offer.kind == "tool" and _is_down(turn, call):
         return
     if offer.kind == "tool" and not offer.needs_grant:
         _start(turn, call)
@@ -215,7 +217,9 @@ def _start(turn: AgentTurn, call: Call) -> None:
 
 def answered(turn: AgentTurn, answer: Answer) -> None:
     call = turn.state.open_calls.get(answer.call)
-    if call and call.phase == "sent":
+    if call and call.is_sleeping:
+        turn.record(e.SleepEnded(call.id))
+    elif call and call.phase == "sent":
         # A failure before any grant is the router's refusal. A later one may quote the tool.
         from_the_tool = call.grants > 0 or not answer.failure
         untrusted = answer.untrusted or (_offer(turn, call).untrusted and from_the_tool)

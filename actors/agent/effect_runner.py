@@ -23,6 +23,7 @@ from callboard.actors.agent.effects import (
     Returned,
     RunFunction,
     RunTool,
+    WriteInstructions,
 )
 from callboard.actors.agent.model_queue import ModelQueue
 from callboard.actors.agent.refs import TaskRefs
@@ -42,6 +43,7 @@ from callboard.actors.tools.type_shape import marks_of
 from callboard.contracts.errors import CallboardError, ToolError, describe
 from callboard.contracts.files import Files, blob_of, files_in
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.values import plain
 from callboard.observability.joining import TraceJoiner
 
 MOST_REFUSALS = 30
@@ -92,6 +94,9 @@ class EffectRunner:
             case RunFunction():
                 with self._traces.under(job.trace_id, job.task, job.step):
                     await self._run_function(job, effect, report_masked)
+            case WriteInstructions():
+                with self._traces.under(job.trace_id, job.task, job.step):
+                    await self._write_instructions(job, effect, report_masked)
             case CheckInput():
                 check = partial(in_thread, partial(_check_input, effect))
                 await self._user_code.run(job, check, effect.limit_seconds, report_masked)
@@ -226,6 +231,35 @@ class EffectRunner:
         ended = report_stale if offer.stale else report
         await self._user_code.run(
             job, run, limit, ended, context.cancelled, acts=acts, guest=f"The tool {name}"
+        )
+
+    async def _write_instructions(
+        self, job: Job, effect: WriteInstructions, report: OnOutcome
+    ) -> None:
+        refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
+        context, function = self._context(job, effect.call_context, refs), self._agent.instructor
+        known, _, checked_input = effect.call_context.validation
+        assert function
+
+        async def run() -> object:
+            await refs.load(files_in([effect.input, checked_input, context.history], known))
+            text = await function(
+                effect.input, replace(context, history=refs.with_files(context.history))
+            )
+            if not isinstance(text, str):
+                message = f"Their function returned {type(text).__name__}. Return a str."
+                raise CallboardError("agent_error", message)
+            return Returned(plain(text, "Their text"), refs.made, refs.made_refs)
+
+        guest = f"The instructions of {self._agent.name}"
+        await self._user_code.run(
+            job,
+            run,
+            effect.limit_seconds,
+            report,
+            context.cancelled,
+            code="agent_error",
+            guest=guest,
         )
 
     async def _run_function(self, job: Job, effect: RunFunction, report: OnOutcome) -> None:

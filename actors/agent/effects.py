@@ -66,6 +66,12 @@ class RunFunction(Struct, frozen=True):
     checks: Checks
 
 
+class WriteInstructions(Struct, frozen=True):
+    input: Json
+    call_context: CallContext
+    limit_seconds: float
+
+
 class Pause(Struct, frozen=True):
     seconds: float
 

@@ -29,6 +29,18 @@ def _tightened(state: State, event: e.OfferTightened, time: float) -> None:
     state.assigned = e.Assigned(state.order, replace(state.brief, offers=offers))
 
 
+@evolve.on(e.InstructionsRequested)
+def _instructions_requested(state: State, event: e.InstructionsRequested, time: float) -> None:
+    state.effects[event.effect] = event
+
+
+@evolve.on(e.Instructed)
+def _instructed(state: State, event: e.Instructed, time: float) -> None:
+    brief = replace(state.brief, instructions=event.instructions, awaits_instructions=False)
+    state.assigned = e.Assigned(state.order, brief)
+    state.refs.update(event.refs)
+
+
 @evolve.on(e.Borrowed)
 def _borrowed(state: State, event: e.Borrowed, time: float) -> None:
     state.borrowing, state.borrowed_at = True, time
@@ -117,7 +129,8 @@ def _model_settled(state: State, event: e.ModelSettled, time: float) -> None:
 @evolve.on(e.ReplyRefused)
 def _reply_refused(state: State, event: e.ReplyRefused, time: float) -> None:
     state.rounds[-1].correction = event.correction
-    state.corrections += 1
+    state.corrections += not event.too_early
+    state.reminders += event.too_early
 
 
 @evolve.on(e.OutputLimitRaised)
@@ -170,6 +183,18 @@ def _parked(state: State, event: e.Parked, time: float) -> None:
 @evolve.on(e.Woken)
 def _woken(state: State, event: e.Woken, time: float) -> None:
     state.failing[event.call].is_asleep = False
+
+
+@evolve.on(e.SleepStarted)
+def _sleep_started(state: State, event: e.SleepStarted, time: float) -> None:
+    call = state.calls[event.call]
+    call.phase, call.is_sleeping = "sent", True
+
+
+@evolve.on(e.SleepEnded)
+def _sleep_ended(state: State, event: e.SleepEnded, time: float) -> None:
+    call = state.calls[event.call]
+    call.phase, call.is_sleeping, call.has_slept = "new", False, True
 
 
 @evolve.on(e.FunctionStopped)
@@ -246,6 +271,7 @@ def _call_ended(state: State, event: e.CallEnded, time: float) -> None:
     call = state.open_calls.pop(event.call)
     state.failing.pop(event.call, None)
     call.phase, call.result, offered = "ended", event, len(state.offers)
+    call.ended_at = time
     state.refs.update(event.refs, [event.ref] if event.ref else ())
     if len(state.offers) != offered:
         state.detach_rounds()

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from callboard.actors.agent import must_use
 from callboard.actors.agent.effects import CheckInput, CutShort, Raised
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, with_users_code
@@ -27,6 +28,7 @@ def accept(turn: AgentTurn, order: Assign) -> None:
     if problem:
         turn.halt(problem.code, problem.message)
     _check_schema(turn)
+    must_use.require_offers(turn)
 
 
 def _check_schema(turn: AgentTurn) -> None:
@@ -41,7 +43,8 @@ def _check_schema(turn: AgentTurn) -> None:
 
 def start_validators(turn: AgentTurn) -> bool:
     """Start the input's validators, and return whether there are any left to run."""
-    state, function = turn.state, turn.agent.function
+    state, agent = turn.state, turn.agent
+    function = agent.instructor if state.brief.awaits_instructions else agent.function
     if state.input_checked:
         return False
     accepts = with_users_code(_accepts(turn))

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from callboard.actors.agent import calls, outages, outputs, window
+from callboard.actors.agent import calls, must_use, outages, outputs, window
 from callboard.actors.agent.effects import CallModel, CutShort, Replied
 from callboard.actors.agent.limits import MAX_FAILED_SUMMARIES, raised_limit
 from callboard.actors.agent.prompts import (
@@ -76,8 +76,10 @@ def call_model(turn: AgentTurn) -> None:
     checks = Checks() if covers else turn.agent.checks(state.order)
     if brief.model_name != turn.agent.model_name:
         request = for_another_model(request)
+    # An answer that will be sent back must not reach listeners first.
+    broadcast = not covers and not must_use.unused(state)
     turn.effects[name] = CallModel(
-        request, turn.seconds_left, not covers, checks, state.order.priority
+        request, turn.seconds_left, broadcast, checks, state.order.priority
     )
 
 
@@ -251,6 +253,8 @@ def _use(
                 calls.make(
                     turn, asked.name, asked.arguments, checked[n] if checked else None, given
                 )
+        return
+    if not reply.calls and must_use.send_back(turn):
         return
     validated = checked[0] if checked else None
     try:

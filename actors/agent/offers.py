@@ -8,6 +8,8 @@ from callboard.actors.models.prices import price_of
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.python import bind_agent
+from callboard.actors.tools.type_shape import TypeShape
+from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.assignment import Offer
 from callboard.contracts.models import ToolOffer
@@ -64,13 +66,22 @@ def _tool_offer(definition: Definition, source: str, tool: BoundTool) -> Offer:
         untrusted=tool.untrusted,
         timeout_seconds=spec.timeout,
         retries=spec.retries or 0,
+        poll_seconds=spec.poll or 0,
     )
+
+
+def _is_object(schema: dict[str, Json], *, is_type: bool) -> bool:
+    """A JSON Schema with no `type` counts as one. A Python type's has none if it is a union."""
+    if is_type and "$ref" in schema:  # A recursive type.
+        schema = schema["$defs"][schema["$ref"].rpartition("/")[2]]
+    return bool(schema.get("type", None if is_type else "object") == "object")
 
 
 def _delegate_offer(definition: Definition, name: str) -> Offer:
     spec = definition.spec.agents[name]
-    schema = None if spec.accepts is None else definition.shape(spec.accepts).schema
-    bare = schema is None or schema.get("type", "object") != "object"
+    shape = None if spec.accepts is None else definition.shape(spec.accepts)
+    schema = shape.schema if shape else None
+    bare = schema is None or not _is_object(schema, is_type=isinstance(shape, TypeShape))
     if schema is None:
         schema = TASK
     elif bare:

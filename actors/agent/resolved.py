@@ -13,7 +13,7 @@ from callboard.actors.definition import Definition
 from callboard.actors.models.prices import context_window_of
 from callboard.actors.tools.base import BoundTool, Shape
 from callboard.actors.tools.files import for_task
-from callboard.actors.tools.python import BoundAgent
+from callboard.actors.tools.python import BoundAgent, bind_agent
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.events.assignment import Brief, Offer
@@ -75,6 +75,14 @@ class ResolvedAgent:
     @cached_property
     def spec(self) -> AgentSpec:
         return self.definition.spec.agents[self.name]
+
+    @cached_property
+    def instructor(self) -> BoundAgent | None:
+        """The function that writes its instructions, if one does."""
+        source = self.spec.instructions
+        if isinstance(source, str) or source.python is None:
+            return None
+        return bind_agent(self.definition.function(source.python))
 
     @cached_property
     def model(self) -> str | None:
@@ -145,7 +153,17 @@ class ResolvedAgent:
         if order.summary_tokens:
             instructions = SUMMARISE.format(words=max(1, order.summary_tokens * 6 // 10))
         limit = order.summary_tokens or model.max_output_tokens or self._output_limit(order.budget)
-        return Brief(self.model, self.model_name, instructions, offers, schema, limit, self.price)
+        return Brief(
+            self.model,
+            self.model_name,
+            instructions if isinstance(instructions, str) else "",
+            offers,
+            schema,
+            limit,
+            self.price,
+            awaits_instructions=not isinstance(instructions, str),
+            must_use=() if order.summary_tokens else tuple(self.spec.must_use),
+        )
 
     def _output_limit(self, budget: Amount | None) -> int:
         """The default output limit, lowered so that one call cannot use most of a budget."""

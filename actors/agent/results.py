@@ -1,10 +1,10 @@
-"""Ends a call: stores its result, notes any failure, and detects an agent that is looping."""
+"""Ends a call: stores its result, notes any failure, and stops an agent that is looping."""
 
 from contextlib import suppress
-from difflib import SequenceMatcher
 
 from msgspec.structs import replace
 
+from callboard.actors.agent import loops
 from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import Call
 from callboard.actors.agent.turn import AgentTurn
@@ -14,9 +14,6 @@ from callboard.contracts.events import assignment as e
 from callboard.contracts.files import Files, files_in
 from callboard.contracts.packing import encode
 from callboard.contracts.values import REF, as_text, field_of
-
-WARN_AT_REPEATS = 3
-STOP_AT_REPEATS = 5
 
 
 def end(
@@ -44,8 +41,8 @@ def end(
     repeats = 0
     if turn.state.brief.model is not None:
         ended = _for_a_prompt(turn, call, ended, text)
-        repeats = _repeats(turn, call, ended)
-    if repeats >= WARN_AT_REPEATS:
+        repeats = loops.repeats(turn.state, call, ended)
+    if repeats >= loops.WARN_AT_REPEATS:
         warning = (
             f"[Warning: {name} has given this same result {repeats} times in a row. Do something "
             "different, or answer with what you have. If you go on, you will be stopped.]"
@@ -57,8 +54,9 @@ def end(
     if stale_seconds is not None:
         age = _age(stale_seconds)
         turn.note("stale", f"{name} is down, so an earlier result was used. It is {age} old.")
-    if repeats >= STOP_AT_REPEATS:
+    if repeats >= loops.STOP_AT_REPEATS:
         message = f"{turn.agent.name} kept calling {name} for the same result, despite a warning."
+        message += " If it is waiting for something to change, give the tool `poll`."
         turn.halt("loop_detected", message)
 
 
@@ -78,33 +76,3 @@ def _for_a_prompt(turn: AgentTurn, call: Call, ended: e.CallEnded, text: str) ->
     ref = turn.keep(encode(ended.output))
     turn.note("shortened", f"{call.made.name} gave {len(text):,} characters, stored as {ref}.")
     return replace(ended, output=text[:limit], ref=ref, characters=len(text))
-
-
-def _repeats(turn: AgentTurn, call: Call, ended: e.CallEnded) -> int:
-    """Count the recent rounds in which this tool gave this result for similar arguments."""
-    offer = turn.state.offer_for(call)
-    # An action on another order or file is new work, even if it answers "done" every time.
-    exactly = offer is not None and (offer.effect != "read" or offer.kind != "tool")
-    rounds = {call.round}
-    for earlier in reversed(turn.state.calls.values()):
-        if earlier.made.name != call.made.name or earlier.round == call.round:
-            continue
-        if earlier.round < min(rounds) - 3:
-            break
-        result = earlier.result
-        same = result and (result.output, result.ref, result.failure) == (
-            ended.output,
-            ended.ref,
-            ended.failure,
-        )
-        if same and _alike(earlier.made.arguments, call.made.arguments, exactly=exactly):
-            rounds.add(earlier.round)
-        elif not same and len(turn.state.rounds[-1].calls) == 1:
-            break
-    return len(rounds)
-
-
-def _alike(one: Json, other: Json, *, exactly: bool) -> bool:
-    if exactly or one == other:
-        return bool(one == other)
-    return SequenceMatcher(None, as_text(one)[:500], as_text(other)[:500]).ratio() >= 0.6

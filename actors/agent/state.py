@@ -33,6 +33,9 @@ class Call:
     failures: int = 0
     outcome: ActionOutcome = "skipped"
     result: e.CallEnded | None = None
+    ended_at: float = 0
+    is_sleeping: bool = False
+    has_slept: bool = False
 
     @property
     def id(self) -> str:
@@ -89,6 +92,8 @@ class AssignmentState:
     rounds: list[Round] = field(default_factory=list)
     steps: int = 0
     corrections: int = 0
+    reminders: int = 0
+    """How many answers have been sent back for `must_use`."""
     model_failures: int = 0
     output_limit: int = 0
     measured: tuple[int, int] = (0, 0)

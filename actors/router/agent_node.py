@@ -67,3 +67,4 @@ def apply_call_received(state: TaskState, event: e.CallHeard) -> None:
 
 def apply_call_answered(state: TaskState, event: e.CallAnswered) -> None:
     state.assignments[event.assignment].calls.discard(event.call)
+    state.call_timers.pop((event.assignment, event.call), None)

@@ -1,6 +1,6 @@
-"""Watches a task's deadline, its steps' timers and its agents' silence, with one alarm."""
+"""Watches a task's deadline, its timers and its agents' silence, with one alarm."""
 
-from callboard.actors.router import assignments, lifecycle
+from callboard.actors.router import assignments, lifecycle, sleeps
 from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
@@ -29,6 +29,9 @@ def rang(turn: RouterTurn, notice: Overdue) -> None:
             turn.record(e.TimerSet(step, None))
             turn.node(step).timed_out(turn)
             turn.run_deferred()
+    for (id, call), due in list(state.call_timers.items()):
+        if due <= now:
+            sleeps.wake(turn, state.assignments[id], call)
     for assignment in list(state.assignments.values()):
         if assignment.agent in notice.silent and not assignment.silent and not assignment.parked:
             failure = assignments.unavailable(turn, assignment.agent)
@@ -44,7 +47,7 @@ def arm(turn: RouterTurn) -> None:
     if state.decided:
         dues = [state.decided_at + lifecycle.GRACE_SECONDS]
     else:
-        dues = [*state.timers.values(), *([state.deadline] if state.deadline else [])]
+        dues = state.dues
         check = now + state.plan.silence_seconds
         if state.alarm is None or check < state.alarm:
             working = any(not (a.parked or a.silent) for a in state.assignments.values())
@@ -60,6 +63,10 @@ def apply_alarm_set(state: TaskState, event: e.AlarmSet) -> None:
 
 def apply_alarm_rang(state: TaskState, event: e.AlarmRang) -> None:
     state.alarm = None
+
+
+def apply_call_timer_set(state: TaskState, event: e.CallTimerSet) -> None:
+    state.call_timers[event.assignment, event.call] = event.due
 
 
 def apply_timer_set(state: TaskState, event: e.TimerSet) -> None:

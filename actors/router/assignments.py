@@ -108,6 +108,8 @@ def _detach(state: TaskState, assignment: Assignment) -> None:
         agent_node(state, assignment.step).assignment = None
     assignment.recalled = True
     state.loan_requests.pop(assignment.id, None)
+    for call in assignment.calls:
+        state.call_timers.pop((assignment.id, call), None)
 
 
 def apply_recalled(state: TaskState, event: e.Recalled) -> None:

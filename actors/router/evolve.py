@@ -93,6 +93,7 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.JoinClosed: _apply_in_step,
     e.JoinDecided: _apply_join_decided,
     e.TimerSet: alarms.apply_timer_set,
+    e.CallTimerSet: alarms.apply_call_timer_set,
     e.TaskOpened: lifecycle.apply_task_opened,
     e.TaskQueued: lifecycle.apply_task_queued,
     e.TaskAdmitted: lifecycle.apply_task_admitted,

@@ -14,6 +14,7 @@ from callboard.actors.router import (
     outages,
     questions,
     shares,
+    sleeps,
 )
 from callboard.actors.router.evolve import evolve
 from callboard.actors.router.state import Assignment, TaskState
@@ -159,6 +160,8 @@ def _on_agent_message(turn: RouterTurn, assignment: Assignment, body: m.FromAgen
             turn.record(e.LoanRequested(assignment.id, body.amount))
         case m.Wait():
             outages.wait(turn, assignment, body)
+        case m.Sleep():
+            sleeps.sleep(turn, assignment, body)
         case m.Delegate():
             delegation.delegate(turn, assignment, body)
         case m.AskHuman():

@@ -169,6 +169,8 @@ class TaskState:
     nodes: dict[str, StepState[Any]] = field(default_factory=dict)
     """The running steps. Finished steps are removed, so turns do not slow down in a long task."""
     timers: dict[str, float] = field(default_factory=dict)
+    call_timers: dict[tuple[str, str], float] = field(default_factory=dict)
+    """By assignment and call."""
     alarm: float | None = None
     questions: dict[str, e.QuestionAsked] = field(default_factory=dict)
     closed_questions: set[str] = field(default_factory=set)
@@ -209,7 +211,13 @@ class TaskState:
             any(not asked.question.advisory for asked in self.questions.values())
             and all(each.parked or each.silent for each in self.assignments.values())
             and not any(node.awaits_verdict() for node in self.nodes.values())
+            and not self.call_timers
         )
+
+    @property
+    def dues(self) -> list[float]:
+        """When each of its timers and its deadline falls."""
+        return [*self.timers.values(), *self.call_timers.values(), *filter(None, [self.deadline])]
 
     @property
     def known_flow(self) -> str | None:

@@ -43,7 +43,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         updated_at=now,
         session=request.session,
         behind=state.behind,
-        due=min([*state.timers.values(), *filter(None, [state.deadline])], default=None),
+        due=min(state.dues, default=None),
         reviews=[question for question in questions if question.advisory],
         receipts=state.receipts,
         open_assignments=len(state.assignments),

@@ -13,7 +13,7 @@ def _check(spec: ToolSpec) -> Issues:
 
 def _ignored(also_unused: str, spec: ToolSpec, timeout_advice: str = "Remove it.") -> Issues:
     """No function is called, so the settings for running one do not apply."""
-    for key in ("timeout", "retries", "cache", "stale", also_unused, "effect"):
+    for key in ("timeout", "retries", "cache", "stale", "poll", also_unused, "effect"):
         if getattr(spec, key) and (key, spec.effect) != ("effect", "read"):
             advice = timeout_advice if key == "timeout" else "Remove it."
             yield (key,), f"{spec.builtin} does not use `{key}`. {advice}"

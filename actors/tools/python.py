@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, create_model
@@ -45,7 +45,9 @@ class _Callee:
         named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.rest = next((p.name for p in every if p.kind is p.VAR_KEYWORD), None)
         self._contexts = [
-            p.name for p in named if Context in (p.annotation, *get_args(p.annotation))
+            p.name
+            for p in named
+            if Context in (p.annotation, get_origin(p.annotation), *get_args(p.annotation))
         ]
         self.parameters = [p for p in named if p.name not in self._contexts]
 

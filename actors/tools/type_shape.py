@@ -98,6 +98,17 @@ class TypeShape:
                 return instance
         raise ValueError("its validators now give another value than the one that was checked")
 
+    def rebuild(self, written: Json, marks: Mapping[str, str]) -> Any:
+        """Return the instance that `validate` wrote out, though its validators may convert."""
+        with suppress(ValueError):
+            instance = self.convert(written, marks)
+            if not self.runs_users_code or self.dump(instance) == written:
+                return instance
+        try:  # A value with no mark, such as an annotated number, has been converted again.
+            return self.bare.validate_json(msgspec.json.encode(written))
+        except ValidationError as error:
+            raise refusal((each["loc"], each["msg"]) for each in error.errors()) from None
+
     def dump(self, instance: object, files: Files | None = None) -> Json:
         files = files or Files()
         try:

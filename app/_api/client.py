@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from msgspec import UNSET, to_builtins
+from typing_extensions import TypeForm
 
-from callboard._api.declare import Budget, Keys
+from callboard._api.declare import Budget, Keys, T
 from callboard._operations.erasure import erase
 from callboard._operations.usage import Grouping, UsageTotal, usage_by
 from callboard._tasks import retries
 from callboard._tasks.events import Event
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.listing import TaskFilter, time_since
+from callboard._tasks.outputs import shape_of, typed_result
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard.contracts.errors import CallboardError
@@ -47,12 +49,18 @@ class Task:
         """Return the task as it stands. Raises `unknown_task` if there is none."""
         return await self._handle.status()
 
-    async def result(self) -> Result:
+    @overload
+    async def result(self, *, output: None = None) -> Result[Any]: ...
+    @overload
+    async def result(self, *, output: TypeForm[T]) -> Result[T]: ...
+    async def result(self, *, output: Any = None) -> Result:
         """Wait until the task ends, or can go no further without a person.
 
         A failed task is returned, not raised. Cancelling this wait leaves the task alone.
+        The output is JSON, or else of the type `output`.
         """
-        return await self._handle.result()
+        task = self._handle
+        return await (task.result() if output is None else typed_result(task, shape_of(output)))
 
     async def file(self, ref: str) -> File:
         """Fetch a file by the `ref` that stands for it in the task's input or result."""

@@ -27,6 +27,7 @@ def team_data(
 ) -> dict[str, Any]:
     """Return the team as team-file data, including every agent, tool and model it refers to."""
     found = Collector(models={key: _keys(each) for key, each in (models or {}).items()})
+    found.has_own_models = bool(models)
     if isinstance(tools, Mapping):
         tools = [
             Tool(k, **v) if isinstance(v, Mapping) else Tool(k, python=v) for k, v in tools.items()
@@ -39,6 +40,11 @@ def team_data(
         found.agent(agent)
     if not isinstance(flows, Mapping | None):
         raise bad_team('`flows` maps names to steps. Write flows={"main": [...]}.')
+    if (
+        not flows
+        and len(leads := [a for a in _listed(agents) if a.name != settings.get("screen")]) == 1
+    ):
+        flows = {"main": leads[0]}  # The other agents are those that this one refers to.
     steps = {key: found.step(each) for key, each in (flows or {}).items()}
     parts = {"models": found.models, "tools": found.tools, "agents": found.agents, "flows": steps}
     return {"team": name, **parts, "budget": _keys(budget), **settings}
@@ -51,6 +57,7 @@ class Collector:
     models: dict[str, Any] = field(default_factory=dict)
     tools: dict[str, Any] = field(default_factory=dict)
     agents: dict[str, Any] = field(default_factory=dict)
+    has_own_models: bool = True
     _seen: dict[str, Agent] = field(default_factory=dict)
 
     def agent(self, agent: Any) -> Any:
@@ -65,6 +72,7 @@ class Collector:
                 model=self._model(agent.model),
                 tools=[self.tool(each) for each in _listed(agent.tools)],
                 delegates=self._agents(agent.delegates),
+                must_use=[self._name(each) for each in _listed(agent.must_use)],
                 fallback=self._agents(agent.fallback),
                 budget=_keys(agent.budget),
             )
@@ -73,7 +81,16 @@ class Collector:
     def _agents(self, agents: Any) -> list[Any]:
         return [self.agent(each) for each in _listed(agents)]
 
+    def _name(self, given: Any) -> Any:
+        """Return the name of a tool or agent, without adding it to the team."""
+        if isinstance(given, Agent | Tool):
+            return given.name
+        names = (name for name, keys in self.tools.items() if keys.get("python") == given)
+        return next(names, name_of(given)) if callable(given) else given
+
     def _model(self, model: Any) -> Any:
+        if isinstance(model, str) and not self.has_own_models:
+            model = Model(model)
         if not isinstance(model, Model):
             return model
         keys = _keys(model)

@@ -1,17 +1,32 @@
 """Declares a team in Python, with the team file's keys. None leaves a setting at its default."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, Unpack, overload
 
+from typing_extensions import TypeForm, TypeVar
+
+from callboard.contracts.messages import Priority
 from callboard.contracts.plan import ToolEffect
+from callboard.contracts.status import Result
 
+if TYPE_CHECKING:
+    from callboard._api.team import Team
+
+Output = TypeVar("Output", default=Any, covariant=True)
+T = TypeVar("T")
 Duration: TypeAlias = float | str
 """Seconds, or text such as `30s`, `2m` or `3d`."""
 Keys: TypeAlias = Mapping[str, Any]
 """A mapping with the same keys as in the team file."""
 Function: TypeAlias = Callable[..., Any] | str
-Schema: TypeAlias = type[Any] | Keys | str
+Schema: TypeAlias = object
+"""Any type that pydantic can validate, its `file.py:Name`, or a JSON Schema."""
+Instructions: TypeAlias = str | os.PathLike[str] | Callable[..., Any] | Keys
+"""Literal text, a file of it, a function that writes it, or {"template": ...}."""
+AnyTool: TypeAlias = "Callable[..., Any] | Tool | str"
 Step: TypeAlias = "Agent | str | Sequence[Step] | Keys"
 Approval: TypeAlias = "Agent | str | Sequence[Agent | str] | Keys"
 
@@ -93,21 +108,62 @@ class Tool:
         self._settings = settings
 
 
+class RunOptions(TypedDict, total=False):
+    """The options of `run`. `Client.submit` explains those of the task."""
+
+    id: str | None
+    flow: str
+    session: str | None
+    metadata: Mapping[str, Any] | None
+    history: Sequence[tuple[Any, Any]]
+    deadline: Duration | None
+    bus: str | os.PathLike[str] | None
+    deps: object
+    tenant: str | None
+    priority: Priority | None
+    budget: Budget | Keys | None
+
+
+class AgentKeys(TypedDict, total=False):
+    """The fields of `Agent`, apart from those that decide the type of its output."""
+
+    description: str | None
+    instructions: Instructions | None
+    model: Model | str | None
+    accepts: Schema | None
+    tools: Sequence[AnyTool]
+    delegates: Sequence["Agent | str"]
+    must_use: Sequence["AnyTool | Agent"]
+    fallback: "Agent | Sequence[Agent | str]"
+    max_children: int | None
+    max_steps: int | None
+    timeout: Duration | None
+    retries: int | None
+    concurrency: int | None
+    budget: Budget | Keys | None
+    breaker: Keys | None
+    history: int | None
+    max_result_chars: int | None
+    keep_rounds: int | None
+    keep: Sequence[str] | None
+
+
 @dataclass(frozen=True, eq=False)
-class Agent:
+class Agent(Generic[Output]):
     """A model with instructions and tools, or with `python`, a plain function."""
 
     name: str
     _: KW_ONLY
     description: str | None = None
-    instructions: str | None = None
+    instructions: Instructions | None = None
     model: Model | str | None = None
-    """A Model, or a key of the team's `models`."""
+    """A Model, or a key of the team's `models`. In a team that has none, a model's name."""
     python: Function | None = None
     accepts: Schema | None = None
     output: Schema | None = None
-    tools: Sequence[Callable[..., Any] | Tool | str] = ()
+    tools: Sequence[AnyTool] = ()
     delegates: Sequence["Agent | str"] = ()
+    must_use: Sequence["AnyTool | Agent"] = ()
     fallback: "Agent | Sequence[Agent | str]" = ()
     max_children: int | None = None
     max_steps: int | None = None
@@ -120,6 +176,58 @@ class Agent:
     max_result_chars: int | None = None
     keep_rounds: int | None = None
     keep: Sequence[str] | None = None
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(
+            self: "Agent[str]",
+            name: str,
+            *,
+            output: None = None,
+            python: None = None,
+            **keys: Unpack[AgentKeys],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: "Agent[Any]",
+            name: str,
+            *,
+            output: str | Keys | None = None,
+            python: Function | None = None,
+            **keys: Unpack[AgentKeys],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: "Agent[T]",
+            name: str,
+            *,
+            output: TypeForm[T],
+            python: Function | None = None,
+            **keys: Unpack[AgentKeys],
+        ) -> None: ...
+        def __init__(self, name: str, **keys: Any) -> None: ...
+
+    async def run(self, input: Any, **options: Unpack[RunOptions]) -> Result[Output]:
+        """Run one task, as `Team.run` does, with a team that has this agent's name.
+
+        The output has the agent's `output` type.
+        """
+        return await self._team.run(input, output=self._output_type, **options)
+
+    def run_sync(self, input: Any, **options: Unpack[RunOptions]) -> Result[Output]:
+        """Like `run`, for code that has no event loop."""
+        return self._team.run_sync(input, output=self._output_type, **options)
+
+    @property
+    def _output_type(self) -> Any:
+        return None if isinstance(self.output, str | Mapping) else self.output
+
+    @cached_property
+    def _team(self) -> "Team":
+        from callboard._api.team import Team  # A team is made of agents, so it imports this.
+
+        return Team(self.name, agents=[self])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,13 +11,16 @@ from contextlib import (
 )
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from callboard._api.client import Client
 from callboard._api.collect import team_data
-from callboard._api.declare import Agent, Budget, Duration, Keys, Model, Step, Tool
+from callboard._api.declare import Agent, Budget, Duration, Keys, Model, RunOptions, Step, T, Tool
 from callboard._hosting.deployment import BusAddress, Deployment, run_loop
 from callboard._hosting.shared import SharedActors
+from callboard._tasks.outputs import shape_of, typed_result
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
 from callboard._teamfile import define, load
@@ -100,6 +103,14 @@ class Team:
         async with deployment.start(identity, deps=deps, actors=actors) as connection:
             yield Client(TaskService(deployment, connection))
 
+    @overload
+    async def run(
+        self, input: Any, *, output: None = None, **options: Unpack[RunOptions]
+    ) -> Result[Any]: ...
+    @overload
+    async def run(
+        self, input: Any, *, output: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> Result[T]: ...
     async def run(
         self,
         input: Any,
@@ -108,25 +119,37 @@ class Team:
         flow: str = "main",
         session: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        history: Sequence[tuple[Any, Any]] = (),
         deadline: float | str | None = None,
         bus: BusAddress = None,
         deps: object = None,
         tenant: str | None = None,
         priority: Priority | None = None,
         budget: Budget | Keys | None = None,
+        output: Any = None,
     ) -> Result:
         """Run one task in this process until it ends or waits for a person.
 
-        A failed task is returned, not raised.
+        A failed task is returned, not raised. The output is JSON, or else of the type `output`.
         """
         deployment, id = self._deployment.on(bus), task_id(id)
+        shape = None if output is None else shape_of(output)
         submission = Submission(
-            input, id, flow, session, metadata, (), deadline, None, tenant, priority, budget
+            input, id, flow, session, metadata, history, deadline, None, tenant, priority, budget
         )
         held = submission.full_id(deployment.tenant())
         async with self._shared.using(deployment, held, session, deps) as connection:
-            return await (await TaskService(deployment, connection).submit(submission)).result()
+            task = await TaskService(deployment, connection).submit(submission)
+            return await (typed_result(task, shape) if shape else task.result())
 
+    @overload
+    def run_sync(
+        self, input: Any, *, output: None = None, **options: Unpack[RunOptions]
+    ) -> Result[Any]: ...
+    @overload
+    def run_sync(
+        self, input: Any, *, output: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> Result[T]: ...
     def run_sync(
         self,
         input: Any,
@@ -135,40 +158,44 @@ class Team:
         flow: str = "main",
         session: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        history: Sequence[tuple[Any, Any]] = (),
         deadline: float | str | None = None,
         bus: BusAddress = None,
         deps: object = None,
         tenant: str | None = None,
         priority: Priority | None = None,
         budget: Budget | Keys | None = None,
+        output: Any = None,
     ) -> Result:
         """Like `run`, for code that has no event loop."""
         with suppress(RuntimeError):
             asyncio.get_running_loop()
-            raise CallboardError(
-                "loop_running", "An event loop is running: use `await team.run(...)`."
-            )
-        return run_loop(
+            raise CallboardError("loop_running", "An event loop is running: use `await` and `run`.")
+        result: Result = run_loop(
             self.run(
                 input,
                 id=id,
                 flow=flow,
                 session=session,
                 metadata=metadata,
+                history=history,
                 deadline=deadline,
                 bus=bus,
                 deps=deps,
                 tenant=tenant,
                 priority=priority,
                 budget=budget,
+                output=output,
             )
         )
+        return result
 
     @cached_property
     def _shared(self) -> SharedActors:
         return SharedActors()
 
 
-def deployment_of(team: Team | str | os.PathLike[str]) -> Deployment:
+def deployment_of(team: Team | Agent | str | os.PathLike[str]) -> Deployment:
     """Return the Deployment behind a Team or a team file, for the CLI and the test kit."""
+    team = Team(team.name, agents=[team]) if isinstance(team, Agent) else team
     return (team if isinstance(team, Team) else Team.load(team))._deployment  # noqa: SLF001

@@ -226,6 +226,8 @@ def _label(node: Node) -> list[Part]:
             name, detail = "model", words.brief(node.model or "", 40)
         case "tool":
             detail = words.brief(node.input, 40)
+        case "wait" if node.variant == "poll":
+            name, detail = "pause", f"before polling {node.name} again"
         case "wait" if node.variant == "outage":
             name, detail = "outage", f"of {words.service(node.name)}"
         case "wait":

@@ -68,6 +68,8 @@ class Recording:
     questions: dict[QuestionKey, RecordedQuestion] = field(default_factory=dict)
     offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
     agents: dict[str, str] = field(default_factory=dict)
+    instructions: dict[str, str] = field(default_factory=dict)
+    """By assignment, where a template or function gave them."""
     stops: dict[str, Failure] = field(default_factory=dict)
     """The assignments that a quota stopped. That depended on other tasks, so it is an answer."""
     history: tuple[Exchange, ...] = ()
@@ -114,6 +116,8 @@ def _read_assignment(
                 case a.Assigned(brief=brief):
                     for offer in brief.offers:
                         recording.offers[offer.source][offer.tool.name] = offer
+                case a.Instructed():
+                    recording.instructions[assignment] = event.instructions
                 case a.ModelRequested():
                     calls.append(ModelCall(request_of(state, event), event.input_hash))
                 case a.ModelAnswered(reply=answer) | a.ModelFailed(fault=answer):

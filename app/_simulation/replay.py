@@ -1,6 +1,7 @@
 """Runs today's team on a record's answers, and finds the first thing that it asks differently."""
 
 import asyncio
+import dataclasses
 import difflib
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,7 @@ from callboard._simulation.record_file import read_record_file
 from callboard._simulation.recording import Recording, question_key, recording_of
 from callboard._simulation.simulation import Simulation
 from callboard._tasks.handle import TaskHandle
+from callboard.actors.agent.effect_runner import performing
 from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
@@ -28,6 +30,7 @@ from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
 from callboard.contracts.routing import parent_of
 from callboard.contracts.status import Result
+from callboard.contracts.team import InstructionsSpec
 from callboard.contracts.values import as_text, digest, sha256
 from callboard.observability.record import open_record
 from callboard.observability.verify import verify
@@ -71,7 +74,7 @@ def replay_record(
         raise CallboardError("bad_record", message)
     past, request = _RecordedEnvironment(sealed.task, recording_of(opened)), opened.opened.request
     roles = {name: identity.roles for name, identity in roster.identities.items()}
-    past.simulation = simulation = Simulation(deployment(), past, deps, roles)
+    past.simulation = simulation = Simulation(past.instructing(deployment()), past, deps, roles)
     simulation.on_event = past.today.add
 
     async def submit() -> TaskHandle:
@@ -100,6 +103,26 @@ class _RecordedEnvironment:
 
     def __init__(self, task: str, recording: Recording) -> None:
         self._task, self.recording, self.today = task, recording, Steps()
+
+    def instructing(self, deployment: Deployment) -> Deployment:
+        """Take instructions that a function wrote from the record: it may read clocks and data."""
+
+        def recorded() -> str:
+            agent, step = performing.get()
+            if step not in self.recording.instructions:
+                what = "Its instructions come from a function, and none are recorded."
+                self.simulation.abandon(self.difference(parent_of(step), agent, what))
+            return self.recording.instructions.get(step, "")
+
+        spec, from_record = deployment.definition.spec, InstructionsSpec(python=recorded)
+        agents = spec.agents | {
+            name: agent.model_copy(update={"instructions": from_record})
+            for name, agent in spec.agents.items()
+            if isinstance(agent.instructions, InstructionsSpec) and agent.instructions.python
+        }
+        spec = spec.model_copy(update={"agents": agents})
+        definition = dataclasses.replace(deployment.definition, spec=spec)
+        return dataclasses.replace(deployment, definition=definition)
 
     def difference(
         self, step: str | None, name: str, message: str, then: object = None, now: object = None

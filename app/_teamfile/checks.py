@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from callboard._teamfile.deps import check_deps
 from callboard._teamfile.flow_checks import (
+    check_expression,
     check_flows,
     check_known,
     check_unreserved,
@@ -11,6 +12,7 @@ from callboard._teamfile.flow_checks import (
 from callboard._teamfile.problems import Finding, Problem, located
 from callboard._teamfile.tool_checks import check_tool
 from callboard.actors.definition import DEFAULT_MODEL, Definition
+from callboard.actors.expressions import template_names
 from callboard.actors.models.address import check_key_name
 from callboard.actors.models.prices import price_of
 from callboard.actors.tools.base import offered_name
@@ -19,10 +21,11 @@ from callboard.actors.tools.python import bind_agent
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import HUMAN
 from callboard.contracts.steps import Where
-from callboard.contracts.team import AgentSpec, ModelSpec, Schema
+from callboard.contracts.team import TEMPLATE_NAMES, AgentSpec, ModelSpec, Schema
+from callboard.contracts.values import suggestion
 
 _MANY_TOOLS = 5
-_MODEL_KEYS = ("model", "instructions", "keep_rounds", "keep")
+_MODEL_KEYS = ("model", "instructions", "must_use", "keep_rounds", "keep")
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 
@@ -71,6 +74,8 @@ def _check_agent(definition: Definition, name: str, agent: AgentSpec) -> Iterato
     for n, tool in enumerate(agent.tools):
         yield from _check_use(definition, (*where, "tools", n), name, tool)
     yield from _check_clashes(definition, name, agent)
+    yield from _check_instructions(definition, (*where, "instructions"), agent)
+    yield from _check_must_use(definition, name, agent)
     for n, delegate in enumerate(agent.delegates):
         yield from check_known((*where, "delegates", n), "agent", delegate, agents)
         if delegate in agent.tools:
@@ -105,6 +110,34 @@ def _check_worker(definition: Definition, name: str, agent: AgentSpec) -> Iterat
     elif DEFAULT_MODEL not in models:
         cause = f"'{name}' names no `model`, and `models` has no `default`. Add one of the two."
         yield Finding(where, cause)
+
+
+def _check_instructions(
+    definition: Definition, where: Where, agent: AgentSpec
+) -> Iterator[Finding]:
+    if isinstance(source := agent.instructions, str):
+        return
+    yield from check_expression(where, source.template, TEMPLATE_NAMES, template_names)
+    try:
+        if source.python is not None:
+            bind_agent(definition.function(source.python))
+    except CallboardError as error:
+        yield Finding(where, error.message)
+
+
+def _check_must_use(definition: Definition, name: str, agent: AgentSpec) -> Iterator[Finding]:
+    """An MCP server's tools are known only once it has started."""
+    where, declared = ("agents", name, "must_use"), definition.spec.tools
+    if not any(tool in declared and declared[tool].mcp for tool in agent.tools):
+        own = [*agent.tools, *agent.delegates]
+        for n, needed in enumerate(agent.must_use):
+            if needed not in own:
+                cause = (
+                    f"'{name}' must use '{needed}', which is not among its `tools` or `delegates`."
+                )
+                yield Finding((*where, n), f"{cause} {suggestion(needed, own)}")
+    if agent.must_use and agent.max_steps == 1:
+        yield Finding(where, "A call and then an answer take two model calls. Raise `max_steps`.")
 
 
 def _check_schema(definition: Definition, where: Where, schema: Schema | None) -> Iterator[Finding]:

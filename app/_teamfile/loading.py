@@ -9,6 +9,7 @@ from callboard._teamfile.checks import check
 from callboard._teamfile.document import read_env, read_yaml
 from callboard._teamfile.ignored import log_ignored
 from callboard._teamfile.problems import Problem, located, refusal
+from callboard._teamfile.prompt_files import with_prompt_files
 from callboard._teamfile.validation import validated
 from callboard.actors.definition import Definition
 from callboard.contracts.steps import Where
@@ -51,6 +52,7 @@ def _checked(
     variables: Mapping[Where, list[str]] | None = None,
 ) -> Definition:
     spec = validated(data)
+    spec = spec if isinstance(spec, list) else with_prompt_files(spec, base)
     if isinstance(spec, list):
         raise refusal(*located(spec, file, lines))
     definition = Definition(spec, base, env, file, lines, expanded, variables or {})

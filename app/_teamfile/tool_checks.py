@@ -70,9 +70,11 @@ def _check_effect(definition: Definition, name: str, tool: ToolSpec) -> Iterator
             f"'{name}' has the effect `once`, so it is never retried. Remove `retries`, or if it "
             "is safe to repeat, set `effect` to read or idempotent.",
         )
-    for key in ("cache", "stale"):
+    for key in ("cache", "stale", "poll"):
         if getattr(tool, key) and effect != "read":
             yield Finding((*where, key), f"`{key}` needs `effect: read`, and this is `{effect}`.")
+    if tool.poll and tool.cache:
+        yield Finding((*where, "poll"), "With `cache`, a poll never sees a change. Remove one.")
     if effect == "once" and not tool.approval:
         yield Finding(
             where,

@@ -26,6 +26,7 @@ _PARTS: dict[object, type[Spec]] = {
     "quotas": t.QuotasSpec,
     "backoff": t.BackoffSpec,
     "approval": t.ApprovalSpec,
+    "instructions": t.InstructionsSpec,
     "embeddings": t.EmbeddingsSpec,
     "join": JoinSpec,
     **_STEPS,

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from callboard._api.declare import Budget, Keys
+from callboard._api.declare import Agent, Budget, Keys
 from callboard._api.team import Team, deployment_of
 from callboard._simulation.replay import replay_record
 from callboard._simulation.simulation import Simulation
@@ -51,7 +51,9 @@ class _Responses:
 class Stage:
     """Runs the team's real actors in virtual time, with no API key, server or store."""
 
-    def __init__(self, team: Team | str | os.PathLike[str] = "team.yaml", *, deps: object = None):
+    def __init__(
+        self, team: Team | Agent | str | os.PathLike[str] = "team.yaml", *, deps: object = None
+    ):
         self._definition = (deployment := deployment_of(team)).definition
         self._servers = Servers(self._definition)
         self._script = _Script(self._servers)
@@ -251,7 +253,7 @@ class _Script:
 
 def replay(
     record: str | os.PathLike[str],
-    team: Team | str | os.PathLike[str] = "team.yaml",
+    team: Team | Agent | str | os.PathLike[str] = "team.yaml",
     *,
     deps: object = None,
 ) -> Result:

@@ -34,6 +34,7 @@ class Offer(Frozen, frozen=True):
     retries: int = 0
     bare_input: bool = False
     """A delegate with no `accepts`, whose input is the `task` argument alone."""
+    poll_seconds: Annotated[float, Since(2)] = 0
 
 
 class Brief(Frozen, frozen=True):
@@ -47,6 +48,9 @@ class Brief(Frozen, frozen=True):
     output_schema: dict[str, Json] | None = None
     max_output_tokens: int = 0
     price: Price | None = None
+    awaits_instructions: Annotated[bool, Since(2)] = False
+    """They come from a template or a function, and `Instructed` will give them."""
+    must_use: Annotated[tuple[str, ...], Since(2)] = ()
 
 
 class Assigned(Frozen, frozen=True, tag="agent.assigned.v1"):
@@ -60,6 +64,22 @@ class OfferTightened(Frozen, frozen=True, tag="agent.offer_tightened.v1"):
     __format_version__ = 2
 
     offer: Offer
+
+
+class InstructionsRequested(Frozen, frozen=True, tag="agent.instructions_requested.v1"):
+    """The function that writes the instructions is running. `FunctionStopped` closes it."""
+
+    __format_version__ = 2
+
+    effect: str
+
+
+class Instructed(Frozen, frozen=True, tag="agent.instructed.v1"):
+    __format_version__ = 2
+
+    instructions: str
+    refs: tuple[str, ...] = ()
+    """The references that the function made."""
 
 
 class Borrowed(Frozen, frozen=True, tag="agent.borrowed.v1"):
@@ -121,6 +141,8 @@ class ReplyRefused(Frozen, frozen=True, tag="model.reply_refused.v1"):
     """The last reply cannot be the output. The model is told why."""
 
     correction: str
+    too_early: Annotated[bool, Since(2)] = False
+    """It came before the calls of `must_use`."""
 
 
 class OutputLimitRaised(Frozen, frozen=True, tag="model.limit_raised.v1"):
@@ -169,6 +191,21 @@ class Parked(Frozen, frozen=True, tag="agent.parked.v1"):
 
 
 class Woken(Frozen, frozen=True, tag="agent.woken.v1"):
+    __format_version__ = 2
+
+    call: str
+
+
+class SleepStarted(Frozen, frozen=True, tag="agent.sleep_started.v1"):
+    """The call waits until the router says that this long has passed."""
+
+    __format_version__ = 2
+
+    call: str
+    seconds: float
+
+
+class SleepEnded(Frozen, frozen=True, tag="agent.sleep_ended.v1"):
     __format_version__ = 2
 
     call: str
@@ -287,6 +324,8 @@ class AssignmentEnded(Frozen, frozen=True, tag="agent.ended.v1"):
 AssignmentEvent: TypeAlias = (
     Assigned
     | OfferTightened
+    | InstructionsRequested
+    | Instructed
     | Borrowed
     | LoanReceived
     | LoanReturned
@@ -303,6 +342,8 @@ AssignmentEvent: TypeAlias = (
     | Resumed
     | Parked
     | Woken
+    | SleepStarted
+    | SleepEnded
     | FunctionStarted
     | FunctionStopped
     | CallMade

@@ -230,6 +230,16 @@ class CallHeard(Frozen, frozen=True, tag="call.heard.v1"):
     validated: Marks = {}
 
 
+class CallTimerSet(Frozen, frozen=True, tag="call.timer_set.v1"):
+    """The call is answered at this time, if it has not been before."""
+
+    __format_version__ = 2
+
+    assignment: str
+    call: str
+    due: float
+
+
 class CallAnswered(Frozen, frozen=True, tag="call.answered.v1"):
     assignment: str
     call: str
@@ -333,6 +343,7 @@ TaskEvent: TypeAlias = (
     | ShareAnswered
     | ShareRepaid
     | CallHeard
+    | CallTimerSet
     | CallAnswered
     | Delegated
     | ActionRequested

@@ -36,6 +36,11 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
+    Mutant("Instructions are written once", "actors/agent/evolve.py", "awaits_instructions=False)", "awaits_instructions=not state.rounds)", "tests/actors/agent/test_instructions.py"),
+    Mutant("A failed call does not satisfy must_use", "actors/agent/must_use.py", " and not c.result.failure", "", "tests/actors/agent/test_diligence.py"),
+    Mutant("Polls keep their distance", "actors/router/sleeps.py", "turn.now + request.seconds", "turn.now", "tests/actors/agent/test_diligence.py"),
+    Mutant("Progress restarts the count of repeats", "actors/agent/loops.py", "if not _is_repeat(state, earlier):", "if False:", "tests/actors/agent/test_diligence.py"),
+    Mutant("A caller's output is not converted twice", "app/_tasks/outputs.py", "    if validated:", "    if False:", "tests/app/test_typed_results.py"),
     Mutant("Ids derive from the position", "actors/runtime/outbox.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
     Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:"),
     Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus"),
