@@ -228,7 +228,7 @@ def test_a_file_goes_in_and_another_comes_out(source, model):
     assert (heading.name, heading.data) == ("heading.txt", b"Invoice 17")
 
 
-@example("python.md#the-client")
+@example("python-reference.md#the-client")
 def test_the_client_approves_what_the_first_example_left_waiting(source, model):
     team = run(PYTHON["python.md#python"]).team
 

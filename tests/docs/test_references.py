@@ -76,6 +76,7 @@ def test_the_errors_page_has_every_code_and_no_other():
 
 def test_every_extra_is_explained():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    section = (ROOT / "docs/python.md").read_text().partition("## Extras")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/python-reference.md").read_text()
+    section = page.partition("## Extras")[2].partition("\n## ")[0]
 
     assert [name for name in project["optional-dependencies"] if f"`{name}`" not in section] == []
