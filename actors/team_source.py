@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.sites import Site, deepest
 from callboard.contracts.team import TeamSpec
 
 
@@ -25,6 +26,8 @@ class TeamSource:
     """The values of the variables that the file puts into a URL, `headers` or `env`."""
     variables: Mapping[tuple[object, ...], list[str]] = field(default_factory=dict, repr=False)
     """The names of the variables that each value in the file is filled in from."""
+    sites: Mapping[tuple[object, ...], Site] = field(default_factory=dict, repr=False)
+    """For a team written in Python, where each part was declared, by the keys that lead to it."""
 
     @property
     def home(self) -> Path:
@@ -34,5 +37,13 @@ class TeamSource:
 
     def blame(self, error: CallboardError, *keys: str) -> CallboardError:
         """The error, prefixed with the file and line of the entry that caused it."""
+        if isinstance(error, _BlamedError):
+            return error
+        if site := deepest(self.sites, keys):
+            return _BlamedError(error.code, site.blame(error.message))
         line = self.lines.get(keys)
-        return CallboardError(error.code, f"{self.file}:{line}: {error}") if line else error
+        return _BlamedError(error.code, f"{self.file}:{line}: {error}") if line else error
+
+
+class _BlamedError(CallboardError):
+    """An error that names its place already."""

@@ -23,7 +23,10 @@ class Toolbox:
         """What a model is offered for this entry of `tools`. A failure is not cached."""
         async with self._locks[tool_name]:
             if tool_name not in self._open:
-                self._open[tool_name] = await self._bind(tool_name)
+                try:
+                    self._open[tool_name] = await self._bind(tool_name)
+                except CallboardError as error:
+                    raise self._definition.blame(error, "tools", tool_name) from None
             return self._open[tool_name]
 
     async def _bind(self, tool_name: str) -> list[BoundTool]:

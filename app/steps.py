@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from callboard._api.declare import Agent, Duration, Join, Keys, Step
+from callboard._api.sites import DeclaredStep
 
 __all__ = [
     "Join",
@@ -33,7 +34,7 @@ class _Common(TypedDict, total=False):
 
 def _step(common: _Common, **keys: Any) -> Keys:
     given = {key: each for key, each in keys.items() if each is not None}
-    return {key.removesuffix("_"): each for key, each in {**given, **common}.items()}
+    return DeclaredStep.here({k.removesuffix("_"): v for k, v in {**given, **common}.items()})
 
 
 def agent(agent: Agent | str, /, **common: Unpack[_Common]) -> Keys:
@@ -48,7 +49,7 @@ def do(steps: Sequence[Step], /, **common: Unpack[_Common]) -> Keys:
 
 def value(template: Any, /, **common: Unpack[_Common]) -> Keys:
     """Outputs the template with its `{{ }}` filled in. Calls no model."""
-    return {"value": template, **_step(common)}
+    return DeclaredStep.here({"value": template, **_step(common)})
 
 
 def parallel(

@@ -1,14 +1,17 @@
 """Turns the objects that declare a team into the data of a team file."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
-from callboard._api.declare import Agent, Budget, Join, Keys, Model, Step, Tool
+from callboard._api.declare import Agent, Budget, Join, Keys, Model, Step, Tool, ToolSettings
+from callboard._api.sites import bad_team, call_of, caller, function_site, site_of
+from callboard._teamfile.loading import TeamData
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.steps import CHILD_ROLES, KEY_ROLES, Role
+from callboard.contracts.sites import Site
+from callboard.contracts.steps import CHILD_ROLES, KEY_ROLES, Role, Where
 
 APPROVAL_MARK = "__callboard_approval__"
 
@@ -24,8 +27,11 @@ def team_data(
     | None = None,
     budget: Budget | Keys | None = None,
     **settings: Any,
-) -> dict[str, Any]:
+) -> TeamData:
     """Return the team as team-file data, including every agent, tool and model it refers to."""
+    here = caller(call_of("Team", name))
+    if models and not isinstance(models, Mapping):
+        raise bad_team(here, '`models` maps names to models. Write models={"default": Model(...)}.')
     found = Collector(models={key: _keys(each) for key, each in (models or {}).items()})
     found.has_own_models = bool(models)
     if isinstance(tools, Mapping):
@@ -36,10 +42,11 @@ def team_data(
         found.tool(declared)
     for agent in _listed(agents):
         if not isinstance(agent, Agent):
-            raise bad_team(f"`agents` takes Agent objects, and {agent!r} is not one.")
+            cure = " Write Agent(name, python=...)." * callable(agent)
+            raise bad_team(here, f"`agents` takes Agent objects, and {agent!r} is not one.{cure}")
         found.agent(agent)
     if not isinstance(flows, Mapping | None):
-        raise bad_team('`flows` maps names to steps. Write flows={"main": [...]}.')
+        raise bad_team(here, '`flows` maps names to steps. Write flows={"main": [...]}.')
     if (
         not flows
         and len(leads := [a for a in _listed(agents) if a.name != settings.get("screen")]) == 1
@@ -47,7 +54,13 @@ def team_data(
         flows = {"main": leads[0]}  # The other agents are those that this one refers to.
     steps = {key: found.step(each) for key, each in (flows or {}).items()}
     parts = {"models": found.models, "tools": found.tools, "agents": found.agents, "flows": steps}
-    return {"team": name, **parts, "budget": _keys(budget), **settings}
+    for key, model in (models or {}).items():
+        found.keep_site(model, "models", key)
+    found.keep_site(budget, "budget")
+    sites = dict.fromkeys([(), *((part,) for part in parts)], here) | found.sites
+    for key, step in (flows or {}).items():
+        sites.update(_step_sites(("flows", key), step, here))
+    return TeamData({"team": name, **parts, "budget": _keys(budget), **settings}, sites)
 
 
 @dataclass
@@ -59,12 +72,35 @@ class Collector:
     agents: dict[str, Any] = field(default_factory=dict)
     has_own_models: bool = True
     _seen: dict[str, Agent] = field(default_factory=dict)
+    sites: dict[Where, Site] = field(default_factory=dict)
+
+    def keep_site(self, declared: object, *where: object) -> None:
+        """Keep the line that first declared what these keys hold."""
+        if site := site_of(declared):
+            self.sites.setdefault(where, site)
+
+    def _keep_named(self, declared: "Agent | Tool", section: str, site: Site | None) -> Site:
+        site = site or site_of(declared) or caller(type(declared).__name__)
+        if not isinstance(declared.name, str):
+            kind = type(declared).__name__
+            cure = f" Write {kind}(name, python=...)." * callable(declared.name)
+            given = type(declared.name).__name__
+            raise bad_team(site, f"{kind} takes a str as its name, not {given}.{cure}")
+        self.sites.setdefault((section, declared.name), site)
+        return site
+
+    def _clash(self, site: Site, section: str, name: str, cure: str) -> CallboardError:
+        first = self.sites[section, name]
+        cause = f"Two different {section} are called '{name}': this, and {first.path}:{first.line}."
+        return bad_team(site, f"{cause} {cure}")
 
     def agent(self, agent: Any) -> Any:
         if not isinstance(agent, Agent):
             return agent
+        site = self._keep_named(agent, "agents", None)
+        self.keep_site(agent.budget, "agents", agent.name, "budget")
         if self._seen.setdefault(agent.name, agent) is not agent:
-            raise bad_team(f"Two different agents are called '{agent.name}'. Rename one.")
+            raise self._clash(site, "agents", agent.name, "Rename one.")
         if agent.name not in self.agents:
             keys = self.agents[agent.name] = _keys(agent)
             del keys["name"]
@@ -76,6 +112,8 @@ class Collector:
                 fallback=self._agents(agent.fallback),
                 budget=_keys(agent.budget),
             )
+            if isinstance(agent.model, str) and not self.has_own_models:
+                self.sites["models", keys["model"]] = site
         return agent.name
 
     def _agents(self, agents: Any) -> list[Any]:
@@ -102,9 +140,11 @@ class Collector:
             name = f"{stem}_{count}"
         name = next((known for known, each in self.models.items() if each == keys), name)
         self.models[name] = keys
+        self.keep_site(model, "models", name)
         return name
 
     def tool(self, given: Any) -> Any:
+        written = function_site(given) if callable(given) else None
         if callable(given):
             if self.tools.get(name_of(given), {}).get("python") == given:
                 return name_of(given)
@@ -112,11 +152,12 @@ class Collector:
         if not isinstance(given, Tool):
             return given
         keys = self.tool_keys(given._settings)  # noqa: SLF001
+        site = self._keep_named(given, "tools", written)
         if self.tools.setdefault(given.name, keys) != keys:
-            raise bad_team(
-                f"Two different tools are called '{given.name}'. "
-                "Give one another name, with Tool(name, python=...) or Tool(name, builtin=...)."
-            )
+            cure = "Give one another name, with Tool(name, python=...) or Tool(name, builtin=...)."
+            raise self._clash(site, "tools", given.name, cure)
+        for key in ToolSettings.__optional_keys__.difference(keys):
+            self.keep_site(keys.get("python"), "tools", given.name, key)  # It comes from `@tool`.
         if "approval" not in keys:
             self._approval(getattr(_unbound(keys.get("python")), APPROVAL_MARK, None))
         return given.name
@@ -128,7 +169,7 @@ class Collector:
     def _approval(self, approval: Any) -> Any:
         if isinstance(approval, Mapping):
             return {k: self._agents(v) if k == "by" else v for k, v in approval.items()}
-        return self._agents(approval)
+        return approval if isinstance(approval, bool) else self._agents(approval)
 
     def step(self, step: Any) -> Any:
         if isinstance(step, list | tuple):
@@ -145,6 +186,19 @@ class Collector:
         if role == "join" and isinstance(value, Join | Mapping):
             return {name: self.agent(each) for name, each in _keys(value).items()}
         return value
+
+
+def _step_sites(where: Where, step: Any, outer: Site) -> Iterator[tuple[Where, Site]]:
+    """Yield the line of each step and join. A name, an Agent, a list or a dict has its parent's."""
+    site = outer if isinstance(step, Agent) else site_of(step) or outer
+    yield where, site
+    if isinstance(step, list | tuple):
+        for n, each in enumerate(step):
+            yield from _step_sites((*where, n), each, site)
+    for key, value in step.items() if isinstance(step, Mapping) else ():
+        is_case = where[-1] == "cases" and len(where) > 2
+        if is_case or KEY_ROLES.get(key) in (*CHILD_ROLES, "join"):
+            yield from _step_sites((*where, key), value, site)
 
 
 def _keys(given: Any) -> Any:
@@ -165,7 +219,3 @@ def _unbound(function: Any) -> Any:
 
 def name_of(function: Callable[..., Any]) -> str:
     return getattr(_unbound(function), "__name__", type(function).__name__)
-
-
-def bad_team(message: str) -> CallboardError:
-    return CallboardError("bad_team", message)

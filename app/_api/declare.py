@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, U
 
 from typing_extensions import TypeForm, TypeVar
 
+from callboard._api.sites import Declared
 from callboard.contracts.messages import Priority
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.status import Result
@@ -32,7 +33,7 @@ Approval: TypeAlias = "Agent | str | Sequence[Agent | str] | Keys"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class Budget(Declared):
     """The most that may be spent. It is reserved before each model call."""
 
     tokens: int | None = None
@@ -41,7 +42,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(Declared):
     """A model behind an HTTP endpoint, or with `local`, one that runs here."""
 
     name: str | None = None
@@ -100,7 +101,7 @@ class ToolKeys(ToolSettings, total=False):
     headers: Mapping[str, str]
 
 
-class Tool:
+class Tool(Declared):
     """A built-in tool with its settings, or a function under another name."""
 
     def __init__(self, name: str, **settings: Unpack[ToolKeys]) -> None:
@@ -149,7 +150,7 @@ class AgentKeys(TypedDict, total=False):
 
 
 @dataclass(frozen=True, eq=False)
-class Agent(Generic[Output]):
+class Agent(Declared, Generic[Output]):
     """A model with instructions and tools, or with `python`, a plain function."""
 
     name: str
@@ -231,7 +232,7 @@ class Agent(Generic[Output]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Join:
+class Join(Declared):
     """How the branches of a parallel, map or debate become one output."""
 
     need: int | Literal["all"] | None = None

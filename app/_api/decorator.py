@@ -7,8 +7,9 @@ from typing import Any, TypeVar, Unpack, overload
 
 from pydantic import ValidationError
 
-from callboard._api.collect import APPROVAL_MARK, Collector, bad_team, name_of
+from callboard._api.collect import APPROVAL_MARK, Collector, name_of
 from callboard._api.declare import ToolSettings
+from callboard._api.sites import SITE, bad_team, caller
 from callboard._teamfile.problems import located, refusal
 from callboard._teamfile.validation import findings_of
 from callboard.actors.definition import TOOL_MARK
@@ -26,16 +27,18 @@ def tool(function: Any = None, /, **settings: Unpack[ToolSettings]) -> Any:
     """Attach tool settings to a function, and return the same function."""
     if function is None:
         return partial(tool, **settings)
-    name = name_of(function)
+    site = caller(f"@tool {name_of(function)}")
     try:
         spec = ToolSpec.model_validate(Collector().tool_keys(settings))
         _warn_of_lost_marks(function, spec)
         setattr(function, TOOL_MARK, spec)
     except ValidationError as error:
-        raise refusal(*located(findings_of(error, ("tools", name)), None, {})) from None
+        findings = findings_of(error, ("tools", name_of(function)), in_python=True)
+        raise refusal(*located(findings, None, {}, {(): site})) from None
     except AttributeError:
-        raise bad_team(f"@tool cannot mark {function!r}. Use Tool(name, python=...).") from None
+        raise bad_team(site, f"Cannot mark {function!r}. Use Tool(name, python=...).") from None
     setattr(function, APPROVAL_MARK, settings.get("approval"))
+    setattr(function, SITE, site)
     return function
 
 

@@ -8,7 +8,7 @@ from callboard._cli import terminal
 from callboard._cli.options import DEFAULTS, Flag, Shared
 from callboard._teamfile.fields import unknown_fields
 from callboard._teamfile.ignored import ignored_settings, unused_entries
-from callboard._teamfile.problems import Finding, located
+from callboard._teamfile.problems import Finding, located_in
 from callboard._teamfile.prompt_variables import variables_in_prompts
 from callboard._teamfile.rights import AgentRights, Permissions, ToolRights
 from callboard.actors.definition import Definition
@@ -45,7 +45,7 @@ def check(
     warnings = [
         *found,
         *unused_entries(definition),
-        *located(doubts, definition.file, definition.lines),
+        *located_in(definition, doubts),
     ]
     for warning in warnings:
         terminal.say((str(warning), "yellow"))

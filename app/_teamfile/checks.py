@@ -9,7 +9,7 @@ from callboard._teamfile.flow_checks import (
     check_known,
     check_unreserved,
 )
-from callboard._teamfile.problems import Finding, Problem, located
+from callboard._teamfile.problems import Finding, Problem, located_in
 from callboard._teamfile.tool_checks import check_tool
 from callboard.actors.definition import DEFAULT_MODEL, Definition
 from callboard.actors.expressions import template_names
@@ -44,7 +44,7 @@ def check(definition: Definition) -> list[Problem]:
     findings += check_deps(definition)
     findings += check_flows(definition)
     findings += _check_prices(definition)
-    return located(findings, definition.file, definition.lines)
+    return located_in(definition, findings)
 
 
 def _check_model(name: str, model: ModelSpec) -> Iterator[Finding]:
@@ -147,7 +147,7 @@ def _check_schema(definition: Definition, where: Where, schema: Schema | None) -
         yield Finding(
             where,
             "This JSON Schema has no `type`, so it would accept anything. Write it as "
-            "{type: object, properties: {field: {type: string}}}.",
+            "`{type: object, properties: {field: {type: string}}}`.",
         )
     elif schema is not None:
         try:

@@ -118,7 +118,7 @@ def _check_step(definition: Definition, where: Where, step: BaseStepSpec) -> Ite
     spec = definition.spec
     for keys, agent in tree.agents_of(step):
         if agent not in spec.agents and agent in spec.flows:
-            yield Finding((*where, *keys), f"'{agent}' is a flow. Write {{flow: {agent}}}.")
+            yield Finding((*where, *keys), f"'{agent}' is a flow. Write `{{flow: {agent}}}`.")
         else:
             yield from check_known((*where, *keys), "agent", agent, spec.agents)
     if name := step.as_ or step.first("flow"):

@@ -12,9 +12,18 @@ from callboard._teamfile.problems import Problem, located, refusal
 from callboard._teamfile.prompt_files import with_prompt_files
 from callboard._teamfile.validation import validated
 from callboard.actors.definition import Definition
+from callboard.contracts.sites import Site
 from callboard.contracts.steps import Where
 
 _MAY_HOLD_SECRETS = frozenset({"url", "base_url", "bus", "mcp", "headers", "env"})
+
+
+class TeamData(dict[str, Any]):
+    """The data of a team written in Python, with the line that declared each part."""
+
+    def __init__(self, data: Mapping[str, Any], sites: Mapping[Where, Site]) -> None:
+        super().__init__(data)
+        self.sites = sites
 
 
 def load(path: str | os.PathLike[str]) -> Definition:
@@ -51,11 +60,12 @@ def _checked(
     expanded: frozenset[str] = frozenset(),
     variables: Mapping[Where, list[str]] | None = None,
 ) -> Definition:
-    spec = validated(data)
+    sites = data.sites if isinstance(data, TeamData) else {}
+    spec = validated(data, in_python=bool(sites))
     spec = spec if isinstance(spec, list) else with_prompt_files(spec, base)
     if isinstance(spec, list):
-        raise refusal(*located(spec, file, lines))
-    definition = Definition(spec, base, env, file, lines, expanded, variables or {})
+        raise refusal(*located(spec, file, lines, sites))
+    definition = Definition(spec, base, env, file, lines, expanded, variables or {}, sites)
     if errors := [each for each in check(definition) if each.severity == "error"]:
         raise refusal(*errors)
     log_ignored(definition)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from callboard.actors.team_source import TeamSource
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.sites import Site, deepest
 from callboard.contracts.steps import Where
 from callboard.contracts.values import one_line
 
@@ -24,7 +26,7 @@ class Finding(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     file: str
-    """The file's path or, for a team written in Python, the keys that lead to the value."""
+    """The file's path or, for data that no file or program declared, the keys of the value."""
     line: int | None
     cause: str
     severity: Severity = "error"
@@ -38,24 +40,24 @@ class Problem:
 
 
 def located(
-    findings: Iterable[Finding], file: Path | None, lines: Mapping[Where, int]
+    findings: Iterable[Finding],
+    file: Path | None,
+    lines: Mapping[Where, int],
+    sites: Mapping[Where, Site] | None = None,
 ) -> list[Problem]:
-    problems = [
-        Problem(str(file), _line(where, lines), cause, severity)
-        if file
-        else Problem(".".join(map(str, where)) or "team", None, cause, severity)
-        for where, cause, severity in findings
-    ]
-    return sorted(dict.fromkeys(problems), key=lambda problem: problem.line or 0)
+    def problem(where: Where, cause: str, severity: Severity) -> Problem:
+        if file:
+            return Problem(str(file), deepest(lines, where) or 1, cause, severity)
+        if site := deepest(sites or {}, where):
+            return Problem(site.path, site.line, site.explain(cause), severity)
+        return Problem(".".join(map(str, where)) or "team", None, cause, severity)
+
+    problems = dict.fromkeys(problem(*each) for each in findings)
+    return sorted(problems, key=lambda each: each.line or 0)
 
 
-def _line(where: Where, lines: Mapping[Where, int]) -> int:
-    """Return the line of the deepest key that the file has. A step's short form omits some."""
-    reached: Where = ()
-    for key in where:
-        if (*reached, key) in lines:
-            reached = (*reached, key)
-    return lines.get(reached, 1)
+def located_in(team: TeamSource, findings: Iterable[Finding]) -> list[Problem]:
+    return located(findings, team.file, team.lines, team.sites)
 
 
 def refusal(*problems: Problem) -> CallboardError:

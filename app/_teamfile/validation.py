@@ -47,13 +47,34 @@ _EXPECTED = {
     "float": "a number, such as 0.5",
     "bool": "true or false",
 }
+_AGENTS = "Agent objects or their names"
+_PYTHON_TAKES = {
+    "team": "a str as the team's name",
+    "tools": "functions, Tool objects or their names",
+    "model": "a Model or a str",
+    "models": "Model objects",
+    "budget": "a Budget or a dict",
+    "join": "a Join or a dict",
+    **dict.fromkeys(("delegates", "fallback", "debate", "by"), _AGENTS),
+    **dict.fromkeys(("agent", "arbiter", "merge"), "an Agent or its name"),
+}
+"""By key, for the keys that take more in Python than in a file."""
+_PYTHON_TYPES = {
+    "dict": "a dict",
+    "model": "a dict",
+    "list": "a list",
+    "string": "a str",
+    "int": "an int",
+    "float": "a number",
+    "bool": "True or False",
+}
 
 
-def validated(data: Any) -> t.TeamSpec | list[Finding]:
+def validated(data: Any, *, in_python: bool = False) -> t.TeamSpec | list[Finding]:
     try:
         return t.TeamSpec.model_validate(_tidied(data))
     except ValidationError as error:
-        return list(findings_of(error))
+        return list(findings_of(error, in_python=in_python))
 
 
 def _tidied(data: Any) -> Any:
@@ -88,7 +109,9 @@ def _without_blanks(
     return {k: v for k, v in data.items() if k not in kind.model_fields or v not in blanks}
 
 
-def findings_of(error: ValidationError, prefix: tuple[str, ...] = ()) -> Iterator[Finding]:
+def findings_of(
+    error: ValidationError, prefix: tuple[str, ...] = (), *, in_python: bool = False
+) -> Iterator[Finding]:
     for each in error.errors():
         loc: Where = (*prefix, *each["loc"])
         if (
@@ -98,13 +121,34 @@ def findings_of(error: ValidationError, prefix: tuple[str, ...] = ()) -> Iterato
         ):
             loc, cause = loc[:-1], f"`{loc[-2]}` must be {_UNIONS[str(loc[-2])]}."
         else:
-            cause = _cause(each, loc)
+            cause = (in_python and _wrong_type(each, loc)) or _cause(each, loc)
         yield Finding(tuple(key for key in loc if key not in (*_STEPS, "[key]")), cause)
+
+
+def _wrong_type(error: ErrorDetails, loc: Where) -> str | None:
+    """Name the Python types that a keyword takes, and the one that it was given."""
+    kind, given = error["type"], error["input"]
+    if kind == "union_tag_not_found" and callable(given):
+        return "A function is not a step. Make it an agent, with Agent(name, python=...)."
+    if not kind.endswith(("_type", "_parsing")) or loc[-1:] == ("[key]",):
+        return None
+    is_entry = len(loc) == 2 and loc[0] in _SECTIONS
+    key = loc[0] if is_entry else _last_key(loc)
+    if not (takes := _PYTHON_TAKES.get(str(key)) or _PYTHON_TYPES.get(kind.split("_")[0])):
+        return None
+    subject = "Team" if key == "team" else f"`{key}`"
+    what = repr(given[:70]) if isinstance(given, str) else type(given).__name__
+    cure = " An agent goes in `delegates`." * (key == "tools" and what == "Agent")
+    return f"{subject} takes {takes}, not {what}.{cure}"
+
+
+def _last_key(loc: Where) -> str | None:
+    return next((k for k in reversed(loc) if isinstance(k, str) and k not in _STEPS), None)
 
 
 def _cause(error: ErrorDetails, loc: Where) -> str:
     kind, given = error["type"], error["input"]
-    key = next((k for k in reversed(loc) if isinstance(k, str) and k not in _STEPS), None)
+    key = _last_key(loc)
     subject = "A name" if key == "[key]" else f"`{key}`" if key else "The team"
     if kind in ("extra_forbidden", "invalid_key"):
         return f"Unknown key '{loc[-1]}'. {suggestion(str(loc[-1]), _keys_at(loc[:-1]))}"

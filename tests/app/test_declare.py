@@ -95,7 +95,7 @@ def test_python_steps_compile_as_the_files_do(team, tmp_path):
     [
         ([Agent("a", model=MODEL), Agent("a")], "Two different agents"),
         ([Agent("a", model=MODEL, tools=[lambda: 1, lambda: 2])], "Two different tools"),
-        ([Agent("a", model=MODEL, max_steps=0)], "agents.a.max_steps: "),
+        ([Agent("a", model=MODEL, max_steps=0)], 'Agent("a"): `max_steps` should'),
         ([Agent("a", model=MODEL, tools=["read_rf"])], "Did you mean 'read_ref'?"),
         (["a"], "takes Agent objects"),
     ],

@@ -102,7 +102,7 @@ class _Pass:
 
     def agent(self, name: str) -> None:
         definition, agent = self.definition, self.definition.spec.agents[name]
-        if template := getattr(agent.instructions, "template", None):
+        if not isinstance(agent.instructions, str) and (template := agent.instructions.template):
             scope = _Scope({"input": forms.at_least(_accepted_by(definition, name))})
             self._template(("agents", name, "instructions", "template"), template, scope)
         for n, path in enumerate(agent.keep):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from callboard._teamfile.flow_checks import unused_keys
 from callboard._teamfile.ignored import agents, models, team, tools
 from callboard._teamfile.ignored.roles import Roles
-from callboard._teamfile.problems import Finding, Problem, located
+from callboard._teamfile.problems import Finding, Problem, located_in
 from callboard.actors.definition import Definition
 
 log = logging.getLogger("callboard.team")
@@ -53,4 +53,4 @@ def unused_entries(definition: Definition) -> list[Problem]:
 
 def _warnings(definition: Definition, findings: Iterable[Finding]) -> list[Problem]:
     warnings = [each._replace(severity="warning") for each in findings]
-    return located(warnings, definition.file, definition.lines)
+    return located_in(definition, warnings)

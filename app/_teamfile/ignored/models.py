@@ -36,11 +36,11 @@ def _never_sent(model: ModelSpec, option: str) -> str | None:
         if model.local:
             return "is not sent to a local model. Give the agent `tools` of the team's own."
         if not isinstance(value, list | tuple):
-            return "is not sent, as it is not a list. Write it as [{type: ...}]."
+            return "is not sent, as it is not a list. Write it as `[{type: ...}]`."
         if not all(map(rules.is_provider_tool, value)):
             return (
-                "is for tools that the provider runs, such as {type: web_search}, and its other "
-                "entries are not sent. Declare a function under the team's `tools`."
+                "is for tools that the provider runs, such as `{type: web_search}`, and its "
+                "other entries are not sent. Declare a function under the team's `tools`."
             )
     return None
 

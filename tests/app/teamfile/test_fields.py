@@ -171,6 +171,8 @@ PET = Annotated[Cat | Dog, Field(discriminator="kind")]
         ({"output": "report"}, "refs", "reffs"),
         ({"output": Open}, "scroe", None),
         ({"output": Rewritten}, "scores", None),
+        ({"output": PET}, "lives", "lifes"),
+        ({"output": Line | Author | None}, "name", "verdict"),
         ({"output": RootModel[PET]}, "tricks", "weeks"),
         ({"instructions": "It has no schema."}, "scroe", None),
         ({"python": returning(Cat | Line | None)}, "price", "verdict"),
@@ -301,3 +303,11 @@ def test_exactly_the_absent_fields_are_found(tree, name, as_json_schema):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*/team.yaml")), ids=lambda p: p.parent.name)
 def test_the_examples_get_no_warning(path):
     assert unknown_fields(load(path)) == []
+
+
+def test_a_template_of_instructions_is_checked_against_what_the_agent_accepts():
+    template = {"template": "{{ input.scroe }} {{ input.verdict }} {{ metadata.scroe }}"}
+
+    [warning] = warnings(Agent("clerk", accepts=Review, instructions=template))
+
+    assert warning == "`input` has no field 'scroe'. Did you mean 'score'?"

@@ -262,7 +262,7 @@ def test_a_team_in_python_logs_what_is_ignored_but_no_advice(caplog):
 
     ((name, level, message),) = caplog.record_tuples
     assert (name, level) == ("callboard.team", logging.WARNING)
-    assert message.startswith("agents.a.max_steps: `max_steps` counts")
+    assert 'Agent("a"): `max_steps` counts' in message
 
 
 def test_a_second_tool_mark_says_what_it_drops(caplog):
