@@ -43,7 +43,7 @@ from callboard.actors.tools.type_shape import marks_of
 from callboard.contracts.errors import CallboardError, ToolError, describe
 from callboard.contracts.files import Files, blob_of, files_in
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
-from callboard.contracts.values import plain
+from callboard.contracts.values import plain, remains_of
 from callboard.observability.joining import TraceJoiner
 
 MOST_REFUSALS = 30
@@ -221,7 +221,9 @@ class EffectRunner:
                     raise
                 # The tool has acted. Reporting a failure would invite the model to act again.
                 lost = describe(error)
-                return Returned(f"Done, but the result is lost. {lost}", lost=lost)
+                remains = await in_thread(partial(remains_of, output), context.cancelled)
+                said = f"Done, but the result is lost. {lost} What is left of it: {remains}"
+                return Returned(said, lost=lost)
             return Returned(stored, refs.made | files.blobs, marks=marks_of(output) | files.marks)
 
         async def report_stale(outcome: object) -> None:

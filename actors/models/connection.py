@@ -18,6 +18,7 @@ from callboard.actors.models.adapter import Adapter
 from callboard.actors.models.address import Address
 from callboard.actors.models.failures import CallFailure, TransportFailure, read_error
 from callboard.contracts.base import Json
+from callboard.contracts.values import well_formed_json
 
 _CONNECT_TIMEOUT_SECONDS = 15
 # Common servers close an idle connection after 5 s, which could race with a new request.
@@ -119,7 +120,7 @@ async def _receive(
     text = (await response.aread()).decode("utf-8-sig", "replace")
     if text.lstrip().startswith("<"):
         return TransportFailure("not_an_api", "a web page")
-    body = msgspec.json.decode(text)
+    body = msgspec.json.decode(well_formed_json(text.encode()))
     if error := adapter.error_in(body):
         return read_error(200, error, response.headers, time.time())
     return Received(body)
@@ -139,7 +140,7 @@ async def _receive_stream(
                     break
                 if event.event == "ping" or not event.data.strip():
                     continue
-                data = event.data.encode()
+                data = well_formed_json(event.data.encode())
                 chunk = None if event.event == "error" else msgspec.json.decode(data)
                 if error := data if event.event == "error" else adapter.error_in(chunk):
                     failure = read_error(200, error, {}, time.time())

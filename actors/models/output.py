@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from callboard.contracts.base import Json
+from callboard.contracts.values import well_formed_json
 
 _OPENING_TAGS = ("<think>", "<thinking>", "<thought>", "<reasoning>")
 _FENCED = re.compile(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)```[ \t]*\r?$", re.DOTALL | re.MULTILINE)
@@ -46,6 +47,11 @@ def find_json(text: str) -> Json:
             if _STARTS_LIKE_JSON.match(candidate):
                 raise ValueError(f"The reply is not valid JSON: {error}.") from None
     raise ValueError("The reply holds no JSON.")
+
+
+def holds_several_values(text: str) -> bool:
+    """Whether `find_json` has to choose between objects or lists."""
+    return sum(map(is_json, _bracketed(without_reasoning(text)))) > 1
 
 
 def looks_like_tool_call(text: str, tool_names: Iterable[str]) -> bool:
@@ -141,7 +147,8 @@ def _end_of_span(text: str, start: int) -> int:
 def _decode(text: str) -> Json:
     try:
         # json allows a raw line break in a string. msgspec then rejects what cannot be stored.
-        return msgspec.json.decode(json.dumps(json.loads(text, strict=False), allow_nan=False))
+        data = json.dumps(json.loads(text, strict=False), allow_nan=False).encode()
+        return msgspec.json.decode(well_formed_json(data))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 

@@ -13,6 +13,7 @@ from callboard.actors.models.failures import ErrorResponse
 from callboard.actors.models.output import without_reasoning
 from callboard.contracts.base import Json
 from callboard.contracts.models import Citation, ModelReply, ToolCall
+from callboard.contracts.values import well_formed_json
 
 MAX_CITATIONS = 100
 _BYTES_PER_TOKEN = 3  # English has more, so the token estimate errs on the high side.
@@ -108,7 +109,7 @@ def _arguments(written: Json) -> Json:
     try:
         for _ in range(2):  # Some servers encode the arguments twice.
             if isinstance(value, str):
-                value = msgspec.json.decode(value)
+                value = msgspec.json.decode(well_formed_json(value.encode()))
     except (msgspec.DecodeError, RecursionError):
         return written
     if value is None or isinstance(value, dict):

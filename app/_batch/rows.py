@@ -13,7 +13,7 @@ from callboard._text import MIB, BadFileError, read_utf8
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import check_parsed_size
-from callboard.contracts.values import MAX_VALUE_DEPTH, plain
+from callboard.contracts.values import MAX_VALUE_DEPTH, plain, well_formed_json
 
 MAX_FILE_MIB = 256
 MAX_LINES = 2_000_000
@@ -75,7 +75,7 @@ def _json_lines(lines: list[str]) -> list[Row]:
 def _json_value(number: int, line: str) -> Json:
     try:
         check_parsed_size(line.encode(), "The row")
-        return plain(msgspec.json.decode(line), "The row")
+        return plain(msgspec.json.decode(well_formed_json(line.encode())), "The row")
     except CallboardError as error:
         cause = error.message
     except RecursionError:

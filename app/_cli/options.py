@@ -13,6 +13,7 @@ from cyclopts import Group, Parameter
 from callboard._cli import terminal
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import check_parsed_size, share
+from callboard.contracts.values import well_formed_json
 
 if TYPE_CHECKING:
     from callboard._hosting.deployment import Deployment
@@ -88,7 +89,7 @@ def parse_json(text: str, what: str) -> Any:
         raise CallboardError("not_json", f"{what} is empty. Give it a JSON value.")
     try:
         check_parsed_size(data := text.encode(), what)
-        return share(msgspec.json.decode(data))
+        return share(msgspec.json.decode(well_formed_json(data)))
     except RecursionError:
         raise CallboardError("too_deep", f"{what} is nested too deeply. Flatten it.") from None
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -15,7 +15,7 @@ from callboard.contracts.messages import Exchange, Priority, Submit
 from callboard.contracts.spec import seconds_of
 from callboard.contracts.tenants import MAX_TENANT_CHARACTERS, is_tenant_name, prefix_of
 from callboard.contracts.usage import Amount
-from callboard.contracts.values import MAX_ID_CHARACTERS, plain
+from callboard.contracts.values import MAX_ID_CHARACTERS, checked_name, plain
 
 _TRACEPARENT = re.compile(
     r"[0-9a-f]{2}-((?!0{32})[0-9a-f]{32})-((?!0{16})[0-9a-f]{16})-[0-9a-f]{2}"
@@ -123,7 +123,7 @@ def checked_tenant(text: str) -> str:
     if not is_tenant_name(text):
         message = f"A tenant is text of 1 to {MAX_TENANT_CHARACTERS} characters, without / or @."
         raise CallboardError("bad_request", message)
-    return str(plain(text, "The tenant"))
+    return checked_name(text, "The tenant")
 
 
 def task_id(given: str | None) -> str:
@@ -135,7 +135,7 @@ def checked_id(text: str, what: str = "A task's id", longest: int = MAX_ID_CHARA
     if not isinstance(text, str) or not 0 < len(text) <= longest:
         message = f"{what} is text of 1 to {longest} characters."
         raise CallboardError("bad_request", message)
-    return str(plain(text, what))
+    return checked_name(text, what)
 
 
 def trace_of(traceparent: str | None) -> tuple[str, str | None]:

@@ -14,7 +14,7 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import check_parsed_size
 from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result, Status
-from callboard.contracts.values import MAX_VALUE_DEPTH
+from callboard.contracts.values import MAX_VALUE_DEPTH, well_formed_json
 
 T = TypeVar("T")
 _REFERENCE = "#/components/schemas/{name}"
@@ -96,7 +96,9 @@ async def body_of(request: Request, kind: type[T]) -> T:
     check_parsed_size(body := await request.body(), "The body")
     try:
         body.decode()  # msgspec does not check the fields that it skips.
-        return msgspec.json.decode(body.removeprefix(BOM_UTF8) or b"{}", type=kind)
+        return msgspec.json.decode(
+            well_formed_json(body.removeprefix(BOM_UTF8)) or b"{}", type=kind
+        )
     except msgspec.ValidationError as error:
         raise CallboardError(
             "bad_request", f"{str(error)[:300]}. /openapi.json describes the body."

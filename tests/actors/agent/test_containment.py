@@ -49,11 +49,12 @@ async def test_a_generator_that_raises_is_not_recorded_as_done():
 
 @virtual
 async def test_a_result_that_cannot_be_stored_is_listed_in_degraded():
-    async with World(team(lambda: object()), PAYING) as world:
+    async with World(team(lambda: {"id": 4711, "by": object()}), PAYING) as world:
         result = await world.run()
 
         [action], [note] = result.actions, result.degraded
         assert (action.outcome, note.code, note.message[:7]) == ("done", "result_lost", "pay ran")
+        assert '{"id":4711,"by":"<object>"}' in result.output
 
 
 @pytest.mark.parametrize("error", [KeyError(), SystemExit(), asyncio.CancelledError()], ids=repr)

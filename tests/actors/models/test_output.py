@@ -24,6 +24,7 @@ from callboard.actors.models.output import (
         ('```json\n"a </think> b"\n```', "a </think> b"),
         ('Maybe {"n": 100}</think>{"n": "</think>"}', {"n": "</think>"}),
         ('{"n": "two\nlines"}', {"n": "two\nlines"}),
+        ('{"n": "\\ud83d"}', {"n": "\ufffd"}),
         ("The list: [1, [2], 3].", [1, [2], 3]),
     ],
 )
@@ -40,7 +41,6 @@ def test_json_is_found_behind_wrapping(text, value):
         ('[{"n": 1}, {"n"', "not valid JSON"),
         ("[1, [2], 3", "not valid JSON"),
         ('{"n": NaN}', "not valid JSON"),
-        ('{"n": "\\ud83d"}', "not valid JSON"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )

@@ -27,7 +27,7 @@ agents:
         (["run", "x", "--metadata", "[" * 100_000], "too_deep", "nested"),
         (["run", "x", "-f", "keyless.yaml"], "missing_key", "NO_SUCH_KEY"),
         (["run", "x", "-f", "desk.py"], "usage", "desk.py:team"),
-        (["run", "\udcff", "--flow", "same"], "not_json", "Unicode"),
+        (["run", "x", "--id", "\udcff", "--flow", "same"], "not_json", "Unicode"),
         (["run", "--input-file", "gone\udcff"], "bad_input", "No such file"),
         (["run", "--input-file", "bad.json"], "not_json", "bad.json"),
         (["run", "--input-file", "wide.txt"], "bad_input", "UTF-8"),

@@ -39,7 +39,6 @@ async def test_a_bad_request_says_what_is_wrong_and_starts_nothing(idle):
         b"{": "not_json",
         b'{"input": "\xff"}': "not_json",
         b'{"input": NaN}': "not_json",
-        b'{"input": "\\ud800 x"}': "not_json",
         b"": "bad_request",
         b'{"input": 1, "sesion": "s"}': "bad_request",
         b'{"input": 1, "id": ""}': "bad_request",
