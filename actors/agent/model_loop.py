@@ -11,11 +11,13 @@ from callboard.actors.agent.prompts import (
     next_request,
     summary_request,
 )
+from callboard.actors.agent.slips import mended
 from callboard.actors.agent.state import is_usable_summary
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.models.output import find_json, looks_like_tool_call
 from callboard.actors.runtime.turn import Outcome
+from callboard.actors.tools.base import Shape
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.files import file_marks, most_tokens_of
@@ -147,7 +149,9 @@ def _on_reply(
     reply = result.reply
     if requested.purpose == "answer":
         window.note_if_cut(turn, requested.input_bytes, reply)
-    turn.record(e.ModelAnswered(effect, reply, usage := _usage(turn, reply), seconds))
+        reply = _mended(turn, reply)
+    as_sent = replace(result.reply, repairs=reply.repairs)
+    turn.record(e.ModelAnswered(effect, as_sent, usage := _usage(turn, reply), seconds))
     turn.observe(f"model:{turn.state.brief.model}", "ok")
     used = reply.input_tokens + reply.output_tokens
     if turn.state.order.budget and used > requested.reserved.tokens:
@@ -166,6 +170,17 @@ def _on_reply(
         turn.note("compacted", "Its earlier steps were summarised to keep the prompt short.")
     else:
         _note_if_no_summary(turn)
+
+
+def _mended(turn: AgentTurn, reply: ModelReply) -> ModelReply:
+    def parameters(name: str) -> Shape | None:
+        offer = next((each for each in turn.state.offers if each.tool.name == name), None)
+        return turn.agent.parameters(offer) if offer else None
+
+    has_schema = turn.state.brief.output_schema is not None
+    return mended(
+        reply, parameters, turn.agent.output_shape(turn.state.order) if has_schema else None
+    )
 
 
 def _note_if_no_summary(turn: AgentTurn) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from callboard.actors.agent.slips import mended
 from callboard.actors.models.output import find_json
 from callboard.actors.tools.base import Shape
 from callboard.actors.tools.type_shape import TypeShape
@@ -57,6 +58,7 @@ def check_reply(checks: Checks, reply: ModelReply) -> tuple[Checked | None, ...]
 
     Whatever a model writes is a new value, so no mark applies.
     """
+    reply = mended(reply, checks.arguments.get, checks.output)
     if reply.calls:
         return tuple(check_call(checks, call.name, call.arguments, {}) for call in reply.calls)
     assert checks.output

@@ -207,6 +207,8 @@ class _Drawer:
             yield "first failure: " * first + why, "bold red" if first else "red"
         for note in node.degraded:
             yield f"degraded: {note.code}", "yellow"
+        for repair in node.details.get("repairs", ()):
+            yield f"repaired: {words.brief(repair, 300)}", ""
         if node.variant == "outage" and node.end is None:
             yield words.brief(node.output, 300), "yellow"
         if decision := node.details.get("decision"):
