@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from callboard.actors.secrets import Secrets, team_secrets
@@ -13,6 +13,7 @@ from callboard.actors.tools.imports import resolve
 from callboard.actors.tools.mcp_settings import MCP
 from callboard.actors.tools.shapes import REPORT, JsonShape, ReportOutput
 from callboard.actors.tools.type_shape import TypeShape
+from callboard.actors.tools.wrappers import settings_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import MODEL, ToolEffect, ToolRule
 from callboard.contracts.quotas import Quota, Quotas
@@ -28,8 +29,6 @@ from callboard.contracts.usage import Amount
 from callboard.contracts.values import suggestion
 
 DEFAULT_MODEL = "default"
-TOOL_MARK = "__callboard_tool__"
-"""The attribute in which `@tool` stores a ToolSpec on a function."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Definition(TeamSource):
                 return declared.model_copy(update={"builtin": tool_name})
             return declared
         given = {k: v for k, v in declared if k in declared.model_fields_set and v is not None}
-        return _decorator_spec(self.function(declared.python)).model_copy(update=given)
+        return settings_of(self.function(declared.python)).model_copy(update=given)
 
     def kind_of(self, tool_name: str) -> ToolKind | None:
         """None for a Python function, or for an unknown built-in."""
@@ -165,11 +164,3 @@ class Definition(TeamSource):
         """The agent's key in `models`, or None for a function agent."""
         agent = self.spec.agents[agent_name]
         return None if agent.python is not None else agent.model or DEFAULT_MODEL
-
-
-def _decorator_spec(function: Callable[..., Any]) -> ToolSpec:
-    mark = getattr(function, TOOL_MARK, None)
-    if isinstance(mark, ToolSpec):
-        return mark
-    # A partial keeps the settings of its function, such as the need for approval.
-    return _decorator_spec(function.func) if isinstance(function, partial) else ToolSpec()

@@ -48,6 +48,8 @@ def stand_in(value: Any) -> object:
         return _from_pandas(value)
     if "numpy" in libraries and hasattr(kind, "tolist"):
         return _from_numpy(value)
+    if "numpy" in libraries and hasattr(kind, "itemsize"):  # A dtype, as in a table's `dtypes`
+        return str(value)
     if export := next((name for name in _EXPORTS if hasattr(kind, name)), None):
         return getattr(value, export)()
     if isinstance(value, os.PathLike):

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
 from typing import Any
 
 from callboard._api.declare import Agent, Budget, Join, Keys, Model, Step, Tool, ToolSettings
 from callboard._api.sites import bad_team, call_of, caller, function_site, site_of
 from callboard._teamfile.loading import TeamData
+from callboard.actors.tools.wrappers import marked_within, name_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.sites import Site
 from callboard.contracts.steps import CHILD_ROLES, KEY_ROLES, Role, Where
 
 APPROVAL_MARK = "__callboard_approval__"
+_TOOL_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
 
 def team_data(
@@ -53,6 +54,10 @@ def team_data(
     ):
         flows = {"main": leads[0]}  # The other agents are those that this one refers to.
     steps = {key: found.step(each) for key, each in (flows or {}).items()}
+    if found.unnamed:
+        cause = f"{found.unnamed[0]} cannot be a tool's name."
+        site = found.sites["tools", found.unnamed[0]]
+        raise bad_team(site, f'{cause} Give the function one, with Tool("name", python=...).')
     parts = {"models": found.models, "tools": found.tools, "agents": found.agents, "flows": steps}
     for key, model in (models or {}).items():
         found.keep_site(model, "models", key)
@@ -71,6 +76,8 @@ class Collector:
     tools: dict[str, Any] = field(default_factory=dict)
     agents: dict[str, Any] = field(default_factory=dict)
     has_own_models: bool = True
+    unnamed: list[str] = field(default_factory=list)
+    """The functions whose names cannot name a tool."""
     _seen: dict[str, Agent] = field(default_factory=dict)
     sites: dict[Where, Site] = field(default_factory=dict)
 
@@ -124,7 +131,7 @@ class Collector:
         if isinstance(given, Agent | Tool):
             return given.name
         names = (name for name, keys in self.tools.items() if keys.get("python") == given)
-        return next(names, name_of(given)) if callable(given) else given
+        return next(names, tool_name_of(given)) if callable(given) else given
 
     def _model(self, model: Any) -> Any:
         if isinstance(model, str) and not self.has_own_models:
@@ -146,9 +153,11 @@ class Collector:
     def tool(self, given: Any) -> Any:
         written = function_site(given) if callable(given) else None
         if callable(given):
-            if self.tools.get(name_of(given), {}).get("python") == given:
-                return name_of(given)
-            given = Tool(name_of(given), python=given)
+            if self.tools.get(name := tool_name_of(given), {}).get("python") == given:
+                return name
+            if not _TOOL_NAME.fullmatch(name):
+                self.unnamed.append(name)
+            given = Tool(name, python=given)
         if not isinstance(given, Tool):
             return given
         keys = self.tool_keys(given._settings)  # noqa: SLF001
@@ -159,7 +168,10 @@ class Collector:
         for key in ToolSettings.__optional_keys__.difference(keys):
             self.keep_site(keys.get("python"), "tools", given.name, key)  # It comes from `@tool`.
         if "approval" not in keys:
-            self._approval(getattr(_unbound(keys.get("python")), APPROVAL_MARK, None))
+            marks = (
+                getattr(each, APPROVAL_MARK, None) for each in marked_within(keys.get("python"))
+            )
+            self._approval(next(filter(None, marks), None))
         return given.name
 
     def tool_keys(self, settings: Keys) -> dict[str, Any]:
@@ -213,9 +225,9 @@ def _listed(given: Any) -> list[Any]:
     return [] if given is None else [given]
 
 
-def _unbound(function: Any) -> Any:
-    return _unbound(function.func) if isinstance(function, partial) else function
-
-
-def name_of(function: Callable[..., Any]) -> str:
-    return getattr(_unbound(function), "__name__", type(function).__name__)
+def tool_name_of(function: Callable[..., Any]) -> str:
+    """Return the function's name in snake case. One that cannot name a tool stays as it is."""
+    name = name_of(function)
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[-. ]", "_", name)
+    snake = words.lower().lstrip("_")
+    return snake if _TOOL_NAME.fullmatch(snake) else name

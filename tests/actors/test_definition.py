@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from callboard.actors.definition import TOOL_MARK, Definition
+from callboard.actors.definition import Definition
 from callboard.actors.toolbox import Toolbox
+from callboard.actors.tools.wrappers import TOOL_MARK
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.team import TeamSpec, ToolSpec
 

@@ -121,6 +121,7 @@ CASES = {
         [{"k": "a", "n": 3}],
     ),
     "alike columns": (pd.DataFrame([[1, 2]], columns=["n", "n"]), [{"n": 1, "n_2": 2}]),
+    "types": (pd.DataFrame({"n": [1]}).dtypes, {"n": "int64"}),
     "series": (pd.Series([1, 2]), [1, 2]),
     "counts": (pd.Series(["a", "a"]).value_counts(), {"a": 2}),
     "alike labels": (pd.Series([1, 2], ["a", "a"]), [{"index": "a", "value": n} for n in (1, 2)]),

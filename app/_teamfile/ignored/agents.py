@@ -1,13 +1,13 @@
 """An agent's settings that its kind or its place in the team leaves unused."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from callboard._teamfile.ignored.roles import Roles, approvers_of
 from callboard._teamfile.problems import Finding
-from callboard.actors.definition import TOOL_MARK, Definition
+from callboard.actors.definition import Definition
+from callboard.actors.tools.wrappers import settings_of
 from callboard.contracts.plan import HUMAN
-from callboard.contracts.team import AgentSpec, BudgetSpec, Schema, ToolSpec
+from callboard.contracts.team import AgentSpec, BudgetSpec, Schema
 
 Causes = Iterator[tuple[str, str]]
 """Pairs of an agent's key and the warning about it."""
@@ -58,10 +58,9 @@ def _of_function_agent(definition: Definition, name: str, agent: AgentSpec) -> C
             f"A `budget` counts the team's model calls, and '{name}' is a function with no "
             "delegates. Remove it.",
         )
-    function = definition.function(agent.python)
-    mark = getattr(function.func if isinstance(function, partial) else function, TOOL_MARK, None)
+    mark = settings_of(definition.function(agent.python))
     # Warn even if the function is also a tool, since as an agent it runs with no approval.
-    if isinstance(mark, ToolSpec) and (marked := sorted(mark.model_fields_set - {"description"})):
+    if marked := sorted(mark.model_fields_set - {"description"}):
         yield (
             "python",
             f"'{name}' runs its function as an agent, so what @tool sets ({', '.join(marked)}) "

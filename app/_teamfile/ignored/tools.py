@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from callboard._teamfile.problems import Finding
 from callboard.actors.definition import Definition
+from callboard.actors.tools.wrappers import marked_neighbours, marked_within, name_of, settings_of
 
 
 def ignored(definition: Definition) -> Iterator[Finding]:
@@ -11,3 +12,25 @@ def ignored(definition: Definition) -> Iterator[Finding]:
         kind = definition.kind_of(name)
         for keys, cause in kind.ignored(definition.tool_spec(name)) if kind else ():
             yield Finding(("tools", name, *keys), cause)
+        for cause in _lost_marks(definition, name):
+            yield Finding(("tools", name, "python"), cause)
+
+
+def _lost_marks(definition: Definition, name: str) -> Iterator[str]:
+    """What `@tool` has set on a function that this tool uses, and that does not apply to it."""
+    spec = definition.tool_spec(name)
+    if spec.python is None:
+        return
+    function = definition.function(spec.python)
+    for inner in () if spec.approval else marked_neighbours(function):
+        if settings_of(inner).approval:
+            yield (
+                f"'{name}' calls {name_of(inner)} directly, so no approval is asked. Give "
+                f"'{name}' an `approval`, or have both call a function that has no @tool."
+            )
+    held = (settings_of(inner).effect for inner in marked_within(function))
+    if spec.effect is None and (effect := next(filter(None, held), "once")) != "once":
+        yield (
+            f"'{name}' wraps a function whose `effect` is `{effect}`, but may do more, so it "
+            "counts as `once`. Give it an `effect`, or use functools.wraps."
+        )

@@ -1,0 +1,40 @@
+"""Splits a Google, NumPy or Sphinx docstring into its parameters' descriptions and the rest."""
+
+import re
+from contextlib import suppress
+from functools import partial
+
+from docstring_parser import DocstringStyle, ParseError, parse
+
+_TITLE = r"(?i:(?:Keyword |Other )?(?:Args|Arguments|Parameters|Params)|Attributes)"
+_INDENTED = r"(?:\n*\n[ \t]+.*)"
+_ENTRY = r"(?:\n*\n(?!.*\n-{3,} *$)(?:\*{0,2}\w+(?:, *\w+)*(?: +:.*|: +\S.*| *)$|[ \t]+.*))"
+_FIELD = r"(?:param|parameter|arg|argument|key|keyword|type)"
+_SECTIONS = [
+    (DocstringStyle.NUMPYDOC, "Parameters\n----------", rf"^{_TITLE} *\n-{{3,}} *({_ENTRY}+)\n*"),
+    (DocstringStyle.GOOGLE, "Args:", rf"^{_TITLE}: *({_INDENTED}+)\n*"),
+    (DocstringStyle.REST, "", rf"^(:{_FIELD} .*{_INDENTED}*)\n*"),
+    (DocstringStyle.EPYDOC, "", rf"^(@{_FIELD} .*{_INDENTED}*)\n*"),
+]
+"""Each style, the title that its parser expects, and a pattern for a section of parameters."""
+
+
+def split(docstring: str) -> tuple[str, dict[str, str]]:
+    """Return the docstring without its parameters, and their descriptions by name."""
+    notes: dict[str, str] = {}
+    # When the title is the first line, cleaning the docstring has removed its entries' indent.
+    if re.match(rf"{_TITLE}: *\n\S", docstring):
+        docstring = docstring.replace("\n", "\n    ")
+    for style, title, pattern in _SECTIONS:
+        docstring = re.sub(pattern, partial(_take, notes, style, title), docstring, flags=re.M)
+    return docstring.strip(), notes
+
+
+def _take(notes: dict[str, str], style: DocstringStyle, title: str, section: re.Match[str]) -> str:
+    """Move a section into `notes`. One that cannot be parsed stays in the description."""
+    with suppress(ParseError):
+        for entry in parse(f"Summary.\n\n{title}{section[1]}", style).params:
+            for name in entry.arg_name.split(",") if entry.description else ():
+                notes[name.strip(" *\\")] = entry.description or ""
+        return ""
+    return section[0]

@@ -1,0 +1,71 @@
+"""Reads how a decorator's `wrapper(*args, **kwargs)` calls the function that it wraps.
+
+Its signature does not say whether it supplies an argument of its own, such as a connection.
+"""
+
+import ast
+import dis
+import inspect
+import textwrap
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+_BOTH_STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+
+class Supplied(NamedTuple):
+    positions: int = 0
+    keywords: frozenset[str] = frozenset()
+
+
+def takes_anything(code: CodeType) -> bool:
+    named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return named in ((), ("self",)) and code.co_flags & _BOTH_STARS == _BOTH_STARS
+
+
+def may_supply(code: CodeType, parameters: Iterable[str]) -> bool:
+    """Whether it could add an argument. This needs no source, and errs towards yes."""
+    # A call such as `inner(db, *args)` extends a list, and `db=db` makes a constant of the name.
+    words = [w for each in code.co_consts for w in (each if type(each) is tuple else [each])]
+    extends = any(step.opname == "LIST_EXTEND" for step in dis.get_instructions(code))
+    return extends or any(name in words for name in parameters)
+
+
+@lru_cache(maxsize=256)
+def supplied_by(code: CodeType, file: str, inner: str) -> Supplied:
+    """Return what every call of the variable `inner` adds, where the source leaves no doubt.
+
+    Two code objects can be equal though their files differ, so `file` is part of the cache's key.
+    """
+    if code.co_argcount or code.co_name == "<lambda>" or not takes_anything(code):
+        return Supplied()
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    except (OSError, SyntaxError):
+        return Supplied()
+    args, kwargs = code.co_varnames[:2]
+    changed = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == inner]
+    found = {_added_in(call, args) for call in calls}
+    if len(found) != 1 or changed & {args, kwargs}:
+        return Supplied()
+    positions, keywords = found.pop()
+    texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    stored = {
+        str(n.slice.value)
+        for n in nodes
+        if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)
+        if ast.unparse(n.value) == kwargs and isinstance(n.slice, ast.Constant)
+    }
+    # A name that it also reads, as in `kwargs.pop("db")`, is one that its caller may give.
+    own = {name for name in keywords if name not in texts}
+    return Supplied(positions, frozenset(own | {n for n in stored if texts.count(n) == 1}))
+
+
+def _added_in(call: ast.Call, args: str) -> Supplied:
+    starred = [ast.unparse(each) for each in call.args if isinstance(each, ast.Starred)]
+    if starred != [f"*{args}"] or not isinstance(call.args[-1], ast.Starred):
+        return Supplied()
+    return Supplied(len(call.args) - 1, frozenset(each.arg for each in call.keywords if each.arg))
