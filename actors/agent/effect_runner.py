@@ -204,7 +204,7 @@ class EffectRunner:
         async def run() -> object:
             marks, _, checked = effect.call_context.validation
             await refs.load(files_in([effect.arguments, checked], marks))
-            if tool := self._agent.tools.get(name):
+            if tool := await self._agent.tool_for(offer):
                 with self._presence.breakers.calling(f"tool:{offer.source}") as call:
                     output = await tool.run(deepcopy(effect.arguments), context)
                     call.answered = True

@@ -1,5 +1,7 @@
 """An assignment's input: checked against `accepts`, and against its function's parameter."""
 
+from itertools import chain
+
 from msgspec.structs import replace
 
 from callboard.actors.agent import must_use
@@ -7,7 +9,7 @@ from callboard.actors.agent.effects import CheckInput, CutShort, Raised
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, with_users_code
 from callboard.actors.runtime.turn import Outcome
-from callboard.actors.tools.base import Shape
+from callboard.actors.tools.base import UNAVAILABLE, Shape
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import assignment as e
 from callboard.contracts.files import Files
@@ -24,7 +26,14 @@ def accept(turn: AgentTurn, order: Assign) -> None:
             turn.blobs |= files.blobs
     except CallboardError as error:
         problem = error
-    turn.record(e.Assigned(order, turn.agent.brief(order, turn.task)))
+    brief = turn.agent.brief(order, turn.task)
+    lacking = {source: turn.agent.lacks(source, turn.instance) for source in order.tools}
+    if down := {name for name, notes in lacking.items() for n in notes if n.code == UNAVAILABLE}:
+        offers = tuple(o for o in brief.offers if o.kind != "tool" or o.source not in down)
+        brief = replace(brief, offers=offers)
+    turn.record(e.Assigned(order, brief))
+    for note in chain(*lacking.values()):
+        turn.note(note.code, note.message)
     if problem:
         turn.halt(problem.code, problem.message)
     _check_schema(turn)

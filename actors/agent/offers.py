@@ -1,57 +1,86 @@
 """Opens an agent's tools, and makes the offers of them, of its delegates and of people."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from callboard.actors.agent.resolved import QUESTION, READ_REF, TASK, ResolvedAgent
 from callboard.actors.definition import Definition
 from callboard.actors.models.prices import price_of
+from callboard.actors.schemas.standard import DEFS, standard, walk
 from callboard.actors.toolbox import Toolbox
-from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.base import LEFT_OUT, BoundTool, note_on
 from callboard.actors.tools.python import bind_agent
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.assignment import Offer
 from callboard.contracts.models import ToolOffer
 
 
 async def resolve_agent(definition: Definition, name: str, toolbox: Toolbox) -> ResolvedAgent:
-    agent = ResolvedAgent(name, definition)
+    agent = ResolvedAgent(name, definition, toolbox)
     if agent.spec.python is not None:
         agent.function = bind_agent(definition.function(agent.spec.python))
     else:
         agent.price = price_of(agent.model_spec, definition.env)
+    opened: dict[str, list[BoundTool]] = {}
+
+    def on_listing(source: str, tools: list[BoundTool]) -> None:
+        opened[source] = tools
+        _offer_all(agent, opened)
+
     for source in agent.spec.tools:
-        builtin = definition.tool_spec(source).builtin
-        if builtin == "read_ref":
-            agent.offers.append(replace(READ_REF, source=source))
-        elif builtin == "ask_human":
-            description = definition.tool_spec(source).description or "Asks a person, and waits."
-            agent.offers.append(Offer(ToolOffer(source, description, QUESTION), source, "human"))
-        else:
-            for tool in await toolbox.open(source):
-                agent.tools[tool.name] = tool
-                agent.offers.append(_tool_offer(definition, source, tool))
-    agent.offers += [_delegate_offer(definition, delegate) for delegate in agent.spec.delegates]
-    _check_unique_names(agent)
+        if definition.tool_spec(source).builtin not in ("read_ref", "ask_human"):
+            await toolbox.open(source)
+            opened[source] = []
+    # Nothing waits from here on, so no listing can change unheard.
+    for source in opened:
+        opened[source] = toolbox.watch(source, partial(on_listing, source))
+    _offer_all(agent, opened)
     return agent
 
 
-def _check_unique_names(agent: ResolvedAgent) -> None:
-    """Raise on duplicate names. Renaming an MCP tool would bypass a `when` that tests `tool`."""
-    sources = {READ_REF.tool.name: READ_REF.source}
-    for offer in agent.offers:
+def _offer_all(agent: ResolvedAgent, opened: dict[str, list[BoundTool]]) -> None:
+    """Set the agent's offers and tools. An optional server's tool gives way to one of its name."""
+    definition = agent.definition
+    offers = [o for source in agent.spec.tools for o in _offers_of(definition, source, opened)]
+    offers += [_delegate_offer(definition, delegate) for delegate in agent.spec.delegates]
+    sources, clashes = {READ_REF.tool.name: READ_REF.source}, list[tuple[Offer, Failure]]()
+    for offer in sorted(offers, key=agent.is_optional):
         name = offer.tool.name
-        if name in sources and offer.tool != READ_REF.tool:
-            message = (
-                f"'{agent.name}' would be offered two things called '{name}', from "
-                f"'{sources[name]}' and from '{offer.source}'. Leave one out with `allow`, "
-                "rename the other, or give them to different agents."
-            )
-            raise agent.definition.blame(
-                CallboardError("name_clash", message), "agents", agent.name
-            )
-        sources[name] = offer.source
+        if name not in sources or offer.tool == READ_REF.tool:
+            sources[name] = offer.source
+            continue
+        # Renaming one would bypass a `when` that tests `tool`.
+        message = (
+            f"'{agent.name}' would be offered two things called '{name}', from "
+            f"'{sources[name]}' and from '{offer.source}'. Give a server a `prefix`, leave one "
+            "out with `allow`, or give them to different agents."
+        )
+        if not agent.is_optional(offer):
+            raise definition.blame(CallboardError("name_clash", message), "agents", agent.name)
+        clashes.append((offer, note_on(offer.source, LEFT_OUT, f"'{name}' is left out. {message}")))
+    agent.clashes = [note for _, note in clashes]
+    agent.offers = [each for each in offers if not any(each is offer for offer, _ in clashes)]
+    agent.tools = {
+        tool.name: tool
+        for source, tools in opened.items()
+        for tool in tools
+        if sources[tool.name] == source
+    }
+
+
+def _offers_of(
+    definition: Definition, source: str, opened: dict[str, list[BoundTool]]
+) -> list[Offer]:
+    spec = definition.tool_spec(source)
+    if spec.builtin == "read_ref":
+        return [replace(READ_REF, source=source, untrusted=spec.untrusted)]
+    if spec.builtin == "ask_human":
+        asking = ToolOffer(source, spec.description or "Asks a person, and waits.", QUESTION)
+        return [Offer(asking, source, "human", untrusted=spec.untrusted)]
+    return [_tool_offer(definition, source, tool) for tool in opened[source]]
 
 
 def _tool_offer(definition: Definition, source: str, tool: BoundTool) -> Offer:
@@ -63,7 +92,7 @@ def _tool_offer(definition: Definition, source: str, tool: BoundTool) -> Offer:
         needs_grant=effect != "read" or spec.approval is not None or spec.cache,
         cache=spec.cache,
         stale=spec.stale,
-        untrusted=tool.untrusted,
+        untrusted=tool.untrusted or spec.untrusted,
         timeout_seconds=spec.timeout,
         retries=spec.retries or 0,
         poll_seconds=spec.poll or 0,
@@ -86,6 +115,8 @@ def _delegate_offer(definition: Definition, name: str) -> Offer:
         schema = TASK
     elif bare:
         # A tool's arguments must be an object.
+        if any(not part.get("$ref", DEFS).startswith(DEFS) for part in walk(schema)):
+            schema = standard(schema)  # Such a reference would lead elsewhere once it is moved.
         inner = {key: value for key, value in schema.items() if key != "$defs"}
         schema = {**TASK, "properties": {"task": inner}, "$defs": schema.get("$defs", {})}
     description = spec.description or f"Hands work to the agent {name}, and waits for its answer."

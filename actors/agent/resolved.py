@@ -11,17 +11,21 @@ from callboard.actors.agent.rules import as_ordered
 from callboard.actors.agent.validation import Checks, with_users_code
 from callboard.actors.definition import Definition
 from callboard.actors.models.prices import context_window_of
-from callboard.actors.tools.base import BoundTool, Shape
+from callboard.actors.toolbox import Toolbox
+from callboard.actors.tools.base import BoundTool, Shape, is_note_on
 from callboard.actors.tools.files import for_task
 from callboard.actors.tools.python import BoundAgent, bind_agent
+from callboard.actors.tools.shapes import recorded_shape
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
+from callboard.contracts.errors import Failure
 from callboard.contracts.events.assignment import Brief, Offer
 from callboard.contracts.messages import Assign
 from callboard.contracts.models import ToolOffer
 from callboard.contracts.plan import ToolRule
 from callboard.contracts.team import AgentSpec, ModelSpec, Schema
 from callboard.contracts.usage import Amount, Price
+from callboard.contracts.values import as_text
 
 DEFAULT_OUTPUT_TOKENS = 4096
 REASONING_OUTPUT_TOKENS = 16_384
@@ -67,10 +71,13 @@ class Verdict(BaseModel):
 class ResolvedAgent:
     name: str
     definition: Definition
+    toolbox: Toolbox
     price: Price | None = None
     offers: list[Offer] = field(default_factory=list)
     tools: dict[str, BoundTool] = field(default_factory=dict)
     function: BoundAgent | None = None
+    clashes: list[Failure] = field(default_factory=list)
+    """A note for each tool of an optional server that is left out because its name is taken."""
 
     @cached_property
     def spec(self) -> AgentSpec:
@@ -119,11 +126,27 @@ class ResolvedAgent:
     def parameters(self, offer: Offer) -> Shape:
         if shape := self._own_parameters(offer):
             return shape
-        own = next((each for each in self.offers if each.tool.name == offer.tool.name), offer)
+        own = next((each for each in self.offers if each.tool.name == offer.tool.name), None)
+        if own is None or self.is_optional(offer):
+            return recorded_shape(as_text(offer.tool.parameters))
         return self.definition.shape(own.tool.parameters)
 
+    def is_optional(self, offer: Offer) -> bool:
+        spec = self.definition.spec.tools.get(offer.source)
+        return offer.kind == "tool" and bool(spec and spec.optional)
+
+    def lacks(self, source: str, assignment: str) -> list[Failure]:
+        """Notes on the tools of this entry that an assignment which starts now goes without."""
+        clashes = (note for note in self.clashes if is_note_on(source, note))
+        return [*self.toolbox.notes(source, assignment), *clashes]
+
+    async def tool_for(self, offer: Offer) -> BoundTool | None:
+        if self.is_optional(offer) and offer.source in self.spec.tools:
+            return await self.toolbox.find(offer.source, offer.tool.name)
+        return self.tools.get(offer.tool.name)
+
     def _own_parameters(self, offer: Offer) -> Shape | None:
-        if offer.kind == "tool" and offer.tool.name in self.tools:
+        if offer.kind == "tool" and offer.tool.name in self.tools and not self.is_optional(offer):
             return self.tools[offer.tool.name].parameters
         if offer.kind == "delegate" and not offer.bare_input:
             return self.definition.shape(self.definition.spec.agents[offer.source].accepts or TASK)

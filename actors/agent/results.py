@@ -8,6 +8,7 @@ from callboard.actors.agent import loops
 from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import Call
 from callboard.actors.agent.turn import AgentTurn
+from callboard.actors.tools.remarks import for_a_function, for_a_model
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as e
@@ -26,6 +27,7 @@ def end(
     stale_seconds: float | None = None,
     marks: dict[str, str] | None = None,
 ) -> None:
+    output = for_a_model(output) if turn.state.brief.model else for_a_function(output)
     files = Files(marks=dict(marks or {}))
     with suppress(CallboardError):  # A person's answer may hold a file. A bad one stays JSON.
         output = files.take_inline(output)

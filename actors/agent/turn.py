@@ -31,6 +31,10 @@ _AGENT_AT_FAULT = {"timeout", "crashed"}
 """Failures that count towards the agent's breaker. Others may be caused by one task's input."""
 
 
+def _strictness(offer: e.Offer) -> tuple[str, bool, bool]:
+    return offer.effect, offer.needs_grant, offer.untrusted
+
+
 class AgentTurn(Turn[AssignmentState], kw_only=True):
     agent: ResolvedAgent
     last_error: Observation | None = None
@@ -45,7 +49,13 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         for offer in self.state.brief.offers if self.state.assigned else ():
             own = self.agent.rules.get(offer.source) if offer.kind == "tool" else None
             strict = under_rule(offer, own)
-            if (strict.effect, strict.needs_grant) != (offer.effect, offer.needs_grant):
+            if (
+                own
+                and not offer.untrusted
+                and self.agent.definition.tool_spec(offer.source).untrusted
+            ):
+                strict = replace(strict, untrusted=True)
+            if _strictness(strict) != _strictness(offer):
                 self.record(e.OfferTightened(strict))
                 self.to_router(Progress())
 

@@ -21,7 +21,7 @@ from callboard.contracts.team import ModelSpec
 class Unsupported(NamedTuple):
     """A feature of a request that a server rejects."""
 
-    kind: Literal["limit", "ceiling", "parameter", "field", "format", "protocol"]
+    kind: Literal["limit", "ceiling", "parameter", "field", "format", "protocol", "schema"]
     name: str
     scope: str = ""
     """When a format is rejected: always (empty), with tools, or for the schema with this text."""
@@ -31,6 +31,8 @@ PROVIDER_TOOLS = Unsupported("parameter", "options.tools")
 THIS_CALL = "this call"
 """The scope of a feature that other calls can still use, so that it is not remembered."""
 SEALED = Unsupported("field", "sealed reasoning", THIS_CALL)
+RICH_PARAMETERS = Unsupported("schema", "parameters")
+"""Tools' schemas with references, or with any but the commonest keywords."""
 NEEDS_RESPONSES = Unsupported("protocol", "responses")
 
 

@@ -4,15 +4,17 @@ import re
 from base64 import b64decode
 from collections.abc import Set
 
+from callboard.actors.models import fitting
 from callboard.actors.models.adapter import (
     PROVIDER_TOOLS,
+    RICH_PARAMETERS,
     SEALED,
     OptionRules,
     OutputFormat,
     Unsupported,
 )
 from callboard.actors.models.base import AnswerRequest, SummaryRequest
-from callboard.actors.models.output import can_be_strict, needs_wrapping, wrapped
+from callboard.actors.models.formats import can_be_strict, needs_wrapping, wrapped
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import is_text
@@ -56,6 +58,21 @@ def provider_tools(
     return [] if left_out else rules.provider_tools(spec)
 
 
+def fitted_tools(
+    request: ModelRequest, unsupported: Set[Unsupported], key: str, *, simple_names: bool = False
+) -> list[Body]:
+    """The request's tools, each with its fitted schema under `key`."""
+    plain = RICH_PARAMETERS in unsupported
+    return [
+        {
+            "name": tool.name,
+            "description": tool.description,
+            key: fitting.parameters(tool.parameters, plain=plain, simple_names=simple_names),
+        }
+        for tool in request.tools
+    ]
+
+
 def add_tools(body: Body, rules: OptionRules, functions: list[Json], hosted: list[Json]) -> None:
     if not functions and not hosted:
         for name in rules.only_with_tools:
@@ -93,6 +110,7 @@ def output_format(
     may_call = is_open_server and has_tools and not isinstance(request, AnswerRequest)
     if may_call or {"json_schema", "json_object"} <= rejected:
         return OutputFormat(None, schema, text, instruction=instruction + text)
+    schema = fitting.output(text)
     if is_wrapped := needs_wrapping(schema):
         schema = wrapped(schema)
     if "json_schema" in rejected:

@@ -20,8 +20,8 @@ from callboard.actors.models.adapter import (
 from callboard.actors.models.address import Address, address_of, bad_url, missing_key
 from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
 from callboard.actors.models.faults import blames_the_limit, classify, rejects_request
+from callboard.actors.models.formats import unwrapped
 from callboard.actors.models.local.client import LocalModel
-from callboard.actors.models.output import unwrapped
 from callboard.actors.models.prices import Bill, biller
 from callboard.actors.models.protocols import ADAPTERS
 from callboard.actors.models.rejections import describe

@@ -19,7 +19,9 @@ from callboard.actors.models.adapter import (
 from callboard.actors.models.base import SummaryRequest
 from callboard.actors.models.bodies import Body
 from callboard.actors.models.failures import CallFailure, ErrorResponse, TransportFailure
-from callboard.actors.models.output import ReasoningFilter, closed, rewrite_schema
+from callboard.actors.models.fitting import rewrite_schema
+from callboard.actors.models.formats import closed
+from callboard.actors.models.output import ReasoningFilter
 from callboard.actors.models.parsing import as_count, as_object, failed_reply, objects_in
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelReply, ModelRequest, Sealed
@@ -34,7 +36,7 @@ _THINKING = ("thinking", "redacted_thinking")
 _RUN_BY_THE_CALLER = ("custom", "function", "bash", "text_editor", "computer", "memory")
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 _SCHEMA_KEYWORDS = {
-    *("type", "title", "description", "enum", "const", "anyOf", "allOf", "$ref", "$defs"),
+    *("type", "title", "description", "enum", "const", "anyOf", "$ref", "$defs"),
     *("properties", "required", "additionalProperties", "items"),
 }
 
@@ -61,10 +63,7 @@ def prepare(
     body["max_tokens"] = bodies.output_limit(request, spec, unsupported)
     _fit_thinking(body)
     hosted = bodies.provider_tools(request, spec, OPTIONS, unsupported)
-    functions = [
-        {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-        for tool in request.tools
-    ]
+    functions = bodies.fitted_tools(request, unsupported, "input_schema", simple_names=True)
     bodies.add_tools(body, OPTIONS, functions, hosted)
     format = _add_format(body, request, unsupported, is_open_server)
     body |= {"stream": True} if spec.stream else {}
@@ -111,8 +110,7 @@ def _add_format(
 
 
 def _with_known_keywords(part: Body) -> Body:
-    choices = {"anyOf": part["oneOf"]} if "oneOf" in part else {}
-    return {key: value for key, value in part.items() if key in _SCHEMA_KEYWORDS} | choices
+    return {key: value for key, value in part.items() if key in _SCHEMA_KEYWORDS}
 
 
 def _turns(messages: list[Body], spec: ModelSpec, unsupported: Set[Unsupported]) -> list[Body]:

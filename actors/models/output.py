@@ -1,8 +1,8 @@
-"""A model's output: finding the JSON in its text, and fitting a schema to what servers accept."""
+"""A model's output: finding the JSON in its text, and removing its reasoning."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -17,13 +17,6 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
 _STARTS_LIKE_JSON = re.compile(r"""\{\s*["']|\[\s*(?:["{\[]|-?[\d.]+\s*,)""")
 _CALL_MARKUP = re.compile(r"<tool_call>|<function[=_ ]|\[TOOL_CALLS\]|<\|python_tag\|>|<invoke ")
 _MAX_CANDIDATES = 1000
-_WRAPPER_KEY = "value"
-_DEFINITIONS = ("$defs", "definitions")
-_STRICT_KEYWORDS = {
-    *("type", "title", "description", "enum", "const", "anyOf", "$ref", *_DEFINITIONS),
-    *("properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
-    *("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-}
 
 
 def find_json(text: str) -> Json:
@@ -159,96 +152,3 @@ def is_json(text: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def needs_wrapping(schema: dict[str, Json]) -> bool:
-    return schema.get("type") != "object"
-
-
-def wrapped(schema: dict[str, Json]) -> dict[str, Json]:
-    """Put the schema inside an object, which servers require at the root."""
-    inner = _rebased(schema)
-    hoisted = {key: inner.pop(key) for key in (*_DEFINITIONS, "$schema") if key in inner}
-    return {
-        "type": "object",
-        "properties": {_WRAPPER_KEY: inner},
-        "required": [_WRAPPER_KEY],
-        "additionalProperties": False,
-        **hoisted,
-    }
-
-
-def unwrapped(text: str) -> str:
-    """The JSON text of the value inside the wrapper. Any other text is left for the validator."""
-    try:
-        found = find_json(text)
-    except ValueError:
-        return text
-    is_wrapper = isinstance(found, dict) and found.keys() == {_WRAPPER_KEY}
-    return msgspec.json.encode(found[_WRAPPER_KEY]).decode() if is_wrapper else text
-
-
-def can_be_strict(schema: Json) -> bool:
-    """Strict mode takes a subset of JSON Schema, with closed objects and no optional property."""
-    if not isinstance(schema, dict) or not schema.keys() <= _STRICT_KEYWORDS:
-        return False
-    if "$ref" in schema:
-        return len(schema) == 1
-    if "type" not in schema and "anyOf" not in schema:
-        return False
-    types, properties = schema.get("type", ()), schema.get("properties", {})
-    if "object" in types and (
-        schema.get("additionalProperties") is not False
-        or set(schema.get("required", ())) != set(properties)
-    ):
-        return False
-    parts = [*properties.values(), *schema.get("anyOf", ())]
-    parts += [part for key in _DEFINITIONS for part in schema.get(key, {}).values()]
-    if "array" in types:
-        parts.append(schema.get("items"))
-    return all(map(can_be_strict, parts))
-
-
-def _rebased(node: Json) -> Json:
-    """A copy of the schema whose references to its root are valid inside the wrapper."""
-    if isinstance(node, list):
-        return [_rebased(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    copy = {key: _rebased(value) for key, value in node.items()}
-    if isinstance(reference := copy.get("$ref"), str):
-        root, *path = reference.split("/")
-        if root == "#" and not (path and path[0] in _DEFINITIONS):
-            copy["$ref"] = f"#/properties/{_WRAPPER_KEY}{reference[1:]}"
-    return copy
-
-
-def rewrite_schema(schema: Json, change: Callable[[Json], Json]) -> Json:
-    """Apply `change` to a schema and its subschemas, except the partial ones of an allOf."""
-    if isinstance(schema, list):
-        return [rewrite_schema(part, change) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            result[keyword] = {name: rewrite_schema(part, change) for name, part in value.items()}
-        elif keyword in ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties"):
-            result[keyword] = rewrite_schema(value, change)
-    return change(result)
-
-
-def closed(schema: dict[str, Json]) -> dict[str, Json]:
-    """Forbid properties that the schema does not name, which a small model invents without end."""
-    if '"allOf"' in json.dumps(schema):
-        return schema  # Its parts may each name some of an object's properties.
-
-    def close(part: dict[str, Json]) -> dict[str, Json]:
-        named = part.get("properties")
-        whole = named is not None and set(part.get("required", ())) <= set(named)
-        if whole and part.get("type") == "object" and not {"anyOf", "oneOf", "$ref"} & set(part):
-            return {"additionalProperties": False} | part
-        return part
-
-    result: dict[str, Json] = rewrite_schema(schema, close)
-    return result

@@ -3,7 +3,13 @@
 import re
 from collections.abc import Iterable
 
-from callboard.actors.models.adapter import PROVIDER_TOOLS, SEALED, PreparedRequest, Unsupported
+from callboard.actors.models.adapter import (
+    PROVIDER_TOOLS,
+    RICH_PARAMETERS,
+    SEALED,
+    PreparedRequest,
+    Unsupported,
+)
 from callboard.actors.models.bodies import LIMITS, WITH_TOOLS
 from callboard.actors.models.failures import ErrorResponse
 
@@ -20,6 +26,11 @@ _ABOUT_FORMAT = re.compile(
 )
 _ABOUT_THIS_SCHEMA = re.compile(r"invalid (json )?schema|schema (is|must|has|contains) (?!not su)")
 _ABOUT_TOOLS = re.compile(r"\btools?\b|function.call")
+_ABOUT_PARAMETERS = re.compile(
+    r"schema for (function|tool)|input_schema|function_?declarations|function\W{1,3}parameters"
+    r"|tools\W{1,2}\d+\W{1,3}parameters|invalid_function_parameters"
+)
+_ABOUT_PARAMETERS_OR_SCHEMA = re.compile(rf"{_ABOUT_PARAMETERS.pattern}|json.schema|grammar")
 _ABOUT_SEALED = re.compile(r"encrypted.content|signature|thinking`? block|reasoning'? item")
 _LIMIT_TOO_HIGH = re.compile(
     r"max_\w*tokens.{0,120}?(?:at most|less than or equal to|<=|\d >|maximum of) `?(\d{3,7})\b"
@@ -34,6 +45,10 @@ def unsupported_in(
     """`fields` are the optional fields of the request's messages."""
     text = f"'{error.param}' {error.text}"
     words, has_format = text.lower(), sent.format.mode or "response_format" in sent.body
+    about_tools = _ABOUT_PARAMETERS if has_format else _ABOUT_PARAMETERS_OR_SCHEMA
+    has_functions = len(sent.body.get("tools", ())) > len(sent.provider_tools)
+    if has_functions and about_tools.search(words):
+        return RICH_PARAMETERS
     if has_format and _ABOUT_FORMAT.search(words):
         return _rejected_format(words, sent)
     if ceiling := _LIMIT_TOO_HIGH.search(words):
@@ -58,6 +73,8 @@ def describe(feature: Unsupported) -> str:
             return f"dropped the parameter {name}"
         case Unsupported("field", name):
             return f"dropped {name} from earlier messages"
+        case Unsupported("schema"):
+            return "simplified the tools' schemas"
         case Unsupported("protocol", name):
             return f"switched to the {name} protocol"
     return f"stepped down from the response format {feature.name}"

@@ -7,8 +7,6 @@ stored whole and sent back in order.
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
-from msgspec.structs import asdict
-
 from callboard.actors.models import bodies, parsing, rejections
 from callboard.actors.models.adapter import Adapter, OptionRules, PreparedRequest, Unsupported
 from callboard.actors.models.base import SummaryRequest
@@ -53,8 +51,9 @@ def prepare(
     body["include"] = sorted({*(included if isinstance(included, list) else ()), _ENCRYPTED})
     body |= {"store": False, "max_output_tokens": bodies.output_limit(request, spec, unsupported)}
     hosted = bodies.provider_tools(request, spec, OPTIONS, unsupported)
+    tools = bodies.fitted_tools(request, unsupported, "parameters")
     # Without `strict: false`, the server may make every optional argument required.
-    functions = [{"type": "function", **asdict(tool), "strict": False} for tool in request.tools]
+    functions = [{"type": "function", **tool, "strict": False} for tool in tools]
     bodies.add_tools(body, OPTIONS, functions, hosted)
     format = bodies.output_format(request, "tools" in body, unsupported, is_open_server)
     text = dict(as_object(body.pop("text", None)))

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Protocol, TypeAlias
 
 from callboard.actors.context import Context
 from callboard.actors.team_source import TeamSource
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError, missing_extra
+from callboard.contracts.errors import CallboardError, Failure, missing_extra
 from callboard.contracts.messages import Forget
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.team import ToolSpec
@@ -41,9 +41,28 @@ class BoundTool:
     """Its results come from outside the team, and prompts mark them as untrusted."""
 
 
-def offered_name(name: str) -> str:
-    """An MCP tool's name as a model sees it. Providers allow fewer characters than MCP does."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+UNAVAILABLE = "mcp_unavailable"
+LEFT_OUT = "tool_left_out"
+
+
+def note_on(source: str, code: str, message: str) -> Failure:
+    """A note for `degraded` about an entry of `tools`: all of it is down, or a tool is left out."""
+    return Failure(code, f"{source}: {message}")
+
+
+def is_note_on(source: str, note: Failure) -> bool:
+    return note.code in (UNAVAILABLE, LEFT_OUT) and note.message.startswith(f"{source}: ")
+
+
+@dataclass
+class ToolStatus:
+    """What an open entry of `tools` lacks at present. The entry writes it, and agents read it."""
+
+    notes: list[Failure] = field(default_factory=list)
+    on_listing: Callable[[list[BoundTool]], None] = lambda tools: None
+    """The entry calls this when its tools have changed."""
+    reconnect: Callable[[], Awaitable[object]] | None = None
+    """Asks an optional server for its tools now. Raises ToolError if it is down."""
 
 
 HTTP_URL = re.compile(r"(?i)https?://[^\s/?#]+\S*")
@@ -61,6 +80,7 @@ class ToolSetup:
     team: TeamSource
     resources: AsyncExitStack
     """Closed with the toolbox."""
+    status: ToolStatus = field(default_factory=ToolStatus)
 
     def require(self, extra: str, *modules: str) -> None:
         """Import these modules of an extra, or raise the error that says to install it. Blocks."""

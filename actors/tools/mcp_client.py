@@ -1,4 +1,4 @@
-"""Connects to an MCP server, reconnects when it is lost, and binds its tools for agents."""
+"""Connects to an MCP server, and reconnects when it is lost."""
 
 import asyncio
 import logging
@@ -6,39 +6,23 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import anyio
 import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from callboard.actors.context import Context
 from callboard.actors.secrets import Secrets, server_credentials
-from callboard.actors.tools.base import BoundTool, ToolSetup, offered_name
-from callboard.actors.tools.mcp_results import output_of
-from callboard.actors.tools.shapes import JsonShape
-from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError, ToolError
-from callboard.contracts.plan import ToolEffect
+from callboard.actors.tools.mcp_replies import Listed, list_all_tools, tolerant
 from callboard.contracts.team import ToolSpec
-from callboard.contracts.values import MAX_VALUE_BYTES, as_text, suggestion
+from callboard.contracts.values import MAX_VALUE_BYTES
 
 START_SECONDS = 60.0
 """Long enough for a command such as `uvx` to download the server first."""
 CONNECT_SECONDS = 10.0
-MAX_PAGES = 100
 _STDERR_TAIL_BYTES = 16_384
-IDEMPOTENCY_KEY = "callboard/idempotency_key"
-_OUTCOME_UNKNOWN = (
-    types.CONNECTION_CLOSED,
-    types.REQUEST_TIMEOUT,
-    types.PARSE_ERROR,
-    types.INVALID_REQUEST,
-    types.INTERNAL_ERROR,
-)
-"""The tool may have run: the SDK also uses these codes for a lost reply or a proxy's 502 or 504."""
 
 
 # With no handler, the SDK's tracebacks would go to stderr, and they quote what servers send.
@@ -52,7 +36,7 @@ class Server:
         self._session: _Session | None = None
         self._lock = asyncio.Lock()
 
-    async def connect(self) -> tuple[Client, list[types.Tool]]:
+    async def connect(self) -> tuple[Client, list[Listed]]:
         """Return a live client and the server's tools. Raises ConnectionError.
 
         The server is probed before each call. So one that died earlier is simply reconnected, and
@@ -104,7 +88,7 @@ class _Session:
 
     def __init__(self, server: Server) -> None:
         self.client: Client | None = None
-        self.tools: list[types.Tool] = []
+        self.tools: list[Listed] = []
         self._server = server
         self._fault = f"no answer in {START_SECONDS:g} s"
         self._stderr = b""
@@ -146,7 +130,7 @@ class _Session:
         try:
             with self._scope:
                 async with self._connected() as client:
-                    self.tools = await _list_all_tools(client)
+                    self.tools = await list_all_tools(client)
                     self.client, self._scope.deadline = client, float("inf")
                     self._started_or_failed.set()
                     await anyio.sleep_forever()
@@ -179,7 +163,9 @@ class _Session:
                 )
                 transport = stdio_client(command, stack.enter_context(self._stderr_pipe()))
             # A result that breaks the tool's output schema still shows that the tool ran.
-            client = Client(transport, cache=None, validate_tool_results=False)
+            client = Client(
+                transport, cache=None, validate_tool_results=False, middleware=[tolerant]
+            )
             yield await stack.enter_async_context(client)
 
     async def _note_status(self, response: httpx2.Response) -> None:
@@ -203,93 +189,3 @@ class _Session:
                 read()
                 loop.remove_reader(read_end)
                 os.close(read_end)
-
-
-async def _list_all_tools(client: Client) -> list[types.Tool]:
-    tools: list[types.Tool] = []
-    cursor = None
-    for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
-    raise MCPError(0, f"its list of tools has more than {MAX_PAGES} pages")
-
-
-async def open_server(setup: ToolSetup) -> list[BoundTool]:
-    server = Server(setup.name, setup.spec, setup.team.base)
-    async with AsyncExitStack() as on_failure:
-        on_failure.push_async_callback(server.close)
-        try:
-            _, listed = await server.connect()
-            tools = [_bind(server, tool, setup.effect) for tool in _allowed(server, listed)]
-        except ConnectionError as error:
-            unavailable = CallboardError("mcp_unavailable", str(error))
-            raise setup.team.blame(unavailable, "tools", setup.name) from None
-        except CallboardError as error:
-            raise setup.team.blame(error, "tools", setup.name) from None
-        setup.resources.push_async_exit(on_failure.pop_all())
-    return tools
-
-
-def _allowed(server: Server, listed: list[types.Tool]) -> list[types.Tool]:
-    by_name = {tool.name: tool for tool in listed}
-    wanted = by_name if server.spec.allow is None else dict.fromkeys(server.spec.allow)
-    offered: dict[str, str] = {}
-    for name in wanted:
-        if name not in by_name:
-            raise CallboardError(
-                "unknown_tool",
-                f"The MCP server '{server.name}' has no tool '{name}'. {suggestion(name, by_name)}",
-            )
-        if (other := offered.setdefault(offered_name(name), name)) != name:
-            raise CallboardError(
-                "name_clash",
-                f"The tools '{other}' and '{name}' of '{server.name}' would both be offered as "
-                f"'{offered_name(name)}'. Leave one out with `allow`.",
-            )
-    return [by_name[name] for name in wanted]
-
-
-class _Arguments(JsonShape):
-    def check(self, value: Json) -> Json:
-        """Fill in defaults only if they are valid. Some servers list null for a string."""
-        filled = super().check(value)
-        return filled if self._validator.is_valid(filled) else value
-
-
-def _bind(server: Server, tool: types.Tool, effect: ToolEffect) -> BoundTool:
-    try:
-        shape = _Arguments(server.secrets.hide(tool.input_schema))
-    except CallboardError as error:
-        raise CallboardError(
-            error.code,
-            f"The tool '{tool.name}' of '{server.name}' cannot be offered. Leave it out with "
-            f"`allow`, or have its schema mended. {error}",
-        ) from None
-
-    async def run(arguments: dict[str, Json], context: Context) -> object:
-        client, _ = await server.connect()
-        meta: Any = {IDEMPOTENCY_KEY: context.idempotency_key}
-        try:
-            result = await client.call_tool(tool.name, arguments, meta=meta)
-        except Exception as error:
-            raise _failure(server, error, effect) from None
-        output = output_of(result, server.secrets)
-        if result.is_error:
-            # Not a ToolError: servers report any exception this way, even after a side effect.
-            why = as_text(output) or f"{tool.name} failed, and did not say why."
-            raise CallboardError("tool_error", why)
-        return output
-
-    about = " ".join(filter(None, [server.spec.description, tool.description]))
-    return BoundTool(offered_name(tool.name), server.secrets.hide(about), shape, run, True)
-
-
-def _failure(server: Server, error: Exception, effect: ToolEffect) -> Exception:
-    why = server.explain(error)
-    if isinstance(error, MCPError) and error.code not in _OUTCOME_UNKNOWN:
-        return ToolError(why)
-    message = f"The call was sent to the MCP server '{server.name}', but no result came ({why})."
-    # The agent treats a TimeoutError as an action with an unknown outcome.
-    return ConnectionError(message) if effect == "read" else TimeoutError(message)

@@ -3,13 +3,16 @@
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
+import msgspec
 from mcp import types
 
 from callboard.actors.secrets import Secrets
 from callboard.actors.tools.media import media_type_of, storable
+from callboard.actors.tools.remarks import for_a_model, with_remarks
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import KEY, File, file_from, is_text
+from callboard.contracts.values import as_text, digest
 
 _UNKNOWN = "application/octet-stream"
 _AUDIO = "[Left out: audio content, which is not text.]"
@@ -18,9 +21,29 @@ _SHORTEST_COPY = 16
 
 
 def output_of(result: types.CallToolResult, secrets: Secrets) -> object:
-    """Return the output, with secrets masked. That of an error holds no File."""
+    """Return the output, with secrets masked, and as its remarks whatever else the result says."""
     reader = _Reader(secrets, keep_files=not result.is_error)
     parts = [reader.block(block) for block in result.content]
+    output, data = _output(result, reader, parts, secrets), result.structured_content
+    texts = [part for part in parts if isinstance(part, str)]
+    if data is None or (result.is_error and result.content):
+        # Only an error's text takes the place of structured content.
+        is_new = data and len(_not_repeating(data, texts)) == len(texts)
+        remarks = [as_text(data)] if is_new else []
+    else:
+        remarks = _not_repeating(data, [text for text in texts if id(text) not in reader.placed])
+    remarks += filter(None, map(_about_resource, result.content))
+    return with_remarks(output, secrets.hide("\n".join(remarks)))
+
+
+def error_of(result: types.CallToolResult, secrets: Secrets) -> str:
+    """Return the text of a result that is an error. It holds no File."""
+    return as_text(for_a_model(output_of(result, secrets))).strip()
+
+
+def _output(
+    result: types.CallToolResult, reader: "_Reader", parts: list[File | str], secrets: Secrets
+) -> object:
     files = [part for part in parts if isinstance(part, File)]
     data = result.structured_content
     if data is None or (result.is_error and result.content):
@@ -33,6 +56,36 @@ def output_of(result: types.CallToolResult, secrets: Secrets) -> object:
     output = secrets.hide(reader.structured(bare))
     others = [file for file in files if id(file) not in reader.placed]
     return {"result": output, "files": others} if others else output
+
+
+def _not_repeating(data: Json, texts: list[str]) -> list[str]:
+    """Servers repeat structured content as text: whole, or a block for each field or item."""
+    fields = list(data.values()) if isinstance(data, dict) else [data]
+    items = [item for field in fields if isinstance(field, list) for item in field]
+    blocks = [item.get("text") for item in items if isinstance(item, dict)]
+    said = {each for each in (*fields, *items, *blocks) if isinstance(each, str)}
+    known = set(map(digest, items)) if texts else set()
+
+    def repeats(text: str) -> bool:
+        try:
+            value = msgspec.json.decode(text)
+        except (ValueError, RecursionError):
+            return False
+        return value == data or value in fields or digest(value) in known
+
+    return [text for text in texts if text.strip() and text not in said and not repeats(text)]
+
+
+def _about_resource(block: types.ContentBlock) -> str:
+    match block:
+        case types.ResourceLink():
+            facts = block.model_dump(
+                mode="json", include={"name", "title", "description", "mime_type", "size"}
+            )
+            return f"[About {block.uri}: {as_text({k: v for k, v in facts.items() if v})}]"
+        case types.EmbeddedResource(resource=types.TextResourceContents(uri=uri)):
+            return f"[The result holds the text of {uri}]"
+    return ""
 
 
 class _Reader:

@@ -7,11 +7,16 @@ from callboard.contracts.team import ToolSpec
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+_PREFIX = re.compile(r"[A-Za-z0-9_-]{1,32}")
+_COMPARED_WITH_TOOL = re.compile(
+    r"""(?<![\w.])tool\s*(?:[=!]=|(?:not\s+)?in\b|\.startswith\()\s*('[^']*'|"[^"]*"|[\[(][^\])]*)"""
+    r"""|('[^']*'|"[^"]*")\s*[=!]=\s*tool\b(?![.\[])"""
+)
 
 
 async def _open(setup: ToolSetup) -> list[BoundTool]:
     setup.require("mcp", "mcp")
-    from callboard.actors.tools.mcp_client import open_server
+    from callboard.actors.tools.mcp_tools import open_server
 
     return await open_server(setup)
 
@@ -39,6 +44,8 @@ def _check(spec: ToolSpec) -> Issues:
             ("allow",),
             "`allow` is empty, so nothing would be offered. List tools, or remove it for all.",
         )
+    if spec.prefix is not None:
+        yield from _check_prefix(spec.prefix, spec)
     if not all(re.fullmatch(r"[^=\x00]+", name) for name in spec.env or ()):
         yield ("env",), "Write each variable as NAME: value, with no = sign."
     for name, value in (spec.headers or {}).items():
@@ -52,4 +59,19 @@ def _check(spec: ToolSpec) -> Issues:
             )
 
 
-MCP = ToolKind("once", _open, optional=("allow", "env", "headers"), check=_check)
+def _check_prefix(prefix: str, spec: ToolSpec) -> Issues:
+    if not _PREFIX.fullmatch(prefix):
+        yield ("prefix",), "`prefix` is 1 to 32 letters, digits, _ or -, such as crm_."
+        return
+    when = (spec.approval.when if spec.approval else None) or ""
+    for compared in _COMPARED_WITH_TOOL.findall(when):
+        for name in re.findall(r"""['"]([^'"]*)['"]""", "".join(compared)):
+            # Such a test is never true, so the call would go through without approval.
+            if not name.startswith(prefix) and not prefix.startswith(name):
+                cause = f"`tool` starts with the `prefix`. Write '{prefix}{name}' for '{name}'."
+                yield ("approval", "when"), cause
+
+
+MCP = ToolKind(
+    "once", _open, optional=("allow", "env", "headers", "prefix", "optional"), check=_check
+)

@@ -1,12 +1,15 @@
 """JSON Schemas, with errors that a model can act on."""
 
 import copy
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from callboard.actors.schemas.standard import standard
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, shortened
 from callboard.contracts.values import plain
@@ -31,59 +34,53 @@ class JsonShape:
     runs_users_code = False
 
     def __init__(self, schema: dict[str, Json]) -> None:
-        from jsonschema import Draft202012Validator, SchemaError
-        from jsonschema.validators import validator_for
-        from referencing import Registry
+        from jsonschema import SchemaError
+
+        from callboard.actors.schemas.validator import Validator
 
         self.schema: dict[str, Json] = plain(schema, "The schema")
-        named = isinstance(self.schema.get("$schema"), str)
-        draft = validator_for(self.schema if named else {}, default=Draft202012Validator)
         try:
-            draft.check_schema(self.schema)
-        except SchemaError as error:
-            cause = refusal([_path_and_message(error)])
+            if not isinstance(self.schema.get("$schema") or "", str):
+                raise ValueError("$schema: it must be a URL")
+            self._standard = standard(self.schema, _refuse_reference)
+            self._validator = Validator(self._standard)
+        except (SchemaError, ValueError, TypeError, RecursionError) as error:
+            cause = refusal([_path_and_message(error)]) if isinstance(error, SchemaError) else error
             raise CallboardError("bad_schema", f"This is not a JSON Schema. {cause}.") from None
-        _require_own_refs(self.schema)
-        self._validator = draft(self.schema, registry=Registry())
+        if not isinstance(self.schema.get("properties", {}), dict):
+            self.schema["properties"] = {}  # It was null or [], and agents read it.
 
     def check(self, value: Json) -> Json:
-        try:
-            errors = list(islice(self._validator.iter_errors(value), _MAX_FAULTS + 1))
-        except RecursionError:
-            raise ValueError("the schema refers to itself without end") from None
-        if errors:
+        if errors := self._validator.errors(value, _MAX_FAULTS + 1):
             raise refusal(map(_path_and_message, errors))
-        return _with_defaults(value, self.schema)
+        return _with_defaults(value, self._standard)
 
 
-def _require_own_refs(schema: dict[str, Json]) -> None:
-    from referencing import Registry, Resource
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
+class ServerShape(JsonShape):
+    """The parameters of an MCP server's tool."""
 
-    def refs(resource: Resource[Any], resolver: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(resource.contents, dict):
-            for keyword in resource.contents.keys() & {"$ref", "$dynamicRef"}:
-                yield resource.contents[keyword], resolver
-        for part in resource.subresources():
-            if isinstance(part.contents, dict):
-                yield from refs(part, resolver.in_subresource(part))
+    def check(self, value: Json) -> Json:
+        """Fill in defaults only if they are valid. Some servers list null for a string."""
+        filled = super().check(value)
+        return value if self._validator.errors(filled, 1) else filled
 
-    root = Resource.from_contents(schema, default_specification=DRAFT202012)
-    for ref, resolver in refs(root, Registry().resolver_with_root(root)):
-        try:
-            resolver.lookup(ref)
-        except Unresolvable:
-            raise CallboardError(
-                "bad_schema",
-                f"The schema has no part '{ref}', and nothing is fetched. Put it under $defs.",
-            ) from None
+
+@lru_cache(256)
+def recorded_shape(schema_text: str) -> ServerShape:
+    """The parameters of a tool that an assignment was offered, and that this process lacks."""
+    return ServerShape(json.loads(schema_text))
+
+
+def _refuse_reference(ref: str) -> None:
+    raise CallboardError(
+        "bad_schema", f"The schema has no part '{ref}', and nothing is fetched. Put it under $defs."
+    )
 
 
 def _with_defaults(value: Json, schema: Json) -> Json:
     if not isinstance(schema, dict):
         return value
-    if isinstance(value, list) and "items" in schema:
+    if isinstance(value, list) and "items" in schema and "prefixItems" not in schema:
         return [_with_defaults(item, schema["items"]) for item in value]
     if not isinstance(value, dict):
         return value

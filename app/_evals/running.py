@@ -170,6 +170,7 @@ class _CaseTools(Toolbox):
 
     async def _bind(self, tool_name: str) -> list[BoundTool]:
         tools = await self._sandbox.toolbox.open(tool_name)
+        self._statuses[tool_name].notes = self._sandbox.toolbox.notes(tool_name)
         return [replace(tool, run=partial(self._run, tool_name, tool)) for tool in tools]
 
     async def _run(

@@ -67,6 +67,8 @@ class Recording:
     tool_uses: dict[str, list[ToolUse]] = field(default_factory=lambda: defaultdict(list))
     questions: dict[QuestionKey, RecordedQuestion] = field(default_factory=dict)
     offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
+    lacked: dict[str, list[Failure]] = field(default_factory=lambda: defaultdict(list))
+    """What each assignment noted before any call, such as a server that was down."""
     agents: dict[str, str] = field(default_factory=dict)
     instructions: dict[str, str] = field(default_factory=dict)
     """By assignment, where a template or function gave them."""
@@ -118,6 +120,8 @@ def _read_assignment(
                         recording.offers[offer.source][offer.tool.name] = offer
                 case a.Instructed():
                     recording.instructions[assignment] = event.instructions
+                case a.Noted(note=note) if not state.calls:
+                    recording.lacked[assignment].append(note)
                 case a.ModelRequested():
                     calls.append(ModelCall(request_of(state, event), event.input_hash))
                 case a.ModelAnswered(reply=answer) | a.ModelFailed(fault=answer):

@@ -19,7 +19,7 @@ from callboard._simulation.simulation import Simulation
 from callboard._tasks.handle import TaskHandle
 from callboard.actors.agent.effect_runner import performing
 from callboard.actors.context import Context
-from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.base import BoundTool, is_note_on
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
 from callboard.contracts.entries import span_id
@@ -228,6 +228,9 @@ class _RecordedEnvironment:
             BoundTool(name, o.tool.description, JsonShape(o.tool.parameters), _never, o.untrusted)
             for name, o in self.recording.offers[source].items()
         ]
+
+    def notes(self, source: str, step: str) -> list[Failure]:
+        return [note for note in self.recording.lacked[step] if is_note_on(source, note)]
 
     def require_all_asked(self) -> None:
         recording = self.recording

@@ -24,7 +24,7 @@ from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import VirtualLoop
 from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry, Event
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
@@ -50,6 +50,9 @@ class Environment(Protocol):
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
         """Return substitutes for this entry of `tools`, or None to open the real one."""
+
+    def notes(self, source: str, step: str) -> list[Failure]:
+        """Return what those substitutes lack for this assignment."""
 
 
 class Simulation:
@@ -215,6 +218,9 @@ class _Tools(Toolbox):
         tools = self._environment.stand_ins(tool_name)
         tools = await super()._bind(tool_name) if tools is None else tools
         return [replace(tool, run=partial(self._run, tool)) for tool in tools]
+
+    def notes(self, tool_name: str, assignment: str = "") -> list[Failure]:
+        return self._environment.notes(tool_name, assignment)
 
     async def _run(self, tool: BoundTool, arguments: dict[str, Json], context: Context) -> object:
         return await self._environment.tool(performing.get()[1], tool, arguments, context)

@@ -15,8 +15,8 @@ from callboard.actors.definition import DEFAULT_MODEL, Definition
 from callboard.actors.expressions import template_names
 from callboard.actors.models.address import check_key_name
 from callboard.actors.models.prices import price_of
-from callboard.actors.tools.base import offered_name
 from callboard.actors.tools.builtin import BUILTINS
+from callboard.actors.tools.mcp_names import offered_names
 from callboard.actors.tools.python import bind_agent
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import HUMAN
@@ -190,12 +190,15 @@ def _check_clashes(definition: Definition, name: str, agent: AgentSpec) -> Itera
     taken = {each: each for each in ("read_ref", *agent.tools) if each not in servers}
     taken |= {each: each for each in agent.delegates}
     for server in dict.fromkeys(servers):
-        for offered in map(offered_name, declared[server].allow or ()):
+        for offered in offered_names(
+            declared[server].allow or (), declared[server].prefix
+        ).values():
             if taken.setdefault(offered, server) != server:
                 yield Finding(
                     ("agents", name, "tools"),
                     f"'{name}' would be offered two things called '{offered}', from "
-                    f"'{taken[offered]}' and from '{server}'. Leave one out, or rename it.",
+                    f"'{taken[offered]}' and from '{server}'. Leave one out, or give "
+                    "the server a `prefix`.",
                 )
 
 

@@ -76,10 +76,11 @@ def _resources(spec: ToolSpec) -> dict[str, list[str]]:
         "notes": spec.notes,
         address: spec.url and _without_secrets(spec.url),
         "embeddings": spec.embeddings and _without_secrets(spec.embeddings.base_url or ""),
+        "results": "untrusted" if spec.untrusted else None,
         "asks": HUMAN if spec.builtin == "ask_human" else None,
     }
     if spec.mcp is not None:
-        found |= {"server": _server(spec), "allow": spec.allow or "*"}
+        found |= {"server": _server(spec), "allow": spec.allow or "*", "prefix": spec.prefix}
         found |= {"env": list(spec.env or ()), "headers": list(spec.headers or ())}
     return {key: [each] if isinstance(each, str) else each for key, each in found.items() if each}
 

@@ -16,6 +16,7 @@ from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
+from callboard.contracts.errors import Failure
 from callboard.contracts.files import Files
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest, ToolCall
 from callboard.contracts.packing import encode
@@ -88,6 +89,8 @@ class Servers:
         self.names = {name for name in used if definition.tool_spec(name).mcp is not None}
         self.scripted: dict[str, set[str]] = defaultdict(set)
         self._listed: dict[str, set[str]] = {}
+        self.notes: dict[str, list[Failure]] = {}
+        """What each server that was started lacked then."""
         self._started = ExitStack()
         self._real: tuple[BlockingPortal, Toolbox] | None = None
 
@@ -114,6 +117,7 @@ class Servers:
             return [BoundTool(name, "", anything, _unscripted, untrusted=True) for name in names]
         portal, toolbox = self._real = self._real or self._start()
         tools = portal.call(toolbox.open, server)
+        self.notes[server] = toolbox.notes(server)
         self._listed[server] = {tool.name for tool in tools}
         seconds = self._definition.tool_spec(server).timeout or REAL_CALL_SECONDS
         return [replace(tool, run=partial(_run, portal, tool, seconds)) for tool in tools]

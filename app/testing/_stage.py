@@ -18,10 +18,11 @@ from callboard._simulation.replay import replay_record
 from callboard._simulation.simulation import Simulation
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
-from callboard.actors.tools.base import BoundTool, offered_name
+from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.mcp_names import offered_names
 from callboard.bus.virtual_time import VirtualLoop
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in, with_files
 from callboard.contracts.messages import Priority
@@ -79,8 +80,9 @@ class Stage:
         its scripted tools.
         """
         if server is not None:
-            allowed = self._definition.tool_spec(_known(server, self._servers.names)).allow
-            _known(name, [*map(offered_name, allowed or [name])])
+            spec = self._definition.tool_spec(_known(server, self._servers.names))
+            allowed = spec.allow or [name.removeprefix(spec.prefix or "")]
+            _known(name, [*offered_names(allowed, spec.prefix).values()])
             self._servers.scripted[server].add(name)
         self._script.results[self._known_tool(name)] = _Responses(results, seconds_of(takes))
         self._warn_if_never_run(name)
@@ -243,6 +245,9 @@ class _Script:
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
         return self.servers.tools_of(source) if source in self.servers.names else None
+
+    def notes(self, source: str, step: str) -> list[Failure]:
+        return self.servers.notes.get(source, [])
 
     async def _kill_if_scripted(self, name: str) -> None:
         if self.kills[name]:

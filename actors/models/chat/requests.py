@@ -3,8 +3,6 @@
 import re
 from collections.abc import Set
 
-from msgspec.structs import asdict
-
 from callboard.actors.models import bodies, rejections
 from callboard.actors.models.adapter import (
     NEEDS_RESPONSES,
@@ -44,7 +42,8 @@ def prepare(
     body, limit_name = bodies.options_of(spec, OPTIONS), _limit_name(spec, unsupported)
     body[limit_name] = bodies.output_limit(request, spec, unsupported)
     hosted = bodies.provider_tools(request, spec, OPTIONS, unsupported)
-    functions = [{"type": "function", "function": asdict(tool)} for tool in request.tools]
+    tools = bodies.fitted_tools(request, unsupported, "parameters")
+    functions = [{"type": "function", "function": tool} for tool in tools]
     bodies.add_tools(body, OPTIONS, functions, hosted)
     if request.output_schema is not None or isinstance(request, SummaryRequest):
         body.pop("response_format", None)

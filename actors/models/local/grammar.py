@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from callboard.actors.models.output import closed, rewrite_schema
+from callboard.actors.models.fitting import rewrite_schema
+from callboard.actors.models.formats import closed
 
 Schema = dict[str, Any]
 

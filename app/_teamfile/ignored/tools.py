@@ -9,8 +9,14 @@ from callboard.actors.tools.wrappers import marked_neighbours, marked_within, na
 
 def ignored(definition: Definition) -> Iterator[Finding]:
     for name in definition.spec.tools:
-        kind = definition.kind_of(name)
-        for keys, cause in kind.ignored(definition.tool_spec(name)) if kind else ():
+        kind, spec = definition.kind_of(name), definition.tool_spec(name)
+        is_outside = spec.mcp is not None or spec.builtin in ("http_get", "web_search", "recall")
+        if is_outside and "untrusted" in spec.model_fields_set and not spec.untrusted:
+            cause = (
+                f"`untrusted: false` has no effect: what '{name}' returns is always outside text."
+            )
+            yield Finding(("tools", name, "untrusted"), f"{cause} Remove it.")
+        for keys, cause in kind.ignored(spec) if kind else ():
             yield Finding(("tools", name, *keys), cause)
         for cause in _lost_marks(definition, name):
             yield Finding(("tools", name, "python"), cause)

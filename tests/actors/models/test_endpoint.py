@@ -391,11 +391,11 @@ async def test_a_refused_format_steps_down_with_the_schema_in_the_prompt(refused
 
 async def test_one_refused_schema_does_not_weaken_the_others():
     script = refusing(
-        lambda request: "oneOf" in json.dumps(request.get("response_format")),
+        lambda request: "minimum" in json.dumps(request.get("response_format")),
         "Invalid schema for response_format 'output'",
     )
     async with serving(script) as (server, endpoint):
-        await ask(endpoint, output_schema={"type": "object", "oneOf": []})
+        await ask(endpoint, output_schema={"type": "object", "minimum": 1})
         await ask(endpoint, output_schema=CITY)
     assert [*map(format_of, server.requests)] == ["json_schema", "json_object", "json_schema"]
 

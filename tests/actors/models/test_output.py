@@ -1,13 +1,15 @@
+import json
+
 import jsonschema
 import pytest
 
+from callboard.actors.models import fitting
+from callboard.actors.models.formats import can_be_strict, wrapped
 from callboard.actors.models.output import (
     ReasoningFilter,
-    can_be_strict,
     find_json,
     looks_like_tool_call,
     without_reasoning,
-    wrapped,
 )
 
 
@@ -86,7 +88,7 @@ def test_a_wrapped_schema_keeps_its_references():
         "items": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/leaf"}]},
         "$defs": {"leaf": {"type": "integer"}},
     }
-    validator = jsonschema.Draft202012Validator(wrapped(tree))
+    validator = jsonschema.Draft202012Validator(wrapped(fitting.output(json.dumps(tree))))
     assert validator.is_valid({"value": [1, [2]]})
     assert not validator.is_valid({"value": [1, ["2"]]})
 

@@ -133,6 +133,15 @@ def test_an_mcp_server_that_cannot_start_fails_the_test(tmp_path, monkeypatch):
         with_server(tmp_path, monkeypatch, mcp=["./absent"]).run("Go.")
 
 
+def test_an_optional_mcp_server_that_cannot_start_degrades_the_result(tmp_path, monkeypatch):
+    stage = with_server(tmp_path, monkeypatch, mcp=["./absent"], optional=True)
+    result = stage.model("a", "Done.").run("Go.")
+    assert (result.output, [note.code for note in result.degraded]) == (
+        "Done.",
+        ["mcp_unavailable"],
+    )
+
+
 def test_the_fixture_finds_the_team_beside_a_users_tests(tmp_path):
     (tmp_path / "team.yaml").write_text("team: t\nmodels: {default: {name: m}}\nagents: {a: {}}\n")
     test = "def test_it(stage):\n    assert stage.model('a', 'Hi.').run('x').output == 'Hi.'\n"

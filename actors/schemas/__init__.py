@@ -1,0 +1,1 @@
+"""JSON Schemas as people write them, brought into one dialect for validators and providers."""
