@@ -37,13 +37,11 @@ class TeamSource:
 
     def blame(self, error: CallboardError, *keys: str) -> CallboardError:
         """The error, prefixed with the file and line of the entry that caused it."""
-        if isinstance(error, _BlamedError):
-            return error
         if site := deepest(self.sites, keys):
-            return _BlamedError(error.code, site.blame(error.message))
-        line = self.lines.get(keys)
-        return _BlamedError(error.code, f"{self.file}:{line}: {error}") if line else error
-
-
-class _BlamedError(CallboardError):
-    """An error that names its place already."""
+            place, message = f"{site.path}:{site.line}: ", site.explain(error.message)
+        elif line := self.lines.get(keys):
+            place, message = f"{self.file}:{line}: ", error.message
+        else:
+            return error
+        is_placed = error.message.startswith(place)
+        return error if is_placed else CallboardError(error.code, place + message)

@@ -17,6 +17,7 @@ PHRASES = {
     "file.py:Name, a JSON Schema": "a type, a JSON Schema",
     "file.py:Name or a JSON Schema": "a type or a JSON Schema",
     "Write file.py:Name, or `report`": 'Give the type itself, or "report"',
+    "Write 30s, 2m, 3d or": 'Write "30s", "2m", "3d" or',
     "true, false or null": "True, False or None",
     "a list: [a, b]": 'a list: ["a", "b"]',
     ". If it is text, put it in quotes": "",

@@ -64,7 +64,8 @@ def team_data(
     found.keep_site(budget, "budget")
     sites = dict.fromkeys([(), *((part,) for part in parts)], here) | found.sites
     for key, step in (flows or {}).items():
-        sites.update(_step_sites(("flows", key), step, here))
+        in_flow = here._replace(call=f'{here.call}, flow "{key}"')
+        sites.update(_step_sites(("flows", key), step, in_flow))
     return TeamData({"team": name, **parts, "budget": _keys(budget), **settings}, sites)
 
 

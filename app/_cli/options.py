@@ -40,15 +40,16 @@ class Shared:
         return bool(named) and not Path(self.team).is_file()
 
     def load(self) -> "Deployment":
+        from callboard._api.declare import Agent
         from callboard._api.team import Team, deployment_of
         from callboard.actors.tools.imports import resolve
 
         if self.team.endswith(".py"):
             raise CallboardError("usage", f"Name the variable too, as in --team {self.team}:team.")
         team = resolve(self.team, Path.cwd()) if self.in_python else Team.load(self.team)
-        if not isinstance(team, Team):
+        if not isinstance(team, Team | Agent):
             kind = type(team).__name__
-            raise CallboardError("bad_reference", f"{self.team} is a {kind}. Name a Team.")
+            raise CallboardError("bad_reference", f"{self.team} is a {kind}. Name a Team or an Agent.")
         return deployment_of(team).on(self.bus)
 
     def call(

@@ -100,7 +100,7 @@ MISTAKES = {
         Team("t", flows={"main": steps.parallel([a, b], join=join)})
     """,
     'Write `steps.flow("sub")`.': 'Team("t", flows={"main": "sub", "sub": a})  # here',
-    "A function is not a step.": 'Team("t", flows={"main": [a, plain]})  # here',
+    'Team("t"), flow "main": A function is not a step.': 'Team("t", flows={"main": [a, plain]})  # here',
 }
 
 
@@ -143,6 +143,11 @@ def test_a_mistake_names_its_line(program, wanted):
             'Tool("sql_query"): The tool',
         ),
         (
+            'search = Tool("web_search", provider="brave", api_key_env="UNSET_KEY")  # here\n'
+            'c = Agent("c", model=model, tools=[search])',
+            'Tool("web_search"): ',
+        ),
+        (
             'far = Model("m", base_url="http://127.0.0.1:9", api_key_env="UNSET_KEY")  # here\n'
             'c = Agent("c", model=far)',
             'Model("m"): ',
@@ -156,15 +161,18 @@ def test_a_mistake_found_at_the_start_names_its_line(program, code, wanted):
 
     assert message.startswith(place + wanted)
     assert "team file" not in message
+    assert message.count("app.py:") == 1
 
 
-def test_check_warns_at_the_line_in_python(program, tmp_path):
+@pytest.mark.parametrize("name", ["team", "clerk"])
+def test_check_warns_at_the_line_in_python(program, tmp_path, name):
     place = program("""
         def pay(): ...  # here
-        team = Team("t", agents=[Agent("c", model=model, tools=[pay])])
+        clerk = Agent("c", model=model, tools=[pay])
+        team = Team("t", agents=[clerk])
     """)
 
-    ran = Cli(tmp_path).process("check", "-f", "app.py:team")
+    ran = Cli(tmp_path).process("check", "-f", f"app.py:{name}")
 
     assert ran.code == 0
     assert ran.err.startswith(f"{place}warning: pay(): ")
