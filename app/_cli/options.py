@@ -42,11 +42,10 @@ class Shared:
     def load(self) -> "Deployment":
         from callboard._api.declare import Agent
         from callboard._api.team import Team, deployment_of
-        from callboard.actors.tools.imports import resolve
 
         if self.team.endswith(".py"):
             raise CallboardError("usage", f"Name the variable too, as in --team {self.team}:team.")
-        team = resolve(self.team, Path.cwd()) if self.in_python else Team.load(self.team)
+        team = _imported(self.team) if self.in_python else Team.load(self.team)
         if not isinstance(team, Team | Agent):
             kind = type(team).__name__
             raise CallboardError("bad_reference", f"{self.team} is a {kind}. Name a Team or an Agent.")
@@ -83,6 +82,18 @@ class Shared:
 
 
 DEFAULTS = Shared()
+
+
+def _imported(reference: str) -> object:
+    from callboard.actors.tools.imports import resolve
+
+    try:
+        return resolve(reference, Path.cwd())
+    except CallboardError as error:
+        # A Team is checked as its module is imported, and its mistakes name their own lines.
+        if isinstance(mistakes := error.__cause__, CallboardError) and mistakes.code == "bad_team":
+            raise mistakes from None
+        raise
 
 
 def parse_json(text: str, what: str) -> Any:

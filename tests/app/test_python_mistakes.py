@@ -179,6 +179,15 @@ def test_check_warns_at_the_line_in_python(program, tmp_path, name):
     assert '`approval="human"`, or `effect="read"`' in ran.err
 
 
+def test_check_lists_the_errors_of_a_team_in_python_as_those_of_a_file(program, tmp_path):
+    place = program('team = Team("t", agents=[Agent("c", model=model, max_steps=0)])  # here')
+
+    ran = Cli(tmp_path).process("check", "-f", "app.py:team", "--json")
+
+    assert (ran.code, ran.json["error"]["code"]) == (2, "bad_team")
+    assert ran.json["error"]["message"].startswith(f'{place}Agent("c"): `max_steps`')
+
+
 def test_a_declaration_is_still_a_plain_dataclass():
     class Clerk(Agent):
         def __init__(self, desk):
