@@ -1,14 +1,16 @@
 """Turns the objects that declare a team into the data of a team file."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from types import FunctionType
 from typing import Any
 
 from callboard._api.declare import Agent, Budget, Join, Keys, Model, Step, Tool, ToolSettings
-from callboard._api.sites import bad_team, call_of, caller, function_site, site_of
+from callboard._api.sites import bad_team, call_of, caller, site_of
 from callboard._teamfile.loading import TeamData
-from callboard.actors.tools.wrappers import marked_within, name_of
+from callboard.actors.tools.wrappers import layers_of, marked_within, name_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.sites import Site
 from callboard.contracts.steps import CHILD_ROLES, KEY_ROLES, Role, Where
@@ -152,7 +154,7 @@ class Collector:
         return name
 
     def tool(self, given: Any) -> Any:
-        written = function_site(given) if callable(given) else None
+        written = _function_site(given) if callable(given) else None
         if callable(given):
             if self.tools.get(name := tool_name_of(given), {}).get("python") == given:
                 return name
@@ -232,3 +234,16 @@ def tool_name_of(function: Callable[..., Any]) -> str:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[-. ]", "_", name)
     snake = words.lower().lstrip("_")
     return snake if _TOOL_NAME.fullmatch(snake) else name
+
+
+def _function_site(function: Callable[..., Any]) -> Site | None:
+    """Return the line of a function's `@tool`, or else of its `def` if that is not a library's."""
+    layers = layers_of(function)
+    if marked := next(filter(None, map(site_of, layers)), None):
+        return marked
+    if type(layers[-1]) is not FunctionType:
+        return None
+    code = layers[-1].__code__
+    if code.co_filename.startswith((sys.prefix, sys.base_prefix, "<")):
+        return None
+    return Site(code.co_filename, code.co_firstlineno, f"{code.co_name}()")

@@ -35,18 +35,6 @@ def site_of(declared: object) -> Site | None:
     return site if isinstance(site, Site) else None
 
 
-def function_site(function: Callable[..., Any]) -> Site | None:
-    """Return the line of a function's `@tool`, or else of its `def` if that is not a library's."""
-    if marked := site_of(function):
-        return marked
-    if not inspect.isfunction(inner := getattr(function, "__func__", function)):
-        return None
-    code = getattr(inspect.unwrap(inner), "__code__", inner.__code__)
-    if code.co_filename.startswith((sys.prefix, sys.base_prefix, "<")):
-        return None
-    return Site(code.co_filename, code.co_firstlineno, f"{code.co_name}()")
-
-
 def bad_team(site: Site, message: str) -> CallboardError:
     return CallboardError("bad_team", one_line(site.blame(message)))
 

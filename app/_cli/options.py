@@ -48,7 +48,9 @@ class Shared:
         team = _imported(self.team) if self.in_python else Team.load(self.team)
         if not isinstance(team, Team | Agent):
             kind = type(team).__name__
-            raise CallboardError("bad_reference", f"{self.team} is a {kind}. Name a Team or an Agent.")
+            raise CallboardError(
+                "bad_reference", f"{self.team} is a {kind}. Name a Team or an Agent."
+            )
         return deployment_of(team).on(self.bus)
 
     def call(

@@ -100,7 +100,15 @@ MISTAKES = {
         Team("t", flows={"main": steps.parallel([a, b], join=join)})
     """,
     'Write `steps.flow("sub")`.': 'Team("t", flows={"main": "sub", "sub": a})  # here',
-    'Team("t"), flow "main": A function is not a step.': 'Team("t", flows={"main": [a, plain]})  # here',
+    'Team("t"), flow "main": A function is not a step.': """
+        Team("t", flows={"main": [a, plain]})  # here
+    """,
+    "@tool pay: `stale` needs": """
+        from functools import partial
+        @tool(stale=True)  # here
+        def pay(cents): ...
+        Team("t", agents=[a], tools=[partial(pay, cents=1)])
+    """,
 }
 
 

@@ -14,7 +14,7 @@ from callboard._teamfile import tree
 from callboard._teamfile.fields import forms
 from callboard._teamfile.fields.forms import ANYTHING, NO_PARTS, Form, either
 from callboard._teamfile.fields.reading import Names, Reading
-from callboard._teamfile.fields.schemas import form_of_result, form_of_schema, form_of_shape
+from callboard._teamfile.fields.schemas import form_of_input, form_of_result, form_of_shape
 from callboard._teamfile.problems import Finding
 from callboard.actors.definition import Definition
 from callboard.actors.expressions import has_code
@@ -55,7 +55,7 @@ def _output_of(definition: Definition, name: str) -> Form:
 def _accepted_by(definition: Definition, agent: str) -> Form:
     """An input is checked against `accepts`, and keeps any other fields that it came with."""
     schema = definition.spec.agents[agent].accepts
-    return ANYTHING if schema is None else form_of_schema(definition.shape(schema).schema)
+    return ANYTHING if schema is None else form_of_input(definition.shape(schema))
 
 
 @dataclass

@@ -25,6 +25,12 @@ def form_of_shape(shape: Shape) -> Form:
     return form_of_schema(shape.schema)
 
 
+def form_of_input(shape: Shape) -> Form:
+    """Return the form of a value as it is given, when a type may take a field by several names."""
+    by_name = _of_type(shape.annotation, validated=False) if isinstance(shape, TypeShape) else ()
+    return either([form_of_schema(shape.schema), by_name])
+
+
 def form_of_result(function: Callable[..., Any]) -> Form:
     return _of_type(dict(declared_types(function)).get("", Any), validated=False)
 
@@ -114,15 +120,15 @@ class _CoreReader:
         while "fields" not in body or body["type"] == "dataclass":
             if (body := body.get("schema")) is None or "serialization" in body:
                 return ANYTHING
-        given = body["fields"]
+        given, config = body["fields"], core.get("config", {})
         declared = given.items() if isinstance(given, dict) else ((f["name"], f) for f in given)
         fields: dict[str, Part] = {}
         for name, each in declared:
             part = fields[each.get("serialization_alias", name)] = _later(self.read, each["schema"])
-            if not self.validated and core["type"] != "model":
+            if not self.validated and (core["type"] != "model" or config.get("validate_by_name")):
                 fields[name] = part
         for each in body.get("computed_fields", ()):
             fields[each.get("alias", each["property_name"])] = _later(self.read, None)
-        extra = body.get("extra_behavior") or core.get("config", {}).get("extra_fields_behavior")
+        extra = body.get("extra_behavior") or config.get("extra_fields_behavior")
         complete = self.validated or "cls" not in core or not core["cls"].__subclasses__()
         return (Object(fields, complete, _later(self.read, None) if extra == "allow" else None),)

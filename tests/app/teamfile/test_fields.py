@@ -311,3 +311,12 @@ def test_a_template_of_instructions_is_checked_against_what_the_agent_accepts():
     [warning] = warnings(Agent("clerk", accepts=Review, instructions=template))
 
     assert warning == "`input` has no field 'scroe'. Did you mean 'score'?"
+
+
+def test_an_input_may_use_any_name_that_its_type_takes():
+    class Order(BaseModel, populate_by_name=True):
+        customer_name: str = Field(alias="customerName")
+
+    flow = [Agent("first", accepts=Order), says("input.customer_name or input.customerName")]
+
+    assert warnings(flow) == []
