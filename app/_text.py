@@ -1,10 +1,11 @@
 """Reads a user's file as text, up to a limit."""
 
-import io
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
+
+from callboard.contracts.encodings import EXAMPLES, decoded
 
 MIB = 2**20
 
@@ -25,26 +26,40 @@ class TooLargeError(BadFileError):
 
 
 def read_utf8(path: Path, limit_mib: int) -> str:
-    """Return the text with LF line ends and no byte order mark. Raises BadFileError."""
+    """Read a file that is always UTF-8, such as a team file. Raises BadFileError."""
+    return _text(_read(path, limit_mib), None, "Save it with the encoding UTF-8.")
+
+
+def read_input(source: Path | BinaryIO, limit_mib: int, encoding: str | None) -> str:
+    """Read a file or stream to which --encoding applies. Raises BadFileError."""
+    return input_text(_read(source, limit_mib), encoding)
+
+
+def input_text(data: bytes, encoding: str | None) -> str:
+    cure = f"Name its encoding with --encoding, such as {EXAMPLES}, or save it as UTF-8."
+    return _text(data, encoding, cure)
+
+
+def _read(source: Path | BinaryIO, limit_mib: int) -> bytes:
     try:
-        if path.stat().st_size > limit_mib * MIB:
-            raise TooLargeError(limit_mib)
-        with path.open("rb") as file:
-            return read_utf8_stream(file, limit_mib)
+        if isinstance(source, Path):
+            if source.stat().st_size > limit_mib * MIB:
+                raise TooLargeError(limit_mib)
+            with source.open("rb") as file:
+                return _read(file, limit_mib)
+        # Bytes are counted as they come, since a pipe has no size.
+        chunks = list(islice(iter(partial(source.read, MIB), b""), limit_mib + 1))
     except OSError as error:
         raise BadFileError(None, f"This cannot be read: {error.strerror}.") from None
-
-
-def read_utf8_stream(stream: BinaryIO, limit_mib: int) -> str:
-    """Like `read_utf8`, but counts bytes as it reads, since a pipe has no size."""
-    chunks = list(islice(iter(partial(stream.read, MIB), b""), limit_mib + 1))
     if len(chunks) > limit_mib:
         raise TooLargeError(limit_mib)
-    data = b"".join(chunks)
-    chunks.clear()
+    return b"".join(chunks)
+
+
+def _text(data: bytes, encoding: str | None, cure: str) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        cause = "This is not UTF-8 text. Save it with the encoding UTF-8 (in Excel, CSV UTF-8)."
-        raise BadFileError(line, cause) from None
+        return decoded(data, encoding)
+    except UnicodeError as error:
+        read = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = read.decode(encoding or "utf-8", "replace").count("\n") + 1
+        raise BadFileError(line, f"This is not {encoding or 'UTF-8'} text. {cure}") from None

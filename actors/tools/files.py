@@ -1,7 +1,6 @@
 """The built-in file tools."""
 
 import errno
-import io
 import logging
 import os
 import re
@@ -19,6 +18,7 @@ from callboard.actors.tools.base import BoundTool, Issues, ToolKind, ToolSetup
 from callboard.actors.tools.media import FORMATS, media_type_of, storable
 from callboard.actors.tools.python import bind_function
 from callboard.actors.tools.roots import Roots
+from callboard.contracts.encodings import decoded, encoding_fault
 from callboard.contracts.errors import ToolError
 from callboard.contracts.files import File
 from callboard.contracts.messages import Forget
@@ -49,10 +49,12 @@ def read_file(setup: ToolSetup, path: str, context: Context) -> str | File:
             raise ToolError(f"'{path}' is {size:,} bytes, and this tool reads up to 16 MiB.")
         if media_type := media_type_of(data := target.read_bytes()):
             return File(data, media_type, storable(Path(path).name))
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # This reads CRLF as LF.
-    except UnicodeDecodeError:
-        cause = f"is not UTF-8 text, {FORMATS}, which is all that this tool reads"
-        raise ToolError(f"'{path}' {cause}.") from None
+        return decoded(data, setup.spec.encoding)
+    except UnicodeError:
+        raise ToolError(
+            f"'{path}' is not {setup.spec.encoding or 'UTF-8'} text, {FORMATS}, which is all that "
+            "this tool reads. For other text, the team must set the tool's `encoding`."
+        ) from None
     except OSError as error:
         raise ToolError(f"'{path}' cannot be read: {error.strerror}.") from None
 
@@ -164,6 +166,12 @@ def _check(spec: ToolSpec) -> Issues:
             yield ("roots", n), cause
 
 
+def _check_reader(spec: ToolSpec) -> Issues:
+    yield from _check(spec)
+    if spec.encoding is not None and (fault := encoding_fault(spec.encoding)):
+        yield ("encoding",), fault
+
+
 def _kind(
     effect: ToolEffect, function: Callable[..., object], default_description: str
 ) -> ToolKind:
@@ -175,7 +183,9 @@ def _kind(
     return ToolKind(effect, open_tool, required=("roots",), check=_check)
 
 
-READ_FILE = _kind("read", read_file, "Read a text file.")
+READ_FILE = replace(
+    _kind("read", read_file, "Read a text file."), optional=("encoding",), check=_check_reader
+)
 LIST_FILES = _kind("read", list_files, "List what is in a folder. Folders end in /.")
 # A root that is only read holds the user's own files, so a purge leaves it.
 WRITE_FILE = replace(

@@ -1,4 +1,4 @@
-"""Reads rows from CSV, as spreadsheets save it, or from JSON Lines. Ambiguous files are refused."""
+"""Reads rows from a spreadsheet's CSV, JSON Lines or a JSON list. Ambiguous files are refused."""
 
 import csv
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from callboard._text import MIB, BadFileError, read_utf8
+from callboard._text import MIB, BadFileError, read_input
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import check_parsed_size
@@ -25,6 +25,7 @@ LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_ONE_LIST = "This is one JSON list. Put each item on a line of its own, or name the file .json."
 _TOO_LONG = "is over the limit of 16 MiB. Put its text in a file, and let a tool read that."
 
 
@@ -37,14 +38,17 @@ class _OverLimitError(BadFileError):
     """A size limit was passed, so trying another separator would not help."""
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, encoding: str | None = None) -> list[Row]:
     """Read the file. A CSV row becomes an object of text cells. Errors give the line and cause."""
     suffix = path.suffix.lower()
     try:
         if suffix in _WORKBOOK_SUFFIXES:
             raise BadFileError(None, "This is a workbook. Save the sheet as CSV UTF-8.")
-        lines = _lines(read_utf8(path, MAX_FILE_MIB))
-        rows = _json_lines(lines) if suffix in LINES_SUFFIXES else _table(lines)
+        lines = _lines(read_input(path, MAX_FILE_MIB, encoding))
+        if suffix == ".json" and (items := _json_list(lines)) is not None:
+            rows = items
+        else:
+            rows = _json_lines(lines) if suffix in LINES_SUFFIXES else _table(lines)
         if not rows:
             raise BadFileError(None, "This file has no rows of data. Add one.")
     except BadFileError as error:
@@ -60,15 +64,33 @@ def _lines(text: str) -> list[str]:
         if len(line) > MAX_LINE_CHARACTERS:
             raise BadFileError(number, f"This line {_TOO_LONG}")
         if "\0" in line:
-            cause = "There is a NUL character here. Remove it, and save the file as UTF-8."
+            cause = "There is a NUL character here. Remove it, or give --encoding utf-16-le."
             raise BadFileError(number, cause)
     return lines
+
+
+def _json_list(lines: list[str]) -> list[Row] | None:
+    """Return the items of a file that is one list, as pandas and PowerShell write it."""
+    if not next(filter(str.strip, lines), "").lstrip().startswith("["):
+        return None
+    data = "\n".join(lines).encode()
+    try:
+        check_parsed_size(data, "The list")
+        items = msgspec.json.decode(data, type=list[msgspec.Raw])
+    except (CallboardError, msgspec.DecodeError, RecursionError):
+        return None  # It may be JSON Lines whose rows are lists. If not, reading it so says why.
+    rows, line, start, end = [], 1, 0, data.index(b"[") + 1
+    for item in map(bytes, items):
+        before, start = start, data.index(item, end)
+        line, end = line + data.count(b"\n", before, start), start + len(item)
+        rows.append(Row(line, _json_value(line, item.decode())))
+    return rows
 
 
 def _json_lines(lines: list[str]) -> list[Row]:
     rows = [Row(n, _json_value(n, line)) for n, line in enumerate(lines, 1) if line.strip()]
     if len(rows) == 1 and isinstance(rows[0].value, list):
-        raise BadFileError(1, "This is one JSON list. Put each item on a line of its own.")
+        raise BadFileError(1, _ONE_LIST)
     return rows
 
 
@@ -87,8 +109,11 @@ def _json_value(number: int, line: str) -> Json:
 
 
 def _table(lines: list[str]) -> list[Row]:
-    if hint := re.fullmatch(r"sep=([^\"\s]|\t)", lines[0]):
-        return _rows(_records(["", *lines[1:]], hint[1]))
+    if re.fullmatch(r"#TYPE \S+", lines[0]):  # Windows PowerShell's Export-Csv begins with this.
+        lines = ["", *lines[1:]]
+    # A spreadsheet that saves the hint again may quote it, and pad it as it does any short row.
+    if hint := re.fullmatch(r'(?i)("?)sep=([^"\s]|\t)\1[ ,;\t]*', lines[0]):
+        return _rows(_records(["", *lines[1:]], hint[2]))
     header = next((line for line in lines if line.strip(' ,;\t|"')), "")
     if header.lstrip().startswith("{"):
         raise BadFileError(1, "This looks like JSON. If it is JSON Lines, name the file .jsonl.")

@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 from callboard import _words as words
 from callboard._cli import terminal
 from callboard._cli.exits import FAILED, OK
-from callboard._cli.options import DEFAULTS, Flag, Shared
+from callboard._cli.options import DEFAULTS, Flag, Shared, checked_encoding
 from callboard._cli.stopping import run_until_stopped
 from callboard._evals.cases import Case, Suite, add_case, case_of, read_suite
 from callboard._evals.report import (
@@ -47,6 +47,8 @@ class EvalOptions:
     """An agent to run alone. It can be repeated, and stand beside --flow."""
     input_column: str | None = None
     """The column that has the input. The default is `input`."""
+    encoding: str | None = None
+    """Of a CSV or JSON file of cases, such as cp1252 or utf-16. YAML is always UTF-8."""
     repeats: Count = 1
     """How many times to run each case."""
     concurrency: Count | None = None
@@ -82,7 +84,9 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
         _warn_of_flags_beside_add(options)
         return _add(file, options.add, shared)
     definition = shared.load().definition
-    suite = read_suite(file, definition.env, options.input_column)
+    suite = read_suite(
+        file, definition.env, options.input_column, checked_encoding(options.encoding)
+    )
     cases, targets = suite.cases, _targets(definition, suite, options)
     check_cases(cases, targets, definition)
     for warning in (*suite.warnings, *ignored_in_cases(cases, targets, definition)):

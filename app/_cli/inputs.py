@@ -11,18 +11,18 @@ from typing import Any
 from cyclopts import Group, Parameter
 
 from callboard import _words as words
-from callboard._batch.attachments import read_attachment, with_attachments
+from callboard._batch.attachments import is_unreadable_text, read_attachment, with_attachments
 from callboard._batch.rows import read_rows
 from callboard._batch.running import row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
-from callboard._cli.options import Flag, Shared, parse_json
+from callboard._cli.options import Flag, Shared, checked_encoding, parse_json
 from callboard._cli.progress import Outages
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.runs import Runs
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
-from callboard._text import MIB, BadFileError, TooLargeError, read_utf8, read_utf8_stream
+from callboard._text import MIB, BadFileError, TooLargeError, read_input
 from callboard.bus.concurrency import in_order
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File
@@ -41,6 +41,8 @@ class TaskOptions:
     """Read the input from this file: parsed if it ends in .json, and otherwise as text."""
     attach: list[Path] | None = None
     """An image or a document, which makes the input {"text": TEXT, "files": [...]}. Repeatable."""
+    encoding: str | None = None
+    """Of the input files and standard input, such as cp1252, utf-16 or gbk, in place of UTF-8."""
     flow: str = "main"
     """The flow to run."""
     id: str | None = None
@@ -58,11 +60,17 @@ class TaskOptions:
 
     def read(self, text: str | None) -> Submission:
         only_files = self.attach and text is None and self.input_file is None
-        input = "" if only_files else _input(text, self.input_file)
+        encoding = checked_encoding(self.encoding)
+        input = "" if only_files else _input(text, self.input_file, encoding)
+        if encoding and not (self.attach or self.input_file or text == "-"):
+            terminal.warn("No file is read, so --encoding has no effect. Drop it.")
         return self.request(with_attachments(input, self.files()), self.id)
 
     def files(self) -> list[File]:
-        return [read_attachment(path) for path in self.attach or ()]
+        files = [read_attachment(path, self.encoding) for path in self.attach or ()]
+        for file in filter(is_unreadable_text, files):
+            terminal.warn(f"{file.name} is not UTF-8, so no model can read it. Give --encoding.")
+        return files
 
     def request(self, input: Any, id: str | None) -> Submission:
         metadata = None if self.metadata is None else parse_json(self.metadata, "--metadata")
@@ -76,20 +84,21 @@ class TaskOptions:
 NO_OPTIONS = TaskOptions()
 
 
-def _input(text: str | None, file: Path | None) -> Any:
+def _input(text: str | None, file: Path | None, encoding: str | None) -> Any:
     if (text is None) == (file is None):
         raise CallboardError(
             "usage", "Give one input: text in quotes, - for standard input, or --input-file FILE."
         )
     if file is None:
-        return _read(None) if text == "-" else text
-    return parse_json(_read(file), str(file)) if file.suffix.lower() == ".json" else _read(file)
+        return _read(None, encoding) if text == "-" else text
+    text = _read(file, encoding)
+    return parse_json(text, str(file)) if file.suffix.lower() == ".json" else text
 
 
-def _read(file: Path | None) -> str:
+def _read(file: Path | None, encoding: str | None) -> str:
     what, limit = file or "Standard input", MAX_VALUE_BYTES // MIB
     try:
-        return read_utf8(file, limit) if file else read_utf8_stream(sys.stdin.buffer, limit)
+        return read_input(file or sys.stdin.buffer, limit, encoding)
     except TooLargeError:
         cure = "Pass a file's name, and let a tool read it."
         message = f"{what} is over the limit of {limit} MiB. {cure}"
@@ -102,7 +111,7 @@ def _read(file: Path | None) -> str:
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions:
     each: Path | None = None
-    """One task for each row of this CSV or JSON Lines file. Prints one JSON line for each."""
+    """One task for each row of this CSV, JSON Lines or JSON file. Prints a JSON line for each."""
     concurrency: int | None = None
     """How many rows at once. The default is 16."""
     key: str | None = None
@@ -146,7 +155,7 @@ def run_batch(
     batch: BatchOptions, task: TaskOptions, shared: Shared, *, here: bool, wait: bool
 ) -> int:
     assert batch.each
-    team, rows = shared.load(), read_rows(batch.each)
+    team, rows = shared.load(), read_rows(batch.each, checked_encoding(task.encoding))
     ids = row_ids(batch.each, rows, task.id or batch.each.name, batch.key)
     template, totals = task.request(None, None), _Totals()
     files = task.files()

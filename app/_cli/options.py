@@ -11,6 +11,7 @@ import msgspec
 from cyclopts import Group, Parameter
 
 from callboard._cli import terminal
+from callboard.contracts.encodings import encoding_fault
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import check_parsed_size, share
 from callboard.contracts.values import well_formed_json
@@ -111,6 +112,12 @@ def parse_json(text: str, what: str) -> Any:
         unquoted = "invalid character" in cause or "keys must be strings" in cause
         cure = 'In JSON, text takes "double quotes".' if unquoted else "Correct it."
         raise CallboardError("not_json", f"{what} is not JSON: {cause}. {cure}") from None
+
+
+def checked_encoding(name: str | None) -> str | None:
+    if name is not None and (fault := encoding_fault(name)):
+        raise CallboardError("usage", f"--encoding: {fault}")
+    return name
 
 
 def seconds_in(option: str, text: str) -> float:

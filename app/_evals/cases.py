@@ -2,7 +2,6 @@
 
 import json
 import re
-from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from callboard._teamfile.document import read_yaml
 from callboard._teamfile.problems import Finding, Problem, located, refusal
 from callboard.actors.runtime.keys import write_whole
 from callboard.contracts.base import Json
+from callboard.contracts.encodings import decoded
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import with_files
 from callboard.contracts.status import ENDED
@@ -98,9 +98,11 @@ def bad_eval(*problems: Problem) -> CallboardError:
     return CallboardError("bad_eval", refusal(*dict.fromkeys(problems)).message)
 
 
-def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = None) -> Suite:
+def read_suite(
+    path: Path, env: Mapping[str, str], input_column: str | None = None, encoding: str | None = None
+) -> Suite:
     if path.suffix.lower() not in YAML_SUFFIXES:
-        return Suite(_named(_rows(path, input_column or "input", {}, CaseSpec())))
+        return Suite(_named(_rows(path, input_column or "input", {}, CaseSpec(), encoding)))
     data, lines = read_document(path, env)
     if data is None:
         raise bad_eval(Problem(str(path), 1, "This file is empty. It needs `cases`."))
@@ -125,7 +127,7 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
     warnings: list[Problem] = []
     if isinstance(file.cases, str):
         column = input_column or file.input_column
-        cases = _rows(path.parent / file.cases, column, file.expect_columns, defaults)
+        cases = _rows(path.parent / file.cases, column, file.expect_columns, defaults, encoding)
     else:
         cases = [
             Case(
@@ -139,6 +141,8 @@ def read_suite(path: Path, env: Mapping[str, str], input_column: str | None = No
         for key in ("input_column", "expect_columns"):
             warnings += [Problem(*place(key), f"`{key}` {cause}")] if key in data else []
         warnings += [Problem(*place("cases"), f"--input-column {cause}")] if input_column else []
+        unused = "--encoding is not used, as YAML is always UTF-8. Remove it."
+        warnings += [Problem(*place("cases"), unused)] if encoding else []
     return Suite(_named(cases), file.flow, file.agent, tuple(warnings))
 
 
@@ -184,9 +188,11 @@ def _with_defaults(defaults: CaseSpec, own: CaseSpec, given: Mapping[str, Json])
     return msgspec.structs.replace(defaults, **merged)
 
 
-def _rows(path: Path, column: str, expected: Mapping[str, str], defaults: CaseSpec) -> list[Case]:
+def _rows(
+    path: Path, column: str, expected: Mapping[str, str], defaults: CaseSpec, encoding: str | None
+) -> list[Case]:
     from_cells, cases = path.suffix.lower() not in LINES_SUFFIXES, []
-    for line, row in read_rows(path):
+    for line, row in read_rows(path, encoding):
         try:
             given = _keys_of(row, column, expected, from_cells)
             spec = _with_defaults(defaults, _converted(given, CaseSpec), given)
@@ -291,7 +297,13 @@ def add_case(path: Path, flow: str, case: dict[str, Json], env: Mapping[str, str
     if suffix not in (*YAML_SUFFIXES, *LINES_SUFFIXES):
         raise _cannot(path, "A table has no place for all of a task. Name a .yaml or .jsonl file.")
     old = path.read_bytes() if path.is_file() else b""
-    suite = read_suite(path, env) if old.removeprefix(BOM_UTF8).strip() else None
+    try:
+        text = decoded(old, None)
+    except UnicodeError:
+        raise _cannot(path, "It is not UTF-8 text. Save it with the encoding UTF-8.") from None
+    if suffix in LINES_SUFFIXES and text.lstrip().startswith("["):
+        raise _cannot(path, "It is one JSON list. Name a .yaml or .jsonl file.")
+    suite = read_suite(path, env) if text.strip() else None
     if suite and any(each.name == case["name"] for each in suite.cases):
         raise _cannot(path, f"It already has a case named {case['name']!r}.")
     lines = old.splitlines(keepends=True)
