@@ -71,14 +71,19 @@ def _lines(text: str) -> list[str]:
 
 def _json_list(lines: list[str]) -> list[Row] | None:
     """Return the items of a file that is one list, as pandas and PowerShell write it."""
-    if not next(filter(str.strip, lines), "").lstrip().startswith("["):
+    if not (first := next(filter(str.strip, lines), "").strip()).startswith("["):
         return None
     data = "\n".join(lines).encode()
     try:
         check_parsed_size(data, "The list")
         items = msgspec.json.decode(data, type=list[msgspec.Raw])
-    except (CallboardError, msgspec.DecodeError, RecursionError):
-        return None  # It may be JSON Lines whose rows are lists. If not, reading it so says why.
+    except (CallboardError, msgspec.DecodeError, RecursionError) as error:
+        if first.endswith("]"):
+            return None  # It may be JSON Lines whose rows are lists. If not, that reading says why.
+        at = re.search(r" \(byte (\d+)\)$", cause := str(error))
+        line = data.count(b"\n", 0, int(at[1])) + 1 if at else 1
+        cause = cause[: at.start()] if at else cause.rstrip(".")
+        raise BadFileError(line, f"{cause}. Mend the list, or use JSON Lines.") from None
     rows, line, start, end = [], 1, 0, data.index(b"[") + 1
     for item in map(bytes, items):
         before, start = start, data.index(item, end)

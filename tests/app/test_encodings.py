@@ -60,6 +60,12 @@ def test_a_json_list_gives_its_items_with_their_lines(tmp_path_factory, items):
     assert read_rows(path) == [(2 + 2 * n, item) for n, item in enumerate(items)]
 
 
+def test_a_mistake_in_a_json_list_names_its_line(tmp_path):
+    (path := tmp_path / "rows.json").write_text('[\n{"a": 1},\n{"a": NaN}\n]')
+    with pytest.raises(CallboardError, match=r"rows.json:3: JSON is malformed"):
+        read_rows(path)
+
+
 @pytest.mark.parametrize(
     ("data", "encoding", "line"),
     [

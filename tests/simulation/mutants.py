@@ -24,6 +24,7 @@ TENANTS = "tests/actors/router/test_tenant_rules.py"
 QUOTAS, OUTAGES = "tests/actors/router/test_quotas.py", "tests/actors/agent/test_outages.py"
 CALLS, APPROVERS = "actors/agent/calls.py", "actors/router/approvers.py"
 ERASURE, PURGE = "actors/router/erasure", "tests/app/erasure/test_purge.py"
+STALE = "tests/app/erasure/test_stale_results.py"
 EXPIRY = "tests/app/erasure/test_retention_key.py"
 
 
@@ -125,6 +126,9 @@ MUTANTS = [
     Mutant("A submission cannot raise the budget", "actors/router/lifecycle.py", "reduce(Amount.at_most, limits)", "limits[-1]", TENANTS),
     Mutant("A usd budget buys nothing unpriced", "actors/agent/model_loop.py", "    if _cannot_count_usd(turn):", "    if False:", TENANTS),
     Mutant("Erasure refuses an unfinished task", f"{ERASURE}/choosing.py", " if can_go(status) else ", " if True else ", PURGE),
+    Mutant("A stale result serves only its tenant", "actors/agent/stale.py", "context.metadata, context.tenant,", "context.metadata,", STALE),
+    Mutant("A run's deps fetch only for that run", "actors/agent/stale.py", "else id(deps)", "else 0", STALE),
+    Mutant("A stored result answers only its own call", "actors/runtime/kept_results.py", "if pointer.key != key:", "if False:", STALE),
     Mutant("Erasure waits for an agent that may be at work", f"{ERASURE}/agents.py", "return heard > 0 and ", "return False and ", "tests/app/erasure/test_leftovers.py"),
     Mutant("Erasure stays within the asker's tenant", f"{ERASURE}/choosing.py", "if bound is not None and tenant != bound:", "if False:", PURGE),
     Mutant("Erasure takes the exchange out of its session", f"{ERASURE}/sessions.py", " if pair[0] not in tasks]", "]", PURGE),

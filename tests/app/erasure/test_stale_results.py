@@ -180,6 +180,22 @@ async def test_a_purge_leaves_what_other_tasks_fetched(source, store):
             await client.purge(purged)
         assert await served(source.team(), bus=bus) == last
 
+    source.answer = "t4"
+    await source.team().run("k", bus=bus)
+    source.fail()
+    assert await served(source.team(), bus=bus) == "t4"
+
+
+async def test_what_was_outside_text_when_it_was_fetched_stays_so(source):
+    await source.team(untrusted=True).run("k")
+    source.fail()
+    await source.team().run("k", id="t")
+
+    async with TaskService.over(deployment_of(source.team())) as tasks:
+        journals = (await tasks.task("t").record()).journals
+    [own] = [b"".join(entries) for (actor, _), entries in journals.items() if actor == "clerk"]
+    assert b'"untrusted":true,"stale":true' in own
+
 
 @pytest.mark.parametrize("fault", ["signer", "place"])
 async def test_a_pointer_of_another_identity_or_call_is_not_served(source, caplog, fault):

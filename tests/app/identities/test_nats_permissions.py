@@ -117,6 +117,52 @@ def secured(unprovisioned):
     return unprovisioned
 
 
+STALE_TOOL = """
+from pathlib import Path
+from callboard import Context
+
+def open_deps():
+    yield Path("answer.txt")
+
+def look(context: Context) -> str:
+    "Look it up."
+    if not context.deps.exists():
+        raise ConnectionError("down")
+    return context.deps.read_text()
+
+async def scout(text, context: Context):
+    return await context.call("look")
+"""
+
+
+def test_a_stale_result_outlasts_a_kill_and_is_purged_with_no_further_right(secured, monkeypatch):
+    site, answer = secured.site, secured.site.folder / "answer.txt"
+    (site.folder / "looking.py").write_text(STALE_TOOL)
+    site.write(
+        {"scout": {"python": "looking.py:scout", "tools": ["look"]}},
+        tools={"look": {"python": "looking.py:look", "effect": "read", "stale": True}},
+        deps="looking.py:open_deps",
+        bus=secured.server.url,
+    )
+    answer.write_text("a-private-answer")
+    actors = {name: secured.start(name, "actor", name) for name in ("router", "scout")}
+
+    def acting_as(name, *arguments):
+        monkeypatch.setenv("CALLBOARD_HOME", str(secured.out / name))
+        return secured.cli(*arguments, "--json").json
+
+    assert acting_as("shop", "submit", "go", "--id", "t", "--wait")["output"] == answer.read_text()
+    actors["scout"].kill()
+    answer.unlink()
+    secured.start("scout", "actor", "scout")
+    served = acting_as("shop", "submit", "go", "--id", "u", "--wait")
+
+    assert (served["output"], served["degraded"][0]["code"]) == ("a-private-answer", "stale")
+    assert acting_as("ann", "purge", "t")["tasks"] == 1
+    assert acting_as("shop", "submit", "go", "--wait")["status"] == "failed"
+    assert secured.server.violations() == []
+
+
 def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monkeypatch):
     with ModelServer(script) as model, securing(tmp_path, model.url) as secured:
         site, cli = secured.site, secured.cli
