@@ -4,6 +4,7 @@ import msgspec
 
 from callboard.actors.models.fitting import rewrite_schema
 from callboard.actors.models.output import find_json
+from callboard.actors.schemas.standard import walk
 from callboard.contracts.base import Json
 
 _WRAPPER_KEY = "value"
@@ -64,6 +65,8 @@ def can_be_strict(schema: Json) -> bool:
 
 def closed(schema: dict[str, Json]) -> dict[str, Json]:
     """Forbid properties that the schema does not name, which a small model invents without end."""
+    if any("allOf" in part for part in walk(schema)):
+        return schema  # One from `options` is not fitted, and each part may name some properties.
 
     def close(part: dict[str, Json]) -> dict[str, Json]:
         named = part.get("properties")

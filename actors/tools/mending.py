@@ -7,14 +7,15 @@ that does not fit, every reading that would is collected. The value is mended on
 
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import islice, product
 from typing import NamedTuple, TypeAlias
-from urllib.parse import unquote
 
 import msgspec
 
+from callboard.actors.schemas.standard import DEFS, standard
 from callboard.contracts.base import Json
-from callboard.contracts.values import MAX_VALUE_DEPTH, digest, well_formed_json
+from callboard.contracts.values import MAX_VALUE_DEPTH, as_text, digest, well_formed_json
 
 MAX_STEPS = 100_000
 """Unions within unions can take exponential time. After this many steps, nothing is mended."""
@@ -43,11 +44,18 @@ class _TooHardError(Exception):
 
 def mend(schema: Json, value: Json, name: str = "") -> Reading:
     """Return the value, mended or as it is. `name` is the tool's, which may wrap its arguments."""
+    schema = _standard(as_text(schema))
     try:
         readings = _Reader(schema, name).readings(schema, value, ())
     except (_TooHardError, RecursionError):
         return Reading(value)
     return readings[0] if len(readings) == 1 else Reading(value)
+
+
+@lru_cache(1024)
+def _standard(schema_text: str) -> Json:
+    schema = msgspec.json.decode(schema_text)
+    return standard(schema) if isinstance(schema, dict) else schema
 
 
 class _Reader:
@@ -128,7 +136,7 @@ class _Reader:
             return [] if schema is False else [[]]
         factors = [self._choices(part) for part in schema.get("allOf", ())]
         if "$ref" in schema:
-            factors.append(self._choices(self._referred(schema["$ref"])))
+            factors.append(self._choices(self._root["$defs"][schema["$ref"].removeprefix(DEFS)]))
         for union in filter(None, map(schema.get, ("anyOf", "oneOf"))):
             factors.append([rules for part in union for rules in self._choices(part)])
         own = {k: v for k, v in schema.items() if k not in ("allOf", "anyOf", "oneOf", "$ref")}
@@ -136,16 +144,7 @@ class _Reader:
         for factor in factors:
             self._spend(len(choices) * len(factor) - 1)
             choices = [ours + theirs for ours in choices for theirs in factor]
-        return [*choices, [{"type": "null"}]] if schema.get("nullable") is True else choices
-
-    def _referred(self, ref: str) -> Json:
-        """Follow a pointer into the schema. Any other reference allows every value."""
-        start, *keys = unquote(ref).split("/")
-        part = self._root if start == "#" else True
-        for key in keys:
-            members = {str(name): member for name, member in _parts(part)}
-            part = members.get(key.replace("~1", "/").replace("~0", "~"), True)
-        return part
+        return choices
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
@@ -199,8 +198,7 @@ def _allows(rules: Rules, value: Json) -> bool:
 
 
 def _required(rules: Rules) -> set[str]:
-    lists = (rule.get("required") for rule in rules)
-    return {name for names in lists if isinstance(names, list) for name in names}
+    return {name for rule in rules for name in rule.get("required", ())}
 
 
 def _named(rules: Rules) -> set[str]:
@@ -222,7 +220,5 @@ def _part(rules: Rules, key: str | int) -> Json:
             found.append(rule.get("properties", {}).get(key, other))
             continue
         first, rest = rule.get("prefixItems", []), rule.get("items", True)
-        if isinstance(rest, list):
-            first, rest = rest, rule.get("additionalItems", True)
         found.append(first[key] if key < len(first) else rest)
     return found[0] if len(found) == 1 else {"allOf": found}

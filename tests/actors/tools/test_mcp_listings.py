@@ -36,8 +36,8 @@ def team_of(agent=None, **server):
     }
 
 
-def world_of(folder, team, script, **options):
-    return World(team, script, bus=folder / "bus.db", base=folder, **options)
+def world_of(folder, team, script):
+    return World(team, script, bus=folder / "bus.db", base=folder)
 
 
 def names_in(request):
@@ -130,9 +130,9 @@ async def test_a_cached_result_is_whole_for_a_model_and_structured_for_a_functio
     assert all(part in seen for part in ("Recalled.", "kettle", '"count":4'))
 
 
-async def test_agents_go_on_without_an_optional_server_and_get_it_back(tmp_path, caplog):
+async def test_agents_go_on_without_an_optional_server_and_get_it_back(tmp_path, bus, caplog):
     caplog.set_level("INFO", "callboard.tools")
-    async with world_of(tmp_path, team_of(optional=True), use_every_tool) as world:
+    async with World(team_of(optional=True), use_every_tool, bus=bus, base=tmp_path) as world:
 
         async def outcome():
             before, result = len(world.model.requests), await world.run()

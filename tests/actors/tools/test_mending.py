@@ -147,3 +147,9 @@ def test_any_parts_sent_as_text_are_read_back(data, rows):
     schema = object_of(rows=list_of(object_of(label=TEXT, n=INT, paid=BOOL)))
     meant = {"rows": [{"label": label, "n": n, "paid": paid} for label, n, paid in rows]}
     assert mend(schema, encoded_at_random(data, meant)).value == meant
+
+
+def test_a_schema_is_mended_by_what_its_dialect_means():
+    fields = {"to": {"type": "Object", "properties": None}, "note": {"type": "any"}}
+    mended = mend({"properties": fields}, {"to": '{"city": "Ghent"}', "note": "[1]"})
+    assert mended.value == {"to": {"city": "Ghent"}, "note": "[1]"}
