@@ -27,14 +27,11 @@ class LazyResult:
     def __init__(self, value: object) -> None:
         self._value = value
         self._seen: dict[int, object] = {}
-        """Holding each part stops Python from reusing its id."""
+        """The parts that may hold something lazy. Holding each stops Python from reusing its id."""
         self._read: dict[int, object] = {}
         self._blocking: list[Any] = []
         self._streams: list[AsyncIterable[object]] = []
-        try:
-            msgspec.json.encode(value)  # Far quicker than a search, and it knows nothing lazy.
-        except Exception:
-            self._search(value)
+        self._search(value)
 
     def read_blocking(self) -> None:
         while self._blocking:
@@ -53,6 +50,9 @@ class LazyResult:
         return self._value
 
     def _search(self, value: object) -> None:
+        with suppress(Exception):
+            msgspec.json.encode(value)  # Far quicker than a search, and it knows nothing lazy.
+            return
         pending = [(value, False)]
         while pending:
             part, in_model = pending.pop()
@@ -93,7 +93,9 @@ class LazyResult:
 
     def _note(self, part: object, read: Any) -> None:
         is_inner = isinstance(part, Iterator) and part is not self._value
-        self._read[id(part)] = Drained(read) if is_inner else read
+        self._read[id(part)] = drained = Drained(read) if is_inner else read
+        if is_inner:
+            self._seen[id(drained)] = drained
         self._search(read)
 
     def _note_error(self, part: object, error: Exception) -> None:
@@ -104,7 +106,7 @@ class LazyResult:
 
     def _copied(self, part: Any, copies: dict[int, object]) -> object:
         part = self._read.get(id(part), part)
-        if type(part) in _SCALARS or id(part) in copies:
+        if id(part) not in self._seen or id(part) in copies:
             return copies.get(id(part), part)
         copies[id(part)] = part
         members = _members(part) or {}

@@ -20,32 +20,32 @@ class Supplied(NamedTuple):
     keywords: frozenset[str] = frozenset()
 
 
-def takes_anything(code: CodeType) -> bool:
-    named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return named in ((), ("self",)) and code.co_flags & _BOTH_STARS == _BOTH_STARS
+def takes_anything(wrapper: CodeType) -> bool:
+    named = wrapper.co_varnames[: wrapper.co_argcount + wrapper.co_kwonlyargcount]
+    return named in ((), ("self",)) and wrapper.co_flags & _BOTH_STARS == _BOTH_STARS
 
 
-def may_supply(code: CodeType, parameters: Iterable[str]) -> bool:
+def may_supply(wrapper: CodeType, parameters: Iterable[str]) -> bool:
     """Whether it could add an argument. This needs no source, and errs towards yes."""
     # A call such as `inner(db, *args)` extends a list, and `db=db` makes a constant of the name.
-    words = [w for each in code.co_consts for w in (each if type(each) is tuple else [each])]
-    extends = any(step.opname == "LIST_EXTEND" for step in dis.get_instructions(code))
+    words = [w for each in wrapper.co_consts for w in (each if type(each) is tuple else [each])]
+    extends = any(step.opname == "LIST_EXTEND" for step in dis.get_instructions(wrapper))
     return extends or any(name in words for name in parameters)
 
 
 @lru_cache(maxsize=256)
-def supplied_by(code: CodeType, file: str, inner: str) -> Supplied:
+def supplied_by(wrapper: CodeType, file: str, inner: str) -> Supplied:
     """Return what every call of the variable `inner` adds, where the source leaves no doubt.
 
     Two code objects can be equal though their files differ, so `file` is part of the cache's key.
     """
-    if code.co_argcount or code.co_name == "<lambda>" or not takes_anything(code):
+    if wrapper.co_argcount or wrapper.co_name == "<lambda>" or not takes_anything(wrapper):
         return Supplied()
     try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(wrapper)))))
     except (OSError, SyntaxError):
         return Supplied()
-    args, kwargs = code.co_varnames[:2]
+    args, kwargs = wrapper.co_varnames[:2]
     changed = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == inner]
     found = {_added_in(call, args) for call in calls}
@@ -60,7 +60,8 @@ def supplied_by(code: CodeType, file: str, inner: str) -> Supplied:
         if ast.unparse(n.value) == kwargs and isinstance(n.slice, ast.Constant)
     }
     # A name that it also reads, as in `kwargs.pop("db")`, is one that its caller may give.
-    own = {name for name in keywords if name not in texts}
+    source = ast.unparse(nodes[0])
+    own = {name for name in keywords if f"{kwargs}.pop({name!r}" not in source}
     return Supplied(positions, frozenset(own | {n for n in stored if texts.count(n) == 1}))
 
 

@@ -171,9 +171,9 @@ def name_of(function: Any) -> str:
         name = getattr(layer, "__name__", None)
         if type(inner) is MethodType and inner.__self__ is layer:
             return name if isinstance(name, str) else type(layer).__name__
-        if isinstance(name, str) and not _has_wrappers_name(layer, inner):
+        if isinstance(name, str) and name != "__call__" and not _has_wrappers_name(layer, inner):
             return name
-    return type(layers[-1]).__name__
+    return type(next(each for each in layers if not isinstance(each, partial))).__name__
 
 
 def _has_wrappers_name(layer: Any, inner: Any) -> bool:
