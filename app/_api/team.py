@@ -170,7 +170,9 @@ class Team:
         """Like `run`, for code that has no event loop."""
         with suppress(RuntimeError):
             asyncio.get_running_loop()
-            raise CallboardError("loop_running", "An event loop is running: use `await` and `run`.")
+            raise CallboardError(
+                "loop_running", "An event loop is running: use `await team.run(...)`."
+            )
         result: Result = run_loop(
             self.run(
                 input,

@@ -14,6 +14,7 @@ from release import snapshot
 import callboard
 from callboard._cli import entry, terminal
 from callboard._evals import cases
+from callboard._operations.verification import Verification
 from callboard.actors.tools import files
 from callboard.actors.tools.builtin import BUILTINS
 from callboard.actors.tools.sql import tool as sql_tool
@@ -198,8 +199,8 @@ def test_a_field_that_json_output_loses_is_named(breaks, monkeypatch):
     def out_json(value, real=terminal.out_json):
         if isinstance(value, dict) and "dry_run" in value:
             del value["bytes"]
-        elif isinstance(value, dict) and "tasks" in value:
-            value["tasks"] = [Checked("done", 1)]
+        elif isinstance(value, Verification):
+            value = msgspec.structs.replace(value, tasks=[Checked("done", 1)])
         real(value)
 
     monkeypatch.setattr(terminal, "out_json", out_json)
