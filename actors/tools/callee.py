@@ -5,8 +5,18 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from inspect import Parameter
-from types import FunctionType, MethodType
-from typing import Any, NotRequired, Required, Unpack, cast, get_args, get_origin, get_type_hints
+from types import FunctionType, MethodType, NoneType
+from typing import (
+    Any,
+    NotRequired,
+    Required,
+    TypeVar,
+    Unpack,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from callboard.actors.context import Context
 from callboard.actors.threads import in_thread
@@ -95,6 +105,19 @@ class Callee:
                 f"The type of '{parameter.name}' in {self.name} cannot be read: {error}. "
                 "Define or import it at the top of the function's file."
             ) from error
+
+    @property
+    def needs_deps(self) -> bool:
+        """Whether it takes a `Context[T]` whose T rules out None."""
+        typed = (self._typed(self._signature.parameters[name]) for name in self._contexts)
+        forms = (form for each in typed for form in forms_of(each.annotation))
+        return any(
+            all(each not in (Any, object, None, NoneType) for each in forms_of(deps))
+            for form in forms
+            if get_origin(form) is Context
+            for deps in get_args(form)
+            if not isinstance(deps, TypeVar)
+        )
 
     def returns(self) -> Any:
         result = Parameter("result", Parameter.KEYWORD_ONLY)

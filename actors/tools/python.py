@@ -3,10 +3,16 @@
 import copy
 import dataclasses
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from functools import partial
 from inspect import Parameter
+from pathlib import PurePath
 from types import GenericAlias
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
+from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic.fields import FieldInfo
@@ -20,8 +26,10 @@ from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.callee import Callee, bad_function
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
-from callboard.contracts.errors import ToolError
+from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.files import File, stored_in
+
+_NOT_JSON = (Enum, date, time, timedelta, Decimal, UUID, PurePath, set, frozenset, tuple)
 
 
 async def _converted(shape: TypeShape | None, value: Json, context: Context) -> Any:
@@ -108,14 +116,14 @@ def _is_json(value: object) -> bool:
 class BoundAgent:
     run: Callable[[Json, Context], Awaitable[object]]
     input: TypeShape | None
-    """The type of its first parameter, if that holds a model or dataclass."""
+    """The type of its first parameter, if that holds something that JSON lacks."""
 
     async def __call__(self, input: Json, context: Context) -> object:
         return await self.run(input, context)
 
 
 def bind_agent(function: Callable[..., Any]) -> BoundAgent:
-    """A function agent. Its first parameter gets the input, as a model if it is typed as one."""
+    """A function agent. Its first parameter gets the input, as the type that it names."""
     callee = Callee(function)
     first = next(iter(callee.parameters), callee.star)
     for other in callee.parameters[1:]:
@@ -124,7 +132,7 @@ def bind_agent(function: Callable[..., Any]) -> BoundAgent:
                 f"{callee.name} needs '{other.name}', but an agent is given only its input and a "
                 "Context. Give that parameter a default, or the type Context."
             )
-    shape = TypeShape(first.annotation) if first and _holds_model(first.annotation) else None
+    shape = _input_shape(first.annotation) if first else None
 
     async def run(input: Json, context: Context) -> object:
         try:
@@ -144,10 +152,16 @@ def declared_types(function: Callable[..., Any]) -> list[tuple[str, Any]]:
     return [*((each.name, each.annotation) for each in callee.parameters), ("", callee.returns())]
 
 
-def _holds_model(annotation: Any) -> bool:
+def _input_shape(annotation: Any) -> TypeShape | None:
+    """Return None if the input is passed as JSON, since the type asks for nothing more."""
     parts = [annotation]
     for part in parts:
         inner = (each for form in forms_of(part) for each in (form, *get_args(form)))
         parts += [each for each in inner if each not in parts]
-    kinds = (part for part in parts if isinstance(part, type))
-    return any(issubclass(k, BaseModel | File) or dataclasses.is_dataclass(k) for k in kinds)
+    kinds = [kind for part in parts if isinstance(kind := get_origin(part) or part, type)]
+    if any(issubclass(k, BaseModel | File) or dataclasses.is_dataclass(k) for k in kinds):
+        return TypeShape(annotation)
+    if any(issubclass(kind, _NOT_JSON) for kind in kinds):
+        with suppress(CallboardError):  # 0.1 ran a function whose type pydantic does not know.
+            return TypeShape(annotation)
+    return None

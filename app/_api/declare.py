@@ -214,18 +214,19 @@ class Agent(Declared, Generic[Output]):
 
         The output has the agent's `output` type.
         """
-        return await self._team.run(input, output=self._output_type, **options)
+        return await self.team.run(input, output=self._output_type, **options)
 
     def run_sync(self, input: Any, **options: Unpack[RunOptions]) -> Result[Output]:
         """Like `run`, for code that has no event loop."""
-        return self._team.run_sync(input, output=self._output_type, **options)
+        return self.team.run_sync(input, output=self._output_type, **options)
 
     @property
     def _output_type(self) -> Any:
         return None if isinstance(self.output, str | Mapping) else self.output
 
     @cached_property
-    def _team(self) -> "Team":
+    def team(self) -> "Team":
+        """The team of one that `run` uses. Its `start` and `connect` each give a client."""
         from callboard._api.team import Team  # A team is made of agents, so it imports this.
 
         return Team(self.name, agents=[self])

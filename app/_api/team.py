@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -24,6 +24,7 @@ from callboard._tasks.outputs import shape_of, typed_result
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
 from callboard._teamfile import define, load
+from callboard._teamfile.deps import needing_deps
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result
@@ -100,6 +101,7 @@ class Team:
         side effects do. Unfinished work resumes when the actors next run.
         """
         deployment = self._deployment.on(bus)
+        self._require_deps(deps, actors or deployment.actors)
         async with deployment.start(identity, deps=deps, actors=actors) as connection:
             yield Client(TaskService(deployment, connection))
 
@@ -137,6 +139,8 @@ class Team:
         submission = Submission(
             input, id, flow, session, metadata, history, deadline, None, tenant, priority, budget
         )
+        if plan := deployment.plans.get(flow) if isinstance(flow, str) else None:
+            self._require_deps(deps, plan.agents)
         held = submission.full_id(deployment.tenant())
         async with self._shared.using(deployment, held, session, deps) as connection:
             task = await TaskService(deployment, connection).submit(submission)
@@ -192,6 +196,22 @@ class Team:
         )
         return result
 
+    def _require_deps(self, deps: object, agents: Iterable[str]) -> None:
+        """Refuse now, or a model would be paid to answer around a tool that cannot work."""
+        if deps is not None or self._deployment.definition.spec.deps is not None:
+            return
+        for name in agents:
+            if function := self._needing_deps.get(name):
+                raise CallboardError(
+                    "bad_deps",
+                    f"{function}, of the agent '{name}', takes a Context[...] with deps, and none "
+                    "were given. Pass `deps=`, or let its type allow None.",
+                )
+
+    @cached_property
+    def _needing_deps(self) -> dict[str, str]:
+        return needing_deps(self._deployment.definition)
+
     @cached_property
     def _shared(self) -> SharedActors:
         return SharedActors()
@@ -199,5 +219,5 @@ class Team:
 
 def deployment_of(team: Team | Agent | str | os.PathLike[str]) -> Deployment:
     """Return the Deployment behind a Team or a team file, for the CLI and the test kit."""
-    team = Team(team.name, agents=[team]) if isinstance(team, Agent) else team
+    team = team.team if isinstance(team, Agent) else team
     return (team if isinstance(team, Team) else Team.load(team))._deployment  # noqa: SLF001

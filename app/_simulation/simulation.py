@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Protocol
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
 from callboard._tasks.handle import TaskHandle
+from callboard._tasks.outputs import typed_result
 from callboard._tasks.service import TaskService
 from callboard.actors.agent.effect_runner import performing
 from callboard.actors.context import Context
@@ -19,6 +20,7 @@ from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
+from callboard.actors.tools.type_shape import TypeShape
 from callboard.bus.concurrency import background, first_of
 from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import VirtualLoop
@@ -75,13 +77,15 @@ class Simulation:
         self.seconds = 0.0
         self.on_event: Callable[[Event], None] = lambda event: None
 
-    def play(self, submit: Callable[[], Awaitable[TaskHandle]]) -> Result:
+    def play(
+        self, submit: Callable[[], Awaitable[TaskHandle]], shape: TypeShape | None = None
+    ) -> Result:
         """Run until the task ends, or waits for a person who does not answer."""
 
         def run() -> Result:
             with asyncio.Runner(loop_factory=partial(VirtualLoop, self.seconds)) as runner:
                 try:
-                    return runner.run(self._play(submit))
+                    return runner.run(self._play(submit, shape))
                 finally:
                     self.seconds = runner.get_loop().time()
 
@@ -100,12 +104,14 @@ class Simulation:
         if not self._abandoned.done():
             self._abandoned.set_exception(error)
 
-    async def _play(self, submit: Callable[[], Awaitable[TaskHandle]]) -> Result:
+    async def _play(
+        self, submit: Callable[[], Awaitable[TaskHandle]], shape: TypeShape | None
+    ) -> Result:
         self.signed = SignedBus(SimulatedBus(self._broker), self._keys)
         self._abandoned: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(PATIENCE_SECONDS) as patience:
-                parts = self._until_abandoned(), self._keep_alive(), self._attend(submit)
+                parts = self._until_abandoned(), self._keep_alive(), self._attend(submit, shape)
                 result: Result = (await first_of(*parts))[1]
         except TimeoutError:
             if patience.expired():
@@ -116,7 +122,9 @@ class Simulation:
     async def _until_abandoned(self) -> None:
         await self._abandoned
 
-    async def _attend(self, submit: Callable[[], Awaitable[TaskHandle]]) -> Result:
+    async def _attend(
+        self, submit: Callable[[], Awaitable[TaskHandle]], shape: TypeShape | None
+    ) -> Result:
         task = await submit()
         while (result := await task.result()).status not in ENDED:
             for question in result.waiting_for:
@@ -131,7 +139,7 @@ class Simulation:
                 if expiry is None:
                     break
                 await asyncio.sleep(expiry - self.signed.bus.now() + 0.001)
-        return result
+        return await typed_result(task, shape) if shape else result
 
     async def _keep_alive(self) -> None:
         while True:

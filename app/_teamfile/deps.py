@@ -1,4 +1,4 @@
-"""Resolves and checks the team's `deps` key, without calling it."""
+"""Resolves and checks the team's `deps` key, without calling it, and finds who needs deps."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 from callboard._teamfile.problems import Finding
 from callboard.actors.definition import Definition
+from callboard.actors.tools.callee import Callee
 from callboard.actors.tools.imports import resolve
 from callboard.contracts.errors import CallboardError
 
@@ -42,3 +43,18 @@ def check_deps(definition: Definition) -> Iterator[Finding]:
         opener_of(definition)
     except CallboardError as error:
         yield Finding(("deps",), error.message)
+
+
+def needing_deps(definition: Definition) -> dict[str, str]:
+    """Return each agent that cannot work without deps, with the function that asks for them."""
+    found = {}
+    for name, agent in definition.spec.agents.items():
+        instructions = None if isinstance(agent.instructions, str) else agent.instructions.python
+        tools = (definition.tool_spec(each).python for each in agent.tools)
+        for function in (agent.python, instructions, *tools):
+            if (
+                function is not None
+                and (callee := Callee(definition.function(function))).needs_deps
+            ):
+                found[name] = callee.name
+    return found

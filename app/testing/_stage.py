@@ -16,6 +16,7 @@ from callboard._api.declare import Agent, Budget, Keys
 from callboard._api.team import Team, deployment_of
 from callboard._simulation.replay import replay_record
 from callboard._simulation.simulation import Simulation
+from callboard._tasks.outputs import shape_of
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
 from callboard.actors.tools.base import BoundTool
@@ -59,10 +60,11 @@ class Stage:
         self._servers = Servers(self._definition)
         self._script = _Script(self._servers)
         self._simulation = self._script.simulation = Simulation(deployment, self._script, deps)
+        self._output = team._output_type if isinstance(team, Agent) else None  # noqa: SLF001
         self._tasks = 0
         self._ids: dict[str, None] = {}
 
-    def model(self, agent: str, *replies: object, takes: float | str = 0) -> Self:
+    def model(self, agent: Agent | str, *replies: object, takes: float | str = 0) -> Self:
         """Script the agent's model replies.
 
         Each is text, JSON, `call(...)`, a list of calls, `outage()`, or a function of the messages.
@@ -102,7 +104,7 @@ class Stage:
         self._warn_if_never_run(during)
         return self
 
-    def silence(self, agent: str) -> Self:
+    def silence(self, agent: Agent | str) -> Self:
         """Stop running the agent, as if it had no replica."""
         self._simulation.silent.add(_known(agent, self._definition.spec.agents))
         return self
@@ -119,8 +121,11 @@ class Stage:
         tenant: str | None = None,
         priority: Priority | None = None,
         budget: Budget | Keys | None = None,
+        output: Any = None,
     ) -> Result:
-        """Run one task, like `Team.run`. A known id continues that task."""
+        """Run one task, like `Team.run` or `Agent.run`. A known id continues that task."""
+        output = self._output if output is None else output
+        shape = None if output is None else shape_of(output)
         self._tasks += 1
         id = id or f"task-{self._tasks}"
         submission = Submission(
@@ -128,7 +133,7 @@ class Stage:
         )
         self._ids[submission.full_id(None)] = None
         with self._servers.running():
-            return self._simulation.play(lambda: self._simulation.tasks().submit(submission))
+            return self._simulation.play(lambda: self._simulation.tasks().submit(submission), shape)
 
     def file(self, ref: str | Mapping[str, Any]) -> File:
         """Return a file of a task that has run, given its `{"$file": ...}` or the `ref` in that."""
@@ -146,7 +151,7 @@ class Stage:
         message = f"No task of this stage has a file {wanted[:80]!r}. Give the `ref` of a `$file`."
         raise CallboardError("unknown_file", message)
 
-    def prompts(self, agent: str) -> list[Messages]:
+    def prompts(self, agent: Agent | str) -> list[Messages]:
         """Return the messages of each call that the agent has made to its model.
 
         A message that shows the model files has them as `files`, a list of `File`.
@@ -173,12 +178,15 @@ class Stage:
             log.warning("%s has no model call to be killed in. Name one of its tools.", name)
 
     def _known_tool(self, name: str, *others: str) -> str:
+        if not isinstance(name, str):
+            raise CallboardError("usage", f"Give the name of {name!r:.70}, as a str.")
         used = {tool for agent in self._definition.spec.agents.values() for tool in agent.tools}
         valid = (used - self._servers.names).union(others, *self._servers.scripted.values())
         return _known(name, valid if name in valid else valid | self._servers.tool_names())
 
 
-def _known(name: str, valid: Collection[str]) -> str:
+def _known(named: Agent | str, valid: Collection[str]) -> str:
+    name = named.name if isinstance(named, Agent) else named
     if name not in valid:
         raise CallboardError("usage", f"{name!r} cannot be used here. {suggestion(name, valid)}")
     return name

@@ -216,3 +216,43 @@ def test_the_test_kit_opens_nothing_and_asks_for_a_stand_in_where_one_is_used():
     assert Stage(shop(generator), deps="fake").run("go").output == "fake"
     assert "Stage(team, deps=" in Stage(shop(generator, fetch)).run("go").error.message
     assert events == ["work"]
+
+
+def count(text: str, context: Context[dict]) -> str:
+    """Counts."""
+    return str(len(context.deps))
+
+
+@pytest.mark.parametrize("keys", [{"tools": [count]}, {"instructions": count}, {"python": count}])
+def test_typed_deps_that_are_left_out_are_refused_before_anything_is_stored(keys):
+    model = {} if "python" in keys else {"model": "gpt-6-luna"}
+    lead = Agent("lead", python=lambda text: text, delegates=[Agent("clerk", **model, **keys)])
+
+    async def start():
+        async with lead.team.start():
+            pass
+
+    for attempt in (partial(lead.run_sync, "go"), lambda: asyncio.run(start())):
+        with pytest.raises(CallboardError, match="count, of the agent 'clerk'") as raised:
+            attempt()
+        assert raised.value.code == "bad_deps"
+    assert not Path(".callboard").exists()
+
+
+@pytest.mark.parametrize("kind", [Context, Context[dict | None], Context[None], Context[object]])
+def test_deps_whose_type_allows_none_may_be_left_out(kind):
+    def clerk(context: kind):
+        return repr(context.deps)
+
+    assert Agent("clerk", python=clerk).run_sync("go").output == "None"
+
+
+async def test_typed_deps_are_needed_only_where_their_agent_runs_and_the_team_has_none():
+    flows = {"main": Agent("echo", python=lambda text: text), "count": Agent("clerk", python=count)}
+    team = Team("shop", flows=flows)
+
+    assert (await team.run("go")).output == "go"
+    assert (await team.run("go", flow="count", deps={})).output == "0"
+    assert (await Team("shop", flows=flows, deps=dict).run("go", flow="count")).output == "0"
+    async with team.start(actors=["router", "synthesizer", "watchdog", "echo"]) as client:
+        assert (await (await client.submit("on")).result()).output == "on"

@@ -230,3 +230,43 @@ def test_the_keywords_that_type_checkers_see_are_the_real_ones():
     assert fields == {"name", "output", "python", *AgentKeys.__annotations__}
     for run in (Team.run, Team.run_sync):
         assert set(run.__kwdefaults__) == {"output", *RunOptions.__annotations__}
+
+
+def test_a_stage_gives_the_type_that_run_would():
+    maker = Agent("maker", model="gpt-6-luna", output=list[Part])
+    parts, scripted = [Part(name="lid")], [{"name": "lid", "parts": []}]
+    of_team = Stage(maker.team).model(maker, lambda _: parts)
+
+    assert Stage(maker).model(maker, parts).run("go").output == parts
+    assert of_team.run("go").output == scripted
+    assert of_team.run("go", output=list[Part]).output == parts
+    assert len(of_team.prompts(maker)) == 2
+    with pytest.raises(CallboardError, match="Give the name of"):
+        of_team.tool(print)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Colour, Colour.RED),
+        (datetime.date | None, datetime.date(2026, 3, 1)),
+        (dict[str, Decimal], {"price": Decimal("19.99")}),
+        (set[int], {1, 2}),
+        (list[Point], [Point(1, 2)]),
+    ],
+)
+def test_a_function_agent_gets_the_type_that_it_names(kind, value):
+    def show(input: kind):
+        return repr(input)
+
+    stage = Stage(Agent("show", python=show))
+
+    assert stage.run(value).output == repr(value)
+    assert stage.run("neither").error.code == "bad_input"
+
+
+def test_a_function_agent_whose_type_pydantic_does_not_know_gets_json():
+    def show(input: tuple[ModelServer, ...]):
+        return repr(input)
+
+    assert Stage(Agent("show", python=show)).run([1]).output == "[1]"

@@ -81,7 +81,7 @@ def _members(path: str, kind: type) -> Iterator[Item]:
     names = {name for base in ours for name in (*vars(base), *_attributes(base))}
     defaults = _field_defaults(kind)
     for name in (name for name in names if not name.startswith("_")):
-        if inspect.isroutine(member := getattr(kind, name, None)):
+        if inspect.isroutine(member := getattr(kind, name, None)) and callable(member):
             yield from _function(f"{path}.{name}", member)
         elif name in defaults:
             yield Item(f"{path}.{name}", (python_default(defaults[name]),))
