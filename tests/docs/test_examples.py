@@ -4,8 +4,6 @@ New YAML and command lines are picked up by themselves. A new Python block needs
 `@example`. Whatever is not run here must be in NOT_RUN_HERE or NOT_CODE, with the reason.
 """
 
-import ast
-import asyncio
 import json
 import re
 import shlex
@@ -16,18 +14,19 @@ import pytest
 from cyclopts import CycloptsError, MissingArgumentError
 from ruamel.yaml import YAML
 
-from callboard import Agent, Model, Team, _teamfile, steps
+from callboard import Agent, Model, Team, _teamfile, steps, tool
 from callboard._cli import entry
 from callboard._evals.cases import read_suite
 from callboard._evals.targets import check_cases, flow_target
 from callboard.testing import Stage, approve, call, reject
 from support.cli import Cli
-from support.manual import PAGES, ROOT, blocks, prose
+from support.manual import PAGES, ROOT, blocks, prose, run
 from support.model_server import ModelServer, calls
 from support.servers import free_port
 
 BLOCKS = blocks()
 NOT_RUN_HERE = {
+    **{str(b): "test_python_guide.py runs the whole page" for b in blocks(ROOT / "docs/python.md")},
     "README.md#a-team": "test_transcripts.py saves it, and kills it",
     "tutorial.md#a-second-agent-and-an-approval": "test_transcripts.py saves it, and kills it",
     "tutorial.md#a-test": "test_transcripts.py runs pytest on it, under --full",
@@ -186,17 +185,6 @@ def model(folder, monkeypatch):
         yield server
 
 
-def run(source, **names):
-    """Returns the names that it leaves, with the value of a last expression as `last`."""
-    tree = ast.parse(source)
-    if isinstance(tree.body[-1], ast.Expr):
-        tree.body[-1] = ast.Assign([ast.Name("last", ast.Store())], tree.body[-1].value)
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    if awaitable := eval(compile(ast.fix_missing_locations(tree), "page", "exec", flags), names):
-        asyncio.run(awaitable)
-    return SimpleNamespace(**names)
-
-
 PYTHON = {str(block): block.text for block in of_language("python")}
 WITH_A_TEST = set()
 
@@ -214,13 +202,6 @@ def cast():
     return {name: agent(name, output=schema(name)) for name in OUTPUTS}
 
 
-@example("python.md#python")
-def test_the_first_example_waits_for_its_approval(source, model):
-    result = run(source).result
-
-    assert (result.status, result.waiting_for[0].tool) == ("waiting", "refund")
-
-
 @example("files.md#images-and-documents")
 def test_a_file_goes_in_and_another_comes_out(source, model):
     heading = run(source).heading
@@ -229,8 +210,12 @@ def test_a_file_goes_in_and_another_comes_out(source, model):
 
 
 @example("python-reference.md#the-client")
-def test_the_client_approves_what_the_first_example_left_waiting(source, model):
-    team = run(PYTHON["python.md#python"]).team
+def test_the_client_approves_what_is_waiting(source, model):
+    @tool(approval="human")
+    def refund(order: str, cents: int):
+        """Pays."""
+
+    team = agent("clerk", tools=[refund]).team
 
     result = run(source, team=team).result
 

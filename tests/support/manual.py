@@ -1,5 +1,7 @@
 """The manual's pages and their code blocks, and a shell that types what they show."""
 
+import ast
+import asyncio
 import os
 import re
 import shlex
@@ -9,6 +11,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 from support.processes import until
 
@@ -65,6 +68,17 @@ def blocks(*pages):
             else:
                 found.append(Block(page.name, heading, language, text))
     return found
+
+
+def run(source, **names):
+    """Returns the names that it leaves, with the value of a last expression as `last`."""
+    tree = ast.parse(source)
+    if isinstance(tree.body[-1], ast.Expr):
+        tree.body[-1] = ast.Assign([ast.Name("last", ast.Store())], tree.body[-1].value)
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    if awaitable := eval(compile(ast.fix_missing_locations(tree), "page", "exec", flags), names):
+        asyncio.run(awaitable)
+    return SimpleNamespace(**names)
 
 
 def shows(output, lines):

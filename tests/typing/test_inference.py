@@ -5,9 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
+
+from support.manual import blocks
 
 pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[2]
@@ -33,6 +36,16 @@ def check(project, *command, **env):
 def test_mypy_infers_a_users_types(project):
     options = "--strict", "--follow-imports=silent", "--cache-dir=/dev/null"
     check(project, sys.executable, "-m", "mypy", *options, "user_program.py", MYPYPATH="site")
+
+
+def test_mypy_accepts_the_python_guide(project):
+    page = blocks(ROOT / "docs/python.md")
+    examples = textwrap.indent("\n".join(each.text for each in page if not each.file), "    ")
+    (project / "guide.py").write_text(f"async def guide() -> None:\n{examples}")
+    (project / "service.py").write_text(next(b.text for b in page if b.file == "service.py"))
+    options = "--strict", "--follow-imports=silent", "--cache-dir=/dev/null"
+    files = "guide.py", "service.py"
+    check(project, sys.executable, "-m", "mypy", *options, *files, MYPYPATH="site")
 
 
 def test_pyright_infers_a_users_types(project):
