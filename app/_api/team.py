@@ -174,9 +174,8 @@ class Team:
         """Like `run`, for code that has no event loop."""
         with suppress(RuntimeError):
             asyncio.get_running_loop()
-            raise CallboardError(
-                "loop_running", "An event loop is running: use `await team.run(...)`."
-            )
+            cure = "Use `await team.run(...)` or `await agent.run(...)`."
+            raise CallboardError("loop_running", f"An event loop is running. {cure}")
         result: Result = run_loop(
             self.run(
                 input,
