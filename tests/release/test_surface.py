@@ -200,7 +200,7 @@ def test_a_field_that_json_output_loses_is_named(breaks, monkeypatch):
         if isinstance(value, dict) and "dry_run" in value:
             del value["bytes"]
         elif isinstance(value, Verification):
-            value = msgspec.structs.replace(value, tasks=[Checked("done", 1)])
+            value = {"ok": value.ok, "tasks": [Checked("done", 1)]}
         real(value)
 
     monkeypatch.setattr(terminal, "out_json", out_json)
