@@ -107,6 +107,7 @@ class Definition(TeamSource):
             approvers=tuple(approval.by) if approval else (),
             when=approval.when if approval else None,
             cache=self.tool_spec(tool_name).cache,
+            timeout_seconds=approval.timeout if approval else None,
         )
 
     def breaker_of(self, name: str) -> BreakerSpec:
@@ -149,15 +150,15 @@ class Definition(TeamSource):
     def helpers_of(self, agent_name: str) -> dict[str, tuple[str, ...]]:
         """Each agent that this one's work can reach, with the shortest path to it.
 
-        Those are its delegates and, recursively, their delegates and fallbacks.
+        Those are its delegates and handoffs and, recursively, theirs and their fallbacks.
         """
         agents = self.spec.agents
         paths: dict[str, tuple[str, ...]] = {}
-        frontier: list[tuple[str, ...]] = [(name,) for name in agents[agent_name].delegates]
+        frontier: list[tuple[str, ...]] = [(name,) for name in agents[agent_name].helpers]
         for path in frontier:
             if (name := path[-1]) in agents and name not in paths:
                 paths[name] = path
-                frontier += [(*path, n) for n in (*agents[name].delegates, *agents[name].fallback)]
+                frontier += [(*path, n) for n in (*agents[name].helpers, *agents[name].fallback)]
         return paths
 
     def model_of(self, agent_name: str) -> str | None:

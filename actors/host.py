@@ -25,7 +25,7 @@ from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.ordering import admit_in_order
 from callboard.actors.router.quota import QuotaLedger
 from callboard.actors.router.router import Router
-from callboard.actors.router.session import Session
+from callboard.actors.router.session.behaviour import Session
 from callboard.actors.runtime.callers import Caller, CallerOf, admit_all, admit_own
 from callboard.actors.runtime.diversion import Diversion
 from callboard.actors.runtime.inbox import Admission, Handler, Inbox
@@ -77,6 +77,8 @@ class Host:
     """Clients that tests supply. Any other model is opened as the team declares it."""
     observe: Callable[[Entry, str], None] = log_entry
     toolbox: Toolbox | None = None
+    session: Session = field(default_factory=Session)
+    """A replay gives one that starts with the recorded history."""
     replica: str = field(default_factory=lambda: secrets.token_hex(4))
     caller_of: CallerOf | None = None
     """If None, this is a service, which gives `deps` and its own context to every task."""
@@ -179,7 +181,7 @@ class Host:
                 on_ending=self.presence.tally.expect_end,
             )
             others: dict[str, Behaviour[Any]] = {
-                SESSION: Session(),
+                SESSION: self.session,
                 QUOTA: QuotaLedger(),
                 BREAKERS: BreakerLog(),
             }

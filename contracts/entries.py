@@ -12,7 +12,7 @@ from callboard.contracts.events.session import SessionEvent
 from callboard.contracts.events.task import TaskEvent
 from callboard.contracts.messages import Body, Head
 from callboard.contracts.values import digest
-from callboard.contracts.versions import Since, Versioned
+from callboard.contracts.versions import IGNORABLE, Since, Versioned
 
 Event: TypeAlias = TaskEvent | SessionEvent | QuotaEvent | JoinEvent | AssignmentEvent
 
@@ -69,7 +69,7 @@ class Entry(Versioned, frozen=True, kw_only=True):
     closes: tuple[str, ...] = ()
     refs: tuple[str, ...] = ()
     """Blobs stored with this entry for `read_ref`."""
-    replay_from: Annotated[int, Since(2)] = 0
+    replay_from: Annotated[int, IGNORABLE] = 0
     """In a journal with checkpoints, a position of the log that is followed by one."""
     restates: Annotated[bool, Since(2)] = False
     """Its events give the whole state, so the entries before it may have been deleted."""

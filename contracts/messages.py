@@ -5,10 +5,21 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.conversation import (
+    ActionOutcome,
+    Ending,
+    Exchange,
+    Handoff,
+    IfBusy,
+    PastCall,
+    StoredFiles,
+    Summary,
+)
 from callboard.contracts.errors import Failure
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import Join, ToolRule
 from callboard.contracts.quotas import Account
+from callboard.contracts.session_messages import SessionMessage
 from callboard.contracts.usage import NOTHING, Amount, Usage
 from callboard.contracts.validated import Marks
 from callboard.contracts.versions import IGNORABLE, Since, Versioned
@@ -21,21 +32,9 @@ BREAKERS = "breakers"
 QUOTA = "quota"
 """The `step` of a message for a quota's journal."""
 
-Ending = Literal["completed", "failed", "cancelled"]
-ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "rejected", "skipped"]
 Priority: TypeAlias = Annotated[
     Literal["high", "normal", "low"], IGNORABLE, Since(2, values=("high",))
 ]
-StoredFiles: TypeAlias = Annotated[tuple[dict[str, Json], ...], Since(2)]
-"""The fields of the stored files in a value, whose blobs are with the task: see `files`."""
-
-
-class Exchange(Frozen, frozen=True):
-    input: Json
-    output: Json
-    untrusted: Annotated[bool, Since(2)] = False
-    """Its task had read untrusted text."""
-    files: StoredFiles = ()
 
 
 class Kept(Frozen, frozen=True):
@@ -94,6 +93,9 @@ class Submit(Frozen, frozen=True, tag="submit"):
     """It can only lower the team's."""
     batch: Annotated[bool, IGNORABLE] = False
     """The task is a row of a batch, so by default it waits out an outage."""
+    if_busy: Annotated[IfBusy, Since(2)] = "queue"
+    seen_ended: Annotated[tuple[str, ...], Since(2)] = ()
+    """For `reject`: tasks of the session that the client has seen end."""
 
 
 class Decide(Frozen, frozen=True, tag="decide"):
@@ -159,6 +161,19 @@ class Assign(Frozen, frozen=True, tag="assign"):
     batch: Annotated[bool, IGNORABLE] = False
     max_wait: Annotated[dict[str, float], IGNORABLE] = {}
     """As in the agent's rule."""
+    summary: Annotated[Summary | None, Since(2)] = None
+    """Of the turns before `history`."""
+    remember: Annotated[bool, Since(2)] = False
+    """Its result must list its calls, for the session's history."""
+    handoffs: Annotated[tuple[str, ...], Since(2)] = ()
+    hops_left: Annotated[int, Since(2)] = 0
+    """Set with `handoffs`."""
+    handed: Annotated[tuple[Handoff, ...], Since(2)] = ()
+    """The handoffs by which the step has come to this agent, in this task."""
+    step_agent: Annotated[str | None, Since(2)] = None
+    """If the step has been handed off, its own agent, whose `output` and `guard` still hold."""
+    quiet: Annotated[bool, Since(2)] = False
+    """Its text must not be streamed."""
 
 
 class Loan(Frozen, frozen=True, tag="loan"):
@@ -311,6 +326,9 @@ class Finished(FromAgent, frozen=True, tag="finished"):
     actions: dict[str, ActionOutcome] = {}
     validated: Marks = {}
     citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
+    calls: Annotated[tuple[PastCall, ...], Since(2)] = ()
+    handoff: Annotated[Handoff | None, Since(2)] = None
+    """In place of an output."""
 
 
 # Between the router and the synthesizer. Each message restates the join, since any may come first.
@@ -378,34 +396,6 @@ class Notify(Frozen, frozen=True, tag="notify"):
 
     event: str
     data: dict[str, Json]
-
-
-# Between a task's journal and its session's, both the router's.
-
-
-class Enqueue(Frozen, frozen=True, tag="enqueue"):
-    task: str
-    submitter: str
-    trusted: bool
-    """The submitter may join anyone's session."""
-    after: str | None = None
-
-
-class Queued(Frozen, frozen=True, tag="queued"):
-    behind: str
-    serial: int = 0
-    """Orders these messages: the highest is the newest."""
-
-
-class Admit(Frozen, frozen=True, tag="admit"):
-    history: tuple[Exchange, ...] = ()
-    refusal: Failure | None = None
-
-
-class Leave(Frozen, frozen=True, tag="leave"):
-    task: str
-    keep: int
-    exchange: Exchange | None = None
 
 
 # Between a task's journal and a quota's, both the router's.
@@ -481,10 +471,7 @@ Body: TypeAlias = (
     | ExportTrace
     | BreakerOpened
     | Notify
-    | Enqueue
-    | Queued
-    | Admit
-    | Leave
+    | SessionMessage
     | Draw
     | Drawn
     | DrawWaits

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.usage import Amount
-from callboard.contracts.versions import IGNORABLE
+from callboard.contracts.versions import IGNORABLE, Since
 
 HUMAN = "human"
 MODEL = "model"
@@ -163,11 +163,30 @@ class ToolRule(Frozen, frozen=True):
     approvers: tuple[str, ...] = ()
     when: str | None = None
     cache: bool = False
+    timeout_seconds: Annotated[float | None, Since(2)] = None
+    """How long a person has to approve."""
 
     def demands_more_than(self, other: "ToolRule") -> bool:
         covered = other.when in (None, self.when) and set(self.approvers) <= set(other.approvers)
         asks_more = bool(self.approvers) and not covered
         return asks_more or strictest(self.effect, other.effect) != other.effect
+
+
+class HistoryForm(Frozen, frozen=True):
+    """A history that has failed and cancelled turns too."""
+
+    tools: bool = False
+    summary: bool = False
+
+
+class SummaryRule(Frozen, frozen=True):
+    """How a task keeps its session's summary up to date."""
+
+    step: int
+    turns: int
+    """The fewest that a reader of the summary sees whole."""
+    calls_of: str | None = None
+    """The summary's only reader, if it has one that sees its calls. They go in the summary too."""
 
 
 class AgentRule(Frozen, frozen=True):
@@ -182,9 +201,12 @@ class AgentRule(Frozen, frozen=True):
     budget: Amount | None = None
     history: int = 0
     output_schema: dict[str, Json] | None = None
-    """The schema for a person's answer. Set only if `human` is among the fallbacks."""
+    """The schema for a person's answer. Set only if it has `human` as a fallback, or handoffs."""
     max_wait: Annotated[dict[str, float], IGNORABLE] = {}
     """The seconds for which it waits for its `model`, and each `tool:NAME`, where that is set."""
+    history_form: Annotated[HistoryForm | None, Since(2)] = None
+    handoffs: Annotated[tuple[str, ...], Since(2)] = ()
+    guarded: Annotated[bool, Since(2)] = False
 
 
 class Plan(Frozen, frozen=True):
@@ -199,9 +221,14 @@ class Plan(Frozen, frozen=True):
     deadline_seconds: float | None = None
     screen: str | None = None
     history: int = 0
-    """How many earlier exchanges a session must keep for this team."""
+    """How many completed turns a session must keep for this team."""
     decimals: Annotated[tuple[str, ...], IGNORABLE] = ()
     """Keys of the Decimal fields. JSON holds them as text, and expressions take them as numbers."""
+    full_history: Annotated[int, Since(2)] = 0
+    """How many turns it must keep, however they ended."""
+    summarises: Annotated[bool, Since(2)] = False
+    """An agent of the team reads a summary, though perhaps none of this flow."""
+    summary: Annotated[SummaryRule | None, Since(2)] = None
 
     @property
     def reads_history(self) -> bool:

@@ -1,9 +1,10 @@
 """Who may send which message to whom, on which lane, and the subjects where things are stored."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from callboard.contracts import messages as m
 from callboard.contracts.roster import Roster
+from callboard.contracts.session_messages import SessionMessage
 from callboard.contracts.tenants import is_tenant_name, prefix_of
 from callboard.contracts.values import key_of
 
@@ -24,10 +25,7 @@ _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
     (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),
     (m.ROUTER, m.ROUTER): (
-        m.Enqueue,
-        m.Queued,
-        m.Admit,
-        m.Leave,
+        *get_args(SessionMessage),
         m.Draw,
         m.Drawn,
         m.DrawWaits,

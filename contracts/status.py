@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Never, cast,
 from typing_extensions import TypeVar
 
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.conversation import ActionOutcome
 from callboard.contracts.errors import CallboardError, Failure
-from callboard.contracts.messages import SESSION, ActionOutcome, Fork, Head, Outage, Submit
+from callboard.contracts.messages import SESSION, Fork, Head, Outage, Submit
 from callboard.contracts.models import Citation
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
@@ -16,6 +17,10 @@ T = TypeVar("T", default=Any, covariant=True)
 TaskState = Literal["running", "waiting", "completed", "failed", "cancelled"]
 QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
 ENDED = ("completed", "failed", "cancelled")
+SESSION_BUSY = Failure(
+    "session_busy",
+    "The session has an unfinished task. Send this again once it has ended, or change `if_busy`.",
+)
 PURGED = "purged"
 PURGING = "purging"
 """The label of a tombstone whose task may be partly erased. The next purge finishes it."""
@@ -145,6 +150,8 @@ class Status(Frozen, frozen=True, kw_only=True):
 
     Far back in a queue it may have ended. The session's own status then names the current one.
     """
+    goes_ahead: Annotated[bool, IGNORABLE] = False
+    """It will get the turn even if the task that it is `behind` waits for a person."""
     due: float | None = None
     """When its next timeout or deadline falls."""
     reviews: list[Question] = []

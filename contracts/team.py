@@ -4,7 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    TypeAdapter,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 from callboard.contracts.plan import ToolEffect
@@ -112,6 +120,7 @@ class ModelSpec(Spec):
 class ApprovalSpec(Spec):
     by: list[Name] = Field(default=["human"], min_length=1)
     when: str | None = None
+    timeout: Duration | None = Field(default=None, description="After this, a person has said no.")
 
 
 def _approval(value: object) -> object:
@@ -215,6 +224,27 @@ Instructions: TypeAlias = Annotated[
 ]
 
 
+class HistorySpec(Spec):
+    turns: Count = Field(default=10, description="Failed and cancelled ones too.")
+    tools: bool = Field(default=False, description="Show the agent the calls that it made.")
+    summary: bool = Field(default=False, description="Summarise older turns.")
+
+
+def _history(value: object) -> int | HistorySpec:
+    if isinstance(value, dict):
+        return HistorySpec.model_validate(value)
+    return TypeAdapter(NonNegativeInt).validate_python(value)
+
+
+History: TypeAlias = Annotated[
+    int | HistorySpec, PlainValidator(_history, json_schema_input_type=NonNegativeInt | HistorySpec)
+]
+
+
+class AgentGuardSpec(Spec):
+    output: Function = Field(description="Returns the output, or raises ToolError to refuse it.")
+
+
 class AgentSpec(Spec):
     description: str = ""
     instructions: Instructions = ""
@@ -224,6 +254,7 @@ class AgentSpec(Spec):
     output: Schema | None = None
     tools: Names = []
     delegates: Names = []
+    handoffs: Names = Field(default=[], description="Agents that it may hand the conversation to.")
     must_use: Texts = Field(default=[], description="No answer counts before these have been used.")
     fallback: Names = []
     max_children: Count = 4
@@ -237,12 +268,18 @@ class AgentSpec(Spec):
         default=None, description="For one assignment and its delegates."
     )
     breaker: BreakerSpec | None = None
-    history: int = Field(default=0, ge=0)
+    history: History = 0
+    guard: AgentGuardSpec | None = None
     max_result_chars: int = Field(default=16_000, ge=200, description="Longer results become refs.")
     keep_rounds: Count | None = Field(default=None, description="Older rounds are summarised.")
     keep: Texts = Field(
         default=[], description="Fields of results that summaries keep word for word."
     )
+
+    @property
+    def helpers(self) -> list[str]:
+        """The agents that it can give work to."""
+        return [*self.delegates, *self.handoffs]
 
 
 class LimitsSpec(Spec):

@@ -63,6 +63,7 @@ class _Tree:
         self._parents: dict[str, str] = {}
         self._callers: dict[str, str] = {}
         """The call that each delegate's step was started for."""
+        self._handed_by: dict[str, str] = {}
         self._joins: dict[str, Node] = {}
 
     def read(self, entry: Entry) -> None:
@@ -87,7 +88,9 @@ class _Tree:
                 root.details |= _share_of(request)
             case router.TaskQueued():
                 root.status, root.details["behind"] = "queued", event.behind
-            case router.TaskAdmitted() if root.end is None:
+            case router.TaskSteppedAside():
+                root.details["overtaken"] = root.details.get("overtaken", 0) + 1
+            case router.TaskAdmitted() | router.TaskReadmitted() if root.end is None:
                 root.status = "running"
             case router.TaskDecided():
                 root.output, root.failure = event.output, event.failure
@@ -124,6 +127,12 @@ class _Tree:
             case router.Dispatched():
                 node = self._add("assignment", event.assignment, event.agent, event.agent, time)
                 node.status, node.attempt = "queued", event.attempt
+                if event.step in self._handed_by:
+                    node.details["handed_by"] = self._handed_by[event.step]
+            case router.HandedOff(step=step, handoff=handoff):
+                self._handed_by[step] = handoff.by
+            case router.HolderResumed() if event.agent != self.nodes[event.step].name:
+                self._handed_by[event.step] = "an earlier turn"
             case router.Recalled():
                 node = self.nodes[event.assignment]
                 if event.silent and node.details.get("recalled"):
@@ -377,10 +386,11 @@ def _set_input(node: Node, arguments: Json) -> None:
 
 
 def _share_of(request: Submit) -> dict[str, Json]:
-    """Return whichever of a tenant, a priority and a budget the submission gave."""
+    """Return whichever of these options the submission gave."""
     given = {
         "tenant": request.tenant,
         "priority": None if request.priority == "normal" else request.priority,
+        "if_busy": None if request.if_busy == "queue" else request.if_busy,
         "budget": request.budget and request.budget.shown(),
     }
     return {name: value for name, value in given.items() if value is not None}

@@ -3,7 +3,15 @@
 from functools import partial
 from typing import Any
 
-from callboard.actors.agent import calls, function_agent, grants, inputs, instructions, model_loop
+from callboard.actors.agent import (
+    calls,
+    function_agent,
+    grants,
+    guards,
+    inputs,
+    instructions,
+    model_loop,
+)
 from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.agent.state import AssignmentState
@@ -95,6 +103,8 @@ def _on_outcome(turn: AgentTurn, outcome: Outcome) -> None:
             inputs.validators_ended(turn, outcome)
         case e.FunctionStarted():
             function_agent.function_ended(turn, outcome)
+        case e.GuardsStarted():
+            guards.ended(turn, outcome)
         case e.InstructionsRequested():
             instructions.ended(turn, outcome)
         case e.Paused():
@@ -115,7 +125,7 @@ def _record_lost(turn: AgentTurn, effects: tuple[str, ...]) -> None:
                 turn.record(e.ModelLost(effect, "crash"))
             case e.ToolStarted():
                 calls.tool_lost(turn, opened)
-            case e.FunctionStarted() | e.InstructionsRequested():
+            case e.FunctionStarted() | e.InstructionsRequested() | e.GuardsStarted():
                 turn.record(e.FunctionStopped(effect))
             case e.Paused():
                 turn.record(e.Resumed(effect))
@@ -129,6 +139,7 @@ def _advance(turn: AgentTurn) -> None:
         calls.drive(turn)
     if state.assigned and not (
         state.halted
+        or state.ended
         or state.effects
         or state.open_calls
         or state.borrowing
@@ -136,11 +147,11 @@ def _advance(turn: AgentTurn) -> None:
     ):
         if turn.seconds_left <= 0:
             turn.run_out_of_time()
-        elif inputs.start_validators(turn) or instructions.start(turn):
+        elif inputs.start_validators(turn) or instructions.start(turn) or guards.start(turn):
             return
         elif state.brief.model is None:
             function_agent.run_function(turn)
         elif not state.halted:
             model_loop.call_model(turn)
-    if state.halted and not state.effects:
+    if state.halted and not state.effects and not state.ended:
         turn.end_as_halted(state.halted)

@@ -8,7 +8,7 @@ and only another grant starts it again.
 
 from itertools import count
 
-from callboard.actors.agent import outages, polling, results
+from callboard.actors.agent import handoffs, outages, polling, results
 from callboard.actors.agent.effects import CutShort, Raised, Returned, RunTool
 from callboard.actors.agent.state import Call
 from callboard.actors.agent.turn import AgentTurn
@@ -80,8 +80,10 @@ def drive(turn: AgentTurn) -> None:
     children = sum(
         _is_child(turn, call) for call in state.open_calls.values() if call.phase == "sent"
     )
-    for call in list(state.open_calls.values()):
-        if state.halted:
+    opened = list(state.open_calls.values())
+    # A handoff waits for the other calls, so it must see how far they have got.
+    for call in sorted(opened, key=state.is_handoff) if state.order.handoffs else opened:
+        if state.halted or state.ended:
             return
         if state.is_asleep(call.id):
             continue
@@ -106,7 +108,7 @@ def _open(turn: AgentTurn, call: Call) -> None:
     offer, made = turn.state.offer_for(call), call.made
     is_function = turn.state.brief.model is None
     if offer is None or (is_function and made.delegate != (offer.kind == "delegate")):
-        kinds = ("delegate",) if made.delegate else ("tool", "human")
+        kinds = ("delegate",) if made.delegate else ("tool", "human", "handoff")
         names = [o.tool.name for o in turn.state.offers if not is_function or o.kind in kinds]
         hint = suggestion(made.name, names)
         message = f"{turn.agent.name} has no {kinds[0]} {made.name[:64]!r}. {hint}"
@@ -116,6 +118,9 @@ def _open(turn: AgentTurn, call: Call) -> None:
     if not made.delegate:
         arguments = call.checked or checked_arguments(turn, call, offer, made.arguments)
     if call.result or polling.must_wait(turn, call, offer):
+        return
+    if offer.kind == "handoff":
+        handoffs.transfer(turn, call, offer, arguments.get("note", ""))
         return
     if offer.kind == "tool" and _is_down(turn, call):
         return

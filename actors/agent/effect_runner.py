@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import json, structs
 
-from callboard.actors.agent import validation
+from callboard.actors.agent import hooks, validation
 from callboard.actors.agent.effects import (
     Blocked,
     CallContext,
@@ -22,6 +22,7 @@ from callboard.actors.agent.effects import (
     Replied,
     Returned,
     RunFunction,
+    RunGuards,
     RunTool,
     WriteInstructions,
 )
@@ -40,10 +41,11 @@ from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Job
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.type_shape import marks_of
+from callboard.contracts.conversation import answer_of
 from callboard.contracts.errors import CallboardError, ToolError, describe
 from callboard.contracts.files import Files, blob_of, files_in
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
-from callboard.contracts.values import plain, remains_of
+from callboard.contracts.values import remains_of
 from callboard.observability.joining import TraceJoiner
 
 MOST_REFUSALS = 30
@@ -94,9 +96,9 @@ class EffectRunner:
             case RunFunction():
                 with self._traces.under(job.trace_id, job.task, job.step):
                     await self._run_function(job, effect, report_masked)
-            case WriteInstructions():
+            case WriteInstructions() | RunGuards():
                 with self._traces.under(job.trace_id, job.task, job.step):
-                    await self._write_instructions(job, effect, report_masked)
+                    await self._run_hook(job, effect, report_masked)
             case CheckInput():
                 check = partial(in_thread, partial(_check_input, effect))
                 await self._user_code.run(job, check, effect.limit_seconds, report_masked)
@@ -188,7 +190,7 @@ class EffectRunner:
             metadata=deepcopy(call_context.metadata),
             tenant=call_context.tenant,
             deps=job.deps,
-            history=[deepcopy((past.input, past.output)) for past in call_context.history],
+            history=[deepcopy((past.input, answer_of(past))) for past in call_context.history],
             _validation=call_context.validation,
             _refs=refs,
         )
@@ -235,33 +237,19 @@ class EffectRunner:
             job, run, limit, ended, context.cancelled, acts=acts, guest=f"The tool {name}"
         )
 
-    async def _write_instructions(
-        self, job: Job, effect: WriteInstructions, report: OnOutcome
+    async def _run_hook(
+        self, job: Job, effect: WriteInstructions | RunGuards, report: OnOutcome
     ) -> None:
-        refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
-        context, function = self._context(job, effect.call_context, refs), self._agent.instructor
-        known, _, checked_input = effect.call_context.validation
-        assert function
-
-        async def run() -> object:
-            await refs.load(files_in([effect.input, checked_input, context.history], known))
-            text = await function(
-                effect.input, replace(context, history=refs.with_files(context.history))
-            )
-            if not isinstance(text, str):
-                message = f"Their function returned {type(text).__name__}. Return a str."
-                raise CallboardError("agent_error", message)
-            return Returned(plain(text, "Their text"), refs.made, refs.made_refs)
-
-        guest = f"The instructions of {self._agent.name}"
+        refs, agent = TaskRefs(self._signed, job.task, effect.call_context.refs), self._agent
+        context, limit = self._context(job, effect.call_context, refs), effect.limit_seconds
+        if isinstance(effect, RunGuards):
+            run, guest = partial(hooks.run_guards, agent, effect, context, refs), "The guard"
+        else:
+            run = partial(hooks.write_instructions, agent, effect, context, refs)
+            guest = "The instructions"
+        guest = f"{guest} of {agent.name}"
         await self._user_code.run(
-            job,
-            run,
-            effect.limit_seconds,
-            report,
-            context.cancelled,
-            code="agent_error",
-            guest=guest,
+            job, run, limit, report, context.cancelled, code="agent_error", guest=guest
         )
 
     async def _run_function(self, job: Job, effect: RunFunction, report: OnOutcome) -> None:

@@ -4,11 +4,13 @@ from msgspec import Struct
 
 from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.context import Validation
+from callboard.actors.tools.base import Shape
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import Exchange
 from callboard.contracts.errors import Failure
 from callboard.contracts.events.assignment import CallEnded, Offer
-from callboard.contracts.messages import Exchange, Priority
+from callboard.contracts.messages import Priority
 from callboard.contracts.models import ModelReply, ModelRequest
 
 
@@ -70,6 +72,14 @@ class WriteInstructions(Struct, frozen=True):
     input: Json
     call_context: CallContext
     limit_seconds: float
+
+
+class RunGuards(Struct, frozen=True):
+    owners: tuple[str, ...]
+    output: Json
+    call_context: CallContext
+    limit_seconds: float
+    shape: Shape | None
 
 
 class Pause(Struct, frozen=True):

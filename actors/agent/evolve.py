@@ -29,8 +29,18 @@ def _tightened(state: State, event: e.OfferTightened, time: float) -> None:
     state.assigned = e.Assigned(state.order, replace(state.brief, offers=offers))
 
 
+@evolve.on(e.OutputDrafted)
+def _drafted(state: State, event: e.OutputDrafted, time: float) -> None:
+    state.draft = event
+
+
 @evolve.on(e.InstructionsRequested)
 def _instructions_requested(state: State, event: e.InstructionsRequested, time: float) -> None:
+    state.effects[event.effect] = event
+
+
+@evolve.on(e.GuardsStarted)
+def _guards_started(state: State, event: e.GuardsStarted, time: float) -> None:
     state.effects[event.effect] = event
 
 
@@ -129,7 +139,9 @@ def _model_settled(state: State, event: e.ModelSettled, time: float) -> None:
 @evolve.on(e.ReplyRefused)
 def _reply_refused(state: State, event: e.ReplyRefused, time: float) -> None:
     state.rounds[-1].correction = event.correction
-    state.corrections += not event.too_early
+    state.corrections += not (event.too_early or event.by_guard)
+    state.refusals += event.by_guard
+    state.draft = None
     state.reminders += event.too_early
 
 

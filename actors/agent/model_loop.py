@@ -78,8 +78,8 @@ def call_model(turn: AgentTurn) -> None:
     checks = Checks() if covers else turn.agent.checks(state.order)
     if brief.model_name != turn.agent.model_name:
         request = for_another_model(request)
-    # An answer that will be sent back must not reach listeners first.
-    broadcast = not covers and not must_use.unused(state)
+    # An answer that may be sent back must not reach listeners first.
+    broadcast = not (covers or state.order.quiet or brief.guards or must_use.unused(state))
     turn.effects[name] = CallModel(
         request, turn.seconds_left, broadcast, checks, state.order.priority
     )
@@ -262,7 +262,9 @@ def _use(
             return
     if reply.calls and len(reply.calls) <= MAX_CALLS_PER_REPLY:
         # With no step left to read their results in, the tools are not run.
-        if _has_steps_left(turn):
+        transfers = {offer.tool.name for offer in state.offers if offer.kind == "handoff"}
+        hands_off = state.order.hops_left > 0 and all(c.name in transfers for c in reply.calls)
+        if (hands_off and state.steps == turn.agent.spec.max_steps) or _has_steps_left(turn):
             given = file_marks(state.validated)
             for n, asked in enumerate(reply.calls):
                 calls.make(

@@ -13,6 +13,7 @@ from callboard.actors.tools.base import LEFT_OUT, BoundTool, note_on
 from callboard.actors.tools.python import bind_agent
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import transfer_tool
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.assignment import Offer
 from callboard.contracts.models import ToolOffer
@@ -46,6 +47,7 @@ def _offer_all(agent: ResolvedAgent, opened: dict[str, list[BoundTool]]) -> None
     definition = agent.definition
     offers = [o for source in agent.spec.tools for o in _offers_of(definition, source, opened)]
     offers += [_delegate_offer(definition, delegate) for delegate in agent.spec.delegates]
+    offers += [_handoff_offer(definition, other) for other in agent.spec.handoffs]
     sources, clashes = {READ_REF.tool.name: READ_REF.source}, list[tuple[Offer, Failure]]()
     for offer in sorted(offers, key=agent.is_optional):
         name = offer.tool.name
@@ -97,6 +99,14 @@ def _tool_offer(definition: Definition, source: str, tool: BoundTool) -> Offer:
         retries=spec.retries or 0,
         poll_seconds=spec.poll or 0,
     )
+
+
+def _handoff_offer(definition: Definition, name: str) -> Offer:
+    about = f"Hands the conversation to {name}, who answers in your place."
+    description = f"{about} {definition.spec.agents[name].description}".strip()
+    note = {"type": "string", "description": "Anything to pass on. They see the conversation."}
+    parameters = {"type": "object", "properties": {"note": note}}
+    return Offer(ToolOffer(transfer_tool(name), description, parameters), name, "handoff")
 
 
 def _is_object(schema: dict[str, Json], *, is_type: bool) -> bool:

@@ -4,6 +4,8 @@ from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked
 from callboard.actors.tools.shapes import REPORT
 from callboard.contracts.base import Json
+from callboard.contracts.events.assignment import OutputDrafted
+from callboard.contracts.files import marks_held
 from callboard.contracts.values import REF, as_text
 
 
@@ -28,6 +30,13 @@ def checked(turn: AgentTurn, output: Json, validated: Checked | None) -> Json:
 
 
 def deliver(turn: AgentTurn, output: Json, marks: dict[str, str]) -> None:
+    if turn.state.brief.guards:
+        turn.record(OutputDrafted(output, marks_held(output, marks)))
+    else:
+        release(turn, output, marks)
+
+
+def release(turn: AgentTurn, output: Json, marks: dict[str, str]) -> None:
     for matter in output["unresolved"] if _is_report(turn) else ():
         turn.note("unresolved", matter)
     turn.complete(output, marks)

@@ -57,7 +57,10 @@ class TaskRefs:
     async def load(self, files: Iterable[Json]) -> None:
         """Read these stored files, which the function was given, for `with_files`."""
         for ref in {file["ref"] for file in files} - self._loaded.keys():
-            if file := file_in_blob(await self._signed.get_blob(self._task, blob_of(ref))):
+            blob = self.made.get(name := blob_of(ref)) or await self._signed.get_blob(
+                self._task, name
+            )
+            if file := file_in_blob(blob):
                 self._loaded[ref] = file
 
     def with_files(self, value: Any) -> Any:

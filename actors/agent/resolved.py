@@ -14,7 +14,7 @@ from callboard.actors.models.prices import context_window_of
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool, Shape, is_note_on
 from callboard.actors.tools.files import for_task
-from callboard.actors.tools.python import BoundAgent, bind_agent
+from callboard.actors.tools.python import BoundAgent, bind_agent, bind_guard
 from callboard.actors.tools.shapes import recorded_shape
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
@@ -92,6 +92,14 @@ class ResolvedAgent:
         return bind_agent(self.definition.function(source.python))
 
     @cached_property
+    def guards(self) -> dict[str, BoundAgent]:
+        """Every agent's output guard, since this one may stand in for any of them."""
+        agents = self.definition.spec.agents.items()
+        return {
+            n: bind_guard(self.definition.function(a.guard.output)) for n, a in agents if a.guard
+        }
+
+    @cached_property
     def model(self) -> str | None:
         return self.definition.model_of(self.name)
 
@@ -117,7 +125,17 @@ class ResolvedAgent:
             return None
         if order.review:
             return Verdict
-        return self.definition.spec.agents.get(order.stands_in_for or "", self.spec).output
+        agents = self.definition.spec.agents
+        if (first := agents.get(order.step_agent or "")) and first.output is not None:
+            return first.output
+        return agents.get(order.stands_in_for or "", self.spec).output
+
+    def _guards_of(self, order: Assign) -> tuple[str, ...]:
+        """The step's own agent has the last word."""
+        if order.summary_tokens or order.review or not self.guards:
+            return ()
+        owners = dict.fromkeys([order.step_agent, order.stands_in_for, self.name])
+        return tuple(name for name in reversed(owners) if name and name in self.guards)
 
     def output_shape(self, order: Assign) -> Shape | None:
         schema = self.output_of(order)
@@ -166,12 +184,12 @@ class ResolvedAgent:
         offers = tuple(
             _for_task(as_ordered(offer, order) if offer.tool.name in self.tools else offer, task)
             for offer in self.offers
-            if offer.source in allowed
+            if offer.source in (order.handoffs if offer.kind == "handoff" else allowed)
         )
         shape = self.output_shape(order)
         schema = shape.schema if shape else None
         if self.model is None:
-            return Brief(offers=offers, output_schema=schema)
+            return Brief(offers=offers, output_schema=schema, guards=self._guards_of(order))
         instructions, model = self.spec.instructions, self.model_spec
         if order.summary_tokens:
             instructions = SUMMARISE.format(words=max(1, order.summary_tokens * 6 // 10))
@@ -186,6 +204,7 @@ class ResolvedAgent:
             self.price,
             awaits_instructions=not isinstance(instructions, str),
             must_use=() if order.summary_tokens else tuple(self.spec.must_use),
+            guards=self._guards_of(order),
         )
 
     def _output_limit(self, budget: Amount | None) -> int:

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from callboard.actors.agent.resolved import READ_REF
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import ActionOutcome, Exchange, Handoff, PastCall
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
-from callboard.contracts.messages import ActionOutcome, Assign, Outage
+from callboard.contracts.messages import Assign, Outage
 from callboard.contracts.models import Citation, ModelFault, ModelReply
 from callboard.contracts.usage import NANO, NOTHING, Amount, Usage
 from callboard.contracts.values import as_text, digest
@@ -94,6 +95,9 @@ class AssignmentState:
     corrections: int = 0
     reminders: int = 0
     """How many answers have been sent back for `must_use`."""
+    draft: e.OutputDrafted | None = None
+    refusals: int = 0
+    """How many drafts the guards have refused."""
     model_failures: int = 0
     output_limit: int = 0
     measured: tuple[int, int] = (0, 0)
@@ -147,6 +151,15 @@ class AssignmentState:
 
     def offer_for(self, call: Call) -> e.Offer | None:
         return next((offer for offer in self.offers if offer.tool.name == call.made.name), None)
+
+    @property
+    def past_calls(self) -> list[PastCall]:
+        """The calls of earlier turns, and of earlier agents in this one, that the prompt shows."""
+        earlier: list[Exchange | Handoff] = [*self.order.history, *self.order.handed]
+        return [call for each in earlier for call in each.calls]
+
+    def is_handoff(self, call: Call) -> bool:
+        return (offer := self.offer_for(call)) is not None and offer.kind == "handoff"
 
     def calls_like(self, name: str, arguments: Json) -> list[Call]:
         return self.identical.get(digest(name, arguments), [])
@@ -212,7 +225,7 @@ class AssignmentState:
         too_long = fault.kind == "overflow"
         found = {
             "history": (too_long or fault.about_a_file)
-            and any(x.files for x in self.order.history),
+            and (any(x.files for x in self.order.history) or any(c.files for c in self.past_calls)),
             "results": too_long and any(c.result and c.result.files for c in self.calls.values()),
         }
         return next((k for k, v in found.items() if v and k not in self.files_left_out), None)

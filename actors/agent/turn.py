@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from callboard.actors.agent.effects import CallContext, Pause
+from callboard.actors.agent.history import past_calls
 from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.agent.rules import stricter_than_ordered, under_rule
 from callboard.actors.agent.state import AssignmentState
@@ -10,13 +11,13 @@ from callboard.actors.context import Validation
 from callboard.actors.runtime.breakers import Observation
 from callboard.actors.runtime.turn import Turn
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import Ending, Handoff
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.files import marks_to_send
 from callboard.contracts.messages import (
     ROUTER,
     AssignmentReport,
-    Ending,
     Finished,
     FromAgent,
     Outage,
@@ -78,22 +79,37 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         self.observe(f"agent:{self.agent.name}", "ok")
         self._end("completed", output, None, marks_to_send(output, self.state.validated | marks))
 
+    def hand_off(self, handoff: Handoff) -> None:
+        self.observe(f"agent:{self.agent.name}", "ok")
+        self._end("completed", None, None, {}, handoff)
+
     def end_as_halted(self, halted: e.Halted) -> None:
         code, name = halted.failure.code, f"agent:{self.agent.name}"
         if code in _AGENT_AT_FAULT and self.state.assigned:
             self.observe(name, "failed")
         elif code == "model_unavailable" and self.last_error:
             self.observe(name, "failed", self.last_error.doubted)
-        self._end(halted.status, self.state.last_said or None, halted.failure, {})
+        is_guarded = self.state.assigned and (self.state.brief.guards or self.state.order.quiet)
+        said = None if is_guarded else self.state.last_said or None
+        self._end(halted.status, said, halted.failure, {})
 
     def _end(
-        self, status: Ending, output: Json, failure: Failure | None, marks: dict[str, str]
+        self,
+        status: Ending,
+        output: Json,
+        failure: Failure | None,
+        marks: dict[str, str],
+        handoff: Handoff | None = None,
     ) -> None:
         state = self.state
         self.record(e.AssignmentEnded(status, failure))
         actions = {id: call.outcome for id, call in state.calls.items() if call.grants}
         notes, cited = tuple(state.notes), tuple(state.citations)
-        self.to_router(Finished(status, output, failure, notes, actions, marks, cited))
+        remember = state.assigned and state.order.remember
+        calls = past_calls(state, self.agent.name) if remember else ()
+        self.to_router(
+            Finished(status, output, failure, notes, actions, marks, cited, calls, handoff)
+        )
 
     @property
     def result_limit(self) -> int:

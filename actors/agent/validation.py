@@ -40,6 +40,16 @@ def check(shape: TypeShape, value: object, marks: Mapping[str, str]) -> Checked:
         return Checked(error=str(error))
 
 
+def check_any(shape: Shape, value: object, stored: Json, marks: Mapping[str, str]) -> Checked:
+    """Check a user's value, which is `stored` as JSON, against a schema of either kind."""
+    if isinstance(shape, TypeShape):
+        return check(shape, value, marks)
+    try:
+        return Checked(shape.check(stored))
+    except ValueError as error:
+        return Checked(error=str(error))
+
+
 def check_call(
     checks: Checks, name: str, arguments: Json, marks: Mapping[str, str]
 ) -> Checked | None:

@@ -27,6 +27,7 @@ def rounds_to_summarise(turn: AgentTurn, prompt_bytes: int) -> int:
         return max(0, len(state.rounds) - keep) if keep else 0
     lengths = [len(shown(state, call)) for round in state.rounds for call in round.calls]
     lengths += [len(as_text(v)) for past in state.order.history for v in (past.input, past.output)]
+    lengths += [len(call.result) for call in state.past_calls]
     longest = min(max(lengths, default=0), state.result_characters or 2**62)
     older = len(state.rounds) - 1 if may_summarise else 0
     one_result_dominates = longest > SHORTEST_RESULT and longest * 4 > prompt_bytes

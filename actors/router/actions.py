@@ -10,7 +10,8 @@ the journal shows every call that may have happened.
     rejected       unknown
 
 - requested: each approver is asked in turn. A person gets a question, and an agent gets a review
-  step. One refusal rejects the call. Only the first approver may edit the arguments.
+  step. One refusal, or a person's `timeout`, rejects the call. Only the first approver may edit
+  the arguments.
 - running: every approver has agreed, and the grant is sent. After the grant of a `once` call,
   the step cannot fall back to another agent, which might repeat the call.
 - unknown: the agent could not tell how the call ended. For a `once` call, a person reports it
@@ -32,10 +33,10 @@ from callboard.actors.router.state import ActionState, Assignment, TaskState
 from callboard.actors.router.step_ids import REVIEWER
 from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import ActionOutcome
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import (
     ActionEnded,
-    ActionOutcome,
     Answer,
     AssignmentReport,
     Decide,
@@ -94,6 +95,7 @@ def _advance(
             reason=request.reason,
             input=node.input,
             schema=schema,
+            expires_at=_expiry(turn, assignment, action),
             **subject,
         )
     elif approver == assignment.agent or node.hops > turn.state.plan.max_hops:
@@ -101,6 +103,19 @@ def _advance(
     else:
         id = _review_id(assignment, action)
         turn.begin_agent(node, approver, REVIEWER, {**subject, "input": node.input}, id=id)
+
+
+def _expiry(turn: RouterTurn, assignment: Assignment, action: ActionState) -> float | None:
+    rules = rules_for(turn.state, assignment, action.request.source)
+    return min((turn.now + r.timeout_seconds for r in rules if r.timeout_seconds), default=None)
+
+
+def timed_out(turn: RouterTurn, asked: e.QuestionAsked) -> None:
+    question, action = asked.question, turn.state.action(asked)
+    turn.record(e.QuestionClosed(question.id, "timeout"))
+    waited = round((question.expires_at or 0) - question.asked_at, 3)
+    assignment = turn.state.assignments[action.request.assignment]
+    _reject(turn, assignment, action, f"Rejected, since nobody decided within {waited:g} s.")
 
 
 def _review_id(assignment: Assignment, action: ActionState) -> str:

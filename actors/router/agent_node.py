@@ -2,21 +2,27 @@
 
 from msgspec.structs import replace
 
-from callboard.actors.router.state import Assignment, TaskState
+from callboard.actors.router.state import Assignment, Pool, TaskState
 from callboard.actors.router.step_ids import REVIEWER
 from callboard.actors.router.turn import Node, RouterTurn
+from callboard.contracts.conversation import Handoff
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.files import files_in, marks_for, marks_held
 from callboard.contracts.messages import Answer, Grant
-from callboard.contracts.plan import AgentStep
+from callboard.contracts.plan import HUMAN, AgentStep
 
 
 class BaseAgentNode(Node[AgentStep]):
     def setup(self) -> None:
         self.assignment: str | None = None
         """The id of the assignment whose result the step waits for."""
+        self.holder = self.step.agent
+        """The agent whose work this is: the step's own, until a handoff."""
         self.attempt = 0
+        self.last_pools: tuple[Pool, ...] = ()
+        self.inherited_pools: tuple[Pool, ...] = ()
+        """The budgets of the agents that have handed the step off."""
         self.acted = False
         """A `once` call was granted here or below, so the step must not start over."""
         self.work: str | None = None
@@ -24,11 +30,23 @@ class BaseAgentNode(Node[AgentStep]):
         self.waiters: list[tuple[str, str]] = []
         """For a delegate: the assignments and calls that wait for its output."""
 
+    @property
+    def is_own_work(self) -> bool:
+        """Whether the agent does its own job here, and not a review or a summary."""
+        return not self.step.summary_tokens and self.slot != REVIEWER
+
     def candidates(self, state: TaskState) -> list[str]:
-        """Return the step's agent, and then its fallbacks."""
-        has_fallbacks = not self.step.summary_tokens and self.slot != REVIEWER
-        fallbacks = state.plan.agents[self.step.agent].fallback if has_fallbacks else ()
-        return [self.step.agent, *fallbacks]
+        """Return the step's holder, and then its fallbacks and those of the step's own agent."""
+        if not self.is_own_work:
+            return [self.holder]
+        own = state.plan.agents[self.holder].fallback
+        if self.holder == self.step.agent:
+            return [self.holder, *own]
+        both = dict.fromkeys([self.holder, *own, *state.plan.agents[self.step.agent].fallback])
+        return sorted(both, key=lambda name: name == HUMAN)
+
+    def hand_off(self, turn: RouterTurn, assignment: Assignment, handoff: Handoff) -> None:
+        raise NotImplementedError
 
     def assignment_failed(self, turn: RouterTurn, failure: Failure) -> None:
         raise NotImplementedError

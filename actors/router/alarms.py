@@ -1,6 +1,6 @@
 """Watches a task's deadline, its timers and its agents' silence, with one alarm."""
 
-from callboard.actors.router import assignments, lifecycle, sleeps
+from callboard.actors.router import actions, assignments, lifecycle, sleeps
 from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
@@ -29,6 +29,9 @@ def rang(turn: RouterTurn, notice: Overdue) -> None:
             turn.record(e.TimerSet(step, None))
             turn.node(step).timed_out(turn)
             turn.run_deferred()
+    for asked in state.approvals:
+        if asked.question.expires_at and asked.question.expires_at <= now:
+            actions.timed_out(turn, asked)
     for (id, call), due in list(state.call_timers.items()):
         if due <= now:
             sleeps.wake(turn, state.assignments[id], call)

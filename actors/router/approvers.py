@@ -58,6 +58,9 @@ def _why_it_is_a_repeat(state: TaskState, request: RequestAction, once: bool) ->
         for action in earlier
     ):
         return "This very call was made before in this task, and may have taken effect."
+    unanswered = (action for past in state.history if past.error for action in past.actions)
+    if any(key in action.keys for action in unanswered for key in keys):
+        return "This very call was made in an earlier turn, which ended before it was answered."
     fork = state.opening.request.fork
     if fork and (request.tool in fork.acted or (once and request.tool in fork.repeatable)):
         return f"{request.tool} has already run for {fork.of}, of which this is a fork."

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from callboard.actors.router.agent_node import BaseAgentNode, agent_node, answer, refuse
+from callboard.actors.router.handoffs import hops_left
 from callboard.actors.router.state import Assignment, StepState, TaskState
 from callboard.actors.router.step_ids import DELEGATE
 from callboard.actors.router.turn import RouterTurn
@@ -52,7 +53,7 @@ def _refusal(
             f"{agent} has already failed at this: {done.failure.message} "
             "Ask for something different, use another agent, or go on without it."
         )
-    if assignment.hops >= state.plan.max_hops and not done:
+    if hops_left(state, agent_node(state, assignment.step)) <= 0 and not done:
         return "max_hops", (
             f"Delegation may go {state.plan.max_hops} levels deep, and you are at that limit. "
             "Do the work yourself."
@@ -62,7 +63,7 @@ def _refusal(
 
 def _is_passed_back(state: TaskState, node: BaseAgentNode, agent: str, work: str) -> bool:
     """Whether `agent` waits for this step, and would be given this step's work or its own."""
-    theirs = [each for each in _waiting_on(state, node) if each.step.agent == agent]
+    theirs = [each for each in _waiting_on(state, node) if agent in (each.step.agent, each.holder)]
     return bool(theirs) and any(digest(agent, each.input) == work for each in (node, *theirs))
 
 

@@ -10,11 +10,14 @@ from callboard.actors.router import (
     assignments,
     budget,
     delegation,
+    handoffs,
     lifecycle,
     questions,
     shares,
 )
+from callboard.actors.router.session import membership
 from callboard.actors.router.state import TaskState
+from callboard.actors.router.step_ids import ROOT
 from callboard.actors.router.steps import (
     agent,
     debate,
@@ -52,6 +55,7 @@ def evolve(state: TaskState, event: Any, time: float) -> None:
 def _apply_step_started(state: TaskState, event: e.StepStarted) -> None:
     parent = state.nodes[event.parent] if event.parent else None
     node = state.nodes[event.step] = NODES[event.kind](event, state.plan.steps[event.at], parent)
+    state.is_screened |= (event.parent, event.slot) == (ROOT, 0)
     if parent:
         parent.children[node.id] = None
         parent.apply_child_started(node)
@@ -95,7 +99,11 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.TimerSet: alarms.apply_timer_set,
     e.CallTimerSet: alarms.apply_call_timer_set,
     e.TaskOpened: lifecycle.apply_task_opened,
-    e.TaskQueued: lifecycle.apply_task_queued,
+    e.TaskQueued: membership.apply_task_queued,
+    e.WayRequested: membership.apply_way_requested,
+    e.TaskSteppedAside: membership.apply_task_stepped_aside,
+    e.MessageWithheld: membership.apply_message_withheld,
+    e.TaskReadmitted: membership.apply_task_readmitted,
     e.TaskAdmitted: lifecycle.apply_task_admitted,
     e.CancelRequested: lifecycle.apply_cancel_requested,
     e.TaskDecided: lifecycle.apply_task_decided,
@@ -104,6 +112,8 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.AlarmSet: alarms.apply_alarm_set,
     e.AlarmRang: alarms.apply_alarm_rang,
     e.Dispatched: assignments.apply_dispatched,
+    e.HandedOff: handoffs.apply_handed_off,
+    e.HolderResumed: handoffs.apply_holder_resumed,
     e.Recalled: assignments.apply_recalled,
     e.AssignmentClosed: assignments.apply_assignment_closed,
     e.Reported: budget.apply_assignment_reported,

@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from functools import reduce
 
 from callboard.actors.router.budget import TASK_POOL
+from callboard.actors.router.session import membership
 from callboard.actors.router.state import Pool, TaskState
 from callboard.actors.router.step_ids import ROOT
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts import messages as m
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import Ending, Exchange
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.files import blob_of, blobs_of, files_in, marks_for
+from callboard.contracts.files import blobs_of, files_in, marks_for
 from callboard.contracts.plan import Plan
-from callboard.contracts.routing import session_task
+from callboard.contracts.session_messages import Admit
 from callboard.contracts.status import request_digest
 from callboard.contracts.tenants import has_role
 from callboard.contracts.usage import Amount
@@ -48,24 +50,23 @@ def submitted(
     elif early := next((c for c in state.cancels if _holds_once_opened(turn, c)), None):
         stop(turn, "cancelled", _cancellation(early))
     elif request.session is None:
-        admitted(turn, m.Admit())
+        admitted(turn, Admit())
     else:
-        enqueue = m.Enqueue(turn.task, sender, trusted, request.after)
-        turn.say(m.ROUTER, m.SESSION, enqueue, task=session_task(request.session, request.tenant))
+        membership.join(turn, trusted=trusted)
 
 
-def _keep_in_record(turn: RouterTurn, files: list[Json], history: tuple[m.Exchange, ...]) -> None:
-    files += [file for past in history for file in past.files]
+def _keep_in_record(turn: RouterTurn, files: list[Json], history: tuple[Exchange, ...]) -> None:
+    files += [file for past in history for file in past.all_files]
     turn.uses += blobs_of(files)
 
 
-def admitted(turn: RouterTurn, notice: m.Admit) -> None:
+def admitted(turn: RouterTurn, notice: Admit) -> None:
     if turn.state.decided or turn.state.admitted:
         return
     if notice.refusal:
         stop(turn, "failed", notice.refusal)
     else:
-        turn.record(e.TaskAdmitted(notice.history))
+        turn.record(e.TaskAdmitted(notice.history, notice.summary, notice.holders))
         _keep_in_record(turn, [], notice.history)
         turn.begin(None, turn.state.plan.root, 0, turn.state.opening.request.input)
 
@@ -86,6 +87,11 @@ def cancelled(turn: RouterTurn, message: m.AgentMessage, request: m.Cancel) -> N
             stop(turn, "cancelled", _cancellation(event))
 
 
+def interrupted(turn: RouterTurn) -> None:
+    if not turn.state.decided:
+        stop(turn, "cancelled", Failure("cancelled", "Interrupted by a later task of its session."))
+
+
 def _holds_once_opened(turn: RouterTurn, early: e.CancelRequested) -> bool:
     """A cancel can overtake its task, before anyone knows whose that is."""
     opened = turn.state.opening
@@ -97,7 +103,7 @@ def _cancellation(event: e.CancelRequested) -> Failure:
     return Failure("cancelled", f"Cancelled by {event.by}. {event.reason}".strip())
 
 
-def stop(turn: RouterTurn, status: m.Ending, failure: Failure) -> None:
+def stop(turn: RouterTurn, status: Ending, failure: Failure) -> None:
     """Cancel the flow, and decide the task with this status."""
     if ROOT in turn.state.nodes:
         turn.cancel(turn.node(ROOT))
@@ -113,15 +119,8 @@ def end_if_ready(turn: RouterTurn, *, tracing: bool) -> None:
     if reporting and turn.now < state.decided_at + GRACE_SECONDS:
         return
     turn.record(e.TaskEnded(state.decided.status))
-    request, plan = state.opening.request, state.opening.plan
-    if request.session is not None:
-        keep = plan.history if plan and state.decided.status == "completed" else 0
-        session = session_task(request.session, request.tenant)
-        said = [request.input, state.decided.output]
-        files = tuple(files_in(said, state.validated)) if keep else ()
-        exchange = m.Exchange(said[0], said[1], state.untrusted, files) if keep else None
-        turn.copies += [(blob_of(file["ref"]), session) for file in files]
-        turn.say(m.ROUTER, m.SESSION, m.Leave(turn.task, keep, exchange), task=session)
+    if state.opening.request.session is not None:
+        membership.leave(turn)
     if tracing:
         turn.say(m.WATCHDOG, m.TASK, m.ExportTrace())
 
@@ -138,14 +137,14 @@ def apply_task_opened(state: TaskState, event: e.TaskOpened) -> None:
         state.pool = Pool(TASK_POOL, reduce(Amount.at_most, limits))
 
 
-def apply_task_queued(state: TaskState, event: e.TaskQueued) -> None:
-    state.behind, state.queued_serial = event.behind, event.serial
-
-
 def apply_task_admitted(state: TaskState, event: e.TaskAdmitted) -> None:
     state.admitted, state.behind = True, None
-    state.history = event.history + state.opening.request.history
-    state.validated |= marks_for(file for past in state.history for file in past.files)
+    state.session_history, state.summary, state.holders = (
+        event.history,
+        event.summary,
+        event.holders,
+    )
+    state.validated |= marks_for(file for past in state.history for file in past.all_files)
 
 
 def apply_cancel_requested(state: TaskState, event: e.CancelRequested) -> None:

@@ -53,7 +53,10 @@ class QuotaState:
 
 
 class QuotaLedger(Behaviour[QuotaState]):
-    checkpoint_event = e.QuotaCheckpoint
+    has_checkpoints = takes_batches = True
+
+    def is_checkpoint(self, event: Any) -> bool:
+        return isinstance(event, e.QuotaCheckpoint)
 
     def initial(self) -> QuotaState:
         return QuotaState()

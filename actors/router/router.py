@@ -17,6 +17,7 @@ from callboard.actors.router import (
     sleeps,
 )
 from callboard.actors.router.evolve import evolve
+from callboard.actors.router.session import membership
 from callboard.actors.router.state import Assignment, TaskState
 from callboard.actors.router.status import status_of
 from callboard.actors.router.steps.joining import awaiting
@@ -26,6 +27,7 @@ from callboard.contracts import messages as m
 from callboard.contracts.events import task as e
 from callboard.contracts.plan import Plan
 from callboard.contracts.quotas import Quotas
+from callboard.contracts.session_messages import Admit, Interrupt, MakeWay, Queued, Readmit
 from callboard.contracts.values import digest
 
 STATUS_REFRESH_SECONDS = 2
@@ -36,6 +38,7 @@ _STATUS_EVENTS = {
     e.TaskOpened,
     e.TaskQueued,
     e.TaskAdmitted,
+    e.TaskReadmitted,
     e.TaskEnded,
     e.RequestApplied,
     e.QuestionAsked,
@@ -90,6 +93,7 @@ class Router(Behaviour[TaskState]):
             _on_broken(turn, input)
         turn.run_deferred()
         budget.lend(turn)
+        membership.keep_to_turn(turn)
         lifecycle.end_if_ready(turn, tracing=self._tracing)
         alarms.arm(turn)
         if self._webhook:
@@ -133,11 +137,16 @@ class Router(Behaviour[TaskState]):
                 questions.decided(turn, message, body)
             case m.Cancel():
                 lifecycle.cancelled(turn, message, body)
-            case m.Admit() if state.opened:
+            case Admit() if state.opened:
                 lifecycle.admitted(turn, body)
-            case m.Queued() if state.opened and not state.admitted and not state.decided:
-                if body.serial > state.queued_serial:
-                    turn.record(e.TaskQueued(body.behind, body.serial))
+            case Queued() if state.opened:
+                membership.queued(turn, body)
+            case MakeWay() if state.opened:
+                membership.asked_to_make_way(turn)
+            case Readmit() if state.opened:
+                membership.readmitted(turn, body)
+            case Interrupt() if state.opened:
+                lifecycle.interrupted(turn)
 
 
 def _own_assignment(state: TaskState, sender: str, step: str) -> Assignment | None:

@@ -7,11 +7,12 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from callboard.actors.router.step_ids import DELEGATE, REVIEWER
+from callboard.actors.router.step_ids import DELEGATE, REVIEWER, SUMMARISER
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import ActionOutcome, Exchange, Handoff, PastCall, Summary
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import ActionOutcome, AssignmentReport, Draw, DrawWaits, Exchange
+from callboard.contracts.messages import AssignmentReport, Draw, DrawWaits
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import BaseStep, Plan, ToolEffect, ToolRule
 from callboard.contracts.usage import NOTHING, Amount, Usage
@@ -27,8 +28,10 @@ class StepState(Generic[T]):
         self.started, self.input = started, started.input
         self.step = step
         self.parent = parent
-        self.hops: int = (parent.hops if parent else 0) + (started.slot in (DELEGATE, REVIEWER))
-        """How many delegations and reviews deep it is."""
+        self.handoffs: list[Handoff] = []
+        above = parent.hops + len(parent.handoffs) if parent else 0
+        self.hops: int = above + (started.slot in (DELEGATE, REVIEWER, SUMMARISER))
+        """How many delegations, reviews and handoffs lie above it. The flow's own steps have 0."""
         self.children: dict[str, None] = {}
         """The ids of its running children, as an ordered set."""
         self.questions: dict[str, None] = {}
@@ -147,7 +150,20 @@ class TaskState:
     """The task of the same session that this one is queued behind."""
     queued_serial: int = 0
     admitted: bool = False
-    history: tuple[Exchange, ...] = ()
+    is_screened: bool = False
+    must_make_way: bool = False
+    is_aside: bool = False
+    """It has given up its session's turn, and not had it back."""
+    yields: int = 0
+    withheld: list[e.MessageWithheld] = field(default_factory=list)
+    session_history: tuple[Exchange, ...] = ()
+    summary: Summary | None = None
+    new_summary: Summary | None = None
+    holders: dict[str, str] = field(default_factory=dict)
+    new_holders: dict[str, str] = field(default_factory=dict)
+    """The changes to `holders` that the session has yet to be told of."""
+    calls: dict[str, list[PastCall]] = field(default_factory=dict)
+    """By agent, the calls for the session's history."""
     cancels: list[e.CancelRequested] = field(default_factory=list)
     decided: e.TaskDecided | None = None
     decided_at: float = 0
@@ -216,8 +232,17 @@ class TaskState:
 
     @property
     def dues(self) -> list[float]:
-        """When each of its timers and its deadline falls."""
-        return [*self.timers.values(), *self.call_timers.values(), *filter(None, [self.deadline])]
+        """When each of its timers, approvals and its deadline falls."""
+        ends = [self.deadline, *(asked.question.expires_at for asked in self.approvals)]
+        return [*self.timers.values(), *self.call_timers.values(), *filter(None, ends)]
+
+    @property
+    def approvals(self) -> list[e.QuestionAsked]:
+        return [asked for asked in self.questions.values() if asked.purpose == "approval"]
+
+    @property
+    def history(self) -> tuple[Exchange, ...]:
+        return self.session_history + self.opening.request.history
 
     @property
     def known_flow(self) -> str | None:

@@ -4,7 +4,7 @@ from callboard.actors.router.outages import outages_of
 from callboard.actors.router.shares import waits_of
 from callboard.actors.router.spending import spent_by
 from callboard.actors.router.state import ActionState, TaskState
-from callboard.contracts.messages import ActionOutcome
+from callboard.contracts.conversation import ActionOutcome
 from callboard.contracts.status import Action, Result, Status, request_digest
 from callboard.contracts.versions import FIRST_VERSION
 
@@ -22,7 +22,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         error=decided.failure if decided else None,
         degraded=[event.note for event in state.degraded],
         actions=[
-            Action(each.agent, each.request.tool, each.arguments, _outcome(state, each))
+            Action(each.agent, each.request.tool, each.arguments, outcome_of(state, each))
             for each in state.actions
         ],
         waiting_for=[question for question in questions if not question.advisory],
@@ -43,6 +43,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         updated_at=now,
         session=request.session,
         behind=state.behind,
+        goes_ahead=bool(state.behind) and (state.is_aside or request.if_busy != "queue"),
         due=min(state.dues, default=None),
         reviews=[question for question in questions if question.advisory],
         receipts=state.receipts,
@@ -53,7 +54,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
     )
 
 
-def _outcome(state: TaskState, action: ActionState) -> ActionOutcome:
+def outcome_of(state: TaskState, action: ActionState) -> ActionOutcome:
     """If its assignment has stopped, an ungranted call is skipped and a running one unknown."""
     assignment = state.assignments.get(action.request.assignment)
     if assignment and assignment.recalled and action.outcome == "requested":

@@ -51,7 +51,7 @@ class Journal:
         self.subject = journal_subject(actor, task, instance)
         self.lock = asyncio.Lock()
         self.users, self._used = 0, 0.0
-        self.batcher = Batcher(self.lock) if behaviour.checkpoint_event else None
+        self.batcher = Batcher(self.lock) if behaviour.takes_batches else None
         self._signed = signed
         self._reset()
 
@@ -120,15 +120,16 @@ class Journal:
 
     async def catch_up(self) -> bool:
         """Apply the entries that others have appended, and return whether there were any."""
-        if self.behaviour.checkpoint_event and not self.head.seq:
-            await self._skip_to_checkpoint()
-        records = await self._signed.bus.read(self.subject, self.position)
         try:
+            if self.behaviour.has_checkpoints and not self.head.seq:
+                await self._skip_to_checkpoint()
+            records = await self._signed.bus.read(self.subject, self.position)
             await self._apply(records)
         except JournalError:
             if not self.behaviour.is_erasable:
                 raise
             await self._start_over()
+            return True
         return bool(records)
 
     async def _start_over(self) -> None:
@@ -164,7 +165,7 @@ class Journal:
         self._checkpoint_at = self.position
 
     def _is_checkpoint(self, entry: Entry) -> bool:
-        return bool(entry.events) and type(entry.events[0]) is self.behaviour.checkpoint_event
+        return bool(entry.events) and self.behaviour.is_checkpoint(entry.events[0])
 
     async def rewind(self) -> None:
         """Discard the state of a turn that was not stored, and catch up."""

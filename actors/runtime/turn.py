@@ -125,12 +125,14 @@ class Behaviour(Generic[S]):
     """An actor may have a subclass of Turn, with its own ways of recording decisions."""
     opening_messages: tuple[type[Body], ...] = ()
     """The bodies that usually start a journal. For these, the runtime skips reading it first."""
-    checkpoint_event: type[Event] | None = None
-    """An event that holds the whole state. If it opens an entry, a replay may start there.
+    has_checkpoints = False
+    """Whether a replay may start at an entry whose first event `is_checkpoint`.
 
     Such a journal forgets messages from before its last two checkpoints, and handles a second copy
-    of one as new. It can have no effects, and may be given several messages in one turn.
+    of one as new. It can have no effects.
     """
+    takes_batches = False
+    """Whether one turn may be given several messages. The journal then records only the first."""
     is_erasable = False
     """Whether the journal outlasts its tasks, and a purge may cut or delete it while in use."""
 
@@ -147,6 +149,13 @@ class Behaviour(Generic[S]):
     def task_to_check(self, task: str, input: Input, entries: int) -> str | None:
         """Return the task whose tombstone, if it has one, makes this input a late duplicate."""
         return None if entries else task
+
+    def has_forgotten(self, state: S) -> bool:
+        """Whether an input is a late duplicate as soon as its `task_to_check` has ended."""
+        return False
+
+    def is_checkpoint(self, event: Any) -> bool:
+        return False
 
     def is_over(self, state: S) -> bool:
         """Whether the state is unlikely to be needed again."""

@@ -34,6 +34,8 @@ from callboard.contracts.entries import Entry, Heard, Owner
 from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.messages import AgentMessage
 from callboard.contracts.routing import instance_of
+from callboard.contracts.status import ENDED
+from callboard.contracts.values import key_of
 from callboard.contracts.versions import TooNewError
 
 SLOW_APPEND_SECONDS = 1.0
@@ -162,7 +164,7 @@ class Worker:
         if claim is None:
             lease.checked_at = self._bus.now()
             task = journal.behaviour.task_to_check(journal.task, trigger.input, journal.head.seq)
-            if task is not None and await self._signed.is_purged(task):
+            if task is not None and await self._is_gone(journal, task):
                 return await self._finish(lease)
             return await self._take_turn(journal, lease, trigger)
         if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):
@@ -180,6 +182,13 @@ class Worker:
         if earlier:
             self._give_up(earlier)
         return await self._take_over(journal, lease)
+
+    async def _is_gone(self, journal: Journal, task: str) -> bool:
+        if not journal.behaviour.has_forgotten(journal.state):
+            return await self._signed.is_purged(task)
+        sealed = await self._bus.get_status(key_of(task))
+        status = await self._signed.open_unless_damaged(sealed) if sealed else None
+        return bool(status and status.result.status in ENDED) or await self._signed.is_purged(task)
 
     async def _take_over(self, journal: Journal, lease: Lease) -> bool:
         message = lease.owner.message

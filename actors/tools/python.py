@@ -129,7 +129,7 @@ def bind_agent(function: Callable[..., Any]) -> BoundAgent:
     for other in callee.parameters[1:]:
         if other.default is Parameter.empty:
             raise bad_function(
-                f"{callee.name} needs '{other.name}', but an agent is given only its input and a "
+                f"{callee.name} needs '{other.name}', but it is given only one value and a "
                 "Context. Give that parameter a default, or the type Context."
             )
     shape = _input_shape(first.annotation) if first else None
@@ -144,6 +144,16 @@ def bind_agent(function: Callable[..., Any]) -> BoundAgent:
         return await callee.call({first.name: value} if first else {}, context)
 
     return BoundAgent(run, shape)
+
+
+def bind_guard(function: Callable[..., Any]) -> BoundAgent:
+    """A function of a value, and of a Context if it likes, that returns the value."""
+    callee = Callee(function)
+    if not (callee.parameters or callee.star):
+        raise bad_function(
+            f"A guard is given the value, and {callee.name} has no parameter for it."
+        )
+    return bind_agent(function)
 
 
 def declared_types(function: Callable[..., Any]) -> list[tuple[str, Any]]:

@@ -20,6 +20,7 @@ from callboard._tasks.listing import TaskFilter, time_since
 from callboard._tasks.outputs import shape_of, typed_result
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
+from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File
 from callboard.contracts.large import unshared
@@ -96,6 +97,7 @@ class Client:
         traceparent: str | None = None,
         tenant: str | None = None,
         priority: Priority | None = None,
+        if_busy: IfBusy | None = None,
         budget: Budget | Keys | None = None,
     ) -> Task:
         """Submit a task, and return once it is stored. A known id returns the existing task.
@@ -116,6 +118,7 @@ class Client:
             tenant,
             priority,
             budget,
+            if_busy,
         )
         return Task(await self._service.submit(submission))
 

@@ -118,6 +118,7 @@ class Collector:
                 model=self._model(agent.model),
                 tools=[self.tool(each) for each in _listed(agent.tools)],
                 delegates=self._agents(agent.delegates),
+                handoffs=self._agents(agent.handoffs),
                 must_use=[self._name(each) for each in _listed(agent.must_use)],
                 fallback=self._agents(agent.fallback),
                 budget=_keys(agent.budget),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, U
 from typing_extensions import TypeForm, TypeVar
 
 from callboard._api.sites import Declared
+from callboard.contracts.conversation import IfBusy
 from callboard.contracts.messages import Priority
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.status import Result
@@ -122,6 +123,7 @@ class RunOptions(TypedDict, total=False):
     deps: object
     tenant: str | None
     priority: Priority | None
+    if_busy: IfBusy | None
     budget: Budget | Keys | None
 
 
@@ -134,6 +136,7 @@ class AgentKeys(TypedDict, total=False):
     accepts: Schema | None
     tools: Sequence[AnyTool]
     delegates: Sequence["Agent | str"]
+    handoffs: Sequence["Agent | str"]
     must_use: Sequence["AnyTool | Agent"]
     fallback: "Agent | Sequence[Agent | str]"
     max_children: int | None
@@ -143,7 +146,8 @@ class AgentKeys(TypedDict, total=False):
     concurrency: int | None
     budget: Budget | Keys | None
     breaker: Keys | None
-    history: int | None
+    history: int | Keys | None
+    guard: Keys | None
     max_result_chars: int | None
     keep_rounds: int | None
     keep: Sequence[str] | None
@@ -164,6 +168,7 @@ class Agent(Declared, Generic[Output]):
     output: Schema | None = None
     tools: Sequence[AnyTool] = ()
     delegates: Sequence["Agent | str"] = ()
+    handoffs: Sequence["Agent | str"] = ()
     must_use: Sequence["AnyTool | Agent"] = ()
     fallback: "Agent | Sequence[Agent | str]" = ()
     max_children: int | None = None
@@ -173,7 +178,8 @@ class Agent(Declared, Generic[Output]):
     concurrency: int | None = None
     budget: Budget | Keys | None = None
     breaker: Keys | None = None
-    history: int | None = None
+    history: int | Keys | None = None
+    guard: Keys | None = None
     max_result_chars: int | None = None
     keep_rounds: int | None = None
     keep: Sequence[str] | None = None

@@ -25,6 +25,7 @@ from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
 from callboard._teamfile import define, load
 from callboard._teamfile.deps import needing_deps
+from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result
@@ -127,6 +128,7 @@ class Team:
         deps: object = None,
         tenant: str | None = None,
         priority: Priority | None = None,
+        if_busy: IfBusy | None = None,
         budget: Budget | Keys | None = None,
         output: Any = None,
     ) -> Result:
@@ -137,7 +139,18 @@ class Team:
         deployment, id = self._deployment.on(bus), task_id(id)
         shape = None if output is None else shape_of(output)
         submission = Submission(
-            input, id, flow, session, metadata, history, deadline, None, tenant, priority, budget
+            input,
+            id,
+            flow,
+            session,
+            metadata,
+            history,
+            deadline,
+            None,
+            tenant,
+            priority,
+            budget,
+            if_busy,
         )
         if plan := deployment.plans.get(flow) if isinstance(flow, str) else None:
             self._require_deps(deps, plan.agents)
@@ -168,6 +181,7 @@ class Team:
         deps: object = None,
         tenant: str | None = None,
         priority: Priority | None = None,
+        if_busy: IfBusy | None = None,
         budget: Budget | Keys | None = None,
         output: Any = None,
     ) -> Result:
@@ -189,6 +203,7 @@ class Team:
                 deps=deps,
                 tenant=tenant,
                 priority=priority,
+                if_busy=if_busy,
                 budget=budget,
                 output=output,
             )

@@ -143,7 +143,7 @@ def _tool_facts(tool: ToolRights) -> Iterator[tuple[str, str]]:
 
 
 def _agent_facts(agent: AgentRights) -> Iterator[tuple[str, str]]:
-    for key in ("delegates", "fallback", "approves"):
+    for key in ("delegates", "handoffs", "fallback", "approves"):
         if names := getattr(agent, key):
             yield key, ", ".join(names)
     for tool, way in agent.through_delegates.items():

@@ -24,6 +24,7 @@ from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard._text import MIB, BadFileError, TooLargeError, read_input
 from callboard.bus.concurrency import in_order
+from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File
 from callboard.contracts.messages import Priority
@@ -49,6 +50,8 @@ class TaskOptions:
     """The task's id. A known id carries on with that task, and never starts it twice."""
     session: str | None = None
     """Tasks that share a session run in order."""
+    if_busy: IfBusy | None = None
+    """What to do if the session has unfinished tasks. The default is queue."""
     metadata: str | None = None
     """A JSON object for tools and function agents. No model sees it."""
     tenant: str | None = None
@@ -77,7 +80,7 @@ class TaskOptions:
         if not isinstance(metadata, dict | None):
             raise CallboardError("usage", '--metadata is a JSON object, such as {"user": 17}.')
         budget = None if self.budget is None else parse_json(self.budget, "--budget")
-        chosen = Submission(input, id, self.flow, self.session, metadata)
+        chosen = Submission(input, id, self.flow, self.session, metadata, if_busy=self.if_busy)
         return chosen._replace(tenant=self.tenant, priority=self.priority, budget=budget)
 
 

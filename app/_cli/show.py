@@ -112,9 +112,11 @@ def _print(result: Result, root: Node | None, shared: Shared) -> None:
 
 
 def _print_share(details: Mapping[str, Json]) -> None:
-    for name in ("tenant", "priority"):
+    for name in ("tenant", "priority", "if_busy"):
         if name in details:
-            results.field(terminal.out, name.title(), words.name(details[name]))
+            results.field(
+                terminal.out, name.capitalize().replace("_", " "), words.name(details[name])
+            )
     if budget := details.get("budget"):
         limits = [f"{budget['tokens']:,} tokens"] if budget["tokens"] is not None else []
         limits += [f"${budget['usd']:g}"] if budget["usd"] is not None else []
@@ -197,6 +199,10 @@ class _Drawer:
         return f"+{words.duration(node.start - self._start)}", took, *_spent(node.total)
 
     def _notes(self, node: Node) -> Iterator[tuple[str, str]]:
+        if by := node.details.get("handed_by"):
+            yield f"handed over by {by}", ""
+        if node.details.get("overtaken"):
+            yield "gave up its session's turn while it waited for a person", ""
         if node.fallback_for:
             yield f"fallback for {node.fallback_for}", "yellow"
         for moment in node.takeovers:

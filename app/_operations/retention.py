@@ -13,7 +13,7 @@ from callboard._tasks.service import TaskService
 from callboard.actors.router.erasure import tombstones
 from callboard.actors.router.erasure.journals import close_if_idle, purge_breakers, purge_quotas
 from callboard.actors.router.erasure.sessions import expects_task
-from callboard.actors.router.session import Session
+from callboard.actors.router.session.behaviour import Session
 from callboard.actors.runtime import kept_results
 from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.records import read_record
@@ -95,7 +95,7 @@ async def _purge_session(signed: SignedBus, stone: Status, session: str, before:
     task = routing.session_task(session, stone.tenant)
     journal = Journal(signed, Session(), ROUTER, task, SESSION)
     expects = await expects_task(signed, session, stone.tenant)
-    if await close_if_idle(signed, journal, before, lambda s: expects or s.current or s.queue):
+    if await close_if_idle(signed, journal, before, lambda s: expects or s.members):
         await signed.bus.shred(Removal(statuses=[key_of(task)]))
         subjects = [routing.session_log_subject(session, stone.tenant), journal.subject]
         await signed.bus.erase(key_of(task), subjects)

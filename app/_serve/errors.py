@@ -17,7 +17,14 @@ _STATUSES = {
     400: ("bad_request", "bad_decision", "bad_file", "not_json", "too_deep", "unknown_flow"),
     403: ("forbidden",),
     404: ("unknown_task", "unknown_question", "unknown_file"),
-    409: ("id_conflict", "already_decided", "not_asked", "not_failed", "unfinished"),
+    409: (
+        "id_conflict",
+        "already_decided",
+        "not_asked",
+        "not_failed",
+        "unfinished",
+        "session_busy",
+    ),
     410: ("purged",),
     413: ("too_large",),
 }

@@ -12,12 +12,13 @@ from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.state import AssignmentState
 from callboard.contracts import plan
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import StoredFiles
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as t
 from callboard.contracts.files import File, blob_of, file_in_blob, with_files
-from callboard.contracts.messages import SYSTEM_ACTORS, AgentMessage, Decide, Exchange, StoredFiles
+from callboard.contracts.messages import SYSTEM_ACTORS, AgentMessage, Decide
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.signing import read_envelope
 from callboard.observability.record import TaskRecord, open_payload
@@ -74,7 +75,7 @@ class Recording:
     """By assignment, where a template or function gave them."""
     stops: dict[str, Failure] = field(default_factory=dict)
     """The assignments that a quota stopped. That depended on other tasks, so it is an answer."""
-    history: tuple[Exchange, ...] = ()
+    admitted: t.TaskAdmitted = field(default_factory=t.TaskAdmitted)
     steps: Steps = field(default_factory=Steps)
 
 
@@ -88,7 +89,7 @@ def recording_of(record: TaskRecord) -> Recording:
     for entry in record.router:
         for event in entry.events:
             if isinstance(event, t.TaskAdmitted):
-                recording.history = event.history
+                recording.admitted = event
             elif isinstance(event, t.LoanRefused) and event.failure.code == "quota_exhausted":
                 recording.stops[event.assignment] = event.failure
             elif isinstance(event, t.QuestionAsked):

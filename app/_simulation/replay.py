@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from callboard._hosting.deployment import Deployment
 from callboard._simulation.blame import Steps, cause_of
@@ -19,12 +19,14 @@ from callboard._simulation.simulation import Simulation
 from callboard._tasks.handle import TaskHandle
 from callboard.actors.agent.effect_runner import performing
 from callboard.actors.context import Context
+from callboard.actors.router.session.behaviour import Session
+from callboard.actors.router.session.state import SessionState
 from callboard.actors.tools.base import BoundTool, is_note_on
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
 from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError, Failure, ToolError
-from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.events.task import QuestionAsked, TaskAdmitted
 from callboard.contracts.messages import ROUTER, AgentMessage, Stop
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
@@ -76,11 +78,11 @@ def replay_record(
     roles = {name: identity.roles for name, identity in roster.identities.items()}
     past.simulation = simulation = Simulation(past.instructing(deployment()), past, deps, roles)
     simulation.on_event = past.today.add
+    simulation.session = _RecordedSession(past.recording.admitted)
 
     async def submit() -> TaskHandle:
         await simulation.signed.put_blobs(sealed.task, sealed.blobs)
-        history = past.recording.history + request.history
-        alone = replace(request, session=None, after=None, history=history)
+        alone = replace(request, after=None, if_busy="queue", seen_ended=())
         return await simulation.tasks().submit_request(sealed.task, alone)
 
     result = simulation.play(submit)
@@ -96,6 +98,20 @@ def _ending(result: Result) -> Json:
         "output": result.output,
         "error": result.error and result.error.code,
     }
+
+
+class _RecordedSession(Session):
+    """Admits a task with what the recorded one was given."""
+
+    def __init__(self, admitted: TaskAdmitted) -> None:
+        self._admitted = admitted
+
+    def initial(self) -> SessionState:
+        history, summary, holders = astuple(self._admitted)
+        authors = ("",) * len(history)
+        return SessionState(
+            history=history, authors=authors, summary=summary, holders=dict(holders)
+        )
 
 
 class _RecordedEnvironment:

@@ -16,6 +16,7 @@ from callboard.actors.agent.effect_runner import performing
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.host import Host
+from callboard.actors.router.session.behaviour import Session
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.toolbox import Toolbox
@@ -66,6 +67,7 @@ class Simulation:
         roles: Mapping[str, tuple[str, ...]] | None = None,
     ) -> None:
         self.definition, spec = deployment.definition.muted(), deployment.definition.spec
+        self.session = Session()
         self.silent: set[str] = set()
         self._environment = environment
         self._deps = _Unopened() if deps is None and spec.deps is not None else deps
@@ -168,6 +170,7 @@ class Simulation:
             models=dict.fromkeys(spec.models, _Model(self._environment, self.abandon)),
             toolbox=_Tools(self.definition, self._environment),
             observe=self._observe,
+            session=self.session,
             replica=f"r{self._starts}",
         )
         host.presence.beat_seconds = spec.silence / 4  # Signing heartbeats dominates a long wait.

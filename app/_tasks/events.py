@@ -268,5 +268,10 @@ def answering_steps(plan: Plan, team: TeamSpec) -> set[str]:
 def _first_draft_is_final(agent: AgentSpec | None) -> bool:
     """With any of these settings, a draft may precede a call, or be corrected or replaced."""
     return agent is not None and not (
-        agent.tools or agent.delegates or agent.output or agent.retries or agent.fallback
+        agent.tools
+        or agent.helpers
+        or agent.guard
+        or agent.output
+        or agent.retries
+        or agent.fallback
     )

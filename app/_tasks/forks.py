@@ -5,7 +5,7 @@ from itertools import takewhile
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from callboard.actors.router.step_ids import REVIEWER
+from callboard.actors.router.step_ids import REVIEWER, SUMMARISER
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.contracts.base import Json
@@ -45,7 +45,7 @@ async def fork_request(
     await signed.put_blobs(id, {name: record.blobs[name] for name in refs} | files.blobs)
     fork = _fork_of(record, record.opened, kept)
     fork = replace(fork, validated=fork.validated | files.marks)
-    return replace(record.opened.request, fork=fork, after=None)
+    return replace(record.opened.request, fork=fork, after=None, if_busy="queue", seen_ended=())
 
 
 def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) -> dict[str, Kept]:
@@ -95,7 +95,7 @@ def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
             notes.append(event)
         elif isinstance(event, e.StepEnded) and event.status == "completed":
             step = started[event.step]
-            if step.kind in ("agent", "gate") and step.slot != REVIEWER:
+            if step.kind in ("agent", "gate") and step.slot not in (REVIEWER, SUMMARISER):
                 own = tuple(n.note for n in notes if f"{n.step}-".startswith(f"{step.step}-"))
                 kept[step.step] = Kept(step.name, digest(step.input), event.output, own)
     return kept

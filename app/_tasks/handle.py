@@ -211,7 +211,7 @@ class TaskHandle:
     async def _outcome(self, status: Status) -> Result | None:
         if status.result.status in ENDED or await self._stays_waiting(status):
             return status.result
-        ahead = await self._connection.task_ahead_of(status)
+        ahead = None if status.goes_ahead else await self._connection.task_ahead_of(status)
         if ahead and await self._stays_waiting(ahead):
             # The task ahead in the session waits for a person, so this one does too.
             return replace(status.result, status="waiting", waiting_for=ahead.result.waiting_for)

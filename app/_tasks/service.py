@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, Literal, Self
 
 from msgspec import UNSET
-from msgspec.structs import replace
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
@@ -20,6 +19,7 @@ from callboard._tasks.forks import fork_request
 from callboard._tasks.handle import TaskHandle, id_conflict, purged, unknown_task
 from callboard._tasks.listing import Listing
 from callboard._tasks.requests import RequestLog, is_pending, still_open, submissions
+from callboard._tasks.session_order import SessionOrder
 from callboard._tasks.submissions import (
     Submission,
     checked_id,
@@ -42,7 +42,7 @@ from callboard.contracts.usage import UNLIMITED
 from callboard.contracts.values import plain
 
 Verdict = Literal["approve", "reject", "retry"]
-_OPTIONS = ("metadata", "history", "deadline_seconds", "priority", "budget")
+_OPTIONS = ("metadata", "history", "deadline_seconds", "priority", "budget", "if_busy")
 """The fields of a submission that may differ when its id is repeated. The first ones stand."""
 log = logging.getLogger("callboard.team")
 
@@ -152,18 +152,13 @@ class TaskService:
             if status.purged or status.request_digest != request_digest(request):
                 raise id_conflict(self.access.own_name(id))
             return await self._rejoin(id, request, status)
-        session_log = request.session and routing.session_log_subject(
-            request.session, request.tenant
-        )
-        if session_log and (last := await self._bus.read_last(session_log)):
-            previous = last.data.decode(errors="replace")
-            request = request if previous == id else replace(request, after=previous)
+        order = SessionOrder(self._signed, request, self.handle)
+        request = await order.place(id)
         await self._signed.put_blobs(id, files.blobs if files else {})
         message = self.requests.message(id, request, *trace_of(traceparent))
         if not await self.requests.send(message, None, lambda earlier: not submissions(earlier)):
             return await self._rejoin(id, request, None)
-        if session_log:
-            await self._bus.append(session_log, None, id.encode())
+        await order.confirm(id)
         return self.handle(id, message)
 
     async def decide(

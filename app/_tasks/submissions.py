@@ -5,13 +5,14 @@ import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 
+from callboard.contracts.conversation import Exchange, IfBusy
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import Files, files_in
-from callboard.contracts.messages import Exchange, Priority, Submit
+from callboard.contracts.messages import Priority, Submit
 from callboard.contracts.spec import seconds_of
 from callboard.contracts.tenants import MAX_TENANT_CHARACTERS, is_tenant_name, prefix_of
 from callboard.contracts.usage import Amount
@@ -43,6 +44,7 @@ class Submission(NamedTuple):
     tenant: str | None = None
     priority: Priority | None = None
     budget: object = None
+    if_busy: IfBusy | None = None
     batch: bool = False
 
     def full_id(self, bound: str | None) -> str:
@@ -78,7 +80,20 @@ class Submission(NamedTuple):
             priority=self.priority or default_priority(self.batch),
             budget=_amount(self.budget),
             batch=self.batch,
+            if_busy=self._if_busy(),
         )
+
+    def _if_busy(self) -> IfBusy:
+        if self.if_busy not in (None, *get_args(IfBusy)):
+            message = (
+                f"`if_busy` is one of {', '.join(get_args(IfBusy))}, not {self.if_busy!r:.70}."
+            )
+            raise CallboardError("bad_request", message)
+        if self.session is None and self.if_busy not in (None, "queue"):
+            raise CallboardError(
+                "bad_request", "`if_busy` is about a session. Give a `session` too."
+            )
+        return self.if_busy or "queue"
 
     def _tenant(self, bound: str | None) -> str | None:
         if self.tenant is None:

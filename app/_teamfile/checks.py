@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from callboard._teamfile.conversation_checks import check_conversation
 from callboard._teamfile.deps import check_deps
 from callboard._teamfile.flow_checks import (
     check_expression,
@@ -67,7 +68,7 @@ def _check_agent(definition: Definition, name: str, agent: AgentSpec) -> Iterato
     yield from _check_worker(definition, name, agent)
     yield from _check_schema(definition, (*where, "accepts"), agent.accepts)
     yield from _check_schema(definition, (*where, "output"), agent.output)
-    for key in ("tools", "delegates", "fallback"):
+    for key in ("tools", "delegates", "handoffs", "fallback"):
         listed = getattr(agent, key)
         if twice := next((each for n, each in enumerate(listed) if each in listed[:n]), None):
             yield Finding((*where, key), f"'{twice}' is listed twice. Keep only one.")
@@ -76,6 +77,7 @@ def _check_agent(definition: Definition, name: str, agent: AgentSpec) -> Iterato
     yield from _check_clashes(definition, name, agent)
     yield from _check_instructions(definition, (*where, "instructions"), agent)
     yield from _check_must_use(definition, name, agent)
+    yield from check_conversation(definition, name, agent)
     for n, delegate in enumerate(agent.delegates):
         yield from check_known((*where, "delegates", n), "agent", delegate, agents)
         if delegate in agent.tools:
@@ -209,7 +211,7 @@ def _check_prices(definition: Definition) -> Iterator[Finding]:
     if any(limit and limit.usd for limit in shared):
         limited = list(spec.agents)
     for name in limited:  # An agent's budget covers its delegates, and so their fallbacks.
-        helpers = {*spec.agents[name].delegates} & spec.agents.keys()
+        helpers = {*spec.agents[name].helpers} & spec.agents.keys()
         helpers |= {each for helper in helpers for each in spec.agents[helper].fallback}
         limited += helpers & spec.agents.keys() - set(limited)
     yield from unpriced_models(definition, limited)

@@ -97,12 +97,16 @@ class _Chart:
         return self._agent(join.merge, ends) if join.merge else ends
 
     def _agent(self, name: str, after: Ends) -> Ends:
-        """Draw the agent, with dotted arrows to its delegates and fallbacks."""
+        """Draw the agent, with dotted arrows to its delegates, handoffs and fallbacks."""
         node = self.node(name, after)
         drawn, queue = {name: node}, [name]
         for each in queue:
             agent = self.spec.agents.get(each) or t.AgentSpec()
-            for label, others in (("delegate", agent.delegates), ("fallback", agent.fallback)):
+            for label, others in (
+                ("delegate", agent.delegates),
+                ("handoff", agent.handoffs),
+                ("fallback", agent.fallback),
+            ):
                 for other in others:
                     if other not in drawn:
                         drawn[other] = self.node(other, [])

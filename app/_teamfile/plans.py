@@ -18,6 +18,7 @@ from callboard.contracts.usage import Amount
 from callboard.contracts.values import as_text, plain
 
 DEFAULT_TIMEOUT_SECONDS = 600
+SESSION_SUMMARY_TOKENS = 600
 
 
 def compile_plans(definition: Definition) -> dict[str, p.Plan]:
@@ -61,7 +62,9 @@ class _Compiler:
             rule = agents[name] = self._agent_rule(name)
             tools |= {tool: self.definition.rule_of(tool) for tool in rule.tools}
             approvers = [each for tool in rule.tools for each in tools[tool].approvers]
-            self.reached += [*rule.delegates, *rule.fallback, *approvers]
+            self.reached += [*rule.delegates, *rule.handoffs, *rule.fallback, *approvers]
+        summary, histories = self._summary_rule(agents), [a.history for a in spec.agents.values()]
+        forms = [each for each in histories if not isinstance(each, int)]
         return p.Plan(
             steps=tuple(self.steps),
             root=root,
@@ -73,9 +76,27 @@ class _Compiler:
             warn_at=(spec.budget or t.BudgetSpec()).warn_at,
             deadline_seconds=spec.deadline,
             screen=spec.screen,
-            history=max(agent.history for agent in spec.agents.values()),
+            history=max((each for each in histories if isinstance(each, int)), default=0),
             decimals=tuple(sorted(self._decimal_fields(agents, tools))),
+            full_history=max((form.turns for form in forms), default=0),
+            summarises=any(form.summary for form in forms),
+            summary=summary,
         )
+
+    def _summary_rule(self, reached: Iterable[str]) -> p.SummaryRule | None:
+        """A session has one summary, which the flow's first agent that reads it writes."""
+        agents = self.definition.spec.agents
+        readers = {
+            name: agent.history
+            for name, agent in agents.items()
+            if isinstance(agent.history, t.HistorySpec) and agent.history.summary
+        }
+        if not (writer := next((name for name in reached if name in readers), None)):
+            return None
+        step = p.AgentStep(name="summary", agent=writer, summary_tokens=SESSION_SUMMARY_TOKENS)
+        is_private = len(readers) == 1 and readers[writer].tools and not agents[writer].handoffs
+        turns = min(form.turns for form in readers.values())
+        return p.SummaryRule(self._store(step), turns, writer if is_private else None)
 
     def _decimal_fields(self, agents: Iterable[str], tools: Iterable[str]) -> set[str]:
         definition = self.definition
@@ -148,7 +169,8 @@ class _Compiler:
     def _agent_rule(self, name: str) -> p.AgentRule:
         agent = self.definition.spec.agents[name]
         tool_timeouts = [self.definition.tool_spec(tool).timeout or 0 for tool in agent.tools]
-        asked_of_human = agent.output if p.HUMAN in agent.fallback else None
+        asked_of_human = agent.output if p.HUMAN in agent.fallback or agent.handoffs else None
+        past = agent.history
         return p.AgentRule(
             step=self._store(p.AgentStep(name=name, agent=name)),
             timeout_seconds=agent.timeout
@@ -157,9 +179,12 @@ class _Compiler:
             delegates=tuple(agent.delegates),
             fallback=tuple(agent.fallback),
             budget=_amount(agent.budget),
-            history=agent.history,
+            history=past if isinstance(past, int) else past.turns,
             output_schema=self.definition.shape(asked_of_human).schema if asked_of_human else None,
             max_wait=self.definition.max_waits_of(name),
+            history_form=None if isinstance(past, int) else p.HistoryForm(past.tools, past.summary),
+            handoffs=tuple(agent.handoffs),
+            guarded=agent.guard is not None,
         )
 
 

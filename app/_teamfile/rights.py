@@ -28,8 +28,9 @@ class AgentRights(Frozen, frozen=True, omit_defaults=False):
     delegates: list[str]
     fallback: list[str]
     through_delegates: dict[str, tuple[str, ...]]
-    """The tools that it can reach only through delegates, each with the shortest chain to it."""
+    """The tools that it reaches only by delegating or handing off, each with the shortest chain."""
     approves: list[str]
+    handoffs: list[str]
 
 
 class Permissions(Frozen, frozen=True, omit_defaults=False):
@@ -54,7 +55,9 @@ def _agent(definition: Definition, name: str, tools: dict[str, ToolRights]) -> A
             if tool not in agent.tools:
                 reached.setdefault(tool, way)
     approves = [tool for tool, each in tools.items() if each.approval and name in each.approval.by]
-    return AgentRights(agent.tools, agent.delegates, agent.fallback, reached, approves)
+    return AgentRights(
+        agent.tools, agent.delegates, agent.fallback, reached, approves, agent.handoffs
+    )
 
 
 def _tool(definition: Definition, name: str) -> ToolRights:

@@ -27,6 +27,8 @@ _PARTS: dict[object, type[Spec]] = {
     "backoff": t.BackoffSpec,
     "approval": t.ApprovalSpec,
     "instructions": t.InstructionsSpec,
+    "history": t.HistorySpec,
+    "guard": t.AgentGuardSpec,
     "embeddings": t.EmbeddingsSpec,
     "join": JoinSpec,
     **_STEPS,

@@ -23,6 +23,7 @@ from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.mcp_names import offered_names
 from callboard.bus.virtual_time import VirtualLoop
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in, with_files
@@ -120,6 +121,7 @@ class Stage:
         deadline: float | str | None = None,
         tenant: str | None = None,
         priority: Priority | None = None,
+        if_busy: IfBusy | None = None,
         budget: Budget | Keys | None = None,
         output: Any = None,
     ) -> Result:
@@ -129,7 +131,18 @@ class Stage:
         self._tasks += 1
         id = id or f"task-{self._tasks}"
         submission = Submission(
-            input, id, flow, session, metadata, (), deadline, None, tenant, priority, budget
+            input,
+            id,
+            flow,
+            session,
+            metadata,
+            (),
+            deadline,
+            None,
+            tenant,
+            priority,
+            budget,
+            if_busy,
         )
         self._ids[submission.full_id(None)] = None
         with self._servers.running():

@@ -8,8 +8,9 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.conversation import Ending, StoredFiles
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import Assign, Ending, Outage, StoredFiles
+from callboard.contracts.messages import Assign, Outage
 from callboard.contracts.models import ModelFault, ModelReply, ToolOffer
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.usage import Amount, Price, Usage
@@ -24,7 +25,9 @@ class Offer(Frozen, frozen=True):
 
     tool: ToolOffer
     source: str
-    kind: Literal["tool", "delegate", "human"] = "tool"
+    kind: Annotated[
+        Literal["tool", "delegate", "human", "handoff"], Since(2, values=("handoff",))
+    ] = "tool"
     effect: ToolEffect = "read"
     needs_grant: bool = False
     cache: bool = False
@@ -51,6 +54,8 @@ class Brief(Frozen, frozen=True):
     awaits_instructions: Annotated[bool, Since(2)] = False
     """They come from a template or a function, and `Instructed` will give them."""
     must_use: Annotated[tuple[str, ...], Since(2)] = ()
+    guards: Annotated[tuple[str, ...], Since(2)] = ()
+    """The agents whose output guards apply, in order."""
 
 
 class Assigned(Frozen, frozen=True, tag="agent.assigned.v1"):
@@ -143,6 +148,24 @@ class ReplyRefused(Frozen, frozen=True, tag="model.reply_refused.v1"):
     correction: str
     too_early: Annotated[bool, Since(2)] = False
     """It came before the calls of `must_use`."""
+    by_guard: Annotated[bool, Since(2)] = False
+
+
+class OutputDrafted(Frozen, frozen=True, tag="agent.output_drafted.v1"):
+    """The output fits its schema, and waits for the guards."""
+
+    __format_version__ = 2
+
+    output: Json
+    validated: Marks = {}
+
+
+class GuardsStarted(Frozen, frozen=True, tag="agent.guards_started.v1"):
+    """`FunctionStopped` closes it."""
+
+    __format_version__ = 2
+
+    effect: str
 
 
 class OutputLimitRaised(Frozen, frozen=True, tag="model.limit_raised.v1"):
@@ -335,6 +358,8 @@ AssignmentEvent: TypeAlias = (
     | ModelLost
     | ModelSettled
     | ReplyRefused
+    | OutputDrafted
+    | GuardsStarted
     | OutputLimitRaised
     | ResultsShortened
     | Compacted

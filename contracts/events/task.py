@@ -3,21 +3,30 @@
 from typing import Annotated, Literal, TypeAlias
 
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.conversation import (
+    ActionOutcome,
+    Ending,
+    Exchange,
+    Handoff,
+    PastCall,
+    StoredFiles,
+    Summary,
+)
 from callboard.contracts.errors import Failure
 from callboard.contracts.messages import (
-    ActionOutcome,
+    Answer,
+    Assign,
     AssignmentReport,
     Draw,
     Drawn,
     DrawWaits,
-    Ending,
-    Exchange,
+    Grant,
     Joined,
-    StoredFiles,
     Submit,
 )
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import Plan
+from callboard.contracts.session_messages import Holders
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Amount
 from callboard.contracts.validated import Marks
@@ -41,6 +50,31 @@ class TaskQueued(Frozen, frozen=True, tag="task.queued.v1"):
 
 class TaskAdmitted(Frozen, frozen=True, tag="task.admitted.v1"):
     history: tuple[Exchange, ...] = ()
+    summary: Annotated[Summary | None, Since(2)] = None
+    holders: Holders = {}
+
+
+class WayRequested(Frozen, frozen=True, tag="task.way_requested.v1"):
+    """Another task of the session wants the turn, as soon as this one waits for a person."""
+
+    __format_version__ = 2
+
+
+class TaskSteppedAside(Frozen, frozen=True, tag="task.stepped_aside.v1"):
+    __format_version__ = 2
+
+
+class MessageWithheld(Frozen, frozen=True, tag="task.message_withheld.v1"):
+    """To be sent once the task has its session's turn again."""
+
+    __format_version__ = 2
+
+    assignment: str
+    body: Assign | Grant | Answer
+
+
+class TaskReadmitted(Frozen, frozen=True, tag="task.readmitted.v1"):
+    __format_version__ = 2
 
 
 class CancelRequested(Frozen, frozen=True, tag="task.cancel_requested.v1"):
@@ -149,6 +183,22 @@ class Dispatched(Frozen, frozen=True, tag="assignment.dispatched.v1"):
     """0 for the step's own agent, then the place in its fallback list."""
 
 
+class HandedOff(Frozen, frozen=True, tag="step.handed_off.v1"):
+    __format_version__ = 2
+
+    step: str
+    handoff: Handoff
+
+
+class HolderResumed(Frozen, frozen=True, tag="step.holder_resumed.v1"):
+    """The step starts with this agent, after a handoff in an earlier task of the session."""
+
+    __format_version__ = 2
+
+    step: str
+    agent: str
+
+
 class Reported(Frozen, frozen=True, tag="assignment.reported.v1"):
     assignment: str
     report: AssignmentReport
@@ -169,6 +219,7 @@ class AssignmentClosed(Frozen, frozen=True, tag="assignment.closed.v1"):
     partial: Json = None
     validated: Marks = {}
     citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
+    calls: Annotated[tuple[PastCall, ...], Since(2)] = ()
 
 
 class LoanRequested(Frozen, frozen=True, tag="budget.requested.v1"):
@@ -313,6 +364,10 @@ TaskEvent: TypeAlias = (
     TaskOpened
     | TaskQueued
     | TaskAdmitted
+    | WayRequested
+    | TaskSteppedAside
+    | MessageWithheld
+    | TaskReadmitted
     | CancelRequested
     | TaskDecided
     | TaskEnded
@@ -331,6 +386,8 @@ TaskEvent: TypeAlias = (
     | JoinClosed
     | JoinDecided
     | Dispatched
+    | HandedOff
+    | HolderResumed
     | Reported
     | Recalled
     | AssignmentClosed

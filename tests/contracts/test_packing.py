@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from callboard.contracts.conversation import Exchange
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import ItemsListed
 from callboard.contracts.large import LARGE_BYTES
-from callboard.contracts.messages import AgentMessage, Decide, Exchange, Submit
+from callboard.contracts.messages import AgentMessage, Decide, Submit
 from callboard.contracts.packing import (
     INLINE_PAYLOAD_BYTES,
     INLINE_VALUE_BYTES,

@@ -146,7 +146,6 @@ class Process:
         self.host = Host(
             definition, plans, signed, self.actors, world.deps, models, replica=replica
         )
-        self.host.toolbox = world.toolbox and world.toolbox(definition)
         if not world.address and world.slow_heartbeats:
             # Signing heartbeats is most of what a long wait in virtual time costs.
             self.host.presence.beat_seconds = definition.spec.silence / 4
@@ -173,8 +172,6 @@ class Process:
 
 class World:
     slow_heartbeats = True
-    toolbox = None
-    """A subclass of Toolbox, for each process to use in its place."""
 
     def __init__(
         self, team, script=echo, *, bus=None, start=True, deps=None, broker=None, base=None

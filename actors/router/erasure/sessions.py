@@ -8,8 +8,12 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from callboard.actors.router.erasure import copies
-from callboard.actors.router.session import Session, SessionState, admit, give_turn
+from callboard.actors.router.session.behaviour import Session
+from callboard.actors.router.session.state import SessionState
+from callboard.actors.router.session.turns import repeat_messages
 from callboard.actors.runtime.breakers import BreakerClient
 from callboard.actors.runtime.journal import CLOSED, Journal, JournalError
 from callboard.actors.runtime.outbox import Outbox
@@ -19,11 +23,13 @@ from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Turn
 from callboard.bus.base import BusError, ConflictError, Removal
 from callboard.contracts import routing
+from callboard.contracts.conversation import Summary
 from callboard.contracts.entries import Entry, Owner
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.session import SessionLeft, SessionRestated
-from callboard.contracts.messages import ROUTER, SESSION, Leave
+from callboard.contracts.messages import ROUTER, SESSION
 from callboard.contracts.packing import encode
+from callboard.contracts.session_messages import Leave
 from callboard.contracts.status import ENDED, LATEST_COPY_SECONDS
 from callboard.contracts.values import digest, key_of
 
@@ -34,32 +40,26 @@ _NO_DELIVERY = Owner(f"{ROUTER}/erasure", "", 0, 0, "")
 def restate(turn: Turn[SessionState], tasks: Collection[str]) -> None:
     """Record the session without these tasks, which have ended but may not have said so yet."""
     state, now = turn.state, turn.now
-    for task in sorted(set(tasks) - state.left):
+    for task in sorted(set(tasks) - state.left.keys()):
         turn.record(SessionLeft(Leave(task, 0)))
-    awaited = {request.after for request in state.queue.values()}
+    awaited = {request.after for request in state.members.values()}
     erased = state.erased | dict.fromkeys(sorted(tasks), now)
     expired = {task for task, time in erased.items() if now - time > LATEST_COPY_SECONDS}
     expired -= awaited | {*state.skipped.values()}
     kept = [pair for pair in zip(state.authors, state.history, strict=True) if pair[0] not in tasks]
     turn.record(
-        SessionRestated(
-            state.owner,
-            tuple(state.queue.values()),
-            state.current,
-            tuple(sorted(state.left - expired)),
-            {task: ahead for task, ahead in state.skipped.items() if task not in expired},
-            state.idle_since,
-            tuple(exchange for _, exchange in kept),
-            tuple(author for author, _ in kept),
-            {task: time for task, time in erased.items() if task not in expired},
-            state.opened_at,
+        replace(
+            state.snapshot(SessionRestated),
+            left=tuple(task for task in state.left if task not in expired),
+            skipped={task: ahead for task, ahead in state.skipped.items() if task not in expired},
+            history=tuple(exchange for _, exchange in kept),
+            authors=tuple(author for author, _ in kept),
+            # It is written afresh from the turns that are left. One under way is void.
+            summary=state.summary and Summary(pending=len(kept), serial=state.summary.serial + 1),
+            erased={task: time for task, time in erased.items() if task not in expired},
         )
     )
-    if state.current:
-        # The entries from which a takeover would send these again are going.
-        admit(turn, state.current, state.queue)
-    elif state.queue:
-        give_turn(turn, rang_for=0)
+    repeat_messages(turn)
 
 
 async def expects_task(signed: SignedBus, session: str, tenant: str | None) -> bool:
@@ -124,8 +124,8 @@ class SessionEraser:
             raise
         state: SessionState = journal.state
         tasks = set(state.left if tasks is None else tasks)
-        present = {state.current, *state.queue} - {None}
-        others = state.left - tasks - state.erased.keys()
+        present = state.members.keys()
+        others = state.left.keys() - tasks - state.erased.keys()
         is_spent = present <= tasks and (not others or state.idle_since < idle_before)
         if is_spent and not waiting and not await expects_task(self._signed, *self._name):
             closed_at = await self._bus.append(self._subject, journal.position, CLOSED)
@@ -136,7 +136,7 @@ class SessionEraser:
         names = set(blobs)
         for _, sealed in earlier:
             names |= await self._blobs_of_entry(sealed)
-        names -= _blobs_in(entry + encode(state.history) + b"".join(waiting))
+        names -= _blobs_in(entry + encode([state.history, state.summary]) + b"".join(waiting))
         await self._bus.shred(
             Removal(
                 blobs=[(key_of(self.task), name) for name in sorted(names)],

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from callboard.actors.router import actions, assignments, delegation
+from callboard.actors.router import actions, assignments, delegation, handoffs
 from callboard.actors.router.agent_node import BaseAgentNode
-from callboard.actors.router.state import StepState, TaskState
-from callboard.actors.router.step_ids import REVIEWER
+from callboard.actors.router.session import history
+from callboard.actors.router.state import Assignment, StepState, TaskState
+from callboard.actors.router.step_ids import REVIEWER, SUMMARISER
 from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import Handoff
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import Decide
@@ -19,12 +21,23 @@ class AgentNode(BaseAgentNode):
         """A delegate's output goes to the agent that asked, not to the flow."""
 
     def apply_ended(self, state: TaskState, ended: e.StepEnded) -> None:
+        if self.slot == SUMMARISER and ended.status == "completed":
+            history.apply_summarised(state, ended.output)
         if self.work:
             del state.running_work[self.work]
             if ended.status != "cancelled":
                 state.ended_work[self.work] = ended
 
     def start(self, turn: RouterTurn, previous: Json) -> None:
+        handoffs.resume_holder(turn, self)
+        self._try_from(turn, 0, None)
+
+    def hand_off(self, turn: RouterTurn, assignment: Assignment, handoff: Handoff) -> None:
+        if failure := handoffs.refusal(turn.state, self, assignment, handoff):
+            self.assignment_failed(turn, failure)
+            return
+        turn.clear(self)
+        turn.record(e.HandedOff(self.id, handoff))
         self._try_from(turn, 0, None)
 
     def assignment_failed(self, turn: RouterTurn, failure: Failure) -> None:
@@ -66,7 +79,7 @@ class AgentNode(BaseAgentNode):
         return None
 
     def _ask_a_person(self, turn: RouterTurn, failure: Failure) -> None:
-        agent = self.step.agent
+        agent, rules = self.holder, turn.state.plan.agents
         warning = " It had already acted: see the task's actions." if self.acted else ""
         turn.ask(
             self,
@@ -76,7 +89,7 @@ class AgentNode(BaseAgentNode):
             reason=failure.message + warning,
             agent=agent,
             input=self.input,
-            schema=turn.state.plan.agents[agent].output_schema,
+            schema=rules[self.step.agent].output_schema or rules[agent].output_schema,
         )
 
     def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:

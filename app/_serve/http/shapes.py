@@ -10,6 +10,7 @@ from msgspec import UNSET, UnsetType
 
 from callboard._tasks.submissions import Limits, Submission
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import check_parsed_size
 from callboard.contracts.messages import Priority
@@ -47,6 +48,7 @@ class NewTask(Share, frozen=True):
     metadata: dict[str, Json] | None = None
     deadline: float | str | None = None
     history: list[tuple[Json, Json]] | None = None
+    if_busy: IfBusy | None = None
 
 
 class Decision(Frozen, frozen=True, forbid_unknown_fields=True):

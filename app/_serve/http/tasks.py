@@ -69,7 +69,7 @@ async def submit(request: Request, caller: Caller) -> Response:
     asked = Submission(
         share(new.input), new.id, flow, new.session, new.metadata, history, new.deadline, trace
     )
-    return await _accepted(await caller.submit(new.applied_to(asked)))
+    return await _accepted(await caller.submit(new.applied_to(asked._replace(if_busy=new.if_busy))))
 
 
 async def _accepted(task: TaskHandle) -> Response:

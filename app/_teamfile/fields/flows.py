@@ -46,6 +46,8 @@ def _output_of(definition: Definition, name: str) -> Form:
     agents = definition.spec.agents
     if (schema := agents[name].output) is not None:
         return form_of_shape(definition.shape(schema))  # Its fallbacks are held to this too.
+    if agents[name].handoffs or agents[name].guard:
+        return ANYTHING
     functions = [
         agents[each].python if each in agents else None for each in (name, *agents[name].fallback)
     ]

@@ -12,6 +12,8 @@ from callboard.contracts.team import AgentSpec, BudgetSpec, Schema
 Causes = Iterator[tuple[str, str]]
 """Pairs of an agent's key and the warning about it."""
 _WHILE_REVIEWING = {
+    "handoffs": "A verdict cannot be handed off. Remove `handoffs`.",
+    "guard": "No user sees its verdict. Remove `guard`.",
     "output": "It always answers {approve, reason}. Remove `output`.",
     "accepts": "Its input is not checked. Remove `accepts`, and test the input in the agent.",
     "fallback": "If it fails, the answer is no. Remove `fallback`.",
@@ -52,7 +54,7 @@ def _of_function_agent(definition: Definition, name: str, agent: AgentSpec) -> C
             "max_result_chars",
             f"'{name}' is a function, and gets every result whole. Remove `max_result_chars`.",
         )
-    if agent.budget and not agent.delegates and not approvers_of(definition, name):
+    if agent.budget and not agent.helpers and not approvers_of(definition, name):
         yield (
             "budget",
             f"A `budget` counts the team's model calls, and '{name}' is a function with no "

@@ -62,7 +62,7 @@ def _overridden(definition: Definition, roles: Roles, model: str, option: str) -
                     f"`output`, or give '{name}' another entry of `models`."
                 )
     if option in rules.only_with_tools and users:
-        has_tools = any(spec.agents[name].tools or spec.agents[name].delegates for name in users)
+        has_tools = any(spec.agents[name].tools or spec.agents[name].helpers for name in users)
         if not has_tools and not rules.provider_tools(spec.models[model]):
             return "is sent only with tools, and no agent of this model has any. Remove it."
     return None

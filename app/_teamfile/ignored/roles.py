@@ -45,7 +45,7 @@ class Roles:
             for other in set(agents[name].fallback) - {HUMAN}:
                 self.fallbacks.setdefault(other, set()).add(name)
         for name in {*self.workers, *self.reviewers, *self.fallbacks}:
-            self.workers.update(agents[name].delegates)
+            self.workers.update(agents[name].helpers)
             self.reviewers |= approvers_of(definition, name)
 
 

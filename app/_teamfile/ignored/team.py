@@ -27,9 +27,11 @@ def ignored(definition: Definition) -> Iterator[Finding]:
         cause = "`longest` is shorter than `first`, so every wait is `first`. Lower `first`."
         yield Finding(("backoff", "longest"), cause)
     if "max_hops" in spec.model_fields_set and not any(
-        agent.delegates or approvers_of(definition, name) for name, agent in spec.agents.items()
+        agent.helpers or approvers_of(definition, name) for name, agent in spec.agents.items()
     ):
-        cause = "`max_hops` limits delegation, and no agent has `delegates`. Remove it."
+        cause = (
+            "`max_hops` limits delegation, and no agent has `delegates` or `handoffs`. Remove it."
+        )
         yield Finding(("max_hops",), cause)
     yield from _of_breakers(definition)
     yield from _of_timeouts(definition)

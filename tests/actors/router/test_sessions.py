@@ -5,10 +5,12 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from callboard.actors.router.session import STRAGGLER_SECONDS, Session
+from callboard.actors.router.session.behaviour import Session
+from callboard.actors.router.session.turns import STRAGGLER_SECONDS
 from callboard.actors.runtime.turn import Turn
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts import messages as m
+from callboard.contracts.session_messages import Admit, Enqueue, Leave
 from support.flows import ending, team
 from support.world import World, virtual
 
@@ -139,16 +141,16 @@ class Queue:
         turn = Turn(self.state, self.rules.evolve, "chat", m.SESSION, 0, now, None, None)
         self.rules.decide(turn, replace(self.message, body=body))
         for said in turn.said:
-            if isinstance(said.body, m.Admit) and not said.body.refusal:
+            if isinstance(said.body, Admit) and not said.body.refusal:
                 self.admitted.append(said.task)
             if isinstance(said.body, m.Alarm):
                 self.alarms.append(said.body.due)
 
     def join(self, task, after=None, now=100, by="alice"):
-        self.hear(m.Enqueue(task, by, False, after), now)
+        self.hear(Enqueue(task, by, False, after), now)
 
     def leave(self, task, now=100):
-        self.hear(m.Leave(task, 0), now)
+        self.hear(Leave(task, 0), now)
 
 
 @pytest.mark.parametrize("third_by", ["alice", "bob"])

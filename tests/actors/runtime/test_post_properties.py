@@ -12,6 +12,7 @@ from callboard.actors.runtime.signed_bus import BadMessageError, SignedBus
 from callboard.bus.simulated import Broker, SimulatedBus
 from callboard.bus.virtual_time import run_in_virtual_time
 from callboard.contracts import messages as m
+from callboard.contracts.conversation import Exchange
 from callboard.contracts.packing import encode, pack
 from callboard.contracts.versions import TooNewError
 from support.properties import json_values, mangled, seeded, spliced
@@ -20,7 +21,7 @@ from support.wire import message
 KEYS = Keyring.for_tests("t", founding_roles(["a"]))
 BLOBS = {}
 MESSAGES = [
-    message("operator", "router", m.Submit({"a": [1]}, history=(m.Exchange("q", "a"),))),
+    message("operator", "router", m.Submit({"a": [1]}, history=(Exchange("q", "a"),))),
     message("operator", "router", m.Submit("x" * 40_000)),
     message("operator", "router", m.Decide("q", "approve", 1)),
     message("a", "router", m.Finished("completed", "Hello"), step="0-a0"),

@@ -12,7 +12,7 @@ from callboard.bus.simulated import Faults
 from callboard.contracts.events.task import StepStarted
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.status import ENDED
-from support.simulation.bank import Bank, Errand, OutsideToolbox
+from support.simulation.bank import Bank, Errand
 from support.simulation.editions import USUAL, draw_edition, team_of
 from support.simulation.judge import Judge
 from support.simulation.person import Person
@@ -92,7 +92,6 @@ class Actions(Scenario):
         rng, retries = self.rng, self.rng.choice([None, 1])
         teams = [team_of(self.bank, edition, self.flow, retries) for edition in self.editions]
         world = self.world = World(teams[0], self.bank.model, start=False, broker=self.broker)
-        world.toolbox = OutsideToolbox
         self.definitions = [world.definition, *map(world.define, teams[1:])]
         self.person = Person(self)
         split = [list(SYSTEM_ACTORS), list(self.bank.errands)]

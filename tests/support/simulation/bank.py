@@ -3,11 +3,10 @@
 import asyncio
 import re
 import ssl
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from callboard import CallboardError, Context, ToolError
-from callboard.actors.toolbox import Toolbox
 from support.model_server import Calls
 from support.simulation.scenario import just_woke, work
 from support.world import system, this_process, tool_results
@@ -85,14 +84,6 @@ class Act:
 
     def __str__(self):
         return f"{self.agent}'s {self.tool}({self.order}) in {self.task}"
-
-
-class OutsideToolbox(Toolbox):
-    """Only built-ins can be untrusted, and those need a network."""
-
-    async def open(self, tool_name):
-        tools = await super().open(tool_name)
-        return [replace(tool, untrusted=tool_name == "fetch") for tool in tools]
 
 
 def next_tool(errands, successes):

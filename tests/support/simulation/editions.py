@@ -41,7 +41,7 @@ def draw_edition(rng):
 
 
 def team_of(bank, edition, flow, retries):
-    tools = {"fetch": {"python": bank.fetch, "effect": "read"}} | {
+    tools = {"fetch": {"python": bank.fetch, "effect": "read", "untrusted": True}} | {
         name: {
             "python": bank.tool(name),
             "effect": rule.effect,
