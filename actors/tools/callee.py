@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from inspect import Parameter
-from types import FunctionType, MethodType, NoneType
+from types import FunctionType, MethodType, NoneType, UnionType
 from typing import (
     Any,
     NotRequired,
     Required,
     TypeVar,
+    Union,
     Unpack,
     cast,
     get_args,
@@ -32,6 +33,7 @@ _CONTEXT_MAKERS = [
     contextlib.asynccontextmanager(cast(Any, print)).__code__,
 ]
 """Every function that one of these decorators makes has the same code."""
+_JSON_CLASSES = (dict, list, str, int, float)
 _LAZY = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -67,10 +69,7 @@ class Callee:
 
     def _faults(self) -> Iterator[str]:
         """Yield each reason why calls would fail, or would quietly do nothing."""
-        first = next(iter(self._signature.parameters.values()), None)
-        owner = getattr(self._layers[-1], "__qualname__", "").rpartition(".")[0]
-        is_member = owner and not owner.endswith("<locals>")
-        if is_member and first and first.name == "self" and first.default is first.empty:
+        if self._lacks_its_object():
             yield "is a method with no object. Take it from an instance of its class."
         if self._codes and self._codes[0] in _CONTEXT_MAKERS:
             yield "makes a context manager. Use it with `with`, inside a function."
@@ -78,10 +77,19 @@ class Callee:
             if self._codes and self._codes[-1].co_flags & _LAZY:
                 yield "would cache a coroutine or generator, which runs once. Use `cache=True`."
             for each in self.parameters:
-                if any(
-                    (get_origin(f) or f) in (list, dict, set) for f in forms_of(each.annotation)
-                ):
+                kinds = [get_origin(form) or form for form in forms_of(each.annotation)]
+                has_choice = each.default is not each.empty or Union in kinds or UnionType in kinds
+                if not has_choice and any(kind in (list, dict, set) for kind in kinds):
                     yield f"has a cache, which cannot hash '{each.name}'. Use `cache=True`."
+
+    def _lacks_its_object(self) -> bool:
+        """A caller can supply a `self` that has a type, or that is JSON, as for `str.upper`."""
+        first, inner = next(iter(self._signature.parameters.values()), None), self._layers[-1]
+        owner = getattr(inner, "__qualname__", "").rpartition(".")[0]
+        if not owner or owner.endswith("<locals>") or not first or first.name != "self":
+            return False
+        is_json = getattr(inner, "__objclass__", None) in _JSON_CLASSES
+        return not is_json and first.default is first.annotation is first.empty
 
     @property
     def docstring(self) -> str:

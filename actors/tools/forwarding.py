@@ -25,6 +25,30 @@ def takes_anything(wrapper: CodeType) -> bool:
     return named in ((), ("self",)) and wrapper.co_flags & _BOTH_STARS == _BOTH_STARS
 
 
+def may_forward(wrapper: CodeType, inner: str) -> bool:
+    """Not if it only calls `inner` with arguments of its own, as it would a logger."""
+    calls = _calls_of(inner, _nodes_of(wrapper, wrapper.co_filename))
+    return not calls or any(map(_unpacks, calls))
+
+
+def _unpacks(call: ast.Call) -> bool:
+    starred = any(isinstance(each, ast.Starred) for each in call.args)
+    return starred or any(each.arg is None for each in call.keywords)
+
+
+def _calls_of(inner: str, nodes: list[ast.AST]) -> list[ast.Call]:
+    return [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == inner]
+
+
+@lru_cache(maxsize=256)
+def _nodes_of(wrapper: CodeType, file: str) -> list[ast.AST]:
+    """Two code objects can be equal though their files differ, so `file` is in the cache's key."""
+    try:
+        return list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(wrapper)))))
+    except (OSError, SyntaxError):
+        return []
+
+
 def may_supply(wrapper: CodeType, parameters: Iterable[str]) -> bool:
     """Whether it could add an argument. This needs no source, and errs towards yes."""
     # A call such as `inner(db, *args)` extends a list, and `db=db` makes a constant of the name.
@@ -33,22 +57,14 @@ def may_supply(wrapper: CodeType, parameters: Iterable[str]) -> bool:
     return extends or any(name in words for name in parameters)
 
 
-@lru_cache(maxsize=256)
-def supplied_by(wrapper: CodeType, file: str, inner: str) -> Supplied:
-    """Return what every call of the variable `inner` adds, where the source leaves no doubt.
-
-    Two code objects can be equal though their files differ, so `file` is part of the cache's key.
-    """
+def supplied_by(wrapper: CodeType, inner: str) -> Supplied:
+    """Return what every call of the variable `inner` adds, where the source leaves no doubt."""
     if wrapper.co_argcount or wrapper.co_name == "<lambda>" or not takes_anything(wrapper):
         return Supplied()
-    try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(wrapper)))))
-    except (OSError, SyntaxError):
-        return Supplied()
+    nodes = _nodes_of(wrapper, wrapper.co_filename)
     args, kwargs = wrapper.co_varnames[:2]
     changed = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == inner]
-    found = {_added_in(call, args) for call in calls}
+    found = {_added_in(call, args) for call in _calls_of(inner, nodes)}
     if len(found) != 1 or changed & {args, kwargs}:
         return Supplied()
     positions, keywords = found.pop()

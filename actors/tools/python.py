@@ -11,12 +11,13 @@ from functools import partial
 from inspect import Parameter
 from pathlib import PurePath
 from types import GenericAlias
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic.fields import FieldInfo
 from pydantic_core import to_json
+from typing_extensions import is_typeddict
 
 from callboard.actors.context import Context
 from callboard.actors.threads import in_thread
@@ -54,7 +55,7 @@ def bind_function(
     about, notes = docstrings.split(callee.docstring)
     parameters = {each.name: each for each in callee.parameters}
     # With `**kwargs` beside it, an untyped `*args` only says that anything is accepted.
-    if (star := callee.star) and (star.annotation is not Any or not callee.rest):
+    if (star := callee.star) and (_is_typed(star) or (star.annotation is Any and not callee.rest)):
         items = GenericAlias(tuple, (star.annotation, ...))
         as_list = star.replace(kind=Parameter.KEYWORD_ONLY, annotation=items, default=())
         parameters[f"*{star.name}"] = as_list
@@ -62,7 +63,7 @@ def bind_function(
     fields: dict[str, Any] = {
         f"p{n}": _field(each, notes.get(each.name)) for n, each in enumerate(parameters.values())
     }
-    if callee.rest and callee.rest.annotation is not Any:
+    if callee.rest and _is_typed(callee.rest):
         extra = GenericAlias(dict, (str, callee.rest.annotation))
         fields["__pydantic_extra__"] = (extra, Field(init=False))
     config = ConfigDict(extra="allow" if callee.rest else "forbid", defer_build=True)
@@ -81,6 +82,17 @@ def bind_function(
         return await callee.call(values | others, context)
 
     return BoundTool(name, description or about, shape, run)
+
+
+def _is_typed(variadic: Parameter) -> bool:
+    """A call needs no `*args` or `**kwargs`, so a type that JSON cannot hold is passed over."""
+    return variadic.annotation is not Any and _shape_if_any(variadic.annotation) is not None
+
+
+def _shape_if_any(annotation: Any) -> TypeShape | None:
+    with suppress(CallboardError):
+        return TypeShape(annotation)
+    return None
 
 
 def _field(parameter: Parameter, note: str | None) -> tuple[Any, Any]:
@@ -166,12 +178,13 @@ def _input_shape(annotation: Any) -> TypeShape | None:
     """Return None if the input is passed as JSON, since the type asks for nothing more."""
     parts = [annotation]
     for part in parts:
-        inner = (each for form in forms_of(part) for each in (form, *get_args(form)))
+        inner = [each for form in forms_of(part) for each in (form, *get_args(form))]
+        with suppress(NameError):
+            inner += get_type_hints(part).values() if is_typeddict(part) else ()
         parts += [each for each in inner if each not in parts]
     kinds = [kind for part in parts if isinstance(kind := get_origin(part) or part, type)]
     if any(issubclass(k, BaseModel | File) or dataclasses.is_dataclass(k) for k in kinds):
         return TypeShape(annotation)
     if any(issubclass(kind, _NOT_JSON) for kind in kinds):
-        with suppress(CallboardError):  # 0.1 ran a function whose type pydantic does not know.
-            return TypeShape(annotation)
+        return _shape_if_any(annotation)  # 0.1 ran a function whose type pydantic does not know.
     return None

@@ -15,7 +15,7 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from callboard.actors.tools.forwarding import may_supply, supplied_by, takes_anything
+from callboard.actors.tools.forwarding import may_forward, may_supply, supplied_by, takes_anything
 from callboard.contracts.team import ToolSpec
 
 TOOL_MARK = "__callboard_tool__"
@@ -52,8 +52,8 @@ def _wrapped_by(layer: Any) -> Any:
     if takes_anything(body.__code__) and not hasattr(layer, "__signature__"):
         held = [(name, each) for name, each in _held_by(layer) if callable(each)]
         held = [(name, each) for name, each in held if each is not layer and not isclass(each)]
-        if len(held) == 1 and held[0][0] != getattr(inner := held[0][1], "__name__", None):
-            bound = _with_supplied(layer, inner)
+        if len(held) == 1 and _is_wrapped(body, *held[0]):
+            bound = _with_supplied(layer, inner := held[0][1])
             with suppress(ValueError, TypeError):
                 names = signature_of(inner).parameters
                 if bound is not inner or not may_supply(body.__code__, names):
@@ -61,11 +61,15 @@ def _wrapped_by(layer: Any) -> Any:
     return None if body is layer else MethodType(body, layer)
 
 
+def _is_wrapped(body: FunctionType, name: str, inner: Any) -> bool:
+    return name != getattr(inner, "__name__", None) and may_forward(body.__code__, name)
+
+
 def _with_supplied(wrapper: Any, inner: Any) -> Any:
     """A partial, which is never called, stands for the arguments that the wrapper supplies."""
     cells = _cells(wrapper) if type(wrapper) is FunctionType else ()
     if name := next((name for name, each in cells if each is inner), None):
-        positions, keywords = supplied_by(code := wrapper.__code__, code.co_filename, name)
+        positions, keywords = supplied_by(wrapper.__code__, name)
         if positions or keywords:
             return partial(inner, *[None] * positions, **dict.fromkeys(keywords))
     return inner
@@ -96,7 +100,7 @@ def _held_by(layer: Any) -> list[tuple[str, Any]]:
         return [("", each) for each in (*layer.args, *layer.keywords.values())]
     if type(layer) is MethodType or issubclass(type(layer), type):
         return []
-    return [("", each) for each in getattr(layer, "__dict__", {}).values()]
+    return [(f"self.{name}", each) for name, each in getattr(layer, "__dict__", {}).items()]
 
 
 def _globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
