@@ -111,8 +111,19 @@ class _Document:
             found = found.get(key) if isinstance(found, dict) else None
         return found
 
-    def _reference(self, ref: str, holder: Schema) -> Schema:
-        target = self._find(ref, self._bases.get(id(holder), ""))
+    def _outermost(self, key: str, ref: str, target: Json) -> Json:
+        """A dynamic reference leads to the whole schema's own anchor, if that has the same one."""
+        if key == "$dynamicRef":
+            mark, anchor = "$dynamicAnchor", urldefrag(ref).fragment
+            own = self._by_address.get(f"{self._bases[id(self._root)]}#{anchor}", {})
+            is_dynamic = isinstance(target, dict) and target.get(mark) == own.get(mark) == anchor
+            return own if is_dynamic else target
+        if key == "$recursiveRef" and isinstance(target, dict) and target.get("$recursiveAnchor"):
+            return self._root if self._root.get("$recursiveAnchor") else target
+        return target
+
+    def _reference(self, key: str, ref: str, holder: Schema) -> Schema:
+        target = self._outermost(key, ref, self._find(ref, self._bases.get(id(holder), "")))
         if target is None:
             # Generators paste one schema into another with its `$defs`, and mend no reference.
             pasted = (self._inside(part, ref) for part in walk(self._root))
@@ -150,7 +161,7 @@ class _Document:
         node = map_parts(node, self._rewrite)
         for key in _REFERENCES:
             if isinstance(node.get(key), str):
-                node |= self._reference(node.pop(key), written)
+                node |= self._reference(key, node.pop(key), written)
         return _or_null(node) if node.pop("nullable", None) is True else node
 
 

@@ -132,3 +132,20 @@ def test_a_pattern_is_read_as_javascript_reads_it(pattern, good, bad):
 def test_a_pattern_that_backtracks_without_end_refuses_the_value():
     with pytest.raises(ValueError, match="takes too long"):
         JsonShape({"pattern": "^(a|aa)+$"}).check("a" * 200 + "!")
+
+
+@pytest.mark.parametrize(
+    ("anchor", "child"),
+    [
+        ({"$dynamicAnchor": "node"}, {"$dynamicRef": "#node"}),
+        ({"$recursiveAnchor": True}, {"$recursiveRef": "#"}),
+    ],
+)
+def test_a_schema_that_extends_a_tree_holds_for_its_children_too(anchor, child):
+    tree = {"$id": "tree", **anchor, "properties": {"child": child}}
+    named = {"$id": "urn:named", **anchor, "$ref": "#/$defs/tree", "required": ["name"]}
+    shape = JsonShape(named | {"$defs": {"tree": tree}})
+
+    assert shape.check({"name": "a", "child": {"name": "b"}})
+    with pytest.raises(ValueError, match="child: 'name' is a required"):
+        shape.check({"name": "a", "child": {}})
