@@ -3,6 +3,7 @@
 No users' code runs here, so a decision and the effect that validates both get the same reply.
 """
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -12,9 +13,9 @@ from msgspec.structs import replace
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from callboard.actors.models.output import find_json, holds_several_values
+from callboard.actors.models.output import find_json, holds_several_values, without_reasoning
 from callboard.actors.tools.base import Shape
-from callboard.actors.tools.mending import Reading, mend
+from callboard.actors.tools.mending import Reading, asks_for_text, mend
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.actors.tools.validators import runs_users_code
 from callboard.contracts.base import Json
@@ -22,6 +23,8 @@ from callboard.contracts.models import ModelReply
 
 MAX_REPAIRS = 20
 """So many are listed for one reply."""
+_MAY_BE_MORE = re.compile(r"""[{\[]|^(?:["`]|[\w.-]+\()""")
+"""Such text may be broken JSON, or an attempt to call a tool."""
 
 
 def mended(
@@ -35,7 +38,7 @@ def mended(
         repairs += [f"{call.name}: {repair}" for repair in reading.repairs]
     if output and not (reply.calls or reply.cut_off):
         try:
-            reading = _reading(output, find_json(text))
+            reading = _output_in(text, output)
         except ValueError:
             return reply
         # Of several objects, one is no lone item for a list.
@@ -46,6 +49,16 @@ def mended(
         return reply
     listed = dict.fromkeys([*reply.repairs, *repairs[:MAX_REPAIRS]])
     return replace(reply, text=text, calls=tuple(calls), repairs=tuple(listed))
+
+
+def _output_in(text: str, output: Shape) -> Reading:
+    try:
+        return _reading(output, find_json(text))
+    except ValueError:
+        words = without_reasoning(text).strip()
+        if not words or _MAY_BE_MORE.search(words) or not asks_for_text(output.schema, words):
+            raise
+        return Reading(words, ("took the text as a string",))
 
 
 def _reading(shape: Shape | None, value: Json, name: str = "") -> Reading:

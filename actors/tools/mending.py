@@ -52,6 +52,19 @@ def mend(schema: Json, value: Json, name: str = "") -> Reading:
     return readings[0] if len(readings) == 1 else Reading(value)
 
 
+def asks_for_text(schema: Json, text: str) -> bool:
+    """Whether the schema names this text, or text in general. One that takes anything does not."""
+    schema = _standard(as_text(schema))
+    try:
+        choices = _Reader(schema, "").choices(schema)
+    except (_TooHardError, RecursionError):
+        return False
+    return any(
+        _allows(rules, text) and any(rule.keys() & {"type", "enum", "const"} for rule in rules)
+        for rules in choices
+    )
+
+
 @lru_cache(1024)
 def _standard(schema_text: str) -> Json:
     schema = msgspec.json.decode(schema_text)
@@ -82,7 +95,7 @@ class _Reader:
             yield from _after("read the text as JSON", at, readings)
             if decoded is None or isinstance(decoded, list):
                 return
-        for rules in self._choices(schema):
+        for rules in self.choices(schema):
             if _allows(rules, value) and isinstance(value, dict | list):
                 yield from self._by_parts(rules, value, at)
             if (inner := self._unwrapped(rules, value, at)) is not _ABSENT:
@@ -122,23 +135,23 @@ class _Reader:
         return _ABSENT
 
     def _fits(self, schema: Json, value: Json) -> bool:
-        return any(self._follows(rules, value) for rules in self._choices(schema))
+        return any(self._follows(rules, value) for rules in self.choices(schema))
 
     def _follows(self, rules: Rules, value: Json) -> bool:
         if not _allows(rules, value):
             return False
         return not rules or all(self._fits(_part(rules, k), part) for k, part in _parts(value))
 
-    def _choices(self, schema: Json) -> list[Rules]:
+    def choices(self, schema: Json) -> list[Rules]:
         """Return each way of satisfying the schema's unions."""
         self._spend(1)
         if not isinstance(schema, dict):
             return [] if schema is False else [[]]
-        factors = [self._choices(part) for part in schema.get("allOf", ())]
+        factors = [self.choices(part) for part in schema.get("allOf", ())]
         if "$ref" in schema:
-            factors.append(self._choices(self._root["$defs"][schema["$ref"].removeprefix(DEFS)]))
+            factors.append(self.choices(self._root["$defs"][schema["$ref"].removeprefix(DEFS)]))
         for union in filter(None, map(schema.get, ("anyOf", "oneOf"))):
-            factors.append([rules for part in union for rules in self._choices(part)])
+            factors.append([rules for part in union for rules in self.choices(part)])
         own = {k: v for k, v in schema.items() if k not in ("allOf", "anyOf", "oneOf", "$ref")}
         choices = [[own] if own else []]
         for factor in factors:

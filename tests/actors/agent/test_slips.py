@@ -1,7 +1,7 @@
 """A model's slips are mended before anything is recorded, validated or approved."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from pydantic import AfterValidator, BaseModel, BeforeValidator
@@ -93,3 +93,21 @@ async def test_one_of_several_objects_is_not_taken_for_the_whole_list():
     script = in_turn('{"n": 1}\n{"n": 2}', [{"n": 1}, {"n": 2}])
     async with World({"agents": {"a": {"output": output}}}, script) as world:
         assert len((await world.run()).output) == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "first", "expected"),
+    [
+        (str, "It is red (I think).", "It is red (I think)."),
+        (Literal["yes", "no"], "yes\n", "yes"),
+        (Item | str, "<think>No.</think>There is none.", "There is none."),
+        (Literal["yes", "no"], "maybe", "no"),
+        (Item | str, '{"name": "kett', "no"),
+        (str, 'ship(label="a")', "no"),
+        (object, "There is none.", "no"),
+    ],
+)
+@virtual
+async def test_plain_words_are_the_output_only_where_it_asks_for_them(output, first, expected):
+    async with World({"agents": {"a": {"output": output}}}, in_turn(first, '"no"')) as world:
+        assert (await world.run()).output == expected
