@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaValidator
 
 from callboard.actors.decimals import field_key
+from callboard.actors.schemas.standard import walk
 from callboard.actors.tools import validators
 from callboard.actors.tools.shapes import refusal
 from callboard.contracts.base import Json
@@ -44,7 +45,7 @@ class TypeShape:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
             self.schema = self._adapter.json_schema(schema_generator=_WithoutTitles)
         except Exception as error:
-            cause = str(error).partition("\n")[0].partition(". ")[0]
+            cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
             raise CallboardError(
                 "bad_schema",
                 f"{getattr(annotation, '__name__', annotation)} has no JSON Schema: {cause}. "
@@ -123,6 +124,12 @@ class TypeShape:
             )
         except Exception as error:
             raise refusal([((), f"it cannot be written as JSON: {error}")]) from error
+
+    @cached_property
+    def may_lose_parts(self) -> bool:
+        """Whether its JSON may differ from its value: by a secret, an exclusion or a serializer."""
+        has_secret = any(part.get("writeOnly") for part in walk(self.schema))
+        return has_secret or validators.writes_its_own_way(self._core)
 
     @cached_property
     def _validator(self) -> SchemaValidator:

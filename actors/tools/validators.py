@@ -66,6 +66,13 @@ def runs_users_code(schema: Any) -> bool:
     )
 
 
+def writes_its_own_way(schema: Any) -> bool:
+    return any(
+        node.get("serialization_exclude") or _is_users(node.get("serialization", {}))
+        for node in nodes(schema)
+    )
+
+
 def decimal_fields(schema: Any) -> list[tuple[list[str], str]]:
     """Return each field of Decimals by its name in JSON, with the names of its class's fields."""
     found = []

@@ -8,15 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from callboard._tasks.handle import TaskHandle
+from callboard.actors.agent.slips import mended
 from callboard.actors.models.output import find_json
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.events.assignment import Assigned
+from callboard.contracts.events.assignment import Assigned, ModelAnswered
 from callboard.contracts.events.task import AssignmentClosed, TaskOpened
 from callboard.contracts.files import KEY, stored_in, with_files
 from callboard.contracts.messages import Finished
+from callboard.contracts.models import ModelReply
 from callboard.contracts.status import Result, TaskError
 from callboard.observability.record import TaskRecord, open_record
 
@@ -42,11 +44,11 @@ async def typed_result(task: TaskHandle, shape: TypeShape) -> Result[Any]:
     result = await task.result()
     if result.status != "completed":
         return replace(result, output=None)  # What a stopped task had so far is of no known type.
-    marks, validated = dict[str, str](), False
-    if shape.runs_users_code:
+    marks, replies = dict[str, str](), None
+    if shape.runs_users_code or shape.may_lose_parts:
         record = open_record(await task.record())
-        marks, validated = _marks_in(record), _was_held_to(shape, result.output, record)
-    convert = partial(_converted, shape, result.output, marks, validated)
+        marks, replies = _marks_in(record), _replies_held_to(shape, result.output, record)
+    convert = partial(_converted, shape, result.output, marks, replies)
     try:
         output = await in_thread(convert) if shape.runs_users_code else convert()
     except ValueError as error:
@@ -63,8 +65,14 @@ async def typed_result(task: TaskHandle, shape: TypeShape) -> Result[Any]:
     return replace(result, output=with_files(output, files) if files else output)
 
 
-def _converted(shape: TypeShape, output: Json, marks: dict[str, str], validated: bool) -> Any:
-    if validated:
+def _converted(
+    shape: TypeShape, output: Json, marks: dict[str, str], replies: list[ModelReply] | None
+) -> Any:
+    if replies and shape.may_lose_parts:
+        with suppress(ValueError):
+            written = find_json(mended(replies[-1], lambda name: None, shape).text)
+            return shape.restore(written, output, marks)
+    if replies is not None:
         return shape.rebuild(output, marks)
     try:
         return shape.convert(output, marks)
@@ -74,15 +82,16 @@ def _converted(shape: TypeShape, output: Json, marks: dict[str, str], validated:
         return shape.convert(find_json(output), marks)  # From an agent that has no `output`.
 
 
-def _was_held_to(shape: TypeShape, output: Json, record: TaskRecord) -> bool:
-    """Whether the output is an agent's, whose own `output` has this type's schema."""
+def _replies_held_to(shape: TypeShape, output: Json, record: TaskRecord) -> list[ModelReply] | None:
+    """If the output is an agent's whose own `output` has this schema, return its replies."""
     for entries in record.journals.values():
         briefs = [e.brief for entry in entries[:1] for e in entry.events if isinstance(e, Assigned)]
         if briefs and briefs[0].output_schema == shape.schema:
             said = (each.body for entry in entries for each in entry.said)
             if any(isinstance(body, Finished) and body.output == output for body in said):
-                return True
-    return False
+                events = (event for entry in entries for event in entry.events)
+                return [event.reply for event in events if isinstance(event, ModelAnswered)]
+    return None
 
 
 def _marks_in(record: TaskRecord) -> dict[str, str]:

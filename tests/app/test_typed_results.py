@@ -11,7 +11,16 @@ from typing import Annotated, Literal, NamedTuple, NewType
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import AfterValidator, BaseModel, Field, PrivateAttr, TypeAdapter, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    SecretStr,
+    TypeAdapter,
+    field_validator,
+)
 from typing_extensions import TypeAliasType, TypedDict
 
 from callboard import Agent, CallboardError, Context, File, Model, TaskError, Team, tool
@@ -170,6 +179,33 @@ def test_a_validator_that_converts_is_not_applied_again_for_the_caller():
             assert (bill.cents, bill.total, RUNS) == (1200, Decimal("1.10"), [12])
         assert answering(server, "[12]", list[Cents]).run_sync("go").unwrap() == [1200]
         assert answering(server, '{"words": ["a"]}', Indexed).run_sync("go").unwrap()._count == 1
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+class Reasoned(BaseModel):
+    why: str = Field(exclude=True)
+
+
+class Dated(BaseModel):
+    day: Annotated[datetime.date, PlainSerializer(lambda day: day.strftime("%d/%m/%Y"))]
+    cents: Cents
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply"),
+    [
+        (Login, '{"password": "abc"}'),
+        (list[Reasoned], '[{"why": "It rains."}]'),
+        (Dated, '{"day": "2025-01-02", "cents": 12}'),
+    ],
+)
+def test_the_caller_gets_what_a_type_hides_or_rewrites_in_its_json(kind, reply):
+    with ModelServer() as server:
+        output = answering(server, f'{{"result": {reply}}}', kind).run_sync("go").unwrap()
+    assert output == TypeAdapter(kind).validate_json(reply)
 
 
 @pytest.mark.parametrize("returned", [{"cents": 12}, 'Here: {"cents": 12}'])
