@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial, partialmethod, singledispatchmethod
 from inspect import Parameter, Signature, isclass
 from itertools import islice
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from callboard.actors.tools.forwarding import may_forward, may_supply, supplied_by, takes_anything
@@ -98,9 +98,21 @@ def _held_by(layer: Any) -> list[tuple[str, Any]]:
         return [*_cells(layer), *(("", each) for each in defaults)]
     if issubclass(type(layer), partial):
         return [("", each) for each in (*layer.args, *layer.keywords.values())]
-    if type(layer) is MethodType or issubclass(type(layer), type):
-        return []
-    return [(f"self.{name}", each) for name, each in getattr(layer, "__dict__", {}).items()]
+    if type(layer) is MethodType:  # Of its object's attributes, only those that it names.
+        names = layer.__func__.__code__.co_names if type(layer.__func__) is FunctionType else ()
+        return [(f"self.{name}", each) for name, each in _state_of(layer.__self__) if name in names]
+    return [(f"self.{name}", each) for name, each in _state_of(layer)]
+
+
+def _state_of(value: Any) -> Iterator[tuple[str, Any]]:
+    if issubclass(type(value), type):
+        return
+    yield from getattr(value, "__dict__", {}).items()
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            with suppress(AttributeError):  # The slot has no value yet.
+                if type(slot) is MemberDescriptorType:
+                    yield name, slot.__get__(value)
 
 
 def _globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -123,6 +135,9 @@ def _used_by(layer: Any) -> Iterator[tuple[Any, bool]]:
         if callable(each):
             own_name = each.__name__ if type(each) is FunctionType else None
             yield each, is_lambda or name != own_name
+        elif type(each) in (list, tuple, dict):  # As for a pipeline, or a table of handlers.
+            parts = islice(each.values() if type(each) is dict else each, MAX_LAYERS)
+            yield from ((part, True) for part in parts if callable(part))
     for _, each in _globals_of(layer) if is_function else ():
         if callable(each):
             yield each, is_lambda

@@ -2,6 +2,8 @@
 
 import functools
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date
 from typing import Annotated
 
@@ -75,3 +77,40 @@ async def test_an_agent_gets_the_dates_in_a_typed_dict():
         return visits[0]["day"].year
 
     assert await bind_agent(plan)([{"day": "2025-01-02"}], CONTEXT) == 2025
+
+
+@dataclass(slots=True)
+class Holder:
+    function: Callable
+
+    def __call__(self, order: str):
+        return self.function(order)
+
+    def run(self, order: str):
+        return self.function(order)
+
+    def other(self):
+        return "Nothing is refunded."
+
+
+def pipeline(*functions):
+    def run(order: str):
+        return [function(order) for function in functions]
+
+    return run
+
+
+def dispatcher(**handlers):
+    def run(kind: str, order: str):
+        return handlers[kind](order)
+
+    return run
+
+
+def test_approval_is_kept_by_whatever_was_handed_the_function():
+    @tool(approval="human")
+    def refund(order: str): ...
+
+    holders = [Holder(refund), Holder(refund).run, pipeline(len, refund), dispatcher(a=refund)]
+    assert [bool(settings_of(each).approval) for each in holders] == [True] * 4
+    assert not settings_of(Holder(refund).other).approval
