@@ -18,7 +18,9 @@ from callboard.actors.agent.offers import resolve_agent
 from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.definition import Definition
 from callboard.actors.index.builder import keep_indexing
+from callboard.actors.input_guard import input_guard
 from callboard.actors.models.base import ModelClient
+from callboard.actors.router.arrival import GuardOnArrival
 from callboard.actors.router.erasure import requests as erasure_requests
 from callboard.actors.router.erasure.retention import keep_expiring, keep_finishing
 from callboard.actors.router.notices import BreakerLog
@@ -159,6 +161,12 @@ class Host:
         while (await self.signed.bus.depth(WATCHDOG, "resume")).ready:
             await asyncio.sleep(0.01)
 
+    def caller_for(self, task: str) -> Caller | None:
+        """Return the task's own caller, or else one with the deps that all runs here share."""
+        if (caller := self._caller_of(task)) or (deps := self._shared_deps()) is None:
+            return caller
+        return self._own_caller._replace(deps=deps)
+
     @property
     def busy(self) -> int:
         return sum(inbox.busy for inbox in self._inboxes.values())
@@ -188,7 +196,10 @@ class Host:
             worker = self._worker(name, lambda instance: others.get(instance, router))
             await self._start_erasing()
             erase = partial(erasure_requests.on_request, self.signed, self.definition)
-            return Diversion(worker, Erase, erase), SYSTEM_SLOTS
+            routing: Handler = Diversion(worker, Erase, erase)
+            if guard := input_guard(self.definition):
+                routing = GuardOnArrival(routing, guard, self.signed, self.caller_for)
+            return routing, SYSTEM_SLOTS
         if name == SYNTHESIZER:
             synthesizer = Synthesizer()
             return self._worker(name, lambda _: synthesizer), SYSTEM_SLOTS

@@ -70,12 +70,12 @@ class Supervisor:
         self._on_failure = on_failure
         self._context = copy_context()
         """For the callbacks, each of which would otherwise copy the current context."""
-        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._tasks: dict[asyncio.Task[Any], None] = {}
         """Ordered, so that a simulation's seed always cancels them in the same order."""
 
     def spawn(
-        self, work: Coroutine[Any, Any, None], context: Context | None = None
-    ) -> asyncio.Task[None]:
+        self, work: Coroutine[Any, Any, T], context: Context | None = None
+    ) -> asyncio.Task[T]:
         task = asyncio.create_task(work, context=context)
         self._tasks[task] = None
         task.add_done_callback(self._forget, context=self._context)
@@ -89,7 +89,7 @@ class Supervisor:
         """Cancel every task, including any that is spawned meanwhile, and wait for them to end."""
         await _cancel_and_wait(self._tasks)
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
+    def _forget(self, task: asyncio.Task[Any]) -> None:
         del self._tasks[task]
         if self._on_failure and not task.cancelled() and (error := task.exception()):
             self._on_failure(error)

@@ -76,6 +76,15 @@ class Fork(Frozen, frozen=True):
 # From a client to the router.
 
 
+class Guarded(Frozen, frozen=True):
+    """The team's input guard has run. The fields are set only if that was on arrival."""
+
+    sent_digest: str | None = None
+    """That of the request as sent, if it differs. Its client looks for it in the status."""
+    refusal: Failure | None = None
+    """The task fails with this, and its request has lost its input and history."""
+
+
 class Submit(Frozen, frozen=True, tag="submit"):
     input: Json
     flow: str = "main"
@@ -96,6 +105,7 @@ class Submit(Frozen, frozen=True, tag="submit"):
     if_busy: Annotated[IfBusy, Since(2)] = "queue"
     seen_ended: Annotated[tuple[str, ...], Since(2)] = ()
     """For `reject`: tasks of the session that the client has seen end."""
+    guarded: Annotated[Guarded | None, IGNORABLE] = None
 
 
 class Decide(Frozen, frozen=True, tag="decide"):

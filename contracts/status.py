@@ -168,6 +168,12 @@ class Status(Frozen, frozen=True, kw_only=True):
     erased_at: Annotated[float | None, IGNORABLE] = None
     """On a tombstone, when the last of the task's data went. `purge --older-than` leaves some."""
     purged: bool = False
+    guarded_digest: Annotated[str | None, IGNORABLE] = None
+    """If the input guard changed the request on arrival, the digest of what it made of it."""
+
+    def is_for(self, digest: str) -> bool:
+        """Whether the task is that of a request with this digest."""
+        return digest in (self.request_digest, self.guarded_digest)
 
     @property
     def outages(self) -> list[Outage]:

@@ -293,6 +293,10 @@ class WebhookSpec(Spec):
     secret_env: str = Field(description="The name of the variable with the signing secret.")
 
 
+class TeamGuardSpec(Spec):
+    input: Function = Field(description="Returns the input, or raises ToolError to refuse it.")
+
+
 class TeamSpec(Spec):
     team: Name
     models: dict[Name, ModelSpec] = {}
@@ -306,6 +310,7 @@ class TeamSpec(Spec):
     deps: Function | SkipJsonSchema[Any] = Field(
         default=None, description="Gives `deps` to any process that was handed none."
     )
+    guard: TeamGuardSpec | None = None
     screen: Name | None = Field(default=None, description="An agent that can refuse any input.")
     limits: LimitsSpec = Field(default=LimitsSpec.model_construct(), description="For the gateway.")
     webhook: WebhookSpec | None = None

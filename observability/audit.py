@@ -5,13 +5,14 @@ from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
+from msgspec import structs
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.entries import Entry, message_id
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
-from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Assign, Body, Decide
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Assign, Body, Decide, Submit
 from callboard.contracts.routing import parent_of
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import field_of
@@ -96,10 +97,17 @@ class _Trail:
         if heard.sender != ROUTER and (heard.sender, heard.step) in self._record.journals:
             return
         message = self._signed_request(entry)
-        body = _fields_of(message.body) if message else None
+        body = _fields_of(self._as_guarded(message.body)) if message else None
         details = {"id": entry.owner.message, "receiver": entry.actor}
         what = {"arguments": body, "outcome": "received", "details": details}
         yield self._line(entry.time, heard.step, "message", heard.sender, heard.kind, **what)
+
+    def _as_guarded(self, body: Body) -> Body:
+        """A submission that was guarded on arrival is shown as the guard left it."""
+        kept = self._record.opened and self._record.opened.request
+        if isinstance(body, Submit) and not body.guarded and kept and kept.guarded:
+            return structs.replace(body, input=kept.input, history=kept.history, files=kept.files)
+        return body
 
     def _signed_request(self, entry: Entry) -> AgentMessage | None:
         if not entry.heard or not entry.heard.proof:

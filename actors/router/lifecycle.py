@@ -41,6 +41,8 @@ def submitted(
     if plan is None:
         cause = f"There is no flow {request.flow[:64]!r}. {suggestion(request.flow, plans)}"
         stop(turn, "failed", Failure("unknown_flow", cause))
+    elif request.guarded and request.guarded.refusal:
+        stop(turn, "failed", request.guarded.refusal)
     elif request.fork and not trusted:
         stop(
             turn,

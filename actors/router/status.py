@@ -32,13 +32,15 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         outages=outages_of(state) + waits_of(state),
     )
     request = state.opened.request
+    digest, sent = request_digest(request), request.guarded and request.guarded.sent_digest
     return Status(
         version=FIRST_VERSION,
         task=task,
         result=result,
         flow=request.flow,
         submitter=state.opened.submitter,
-        request_digest=request_digest(request),
+        request_digest=sent or digest,
+        guarded_digest=digest if sent else None,
         opened_at=state.opened_at,
         updated_at=now,
         session=request.session,

@@ -35,6 +35,7 @@ class TeamSettings(TypedDict, total=False):
     deadline: Duration
     bus: str
     deps: Callable[..., Any] | AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | str
+    guard: Keys
     screen: str
     limits: Keys
     webhook: Keys

@@ -11,11 +11,39 @@ from callboard._hosting.runs import Runs
 from callboard._tasks.retries import latest_retry
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
+from callboard.actors.input_guard import GUARD_ERRORS
+from callboard.bus.concurrency import in_order
 from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.files import Files
 from callboard.contracts.status import Result
 from callboard.contracts.values import MAX_ID_CHARACTERS, digest, suggestion
 
-_ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record")
+_ROW_ERRORS = ("id_conflict", "purged", "too_large", "bad_record", *GUARD_ERRORS)
+
+
+async def guarded_rows(
+    tasks: TaskService, template: Submission, rows: list[Row], at_once: int
+) -> tuple[list[Row], dict[int, Failure]]:
+    """Return the rows as the team's guard leaves them, and by index, why it left out the others.
+
+    Ids derive from these, since a masked value could be found from an id by guessing.
+    """
+    passed: list[Row] = []
+    refusals: dict[int, Failure] = {}
+
+    async def guard(index: int) -> list[Row]:
+        (line, value), files = rows[index], Files()
+        try:
+            request = template._replace(input=value).request(files, tasks.access.tenant)
+            return [Row(line, (await tasks.guarded("", request, files))[0].input)]
+        except CallboardError as error:
+            if error.code not in _ROW_ERRORS:
+                raise
+            refusals[index] = Failure(error.code, error.message)
+            return []
+
+    await in_order(len(rows), at_once, guard, passed.extend)
+    return passed, refusals
 
 
 def row_ids(path: Path, rows: list[Row], prefix: str, key: str | None) -> list[str]:

@@ -12,8 +12,8 @@ from cyclopts import Group, Parameter
 
 from callboard import _words as words
 from callboard._batch.attachments import is_unreadable_text, read_attachment, with_attachments
-from callboard._batch.rows import read_rows
-from callboard._batch.running import row_ids, run_row
+from callboard._batch.rows import Row, read_rows
+from callboard._batch.running import guarded_rows, row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import Flag, Shared, checked_encoding, parse_json
@@ -25,7 +25,7 @@ from callboard._tasks.submissions import Submission
 from callboard._text import MIB, BadFileError, TooLargeError, read_input
 from callboard.bus.concurrency import in_order
 from callboard.contracts.conversation import IfBusy
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.files import File
 from callboard.contracts.messages import Priority
 from callboard.contracts.status import Result
@@ -159,29 +159,49 @@ def run_batch(
 ) -> int:
     assert batch.each
     team, rows = shared.load(), read_rows(batch.each, checked_encoding(task.encoding))
-    ids = row_ids(batch.each, rows, task.id or batch.each.name, batch.key)
+    path, prefix = batch.each, task.id or batch.each.name
+    ids = [] if team.input_guard else row_ids(path, rows, prefix, batch.key)
     template, totals = task.request(None, None), _Totals()
     files = task.files()
     inputs = [with_attachments(r.value, files, f"{batch.each}:{r.line}: The row") for r in rows]
     team.plan_of(task.flow)
     runs, bound = Runs(), team.tenant()
-    for id in ids:
-        runs.hold(template._replace(id=id).full_id(bound))
+    at_once = 1 if task.session else batch.concurrency or DEFAULT_CONCURRENCY
+    refusals: dict[int, Failure] = {}
+
+    def hold_all() -> None:
+        for id in ids:
+            runs.hold(template._replace(id=id).full_id(bound))
+
+    async def name_guarded_rows(tasks: TaskService) -> None:
+        whole = [Row(row.line, input) for row, input in zip(rows, inputs, strict=True)]
+        passed, refused = await guarded_rows(tasks, template, whole, at_once)
+        named = iter(row_ids(path, passed, prefix, batch.key))
+        for index, row in enumerate(rows):
+            ids.append(f"{prefix}:{row.line}" if index in refused else next(named))
+        refusals.update(refused)
+        hold_all()
+
+    hold_all()
 
     async def do_all() -> None:
         async with TaskService.over(team, team.start(runs=runs) if here else None) as tasks:
+            if team.input_guard:
+                await name_guarded_rows(tasks)
             with _progress(len(rows), totals) as (advance, outages):
 
                 async def work(index: int) -> Result:
                     row = template._replace(input=inputs[index], id=ids[index], batch=True)
-                    result = await run_row(
-                        tasks, runs, row, outages.note, retry=batch.retry_failed, wait=wait
-                    )
+                    if refusal := refusals.get(index):
+                        result: Result = Result(id=ids[index], status="failed", error=refusal)
+                    else:
+                        result = await run_row(
+                            tasks, runs, row, outages.note, retry=batch.retry_failed, wait=wait
+                        )
                     totals.add(result)
                     advance()
                     return result
 
-                at_once = 1 if task.session else batch.concurrency or DEFAULT_CONCURRENCY
                 await in_order(len(rows), at_once, work, _print)
 
     run_until_stopped(do_all(), lambda: "Nothing is lost. Run the same command to do the rest.")

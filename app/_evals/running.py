@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, repeat
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
 from callboard._evals import grading
 from callboard._evals.cases import Case, CaseSpec, Decision, Judge, bad_eval
@@ -30,6 +30,7 @@ from callboard.actors.agent.effect_runner import performing
 from callboard.actors.agent.offers import resolve_agent
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
+from callboard.actors.input_guard import GUARD_ERRORS, refused
 from callboard.actors.models.base import ModelClient
 from callboard.actors.models.endpoint import Endpoint
 from callboard.actors.runtime.keys import Keyring, founding_roles
@@ -37,7 +38,9 @@ from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
 from callboard.bus.concurrency import in_order
 from callboard.contracts.base import Json
-from callboard.contracts.errors import CallboardError, describe
+from callboard.contracts.errors import CallboardError, Failure, describe
+from callboard.contracts.files import Files, blob_of, file_in_blob, with_files
+from callboard.contracts.messages import Guarded
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
@@ -107,13 +110,35 @@ class Sandbox:
         starting = deployment.start_isolated(self._keys, models, tools, self._deps)
         async with TaskService.over(deployment, starting) as tasks:
             began = time.monotonic()
-            task = await tasks.submit(
-                Submission(case.input, None, target.flow, None, case.metadata)
-            )
+            task = await _submit(tasks, target, case)
             result, refused = await _decide_questions(tasks, task, _decisions(case))
             seconds = time.monotonic() - began
             record = open_record(await task.record())
         return CaseRun(result, record, seconds, sorted(tools.stubbed), refused)
+
+
+async def _submit(tasks: TaskService, target: Target, case: CaseSpec) -> TaskHandle:
+    """A case that the guard refuses becomes a failed task, so that it is graded like any other."""
+    request = Submission(case.input, None, target.flow, None, case.metadata).request(
+        files := Files()
+    )
+    if tasks.deployment.input_guard and not target.is_guarded:
+        request = structs.replace(request, guarded=Guarded())
+    try:
+        return await tasks.submit_request(None, request, files=files)
+    except CallboardError as error:
+        if error.code not in GUARD_ERRORS:
+            raise
+        refusal = Guarded(refusal=Failure(error.code, error.message))
+        return await tasks.submit_request(None, refused(request, refusal))
+
+
+def _as_guarded(input: Json, record: TaskRecord) -> object:
+    """Return a case's input as its task got it, since a judge is a model too."""
+    if not (record.opened and (request := record.opened.request).guarded):
+        return input
+    loaded = {f["ref"]: file_in_blob(record.blobs[blob_of(f["ref"])]) for f in request.files}
+    return with_files(request.input, {ref: file for ref, file in loaded.items() if file})
 
 
 def _check_tools(cases: Sequence[Case], known: set[str]) -> None:
@@ -226,7 +251,8 @@ async def _trial(sandbox: Sandbox, target: Target, case: Case, judges: dict[str,
         misses += await _python_misses(sandbox, case.spec.python, names)
     verdict, judge_usage = None, Usage()
     if judge and result.status == "completed":
-        verdict, judge_usage, answer = await _judged(sandbox, judges[judge.agent], judge, names)
+        seen = {**names, "input": _as_guarded(names["input"], record)}
+        verdict, judge_usage, answer = await _judged(sandbox, judges[judge.agent], judge, seen)
         if not verdict:
             what = "The judge gave no verdict on" if verdict is None else "Model-judged no to"
             misses.append(f"{what} '{judge.question}': {answer[:300]}")

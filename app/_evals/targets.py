@@ -22,6 +22,8 @@ class Target:
     label: str
     flow: str
     plan: Plan
+    is_guarded: bool = True
+    """Whether the team's input guard applies. One agent's input is not the team's."""
 
     @property
     def step_names(self) -> set[str]:
@@ -39,7 +41,7 @@ def agent_target(definition: Definition, agent: str) -> Target:
         raise CallboardError("unknown_actor", f"There is no agent '{agent}'. {hint}")
     alone = {"flows": {"main": AgentStepSpec(agent=agent)}, "screen": None}
     plans = compile_plans(replace(definition, spec=definition.spec.model_copy(update=alone)))
-    return Target(f"agent {agent}", "main", plans["main"])
+    return Target(f"agent {agent}", "main", plans["main"], is_guarded=False)
 
 
 def check_cases(cases: Sequence[Case], targets: Sequence[Target], definition: Definition) -> None:

@@ -20,10 +20,12 @@ STUCK_SECONDS = 20
 
 
 class Connection:
-    def __init__(self, signed: SignedBus, identity: str, host: "Host | None" = None) -> None:
+    def __init__(
+        self, signed: SignedBus, identity: str, host: "Host | None" = None, deps: object = None
+    ) -> None:
         self.signed, self.bus = signed, signed.bus
         self.identity = identity
-        self.host = host
+        self.host, self._deps = host, deps
         self.waiters: set[asyncio.Event] = set()
         self.reading_blobs = asyncio.Lock()
         """Held by a listener that reads large values, so that many do not load them at once."""
@@ -31,6 +33,11 @@ class Connection:
         if host:
             host.failure.add_done_callback(lambda _: self._wake_all())
             host.presence.on_stuck = self._note_stuck
+
+    def deps_for(self, task: str) -> object:
+        """Return the `deps` that this process has for the task, if any."""
+        caller = self.host.caller_for(task) if self.host else None
+        return caller.deps if caller else self._deps
 
     @asynccontextmanager
     async def following(self, subject: str) -> AsyncIterator[asyncio.Event]:

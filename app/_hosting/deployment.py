@@ -7,6 +7,7 @@ import resource
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,11 +19,12 @@ from callboard._hosting.runs import Runs
 from callboard._identities.credentials import with_credentials
 from callboard._teamfile import compile_plans
 from callboard.actors.definition import Definition
+from callboard.actors.input_guard import InputGuard, input_guard
 from callboard.actors.runtime.keys import KeyFolder, Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.address import is_nats, open_bus
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import SYSTEM_ACTORS
+from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS
 from callboard.contracts.plan import Plan
 from callboard.contracts.roster import OPERATOR
 from callboard.contracts.routing import LANES
@@ -73,6 +75,10 @@ class Deployment:
             return declared if "://" in declared else str(definition.base / declared)
         return str(definition.home / "store.db")
 
+    @cached_property
+    def input_guard(self) -> InputGuard | None:
+        return input_guard(self.definition)
+
     def keys(self) -> KeyFolder:
         """Open the key folder, and create any missing actor keys."""
         keys = KeyFolder(self.name, self.definition.home)
@@ -115,7 +121,9 @@ class Deployment:
 
         names, identity = self._chosen(actors), self._identity(identity)
         allow_many_connections()
-        opens_deps &= deps is None and not self.definition.spec.agents.keys().isdisjoint(names)
+        guards = ROUTER in names and bool(self.input_guard and self.input_guard.needs_deps)
+        has_agents = not self.definition.spec.agents.keys().isdisjoint(names)
+        opens_deps &= deps is None and (has_agents or guards)
         async with (
             self.open_bus(names[0] if actors else identity, patient=True) as signed,
             team_deps(self.definition) if opens_deps else nullcontext(deps) as deps,

@@ -1,5 +1,6 @@
 """Authenticates a request by its bearer token, and applies the team's limits to the caller."""
 
+import hmac
 import time
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -38,6 +39,15 @@ class Bearer:
             if not has_room and (await task.status()).status == "failed":
                 raise queue_full(self._queue.limit)
             return task
+
+    def unguessable(self, body: bytes) -> bytes:
+        """Return what to digest in place of a body that the team's guard has not yet seen.
+
+        A masked value could be found from a plain digest by guessing. The token is not stored.
+        """
+        if self.tasks.deployment.input_guard is None:
+            return body
+        return hmac.digest(self._token.encode(), body, "sha256")
 
     def confirm(self) -> None:
         """Check the token again, since a revocation must also end a long response."""

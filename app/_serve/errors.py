@@ -27,6 +27,7 @@ _STATUSES = {
     ),
     410: ("purged",),
     413: ("too_large",),
+    422: ("input_refused",),
 }
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes}
 _ROUTING_CODES = {404: "not_found", 405: "method_not_allowed"}

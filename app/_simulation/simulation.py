@@ -96,7 +96,7 @@ class Simulation:
             return pool.submit(run).result()
 
     def tasks(self, identity: str = OPERATOR) -> TaskService:
-        return TaskService(self._deployment, Connection(self.signed, identity))
+        return TaskService(self._deployment, Connection(self.signed, identity, deps=self._deps))
 
     def kill(self) -> None:
         """Kill every actor. They are then started again."""

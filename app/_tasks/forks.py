@@ -45,7 +45,8 @@ async def fork_request(
     await signed.put_blobs(id, {name: record.blobs[name] for name in refs} | files.blobs)
     fork = _fork_of(record, record.opened, kept)
     fork = replace(fork, validated=fork.validated | files.marks)
-    return replace(record.opened.request, fork=fork, after=None, if_busy="queue", seen_ended=())
+    request = replace(record.opened.request, fork=fork, after=None, if_busy="queue", seen_ended=())
+    return replace(request, guarded=request.guarded and replace(request.guarded, sent_digest=None))
 
 
 def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) -> dict[str, Kept]:

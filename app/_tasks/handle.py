@@ -191,7 +191,7 @@ class TaskHandle:
         if status is None:
             return None
         # Another client may have won a race for this id, which only the status can show.
-        lost = self._implied and status.request_digest != self._implied.request_digest
+        lost = self._implied and not status.is_for(self._implied.request_digest)
         if not (self._implied or self._access.sees(status)):
             raise unknown_task(self.id)
         if status.purged and self._access.covers(status.tenant):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -12,6 +12,7 @@ from msgspec import UNSET
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
+from callboard._hosting.deps import team_deps
 from callboard._identities.credentials import identity_of_token
 from callboard._tasks.access import Access
 from callboard._tasks.events import answering_steps
@@ -29,6 +30,7 @@ from callboard._tasks.submissions import (
     trace_of,
 )
 from callboard._teamfile import unpriced_models
+from callboard.actors.input_guard import GUARD_ERRORS
 from callboard.contracts import routing
 from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
@@ -146,20 +148,34 @@ class TaskService:
         await self._check_session(request)
         self._check_flow(request)
         may_exist, id = id is not None, id or full_name(task_id(None), request.tenant, None)
+        request, files = await self.guarded(id, request, files or Files())
         if may_exist and (status := await self._signed.status(id)):
             if status.purged and self.access.covers(status.tenant):
                 raise purged(self.access.own_name(id))
-            if status.purged or status.request_digest != request_digest(request):
+            if status.purged or not status.is_for(request_digest(request)):
                 raise id_conflict(self.access.own_name(id))
             return await self._rejoin(id, request, status)
         order = SessionOrder(self._signed, request, self.handle)
         request = await order.place(id)
-        await self._signed.put_blobs(id, files.blobs if files else {})
+        await self._signed.put_blobs(id, files.blobs)
         message = self.requests.message(id, request, *trace_of(traceparent))
         if not await self.requests.send(message, None, lambda earlier: not submissions(earlier)):
             return await self._rejoin(id, request, None)
         await order.confirm(id)
         return self.handle(id, message)
+
+    async def guarded(self, id: str, request: Submit, files: Files) -> tuple[Submit, Files]:
+        """Run the team's input guard, unless it has run. Files not in `files` are the task's."""
+        if request.guarded or not (guard := self.deployment.input_guard):
+            return request, files
+
+        async def read_blob(name: str) -> bytes:
+            return files.blobs.get(name) or await self._signed.get_blob(id, name)
+
+        given, definition = self.connection.deps_for(id), self.deployment.definition
+        lacks = given is None and guard.needs_deps
+        async with team_deps(definition) if lacks else nullcontext(given) as deps:
+            return await guard.apply(id, request, read_blob, deps)
 
     async def decide(
         self, id: str, verdict: Verdict, value: Any = UNSET, reason: str = ""
@@ -216,6 +232,10 @@ class TaskService:
         if status is None or given:
             logged = await self.requests.pending(id, None, resend=status is None)
             first = next((m.body for m in logged if isinstance(m.body, Submit)), request)
+            try:
+                first, _ = await self.guarded(id, first, Files())
+            except CallboardError as error:  # The reason is about somebody else's input.
+                raise id_conflict(task.id) if error.code in GUARD_ERRORS else error from None
             if request_digest(first) != request_digest(request):
                 raise id_conflict(task.id)
             for field in given:

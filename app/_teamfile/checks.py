@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from callboard._teamfile.conversation_checks import check_conversation
+from callboard._teamfile.conversation_checks import check_conversation, check_input_guard
 from callboard._teamfile.deps import check_deps
 from callboard._teamfile.flow_checks import (
     check_expression,
@@ -42,6 +42,7 @@ def check(definition: Definition) -> list[Problem]:
         findings += _check_agent(definition, name, agent)
     if spec.screen:
         findings += check_known(("screen",), "agent", spec.screen, spec.agents)
+    findings += check_input_guard(definition)
     findings += check_deps(definition)
     findings += check_flows(definition)
     findings += _check_prices(definition)

@@ -1,16 +1,24 @@
-"""Checks an agent's `history`, `handoffs` and `guard`."""
+"""Checks an agent's `history`, `handoffs` and `guard`, and the team's `guard`."""
 
 from collections.abc import Iterator
 
 from callboard._teamfile.flow_checks import check_known
 from callboard._teamfile.problems import Finding
 from callboard.actors.definition import Definition
+from callboard.actors.input_guard import input_guard
 from callboard.actors.tools.python import bind_guard
 from callboard.contracts.conversation import transfer_tool
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.team import AgentSpec, HistorySpec
 
 LONGEST_TOOL_NAME = 64
+
+
+def check_input_guard(definition: Definition) -> Iterator[Finding]:
+    try:
+        input_guard(definition)
+    except CallboardError as error:
+        yield Finding(("guard", "input"), error.message)
 
 
 def check_conversation(definition: Definition, name: str, agent: AgentSpec) -> Iterator[Finding]:

@@ -188,6 +188,8 @@ def _keys_at(loc: Where) -> list[str]:
         kind: type[Spec] = t.TeamSpec
     elif len(loc) > 1 and loc[0] == "quotas":
         kind = t.QuotaSpec
+    elif tuple(loc) == ("guard",):
+        kind = t.TeamGuardSpec
     elif len(loc) == 2 and loc[0] in _SECTIONS:
         kind = _SECTIONS[loc[0]]
     else:

@@ -32,6 +32,7 @@ def tombstone_of(status: Status) -> Status:
             id=status.task, status=result.status, usage=result.usage, trace_id=result.trace_id
         ),
         request_digest="",  # A short input could be found from its digest by guessing.
+        guarded_digest=None,
         reviews=[],
         receipts={},
         purged=True,

@@ -73,7 +73,8 @@ async def _attempts(request: Request, caller: Bearer) -> AttemptLog | None:
     if request.headers.get("idempotency-key") or not re.fullmatch(r"[0-9]{1,9}", retries):
         return None
     seconds = float(timeout) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", timeout) else None
-    return AttemptLog(caller.tasks, Attempt(await request.body(), int(retries), seconds))
+    body = caller.unguessable(await request.body())
+    return AttemptLog(caller.tasks, Attempt(body, int(retries), seconds))
 
 
 async def _chatter(request: Request, caller: Unmetered) -> Bearer:
