@@ -1,7 +1,7 @@
 """What a user's function can know and do while it runs."""
 
 import threading
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, cast
 
@@ -59,6 +59,12 @@ class Context(Generic[Deps]):
     _validation: Validation = field(default=Validation(), repr=False)
     _refs: Refs | None = None
     _requester: Requester | None = None
+    _on_progress: Callable[[str], None] | None = field(default=None, repr=False)
+
+    def progress(self, text: str) -> None:
+        """Tell the task's listeners what is going on. It returns at once, and is not recorded."""
+        if self._on_progress:
+            self._on_progress(str(text))
 
     def ask(self, agent: str, input: Any) -> Pending:
         """Return a delegate's output, which is recorded. Raises ToolError if it fails."""

@@ -92,6 +92,19 @@ class Text(Frozen, frozen=True, tag="text"):
     text: str
 
 
+class Note(Frozen, frozen=True, tag="note"):
+    """From `context.progress`. A release that does not know it drops the signal."""
+
+    __format_version__ = 2
+
+    task: str
+    step: str
+    effect: str
+    serial: int
+    text: str
+    call: str = ""
+
+
 class Erased(Frozen, frozen=True, tag="erased"):
     """The router's answer to the `Erase` message with this id."""
 
@@ -102,7 +115,7 @@ class Erased(Frozen, frozen=True, tag="erased"):
     refusal: Failure | None = None
 
 
-Notice: TypeAlias = Heartbeat | Breakers | Abort | Text | Erased
+Notice: TypeAlias = Heartbeat | Breakers | Abort | Text | Note | Erased
 
 
 class Signal(Frozen, frozen=True):

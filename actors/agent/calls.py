@@ -217,6 +217,7 @@ def _start(turn: AgentTurn, call: Call) -> None:
         min(left, offer.timeout_seconds or left),
         turn.result_limit,
         stale_only=offer.stale and not _admitted(turn, offer),
+        call=call.id,
     )
 
 

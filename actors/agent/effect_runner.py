@@ -1,7 +1,8 @@
 """Performs an agent's effects: model calls, tools, validators, its own function, and pauses."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import closing
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
@@ -27,6 +28,7 @@ from callboard.actors.agent.effects import (
     WriteInstructions,
 )
 from callboard.actors.agent.model_queue import ModelQueue
+from callboard.actors.agent.progress import Notes, Repeats
 from callboard.actors.agent.refs import TaskRefs
 from callboard.actors.agent.replaying import Replay
 from callboard.actors.agent.resolved import READ_REF, ResolvedAgent
@@ -72,6 +74,7 @@ class EffectRunner:
         self._user_code = UserCodeRunner(agent.definition.secrets, presence.guests)
         self._traces = TraceJoiner(agent.definition.env)
         self._stale = StaleResults(agent, signed, shared_deps)
+        self._repeats = Repeats()
 
     @property
     def acting(self) -> int:
@@ -90,15 +93,8 @@ class EffectRunner:
         match effect:
             case CallModel():
                 await self._call_model(job, effect, report_masked)
-            case RunTool():
-                with self._traces.under(job.trace_id, job.task, job.step, job.effect):
-                    await self._run_tool(job, effect, report_masked)
-            case RunFunction():
-                with self._traces.under(job.trace_id, job.task, job.step):
-                    await self._run_function(job, effect, report_masked)
-            case WriteInstructions() | RunGuards():
-                with self._traces.under(job.trace_id, job.task, job.step):
-                    await self._run_hook(job, effect, report_masked)
+            case RunTool() | RunFunction() | WriteInstructions() | RunGuards():
+                await self._run_users_code(job, effect, report_masked)
             case CheckInput():
                 check = partial(in_thread, partial(_check_input, effect))
                 await self._user_code.run(job, check, effect.limit_seconds, report_masked)
@@ -106,6 +102,23 @@ class EffectRunner:
                 async with self._user_code.limited(job, None):
                     await asyncio.sleep(seconds)
                 await report(None)
+
+    async def _run_users_code(self, job: Job, effect: Any, report: OnOutcome) -> None:
+        name, call = self._agent.name, effect.call if isinstance(effect, RunTool) else ""
+        notes = Notes(partial(self._presence.signal, name), name, job, call)
+
+        async def report_after_notes(result: object) -> None:
+            await notes.flush()
+            await report(result)
+
+        place = (job.step, job.effect) if call else (job.step,)
+        with closing(notes), self._traces.under(job.trace_id, job.task, *place):
+            if isinstance(effect, RunTool):
+                await self._run_tool(job, effect, notes, report_after_notes)
+            elif isinstance(effect, RunFunction):
+                await self._run_function(job, effect, notes, report_after_notes)
+            else:
+                await self._run_hook(job, effect, notes, report_after_notes)
 
     async def _call_model(self, job: Job, effect: CallModel, report: OnOutcome) -> None:
         queued_at = self._signed.bus.monotonic()
@@ -182,7 +195,9 @@ class EffectRunner:
                 messages[at] = message | {"files": loaded}
         return structs.replace(request, messages=messages)
 
-    def _context(self, job: Job, call_context: CallContext, refs: TaskRefs) -> Context:
+    def _context(
+        self, job: Job, call_context: CallContext, refs: TaskRefs, notes: Notes
+    ) -> Context:
         return Context(
             job.task,
             agent=self._agent.name,
@@ -193,15 +208,16 @@ class EffectRunner:
             history=[deepcopy((past.input, answer_of(past))) for past in call_context.history],
             _validation=call_context.validation,
             _refs=refs,
+            _on_progress=notes.add,
         )
 
-    async def _run_tool(self, job: Job, effect: RunTool, report: OnOutcome) -> None:
+    async def _run_tool(self, job: Job, effect: RunTool, notes: Notes, report: OnOutcome) -> None:
         offer, name = effect.offer, effect.offer.tool.name
         if effect.stale_only:
             await report(await self._stale.instead_of_calling(job, effect))
             return
         refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
-        context = self._context(job, effect.call_context, refs)
+        context = self._context(job, effect.call_context, refs, notes)
 
         async def run() -> object:
             marks, _, checked = effect.call_context.validation
@@ -238,10 +254,10 @@ class EffectRunner:
         )
 
     async def _run_hook(
-        self, job: Job, effect: WriteInstructions | RunGuards, report: OnOutcome
+        self, job: Job, effect: WriteInstructions | RunGuards, notes: Notes, report: OnOutcome
     ) -> None:
         refs, agent = TaskRefs(self._signed, job.task, effect.call_context.refs), self._agent
-        context, limit = self._context(job, effect.call_context, refs), effect.limit_seconds
+        context, limit = self._context(job, effect.call_context, refs, notes), effect.limit_seconds
         if isinstance(effect, RunGuards):
             run, guest = partial(hooks.run_guards, agent, effect, context, refs), "The guard"
         else:
@@ -252,10 +268,12 @@ class EffectRunner:
             job, run, limit, report, context.cancelled, code="agent_error", guest=guest
         )
 
-    async def _run_function(self, job: Job, effect: RunFunction, report: OnOutcome) -> None:
+    async def _run_function(
+        self, job: Job, effect: RunFunction, notes: Notes, report: OnOutcome
+    ) -> None:
         refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
         replay, (known, _, checked_input) = Replay(effect, refs), effect.call_context.validation
-        context = replace(self._context(job, effect.call_context, refs), _requester=replay)
+        context = replace(self._context(job, effect.call_context, refs, notes), _requester=replay)
         function, checks = self._agent.function, effect.checks
 
         async def run() -> object:
@@ -266,7 +284,12 @@ class EffectRunner:
                 files_in([effect.input, checked_input, context.history, answers], known)
             )
             own = replace(context, history=refs.with_files(context.history))
-            output, files = await replay.run(lambda: function(effect.input, own)), replay.files
+
+            def start() -> Awaitable[object]:
+                on_progress = self._repeats.filter(job, notes.add, replay.is_behind)
+                return function(effect.input, replace(own, _on_progress=on_progress))
+
+            output, files = await replay.run(start), replay.files
             marks = {**known, **replay.marks, **files.marks}
             if isinstance(output, Blocked):
                 check = partial(validation.check_call, checks)

@@ -49,6 +49,7 @@ class RunTool(Struct, frozen=True):
     limit_seconds: float
     page_characters: int
     stale_only: bool = False
+    call: str = ""
 
 
 class Request(Struct, frozen=True):

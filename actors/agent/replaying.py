@@ -36,6 +36,10 @@ class Replay:
         self.unanswered: list[str] = []
         self.marks: dict[str, str] = {}
 
+    def is_behind(self) -> bool:
+        """Whether the function has yet to ask for some of its recorded answers."""
+        return any(self._unasked.values())
+
     def request(self, name: str, arguments: Any, *, delegate: bool) -> Pending:
         # Noted before it is awaited, since it may never be.
         self.unanswered.append(name)

@@ -1,33 +1,55 @@
-"""A task's public events: the router's journal translated, with streamed text in between."""
+"""A task's public events: the router's journal, with its agents' calls, text and notes in between.
+
+Only the router's events are numbered. Each agent's entry comes after the router's entry whose
+message it handles, and before the one that hears from it or ends its assignment. Within those
+bounds, time decides. A signal comes between the entries that open and close its effect.
+
+So two listeners can differ only about work that ran side by side. One that resumes is spared just
+what had to come before its `after`: it may get a call's event twice, and never loses one.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from math import inf
 from sys import intern
 from typing import Any
 
 import msgspec
 
 from callboard._hosting.connection import Connection
+from callboard._tasks.activity import Activity, Change
+from callboard._tasks.drafts import Draft
+from callboard._tasks.event import Batch as Batch
+from callboard._tasks.event import Event as Event
+from callboard._tasks.event import JournalReader
 from callboard.actors.router.children import last_steps
+from callboard.bus.concurrency import first_of
 from callboard.contracts.entries import Entry
 from callboard.contracts.entries import Event as Stored
-from callboard.contracts.errors import CallboardError
+from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.large import is_large
 from callboard.contracts.messages import ROUTER, TASK
 from callboard.contracts.plan import Plan
-from callboard.contracts.routing import journal_subject, parent_of
-from callboard.contracts.signals import Signal, Text
+from callboard.contracts.routing import parent_of
+from callboard.contracts.signals import Note, Signal, Text
 from callboard.contracts.team import AgentSpec, TeamSpec
 from callboard.contracts.usage import Amount
 from callboard.contracts.values import key_of
 
 MAX_WAITING_TEXT_BYTES = 256 * 1024
-"""A listener that is further behind loses text, which the step's output then brings whole."""
+"""A listener that is further behind loses notes, and text, which the step's output then brings."""
+MAX_FOLLOWED = 32
+"""Other journals are polled, as all are where NATS permissions let nobody follow an agent's."""
+POLL_SECONDS = 0.1
+POLLS_PER_SECOND = 100
+_CUT_SHORT = Failure(
+    "cancelled", "Its agent was stopped first. An action may still take effect: see `action.ended`."
+)
 
 _PUBLIC_EVENTS: dict[type, tuple[str, tuple[str, ...]]] = {
     e.TaskOpened: ("task.opened", ("submitter", "trace_id")),
@@ -46,171 +68,207 @@ _PUBLIC_EVENTS: dict[type, tuple[str, tuple[str, ...]]] = {
 _STORED_AS = {"error": "failure", "question_id": "question", "budget": "pool"}
 
 
-@dataclass(frozen=True)
-class Event:
-    """Something that happened in a task.
-
-    `text` and `text.reset` are not stored, and repeat the `seq` of the event before them.
-    """
-
-    seq: int
-    type: str
-    step: str | None
-    data: dict[str, Any]
-
-
-Batch = Callable[[], Awaitable[list[Event]]]
-"""Returns some events, and then keeps none of their values: another call reads them again."""
-
-
-@dataclass
-class _Draft:
-    """How much of one step's text the listener has. Pieces can repeat, overlap or be lost."""
-
-    shown: bool = False
-    length: int = 0
-    call: tuple[str, str] | None = None
-    since: float = 0
-    calls: set[tuple[str, str]] = field(default_factory=set)
-
-    def add(self, piece: Text, time: float) -> Iterator[tuple[str, dict[str, str]]]:
-        if (call := (piece.step, piece.effect)) != self.call:
-            if call in self.calls or time < self.since:
-                return
-            self.calls.add(call)
-            self.call, self.since = call, time
-            yield from self.clear()
-        if piece.offset <= self.length and (new := piece.text[self.length - piece.offset :]):
-            self.shown, self.length = True, self.length + len(new)
-            yield "text", {"text": new}
-
-    def clear(self) -> Iterator[tuple[str, dict[str, str]]]:
-        if self.shown:
-            yield "text.reset", {}
-        self.shown, self.length = False, 0
-
-
-class _Translator:
-    """Numbers the stored events and follows the drafts. It keeps none of users' values."""
-
-    def __init__(self, after: int) -> None:
-        self.seq, self._after = 0, after
-        self._names: dict[str, str] = {}
-        self._agents: dict[str, str] = {}
-        """The agent of each open assignment."""
-        self._closed: set[str] = set()
-        self._drafts: dict[str, _Draft] = {}
-        self._waiting_text: list[tuple[Signal, int]] = []
-        self.text_room = MAX_WAITING_TEXT_BYTES
-
-    def outline(self, entry: Entry) -> Iterator[tuple[Event, int | None]]:
-        """Yield the entry's events without their stored fields, and where in it those are."""
-        for index, stored in enumerate(entry.events):
-            self._learn(stored)
-            if type(stored) not in _PUBLIC_EVENTS:
-                continue
-            self.seq += 1
-            if self.seq <= self._after:
-                continue
-            step = getattr(stored, "step", None) or parent_of(
-                getattr(stored, "assignment", "") or TASK
-            )
-            kind, name = _PUBLIC_EVENTS[type(stored)][0], self._names.get(step or "")
-            yield Event(self.seq, kind, name, {"id": step} if step else {}), index
-            # Clear a step's text when its fallback starts, even if the fallback does not stream.
-            if isinstance(stored, e.Dispatched) and stored.attempt:
-                for kind, _ in self._drafts[stored.step].clear():
-                    yield Event(self.seq, kind, name, {"id": step}), None
-
-    def _learn(self, event: Stored) -> None:
-        match event:
-            case e.StepStarted():
-                self._names[intern(event.step)] = intern(event.name)
-            case e.Dispatched():
-                self._agents[event.assignment] = event.agent
-                # A resuming listener may already have some text, so it gets a reset and then all of
-                # it.
-                self._drafts.setdefault(event.step, _Draft(shown=self.seq < self._after))
-            case e.AssignmentClosed() | e.Recalled():
-                self._agents.pop(event.assignment, None)
-                self._closed.add(intern(event.assignment))
-            case e.StepEnded():
-                self._drafts.pop(event.step, None)
-
-    def add_text(self, signal: Signal, size: int) -> None:
-        self._waiting_text.append((signal, size))
-        self.text_room -= size
-
-    def text(self) -> Iterator[Event]:
-        """Yield the text received so far, but hold back any whose dispatch has not been read."""
-        if self.seq < self._after:
-            return
-        waiting, self._waiting_text, self.text_room = self._waiting_text, [], MAX_WAITING_TEXT_BYTES
-        for signal, size in sorted(waiting, key=lambda each: each[0].time):
-            piece = signal.notice
-            assert isinstance(piece, Text)
-            agent, step = self._agents.get(piece.step), parent_of(piece.step)
-            if agent is None and piece.step not in self._closed:
-                self.add_text(signal, size)
-            elif agent == signal.sender and step in self._drafts:
-                for kind, data in self._drafts[step].add(piece, signal.time):
-                    yield Event(self.seq, kind, self._names[step], {"id": step, **data})
+_Part = tuple[Event, int | None]
+"""An event without its stored fields, and where in the router's entry those are."""
 
 
 class _Reader:
-    """Reads a task's journal one entry at a time."""
+    """Merges the journals and signals of one task. It keeps none of users' large values."""
 
     def __init__(self, connection: Connection, task: str, after: int) -> None:
-        self.subject, self.translator = journal_subject(ROUTER, task, TASK), _Translator(after)
+        self.journal = JournalReader(connection, ROUTER, task, TASK)
         self.ended = False
-        self._connection, self._task, self._position = connection, task, 0
+        self.activities: dict[str, Activity] = {}
+        self.room = MAX_WAITING_TEXT_BYTES
+        self._connection, self._task, self._after = connection, task, after
+        self._seq = self._position = self._entries = 0
+        self._names: dict[str, str] = {}
+        self._closed: set[str] = set()
+        self._drafts: dict[str, Draft] = {}
+        self._early: dict[str, list[tuple[Signal, int]]] = {}
+        """The signals of assignments whose dispatch has not been read."""
         self._requests: dict[tuple[str, str], int] = {}
         """For each action, the position before the entry that has its tool and arguments."""
 
-    async def next(self) -> list[Batch] | None:
-        """Return the next entry's events. Each with a large value is a batch of its own."""
-        before = self._position
-        if not (records := await self._connection.bus.read(self.subject, before, 1)):
-            return None
-        self._position = records[0].position
-        unused = [await self._open(records[0].data)]
-        for stored in unused[0].events:
-            self.ended |= isinstance(stored, e.TaskEnded)
-            if isinstance(stored, e.ActionRequested):
-                self._requests[stored.assignment, stored.call] = before
-        # Text goes first, since this entry may end its step.
-        outline: list[tuple[Event, int | None]] = [(text, None) for text in self.translator.text()]
-        outline += self.translator.outline(unused[0])
+    @property
+    def is_skipping(self) -> bool:
+        return self._seq < self._after
 
-        async def load(part: list[tuple[Event, int | None]]) -> list[Event]:
-            entry = unused.pop() if unused else await self._entry_after(before)
+    def add_signal(self, assignment: str, signal: Signal, size: int) -> None:
+        if activity := self.activities.get(assignment):
+            activity.signals.append((signal, size))
+        elif assignment not in self._closed:
+            self._early.setdefault(assignment, []).append((signal, size))
+        else:
+            return
+        self.room -= size
+
+    async def next_entry(self) -> list[Batch] | None:
+        """Return the events of the router's next entry, after those of agents that precede it."""
+        before = self._position
+        if not (found := await self.journal.next_after(before)):
+            return None
+        self._position, entry = found
+        heard = entry.heard
+        if heard and heard.head and (sender := self.activities.get(heard.step)):
+            sender.cited, sender.may_have_more = max(sender.cited, heard.head.seq), True
+            sender.known = sender.cited if self.is_skipping else sender.known
+        items: list[Batch | _Part] = [*await self.agents_events(entry.time)]
+        for index, stored in enumerate(entry.events):
+            if isinstance(stored, e.AssignmentClosed | e.Recalled):
+                items += await self._close(stored, entry.time)
+            items += self._translate(stored, index, before, entry.time)
+        for said in entry.said:
+            if receiver := self.activities.get(said.step):
+                receiver.awaits = entry.seq
+        self._entries = entry.seq
+        return self._batches(items, entry, before)
+
+    async def agents_events(self, until: float = inf) -> list[Batch]:
+        """Return what the agents did before this time, or before the router last heard of them."""
+        found: list[tuple[float, Batch]] = []
+        for activity in () if self.is_skipping else self.activities.values():
+            found += [each async for each in self._advance(activity, until)]
+        return [batch for _, batch in sorted(found, key=lambda each: each[0])]
+
+    async def _advance(
+        self, activity: Activity, until: float
+    ) -> AsyncIterator[tuple[float, Batch]]:
+        """Yield batches in order, with times that never decrease."""
+        time = 0.0
+        while True:
+            if events := list(self._signalled(activity)):
+                yield time, partial(_ready, events)
+            if activity.signals:
+                activity.may_have_more = True  # An effect starts only once its entry is stored.
+            entry = await activity.peek()
+            if events := list(self._signalled(activity)):
+                yield time, partial(_ready, events)
+            if entry is None or entry.follows > self._entries:
+                return
+            if entry.time >= until and entry.seq > activity.cited:
+                return
+            time = max(time, entry.time)
+            if entry.makes_calls:
+                self._drafts[activity.step].preambles |= {
+                    (activity.id, each) for each in entry.closes
+                }
+            for change in activity.take():
+                yield time, self._tool_event(activity, change)
+
+    def _signalled(self, activity: Activity) -> Iterator[Event]:
+        waiting, activity.signals = activity.signals, []
+        name, step = self._names[activity.step], {"id": activity.step}
+        for signal, size in sorted(waiting, key=lambda each: each[0].time):
+            notice = signal.notice
+            assert isinstance(notice, Text | Note)
+            effect = notice.effect.removesuffix("-failed")
+            is_open = effect in activity.effects or not activity.is_readable
+            if not is_open and effect not in activity.closed_effects:
+                activity.signals.append((signal, size))
+                continue
+            self.room += size
+            if signal.sender != activity.agent:
+                continue
+            if isinstance(notice, Text):
+                for kind, data in self._drafts[activity.step].add(notice, signal.time):
+                    yield Event(self._seq, kind, name, step | data)
+            elif is_open and activity.is_new(notice):
+                call = {"call": activity.call_id(notice.call)} if notice.call else {}
+                data = {"time": signal.time, **step, "text": notice.text, **call}
+                yield Event(self._seq, "progress", name, data)
+
+    async def _close(self, stored: e.AssignmentClosed | e.Recalled, time: float) -> list[Batch]:
+        """Return the rest of an assignment's events, with an end for each call that has none."""
+        if (activity := self.activities.get(stored.assignment)) is None:
+            return []
+        batches: list[Batch] = []
+        if not self.is_skipping:
+            activity.may_have_more = True
+            batches += [batch async for _, batch in self._advance(activity, inf)]
+            failure = getattr(stored, "failure", None) or _CUT_SHORT
+            batches += [self._tool_event(activity, c) for c in activity.cut_short(time, failure)]
+        del self.activities[activity.id]
+        self._closed.add(intern(activity.id))
+        self.room += sum(size for _, size in activity.signals)
+        return batches
+
+    def _tool_event(self, activity: Activity, change: Change) -> Batch:
+        kind = "tool.ended" if change.ended else "tool.started"
+        seq, name = self._seq, self._names[activity.step]
+
+        async def load() -> list[Event]:
+            return [Event(seq, kind, name, await activity.data_of(change))]
+
+        return load
+
+    def _translate(self, stored: Stored, index: int, before: int, time: float) -> Iterator[_Part]:
+        self._learn(stored, before)
+        step = getattr(stored, "step", None) or parent_of(getattr(stored, "assignment", "") or TASK)
+        name, id = self._names.get(step or ""), {"id": step} if step else {}
+        if type(stored) in _PUBLIC_EVENTS:
+            self._seq += 1
+            if self._seq > self._after:
+                yield Event(self._seq, _PUBLIC_EVENTS[type(stored)][0], name, id), index
+        if self.is_skipping:
+            return
+        if isinstance(stored, e.HandedOff):
+            handoff = stored.handoff
+            data = {"time": time, **id, "from": handoff.by, "to": handoff.to, "note": handoff.note}
+            yield Event(self._seq, "handoff", name, data), None
+        # Clear a step's text when another agent takes it, even if that one does not stream.
+        if isinstance(stored, e.HandedOff) or (isinstance(stored, e.Dispatched) and stored.attempt):
+            for kind, data in self._drafts[stored.step].clear():
+                yield Event(self._seq, kind, name, id | data), None
+
+    def _learn(self, event: Stored, before: int) -> None:
+        match event:
+            case e.StepStarted():
+                self._names[intern(event.step)] = intern(event.name)
+            case e.Dispatched(assignment=id, agent=agent):
+                journal = JournalReader(self._connection, agent, self._task, id)
+                self.activities[id] = Activity(journal, id, event.step, agent)
+                self.activities[id].signals = self._early.pop(id, [])
+                # A resuming listener may have some text, so it gets a reset and then all of it.
+                self._drafts.setdefault(event.step, Draft(shown=self.is_skipping))
+            case e.StepEnded():
+                self._drafts.pop(event.step, None)
+            case e.ActionRequested():
+                self._requests[event.assignment, event.call] = before
+            case e.TaskEnded():
+                self.ended = True
+
+    def _batches(self, items: list[Batch | _Part], entry: Entry, before: int) -> list[Batch]:
+        """Group the entry's own events. Each with a large value is a batch of its own."""
+        large = {index for index, stored in enumerate(entry.events) if _is_large(stored)}
+        # Other batches may come first, and a listener must hold no large value meanwhile.
+        unused = [] if items and callable(items[0]) else [entry]
+
+        async def load(parts: list[_Part]) -> list[Event]:
+            entry = unused.pop() if unused else await self.journal.again(before)
             return [
                 event if index is None else await self._filled(event, entry, index)
-                for event, index in part
+                for event, index in parts
             ]
 
-        large = {index for index, stored in enumerate(unused[0].events) if _is_large(stored)}
-        parts = groupby(outline, lambda each: each[1] if each[1] in large else None)
-        return [partial(load, list(part)) for _, part in parts]
+        def group_of(item: Batch | _Part) -> object:
+            return item if callable(item) else item[1] if item[1] in large else None
+
+        batches: list[Batch] = []
+        for key, group in groupby(items, group_of):
+            parts = [item for item in group if not callable(item)]
+            batches.append(key if callable(key) else partial(load, parts))
+        return batches
 
     async def _filled(self, event: Event, entry: Entry, index: int) -> Event:
         stored = entry.events[index]
         data = {name: _public_field(stored, name) for name in _PUBLIC_EVENTS[type(stored)][1]}
         if isinstance(stored, e.ActionGranted | e.ActionSettled):
             action = stored.assignment, stored.call
-            for each in (await self._entry_after(self._requests[action])).events:
+            for each in (await self.journal.again(self._requests[action])).events:
                 if isinstance(each, e.ActionRequested) and (each.assignment, each.call) == action:
                     data |= {"tool": each.tool, "arguments": each.arguments}
         return replace(event, data={"time": entry.time, **data, **event.data})
-
-    async def _entry_after(self, position: int) -> Entry:
-        for _, sealed in await self._connection.bus.read(self.subject, position, 1):
-            return await self._open(sealed)
-        raise CallboardError("purged", f"Task {self._task!r} was purged while it was being read.")
-
-    async def _open(self, sealed: bytes) -> Entry:
-        async with self._connection.reading_blobs if b'"blobs":' in sealed else nullcontext():
-            return await self._connection.signed.open_entry(sealed, ROUTER)
 
 
 def _is_large(event: Stored) -> bool:
@@ -224,32 +282,73 @@ def _public_field(event: Stored, name: str) -> Any:
     return value.shown() if isinstance(value, Amount) else msgspec.to_builtins(value)
 
 
+class _Waiter:
+    """Waits until one of a task's journals may have grown."""
+
+    def __init__(self, connection: Connection, reader: _Reader) -> None:
+        self._bus, self._reader = connection.bus, reader
+        self._most = 0 if self._bus.has_exported_permissions else MAX_FOLLOWED
+        self._followed: dict[str, AsyncExitStack] = {}
+        self._polled_at = self._bus.monotonic()
+
+    async def wait(self, changed: asyncio.Event) -> None:
+        activities = self._reader.activities
+        for id in self._followed.keys() - activities.keys():
+            await self._followed.pop(id).aclose()
+        if self._reader.is_skipping:
+            await changed.wait()
+            return
+        others = [each for each in activities.values() if not each.changed and each.is_readable]
+        if new := others[: self._most - len(self._followed)]:
+            for each in new:
+                stack = self._followed[each.id] = AsyncExitStack()
+                each.changed = await stack.enter_async_context(
+                    self._bus.follow(each.journal.subject)
+                )
+                each.changed.set()  # It may have grown since it was read.
+            return
+        polled = [each for each in others if each.is_working]
+        due = self._polled_at + max(POLL_SECONDS, len(polled) / POLLS_PER_SECOND)
+        waits = [changed, *(each.changed for each in activities.values() if each.changed)]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(due - self._bus.monotonic() if polled else None):
+                await first_of(*(each.wait() for each in waits))
+        if self._bus.monotonic() >= due - 0.001:
+            self._polled_at = self._bus.monotonic()
+            for each in polled:
+                each.may_have_more = True
+
+    async def aclose(self) -> None:
+        for stack in self._followed.values():
+            await stack.aclose()
+
+
 async def follow_events(connection: Connection, task: str, after: int) -> AsyncGenerator[Batch]:
-    """Yield batches for each entry, and for the text that arrives between entries."""
+    """Yield the task's events in batches, until it ends."""
     reader = _Reader(connection, task, after)
-    translator = reader.translator
 
     def on_signal(sealed: bytes) -> None:
-        signal = len(sealed) <= translator.text_room and connection.signed.open_signal(sealed)
-        if signal and isinstance(signal.notice, Text):
-            translator.add_text(signal, len(sealed))
+        signal = len(sealed) <= reader.room and connection.signed.open_signal(sealed)
+        if signal and isinstance(signal.notice, Text | Note):
+            reader.add_signal(signal.notice.step, signal, len(sealed))
             changed.set()
 
     async with (
-        connection.following(reader.subject) as changed,
+        connection.following(reader.journal.subject) as changed,
         connection.bus.listen(f"text.{key_of(task)}", on_signal),
+        aclosing(_Waiter(connection, reader)) as waiter,
     ):
         while not reader.ended:
             changed.clear()
             connection.check(task)
-            if (batches := await reader.next()) is not None:
+            if (batches := await reader.next_entry()) is not None:
                 for batch in batches:
                     yield batch
                 await asyncio.sleep(0)  # SQLite's reads never wait, and a journal may be long.
                 continue
-            if text := list(translator.text()):
-                yield partial(_ready, text)
-            await changed.wait()
+            for batch in await reader.agents_events():
+                yield batch
+            await waiter.wait(changed)
 
 
 async def _ready(events: list[Event]) -> list[Event]:

@@ -28,8 +28,8 @@ def test_statuses_and_signals_hold_nothing_that_an_older_process_must_read():
     roots = {name: formats.ROOTS[name] for name in ("status", "signal")}
     needed = [line for line, marks in formats.stored(roots) if {*marks} - {IGNORABLE}]
 
-    # Only the client that sent an `Erase` reads its answer. Others skip a signal of unknown type.
-    assert [line for line in needed if "<erased>" not in line] == []
+    # Unknown signals are skipped. A note may be lost, and only its sender awaits an `Erase`.
+    assert [line for line in needed if "<erased>" not in line and "<note>" not in line] == []
 
 
 class Old(Frozen, frozen=True, tag="old"):

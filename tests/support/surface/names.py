@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from callboard._tasks import events
+from callboard._tasks import event, events
 from callboard.observability import metrics
 from support.error_codes import error_codes, source_trees
 from support.surface.items import Item
@@ -30,12 +30,7 @@ def _variables() -> set[str]:
 
 
 def _event_types() -> Iterator[Item]:
-    shown = list(events._PUBLIC_EVENTS.values())
-    for node in ast.walk(source_trees()[events.__name__]):
-        match node:
-            case ast.Yield(value=ast.Tuple(elts=[ast.Constant(value=name), ast.Dict(keys=keys)])):
-                shown.append((name, [key.value for key in keys]))
-    for name, fields in shown:
+    for name, fields in [*events._PUBLIC_EVENTS.values(), *event.UNNUMBERED_EVENTS.items()]:
         yield Item(f"event {name}")
         yield from (Item(f"event {name} data.{field}") for field in fields)
 
