@@ -149,7 +149,13 @@ async def _run_actors(
         raise host.failure.result()
 
 
-def serve(*, host: str = "127.0.0.1", port: int = 8000, shared: Shared = DEFAULTS) -> int:
+def serve(
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    allow_origin: list[str] | None = None,
+    shared: Shared = DEFAULTS,
+) -> int:
     """Serve the HTTP gateway and the console. Unless the bus is NATS, run the actors too.
 
     `callboard keys token operator` prints a token for it. SIGTERM or Ctrl-C gives work in progress
@@ -161,16 +167,27 @@ def serve(*, host: str = "127.0.0.1", port: int = 8000, shared: Shared = DEFAULT
         The address to listen on. It speaks plain HTTP: beyond loopback, put TLS in front.
     port
         0 picks a free one.
+    allow_origin
+        Lets pages from this origin call /v1, as in https://shop.example. Repeat it for several.
     """
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise missing_extra("serve", "`callboard serve`")
+    from callboard._serve.origins import checked_origin
+
+    origins = [checked_origin(each) for each in allow_origin or ()]
     start_logs(shared)
     service = _Service("gateway", "The gateway had to stop. No task is lost.")
-    return run_loop(service.run(_run_gateway(service, shared.load(), shared, (host, port))))
+    return run_loop(
+        service.run(_run_gateway(service, shared.load(), shared, (host, port), origins))
+    )
 
 
 async def _run_gateway(
-    service: _Service, team: Deployment, shared: Shared, address: tuple[str, int]
+    service: _Service,
+    team: Deployment,
+    shared: Shared,
+    address: tuple[str, int],
+    origins: list[str],
 ) -> None:
     from callboard._serve.app import create_app
     from callboard._serve.server import listen, serving, url_of
@@ -183,7 +200,7 @@ async def _run_gateway(
             async with (
                 deadline,
                 TaskService.over(team, opening) as tasks,
-                serving(create_app(tasks), listener),
+                serving(create_app(tasks, origins), listener),
             ):
                 service.ready, url = True, url_of(listener)
                 facts = {"facts": {"url": url}}

@@ -1,6 +1,7 @@
 """Builds the gateway's FastAPI app, with the probes that need no token."""
 
 import asyncio
+from collections.abc import Collection
 from importlib.metadata import version
 from typing import Any
 
@@ -9,11 +10,12 @@ from fastapi.responses import PlainTextResponse
 
 from callboard._operations.health import BUS_DOWN, bus_answers
 from callboard._operations.metrics import CONTENT_TYPE, exposition
+from callboard._serve.bodies import SCHEMAS, described
 from callboard._serve.console.routes import router as console
 from callboard._serve.errors import RefusalError, handle_errors, json_response
 from callboard._serve.http import chat, tasks
-from callboard._serve.http.shapes import SCHEMAS, described
 from callboard._serve.limits import BodyLimit, QueueLimit, RateLimit
+from callboard._serve.origins import AllowOrigins
 from callboard._serve.sse import FrameBuffer
 from callboard._tasks.service import TaskService
 
@@ -27,7 +29,8 @@ class _Gateway(FastAPI):
         return document
 
 
-def create_app(service: TaskService) -> FastAPI:
+def create_app(service: TaskService, origins: Collection[str] = ()) -> FastAPI:
+    """Pages from `origins` may call it. Each is as `checked_origin` returns it."""
     service.access.require("monitor")  # The gateway reads the bus as itself, for every caller.
     limits = service.deployment.definition.spec.limits
     # FastAPI's pages of documentation load their scripts from a CDN.
@@ -41,6 +44,8 @@ def create_app(service: TaskService) -> FastAPI:
     handle_errors(app)
     app.add_middleware(tasks.EncodedIds)
     app.add_middleware(BodyLimit, limit=limits.body_bytes)
+    if origins:  # Added last, so that a page can read the refusals of the others too.
+        app.add_middleware(AllowOrigins, origins=origins)
     for router in (tasks.router, chat.router, probes, console):
         app.include_router(router)
     return app

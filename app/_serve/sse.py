@@ -136,6 +136,12 @@ class EventStream(Response):
             closing_frame,
         )
 
+    def error_frame(self, refusal: RefusalError) -> bytes:
+        return frame(refusal.body, event="error")
+
+    async def listener_left(self) -> None:
+        """Called if the listener disconnects before the end."""
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = _Writer(send, self._confirm, scope["app"].state.frames)
 
@@ -153,11 +159,13 @@ class EventStream(Response):
             first, _ = await first_of(
                 relay(), keep_alive(), disconnected(receive), self._stop.wait()
             )
+            if first == 2:
+                await self.listener_left()
             if first < 3:
                 return
             last = self._closing_frame
         except (CallboardError, RefusalError) as error:
-            last = frame(refusal_of(error).body, event="error")
+            last = self.error_frame(refusal_of(error))
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WRITE_SECONDS):
                 await writer.end(last)

@@ -37,8 +37,8 @@ def _leave_at_once(kind, *_):
 
 
 class Gateway:
-    def __init__(self, folder, team=None, script=echo, *, bus=None, actors=True):
-        self.folder, self.bus = folder, bus
+    def __init__(self, folder, team=None, script=echo, *, bus=None, actors=True, origins=()):
+        self.folder, self.bus, self._origins = folder, bus, origins
         self._data, self._script, self._actors = team, script, actors
         self._stack, self._clients = AsyncExitStack(), {}
 
@@ -54,7 +54,7 @@ class Gateway:
             stack.enter_context(suppress(_LeftError))
             self.client = await stack.enter_async_context(opening(self.bus))
             stack.push(_leave_at_once)
-            self.app = create_app(self.client._service)
+            self.app = create_app(self.client._service, self._origins)
             listener = stack.enter_context(listen("127.0.0.1", 0))
             self.url = url_of(listener)
             await stack.enter_async_context(serving(self.app, listener, grace_seconds=0))

@@ -12,9 +12,10 @@ from fastapi import APIRouter, Depends, Header, Request, Response
 from msgspec import Raw
 
 from callboard._serve.auth import Bearer, Caller, Unmetered, metered
+from callboard._serve.bodies import body_of, described
 from callboard._serve.errors import RefusalError, json_response, refusal_of
 from callboard._serve.http.messages import ChatMessage, input_and_history
-from callboard._serve.http.shapes import Share, body_of, described
+from callboard._serve.http.shapes import Share
 from callboard._serve.sse import EventStream, Write, disconnected, frame
 from callboard._tasks.attempts import Attempt, AttemptLog
 from callboard._tasks.handle import TaskHandle

@@ -1,16 +1,13 @@
 """Turns a chat's messages into a task's input and history. Nothing that they name is fetched."""
 
-from base64 import b64encode
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Literal
-from urllib.parse import unquote_to_bytes
 
+from callboard._serve.attachments import AS_DATA_URL, file_from_base64, file_from_url, with_files
 from callboard.contracts.base import Frozen
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.files import File, file_from
-
-_AS_DATA_URL = "Send the content itself, as data:MEDIA_TYPE;base64,DATA."
+from callboard.contracts.files import File
 
 
 class ImagePart(Frozen, frozen=True):
@@ -59,13 +56,12 @@ def _turn(messages: Iterable[ChatMessage]) -> object:
         parts = [content] if isinstance(content, str) else list(map(_part, content))
         texts.append("\n".join(part for part in parts if isinstance(part, str)))
         files += [part for part in parts if isinstance(part, File)]
-    text = "\n\n".join(filter(None, texts))
-    return {"text": text, "files": files} if files else text
+    return with_files("\n\n".join(filter(None, texts)), files)
 
 
 def _part(part: ContentPart) -> str | File:
     if part.type == "image_url" and (image := part.image_url) is not None:
-        return _from_url(image if isinstance(image, str) else image.url, "")
+        return file_from_url(image if isinstance(image, str) else image.url, "")
     if part.type == "file" and part.file is not None:
         return _from_file_part(part.file)
     if part.text is None and part.refusal is None:
@@ -82,31 +78,6 @@ def _from_file_part(part: FilePart) -> File:
         cause = "A `file` part has no `file_data`."
         if part.file_id:
             cause = "This gateway keeps no uploads, so it cannot look up a `file_id`."
-        raise CallboardError("bad_file", f"{cause} {_AS_DATA_URL} Put it in `file_data`.")
-    read = _from_url if ":" in part.file_data else _from_base64
+        raise CallboardError("bad_file", f"{cause} {AS_DATA_URL} Put it in `file_data`.")
+    read = file_from_url if ":" in part.file_data else file_from_base64
     return read(part.file_data, part.filename or "")
-
-
-def _from_url(url: str, name: str) -> File:
-    # The URL is not quoted in an error, since it may hold a signature.
-    if url[:5].lower() != "data:":
-        cause = "A content part's URL is not a data URL, and this gateway fetches nothing."
-        raise CallboardError("bad_file", f"{cause} {_AS_DATA_URL}")
-    head, _, data = url[5:].partition(",")
-    if not data:
-        raise CallboardError("bad_file", f"A content part's data URL has no data. {_AS_DATA_URL}")
-    media_type, *options = (each.strip() for each in head.lower().split(";"))
-    content = unquote_to_bytes(data)
-    text = content if "base64" in options else b64encode(content)
-    return _from_base64(text.decode("latin-1"), name, media_type)
-
-
-def _from_base64(data: str, name: str, media_type: str = "") -> File:
-    try:
-        return file_from({"name": name, "media_type": media_type, "data": data})
-    except CallboardError as error:
-        if not isinstance(error.__context__, ValueError):
-            raise
-        which = repr(name[:80]) if name else "a content part"
-        message = f"The data of {which} is not base64. Use the standard alphabet, with padding."
-        raise CallboardError("bad_file", message) from None

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from callboard._operations.erasure import erase
 from callboard._operations.usage import Grouping, UsageTotal, usage_by
 from callboard._serve.auth import Caller
+from callboard._serve.bodies import body_of, described
 from callboard._serve.errors import json_response
 from callboard._serve.http.downloads import OPAQUE_TYPE, RASTER_TYPES, download
 from callboard._serve.http.shapes import (
@@ -19,8 +20,6 @@ from callboard._serve.http.shapes import (
     Decision,
     ListedTask,
     NewTask,
-    body_of,
-    described,
 )
 from callboard._serve.sse import EventStream, Write, frame
 from callboard._tasks.events import Batch
@@ -131,7 +130,7 @@ async def file(caller: Caller, id: Id, ref: str) -> Response:
     return download(await caller.tasks.task(id).file(unquote(ref)))
 
 
-@router.post("/tasks/{id:path}/cancel", **described(_TASK, Cancellation))
+@router.post("/tasks/{id:path}/cancel", **described(_TASK, Cancellation, required=False))
 async def cancel(request: Request, caller: Caller, id: Id) -> Response:
     """Ask for a task to be stopped. One that has ended stays as it is."""
     caller.tasks.access.require("cancel")
