@@ -8,3 +8,8 @@ _SLOT_NAMES = {OTHERWISE: "else", ARBITER: "arbiter", MERGER: "merge", SUMMARISE
 
 def child_id(parent: str, slot: int) -> str:
     return f"{parent}-{_SLOT_NAMES.get(slot, slot)}"
+
+
+def is_in_summary(id: str) -> bool:
+    """Whether this step or assignment writes its session's summary."""
+    return id.startswith(child_id(ROOT, SUMMARISER))

@@ -52,6 +52,8 @@ class Faults(_Strict, frozen=True):
 class CaseSpec(_Strict, frozen=True):
     name: str | int | None = None
     input: Any = UNSET
+    earlier: list[Any] = []
+    """The inputs of the turns before `input`, in one session."""
     attach: str | list[str] = []
     metadata: dict[str, Any] = {}
     expect: dict[str, Any] = {}
@@ -253,7 +255,9 @@ def _named(cases: list[Case]) -> list[Case]:
             raise bad_eval(Problem(case.file, case.line, "This case needs an `input`."))
         if spec.name is None:
             known_by = [spec.input, spec.attach] if spec.attach else spec.input
-            name = " ".join(" ".join([as_text(spec.input), *_listed(spec.attach or [])]).split())
+            known_by = [spec.earlier, known_by] if spec.earlier else known_by
+            said = map(as_text, [*spec.earlier, spec.input])
+            name = " ".join(" ".join([*said, *_listed(spec.attach or [])]).split())
             name = name if len(name) <= 60 else f"{name[:50]}… {digest(known_by)[:8]}"
             seen[name] += 1
             name += f" ({seen[name]})" * (seen[name] > 1)

@@ -48,6 +48,7 @@ from callboard.contracts.values import as_text, suggestion
 from callboard.observability.record import TaskRecord, open_record
 
 STUB_RESULT = "Done."
+SESSION = "case"
 MAX_DECISIONS = 100
 DEFAULT_CONCURRENCY = 4
 
@@ -61,6 +62,8 @@ class CaseRun:
     """The tools that were called but not run, because they have side effects."""
     refused: str | None
     """Why the case's `person` could not be applied."""
+    stopped_at: int | None
+    """The number of the `earlier` turn that did not complete. The result is then that turn's."""
 
 
 class Sandbox:
@@ -108,20 +111,25 @@ class Sandbox:
             name: _CaseModel(model, case.faults.models) for name, model in self._models.items()
         }
         starting = deployment.start_isolated(self._keys, models, tools, self._deps)
+        stopped_at = None
         async with TaskService.over(deployment, starting) as tasks:
-            began = time.monotonic()
-            task = await _submit(tasks, target, case)
-            result, refused = await _decide_questions(tasks, task, _decisions(case))
+            session, decisions = SESSION if case.earlier else None, _decisions(case)
+            for number, input in enumerate([*case.earlier, case.input], 1):
+                began = time.monotonic()
+                turn = Submission(input, None, target.flow, session, case.metadata)
+                task = await _submit(tasks, target, turn)
+                result, refused = await _decide_questions(tasks, task, decisions)
+                if number <= len(case.earlier) and result.status != "completed":
+                    stopped_at = number
+                    break
             seconds = time.monotonic() - began
             record = open_record(await task.record())
-        return CaseRun(result, record, seconds, sorted(tools.stubbed), refused)
+        return CaseRun(result, record, seconds, sorted(tools.stubbed), refused, stopped_at)
 
 
-async def _submit(tasks: TaskService, target: Target, case: CaseSpec) -> TaskHandle:
+async def _submit(tasks: TaskService, target: Target, turn: Submission) -> TaskHandle:
     """A case that the guard refuses becomes a failed task, so that it is graded like any other."""
-    request = Submission(case.input, None, target.flow, None, case.metadata).request(
-        files := Files()
-    )
+    request = turn.request(files := Files())
     if tasks.deployment.input_guard and not target.is_guarded:
         request = structs.replace(request, guarded=Guarded())
     try:
@@ -246,6 +254,8 @@ async def _trial(sandbox: Sandbox, target: Target, case: Case, judges: dict[str,
     result, record, judge = run.result, run.record, case.spec.judge
     names = grading.names_of(case, result, record, target.step_names)
     misses = [f"`person` was refused: {run.refused}"] if run.refused else []
+    if run.stopped_at:
+        misses.append(f"Turn {run.stopped_at} of `earlier` did not complete.")
     misses += grading.misses(case, result, names)
     if case.spec.python:
         misses += await _python_misses(sandbox, case.spec.python, names)

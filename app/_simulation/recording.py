@@ -54,6 +54,7 @@ class RecordedQuestion:
     asked: t.QuestionAsked
     decision: Decide | None = None
     by: str = ""
+    is_closed: bool = False
 
 
 def question_key(asked: t.QuestionAsked) -> QuestionKey:
@@ -88,6 +89,8 @@ def recording_of(record: TaskRecord) -> Recording:
     by_id: dict[str, RecordedQuestion] = {}
     for entry in record.router:
         for event in entry.events:
+            if isinstance(event, t.QuestionClosed):
+                by_id[event.question].is_closed = True
             if isinstance(event, t.TaskAdmitted):
                 recording.admitted = event
             elif isinstance(event, t.LoanRefused) and event.failure.code == "quota_exhausted":

@@ -235,6 +235,9 @@ class _RecordedEnvironment:
             await tasks.decide(question.id, decision.decision, decision.value, decision.reason)
         return decision is not None
 
+    def times_out(self, asked: QuestionAsked) -> bool:
+        return self.recording.questions[question_key(asked)].is_closed
+
     def stand_ins(self, source: str) -> list[BoundTool] | None:
         """Describe tools from the record, where opening them would connect to a server."""
         spec = self.simulation.definition.tool_spec(source)

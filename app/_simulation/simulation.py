@@ -1,11 +1,11 @@
 """Runs a team's real actors on the simulated bus. An `Environment` plays everything outside."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
@@ -34,7 +34,9 @@ from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.roster import OPERATOR
 from callboard.contracts.status import ENDED, Result
 
+T = TypeVar("T")
 PATIENCE_SECONDS = 7 * 86400
+"""How long a task may run. A wait for a question to time out does not count."""
 
 
 class Environment(Protocol):
@@ -50,6 +52,9 @@ class Environment(Protocol):
 
     async def person(self, asked: QuestionAsked) -> bool:
         """Decides through `Simulation.tasks`, or returns False to leave the question open."""
+
+    def times_out(self, asked: QuestionAsked) -> bool:
+        """Whether time passes until this open question's timeout, if it has one."""
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
         """Return substitutes for this entry of `tools`, or None to open the real one."""
@@ -80,16 +85,44 @@ class Simulation:
         self.on_event: Callable[[Event], None] = lambda event: None
 
     def play(
-        self, submit: Callable[[], Awaitable[TaskHandle]], shape: TypeShape | None = None
+        self,
+        submit: Callable[[], Awaitable[TaskHandle]],
+        shape: TypeShape | None = None,
+        *,
+        after: float = 0,
+        beside: Sequence[str] = (),
     ) -> Result:
-        """Run until the task ends, or waits for a person who does not answer."""
+        """Run until the task ends, or waits for a person who does not answer.
 
-        def run() -> Result:
+        The actors work for `after` seconds first. They stop only when the tasks `beside` this one
+        have ended or wait too, since stopping is a crash to any work that is under way.
+        """
+
+        async def attend() -> Result:
+            await self._pass(after)
+            result = await self._attend(await submit(), shape)
+            for id in beside:
+                await self.tasks().task(id).result()
+            return result
+
+        return self._run(lambda: self._with_actors(attend), takes_time=True)
+
+    def without_actors(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Read or write the store, while the clock stands still."""
+        return self._run(work, takes_time=False)
+
+    def _run(self, work: Callable[[], Coroutine[Any, Any, T]], *, takes_time: bool) -> T:
+        async def connected() -> T:
+            self.signed = SignedBus(SimulatedBus(self._broker), self._keys)
+            return await work()
+
+        def run() -> T:
             with asyncio.Runner(loop_factory=partial(VirtualLoop, self.seconds)) as runner:
                 try:
-                    return runner.run(self._play(submit, shape))
+                    return runner.run(connected())
                 finally:
-                    self.seconds = runner.get_loop().time()
+                    if takes_time:
+                        self.seconds = runner.get_loop().time()
 
         # In a thread, so that it can be called while another event loop is running.
         with ThreadPoolExecutor(1) as pool:
@@ -106,17 +139,14 @@ class Simulation:
         if not self._abandoned.done():
             self._abandoned.set_exception(error)
 
-    async def _play(
-        self, submit: Callable[[], Awaitable[TaskHandle]], shape: TypeShape | None
-    ) -> Result:
-        self.signed = SignedBus(SimulatedBus(self._broker), self._keys)
+    async def _with_actors(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         self._abandoned: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS) as patience:
-                parts = self._until_abandoned(), self._keep_alive(), self._attend(submit, shape)
+            async with asyncio.timeout(PATIENCE_SECONDS) as self._patience:
+                parts = self._until_abandoned(), self._keep_alive(), work()
                 result: Result = (await first_of(*parts))[1]
         except TimeoutError:
-            if patience.expired():
+            if self._patience.expired():
                 raise TimeoutError("The task had not ended after a week of virtual time.") from None
             raise
         return result
@@ -124,10 +154,19 @@ class Simulation:
     async def _until_abandoned(self) -> None:
         await self._abandoned
 
-    async def _attend(
-        self, submit: Callable[[], Awaitable[TaskHandle]], shape: TypeShape | None
-    ) -> Result:
-        task = await submit()
+    async def _pass(self, seconds: float) -> None:
+        """Let time pass. While no message is due, skip it: a day of heartbeats takes seconds."""
+        loop, now = asyncio.get_running_loop(), self.signed.bus.monotonic
+        assert isinstance(loop, VirtualLoop)
+        self._patience.reschedule((self._patience.when() or 0) + max(seconds, 0))
+        end, waking = now() + seconds, 2 * self.definition.spec.silence
+        while now() < end:
+            await asyncio.sleep(min(end - now(), waking))
+            due = (each.due for inbox in self._broker.inboxes.values() for each in inbox.values())
+            # The actors get time to hear from each other again, before anything is decided.
+            loop.skip(max(min([end, *due]) - now() - waking, 0))
+
+    async def _attend(self, task: TaskHandle, shape: TypeShape | None) -> Result:
         while (result := await task.result()).status not in ENDED:
             for question in result.waiting_for:
                 if question.id not in self._asked:
@@ -135,12 +174,14 @@ class Simulation:
                 if await self._environment.person(self._asked[question.id]):
                     break
             else:
-                expiry = min(
-                    (q.expires_at for q in result.waiting_for if q.expires_at), default=None
-                )
-                if expiry is None:
+                expiries = [
+                    question.expires_at
+                    for question in result.waiting_for
+                    if question.expires_at and self._environment.times_out(self._asked[question.id])
+                ]
+                if not expiries:
                     break
-                await asyncio.sleep(expiry - self.signed.bus.now() + 0.001)
+                await self._pass(min(expiries) - self.signed.bus.now() + 0.001)
         return await typed_result(task, shape) if shape else result
 
     async def _keep_alive(self) -> None:

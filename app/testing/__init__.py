@@ -1,7 +1,17 @@
 """Tests a whole team in milliseconds: scripted models, tools and people, in virtual time."""
 
 from callboard._simulation.replay import Difference
-from callboard.testing._script import approve, call, outage, reject, retry
+from callboard.testing._script import approve, call, handoff, outage, reject, retry
 from callboard.testing._stage import Stage, replay
 
-__all__ = ["Difference", "Stage", "approve", "call", "outage", "reject", "replay", "retry"]
+__all__ = [
+    "Difference",
+    "Stage",
+    "approve",
+    "call",
+    "handoff",
+    "outage",
+    "reject",
+    "replay",
+    "retry",
+]

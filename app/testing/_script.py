@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import UNSET, structs
 
+from callboard._api.declare import Agent
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
+from callboard.contracts.conversation import transfer_tool
 from callboard.contracts.errors import Failure
 from callboard.contracts.files import Files
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest, ToolCall
@@ -31,6 +33,12 @@ MOST_FILE_TOKENS = 1000
 def call(tool: str, /, **arguments: Any) -> ToolCall:
     """Script a model reply that calls a tool or delegate. A list of these makes several calls."""
     return ToolCall(tool, Files().take_from(arguments, "The arguments"))
+
+
+def handoff(to: Agent | str, note: str = "") -> ToolCall:
+    """Script a model reply that hands the step to one of the agent's `handoffs`."""
+    tool = transfer_tool(to.name if isinstance(to, Agent) else to)
+    return call(tool, note=note) if note else call(tool)
 
 
 def outage(retry_after: float | None = None) -> ModelFault:

@@ -5,8 +5,7 @@ import inspect
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,12 +15,14 @@ from callboard._api.declare import Agent, Budget, Keys
 from callboard._api.team import Team, deployment_of
 from callboard._simulation.replay import replay_record
 from callboard._simulation.simulation import Simulation
+from callboard._tasks.events import Event
+from callboard._tasks.handle import TaskHandle
 from callboard._tasks.outputs import shape_of
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
+from callboard.actors.router.step_ids import is_in_summary
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.mcp_names import offered_names
-from callboard.bus.virtual_time import VirtualLoop
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError, Failure
@@ -35,6 +36,7 @@ from callboard.contracts.values import as_text, suggestion
 from callboard.testing._script import Decision, Servers, reply_from
 
 Messages = list[dict[str, Any]]
+UNSCRIPTED_SUMMARY = "A summary of the earlier turns."
 log = logging.getLogger("callboard.testing")
 
 
@@ -64,6 +66,7 @@ class Stage:
         self._output = team._output_type if isinstance(team, Agent) else None  # noqa: SLF001
         self._tasks = 0
         self._ids: dict[str, None] = {}
+        self._submitted: list[str] = []
 
     def model(self, agent: Agent | str, *replies: object, takes: float | str = 0) -> Self:
         """Script the agent's model replies.
@@ -72,6 +75,11 @@ class Stage:
         """
         names = [name for name in self._definition.spec.agents if self._definition.model_of(name)]
         self._script.replies[_known(agent, names)] = _Responses(replies, seconds_of(takes))
+        return self
+
+    def summary(self, *replies: object, takes: float | str = 0) -> Self:
+        """Script sessions' summaries, as `model` scripts an agent. They use no agent's lines."""
+        self._script.summaries = _Responses(replies, seconds_of(takes))
         return self
 
     def tool(
@@ -118,48 +126,76 @@ class Stage:
         flow: str = "main",
         session: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        history: Sequence[tuple[Any, Any]] = (),
         deadline: float | str | None = None,
         tenant: str | None = None,
         priority: Priority | None = None,
         if_busy: IfBusy | None = None,
         budget: Budget | Keys | None = None,
         output: Any = None,
+        after: float | str = 0,
     ) -> Result:
-        """Run one task, like `Team.run` or `Agent.run`. A known id continues that task."""
-        output = self._output if output is None else output
-        shape = None if output is None else shape_of(output)
-        self._tasks += 1
-        id = id or f"task-{self._tasks}"
-        submission = Submission(
-            input,
-            id,
-            flow,
-            session,
-            metadata,
-            (),
-            deadline,
-            None,
-            tenant,
-            priority,
-            budget,
-            if_busy,
-        )
-        self._ids[submission.full_id(None)] = None
-        with self._servers.running():
-            return self._simulation.play(lambda: self._simulation.tasks().submit(submission), shape)
+        """Run one task, like `Team.run` or `Agent.run`. A known id continues that task.
+
+        `after` lets that much time pass first, in which other tasks go on.
+        """
+        given = Submission(input, id, flow, session, metadata, history, deadline, if_busy=if_busy)
+        submission = self._numbered(given._replace(tenant=tenant, priority=priority, budget=budget))
+        return self._play(lambda: self._simulation.tasks().submit(submission), output, after)
+
+    def submit(
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        flow: str = "main",
+        session: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        history: Sequence[tuple[Any, Any]] = (),
+        deadline: float | str | None = None,
+        tenant: str | None = None,
+        priority: Priority | None = None,
+        if_busy: IfBusy | None = None,
+        budget: Budget | Keys | None = None,
+    ) -> str:
+        """Store a task and return its id. It runs beside the next `run` or `result`."""
+        given = Submission(input, id, flow, session, metadata, history, deadline, if_busy=if_busy)
+        submission = self._numbered(given._replace(tenant=tenant, priority=priority, budget=budget))
+        task = self._simulation.without_actors(lambda: self._simulation.tasks().submit(submission))
+        self._submitted.append(task.id)
+        return task.id
+
+    def result(self, id: str, *, output: Any = None, after: float | str = 0) -> Result:
+        """Carry on with a task, as `run` does."""
+
+        async def task() -> TaskHandle:
+            return self._simulation.tasks().task(id)
+
+        return self._play(task, output, after)
+
+    def status(self, id: str) -> Result:
+        """Return a task as it stands. Nothing runs."""
+        return self._simulation.without_actors(lambda: self._simulation.tasks().task(id).status())
+
+    def events(self, id: str) -> list[Event]:
+        """Return a task's stored events so far."""
+
+        async def read() -> list[Event]:
+            found: list[Event] = []
+            # An unfinished task's events have no end. Virtual time passes once all are read.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(60):
+                    async for event in self._simulation.tasks().task(id).events():
+                        found.append(event)
+            return found
+
+        return self._simulation.without_actors(read)
 
     def file(self, ref: str | Mapping[str, Any]) -> File:
         """Return a file of a task that has run, given its `{"$file": ...}` or the `ref` in that."""
         wanted = ref[KEY]["ref"] if isinstance(ref, Mapping) and is_stored(ref) else str(ref)
-
-        def read() -> File | None:
-            with asyncio.Runner(loop_factory=partial(VirtualLoop, self.seconds)) as runner:
-                found = (runner.run(self._script.file(id, wanted)) for id in reversed(self._ids))
-                return next(filter(None, found), None)
-
-        # In a thread, so that it can be called while another event loop is running.
-        with ThreadPoolExecutor(1) as pool:
-            if file := pool.submit(read).result():
+        for id in reversed(self._ids):
+            if file := self._simulation.without_actors(partial(self._script.file, id, wanted)):
                 return file
         message = f"No task of this stage has a file {wanted[:80]!r}. Give the `ref` of a `$file`."
         raise CallboardError("unknown_file", message)
@@ -171,6 +207,10 @@ class Stage:
         """
         return self._script.prompts[_known(agent, self._definition.spec.agents)]
 
+    def summary_prompts(self) -> list[Messages]:
+        """Return the messages of each call for a session's summary."""
+        return self._script.summary_prompts
+
     def calls(self, tool: str) -> list[dict[str, Any]]:
         """Return the arguments of each call of the tool."""
         return self._script.calls[self._known_tool(tool)]
@@ -179,6 +219,22 @@ class Stage:
     def seconds(self) -> float:
         """The virtual time that has passed."""
         return self._simulation.seconds
+
+    def _numbered(self, submission: Submission) -> Submission:
+        self._tasks += 1
+        submission = submission._replace(id=submission.id or f"task-{self._tasks}")
+        self._ids[submission.full_id(None)] = None
+        return submission
+
+    def _play(
+        self, task: Callable[[], Awaitable[TaskHandle]], output: Any, after: float | str
+    ) -> Result:
+        output = self._output if output is None else output
+        shape = None if output is None else shape_of(output)
+        with self._servers.running():
+            return self._simulation.play(
+                task, shape, after=seconds_of(after), beside=self._submitted
+            )
 
     def _warn_if_never_run(self, name: str) -> None:
         """Warn if the name has no model call or tool code in which a script could take effect."""
@@ -213,6 +269,8 @@ class _Script:
         self.replies: dict[str, _Responses] = defaultdict(_Responses)
         self.results: dict[str, _Responses] = {}
         self.decisions = _Responses()
+        self.summaries = _Responses((lambda messages: UNSCRIPTED_SUMMARY,))
+        self.summary_prompts: list[Messages] = []
         self.kills: Counter[str] = Counter()
         self.prompts: dict[str, list[Messages]] = defaultdict(list)
         self.calls: dict[str, list[dict[str, Json]]] = defaultdict(list)
@@ -222,12 +280,16 @@ class _Script:
             each | {"files": list(map(file_from, each["files"]))} if "files" in each else each
             for each in request.messages
         ]
-        self.prompts[agent].append(messages)
-        await self._kill_if_scripted(agent)
-        responses = self.replies[agent]
+        if is_in_summary(step):
+            self.summary_prompts.append(messages)
+            who, responses = "The summary", self.summaries
+        else:
+            self.prompts[agent].append(messages)
+            await self._kill_if_scripted(agent)
+            who, responses = agent, self.replies[agent]
         if not responses.left:
             last = as_text(request.messages[-1]["content"])[:300]
-            raise AssertionError(f"{agent} has no scripted reply left for: {last}")
+            raise AssertionError(f"{who} has no scripted reply left for: {last}")
         await asyncio.sleep(responses.seconds)
         return reply_from(await responses.next(messages), request)
 
@@ -262,6 +324,9 @@ class _Script:
             return False
         tasks = self.simulation.tasks()
         await tasks.decide(asked.question.id, decision.verdict, decision.value, decision.reason)
+        return True
+
+    def times_out(self, asked: QuestionAsked) -> bool:
         return True
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:

@@ -301,6 +301,15 @@ def test_the_test_passes(source, folder):
     run(source).test_a_crash_does_not_pay_twice(Stage())
 
 
+@example("testing.md#conversations")
+def test_the_test_of_a_conversation_passes(source, folder):
+    (folder / "team.yaml").write_text(
+        json.dumps(completed({"flows": {"main": ["clerk", "writer"]}}))
+    )
+
+    run(source).test_a_refund_that_waits_holds_nobody_up(Stage())
+
+
 @example("http.md#openai-clients")
 def test_the_openai_client_is_answered_by_a_flow(source, folder, model, capsys):
     (folder / "team.yaml").write_text(json.dumps(completed({"flows": {"main": ["writer"]}})))

@@ -299,3 +299,20 @@ def test_a_case_can_attach_files_and_an_added_task_keeps_its_own(cli, asked):
     assert ["data:image/png" in json.dumps(request) for request in asked] == [True, True]
     (cli.folder / "dot.png").unlink()
     assert "evals.yaml:2: In `attach`: Cannot read" in cli("eval", "evals.yaml").err
+
+
+def test_a_case_can_be_the_last_turn_of_a_conversation(cli, asked):
+    team = cli.folder / "team.yaml"
+    team.write_text(team.read_text().replace("tools: [refund]}", "tools: [refund], history: 5}"))
+    cases = """
+    flow: refund
+    cases:
+      - {earlier: [one, two], input: three, person: approve}
+      - {earlier: [one, two], input: three, name: stuck, person: [approve]}
+    """
+    run = run_of(cli, cases)
+
+    assert passed(run) == [True, False]
+    assert "Turn 2 of `earlier` did not complete." in run["cases"]["stuck"][0]["misses"]
+    longest = max((request["messages"] for request in asked), key=len)
+    assert [m["content"] for m in longest if m["role"] == "user"] == ["one", "two", "three"]
