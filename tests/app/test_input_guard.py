@@ -23,14 +23,23 @@ from support.world import World, virtual
 
 AGENTS = {"a": {"instructions": "a", "history": {"turns": 5}}}
 
+FUNCTIONS = """
+def echo(value):
+    return value
+
+def judge(asked):
+    return asked["input"] == "pay [card]" and asked["question"] == "Not rude?"
+"""
+
 
 def team(guard=mask):
     return {"agents": AGENTS, "guard": {"input": guard}}
 
 
 def cli_in(folder, bus=None):
-    (cli := Cli(folder, bus)).write("cards.py", SOURCE + "\ndef echo(value):\n    return value\n")
-    data = {"team": "t", "agents": {"a": {"python": "cards.py:echo"}}}
+    (cli := Cli(folder, bus)).write("cards.py", SOURCE + FUNCTIONS)
+    data = {"team": "t", "agents": {"a": {"python": "cards.py:echo"}}, "flows": {"main": "a"}}
+    data["agents"]["judge"] = {"python": "cards.py:judge"}
     cli.write("team.yaml", json.dumps(data | {"guard": {"input": "cards.py:mask"}}))
     return cli
 
@@ -175,6 +184,7 @@ def test_a_batch_names_rows_by_guarded_values_and_outlasts_a_refusal(tmp_path, k
 def test_an_eval_grades_guarded_and_refused_cases(tmp_path):
     cli = cli_in(tmp_path)
     cases = [
+        {"input": f"pay {CARD}", "judge": {"agent": "judge", "question": "Not rude?"}},
         {"name": "masks", "input": f"pay {CARD}", "expect": {"output": "pay [card]"}},
         {
             "input": "rude",

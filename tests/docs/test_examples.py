@@ -258,11 +258,20 @@ def test_the_gate_passes_a_rejection_to_its_else(source, folder):
     assert stage.run("Order 17 arrived broken.").output == "Not sent: Too curt."
 
 
-@example("flows.md#sessions")
+@example("conversations.md#conversations")
 def test_a_session_shows_the_earlier_exchange(source, model):
     run(source, team=Team("manual", agents=[agent("assistant", history=10)]))
 
     assert "My order is 17." in json.dumps(model.requests[1])
+
+
+@example("conversations.md#on-the-teams-input")
+def test_the_input_guard_masks_cards_at_any_depth(source, folder):
+    guard = {"input": run(source).mask_cards}
+    stage = Stage(Team("manual", agents=[Agent("echo", python=lambda value: value)], guard=guard))
+
+    said = {"order": 17, "notes": ["4929 1234 5678 1234, or 4929123456781234."]}
+    assert stage.run(said).output == {"order": 17, "notes": ["[card], or [card]."]}
 
 
 @example("agents.md#function-agents")

@@ -19,6 +19,7 @@ from release.mixed import (
     submit,
 )
 
+from support.cards import CARD, SOURCE
 from support.model_server import ModelServer, calls
 from support.processes import SYSTEM, until
 from support.releases import RELEASES, TODAY, MixedSite, installed
@@ -236,6 +237,23 @@ def test_what_a_release_stored_is_erased_and_it_still_knows_the_tombstone(site, 
     anew = submit(old, "anew", "main", "go", "--session", "erased", "--wait")
     assert anew["output"] == "critic(writer(go))"
     assert_all_read_alike(site, [release, TODAY], ["kept", "anew"])
+
+
+def test_a_released_client_is_guarded_on_arrival_and_gets_its_result(site, model, release):
+    (site.folder / "cards.py").write_text(SOURCE)
+    plain = (site.folder / "team.yaml").read_text()
+    (site.folder / "guarded.yaml").write_text(plain + "guard: {input: cards.py:mask}\n")
+    site.actors_of((TODAY, (*SYSTEM, *AGENTS, "--team", "guarded.yaml")))
+    old, new = site.client(release), site.client(TODAY)
+
+    for _ in range(2):
+        paid = submit(old, "paid", "main", f"pay {CARD}", "--wait")
+        assert paid["output"] == "critic(writer(pay [card]))"
+    rude = submit(old, "rude", "main", f"rude {CARD}", "--wait", code=1)
+    assert rude["error"]["code"] == "input_refused"
+    assert_all_read_alike(site, [release, TODAY], ["paid", "rude"])
+    shown = [new("show", "paid"), new("show", "paid", "--prompts"), new("show", "rude", code=1)]
+    assert CARD not in f"{shown}{model.requests}"
 
 
 def test_a_task_is_not_stranded_by_a_released_agent_whose_tool_has_become_once(site, release):

@@ -122,6 +122,15 @@ async def test_either_kind_of_client_finds_its_task_again_and_a_fork_is_not_guar
 
 
 @virtual
+async def test_a_fork_of_a_task_from_before_the_guard_is_guarded():
+    async with World(PLAIN) as world:
+        await world.run(CARD)
+        world.edit(guarded())
+
+        assert (await (await world.fork("task0", "again")).result()).output == "a([card])"
+
+
+@virtual
 async def test_a_fork_of_a_refused_task_is_refused_too():
     async with World(PLAIN, start=False) as world:
         await start_guarded(world, guarded())
