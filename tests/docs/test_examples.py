@@ -45,7 +45,7 @@ OUTPUTS = {
     "classifier": {"intent": "refund", "order_id": "17", "confidence": 0.5},
     "critic": {"score": 9},
     **dict.fromkeys(["optimist", "sceptic", "judge", "legal", "finance", "security"], VERDICT),
-    **{name: f"The {name}'s text." for name in ["clerk", "writer", "checker", "grader"]},
+    **{name: f"The {name}'s text." for name in ["clerk", "writer", "checker", "grader", "triage"]},
 }
 FUNCTIONS = """
 def refund(order: str, cents: int): "Pays."
@@ -263,6 +263,14 @@ def test_a_session_shows_the_earlier_exchange(source, model):
     run(source, team=Team("manual", agents=[agent("assistant", history=10)]))
 
     assert "My order is 17." in json.dumps(model.requests[1])
+
+
+@example("conversations.md#guards")
+def test_the_output_guard_sends_a_promise_back(source, folder):
+    stage = Stage(agent("clerk", guard={"output": run(source).no_promises}).team)
+    stage.model("clerk", "We guarantee it.", "We will try.")
+
+    assert stage.run("Will it come today?").output == "We will try."
 
 
 @example("conversations.md#on-the-teams-input")
