@@ -14,7 +14,7 @@ from benchmarks.report.page import publish, render
 from benchmarks.results import Results, circumstances
 from benchmarks.servers import ROOT
 from benchmarks.sites import Bench, Row
-from benchmarks.tables import kill, listings, memory, outages, peers, scale, traffic
+from benchmarks.tables import chats, kill, listings, memory, outages, peers, scale, traffic
 
 TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "chain5": partial(peers.speed, "chain5"),
@@ -25,6 +25,8 @@ TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "commands": scale.commands,
     "kill": kill.kill,
     "conversation": peers.conversation,
+    "first_text": chats.first_text,
+    "turns": chats.turns,
     "in_flight": peers.in_flight,
     "replicas": scale.replicas,
     "outages": outages.outages,

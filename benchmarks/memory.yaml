@@ -23,3 +23,4 @@ flows:
   each: [{map: input, do: counter, concurrency: 16}]
   write: [writer]
   talk: [{gate: blocking}, talker]
+  chat: [talker]

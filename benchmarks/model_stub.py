@@ -8,14 +8,18 @@ It takes its settings as JSON, and prints its base URL. workloads.py explains th
 
 import asyncio
 import json
+import random
 import re
 import sys
+import time
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 MARK = re.compile(rb"\[([\w-]+):(\d+)\]")
 REPLY_BYTES = 200
 PIECE_BYTES = 4000
+CHAT_REPLY = "x" * REPLY_BYTES
+WRITING_SECONDS = 0.15
 
 
 @dataclass
@@ -26,6 +30,11 @@ class Model:
     """The first time that a run makes the call with this number, it gets no answer."""
     stream_bytes: int = 0
     """If set, every answer is a stream of this much text."""
+    think_seconds: float = 0
+    """If set, every answer is a stream that starts after about this long, with the time."""
+    chats: bool = False
+    """Prompts have no marks, and each message of the user's is followed by one tool call."""
+    prompt_bytes: int = 0
     calls: int = 0
     in_flight: int = 0
     most_in_flight: int = 0
@@ -33,6 +42,10 @@ class Model:
 
     def complete(self, body: bytes) -> dict[str, Any] | None:
         marks = MARK.findall(body)
+        self.prompt_bytes += len(body)
+        if self.chats or self.think_seconds:
+            has_result = json.loads(body)["messages"][-1]["role"] == "tool"
+            marks = [(b"chat", b"%d" % has_result)]
         [run] = {run.decode() for run, _ in marks}
         number = 1 + sum(int(count) for _, count in marks)
         self.calls += 1
@@ -44,7 +57,9 @@ class Model:
             call = {"name": "lookup", "arguments": json.dumps({"key": f"{run}/{number}"})}
             message["tool_calls"] = [{"id": f"call_{number}", "type": "function", "function": call}]
         else:
-            message["content"] = f"[{run}:{number}] ".ljust(REPLY_BYTES, "x")
+            message["content"] = (
+                CHAT_REPLY if self.chats else f"[{run}:{number}] ".ljust(REPLY_BYTES, "x")
+            )
         finish = "stop" if message["content"] else "tool_calls"
         read, written = len(body) // 4, REPLY_BYTES // 4
         return {
@@ -61,7 +76,8 @@ class Model:
         }
 
     def stats(self) -> dict[str, int]:
-        return {"calls": self.calls, "most_in_flight": self.most_in_flight, "hung": len(self.hung)}
+        counts = {"calls": self.calls, "most_in_flight": self.most_in_flight}
+        return counts | {"hung": len(self.hung), "prompt_bytes": self.prompt_bytes}
 
 
 class Connection(asyncio.Protocol):
@@ -107,7 +123,11 @@ class Connection(asyncio.Protocol):
         self.model.in_flight -= 1
         if self.transport.is_closing():
             return
-        if self.model.stream_bytes:
+        if self.model.think_seconds:
+            # The pause varies, so that it is in step with no poll.
+            pause = self.model.think_seconds * random.uniform(0.8, 1.2)
+            asyncio.get_running_loop().call_later(pause, self.stream_slowly, completion)
+        elif self.model.stream_bytes:
             self.stream(completion)
         else:
             self.send(completion)
@@ -118,6 +138,17 @@ class Connection(asyncio.Protocol):
         choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
         chunks = [*(json.dumps(completion | {"choices": [each]}) for each in choices), "[DONE]"]
         self.write("".join(f"data: {each}\n\n" for each in chunks), b"text/event-stream")
+
+    def stream_slowly(self, completion: dict[str, Any]) -> None:
+        def chunk(text: str, finish: str | None) -> bytes:
+            choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish}
+            return f"data: {json.dumps(completion | {'choices': [choice]})}\n\n".encode()
+
+        last = chunk("Goodbye.", "stop") + b"data: [DONE]\n\n"
+        first = chunk(f"{time.monotonic()} ", None)
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncontent-length: %d\r\n\r\n"
+        self.transport.write(head % len(first + last) + first)
+        asyncio.get_running_loop().call_later(WRITING_SECONDS, self.transport.write, last)
 
     def send(self, payload: dict[str, Any], status: bytes = b"200 OK") -> None:
         self.write(json.dumps(payload), b"application/json", status)

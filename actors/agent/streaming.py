@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager, suppress
 
 from callboard.actors.runtime.presence import Presence
 from callboard.bus.base import BusError
-from callboard.bus.concurrency import task_group
+from callboard.bus.concurrency import task_group, wait_until_set
 from callboard.contracts.signals import Text
 from callboard.contracts.values import key_of
 
 BATCH_SECONDS = 0.04
+"""The pause after a piece. The first is sent at once, and so is the last."""
 TTL_SECONDS = 30.0
 PIECE_CHARACTERS = 65536
 SUBJECTS = 32
@@ -24,12 +25,14 @@ class Broadcast:
         self.text = ""
         self._sent = self._pieces = 0
         self._sending = False
+        self._is_whole = asyncio.Event()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Waits at the end, so that the text reaches listeners before the step's result does."""
         async with task_group() as self._group:
             yield
+            self._is_whole.set()
 
     def add(self, text: str) -> None:
         self.text += text
@@ -44,13 +47,16 @@ class Broadcast:
 
     async def _send(self) -> None:
         while self._sent < len(self.text):
-            await asyncio.sleep(BATCH_SECONDS)
             # Each cycle of the subjects resends the whole text, for listeners that missed a piece.
             afresh = self._pieces % SUBJECTS == 0 and len(self.text) <= PIECE_CHARACTERS
             offset = 0 if afresh else self._sent
             text = self.text[offset : offset + PIECE_CHARACTERS]
             self._sent = offset + len(text)
             await self._signal(self._effect, offset, text)
+            if len(self.text) - self._sent > PIECE_CHARACTERS:
+                await asyncio.sleep(BATCH_SECONDS)
+            else:
+                await wait_until_set(self._is_whole, BATCH_SECONDS)
         self._sending = False
 
     async def _signal(self, effect: str, offset: int, text: str) -> None:

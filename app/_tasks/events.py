@@ -26,7 +26,6 @@ from callboard._tasks.drafts import Draft
 from callboard._tasks.event import Batch as Batch
 from callboard._tasks.event import Event as Event
 from callboard._tasks.event import JournalReader
-from callboard.actors.router.children import last_steps
 from callboard.bus.concurrency import first_of
 from callboard.contracts.entries import Entry
 from callboard.contracts.entries import Event as Stored
@@ -34,10 +33,8 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.large import is_large
 from callboard.contracts.messages import ROUTER, TASK
-from callboard.contracts.plan import Plan
 from callboard.contracts.routing import parent_of
 from callboard.contracts.signals import Note, Signal, Text
-from callboard.contracts.team import AgentSpec, TeamSpec
 from callboard.contracts.usage import Amount
 from callboard.contracts.values import key_of
 
@@ -353,24 +350,3 @@ async def follow_events(connection: Connection, task: str, after: int) -> AsyncG
 
 async def _ready(events: list[Event]) -> list[Event]:
     return events
-
-
-def answering_steps(plan: Plan, team: TeamSpec) -> set[str]:
-    """Return the steps whose first draft is the task's output, if the task completes at all."""
-    return {
-        id
-        for id, step in last_steps(plan)
-        if not step.summary_tokens and _first_draft_is_final(team.agents.get(step.agent))
-    }
-
-
-def _first_draft_is_final(agent: AgentSpec | None) -> bool:
-    """With any of these settings, a draft may precede a call, or be corrected or replaced."""
-    return agent is not None and not (
-        agent.tools
-        or agent.helpers
-        or agent.guard
-        or agent.output
-        or agent.retries
-        or agent.fallback
-    )

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -15,7 +15,7 @@ from callboard._hosting.deployment import Deployment
 from callboard._hosting.deps import team_deps
 from callboard._identities.credentials import identity_of_token
 from callboard._tasks.access import Access
-from callboard._tasks.events import answering_steps
+from callboard._tasks.answer import LiveAnswer
 from callboard._tasks.forks import fork_request
 from callboard._tasks.handle import TaskHandle, id_conflict, purged, unknown_task
 from callboard._tasks.listing import Listing
@@ -206,23 +206,17 @@ class TaskService:
             raise _not_open(id)
         return self.handle(status.task)
 
-    async def answer_text(self, id: str) -> AsyncGenerator[str]:
-        """Yield the final answer as it is written, for a client that cannot retract text.
-
-        Stops early if a draft is withdrawn, as when its agent is killed.
-        """
-        steps: set[str] = set()
-        async for event in (task := self.task(id)).events():
-            if event.type == "task.opened":
-                # Use the router's plan: during a rolling restart it may differ from this process's.
-                opened = await self._signed.first_event(task.full_id, TASK, TaskOpened)
-                plan, team = opened and opened.plan, self.deployment.definition.spec
-                if not plan or not (steps := answering_steps(plan, team)):
-                    return
-            elif event.type == "text" and event.data["id"] in steps:
-                yield event.data["text"]
-            elif event.type == "text.reset" and event.data["id"] in steps:
-                return
+    async def answer_text(self, id: str, answer: LiveAnswer) -> AsyncGenerator[str]:
+        """Yield the text that `answer` lets through, until the task ends."""
+        async with aclosing((task := self.task(id)).events()) as events:
+            async for event in events:
+                if event.type == "task.opened":
+                    # Use the router's plan, which in a rolling restart may differ from ours.
+                    opened = await self._signed.first_event(task.full_id, TASK, TaskOpened)
+                    if not (opened and opened.plan and answer.expects_text(opened.plan)):
+                        return
+                elif text := answer.add(event):
+                    yield text
 
     async def _rejoin(self, id: str, request: Submit, status: Status | None) -> TaskHandle:
         """Return the existing task for a submission that repeats its id."""

@@ -20,6 +20,8 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "commands": tables.commands,
     "kill": tables.kill,
     "conversation": tables.conversation,
+    "first_text": tables.first_text,
+    "turns": tables.turns,
     "in_flight": tables.in_flight,
     "replicas": tables.replicas,
     "outages": tables.outages,

@@ -173,6 +173,26 @@ def sharing(results: Results) -> str:
     return table(["", *(system for system, _, _ in found)], rows)
 
 
+def first_text(results: Results) -> str:
+    names = {"python": "`task.events()`", "gateway": "`/v1/chat/completions`"}
+    rows = (
+        [system, names[case], row["replies"], row["median_ms"], row["p90_ms"]]
+        for system, case, row in _rows(results, "first_text")
+    )
+    return table(["System", "Client", "Replies", "Median, ms", "90th percentile, ms"], rows)
+
+
+def turns(results: Results) -> str:
+    ways = {"service": "One service", "fresh": "A `team.run` each"}
+    rows = (
+        [system, name, *(row[way][size][key] for key in ("turns", "ms", "stored_kb", "prompt_kb"))]
+        for system, _, row in _rows(results, "turns")
+        for way, name in ways.items()
+        for size in ("small", "large")
+    )
+    return table(["System", "Run by", "After turns", "ms", "Stored, KB", "Prompts, KB"], rows)
+
+
 def mapping(results: Results) -> str:
     rows = ([row["items"], row["ms_per_item"]] for _, row in _sizes(results, "map"))
     return table(["Items", "ms an item"], rows)

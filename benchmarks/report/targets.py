@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.report.markdown import NAMES, cell, table
 from benchmarks.results import Results
-from benchmarks.tables import listings
+from benchmarks.tables import chats, listings
 
 WORKLOADS = ("chain5", "fan8", "tool1")
 _WORDS = {
@@ -119,6 +119,23 @@ def _at_scale(results: Results) -> Iterator[Target]:
     yield Target("Four replicas against one: SQLite, NATS", "at least", 3.5, "times", replicas)
 
 
+def _conversations(results: Results) -> Iterator[Target]:
+    def delays(bus: str) -> list[float]:
+        return [_figure(results, "first_text", bus, case, "median_ms") for case in chats.LISTENERS]
+
+    def growth(bus: str, way: str) -> list[float]:
+        figure = partial(_figure, results, "turns", bus, "clerk")
+        keys = ("ms", "stored_kb", "prompt_kb")
+        return [figure(f"{way}.large.{key}") / figure(f"{way}.small.{key}") for key in keys]
+
+    for bus, name in zip(listings.BUSES, ("SQLite", "NATS"), strict=True):
+        work = f"First streamed text on {name}, at the median: Python, the gateway"
+        yield Target(work, "at most", 30, "ms", partial(delays, bus))
+        for way, by in (("service", "in a service"), ("fresh", "by `team.run`")):
+            work = f"A turn after 1,000 against 10, on {name} {by}: time, storage, prompts"
+            yield Target(work, "at most", 1.25, "times", partial(growth, bus, way))
+
+
 def _memory(results: Results) -> Iterator[Target]:
     def peaks(name: str, cases: tuple[str, ...], *paths: str) -> list[float]:
         return [
@@ -171,6 +188,7 @@ def targets(results: Results) -> str:
     aims = (
         *_beside_peers(results),
         *_at_scale(results),
+        *_conversations(results),
         *_memory(results),
         *_under_strain(results),
     )

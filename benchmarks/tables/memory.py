@@ -42,7 +42,7 @@ def _process(site: Site, *arguments: str, **options: Any) -> Iterator["subproces
 
 
 @dataclass
-class _Gateway:
+class Gateway:
     pids: list[int]
     """The gateway's, and on NATS then the actors'."""
     port: int
@@ -78,7 +78,7 @@ class _Gateway:
 
 
 @contextmanager
-def _gateway(site: Site, *, limited: bool = False) -> Iterator[_Gateway]:
+def serving(site: Site, *, limited: bool = False) -> Iterator[Gateway]:
     token = site.execute(_cli(site, "keys", "token", "operator")).stdout.strip()
     with ExitStack() as stack:
         commands = [("serve", "--port=0"), *[("actor", *ACTORS)] * bool(site.server.address)]
@@ -88,7 +88,7 @@ def _gateway(site: Site, *, limited: bool = False) -> Iterator[_Gateway]:
             raise RuntimeError(f"The gateway did not start:\n{log.read_text()[-1000:]}")
         port = log.read_text().partition("http://127.0.0.1:")[2].partition(".")[0]
         try:
-            yield _Gateway(pids, int(port), token)
+            yield Gateway(pids, int(port), token)
         except ConnectionError:
             raise RuntimeError(f"The gateway stopped:\n{log.read_text()[-3000:]}") from None
 
@@ -96,18 +96,18 @@ def _gateway(site: Site, *, limited: bool = False) -> Iterator[_Gateway]:
 def streams(bench: Bench) -> Iterator[Row]:
     count, scale = (3, 1) if bench.quick else (100, 100)
 
-    def follow(gateway: _Gateway) -> list[http.client.HTTPConnection]:
+    def follow(gateway: Gateway) -> list[http.client.HTTPConnection]:
         return [gateway.send("/v1/tasks/t/events") for _ in range(count)]
 
     def finished(system: str, flow: str, input: object, expected: bytes, times: int) -> Figures:
         with bench.site(system) as site:
             (site.folder / "input.json").write_text(json.dumps(input))
             site.execute(_cli(site, "run", "--input-file=input.json", "--id=t", f"--flow={flow}"))
-            with _gateway(site) as gateway:
+            with serving(site) as gateway:
                 return _unread(gateway, follow(gateway), expected, times)
 
     def text(system: str) -> Figures:
-        with bench.site(system, stream_bytes=20_000 * scale) as site, _gateway(site) as gateway:
+        with bench.site(system, stream_bytes=20_000 * scale) as site, serving(site) as gateway:
             gateway.call("/v1/tasks", b'{"input": "[run:0]", "id": "t", "flow": "talk"}')
             gateway.reaches("waiting")
             listeners = follow(gateway)
@@ -119,7 +119,7 @@ def streams(bench: Bench) -> Iterator[Row]:
     def chats(system: str) -> Figures:
         message = {"role": "user", "content": str(50_000 * scale)}
         body = json.dumps({"model": "write", "messages": [message], "stream": True}).encode()
-        with bench.site(system) as site, _gateway(site) as gateway:
+        with bench.site(system) as site, serving(site) as gateway:
             listeners = [gateway.send("/v1/chat/completions", body) for _ in range(count)]
             return _unread(gateway, listeners, b"xx", 25_000 * scale)
 
@@ -134,7 +134,7 @@ def streams(bench: Bench) -> Iterator[Row]:
 
 
 def _unread(
-    gateway: _Gateway, listeners: list[http.client.HTTPConnection], expected: bytes, times: int
+    gateway: Gateway, listeners: list[http.client.HTTPConnection], expected: bytes, times: int
 ) -> Figures:
     """Measure the gateway once it can write no more. Then check that one reader lost nothing."""
     try:
@@ -201,7 +201,7 @@ def _submit(site: Site) -> tuple[Figures, float]:
 
 def _post(site: Site) -> tuple[Figures, float]:
     body = b'{"id": "t", "input": %b}' % (site.folder / "input.json").read_bytes()
-    with _gateway(site, limited=True) as gateway:
+    with serving(site, limited=True) as gateway:
         reply = gateway.call("/v1/tasks", body)
         while reply.get("status") == "running":
             time.sleep(0.5)

@@ -26,6 +26,8 @@ from callboard.bus.watchers import Watchers
 
 FASTEST_POLL_SECONDS = 0.002
 SLOWEST_POLL_SECONDS = 0.05
+AWAITED_POLL_SECONDS = 0.015
+"""The slowest while something is being followed, since a person may be waiting for its text."""
 DUE_CHECK_SECONDS = 0.1
 
 
@@ -285,7 +287,8 @@ class SqliteBus(Bus):
             try:
                 last, version = version, await self._db.foreign_version()
                 changed = version != last
-                pause = FASTEST_POLL_SECONDS if changed else min(pause * 1.5, SLOWEST_POLL_SECONDS)
+                slowest = AWAITED_POLL_SECONDS if self._watchers.followers else SLOWEST_POLL_SECONDS
+                pause = FASTEST_POLL_SECONDS if changed else min(pause * 1.5, slowest)
                 if changed:
                     self._dispatch_signals()
                     self._wake_followers()

@@ -1,6 +1,5 @@
 """The OpenAI-compatible routes. A flow is a model, and a chat's messages are input and history."""
 
-import asyncio
 import re
 import time
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ from callboard._serve.errors import RefusalError, json_response, refusal_of
 from callboard._serve.http.messages import ChatMessage, input_and_history
 from callboard._serve.http.shapes import Share
 from callboard._serve.sse import EventStream, Write, disconnected, frame
+from callboard._tasks.answer import LiveAnswer
 from callboard._tasks.attempts import Attempt, AttemptLog
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
@@ -151,7 +151,9 @@ class _Reply:
     chat: ChatRequest
     ignored: list[str]
     created: int = field(default_factory=lambda: int(time.time()))
-    sent: str = ""
+
+    def __post_init__(self) -> None:
+        self._live = LiveAnswer(self.tasks.deployment.definition)
 
     async def whole(self) -> dict[str, object]:
         result = await self._result()
@@ -163,32 +165,30 @@ class _Reply:
 
     async def stream(self, write: Write) -> None:
         await write(self._chunk({"role": "assistant", "content": ""}))
-        async with background(self._preview(write, writing := asyncio.Lock())):
+        async with background(self._preview(write)) as [preview]:
             await self._result()
-            await writing.acquire()  # Do not cancel the preview in the middle of a write.
+            if self._live.has_begun:
+                await preview  # Only the events say whether that text came before a call.
         await write(self._ending)
 
     async def _ending(self) -> bytes:
         """Return the frames that follow the preview."""
         result = await self._result()
-        output = as_text(result.output)
-        if not output.startswith(self.sent):
+        if (rest := self._live.rest(as_text(result.output))) is None:
             cause = "completed, but its agent had to start again, and the text so far is void."
             raise _task_refusal(self.task, 409, "answer_changed", cause)
-        frames = [self._chunk({"content": rest})] if (rest := output[len(self.sent) :]) else []
+        frames = [self._chunk({"content": rest})] if rest else []
         frames.append(self._chunk({}, "stop", **self._notes(result)))
         if self.chat.stream_options and self.chat.stream_options.include_usage:
             frames.append(frame(self._object("chat.completion.chunk", [], usage=_usage(result))))
         return b"".join([*frames, b"data: [DONE]\n\n"])
 
-    async def _preview(self, write: Write, writing: asyncio.Lock) -> None:
+    async def _preview(self, write: Write) -> None:
         # A failed preview is harmless: the rest of the text comes with the result.
         with suppress(CallboardError):
-            async with aclosing(self.tasks.answer_text(self.task.id)) as texts:
+            async with aclosing(self.tasks.answer_text(self.task.id, self._live)) as texts:
                 async for text in texts:
-                    async with writing:
-                        await write(self._chunk({"content": text}))
-                        self.sent += text
+                    await write(self._chunk({"content": text}))
 
     async def _result(self) -> Result:
         """Return the result if the task completed, and otherwise raise."""

@@ -52,6 +52,17 @@ async def test_a_listener_who_comes_late_gets_the_text_from_its_start():
 
 
 @virtual
+async def test_the_first_piece_waits_for_no_other():
+    async with World(TEAM, start=False) as world:
+        async for event in (await start(world, Speaker((WORDS[:2], None)))).events():
+            if event.type == "step.dispatched":
+                began = event.data["time"]
+            elif event.type == "text":
+                break
+        assert world.bus.now() - began < 0.001
+
+
+@virtual
 async def test_a_listener_who_resumes_is_told_to_drop_what_it_had():
     async with World(TEAM, start=False) as world:
         task = await start(world, Speaker((WORDS, None)))

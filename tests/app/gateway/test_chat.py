@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from callboard.actors.models.endpoint import Endpoint
-from callboard.contracts.models import ModelFault, ModelReply
+from callboard.contracts.models import ModelFault, ModelReply, ToolCall
 from support.gateway import Gateway
 from support.model_server import completion, raw
 
@@ -124,7 +124,7 @@ async def test_a_stream_ends_with_the_degraded_notes_and_the_usage(tmp_path):
 async def test_only_the_answering_agents_text_is_live(tmp_path, drafts, last):
     queue, released = drafts
     queue += ["Notes to self", "Final answer"]
-    agents = {name: {"instructions": name, "retries": 0} for name in "ab"}
+    agents = {name: {"instructions": name} for name in "ab"}
     team = {"model": {"stream": True}, "agents": agents, "flows": {"main": ["a", last]}}
     async with Gateway(tmp_path, team) as gateway, sdk(gateway) as ai:
         stream = await ai.chat.completions.create(model="main", messages=HI, stream=True)
@@ -134,21 +134,40 @@ async def test_only_the_answering_agents_text_is_live(tmp_path, drafts, last):
         assert text_of([live, *[chunk async for chunk in stream]]) == ["Final", " answer"]
 
 
-async def test_a_draft_that_is_retried_never_reaches_the_client(tmp_path, drafts):
+async def test_a_retry_that_says_the_same_goes_on_where_the_stream_broke(tmp_path, drafts):
     queue, released = drafts
-    queue += ["Wrong start...", "Right answer"]
+    queue += ["Right start...", "Right answer"]
     team = {"model": {"stream": True}, "agents": {"a": {"instructions": "A"}}}
     async with Gateway(tmp_path, team) as gateway, sdk(gateway) as ai:
         stream = await ai.chat.completions.create(model="main", messages=HI, stream=True)
-        await _release_first_draft(gateway, (await anext(stream)).id, released)
+        assert text_of([await anext(stream), await anext(stream)]) == ["Right"]
         released.set()
-        assert text_of([chunk async for chunk in stream]) == ["Right answer"]
+        assert text_of([chunk async for chunk in stream]) == [" answer"]
+
+
+async def test_what_is_said_before_a_call_stays_as_a_paragraph(tmp_path, monkeypatch):
+    heard = asyncio.Event()
+
+    async def complete(self, request, on_text):
+        if request.messages[-1]["role"] == "tool":
+            return ModelReply("It is 4.")
+        on_text("Let me see.")
+        await heard.wait()
+        return ModelReply("Let me see.", calls=(ToolCall("read_ref", {"ref": "none"}),))
+
+    monkeypatch.setattr(Endpoint, "complete", complete)
+    team = {"model": {"stream": True}, "agents": {"a": {"tools": ["read_ref"]}}}
+    async with Gateway(tmp_path, team) as gateway, sdk(gateway) as ai:
+        stream = await ai.chat.completions.create(model="main", messages=HI, stream=True)
+        assert text_of([await anext(stream), await anext(stream)]) == ["Let me see."]
+        heard.set()
+        assert text_of([chunk async for chunk in stream]) == ["\n\nIt is 4."]
 
 
 async def test_live_text_that_a_crash_makes_void_is_an_error_and_not_an_answer(tmp_path, drafts):
     queue, released = drafts
     queue += ["First words", "Other words"]
-    team = {"model": {"stream": True}, "agents": {"a": {"instructions": "A", "retries": 0}}}
+    team = {"model": {"stream": True}, "agents": {"a": {"instructions": "A"}}}
     async with Gateway(tmp_path, team, actors=False) as gateway, sdk(gateway) as ai:
         stream = await ai.chat.completions.create(model="main", messages=HI, stream=True)
         async with Gateway(tmp_path):
@@ -187,7 +206,7 @@ async def test_usage_has_cached_and_reasoning_tokens(tmp_path, team):
 async def test_a_retry_that_joins_in_mid_sentence_streams_the_whole_answer(tmp_path, drafts):
     queue, released = drafts
     queue += ["First words"]
-    team = {"model": {"stream": True}, "agents": {"a": {"instructions": "A", "retries": 0}}}
+    team = {"model": {"stream": True}, "agents": {"a": {"instructions": "A"}}}
     request = {"model": "main", "messages": HI, "stream": True}
     async with Gateway(tmp_path, team) as gateway, sdk(gateway) as ai:
         async with await ai.chat.completions.create(**request) as first:
