@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 from callboard.contracts.base import Frozen
 from callboard.contracts.conversation import Exchange, IfBusy, Summary
 from callboard.contracts.errors import Failure
-from callboard.contracts.versions import Since
+from callboard.contracts.versions import IGNORABLE, Since
 
 Holders: TypeAlias = Annotated[dict[str, str], Since(2)]
 """For each step that has been handed off, the agent that has it now."""
@@ -35,6 +35,7 @@ class StepAside(Frozen, frozen=True, tag="step_aside"):
     """How often it has given up the turn. The two messages of one count may come in any order."""
     returning: bool = False
     holders: Holders = {}
+    """They count only in the first of the two to arrive, as later turns may have changed them."""
 
 
 class Leave(Frozen, frozen=True, tag="leave"):
@@ -48,6 +49,10 @@ class Leave(Frozen, frozen=True, tag="leave"):
     summary: Annotated[Summary | None, Since(2)] = None
     """The one that the task was admitted with, with new text that covers its `pending` too."""
     holders: Holders = {}
+    aside: Annotated[int, Since(2)] = 0
+    """If it ended while aside, that `StepAside`'s count. `holders` then only repeats that one's."""
+    after: Annotated[str | None, IGNORABLE] = None
+    """As in `Enqueue`, for a task that never started, since this may arrive first or alone."""
 
 
 # From a session to one of its tasks.

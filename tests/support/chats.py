@@ -1,7 +1,12 @@
 """For tests of conversations: a shop's tools, and a model that obeys its last message."""
 
 import asyncio
+import json
+from contextlib import contextmanager
+from unittest.mock import patch
 
+from callboard.bus.simulated import SimulatedBus
+from callboard.contracts.signing import read_envelope
 from support.model_server import calls
 from support.world import system
 
@@ -60,3 +65,23 @@ class Shop:
 def last_prompt(world, agent=None):
     requests = (r for r in reversed(world.model.requests) if not system(r).startswith("Summarise"))
     return next(request for request in requests if agent in (None, system(request)))
+
+
+@contextmanager
+def held_back(world, kind, *tasks, only_once=False):
+    """These tasks' messages of this kind reach their session only when the block ends."""
+    send, held = SimulatedBus.send, []
+
+    async def hold(bus, message):
+        body = json.loads(bytes(read_envelope(message.data).payload))["body"]
+        is_named = body["type"] == kind.__struct_config__.tag and body["task"] in tasks
+        if is_named and not (only_once and held):
+            held.append(message)
+        else:
+            await send(bus, message)
+
+    with patch.object(SimulatedBus, "send", hold):
+        yield
+    assert held
+    for message in held:
+        world.bus._tasks.spawn(send(world.bus, message))

@@ -37,7 +37,7 @@ _FILE = re.compile(rb"file:([0-9a-f]{32})-")
 _NO_DELIVERY = Owner(f"{ROUTER}/erasure", "", 0, 0, "")
 
 
-def restate(turn: Turn[SessionState], tasks: Collection[str]) -> None:
+def restate(turn: Turn[SessionState], tasks: Collection[str], *, is_all: bool) -> None:
     """Record the session without these tasks, which have ended but may not have said so yet."""
     state, now = turn.state, turn.now
     for task in sorted(set(tasks) - state.left.keys()):
@@ -54,12 +54,20 @@ def restate(turn: Turn[SessionState], tasks: Collection[str]) -> None:
             skipped={task: ahead for task, ahead in state.skipped.items() if task not in expired},
             history=tuple(exchange for _, exchange in kept),
             authors=tuple(author for author, _ in kept),
-            # It is written afresh from the turns that are left. One under way is void.
-            summary=state.summary and Summary(pending=len(kept), serial=state.summary.serial + 1),
+            summary=_summary_without(state, set(tasks), is_all=is_all),
             erased={task: time for task, time in erased.items() if task not in expired},
         )
     )
     repeat_messages(turn)
+
+
+def _summary_without(state: SessionState, tasks: set[str], *, is_all: bool) -> Summary | None:
+    """Keep the summary only if it cannot tell of these tasks. One that is under way is void."""
+    if not (summary := state.summary):
+        return None
+    if not is_all and tasks <= set(state.authors[::-1][: summary.pending]):
+        return replace(summary, pending=summary.pending - len(tasks), serial=summary.serial + 1)
+    return Summary(pending=len(set(state.authors) - tasks), serial=summary.serial + 1)
 
 
 async def expects_task(signed: SignedBus, session: str, tenant: str | None) -> bool:
@@ -123,7 +131,7 @@ class SessionEraser:
                 raise ConflictError(self._subject) from None  # Another purge has closed it.
             raise
         state: SessionState = journal.state
-        tasks = set(state.left if tasks is None else tasks)
+        is_all, tasks = tasks is None, set(state.left if tasks is None else tasks)
         present = state.members.keys()
         others = state.left.keys() - tasks - state.erased.keys()
         is_spent = present <= tasks and (not others or state.idle_since < idle_before)
@@ -131,7 +139,7 @@ class SessionEraser:
             closed_at = await self._bus.append(self._subject, journal.position, CLOSED)
             await self._remove(closed_at)
             return
-        position, entry = await self._append_restatement(journal, tasks)
+        position, entry = await self._append_restatement(journal, tasks, is_all=is_all)
         earlier = [each for each in await self._bus.read(self._subject) if each.position < position]
         names = set(blobs)
         for _, sealed in earlier:
@@ -145,13 +153,13 @@ class SessionEraser:
         )
 
     async def _append_restatement(
-        self, journal: Journal, tasks: Collection[str]
+        self, journal: Journal, tasks: Collection[str], *, is_all: bool
     ) -> tuple[int, bytes]:
         head, now, roles = journal.head, self._bus.now(), self._signed.keys.roster.roles
         # A session calls no service, so it needs no news of breakers.
         evolve, breakers = journal.behaviour.evolve, BreakerClient(self._bus, lambda: None)
         turn = Turn(journal.state, evolve, self.task, SESSION, head.seq + 1, now, roles, breakers)
-        restate(turn, tasks)
+        restate(turn, tasks, is_all=is_all)
         entry = Entry(
             task=self.task,
             actor=ROUTER,

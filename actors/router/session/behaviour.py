@@ -77,21 +77,21 @@ class Session(Behaviour[SessionState]):
                     turns.tell_who_is_ahead(turn, ())
             case s.Leave() if body.task not in state.left:
                 _leave(turn, body)
+        if isinstance(body, s.Enqueue | s.Leave):
+            turns.interrupt(turn)
         if body:
             turns.advance(turn, rang_for=body.due if isinstance(body, Overdue) else 0)
 
 
 def _join(turn: turns.SessionTurn, request: s.Enqueue) -> None:
     state, refusal = turn.state, _refusal(turn.state, request)
-    turn.record(e.SessionJoined(request, _checkpoint_if_due(state)))
+    turn.record(e.SessionJoined(request, _checkpoint_if_due(state, request)))
     if refusal:
         _leave(turn, s.Leave(request.task, 0))
         turns.tell(turn, request.task, s.Admit(refusal=refusal))
         return
     if state.current or (state.in_front and request.if_busy != "overtake"):
         turns.tell(turn, request.task, s.Queued(state.in_front or "", turn.seq))
-    if state.pushing:
-        turns.interrupt_for(turn, request)
 
 
 def _refusal(state: SessionState, request: s.Enqueue) -> Failure | None:
@@ -108,7 +108,9 @@ def _leave(turn: turns.SessionTurn, notice: s.Leave) -> None:
     state = turn.state
     has_started = notice.task == state.current or notice.task in state.aside
     counts = has_started or (notice.task in state.queue and notice.keep_any)
-    turn.record(e.SessionLeft(notice if counts else s.Leave(notice.task, 0)))
+    if notice.summary and notice.summary.serial != (state.summary and state.summary.serial):
+        notice = replace(notice, summary=None)  # It is void, and may tell of an erased turn.
+    turn.record(e.SessionLeft(notice if counts else s.Leave(notice.task, 0, after=notice.after)))
     turn.status_changed |= not has_started or bool(state.in_front)
 
 
@@ -122,19 +124,15 @@ def _is_news(state: SessionState, notice: s.StepAside) -> bool:
     )
 
 
-def _checkpoint_if_due(state: SessionState) -> e.SessionSnapshot | None:
+def _checkpoint_if_due(state: SessionState, request: s.Enqueue) -> e.SessionSnapshot | None:
     """Only while no task waits to hear from the session, as earlier entries are not sent again."""
     if state.joins < CHECKPOINT_JOINS or state.current or state.queue:
         return None
     kept = {*list(state.left)[-REMEMBERED_TASKS:], *state.authors, *state.erased}
-    kept |= {each.after for each in state.members.values() if each.after}
+    kept |= {each.after for each in (*state.members.values(), request) if each.after}
     return replace(
         state.snapshot(e.SessionSnapshot),
         left=tuple(task for task in state.left if task in kept),
-        skipped={
-            task: state.ahead_of(s.Enqueue("", "", False, task))
-            for task in state.skipped
-            if task in kept
-        },
+        skipped={task: state.first_unfinished(task) for task in state.skipped if task in kept},
         has_forgotten=True,
     )

@@ -1,5 +1,7 @@
 """A task's side of its session: joining, making way, coming back and leaving."""
 
+from msgspec.structs import replace
+
 from callboard.actors.router.session import history
 from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
@@ -55,9 +57,8 @@ def keep_to_turn(turn: RouterTurn) -> None:
     if state.is_aside:
         _withhold(turn)
     elif state.must_make_way and not state.decided and state.is_waiting():
-        holders = dict(state.new_holders)
         turn.record(e.TaskSteppedAside())
-        _tell(turn, s.StepAside(turn.task, state.yields, holders=holders))
+        _tell(turn, s.StepAside(turn.task, state.yields, False, dict(state.new_holders)))
 
 
 def _withhold(turn: RouterTurn) -> None:
@@ -69,18 +70,19 @@ def _withhold(turn: RouterTurn) -> None:
         else:
             turn.said.append(each)
     if state.withheld and not was_returning and not state.decided:
-        _tell(turn, s.StepAside(turn.task, state.yields, returning=True))
+        _tell(turn, s.StepAside(turn.task, state.yields, True, dict(state.new_holders)))
 
 
 def leave(turn: RouterTurn) -> None:
     state, plan = turn.state, turn.state.opening.plan
-    exchange = history.exchange_of(state) if plan else None
-    if not (plan and exchange):
-        _tell(turn, s.Leave(turn.task, 0, holders=dict(state.new_holders)))
-        return
-    turn.copies += [(blob_of(file["ref"]), _session_of(state)) for file in exchange.all_files]
-    kept = plan.history, exchange, plan.full_history, plan.summarises, state.new_summary
-    _tell(turn, s.Leave(turn.task, *kept, dict(state.new_holders)))
+    notice = s.Leave(turn.task, 0)
+    if plan and (exchange := history.exchange_of(state)):
+        turn.copies += [(blob_of(file["ref"]), _session_of(state)) for file in exchange.all_files]
+        kept = plan.history, exchange, plan.full_history, plan.summarises, state.new_summary
+        notice = s.Leave(turn.task, *kept)
+    aside = state.yields if state.is_aside else 0
+    after = None if state.admitted else state.opening.request.after
+    _tell(turn, replace(notice, holders=dict(state.new_holders), aside=aside, after=after))
 
 
 def apply_task_queued(state: TaskState, event: e.TaskQueued) -> None:
@@ -92,7 +94,7 @@ def apply_way_requested(state: TaskState, event: e.WayRequested) -> None:
 
 
 def apply_task_stepped_aside(state: TaskState, event: e.TaskSteppedAside) -> None:
-    state.is_aside, state.must_make_way, state.new_holders = True, False, {}
+    state.is_aside, state.must_make_way = True, False
     state.yields += 1
 
 
@@ -101,4 +103,4 @@ def apply_message_withheld(state: TaskState, event: e.MessageWithheld) -> None:
 
 
 def apply_task_readmitted(state: TaskState, event: e.TaskReadmitted) -> None:
-    state.is_aside, state.withheld, state.behind = False, [], None
+    state.is_aside, state.withheld, state.behind, state.new_holders = False, [], None, {}

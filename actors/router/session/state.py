@@ -58,7 +58,11 @@ class SessionState:
 
     def ahead_of(self, request: Enqueue) -> str | None:
         """Return the task that must end before this one starts, or None."""
-        ahead, seen = request.after, set()
+        return self.first_unfinished(request.after)
+
+    def first_unfinished(self, task: str | None) -> str | None:
+        """Return this task if it has not left, or else the one to which it passed its place."""
+        ahead, seen = task, set()
         while ahead in self.skipped and ahead not in seen:
             seen.add(ahead)
             ahead = self.skipped[ahead]
@@ -105,7 +109,8 @@ def evolve(state: SessionState, event: Any, time: float) -> None:
             state.asked_to_make_way = True
         case e.SessionSteppedAside(notice):
             state.aside[notice.task], state.yields[notice.task] = notice.returning, notice.count
-            state.holders |= notice.holders
+            if notice.task == state.current:
+                state.holders |= notice.holders
             _free_turn(state, notice.task, time)
         case e.SessionInterrupted(tasks):
             state.interrupted.update(tasks)
@@ -149,15 +154,15 @@ def _free_turn(state: SessionState, task: str, time: float) -> None:
 def _left(state: SessionState, notice: Leave, time: float) -> None:
     task = notice.task
     request, was_queued = state.members.pop(task, None), _dequeue(state, task)
-    ahead = state.ahead_of(request) if request else None
-    if (was_queued and ahead) or ahead in state.members:
+    ahead = state.first_unfinished(request.after if request else notice.after)
+    if ((was_queued or not request) and ahead) or ahead in state.members:
         state.skipped[task] = ahead
     state.left[task] = None
     state.aside.pop(task, None)
-    state.yields.pop(task, None)
+    if state.yields.pop(task, 0) != notice.aside or not notice.aside:
+        state.holders |= notice.holders
     state.interrupted.discard(task)
     _free_turn(state, task, time)
-    state.holders |= notice.holders
     if notice.exchange:
         _remember(state, notice, notice.exchange)
 

@@ -93,16 +93,26 @@ def _before(state: SessionState, request: s.Enqueue) -> Iterator[str]:
         ahead = state.ahead_of(state.members[ahead]) if ahead in state.members else None
 
 
-def interrupt_for(turn: SessionTurn, request: s.Enqueue) -> None:
-    """Interrupt whatever this task's arrival shows to be ahead of an interrupting one."""
+def _interrupted_by(state: SessionState, request: s.Enqueue) -> Iterator[str]:
+    """Yield the tasks submitted before this one, and those that raced with them and joined first.
+
+    One that is behind some other task which has yet to arrive may have been submitted later.
+    """
+    earlier = dict.fromkeys(_before(state, request))
+    yield from earlier
+    for each in takewhile(lambda each: each.task != request.task, state.members.values()):
+        if each.task not in earlier and each.task not in state.interrupted:
+            between = takewhile(lambda task: task not in earlier, _before(state, each))
+            if all(task in state.members and task != request.task for task in between):
+                yield each.task
+
+
+def interrupt(turn: SessionTurn) -> None:
+    """Interrupt whatever is now known to be ahead of an interrupting task."""
     state, victims = turn.state, dict[str, None]()
-    if request.if_busy == "interrupt":
-        others = (each for each in state.members.values() if each.task != request.task)
-        others = (each for each in others if each.task not in state.interrupted)
-        victims = {each.task: None for each in others if request.task not in _before(state, each)}
     for each in state.pushing.values():
         if each.if_busy == "interrupt" and each.task not in state.interrupted:
-            victims |= dict.fromkeys(_before(state, each))
+            victims |= dict.fromkeys(_interrupted_by(state, each))
     if new := tuple(t for t in victims if t in state.members and t not in state.interrupted):
         turn.record(e.SessionInterrupted(new))
         for task in new:

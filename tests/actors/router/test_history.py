@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from callboard import Context, File
-from callboard.actors.router.session.behaviour import CHECKPOINT_JOINS
+from callboard.actors.router.session.behaviour import CHECKPOINT_JOINS, REMEMBERED_TASKS
 from callboard.bus.simulated import SimulatedBus
 from callboard.contracts.events.session import SessionJoined
 from callboard.contracts.messages import ROUTER, SESSION, AgentMessage
@@ -232,3 +232,50 @@ async def test_a_copy_of_a_message_that_the_session_has_forgotten_changes_nothin
         await asyncio.sleep(1)
 
         assert (await chat(world, "Still there?", deadline=5))[0].status == "completed"
+
+
+@virtual
+async def test_a_checkpoint_remembers_the_last_submission_however_early_it_left():
+    async with World(Shop().team({"a": {"history": 1}}), obedient) as world:
+        texts = ["linger 5", *["Hi."] * (REMEMBERED_TASKS + 1)]
+        tasks = [await world.submit(text, session="chat") for text in texts]
+        await tasks[-1].cancel()
+        await world.result(tasks[-2])
+        await asyncio.sleep(1)
+        began = world.bus.now()
+        await chat(world, "Now?")
+
+        assert world.bus.now() - began < 1
+
+
+@virtual
+async def test_an_overtaken_turns_summary_does_not_bring_an_erased_turn_back_to_the_session():
+    def script(request):
+        return said(request)[0] if system(request).startswith("Summarise") else obedient(request)
+
+    async with World(Shop().team({"a": {"history": SUMMARISED}}), script) as world:
+        first, _, waiting = await chat(world, "Adas-secret.", "B.", "refund 1")
+        await chat(world, "Meanwhile?", if_busy="overtake")
+        await world.client.purge(first.id)
+        world.tasks[0] = waiting.id
+        await world.approve(waiting)
+        await chat(world, "E.", "F.")
+
+        assert "Adas" not in str(world.model.requests[-2:])
+        assert not any(b"Adas" in record.data for record in world.broker.logs[JOURNAL])
+
+
+@virtual
+async def test_erasing_a_turn_that_no_summary_covers_yet_loses_no_other():
+    def script(request):
+        return said(request)[0] if system(request).startswith("Summarise") else "Noted."
+
+    async with World(Shop().team({"a": {"history": SUMMARISED}}), script) as world:
+        *_, last = await chat(world, "A.", "B.", "C.", "Ada's secret.")
+        await world.client.purge(last.id)
+        world.tasks[-1] = world.tasks[0]
+        await chat(world, "E.", "F.", "G.")
+
+        summary = said(last_prompt(world))[0]
+        assert all(f"User: {text}" in summary for text in ("A.", "B.", "C.", "E."))
+        assert "Ada's" not in summary

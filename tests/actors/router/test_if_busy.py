@@ -6,7 +6,8 @@ import pytest
 
 from callboard import CallboardError
 from callboard.contracts.messages import Submit
-from support.chats import Shop, last_prompt, obedient, said
+from callboard.contracts.session_messages import Enqueue, StepAside
+from support.chats import Shop, held_back, last_prompt, obedient, said
 from support.world import World, until, virtual
 
 AGENTS = {"a": {"history": {"turns": 9, "tools": True}}}
@@ -220,3 +221,67 @@ async def test_an_approval_in_time_is_not_timed_out_later():
         task = await world.client.approve((await run(world, "refund 1, linger 60")).id)
         await until(lambda: shop.paid)
         assert (await world.result(task)).degraded == []
+
+
+@virtual
+async def test_a_task_waits_for_an_overtaken_one_that_arrived_after_it():
+    async with World(Shop().team(AGENTS), obedient) as world:
+        with held_back(world, Enqueue, "first", "second"):
+            for id, text, if_busy in (("first", "refund 1", None), ("second", "Hi.", "overtake")):
+                await send(world, text, if_busy, id=id)
+            last = await send(world, "After.")
+            await asyncio.sleep(1)
+        await asyncio.sleep(60)
+        assert (await last.status()).status == "running"
+        await world.client.approve("first")
+        await world.result(last)
+
+        assert await turns(world) == ["Hi.", "refund 1", "After."]
+
+
+@pytest.mark.parametrize("between", ["is late", "is cancelled first"])
+@virtual
+async def test_an_interrupt_that_arrives_late_spares_what_was_submitted_after_it(between):
+    async with World(Shop().team(AGENTS), obedient) as world:
+        first = await run(world, "refund 1")
+        with held_back(world, Enqueue, "between"):
+            with held_back(world, Enqueue, "stop"):
+                await send(world, "Stop.", "interrupt", id="stop")
+                task = await send(world, "Between.", id="between")
+                last = await send(world, "After.")
+                if between == "is cancelled first":
+                    await task.cancel()
+                await asyncio.sleep(1)
+            await asyncio.sleep(1)
+        await asyncio.sleep(1)
+
+        assert (await last.status()).status == "completed"
+        assert (await world.client.task(first.id).status()).status == "cancelled"
+        assert said(last_prompt(world))[:2] == ["refund 1", "Stop."]
+
+
+@pytest.mark.parametrize("then", ["approve", "cancel"])
+@virtual
+async def test_a_handoff_is_kept_when_its_task_moves_on_before_the_session_hears_it_step_aside(
+    then,
+):
+    async with World(Shop().team({"a": {"handoffs": ["b"]}, "b": {}}), obedient) as world:
+        await run(world, "a: to b, b: refund 1", id="first")
+        with held_back(world, StepAside, "first", only_once=True):
+            later = await send(world, "Who?", "overtake")
+            await asyncio.sleep(1)
+            await getattr(world.client, then)("first")
+            await asyncio.sleep(1)
+
+        assert (await world.result(later)).output == "b answers Who?"
+
+
+@virtual
+async def test_an_overtaken_task_that_is_cancelled_does_not_take_back_a_later_handoff():
+    agents = {"a": {"handoffs": ["b"]}, "b": {"handoffs": ["a"]}}
+    async with World(Shop().team(agents), obedient) as world:
+        waiting = await run(world, "a: to b, b: refund 1")
+        await run(world, "b: to a", "overtake")
+        await world.client.cancel(waiting.id)
+
+        assert (await run(world, "Who?")).output == "a answers Who?"
