@@ -7,6 +7,7 @@ changing one leaves the others' runs as they were. A run is judged by what the o
 
 from support.simulation.actions import Actions
 from support.simulation.callers import Callers
+from support.simulation.conversations import Conversations
 from support.simulation.erasures import Erasures
 from support.simulation.flows import Flows
 from support.simulation.scenario import ViolationError
@@ -20,11 +21,13 @@ SCENARIOS = {
     "callers": Callers,
     "shares": Shares,
     "erasures": Erasures,
+    "conversations": Conversations,
 }
 
 
 def scenarios_of(seed):
     third = {0: ["shares"], 2: ["erasures"]}.get(seed % 4, [])
+    third += ["conversations"] * (seed % 8 == 1)
     return ["flows", "actions" if seed % 3 else "callers", *third]
 
 
