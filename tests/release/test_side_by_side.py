@@ -19,6 +19,7 @@ from release.mixed import (
     submit,
 )
 
+from callboard.actors.router.session.behaviour import CHECKPOINT_JOINS
 from support.cards import CARD, SOURCE
 from support.model_server import ModelServer, calls
 from support.processes import SYSTEM, until
@@ -303,3 +304,20 @@ def git(*arguments, folder=ROOT):
     # Inside a git hook, these variables would aim every command at the real repository.
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     return subprocess.check_output(["git", *arguments], cwd=folder, env=env, text=True)
+
+
+@pytest.mark.full
+def test_routers_of_both_versions_take_turns_at_a_session_with_checkpoints(site, model, release):
+    count, client = 0, site.client(TODAY)
+    for version, turns in ((TODAY, CHECKPOINT_JOINS + 2), (release, 2), (TODAY, 2)):
+        [process] = site.actors_of((version, SYSTEM + AGENTS))
+        for _ in range(turns):
+            submit(client, f"t{count}", "main", f"{count}", "--session", "chat", "--wait")
+            said = [m["content"] for m in model.requests[-2]["messages"] if m["role"] == "user"]
+            assert said == [f"{n}" for n in range(count + 1)][-3:]
+            count += 1
+        process.press_ctrl_c()
+        process.wait()
+
+    assert set(model_calls(model).values()) == {1}
+    assert site.client(release)("verify").code == 0

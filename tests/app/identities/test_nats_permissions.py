@@ -163,6 +163,26 @@ def test_a_stale_result_outlasts_a_kill_and_is_purged_with_no_further_right(secu
     assert secured.server.violations() == []
 
 
+def test_a_submitter_uses_each_if_busy_with_no_further_right(secured, monkeypatch):
+    site = secured.site
+    flow = [{"gate": "blocking"}, "scout"]
+    site.write({"scout": {"python": "tools.py:scout"}}, flow, bus=secured.server.url)
+    for name in ("router", "scout"):
+        secured.start(name, "actor", name)
+    monkeypatch.setenv("CALLBOARD_HOME", str(secured.out / "shop"))
+
+    def send(id, if_busy):
+        options = "--id", id, "--session", "chat", "--if-busy", if_busy, "--wait", "--json"
+        return secured.cli("submit", "go", *options).json
+
+    assert send("first", "reject")["status"] == "waiting"
+    assert send("refused", "reject")["error"]["code"] == "session_busy"
+    for if_busy in ("overtake", "interrupt"):
+        assert send(if_busy, if_busy)["status"] == "waiting"
+    assert send("first", "reject")["status"] == "cancelled"
+    assert secured.server.violations() == []
+
+
 def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monkeypatch):
     with ModelServer(script) as model, securing(tmp_path, model.url) as secured:
         site, cli = secured.site, secured.cli
