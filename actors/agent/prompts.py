@@ -117,7 +117,7 @@ def _aside(text: str, files: Sequence[Json] = ()) -> list[Message]:
 
 
 def _past_call(state: AssignmentState, call: PastCall, id: str) -> list[Message]:
-    arguments = as_text(call.arguments if isinstance(call.arguments, dict) else {})
+    arguments = _past_arguments(state, call)
     asked = {"id": id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
     files = _attached(state, "history", call.files)
     return [
@@ -125,6 +125,13 @@ def _past_call(state: AssignmentState, call: PastCall, id: str) -> list[Message]
         {"role": "tool", "tool_call_id": id, "content": _past_result(state, call)},
         *([_files_of_results(files, untrusted=call.untrusted)] if files else []),
     ]
+
+
+def _past_arguments(state: AssignmentState, call: PastCall) -> str:
+    """They stay a JSON object, which servers insist on."""
+    whole = as_text(call.arguments if isinstance(call.arguments, dict) else {})
+    kept = _earlier(state, whole)
+    return whole if kept == whole else as_text({"shortened": kept})
 
 
 def _past_result(state: AssignmentState, call: PastCall) -> str:
@@ -135,7 +142,7 @@ def _past_result(state: AssignmentState, call: PastCall) -> str:
 def _handoff_lines(state: AssignmentState, handoff: Handoff) -> Iterator[str]:
     for call in handoff.calls:
         result = _past_result(state, call)
-        yield f"{handoff.by} called {call.name}({as_text(call.arguments)}) and got: {result}"
+        yield f"{handoff.by} called {call.name}({_past_arguments(state, call)}) and got: {result}"
     note = _fenced(handoff.note) if handoff.note and state.order.untrusted else handoff.note
     yield f"{handoff.by} handed it to {handoff.to}. {note}".strip()
 

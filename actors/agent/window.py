@@ -3,6 +3,7 @@
 from callboard.actors.agent.limits import MAX_FAILED_SUMMARIES
 from callboard.actors.agent.prompts import next_request, shown
 from callboard.actors.agent.turn import AgentTurn
+from callboard.contracts.conversation import answer_of
 from callboard.contracts.events import assignment as e
 from callboard.contracts.files import files_in
 from callboard.contracts.models import ModelReply
@@ -26,8 +27,9 @@ def rounds_to_summarise(turn: AgentTurn, prompt_bytes: int) -> int:
     if not state.overflows and (room is None or tokens <= room * 0.9):
         return max(0, len(state.rounds) - keep) if keep else 0
     lengths = [len(shown(state, call)) for round in state.rounds for call in round.calls]
-    lengths += [len(as_text(v)) for past in state.order.history for v in (past.input, past.output)]
-    lengths += [len(call.result) for call in state.past_calls]
+    earlier = [v for past in state.order.history for v in (past.input, answer_of(past))]
+    earlier += [v for call in state.past_calls for v in (call.arguments, call.result)]
+    lengths += [len(as_text(value)) for value in earlier]
     longest = min(max(lengths, default=0), state.result_characters or 2**62)
     older = len(state.rounds) - 1 if may_summarise else 0
     one_result_dominates = longest > SHORTEST_RESULT and longest * 4 > prompt_bytes

@@ -94,7 +94,10 @@ class _Compiler:
         if not (writer := next((name for name in reached if name in readers), None)):
             return None
         step = p.AgentStep(name="summary", agent=writer, summary_tokens=SESSION_SUMMARY_TOKENS)
-        is_private = len(readers) == 1 and readers[writer].tools and not agents[writer].handoffs
+        # An agent that is handed the writer's step may be given its history.
+        holders = [agents[name] for name in (writer, *agents[writer].fallback) if name in agents]
+        is_shared = len(readers) > 1 or any(each.handoffs for each in holders)
+        is_private = readers[writer].tools and not is_shared
         turns = min(form.turns for form in readers.values())
         return p.SummaryRule(self._store(step), turns, writer if is_private else None)
 

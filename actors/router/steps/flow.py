@@ -18,8 +18,8 @@ from callboard.contracts.values import field_of
 class FlowNode(Node[FlowStep]):
     def setup(self) -> None:
         self.names = dict.fromkeys(self.step.names) | {"input": self.input}
-        self.completed: e.StepEnded | None = None
-        """Its body's end, which may have to wait for the summary."""
+        self.body_end: e.StepEnded | None = None
+        """Its output or failure, which may have to wait for the summary."""
 
     def bindings(self, output: Json) -> dict[str, Json]:
         return {self.step.name: output} if self.step.name else {}
@@ -36,15 +36,15 @@ class FlowNode(Node[FlowStep]):
     def apply_child_ended(self, child: StepState[Any], ended: e.StepEnded) -> None:
         if child.slot not in (REVIEWER, SUMMARISER):
             super().apply_child_ended(child, ended)
-            self.completed = ended if ended.status == "completed" else None
+            self.body_end = ended if ended.status != "cancelled" else None
 
     def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot == SUMMARISER and ended.failure:
             message = f"Earlier turns stay as they are, for now. {ended.failure.message}"
             turn.degrade(self, child.failure("not_compacted", message))
-        if child.slot == SUMMARISER or self.completed:
-            if self.completed and not self.children:
-                turn.end_as(self, self.completed)
+        if child.slot == SUMMARISER or self.body_end:
+            if self.body_end and not self.children:
+                turn.end_as(self, self.body_end)
         elif child.slot != REVIEWER or ended.failure:
             turn.end_as(self, ended)
         elif field_of(ended.output, "approve") is True:

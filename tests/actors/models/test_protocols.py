@@ -67,6 +67,18 @@ async def test_a_tool_is_called_and_sealed_reasoning_goes_back_with_its_ids(api,
 
 
 @every_protocol
+async def test_an_earlier_turns_call_goes_back_under_an_id_of_its_own_without_reasoning(api):
+    with serving(api, [LOOK, DONE, LOOK, DONE]) as server:
+        team = team_of(server.model, tools=[stock], history={"turns": 2, "tools": True})
+        for text in ("Lamps?", "And now?"):
+            assert (await team.run(text, session="chat")).output == "Seven."
+
+    assert "c2VhbGVk" not in sent(server, 2)
+    counts = [sent(server).count(part) for part in ("past00001", "7 of lamp")]
+    assert counts == [2, 2] and "theirs-0" in sent(server)
+
+
+@every_protocol
 async def test_streamed_text_reaches_listeners(api):
     with serving(api, [DONE], stream=True) as server:
         async with team_of(server.model).start() as client:

@@ -12,7 +12,7 @@ from callboard.contracts.messages import ROUTER, SESSION, AgentMessage
 from callboard.contracts.models import ModelFault
 from callboard.contracts.routing import journal_subject, session_task
 from callboard.contracts.session_messages import Enqueue
-from support.chats import Shop, last_prompt, obedient, said
+from support.chats import Shop, last_prompt, latest_results, obedient, said
 from support.model_server import calls
 from support.world import World, system, virtual
 
@@ -279,3 +279,52 @@ async def test_erasing_a_turn_that_no_summary_covers_yet_loses_no_other():
         summary = said(last_prompt(world))[0]
         assert all(f"User: {text}" in summary for text in ("A.", "B.", "C.", "E."))
         assert "Ada's" not in summary
+
+
+@virtual
+async def test_a_summary_that_overflows_a_small_window_is_soon_written_from_less():
+    def script(request):
+        return "In short." if system(request).startswith("Summarise") else "word " * 400
+
+    agents = {"a": {"history": {"turns": 4, "summary": True}, "tools": []}}
+    async with World(Shop().team(agents, model={"context_window": 3000}), script) as world:
+        results = await chat(world, *["text " * 400] * 13)
+
+        assert {result.status for result in results} == {"completed"}
+        assert "In short." in said(last_prompt(world))[0]
+
+
+@virtual
+async def test_a_turn_that_fails_still_finishes_its_summary():
+    async def script(request):
+        if system(request).startswith("Summarise"):
+            await asyncio.sleep(5)
+        return ModelFault("rejected", "No.") if said(request)[-1] == "C." else obedient(request)
+
+    async with World(Shop().team({"a": {"history": SUMMARISED}}), script) as world:
+        results = await chat(world, "A.", "B.", "C.", "D.")
+
+        assert results[2].error.code == "model_rejected"
+        assert said(last_prompt(world))[0].endswith("summary of 2")
+
+
+@virtual
+async def test_long_arguments_of_earlier_calls_are_shortened_to_fit():
+    def script(request):
+        return "Done." if latest_results(request) else calls(("linger", {"key": "0" * 3500}))
+
+    team = Shop().team({"a": {"history": FULL | {"turns": 6}}}, model={"context_window": 4000})
+    async with World(team, script) as world:
+        *_, last = await chat(world, *"ABCDEF")
+
+        assert (last.output, last.degraded[0].code) == ("Done.", "shortened")
+
+
+@virtual
+async def test_a_summary_that_a_fallback_could_hand_on_has_no_results():
+    agents = {"a": {"history": SUMMARISED, "fallback": ["b"]}, "b": {"handoffs": ["c"]}, "c": {}}
+    async with World(Shop().team(agents), obedient) as world:
+        await chat(world, "look 1", "B.", "C.")
+
+        [request] = [r for r in world.model.requests if system(r).startswith("Summarise")]
+        assert "look 1" in str(request) and "parcel-1" not in str(request)
