@@ -320,8 +320,10 @@ class _Waiter:
             await stack.aclose()
 
 
-async def follow_events(connection: Connection, task: str, after: int) -> AsyncGenerator[Batch]:
-    """Yield the task's events in batches, until it ends."""
+async def follow_events(
+    connection: Connection, task: str, after: int, until: asyncio.Future[Any] | None = None
+) -> AsyncGenerator[Batch]:
+    """Yield events in batches, until the task ends, or `until` is done and all so far are read."""
     reader = _Reader(connection, task, after)
 
     def on_signal(sealed: bytes) -> None:
@@ -335,8 +337,11 @@ async def follow_events(connection: Connection, task: str, after: int) -> AsyncG
         connection.bus.listen(f"text.{key_of(task)}", on_signal),
         aclosing(_Waiter(connection, reader)) as waiter,
     ):
+        if until:
+            until.add_done_callback(lambda _: changed.set())
         while not reader.ended:
             changed.clear()
+            is_last = until is not None and until.done()
             connection.check(task)
             if (batches := await reader.next_entry()) is not None:
                 for batch in batches:
@@ -345,6 +350,8 @@ async def follow_events(connection: Connection, task: str, after: int) -> AsyncG
                 continue
             for batch in await reader.agents_events():
                 yield batch
+            if is_last:
+                return
             await waiter.wait(changed)
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -32,7 +32,7 @@ QUEUED_EXAMINED = 1000
 
 
 class TaskHandle:
-    """If the identity may not see the task, every method but `lookup` raises `unknown_task`."""
+    """If the identity may not see the task, all but `lookup` and `opening` raise `unknown_task`."""
 
     def __init__(
         self,
@@ -137,7 +137,9 @@ class TaskHandle:
                 for event in await batch():
                     yield event
 
-    async def event_batches(self, after: int = 0) -> AsyncGenerator[Batch]:
+    async def event_batches(
+        self, after: int = 0, until: asyncio.Future[Any] | None = None
+    ) -> AsyncGenerator[Batch]:
         """Like `events`, for a listener that must hold no large value while it waits."""
 
         async def shown(batch: Batch) -> list[Event]:
@@ -145,10 +147,11 @@ class TaskHandle:
 
         await self.full_status()
         is_checked = self._access.tenant is None
-        async with aclosing(follow_events(self._connection, self.full_id, after)) as batches:
+        following = follow_events(self._connection, self.full_id, after, until)
+        async with aclosing(following) as batches:
             async for batch in batches:
                 if not is_checked:
-                    is_checked = await self._check_opening()
+                    is_checked = await self.opening() is not None
                 yield partial(shown, batch)
 
     async def record(self) -> SealedRecord:
@@ -159,7 +162,7 @@ class TaskHandle:
         if record.is_empty:
             await self.full_status()
         elif self._access.tenant is not None:
-            await self._check_opening()
+            await self.opening()
         return record
 
     async def cancel(self, reason: str = "") -> None:
@@ -174,12 +177,15 @@ class TaskHandle:
             message = self._requests.message(self.full_id, Cancel(reason), status.result.trace_id)
             await self._requests.send(message, status)
 
-    async def _check_opening(self) -> bool:
-        """Raise if a task with no tenant took this id while the tenant's was still on its way."""
+    async def opening(self) -> TaskOpened | None:
+        """Return the request and plan, if the task is open. Of rights, only the tenant is checked.
+
+        A task with no tenant may have taken this id while the tenant's was still on its way.
+        """
         opened = await self._signed.first_event(self.full_id, TASK, TaskOpened)
         if opened and not self._access.covers(opened.request.tenant):
             raise unknown_task(self.id)
-        return opened is not None
+        return opened
 
     def _following_status(self) -> AbstractAsyncContextManager[asyncio.Event]:
         return self._connection.following(f"status.{key_of(self.full_id)}")

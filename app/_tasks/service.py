@@ -242,11 +242,15 @@ class TaskService:
             raise id_conflict(task.id)
         return task
 
-    async def _find_question(self, id: str) -> tuple[Status, Question]:
-        key = id.rpartition(".")[0]  # A question's id starts with its task's key.
+    async def asker_of(self, question: str) -> Status | None:
+        """Return the task that a question's id names, whether or not the question is open."""
+        key = question.rpartition(".")[0]  # A question's id starts with its task's key.
         is_key = re.fullmatch(r"[\w-]{1,64}", key, re.ASCII)
         sealed = await self._bus.get_status(key) if is_key else None
-        if asker := self._if_seen(await self._signed.open_status(sealed) if sealed else None):
+        return self._if_seen(await self._signed.open_status(sealed) if sealed else None)
+
+    async def _find_question(self, id: str) -> tuple[Status, Question]:
+        if asker := await self.asker_of(id):
             for question in asker.questions:
                 if question.id == id:
                     return asker, question

@@ -117,6 +117,7 @@ async def test_this_file_covers_every_route(idle):
     """If this fails, add the new route to the table above that says what a tenant gets from it."""
     covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, SPEND, PURGE]
     covered += [*LISTINGS, *BY_ID, *SUBMITTING]
+    covered += ["POST /v1/ag-ui/{flow}"]  # In test_agui_interrupts.py.
 
     assert sorted(routes_of(idle.app)) == sorted(covered)
 
