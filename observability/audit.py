@@ -23,7 +23,7 @@ from callboard.observability.verify import Fault
 
 VERSION = 1
 """The version of a line's format. Removing or redefining a field raises it; adding one does not."""
-Kind = Literal["message", "model_call", "tool_call", "refusal", "decision", "damage"]
+Kind = Literal["message", "model_call", "tool_call", "refusal", "decision", "handoff", "damage"]
 
 
 class Line(Frozen, frozen=True, kw_only=True, omit_defaults=False):
@@ -54,7 +54,7 @@ class Line(Frozen, frozen=True, kw_only=True, omit_defaults=False):
 def audit(record: TaskRecord) -> list[Line]:
     """Return the trail. Only model calls carry tokens and cost, so a column's sum is the total."""
     trail = _Trail(record)
-    lines = [*trail.messages(), *trail.calls(), *trail.decisions()]
+    lines = [*trail.messages(), *trail.calls(), *trail.decisions(), *trail.handoffs()]
     return sorted(lines, key=lambda line: line.time or "")
 
 
@@ -181,6 +181,18 @@ class _Trail:
                     case router.RequestApplied(refusal=Failure() as failure) if entry.heard:
                         heard = entry.heard
                         yield self._refusal(entry, TASK, heard.sender, heard.kind, failure)
+
+    def handoffs(self) -> Iterator[Line]:
+        """Yield each change of a step's agent, also one that an earlier turn left in force."""
+        for entry in self._record.router:
+            for event in entry.events:
+                match event:
+                    case router.HandedOff(step=step, handoff=made):
+                        what = {"arguments": {"note": made.note}, "outcome": "handed_off"}
+                        yield self._line(entry.time, step, "handoff", made.by, made.to, **what)
+                    case router.HolderResumed(step=step, agent=name):
+                        what = {"outcome": "resumed"}
+                        yield self._line(entry.time, step, "handoff", ROUTER, name, **what)
 
     def _answer(self, entry: Entry, closed: router.QuestionClosed, step: str) -> Line:
         wait, message = self._nodes[f"question/{closed.question}"], self._signed_request(entry)

@@ -53,6 +53,7 @@ _ERRORS = ("failed", "lost", "unknown")
 _PUBLIC_DETAILS = (
     *("submitter", "priority", "queued_seconds", "kept", "stopped", "branches", "missing"),
     *("estimated", "settled", "refused", "stale", "untrusted", "decision", "by"),
+    *("handed_by", "handed_to", "overtaken"),
 )
 
 

@@ -92,6 +92,8 @@ def _line_for(event: Event) -> _Line | None:
             return f"Task {event.status}", {}
         case router.Degraded():
             return "Result degraded", {"step": event.step, "error": event.note.code}
+        case router.HandedOff(step=step, handoff=handoff):
+            return "Handed off", {"step": step, "by": handoff.by, "to": handoff.to}
         case router.QuestionAsked(question=question):
             facts = {"step": event.step, "question": question.id, "kind": question.kind}
             return "Waiting for a person", {**facts, "tool": question.tool}

@@ -28,7 +28,7 @@ class Node(msgspec.Struct, kw_only=True):
     end: float | None = None
     status: State = "running"
     variant: str = ""
-    """A step's kind, a model call's or a wait's purpose, or `tool`, `delegate` or `human`."""
+    """A step's kind, a model call's or a wait's purpose, or the kind of a call's offer."""
     failure: Failure | None = None
     input: Json = None
     """None for a model call: its prompt is not stored, but follows from what came before."""
@@ -40,6 +40,8 @@ class Node(msgspec.Struct, kw_only=True):
     """A model call's, or the sum of an assignment's own model calls."""
     total: Usage = Usage()
     """The usage of every model call at or below this node, including delegates' calls."""
+    until: float | None = None
+    """When a wait is due to end, if it is."""
     attempt: int = 0
     """Above 0, an assignment is a fallback, and a model or tool call a retry."""
     fallback_for: str | None = None

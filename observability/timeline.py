@@ -64,6 +64,8 @@ class _Tree:
         self._callers: dict[str, str] = {}
         """The call that each delegate's step was started for."""
         self._handed_by: dict[str, str] = {}
+        self._assigned: dict[str, Node] = {}
+        """The latest assignment of each step."""
         self._joins: dict[str, Node] = {}
 
     def read(self, entry: Entry) -> None:
@@ -90,12 +92,15 @@ class _Tree:
                 root.status, root.details["behind"] = "queued", event.behind
             case router.TaskSteppedAside():
                 root.details["overtaken"] = root.details.get("overtaken", 0) + 1
+                root.details["stepped_aside"] = True
             case router.TaskAdmitted() | router.TaskReadmitted() if root.end is None:
                 root.status = "running"
+                root.details.pop("stepped_aside", None)
             case router.TaskDecided():
                 root.output, root.failure = event.output, event.failure
             case router.TaskEnded():
                 root.close(time, event.status, root.failure)
+                root.details.pop("stepped_aside", None)
             case router.Degraded():
                 self.nodes.get(event.step, root).degraded.append(event.note)
 
@@ -127,12 +132,16 @@ class _Tree:
             case router.Dispatched():
                 node = self._add("assignment", event.assignment, event.agent, event.agent, time)
                 node.status, node.attempt = "queued", event.attempt
+                self._assigned[event.step] = node
                 if event.step in self._handed_by:
                     node.details["handed_by"] = self._handed_by[event.step]
             case router.HandedOff(step=step, handoff=handoff):
                 self._handed_by[step] = handoff.by
+                self._assigned[step].details["handed_to"] = handoff.to
+                self.nodes[step].details.setdefault("holders", []).append(handoff.to)
             case router.HolderResumed() if event.agent != self.nodes[event.step].name:
                 self._handed_by[event.step] = "an earlier turn"
+                self.nodes[event.step].details["holders"] = [event.agent]
             case router.Recalled():
                 node = self.nodes[event.assignment]
                 if event.silent and node.details.get("recalled"):
@@ -153,6 +162,7 @@ class _Tree:
                 node.status, node.variant = "waiting", event.purpose
                 node.input = msgspec.to_builtins(question)
                 node.details["advisory"] = question.advisory
+                node.until = question.expires_at
             case router.QuestionClosed(decision=decision):
                 node = self.nodes[f"question/{event.question}"]
                 late = Failure("timeout", "Nobody answered in time.")
@@ -323,7 +333,7 @@ class _AssignmentReader:
             case agent.SleepStarted(call=call):
                 place, tool = f"w{len(self._assignment.children)}", self._by_call[call].name
                 node = self._waits[call] = self._add("wait", place, tool, time)
-                node.status, node.variant = "queued", "poll"
+                node.status, node.variant, node.until = "queued", "poll", time + event.seconds
             case agent.Woken(call=call) | agent.SleepEnded(call=call):
                 self._waits.pop(call).close(time, "completed")
             case agent.AssignmentEnded():

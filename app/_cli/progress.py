@@ -26,6 +26,7 @@ MAX_LISTED_STEPS = 20
 COUNT_EVERY = 100
 TAIL_LINES = 4
 TAIL_CHARACTERS = 2000
+NOTE_CHARACTERS = 200
 CATCH_UP_SECONDS = 2.0
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
@@ -35,6 +36,8 @@ class _Work:
     agent: str
     since: float
     text: str = ""
+    note: str = ""
+    handed_to: str = ""
 
 
 class Outages:
@@ -121,8 +124,17 @@ class Progress:
             case "text" if work:
                 return self._wrote(work, data["text"])
             case "text.reset" if work:
-                work.text = ""
+                last, work.text = work.text, ""
+                if data.get("preamble") and not self._animated:
+                    return [f"  {work.agent} | {last}"] if last else []
                 return [] if self._animated else [(f"  {work.agent} writes afresh", "dim")]
+            case "progress" if work:
+                work.note = words.brief(data["text"], NOTE_CHARACTERS)
+                return [] if self._animated else [(f"  {work.agent}: {work.note}", "dim")]
+            case "tool.ended" if work:
+                work.note = ""
+            case "handoff" if work:
+                work.handed_to = data["to"]
             case "question.asked":
                 self._asked.add(data["question"]["id"])
                 if data["question"].get("advisory"):
@@ -131,6 +143,8 @@ class Progress:
 
     def _started(self, step: str, work: _Work, before: _Work | None) -> list[Part]:
         self._working[step] = work
+        if before and before.handed_to == work.agent:
+            return [(f"→ {before.agent} hands off to {work.agent}", "cyan")]
         if before and before.agent != work.agent:
             return [(f"↳ {work.agent} stands in for {before.agent}", "yellow")]
         if self._animated or self._finished[work.agent] >= MAX_LISTED_STEPS:
@@ -179,6 +193,7 @@ class Progress:
         for work in islice(working.values(), MAX_ROWS):
             elapsed = f"  {max(now - max(work.since, self._since), 0):.0f}s"
             label = terminal.text(" ", (work.agent, "bold"), (elapsed, "dim"))
+            label.append_text(terminal.text(f"  {work.note}" if work.note else ""))
             rows.append(Text.assemble((_SPINNER[int(now * 10) % len(_SPINNER)], "cyan"), label))
             lines = terminal.text(work.text).wrap(self._console, max(self._console.width - 4, 1))
             tail = list(lines)[-(TAIL_LINES if len(working) <= 2 else 1) :] if work.text else []

@@ -32,6 +32,7 @@ from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.roster import OPERATOR
+from callboard.contracts.signals import Note
 from callboard.contracts.status import ENDED, Result
 
 T = TypeVar("T")
@@ -82,6 +83,8 @@ class Simulation:
         self._asked: dict[str, QuestionAsked] = {}
         self._starts = 0
         self.seconds = 0.0
+        self.notes: dict[Note, str] = {}
+        """What was said through `context.progress`, in order, and by which agent."""
         self.on_event: Callable[[Event], None] = lambda event: None
 
     def play(
@@ -152,7 +155,12 @@ class Simulation:
         return result
 
     async def _until_abandoned(self) -> None:
-        await self._abandoned
+        async with self.signed.bus.listen("text", self._on_signal):
+            await self._abandoned
+
+    def _on_signal(self, sealed: bytes) -> None:
+        if (signal := self.signed.open_signal(sealed)) and isinstance(signal.notice, Note):
+            self.notes[signal.notice] = signal.sender
 
     async def _pass(self, seconds: float) -> None:
         """Let time pass. While no message is due, skip it: a day of heartbeats takes seconds."""

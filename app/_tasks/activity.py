@@ -125,8 +125,7 @@ class Activity:
         return f"{self.id}/{call}"
 
     async def data_of(self, change: Change) -> dict[str, Any]:
-        entry = await self.journal.again(change.made.after)
-        made = entry.events[change.made.at]
+        made = (await self.journal.again(change.made.after)).events[change.made.at]
         assert isinstance(made, e.CallMade)
         data = {"time": change.time, "id": self.step, "call": self.call_id(change.call)}
         data |= {"agent": self.agent, "tool": made.name, "arguments": made.arguments}

@@ -43,11 +43,14 @@ class JournalReader:
 
     def __init__(self, connection: Connection, actor: str, task: str, instance: str) -> None:
         self.subject = journal_subject(actor, task, instance)
+        self.had_blobs = False
+        """Whether the last entry that was read may hold large values."""
         self._connection, self._actor, self._task = connection, actor, task
 
     async def next_after(self, position: int) -> tuple[int, Entry] | None:
         for at, sealed in await self._connection.bus.read(self.subject, position, 1):
-            async with self._connection.reading_blobs if b'"blobs":' in sealed else nullcontext():
+            self.had_blobs = b'"blobs":' in sealed
+            async with self._connection.reading_blobs if self.had_blobs else nullcontext():
                 return at, await self._connection.signed.open_entry(sealed, self._actor)
         return None
 

@@ -65,6 +65,20 @@ _PUBLIC_EVENTS: dict[type, tuple[str, tuple[str, ...]]] = {
 _STORED_AS = {"error": "failure", "question_id": "question", "budget": "pool"}
 
 
+_VALUES = frozenset(
+    (
+        "request",
+        "history",
+        "input",
+        "output",
+        "partial",
+        "items",
+        "verdict",
+        "arguments",
+        "question",
+    )
+)
+"""The fields of the router's events that may be large."""
 _Part = tuple[Event, int | None]
 """An event without its stored fields, and where in the router's entry those are."""
 
@@ -106,7 +120,11 @@ class _Reader:
         if not (found := await self.journal.next_after(before)):
             return None
         self._position, entry = found
-        heard = entry.heard
+        large = {index for index, stored in enumerate(entry.events) if _is_large(stored)}
+        heard, told = entry.heard, [said.step for said in entry.said]
+        # Agents' journals are read next, and many listeners must not each hold a large value then.
+        if is_outline := self.journal.had_blobs:
+            entry, found = _without_values(entry), None
         if heard and heard.head and (sender := self.activities.get(heard.step)):
             sender.cited, sender.may_have_more = max(sender.cited, heard.head.seq), True
             sender.known = sender.cited if self.is_skipping else sender.known
@@ -115,11 +133,11 @@ class _Reader:
             if isinstance(stored, e.AssignmentClosed | e.Recalled):
                 items += await self._close(stored, entry.time)
             items += self._translate(stored, index, before, entry.time)
-        for said in entry.said:
-            if receiver := self.activities.get(said.step):
+        for step in told:
+            if receiver := self.activities.get(step):
                 receiver.awaits = entry.seq
         self._entries = entry.seq
-        return self._batches(items, entry, before)
+        return self._batches(items, [] if is_outline else [entry], large, before)
 
     async def agents_events(self, until: float = inf) -> list[Batch]:
         """Return what the agents did before this time, or before the router last heard of them."""
@@ -235,11 +253,10 @@ class _Reader:
             case e.TaskEnded():
                 self.ended = True
 
-    def _batches(self, items: list[Batch | _Part], entry: Entry, before: int) -> list[Batch]:
+    def _batches(
+        self, items: list[Batch | _Part], unused: list[Entry], large: set[int], before: int
+    ) -> list[Batch]:
         """Group the entry's own events. Each with a large value is a batch of its own."""
-        large = {index for index, stored in enumerate(entry.events) if _is_large(stored)}
-        # Other batches may come first, and a listener must hold no large value meanwhile.
-        unused = [] if items and callable(items[0]) else [entry]
 
         async def load(parts: list[_Part]) -> list[Event]:
             entry = unused.pop() if unused else await self.journal.again(before)
@@ -266,6 +283,14 @@ class _Reader:
                 if isinstance(each, e.ActionRequested) and (each.assignment, each.call) == action:
                     data |= {"tool": each.tool, "arguments": each.arguments}
         return replace(event, data={"time": entry.time, **data, **event.data})
+
+
+def _without_values(entry: Entry) -> Entry:
+    def emptied(event: Stored) -> Stored:
+        values = dict.fromkeys(_VALUES.intersection(event.__struct_fields__))
+        return msgspec.structs.replace(event, **values)
+
+    return msgspec.structs.replace(entry, events=tuple(map(emptied, entry.events)), said=())
 
 
 def _is_large(event: Stored) -> bool:

@@ -215,6 +215,11 @@ class Stage:
         """Return the arguments of each call of the tool."""
         return self._script.calls[self._known_tool(tool)]
 
+    def progress(self, agent: Agent | str) -> list[str]:
+        """Return the notes that listeners got from the agent and its tools."""
+        name = _known(agent, self._definition.spec.agents)
+        return [note.text for note, by in self._simulation.notes.items() if by == name]
+
     @property
     def seconds(self) -> float:
         """The virtual time that has passed."""

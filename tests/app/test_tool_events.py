@@ -5,11 +5,15 @@ import time
 from itertools import pairwise
 
 import pytest
+from opentelemetry.sdk.resources import Resource
 
-from callboard import Context, ToolError
+from callboard import Agent, Context, ToolError
 from callboard._tasks.event import UNNUMBERED_EVENTS
 from callboard.actors.agent.progress import BURST, NOTE_CHARACTERS
 from callboard.contracts.models import ModelReply, ToolCall
+from callboard.observability.audit import audit
+from callboard.observability.export import spans_of
+from callboard.testing import Stage, call
 from support.chats import Shop, obedient
 from support.model_server import calls
 from support.world import World, in_turn, until, virtual
@@ -266,6 +270,35 @@ async def test_a_replay_does_not_repeat_its_notes():
 
     halves = ["a begins", "b begins", "a is halfway", "b is halfway"]
     assert said == ["run 0", "again", "again", *halves, "end"] and len(runs) == 5
+
+
+def test_the_test_kit_shows_notes():
+    def look(key: str, context: Context):
+        context.progress(f"Looking for {key}")
+
+    stage = Stage(Agent("clerk", model="openai:gpt-4o", tools=[look]))
+    stage.model("clerk", call("look", key="7"), "No.", call("look", key="8"), "No.")
+    stage.run("7?")
+    stage.run("8?")
+
+    assert stage.progress("clerk") == ["Looking for 7", "Looking for 8"]
+
+
+@virtual
+async def test_traces_and_the_audit_name_both_sides_of_a_handoff():
+    async with World(desk(), obedient) as world:
+        first = await world.run("triage: to billing", session="s")
+        second = await world.run("Hi.", session="s")
+        records = [await world.record(each.id) for each in (first, second)]
+
+    lines = [line for record in records for line in audit(record) if line.kind == "handoff"]
+    assert [(line.caller, line.name, line.outcome) for line in lines] == [
+        ("triage", "billing", "handed_off"),
+        ("router", "billing", "resumed"),
+    ]
+    spans = {span.name: span.attributes for span in spans_of(records[0], lambda _: Resource({}))}
+    assert spans["invoke_agent triage"]["callboard.handed_to"] == "billing"
+    assert spans["invoke_agent billing"]["callboard.handed_by"] == "triage"
 
 
 def test_a_note_outside_a_task_goes_nowhere():

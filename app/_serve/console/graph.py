@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import msgspec
 
 from callboard.actors.router.children import children_of
+from callboard.actors.router.step_ids import SUMMARISER
 from callboard.contracts import plan as p
 from callboard.contracts.events.task import StepStarted
 from callboard.contracts.steps import has_role
@@ -29,6 +30,8 @@ class Box(msgspec.Struct, kw_only=True):
     degraded: bool
     edge: str = ""
     """Why its parent would start it: a case, or a role such as `else`."""
+    holders: list[str] = []
+    """The agents that the step was handed to, in order."""
     children: list["Box"] = []
     cut: bool = False
     """Some children were left out, because the graph is too large."""
@@ -41,6 +44,23 @@ def graph(record: TaskRecord, root: Node) -> Box | None:
     drawing = _Drawing(plan, record, root)
     top = [node for start, node in drawing.started[None] if start.at == plan.root]
     return drawing.box(plan.root, top, "pending" if root.end is None else "skipped", 0)
+
+
+def summary_box(record: TaskRecord, root: Node) -> Box | None:
+    """The session's summary is written beside the flow, and is no part of it."""
+    starts = (event for event in record.router_events() if isinstance(event, StepStarted))
+    ids = {start.step for start in starts if start.slot == SUMMARISER}
+    if not (run := next((node for node in root.walk() if node.id in ids), None)):
+        return None
+    return Box(
+        kind="agent",
+        name=run.name,
+        note="of earlier turns",
+        state=run.status,
+        node=run.id,
+        runs={run.status: 1},
+        degraded=bool(run.degraded),
+    )
 
 
 class _Drawing:
@@ -64,6 +84,7 @@ class _Drawing:
             node=shown.id if shown else None,
             runs=dict(Counter(run.status for run in runs)),
             degraded=any(run.degraded for run in runs),
+            holders=shown.details.get("holders", []) if shown else [],
         )
         below = [pair for run in runs for pair in self._started_by(step, run)]
         over = bool(runs) and all(run.end is not None for run in runs)

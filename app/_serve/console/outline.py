@@ -6,7 +6,7 @@ from itertools import islice
 
 import msgspec
 
-from callboard._serve.console.graph import graph
+from callboard._serve.console.graph import graph, summary_box
 from callboard.actors.router.router import Router
 from callboard.contracts.base import Json
 from callboard.contracts.files import KEY, stored_in
@@ -38,6 +38,7 @@ def outline(record: TaskRecord, width: int, own_name: Rename = str) -> dict[str,
     ]
     result, cut_off = _result(record), _calls_left_open(root)
     actions = result.actions if result else []
+    asked = result.waiting_for if result else []
     citations = result.citations if result else []
     return {
         "status": root.status,
@@ -47,10 +48,10 @@ def outline(record: TaskRecord, width: int, own_name: Rename = str) -> dict[str,
         "usage": sum(cut_off.values(), root.total),
         "error": root.failure,
         "first_failure": failed and {"node": failed.id, "name": failed.name, "why": failed.failure},
-        "questions": [q.question[:BRIEF_CHARACTERS] for q in result.waiting_for[:MAX_LISTED]]
-        if result
-        else [],
+        "questions": [each.question[:BRIEF_CHARACTERS] for each in asked[:MAX_LISTED]],
         "graph": graph(record, root),
+        "summary": summary_box(record, root),
+        "expires_at": min(filter(None, (each.expires_at for each in asked)), default=None),
         "rows": rows[:MAX_ROWS],
         "rows_cut": len(rows) > MAX_ROWS,
         "agents": {name: used + cut_off[name] for name, used in _usage_by_agent(root).items()},
@@ -175,6 +176,8 @@ def _row(node: Node, depth: int) -> dict[str, object]:
     return {field: getattr(node, field) for field in fields} | {
         "name": node.name[:200],
         "depth": depth,
+        "handed_by": (_sole_assignment(node) or node).details.get("handed_by"),
+        "until": node.until,
         "degraded": bool(node.degraded),
         "takeovers": len((_sole_assignment(node) or node).takeovers),
     }

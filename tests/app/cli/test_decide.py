@@ -105,3 +105,18 @@ def test_streamed_text_is_dropped_when_the_model_starts_again(cli):
     assert hear("text", text="One\nfalse st") == ["  writer | One"]
     hear("text.reset")
     assert hear("text", text="Two\n") == ["  writer | Two"]
+
+
+def test_progress_shows_notes_and_tells_a_handoff_from_a_fallback(cli):
+    cli("check")
+    progress = Progress(time.time())
+
+    def hear(type, **data):
+        return progress.apply(Event(1, type, "triage", {"id": "1", "time": time.time(), **data}))
+
+    hear("step.dispatched", agent="triage")
+    assert hear("progress", text="Looking\nup") == [("  triage: Looking up", "dim")]
+    assert "Looking up" in progress.drawing().renderables[0].plain
+    hear("handoff", to="billing")
+    assert hear("step.dispatched", agent="billing")[0][0] == "→ triage hands off to billing"
+    assert "stands in" in hear("step.dispatched", agent="spare")[0][0]

@@ -13,6 +13,7 @@ from playwright.async_api import async_playwright, expect
 from callboard import File
 from callboard.bus.base import Outgoing
 from callboard.contracts.files import Files
+from support.chats import obedient
 from support.files import png
 from support.gateway import Gateway
 from support.model_server import HANG, calls, completion, echo, raw
@@ -521,4 +522,61 @@ async def test_health_shows_the_quota_and_when_it_is_spent(tmp_path, page):
         await gateway.client.submit("hi")
 
         await expect(page.get_by_role("region", name="Problems")).to_contain_text("quota_exhausted")
+        await page.goto("about:blank")
+
+
+DESK_TOOLS = """
+import asyncio, pathlib
+from callboard import Context
+
+async def look(key: str, context: Context) -> str:
+    context.progress("Searching <b>" + key)
+    while not pathlib.Path(__file__).with_name("go").exists():
+        await asyncio.sleep(0.05)
+    return "found"
+
+def refund(key: str) -> str:
+    return "paid"
+"""
+
+
+async def test_a_conversations_calls_handoff_and_waits_are_shown(tmp_path, page):
+    (tmp_path / "tools.py").write_text(DESK_TOOLS)
+    history = {"turns": 1, "summary": True}
+    agents = {
+        "triage": {"tools": ["look"], "handoffs": ["billing"], "history": history},
+        "billing": {"tools": ["refund", "look"]},
+    }
+    team = {
+        "tools": {
+            "look": {"python": "tools.py:look", "effect": "read", "poll": "1h"},
+            "refund": {"python": "tools.py:refund", "approval": {"by": "human", "timeout": "1d"}},
+        },
+        "agents": {name: keys | {"instructions": name} for name, keys in agents.items()},
+        "flows": {"main": "triage"},
+    }
+    async with Gateway(tmp_path, team, obedient) as gateway:
+        await settle(gateway, "Hi.", session="s")
+        asked = "triage: look 7, triage: to billing, billing: refund 7"
+        await gateway.client.submit(asked, id="t", session="s")
+        await sign_in(page, gateway, "task?id=t")
+        activity, flow, timeline = (
+            page.get_by_role("region", name=name) for name in ("Activity", "Flow", "Timeline")
+        )
+        await expect(activity).to_contain_text("triage: lookrunningSearching <b>7")
+
+        (tmp_path / "go").touch()
+        await expect(activity).to_contain_text("triage → billing")
+        await expect(activity).to_contain_text("billing: refundwaiting")
+        await expect(flow).to_contain_text("triage→ billing")
+        await expect(flow).to_contain_text("summaryof earlier turns")
+        await expect(timeline).to_contain_text("handed on by triage")
+        await expect(page.locator(".notice")).to_contain_text("Time left: 23h 59m")
+
+        await gateway.client.submit("look 8, look 8", id="u", session="s", if_busy="overtake")
+        await expect(page.locator("main")).to_contain_text("Overtaken.")
+        await page.goto(f"{gateway.url}/#/inbox")
+        await expect(page.locator("article")).to_contain_text("Time left: 23h 59m")
+        await page.goto(f"{gateway.url}/#/task?id=u")
+        await expect(timeline).to_contain_text("poll wait · queued · 59m")
         await page.goto("about:blank")

@@ -221,6 +221,7 @@ def test_a_whole_task_needs_nothing_that_the_permissions_withhold(tmp_path, monk
         async def last_event_and_text():
             async with site.team().connect() as client:
                 events, text = [event async for event in client.task("t").events()], []
+                assert [e.data["agent"] for e in events if e.type == "tool.ended"] == ["clerk"] * 2
                 async with client._service.connection.bus.listen("text.t", text.append):
                     return events[-1].type, bool(text)
 

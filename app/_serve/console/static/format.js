@@ -41,6 +41,8 @@ export function duration(seconds) {
   return `${Math.floor(seconds / size)}${unit} ${Math.floor((seconds % size) / part)}${partUnit}`;
 }
 
+export const timeLeft = (time, now) => (time - now >= 1 ? duration(Math.floor(time - now)).replace(".0 s", " s") : "none");
+
 export function ago(time) {
   const minutes = Math.floor((Date.now() / 1000 - time) / 60);
   if (minutes < 1) return "just now";

@@ -4,9 +4,10 @@ import { h } from "./dom.js";
 
 const STATES = { pending: "not reached", skipped: "not run" };
 
-export function graph(root, view) {
+export function graph(root, summary, view) {
   const whole = root.kind === "flow" && root.children.length === 1 ? root.children[0] : root;
-  return h("div.graph", null, whole.kind === "do" ? sequence(whole, view) : draw(whole, view));
+  const flow = whole.kind === "do" ? sequence(whole, view) : draw(whole, view);
+  return h("div.graph", null, flow, summary && button("box", summary, view));
 }
 
 function draw(box, view) {
@@ -38,6 +39,7 @@ function button(shape, box, { selected, select }) {
     disabled: box.node === null,
     onclick: () => select(box.node),
   };
+  const handed = box.holders.length > 0 && h("span", null, box.holders.map((name) => `→ ${name}`).join(" "));
   const said = [kind, box.note, state, box.degraded && "degraded"].filter(Boolean).join(" · ");
-  return h(`button.${shape}`, props, h("b", null, box.name || box.kind), h("small", null, said));
+  return h(`button.${shape}`, props, h("b", null, box.name || box.kind), handed, h("small", null, said));
 }

@@ -55,6 +55,7 @@ export function inboxPage(page, { query, signal }) {
     const ids = new Set(open.map(({ id }) => id));
     for (const id of shown) if (!ids.has(id)) cards.get(id).closedElsewhere();
     showNew();
+    for (const id of shown) cards.get(id).tick();
   }, 2, signal);
   addEventListener("questions", refresh, { signal });
 }

@@ -3,7 +3,7 @@
 import { parse, post } from "./api.js";
 import { badge, block, facts, field, h } from "./dom.js";
 import { files } from "./files.js";
-import { asText, json, moment, taskLink } from "./format.js";
+import { asText, json, moment, taskLink, timeLeft } from "./format.js";
 
 const KINDS = {
   tool: { title: "approval", edit: "Arguments", yes: "Approve", start: (q) => q.arguments },
@@ -18,6 +18,7 @@ export function questionCard(question) {
   const editor = valueEditor(question, kind);
   const reason = h("input", { placeholder: "optional; kept in the task's record" });
   const outcome = h("p.outcome", { role: "status", tabindex: -1 });
+  const left = question.expires_at && h("span.muted");
   let sending = false;
 
   const choice = (classes, decision, label) => h(`button${classes}`, { onclick: () => decide(decision) }, label);
@@ -58,6 +59,7 @@ export function questionCard(question) {
     h("div.row", null,
       badge(question.kind === "unknown_outcome" ? "unknown" : "waiting", kind.title),
       question.advisory && badge("skipped", "advisory: the task does not wait"),
+      left,
       h("a.mono", { href: taskLink(question.task) }, question.task)),
     h("h2", null, asText(question.question)),
     question.reason && h("p", null, asText(question.reason)),
@@ -68,9 +70,12 @@ export function questionCard(question) {
     h("div.row", null, buttons),
     outcome);
   const closedElsewhere = () => {
-    if (!card.closed && !sending) close("Decided elsewhere, or withdrawn.");
+    if (!card.closed && !sending) close(`Decided elsewhere, ${left ? "timed out, " : ""}or withdrawn.`);
   };
-  const card = { element, closed: false, closedElsewhere };
+  const tick = () => {
+    if (left) left.textContent = card.closed ? "" : `Time left: ${timeLeft(question.expires_at, Date.now() / 1000)}`;
+  };
+  const card = { element, closed: false, closedElsewhere, tick };
   return card;
 }
 

@@ -1,9 +1,10 @@
 // One task, live.
 
+import { Activity } from "./activity.js";
 import { get, post, taskPath, url } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
 import { files } from "./files.js";
-import { anyCalls, cost, count, duration, moment, plural, taskLink, unmasked, usageFacts, usd } from "./format.js";
+import { anyCalls, cost, count, duration, moment, plural, taskLink, timeLeft, unmasked, usageFacts, usd } from "./format.js";
 import { graph } from "./graph.js";
 import { inspector } from "./inspector.js";
 import { follow, poll } from "./live.js";
@@ -16,7 +17,7 @@ const DRAFT_CHARACTERS = 20_000;
 
 export function taskPage(page, { me, query, signal }) {
   const id = query.get("id") ?? "";
-  const drafts = new Map();
+  const [drafts, activity] = [new Map(), new Activity()];
   const [top, flow, streams, main, details] = [1, 2, 3, 4, 5].map(() => h("div.stack"));
   let [task, selected, width, problem] = [null, "task", 0, ""];
   page.append(top, flow, h("div.columns", null, main, h("div.stack.side", null, streams, details)));
@@ -48,25 +49,26 @@ export function taskPage(page, { me, query, signal }) {
     const view = { selected, select, widen };
     render(top, heading(id, task, me, { cancel, retry }), notices(id, task, me, view), problem && h("p.problem", { role: "alert" }, problem));
     if (!task.rows) return render(main, empty("Stored, and waiting for a router to take it up."));
-    render(flow, task.graph && panel("Flow", graph(task.graph, view)));
+    render(flow, task.graph && panel("Flow", graph(task.graph, task.summary, view)));
     render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(id, task), citations(task), usage(task));
   }
 
   function drawDrafts() {
-    render(streams, [...drafts].slice(0, MAX_DRAFTS).map(([step, { name, text }]) =>
+    render(streams, activity.draw(select), [...drafts].slice(0, MAX_DRAFTS).map(([step, { name, text }]) =>
       h("section.panel", { "data-key": step, "data-state": "running" },
         h("h2", null, `${name} is writing`),
         h("div.draft", null, block(text, `Text from ${name}`, "prose")))));
   }
 
   function hear({ type, step, data }) {
+    activity.hear({ type, data });
     if (type === "text") {
       const text = ((drafts.get(data.id)?.text ?? "") + data.text).slice(-DRAFT_CHARACTERS);
-      drafts.set(data.id, { name: step, text });
+      drafts.set(data.id, { name: activity.agentOf(data.id) ?? step, text });
     } else if (type === "task.ended") drafts.clear();
     else if (type === "text.reset" || type === "step.ended") drafts.delete(data.id);
     if (type.startsWith("question.")) dispatchEvent(new Event("questions"));
-    if (!type.startsWith("text")) refresh();
+    if (!type.startsWith("text") && type !== "progress") refresh();
     drawDrafts();
   }
 
@@ -116,6 +118,8 @@ function heading(id, task, me, { cancel, retry }) {
       ["priority", task.about.priority],
       ["budget", task.about.budget && limits(task.about.budget)],
       ["session", task.about.session],
+      ["if busy", task.about.if_busy],
+      ["overtaken", task.about.overtaken && plural(task.about.overtaken, "time")],
       ["queued behind", task.status === "queued" ? task.about.behind : null],
       ["time", duration((root.end ?? task.now) - root.start)],
       ["model calls", task.usage.model_calls || !task.usage.unreported_calls ? count(task.usage.model_calls) : null],
@@ -123,7 +127,7 @@ function heading(id, task, me, { cancel, retry }) {
     ]));
 }
 
-function notices(id, { error, first_failure: first, questions = [], problems = [], now }, me, { select }) {
+function notices(id, { error, first_failure: first, about, expires_at: expiry, questions = [], problems = [], now }, me, { select }) {
   const notice = (state, ...body) => h("div.notice", { "data-key": state, "data-state": state }, body);
   const cause = first?.why && first.why.message !== error?.message && ` ${first.why.message}`;
   return [
@@ -133,9 +137,12 @@ function notices(id, { error, first_failure: first, questions = [], problems = [
         first && h("p", null, "First step to fail: ", h("b", null, first.name), ".", cause)),
       first && h("button", { onclick: () => select(first.node) }, "Inspect")),
     problems.map((each) => problemNotice(each, now)),
+    about?.stepped_aside && notice("queued",
+      h("p", null, h("b", null, "Overtaken. "), "Later turns of its session have gone ahead. Once decided, it waits for the one that is running.")),
     questions.length > 0 && notice("waiting",
       h("p", null, h("b", null, "Waiting for a person. "), questions[0],
-        questions.length > 1 && ` And ${plural(questions.length - 1, "other question")}.`),
+        questions.length > 1 && ` And ${plural(questions.length - 1, "other question")}.`,
+        expiry && ` Time left: ${timeLeft(expiry, now)}.`),
       me.roles.includes("approve") && h("a.button", { href: url("#/inbox", { task: id }) }, "Review")),
   ];
 }

@@ -1,12 +1,12 @@
 // One bar for each step, model call, tool call and wait, on the task's own time scale.
 
 import { h } from "./dom.js";
-import { count, duration, tokens } from "./format.js";
+import { count, duration, timeLeft, tokens } from "./format.js";
 
 export function kindOf({ kind, variant, attempt }) {
   if (kind === "assignment") return attempt ? "fallback" : "agent";
   if (kind === "step" || kind === "tool") return variant;
-  return kind;
+  return kind === "wait" && ["poll", "outage"].includes(variant) ? `${variant} wait` : kind;
 }
 
 export function waterfall({ rows, rows_cut, now }, view) {
@@ -23,9 +23,11 @@ export function waterfall({ rows, rows_cut, now }, view) {
     const marks = [
       row.name !== kindOf(row) && kindOf(row),
       row.attempt > 0 && row.kind !== "assignment" && "retry",
+      row.handed_by && `handed on by ${row.handed_by}`,
       row.takeovers > 0 && "taken over",
       row.degraded && "degraded",
       row.status !== "completed" && row.status,
+      row.until && row.end === null && `${timeLeft(row.until, now)} left`,
     ];
     const props = {
       ...place,
