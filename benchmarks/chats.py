@@ -38,7 +38,7 @@ async def lookup(key: str) -> str:
     return "x" * 500
 
 
-async def turns(setup: Setup, long: int, blocks: int, monitors: list[str]) -> Figures:
+async def turns(setup: Setup, long: int, timed: int, monitors: list[str]) -> Figures:
     """Measure a short session and a long one in turn, so that drift favours neither."""
     clerk = Agent(
         "clerk",
@@ -69,22 +69,20 @@ async def turns(setup: Setup, long: int, blocks: int, monitors: list[str]) -> Fi
         return stored(), model_stats(model["base_url"])["prompt_bytes"]
 
     async def compare(say: Say, short: str) -> Figures:
-        """A block has one summary, since it is as long as the history."""
         await talk(say, short, KEPT_TURNS)
-        sessions, count = {"small": short, "large": "long"}, blocks * KEPT_TURNS
-        times: dict[str, list[float]] = {size: [] for size in sessions}
-        figures = {size: {"stored_kb": 0.0, "prompt_kb": 0.0} for size in sessions}
+        sessions = {"small": short, "large": "long"}
+        figures: Figures = {"small": {"turns": KEPT_TURNS}, "large": {"turns": long}}
         before = await meters()
-        for size in [*sessions] * blocks:
-            times[size] += await talk(say, sessions[size], KEPT_TURNS)
+        for size, session in sessions.items():
+            await talk(say, session, KEPT_TURNS)  # So many turns have one summary.
             after = await meters()
-            for name, old, new in zip(figures[size], before, after, strict=True):
-                figures[size][name] += (new - old) / count / 1000
+            for name, old, new in zip(("stored_kb", "prompt_kb"), before, after, strict=True):
+                figures[size][name] = (new - old) / KEPT_TURNS / 1000
             before = after
-        return {
-            size: figures[size] | {"turns": earlier, "ms": median(times[size]) * 1000}
-            for size, earlier in zip(sessions, (KEPT_TURNS, long), strict=True)
-        }
+        times: dict[str, list[float]] = {size: [] for size in sessions}
+        for size in [*sessions] * timed:
+            times[size] += await talk(say, sessions[size], 1)
+        return {size: figures[size] | {"ms": median(times[size]) * 1000} for size in sessions}
 
     message, bus = "Where is my order?", os.environ["CALLBOARD_BUS"]
     async with team.start(bus) as client:

@@ -44,11 +44,11 @@ def _chat(gateway: Gateway) -> float:
 
 
 def turns(bench: Bench) -> Iterator[Row]:
-    long, blocks = (20, 1) if bench.quick else (1000, 2)
+    long, timed = (20, 2) if bench.quick else (1000, 30)
 
     def measure(system: str) -> Figures:
         with bench.site(system, chats=True) as site:
-            return _job(site, "turns", long=long, blocks=blocks, monitors=site.server.monitors)
+            return _job(site, "turns", long=long, timed=timed, monitors=site.server.monitors)
 
     for system in BUSES:
         yield Row(system, "clerk", partial(measure, system))
