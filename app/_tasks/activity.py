@@ -73,6 +73,11 @@ class Activity:
         """Whether the journal can grow before the router's does."""
         return bool(self.effects) or self._heard < self.awaits
 
+    @property
+    def may_have_news(self) -> bool:
+        has_grown = self.changed is not None and self.changed.is_set()
+        return bool(self.next or self.signals or self.may_have_more or has_grown)
+
     def is_new(self, note: Note) -> bool:
         """A signal can arrive twice."""
         is_new = note.serial >= self._notes.get(note.effect, 0)

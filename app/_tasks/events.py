@@ -143,7 +143,8 @@ class _Reader:
         """Return what the agents did before this time, or before the router last heard of them."""
         found: list[tuple[float, Batch]] = []
         for activity in () if self.is_skipping else self.activities.values():
-            found += [each async for each in self._advance(activity, until)]
+            if activity.may_have_news:
+                found += [each async for each in self._advance(activity, until)]
         return [batch for _, batch in sorted(found, key=lambda each: each[0])]
 
     async def _advance(
