@@ -17,7 +17,6 @@ from callboard._serve.auth import Bearer
 from callboard._serve.errors import RefusalError, refusal_of
 from callboard._serve.sse import PART_BYTES, EventStream, Write
 from callboard._tasks.handle import TaskHandle
-from callboard.actors.router.children import last_steps
 from callboard.bus.concurrency import background
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Result
@@ -93,8 +92,9 @@ class _Run(EventStream):
             async for batch in batches:
                 events: list[ui.BaseEvent] = []
                 for event in await batch():
-                    if event.type == "task.opened":
-                        translation.answering = await _answering_steps(task)
+                    # Use the router's plan, which in a rolling restart may differ from ours.
+                    if event.type == "task.opened" and (opened := await task.opening()):
+                        translation.learn(opened.plan)
                     events += translation.of(event)
                 await _send(write, events)
             result: Result = await settled
@@ -129,13 +129,6 @@ class _Run(EventStream):
             if len(as_text(last.output)) <= MOST_CHARACTERS:
                 finished.result = last.output
         yield finished
-
-
-async def _answering_steps(task: TaskHandle) -> set[str]:
-    """Use the router's plan: during a rolling restart it may differ from this process's."""
-    opened = await task.opening()
-    steps = last_steps(opened.plan) if opened and opened.plan else ()
-    return {id for id, step in steps if not step.summary_tokens}
 
 
 async def _send(write: Write, events: Iterable[ui.BaseEvent]) -> None:

@@ -8,6 +8,8 @@ from ag_ui import core as ui
 
 from callboard._serve.agui.transcript import Events, Transcript
 from callboard._tasks.events import Event
+from callboard.actors.router.children import last_steps
+from callboard.contracts.plan import Plan
 from callboard.contracts.status import Result
 from callboard.contracts.values import as_text, digest
 
@@ -21,8 +23,10 @@ def custom(name: str, value: object) -> ui.CustomEvent:
 
 class Translation:
     def __init__(self, task: str, transcript: Transcript, resumed: Collection[str]) -> None:
-        self.answering: Collection[str] = ()
+        self._answering: Collection[str] = ()
         """The steps whose text is shown."""
+        self._withheld: Collection[str] = ()
+        """The tools whose results are not."""
         self.asked: dict[str, str | None] = {}
         """Each question so far, with the call that it is about."""
         self._task, self._transcript, self._resumed = task, transcript, resumed
@@ -34,13 +38,21 @@ class Translation:
         self._waiting_calls: dict[str, str] = {}
         transcript.begin(task)
 
+    def learn(self, plan: Plan | None) -> None:
+        if plan is None:
+            return
+        self._answering = {id for id, step in last_steps(plan) if not step.summary_tokens}
+        # A delegate's answer is a model's text that its caller's output guard has not seen.
+        if any(rule.guarded for rule in plan.agents.values()):
+            self._withheld = plan.agents.keys()
+
     def of(self, event: Event) -> Events:
         data = event.data
         if event.type.startswith("tool."):
             yield from self._tool(data, has_ended=event.type == "tool.ended")
-        elif event.type == "text" and data["id"] in self.answering:
+        elif event.type == "text" and data["id"] in self._answering:
             yield from self._transcript.stream(self._task, self._agents[data["id"]], data["text"])
-        elif event.type == "text.reset" and data["id"] in self.answering:
+        elif event.type == "text.reset" and data["id"] in self._answering:
             yield from self._transcript.reset(is_preamble="preamble" in data)
         elif event.type == "step.dispatched":
             self._agents[data["id"]] = data["agent"]
@@ -56,7 +68,7 @@ class Translation:
     def ending(self, result: Result) -> Events:
         """Settle the text, and close the steps: a run cannot finish with either open."""
         if result.status == "completed":
-            agent = next((a for id, a in self._agents.items() if id in self.answering), None)
+            agent = next((a for id, a in self._agents.items() if id in self._answering), None)
             text = "" if result.output is None else as_text(result.output)
             yield from self._transcript.answer(self._task, agent, text)
         else:
@@ -110,7 +122,9 @@ class Translation:
         self._open_calls.pop(id, None)
         error = data.get("error")
         text = error["message"] if error else as_text(data["result"])
-        if (size := data.get("characters", len(text))) > min(len(text), MOST_CHARACTERS):
+        if not error and data["tool"] in self._withheld:
+            text = "[Left out, since this flow has an output guard.]"
+        elif (size := data.get("characters", len(text))) > min(len(text), MOST_CHARACTERS):
             text = f"{text[:MOST_CHARACTERS]}\n[Cut short, from {size:,} characters.]"
         yield from self._transcript.result(id, text, error and error["code"])
 

@@ -15,7 +15,7 @@ from callboard._serve.agui.transcript import Transcript
 from support.agui import TEAM, Chat, drafting, kinds, named, obey, shop
 from support.files import png
 from support.gateway import Gateway, refusal
-from support.model_server import HANG, raw
+from support.model_server import HANG, calls, raw
 
 
 @pytest.fixture
@@ -99,6 +99,16 @@ async def test_guards_hold_in_both_directions(tmp_path):
         sent = json.dumps([each.get("delta") or each.get("result") for each in events])
         assert "guarantee" not in json.dumps(events) and "4111" not in sent
         assert named(events, "ignored") == [["messages"]]
+
+
+async def test_a_delegates_answer_does_not_get_round_an_output_guard(tmp_path):
+    replies = iter([calls(("expert", {"task": "Well?"})), "I guarantee it", "I guarantee it"])
+    agents = TEAM["agents"] | {"careful": TEAM["agents"]["careful"] | {"delegates": ["expert"]}}
+    async with shop(tmp_path, lambda _: next(replies), agents=agents) as gateway:
+        events = await (chat := Chat(gateway, flow="guarded")).say("hi")
+
+        assert "I guarantee it" in last_prompt(gateway)[-1] and chat.answers == ["I hope it"]
+        assert "TOOL_CALL_RESULT" in kinds(events) and "guarantee" not in json.dumps(events)
 
 
 async def test_a_run_that_is_sent_again_joins_its_task(gateway):
