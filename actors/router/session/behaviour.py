@@ -100,7 +100,9 @@ def _refusal(state: SessionState, request: s.Enqueue) -> Failure | None:
     if request.if_busy == "reject":
         # A task's result can reach its client before its `Leave` gets here.
         unfinished = {*state.members, state.ahead_of(request)} - {None, *request.seen_ended}
-        return SESSION_BUSY if unfinished else None
+        # Later tasks can get here first, too.
+        is_busy = any(not turns.is_behind(state, task, request) for task in unfinished)
+        return SESSION_BUSY if is_busy else None
     return None
 
 

@@ -93,6 +93,11 @@ def _before(state: SessionState, request: s.Enqueue) -> Iterator[str]:
         ahead = state.ahead_of(state.members[ahead]) if ahead in state.members else None
 
 
+def is_behind(state: SessionState, task: str | None, request: s.Enqueue) -> bool:
+    """Whether the task is queued, and was submitted after this request."""
+    return task in state.queue and request.task in _before(state, state.queue[task])
+
+
 def _interrupted_by(state: SessionState, request: s.Enqueue) -> Iterator[str]:
     """Yield the tasks submitted before this one, and those that raced with them and joined first.
 

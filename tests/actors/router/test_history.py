@@ -328,3 +328,24 @@ async def test_a_summary_that_a_fallback_could_hand_on_has_no_results():
 
         [request] = [r for r in world.model.requests if system(r).startswith("Summarise")]
         assert "look 1" in str(request) and "parcel-1" not in str(request)
+
+
+@virtual
+async def test_erasing_a_turn_takes_its_tools_file_from_the_session_and_leaves_anothers():
+    team = Shop().team({"a": {"history": FULL}})
+    team["tools"]["look"]["python"] = lambda key: File(f"scan-{key}".encode(), name=f"{key}.txt")
+
+    def script(request):
+        asked = said(request)[-1]
+        return calls(("look", {"key": asked})) if asked.isdigit() else "Seen."
+
+    async with World(team, script) as world:
+        first, second = await chat(world, "1", "2")
+        await world.client.purge(first.id)
+        world.tasks[0] = second.id
+        await chat(world, "And?")
+
+        files = [file for each in last_prompt(world)["messages"] for file in each.get("files", ())]
+        assert [file["name"] for file in files] == ["2.txt"]
+        keepers = {topic for (topic, _), data in world.broker.blobs.items() if b"1.txt" in data}
+        assert keepers == {second.id}

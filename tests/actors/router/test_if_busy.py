@@ -285,3 +285,15 @@ async def test_an_overtaken_task_that_is_cancelled_does_not_take_back_a_later_ha
         await world.client.cancel(waiting.id)
 
         assert (await run(world, "Who?")).output == "a answers Who?"
+
+
+@virtual
+async def test_reject_is_not_refused_for_a_later_task_that_reached_the_session_first():
+    async with World(Shop().team(AGENTS), obedient) as world:
+        with held_back(world, Enqueue, "first"):
+            first = await send(world, "First.", "reject", id="first")
+            await send(world, "Second.")
+            await asyncio.sleep(1)
+
+        assert (await world.result(first)).status == "completed"
+        assert await turns(world) == ["First.", "Second."]
