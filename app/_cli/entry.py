@@ -29,6 +29,7 @@ COMMANDS = {
     ],
     "Run": [
         ("run", "run:run", "Run one task, with every actor in this process."),
+        ("chat", "chat:chat", "Talk with the team, with every actor in this process."),
         ("resume", "run:resume", "Carry on with unfinished tasks, in this process."),
         ("submit", "submit:submit", "Publish a task for actors that run elsewhere."),
         ("up", "up:up", "Run one supervised process per actor."),
@@ -62,6 +63,7 @@ COMMANDS = {
 }
 _RUN_THE_TEAM = (
     "run",
+    "chat",
     "resume",
     "submit",
     "up",

@@ -52,6 +52,21 @@ def headline(result: Result, write: Write) -> None:
 
 
 def details(result: Result, shared: Shared, write: Write) -> None:
+    findings(result, shared, write)
+    field(write, "Usage", words.usage(result.usage))
+    for question in result.waiting_for[:MAX_LISTED]:
+        write()
+        describe(question, write)
+        offer_commands(question, shared, write)
+    if len(result.waiting_for) > MAX_LISTED:
+        more = words.count(len(result.waiting_for) - MAX_LISTED, "more question")
+        write(f"\n… and {more}: {shared.command('approvals')}")
+    if result.waiting_for:
+        write()
+
+
+def findings(result: Result, shared: Shared, write: Write) -> None:
+    """Print what went wrong, what was done, and the output's files and sources."""
     if result.error:
         field(write, "Error", words.failure(result.error), "red")
     _list_field(write, "Degraded", [words.failure(note) for note in result.degraded], "yellow")
@@ -65,16 +80,6 @@ def details(result: Result, shared: Shared, write: Write) -> None:
     cited = {each.url: words.brief(each.title, 200) for each in result.citations}
     sources = [f"{words.brief(url, 2000)}  {title}".rstrip() for url, title in cited.items()]
     _list_field(write, "Citations", sources, LINK)
-    field(write, "Usage", words.usage(result.usage))
-    for question in result.waiting_for[:MAX_LISTED]:
-        write()
-        describe(question, write)
-        offer_commands(question, shared, write)
-    if len(result.waiting_for) > MAX_LISTED:
-        more = words.count(len(result.waiting_for) - MAX_LISTED, "more question")
-        write(f"\n… and {more}: {shared.command('approvals')}")
-    if result.waiting_for:
-        write()
 
 
 def list_files(write: Write, label: str, value: Json, task: str, shared: Shared) -> None:

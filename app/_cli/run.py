@@ -7,13 +7,13 @@ import sys
 import termios
 import time
 from contextlib import AbstractAsyncContextManager
-from typing import Any
 
 from callboard import _words as words
 from callboard._cli import results, terminal
+from callboard._cli.asking import until_decided
 from callboard._cli.exits import exit_code
 from callboard._cli.inputs import NO_BATCH, NO_OPTIONS, BatchOptions, TaskOptions, run_batch
-from callboard._cli.options import DEFAULTS, Shared, parse_json
+from callboard._cli.options import DEFAULTS, Shared
 from callboard._cli.progress import Progress
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.deployment import Deployment
@@ -21,18 +21,11 @@ from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
 from callboard.bus.concurrency import first_of, in_order
-from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question, Result
 
 AWAITED_AT_ONCE = 32
 POLL_SECONDS = 0.03
 RECHECK_SECONDS = 0.5
-_CHOICES = {
-    "tool": ("approve", "edit", "reject", "later"),
-    "gate": ("approve", "edit", "reject", "later"),
-    "question": ("answer", "reject", "later"),
-    "unknown_outcome": ("done", "try again", "reject", "later"),
-}
 
 
 def run(
@@ -166,59 +159,11 @@ async def _until_gone(tasks: TaskService, question: Question) -> bool:
 
 
 async def _until_decided(tasks: TaskService, question: Question) -> bool:
-    while True:
-        try:
-            choice = await _choose(_CHOICES[question.kind])
-            if choice != "later":
-                await _decide(tasks, question, choice)
-            return choice != "later"
-        except EOFError:
-            terminal.say()
-            return False
-        except CallboardError as error:
-            terminal.say((error.message, "red"))
-            if error.code not in ("bad_decision", "not_json", "too_deep"):
-                return error.code == "already_decided"
-
-
-async def _choose(choices: tuple[str, ...]) -> str:
-    menu = ", ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
-    while True:
-        typed = (await _read_line(f"{menu}?")).strip().lower()
-        for choice in choices:
-            if typed and choice.startswith(typed):
-                return choice
-
-
-async def _decide(tasks: TaskService, question: Question, choice: str) -> None:
-    match choice:
-        case "approve":
-            await tasks.decide(question.id, "approve")
-        case "try again":
-            await tasks.decide(question.id, "retry")
-        case "reject":
-            await tasks.decide(question.id, "reject", reason=await _read_line("Reason:"))
-        case "edit":
-            await tasks.decide(question.id, "approve", await _edited(question))
-        case _:
-            prompt = "Answer" if choice == "answer" else "What the call returned"
-            as_text = question.schema is None or question.schema.get("type") == "string"
-            await tasks.decide(question.id, "approve", await _read_value(prompt, as_text=as_text))
-
-
-async def _edited(question: Question) -> Any:
-    before = question.arguments if question.kind == "tool" else question.input
-    if not isinstance(before, dict):
-        return await _read_value("New value", as_text=isinstance(before, str))
-    changes = await _read_value("Fields to change", as_text=False)
-    return before | changes if isinstance(changes, dict) else changes
-
-
-async def _read_value(prompt: str, *, as_text: bool) -> Any:
-    typed = await _read_line(f"{prompt}:" if as_text else f"{prompt}, as JSON:")
-    if not typed.strip():
-        raise CallboardError("bad_decision", "Nothing was typed, so nothing is decided.")
-    return typed if as_text else parse_json(typed, "That")
+    try:
+        return await until_decided(tasks, question, _read_line)
+    except EOFError:
+        terminal.say()
+        return False
 
 
 async def _read_line(prompt: str) -> str:

@@ -14,16 +14,20 @@ import pty
 import select
 import subprocess
 import sys
+import termios
 import textwrap
 import time
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyte
+
 from callboard._cli import main
 
 COMMAND = str(Path(sys.executable).with_name("callboard"))
 TIMEOUT_SECONDS = 90
+COLUMNS = 120
 
 
 @dataclass
@@ -77,7 +81,9 @@ class Cli:
         """The real command, with a pseudo-terminal for all three of its streams."""
         ours, theirs = pty.openpty()
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        env = {"TERM": "xterm", "COLUMNS": "120"}
+        termios.tcsetwinsize(ours, (50, COLUMNS))
+        # Nothing here answers a request for the cursor's position.
+        env = {"TERM": "xterm", "COLUMNS": str(COLUMNS), "PROMPT_TOOLKIT_NO_CPR": "1"}
         with open(ours, "r+b", 0) as screen, self.spawn(*arguments, env=env, **streams) as process:
             os.close(theirs)
             yield Terminal(screen, process)
@@ -96,7 +102,7 @@ class Terminal:
     def __init__(self, screen, process):
         self.process = process
         self.shown = b""
-        self._screen = screen
+        self.device = screen
         self._read_to = 0
 
     def expect(self, text):
@@ -104,9 +110,9 @@ class Terminal:
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while (found := self.shown.find(text.encode(), self._read_to)) < 0:
             seconds = max(deadline - time.monotonic(), 0)
-            assert select.select([self._screen], [], [], seconds)[0], self.shown
+            assert select.select([self.device], [], [], seconds)[0], self.shown
             try:
-                piece = self._screen.read(65536)
+                piece = self.device.read(65536)
             except OSError:
                 piece = b""
             assert piece, f"It ended without showing {text!r}: {self.shown}"
@@ -115,4 +121,13 @@ class Terminal:
 
     def answer(self, prompt, line):
         self.expect(prompt)
-        self._screen.write(line.encode() + b"\n")
+        self.press(line + "\n")
+
+    def press(self, keys):
+        self.device.write(keys.encode())
+
+    def rows(self):
+        """What a person would see, and could scroll back to, of what has been read so far."""
+        screen = pyte.Screen(COLUMNS, 500)
+        pyte.ByteStream(screen).feed(self.shown)
+        return "\n".join(row.rstrip() for row in screen.display).rstrip().split("\n")

@@ -83,7 +83,7 @@ def json_output(*, services: bool = True) -> Iterator[Item]:
         run = _Runs(cli)
         _building(run)
         started = {name: _start(cli, name, stack) for name in _SERVICES if services}
-        for steps in (_running, _deciding, _improving, _operating, _keys):
+        for steps in (_running, _deciding, _chatting, _improving, _operating, _keys):
             steps(run)
         for name, process in started.items():
             run.keep(name, _printed_by(process, _SERVICES[name][1]))
@@ -124,6 +124,17 @@ def _deciding(run):
         run("run", "go", "--flow", "gated", "--id", command, code=3)
         run("approvals")
         run(command, command)
+
+
+def _chatting(run):
+    for lines, flow, code, form in (
+        (b"go\n", "main", 0, ""),
+        (b"go\n", "gated", 3, ""),
+        (b"\xff\n", "main", 1, "error"),
+    ):
+        (file := run.cli.folder / "lines").write_bytes(lines)
+        with file.open() as stdin, mock.patch.object(sys, "stdin", stdin):
+            run("chat", "--flow", flow, code=code, form=form)
 
 
 def _improving(run):
