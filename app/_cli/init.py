@@ -16,13 +16,16 @@ EXAMPLES = Path(str(importlib.resources.files("callboard._examples")))
 FIRST_TASKS = {
     "starter": "Where is order 17?",
     "support": "The bakery charged me twice for one breakfast.",
+    "concierge": "Where is order 18?",
     "research": "Should our office replace its boiler with a heat pump?",
     "newsroom": "Write an article on the closure of the river bridge.",
     "panel": "Keep login sessions for 90 days instead of 1, to halve the load of logins.",
     "risk": "Report the ten riskiest entities.",
 }
+CHATS = ("concierge",)
 PREPARATIONS = {"risk": "python generate.py"}
 NEEDS = {
+    "concierge": "For its refunds, this team needs a model that takes images: see README.md.",
     "research": "This team searches through SEARXNG_URL, and has a second model: see README.md.",
     "newsroom": "This team needs the 'memory' extra: see README.md.",
     "risk": "This team needs the 'sql' extra.",
@@ -65,7 +68,7 @@ def init(
     directory
         The folder to write it in, which is made if need be.
     example
-        Which team: starter, support, research, newsroom, risk or panel.
+        Which team: starter, support, concierge, research, newsroom, risk or panel.
     """
     if shared.in_python or shared.team.endswith(".py"):
         raise CallboardError("usage", "`init` writes YAML. Give --team a name such as team.yaml.")
@@ -148,7 +151,8 @@ def _next_steps(directory: Path, example: str, shared: Shared) -> str:
         lines.append(f"  cd {shlex.quote(prefix + str(directory))}")
     if example in PREPARATIONS:
         lines.append(f"  {PREPARATIONS[example]}")
-    lines += [f"  {shared.command('run', FIRST_TASKS[example])}", ""]
+    lines.append(f"  {shared.command('run', FIRST_TASKS[example])}")
+    lines += [f"  {shared.command('chat')}", ""] if example in CHATS else [""]
     if model := os.environ.get("MODEL"):
         lines.append(f"That uses the model {model}, because MODEL is set.")
         limits = _hosted_limits(example).items()
