@@ -1,20 +1,30 @@
 """What a user's function can know and do while it runs."""
 
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, cast
+from datetime import timedelta
+from functools import partial
+from typing import Any, Generic, Literal, NamedTuple, ParamSpec, Protocol, cast, overload
 
 from typing_extensions import TypeVar
 
+from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.values import sha256
+from callboard.contracts.waits import signal_fault
 
 Pending = Coroutine[Any, Any, Any]
+RequestKind = Literal["tool", "delegate", "step", "sleep", "wait"]
+P = ParamSpec("P")
+R = TypeVar("R")
 Deps = TypeVar("Deps", default=Any, covariant=True)
 
 
 class Requester(Protocol):
-    def request(self, name: str, arguments: Any, *, delegate: bool) -> Pending: ...
+    def request(
+        self, kind: RequestKind, name: str, arguments: Any, function: Any = None
+    ) -> Pending: ...
 
 
 class Refs(Protocol):
@@ -68,11 +78,37 @@ class Context(Generic[Deps]):
 
     def ask(self, agent: str, input: Any) -> Pending:
         """Return a delegate's output, which is recorded. Raises ToolError if it fails."""
-        return self._agents_requester().request(agent, input, delegate=True)
+        return self._agents_requester().request("delegate", agent, input)
 
     def call(self, tool: str, /, **arguments: Any) -> Pending:
         """Return a tool's result, which is recorded. Raises ToolError on failure or rejection."""
-        return self._agents_requester().request(tool, arguments, delegate=False)
+        return self._agents_requester().request("tool", tool, arguments)
+
+    @overload
+    def step(
+        self, function: Callable[P, Awaitable[R]], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> Coroutine[Any, Any, R]: ...
+    @overload
+    def step(
+        self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> Coroutine[Any, Any, R]: ...
+    def step(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending:
+        """Run the function once, and record its result. For clocks, chance and reads."""
+        bound = partial(function, *arguments, **keywords)
+        name = getattr(bound.func, "__name__", type(bound.func).__name__)
+        given = {"digest": sha256(ascii(_outline([bound.args, bound.keywords])).encode())[:16]}
+        return self._agents_requester().request("step", name, given, bound)
+
+    def sleep(self, seconds: float | str | timedelta) -> Coroutine[Any, Any, None]:
+        """Wait for this long, through any restart. It holds no process."""
+        return self._agents_requester().request("sleep", "sleep", {"seconds": _seconds(seconds)})
+
+    def wait(self, name: str, timeout: float | str | timedelta | None = None) -> Pending:
+        """Return the value of the next signal of this name. Raises TimeoutError at the timeout."""
+        if fault := signal_fault(name):
+            raise CallboardError("bad_request", fault)
+        seconds = None if timeout is None else _seconds(timeout)
+        return self._agents_requester().request("wait", name, {"timeout": seconds})
 
     async def read_ref(self, ref: str) -> Any:
         """Return the whole value behind a reference that this assignment was given."""
@@ -85,7 +121,7 @@ class Context(Generic[Deps]):
     def _agents_requester(self) -> Requester:
         if self._requester is None:
             raise CallboardError(
-                "not_an_agent", "Only a function agent can use ask() and call(). A tool cannot."
+                "not_an_agent", "Only a function agent can use ask, call, step, sleep or wait."
             )
         return self._requester
 
@@ -93,3 +129,21 @@ class Context(Generic[Deps]):
         if self._refs is None:
             raise CallboardError("no_task", "References exist only inside a running task.")
         return self._refs
+
+
+def _seconds(duration: float | str | timedelta) -> float:
+    """A time that has passed is no wait at all."""
+    given = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    try:
+        return seconds_of(max(given, 0) if isinstance(given, int | float) else given)
+    except ValueError as error:
+        raise CallboardError("bad_request", f"{error}.") from None
+
+
+def _outline(value: object, depth: int = 8) -> object:
+    """Tell a step's arguments apart by their plain data. A pool or client differs each time."""
+    if depth and isinstance(value, list | tuple):
+        return [_outline(each, depth - 1) for each in value]
+    if depth and isinstance(value, dict):
+        return sorted(ascii(_outline(item, depth - 1)) for item in value.items())
+    return value if type(value) in (str, int, float, bool, bytes) else type(value).__name__

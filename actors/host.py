@@ -206,6 +206,7 @@ class Host:
         agent = await resolve_agent(self.definition, name, toolbox)
         model, queue = await self._model(agent, stack), self._model_queues.get(agent.model or "")
         runner = EffectRunner(agent, model, self.signed, self.presence, queue, self._shared_deps)
+        stack.push_async_callback(runner.close)
         self._runners[name], rules = runner, AgentRules(agent)
         await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._on_abort))
         slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS

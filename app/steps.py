@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from callboard._api.declare import Agent, Duration, Join, Keys, Step
 from callboard._api.sites import DeclaredStep
+from callboard.contracts.errors import CallboardError
 
 __all__ = [
     "Join",
@@ -22,7 +23,9 @@ __all__ = [
     "map",
     "parallel",
     "route",
+    "sleep",
     "value",
+    "wait",
 ]
 
 
@@ -129,6 +132,27 @@ def gate(
     return _step(
         common, gate=kind, else_=else_, question=question, when=when, rate=rate, timeout=timeout
     )
+
+
+def sleep(
+    duration: Duration | None = None, /, *, until: str | None = None, **common: Unpack[_Common]
+) -> Keys:
+    """Passes its input on after the duration, or at the time that the expression gives."""
+    if (duration is None) == (until is None):
+        raise CallboardError("bad_team", "steps.sleep takes a duration or `until`. Give one.")
+    return _step(common, sleep=duration if until is None else {"until": until})
+
+
+def wait(
+    signal: str,
+    /,
+    *,
+    timeout: Duration | None = None,
+    else_: "Step | None" = None,
+    **common: Unpack[_Common],
+) -> Keys:
+    """Waits for the signal of this name, and outputs its value."""
+    return _step(common, wait=signal, timeout=timeout, else_=else_)
 
 
 def flow(name: str, /, **common: Unpack[_Common]) -> Keys:

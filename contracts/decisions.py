@@ -14,6 +14,8 @@ def objection(question: Question, decision: Decide) -> Failure | None:
 
 def _fault(question: Question, decision: Decide) -> str | None:
     kind, value = question.kind, decision.value
+    if kind == "signal":
+        return f"This waits for a signal. Send it: `callboard signal ID {question.signal}`."
     if decision.decision == "retry" and kind != "unknown_outcome":
         return "Only a call whose outcome is unknown can be retried. Approve or reject this."
     if decision.decision != "approve":

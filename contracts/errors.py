@@ -28,6 +28,10 @@ class ToolError(CallboardError):
         super().__init__(code, message)
 
 
+class WaitTimeoutError(ToolError, TimeoutError):
+    """The signal that `Context.wait` waited for did not come in time."""
+
+
 class Failure(Frozen, frozen=True, omit_defaults=False):
     """Why something failed, or how a result is degraded."""
 

@@ -122,6 +122,16 @@ class Cancel(Frozen, frozen=True, tag="cancel"):
     reason: str = ""
 
 
+class SendSignal(Frozen, frozen=True, tag="signal"):
+    __format_version__ = 2
+
+    name: str
+    value: Json = None
+    key: str | None = None
+    """Of the task's signals with one name and key, only the first counts."""
+    files: StoredFiles = ()
+
+
 class Erase(Frozen, frozen=True, tag="erase"):
     """Purge these tasks, or else a session's, or else a tenant's. The router answers `Erased`."""
 
@@ -287,6 +297,16 @@ class Sleep(FromAgent, frozen=True, tag="sleep"):
 
     call: str
     seconds: float
+    is_poll: bool = True
+    """The agent is at work, and only keeping two calls apart."""
+
+
+class AwaitSignal(FromAgent, frozen=True, tag="await_signal"):
+    __format_version__ = 2
+
+    call: str
+    name: str
+    timeout_seconds: float | None
 
 
 class Delegate(FromAgent, frozen=True, tag="delegate"):
@@ -456,6 +476,7 @@ Body: TypeAlias = (
     Submit
     | Decide
     | Cancel
+    | SendSignal
     | Erase
     | Forget
     | Assign
@@ -468,6 +489,7 @@ Body: TypeAlias = (
     | Borrow
     | Wait
     | Sleep
+    | AwaitSignal
     | Delegate
     | AskHuman
     | RequestAction

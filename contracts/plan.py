@@ -9,6 +9,7 @@ from typing import Annotated, Literal, TypeAlias, get_args
 from msgspec import UNSET, UnsetType
 
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.durations import duration_of
 from callboard.contracts.usage import Amount
 from callboard.contracts.versions import IGNORABLE, Since
 
@@ -134,6 +135,30 @@ class GateStep(BaseStep, frozen=True, tag="gate"):
         return "" if self.blocking else "advisory"
 
 
+class SleepStep(BaseStep, frozen=True, tag="sleep"):
+    __format_version__ = 2
+
+    when: float | str
+    """Seconds, or an expression for the time at which it ends."""
+
+    def note(self) -> str:
+        return f"until {self.when}" if isinstance(self.when, str) else duration_of(self.when)
+
+
+class WaitStep(BaseStep, frozen=True, tag="wait"):
+    __format_version__ = 2
+
+    signal: str
+    timeout_seconds: float | None = None
+    otherwise: int | None = None
+
+    def title(self) -> str:
+        return self.name or self.signal
+
+    def note(self) -> str:
+        return f"up to {duration_of(self.timeout_seconds)}" if self.timeout_seconds else ""
+
+
 class FlowStep(BaseStep, frozen=True, tag="flow"):
     flow: str
     body: int
@@ -154,6 +179,8 @@ Step: TypeAlias = (
     | LoopStep
     | DebateStep
     | GateStep
+    | SleepStep
+    | WaitStep
     | FlowStep
 )
 

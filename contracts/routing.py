@@ -19,8 +19,8 @@ QUOTAS_TOPIC = key_of("\x1fquotas")
 _OTHER_JOURNALS = (m.SESSION, m.BREAKERS, m.QUOTA)
 
 _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
-    ("submit", m.ROUTER): (m.Submit, m.Cancel),
-    ("approve", m.ROUTER): (m.Decide, m.Cancel, m.Erase),
+    ("submit", m.ROUTER): (m.Submit, m.Cancel, m.SendSignal),
+    ("approve", m.ROUTER): (m.Decide, m.Cancel, m.SendSignal, m.Erase),
     (AGENT, m.ROUTER): (m.FromAgent,),
     (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
     (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),

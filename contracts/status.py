@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Never, cast, get_args, overload
 
+from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from callboard.contracts.base import Frozen, Json
@@ -11,11 +12,11 @@ from callboard.contracts.messages import SESSION, Fork, Head, Outage, Submit
 from callboard.contracts.models import Citation
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
-from callboard.contracts.versions import IGNORABLE
+from callboard.contracts.versions import IGNORABLE, Since
 
 T = TypeVar("T", default=Any, covariant=True)
 TaskState = Literal["running", "waiting", "completed", "failed", "cancelled"]
-QuestionKind = Literal["tool", "gate", "question", "unknown_outcome"]
+QuestionKind = Literal["tool", "gate", "question", "unknown_outcome", "signal"]
 ENDED = ("completed", "failed", "cancelled")
 SESSION_BUSY = Failure(
     "session_busy",
@@ -29,10 +30,10 @@ LATEST_COPY_SECONDS = 3600.0
 
 
 class Question(Frozen, frozen=True, kw_only=True):
-    """Something for a person to decide."""
+    """Something for a person to decide, or a signal that is awaited."""
 
     id: str
-    kind: QuestionKind
+    kind: Annotated[QuestionKind, Since(2, values=("signal",))]
     task: str
     step: str
     question: str
@@ -49,6 +50,8 @@ class Question(Frozen, frozen=True, kw_only=True):
     """True if the task does not wait for the decision."""
     asked_at: float
     expires_at: float | None = None
+    signal: Annotated[str | None, Since(2)] = None
+    """The name of the signal."""
 
 
 class Action(Frozen, frozen=True, omit_defaults=False):
@@ -99,6 +102,8 @@ class Result(Frozen, Generic[T], frozen=True, kw_only=True, omit_defaults=False)
     trace_id: str = ""
     citations: Annotated[list[Citation], IGNORABLE] = []
     outages: Annotated[list[Outage], IGNORABLE] = []
+    wakes_at: Annotated[float | None, IGNORABLE] = None
+    """When its next sleep ends."""
 
     def unwrap(self) -> T:
         """Return the output of a completed task. For any other, raise `TaskError`."""
@@ -109,7 +114,8 @@ class Result(Frozen, Generic[T], frozen=True, kw_only=True, omit_defaults=False)
             what = "was cancelled" if self.status == "cancelled" else f"failed{step}"
             raise TaskError(self, self.error.code, f"Task {self.id!r} {what}: {self.error.message}")
         asked = "".join(f" {question.question}" for question in self.waiting_for[:3])
-        cure = "Decide what it asks, and run it again with this id." if asked else "Wait for it."
+        act = "Send it" if all(q.signal for q in self.waiting_for) else "Decide what it asks"
+        cure = f"{act}, and run it again with this id." if asked else "Wait for it."
         raise TaskError(self, "unfinished", f"Task {self.id!r} is {self.status}.{asked} {cure}")
 
 
@@ -170,6 +176,16 @@ class Status(Frozen, frozen=True, kw_only=True):
     purged: bool = False
     guarded_digest: Annotated[str | None, IGNORABLE] = None
     """If the input guard changed the request on arrival, the digest of what it made of it."""
+    signals: Annotated[list[Question], IGNORABLE] = []
+    """The waits for signals. The first release could not read them in `waiting_for`."""
+    is_asleep: Annotated[bool, IGNORABLE] = False
+    """It is `running`, and has nothing to do before its `wakes_at`."""
+
+    @property
+    def full_result(self) -> Result:
+        """The result as users see it."""
+        waits = [*self.result.waiting_for, *self.signals]
+        return replace(self.result, waiting_for=waits) if self.signals else self.result
 
     def is_for(self, digest: str) -> bool:
         """Whether the task is that of a request with this digest."""
@@ -197,7 +213,7 @@ class Status(Frozen, frozen=True, kw_only=True):
         paths: list[tuple[str, ...]] = [("result", f) for f in fields if getattr(result, f)]
         paths += [("result", "error", "message")] if result.error else []
         paths += [("receipts",)] if any(self.receipts.values()) else []
-        return [*paths, ("reviews",)] if self.reviews else paths
+        return paths + [(name,) for name in ("reviews", "signals") if getattr(self, name)]
 
     def is_due(self, now: float) -> bool:
         return self.due is not None and self.due <= now
@@ -214,8 +230,6 @@ class Status(Frozen, frozen=True, kw_only=True):
 
 def labels_of(state: TaskState | None = None) -> list[str]:
     """Return the labels of tasks in that state, or in any state."""
-    if state == "waiting":
-        return ["waiting+"]  # A waiting task always has a question.
     states = [state] if state else get_args(TaskState)
     return [each + mark for each in states for mark in ("", "+")]
 

@@ -20,6 +20,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from callboard.contracts import plan as p
 from callboard.contracts.spec import Count, Duration, Name, Spec, Texts
 from callboard.contracts.values import as_text
+from callboard.contracts.waits import SIGNAL_NAME
 
 ChildRole = Literal[
     "sequence",  # Steps that run one after another.
@@ -292,6 +293,48 @@ class GateSpec(BaseStepSpec):
         return Figure("decision", f"{self.gate} gate")
 
 
+class UntilSpec(Spec):
+    until: str
+
+
+def _sleep_form(value: object) -> str:
+    return "<until>" if isinstance(value, dict | UntilSpec) else "<duration>"
+
+
+class SleepSpec(BaseStepSpec):
+    compiles_to = p.SleepStep
+
+    sleep: Annotated[
+        Annotated[Duration, Tag("<duration>")] | Annotated[UntilSpec, Tag("<until>")],
+        Discriminator(_sleep_form),
+        Key(stored_as="when", convert=lambda when: getattr(when, "until", when)),
+    ]
+
+    def values(self, *roles: Role) -> list[tuple[Where, Any]]:
+        if isinstance(self.sleep, UntilSpec) and "expression" in roles:
+            return [(("sleep", "until"), self.sleep.until)]
+        return super().values(*roles)
+
+    def figure(self) -> Figure:
+        when = self.sleep.until if isinstance(self.sleep, UntilSpec) else self.sleep
+        return Figure("box", f"sleep {p.SleepStep(when).note()}")
+
+
+class WaitSpec(BaseStepSpec):
+    compiles_to = p.WaitStep
+
+    wait: Annotated[str, Field(pattern=SIGNAL_NAME), Key(stored_as="signal")]
+    timeout: Annotated[Duration | None, Key(stored_as="timeout_seconds")] = None
+    else_: _Else = Field(default=None, alias="else")
+
+    def unused(self) -> Faults:
+        if self.else_ and not self.timeout:
+            yield ("else",), "`else` runs when the `timeout` passes, and there is none. Add one."
+
+    def figure(self) -> Figure:
+        return Figure("decision", f"wait for {self.wait}")
+
+
 class FlowSpec(BaseStepSpec):
     compiles_to = p.FlowStep
 
@@ -311,6 +354,8 @@ AnyStep: TypeAlias = (
     | Annotated[LoopSpec, Tag("<loop>")]
     | Annotated[DebateSpec, Tag("<debate>")]
     | Annotated[GateSpec, Tag("<gate>")]
+    | Annotated[SleepSpec, Tag("<sleep>")]
+    | Annotated[WaitSpec, Tag("<wait>")]
     | Annotated[FlowSpec, Tag("<flow>")]
 )
 SPECS: dict[str, type[BaseStepSpec]] = {

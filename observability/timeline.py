@@ -299,7 +299,7 @@ class _AssignmentReader:
             case agent.CallMade():
                 node = self._by_call[event.call] = self._add("tool", event.call, event.name, time)
                 kinds = (o.kind for o in self._brief.offers if o.tool.name == event.name)
-                node.variant = "delegate" if event.delegate else next(kinds, "tool")
+                node.variant = event.kind or ("delegate" if event.delegate else next(kinds, "tool"))
                 node.status, node.details["call"] = "queued", event.call
                 _set_input(node, event.arguments)
             case agent.CallSent() if (node := self._by_call[event.call]).end is None:

@@ -141,7 +141,7 @@ def _advance(turn: AgentTurn) -> None:
         state.halted
         or state.ended
         or state.effects
-        or state.open_calls
+        or (state.open_calls and not function_agent.can_go_on(state))
         or state.borrowing
         or state.is_asleep(MODEL)
     ):

@@ -40,7 +40,7 @@ def make(
     delegate: bool = False,
 ) -> None:
     """Record a new call. `checked` is the result of users' validators, if it has any."""
-    id, checked = f"c{len(turn.state.calls) + 1}", checked or Checked()
+    id, checked = turn.state.next_call, checked or Checked()
     marks = marks_held(arguments, marks) | checked.marks
     turn.blobs |= checked.blobs
     arguments = _as_first_spelled(turn, name, arguments)
@@ -225,6 +225,8 @@ def answered(turn: AgentTurn, answer: Answer) -> None:
     call = turn.state.open_calls.get(answer.call)
     if call and call.is_sleeping:
         turn.record(e.SleepEnded(call.id))
+    elif call and call.is_timed:
+        results.end(turn, call, answer.output, answer.failure, marks=answer.validated)
     elif call and call.phase == "sent":
         # A failure before any grant is the router's refusal. A later one may quote the tool.
         from_the_tool = call.grants > 0 or not answer.failure

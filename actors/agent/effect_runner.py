@@ -1,11 +1,10 @@
 """Performs an agent's effects: model calls, tools, validators, its own function, and pauses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import closing
 from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from msgspec import json, structs
 
 from callboard.actors.agent import hooks, validation
 from callboard.actors.agent.effects import (
-    Blocked,
     CallContext,
     CallModel,
     CheckInput,
@@ -27,10 +25,10 @@ from callboard.actors.agent.effects import (
     RunTool,
     WriteInstructions,
 )
+from callboard.actors.agent.function_runner import FunctionRunner
 from callboard.actors.agent.model_queue import ModelQueue
-from callboard.actors.agent.progress import Notes, Repeats
+from callboard.actors.agent.progress import Notes
 from callboard.actors.agent.refs import TaskRefs
-from callboard.actors.agent.replaying import Replay
 from callboard.actors.agent.resolved import READ_REF, ResolvedAgent
 from callboard.actors.agent.stale import StaleResults
 from callboard.actors.agent.streaming import Broadcast
@@ -74,7 +72,7 @@ class EffectRunner:
         self._user_code = UserCodeRunner(agent.definition.secrets, presence.guests)
         self._traces = TraceJoiner(agent.definition.env)
         self._stale = StaleResults(agent, signed, shared_deps)
-        self._repeats = Repeats()
+        self._functions = FunctionRunner(agent, self._user_code)
 
     @property
     def acting(self) -> int:
@@ -83,6 +81,10 @@ class EffectRunner:
 
     def abort(self, task: str, step: str) -> None:
         self._user_code.abort(task, step)
+        self._functions.discard(task, step)
+
+    async def close(self) -> None:
+        await self._functions.close()
 
     async def perform(self, job: Job, effect: Any, report: OnOutcome) -> None:
         performing.set((self._agent.name, job.step))
@@ -271,48 +273,11 @@ class EffectRunner:
     async def _run_function(
         self, job: Job, effect: RunFunction, notes: Notes, report: OnOutcome
     ) -> None:
-        refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
-        replay, (known, _, checked_input) = Replay(effect, refs), effect.call_context.validation
-        context = replace(self._context(job, effect.call_context, refs, notes), _requester=replay)
-        function, checks = self._agent.function, effect.checks
+        def new_context() -> tuple[Context, TaskRefs]:
+            refs = TaskRefs(self._signed, job.task, effect.call_context.refs)
+            return self._context(job, effect.call_context, refs, notes), refs
 
-        async def run() -> object:
-            if function is None:
-                raise CallboardError("not_allowed", f"{self._agent.name} is no longer a function.")
-            answers = [answer.output for _, answer in effect.answered]
-            await refs.load(
-                files_in([effect.input, checked_input, context.history, answers], known)
-            )
-            own = replace(context, history=refs.with_files(context.history))
-
-            def start() -> Awaitable[object]:
-                on_progress = self._repeats.filter(job, notes.add, replay.is_behind)
-                return function(effect.input, replace(own, _on_progress=on_progress))
-
-            output, files = await replay.run(start), replay.files
-            marks = {**known, **replay.marks, **files.marks}
-            if isinstance(output, Blocked):
-                check = partial(validation.check_call, checks)
-                checked = [
-                    await in_thread(partial(check, each.name, each.arguments, marks))
-                    if each.name in checks.arguments and not each.delegate
-                    else None
-                    for each in output.requests
-                ]
-                blobs = refs.made | files.blobs
-                return Blocked(output.requests, blobs, refs.made_refs, tuple(checked), marks)
-            stored = files.take_from(output, f"The output of {self._agent.name}")
-            shape, dropped = checks.output, tuple(replay.unanswered)
-            validate = partial(validation.check, shape, output, marks) if shape else None
-            result = await in_thread(validate) if validate else None
-            marks = files.marks | ({} if shape else marks_of(output))
-            blobs, made = refs.made | files.blobs, refs.made_refs
-            return Returned(stored, blobs, made, dropped=dropped, marks=marks, checked=result)
-
-        limit, guest = effect.limit_seconds, f"The agent {self._agent.name}"
-        await self._user_code.run(
-            job, run, limit, report, context.cancelled, code="agent_error", guest=guest
-        )
+        await self._functions.run(job, effect, new_context, notes.add, report)
 
 
 def _check_input(effect: CheckInput) -> Checked:

@@ -1,9 +1,12 @@
 """An agent's effects and their outcomes. They live in memory; the journal has events for them."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
 from msgspec import Struct
 
 from callboard.actors.agent.validation import Checked, Checks
-from callboard.actors.context import Validation
+from callboard.actors.context import RequestKind, Validation
 from callboard.actors.tools.base import Shape
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
@@ -12,6 +15,10 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events.assignment import CallEnded, Offer
 from callboard.contracts.messages import Priority
 from callboard.contracts.models import ModelReply, ModelRequest
+from callboard.contracts.values import digest
+
+KEPT_SECONDS = 600.0
+"""How long a function agent stays suspended in memory. After that, it is replayed."""
 
 
 class CallModel(Struct, frozen=True):
@@ -52,20 +59,44 @@ class RunTool(Struct, frozen=True):
     call: str = ""
 
 
-class Request(Struct, frozen=True):
-    """One `ask` or `call` of a function agent."""
+class Request(Struct, frozen=True, dict=True):
+    """Something that a function agent has asked of its `Context`."""
 
     name: str
     arguments: Json
-    delegate: bool
+    kind: RequestKind
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.name, self.arguments, self.kind)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it may take days, so that the function's other branches must not wait for it."""
+        return self.kind in ("sleep", "wait")
+
+
+class Batch(Struct, frozen=True):
+    """What a function was given at one time."""
+
+    answers: tuple[tuple[Request, CallEnded], ...]
+    waiting: tuple[Request, ...]
+    """The sleeps and waits that it had asked for, and that were still open."""
 
 
 class RunFunction(Struct, frozen=True):
     input: Json
-    answered: tuple[tuple[Request, CallEnded], ...]
+    batches: Sequence[Batch]
+    """The state's own list, since a copy for each effect would cost quadratic time."""
+    batch_count: int
+    waiting: tuple[Request, ...]
+    """The recorded requests that have no answer yet."""
+    blocked_in: str
+    """The last effect whose requests were recorded."""
     call_context: CallContext
     limit_seconds: float
-    longest_run_seconds: float
+    patience_seconds: float
+    """How long a replay waits for a recorded request, once the function has made another."""
     checks: Checks
 
 
@@ -130,6 +161,13 @@ class Raised(Struct, frozen=True):
         return self.unknown or self.failure.code == "timeout"
 
 
+class StepResult(Struct, frozen=True):
+    output: Json = None
+    failure: Failure | None = None
+    python_type: str = ""
+    marks: dict[str, str] = {}
+
+
 class Blocked(Struct, frozen=True):
     """A function agent stopped to wait for the answers to these requests."""
 
@@ -138,6 +176,9 @@ class Blocked(Struct, frozen=True):
     refs: tuple[str, ...] = ()
     checked: tuple[Checked | None, ...] = ()
     marks: dict[str, str] = {}
+    steps: tuple[StepResult | None, ...] = ()
+    """For each request that is a `context.step`, how it ended."""
+    idle_seconds: float = 0
 
 
 class CutShort(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from callboard.actors.agent.effects import KEPT_SECONDS, Batch
 from callboard.actors.agent.state import AssignmentState, Call, Failing, Round, is_usable_summary
 from callboard.actors.runtime.turn import Evolver
 from callboard.contracts.events import assignment as e
@@ -76,7 +77,15 @@ def _model_requested(state: State, event: e.ModelRequested, time: float) -> None
 @evolve.on(e.FunctionStarted)
 def _function_started(state: State, event: e.FunctionStarted, time: float) -> None:
     state.effects[event.effect] = event
-    state.input_checked |= not event.validating
+    if event.validating:
+        return
+    state.input_checked, state.last_run = True, event.effect
+    if state.answers:
+        in_order = sorted(state.answers, key=lambda call: int(call.id[1:]))
+        answers = tuple((call.request, call.result) for call in in_order if call.result)
+        state.batches.append(Batch(answers, state.open_requests))
+        state.suspended_seconds += min(max(time - state.stopped_at, 0), KEPT_SECONDS)
+        state.answers = []
 
 
 @evolve.on(e.ModelAnswered)
@@ -214,6 +223,9 @@ def _function_stopped(state: State, event: e.FunctionStopped, time: float) -> No
     state.close(event.effect, event.seconds, time)
     state.longest_run_seconds = max(state.longest_run_seconds, event.seconds)
     state.refs.update(event.refs)
+    state.stopped_at = time
+    if event.waits_on:
+        state.blocked_in = state.last_run
     if event.checked is not UNSET:
         state.input_checked, state.input = True, event.checked
         state.validated |= event.validated
@@ -221,7 +233,8 @@ def _function_stopped(state: State, event: e.FunctionStopped, time: float) -> No
 
 @evolve.on(e.CallMade)
 def _call_made(state: State, event: e.CallMade, time: float) -> None:
-    identical = state.identical.setdefault(digest(event.name, event.arguments), [])
+    state.blocked_in, key = state.last_run, digest(event.name, event.arguments)
+    identical = [] if event.kind else state.identical.setdefault(key, [])
     occurrence = len(identical) if event.occurrence is None else event.occurrence
     identical.append(call := Call(event, event.arguments, occurrence, state.steps, event.checked))
     call.marks = event.validated
@@ -284,6 +297,8 @@ def _call_ended(state: State, event: e.CallEnded, time: float) -> None:
     state.failing.pop(event.call, None)
     call.phase, call.result, offered = "ended", event, len(state.offers)
     call.ended_at = time
+    if state.brief.model is None:
+        state.answers.append(call)
     state.refs.update(event.refs, [event.ref] if event.ref else ())
     if len(state.offers) != offered:
         state.detach_rounds()

@@ -1,27 +1,41 @@
-"""Decides for a function agent, which is run again on the answers so far until it returns."""
+"""Decides for a function agent, whose function goes on whenever there are answers to give it."""
 
-from callboard.actors.agent import calls, outputs
-from callboard.actors.agent.effects import Blocked, CutShort, Raised, Request, Returned, RunFunction
+from callboard.actors.agent import calls, outputs, results
+from callboard.actors.agent.effects import (
+    Blocked,
+    CutShort,
+    Raised,
+    Request,
+    Returned,
+    RunFunction,
+    StepResult,
+)
+from callboard.actors.agent.state import AssignmentState
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.context import Validation
 from callboard.actors.runtime.turn import Outcome
 from callboard.contracts.events import assignment as e
+from callboard.contracts.messages import AwaitSignal, Sleep
+
+
+def can_go_on(state: AssignmentState) -> bool:
+    """Whether it has something to do while calls are open. Only a sleep or a wait may be."""
+    has_news = bool(state.answers) or state.blocked_in != state.last_run
+    return has_news and all(call.is_timed for call in state.open_calls.values())
 
 
 def run_function(turn: AgentTurn) -> None:
     state, name = turn.state, turn.next_effect()
-    answered = tuple(
-        (Request(call.made.name, call.made.arguments, call.made.delegate), call.result)
-        for call in state.calls.values()
-        if call.result
-    )
     turn.record(e.FunctionStarted(name))
     turn.effects[name] = RunFunction(
         state.order.input,
-        answered,
+        state.batches,
+        len(state.batches),
+        state.open_requests,
+        state.blocked_in,
         turn.call_context(Validation(dict(state.validated), state.order.input, state.input)),
         turn.seconds_left,
-        state.longest_run_seconds,
+        min(1 + 2 * state.longest_run_seconds + state.suspended_seconds, turn.seconds_left / 2),
         turn.agent.checks(state.order),
     )
 
@@ -32,13 +46,20 @@ def function_ended(turn: AgentTurn, outcome: Outcome) -> None:
         (result.blobs, result.refs) if isinstance(result, Returned | Blocked) else ({}, ())
     )
     turn.blobs |= blobs
-    turn.record(e.FunctionStopped(outcome.effect, outcome.seconds, refs))
+    seconds, waits_on = outcome.seconds, False
+    if isinstance(result, Blocked):
+        seconds, waits_on = max(seconds - result.idle_seconds, 0), not result.requests
+    turn.record(e.FunctionStopped(outcome.effect, seconds, refs, waits_on=waits_on))
     if turn.state.halted:
         return
     match result:
-        case Blocked(requests, checked=checked, marks=marks):
-            for each, own in zip(requests, checked, strict=True):
-                calls.make(turn, each.name, each.arguments, own, marks, delegate=each.delegate)
+        case Blocked(requests, checked=checked, marks=marks, steps=steps):
+            for each, own, step in zip(requests, checked, steps, strict=True):
+                if each.kind in ("tool", "delegate"):
+                    asks = each.kind == "delegate"
+                    calls.make(turn, each.name, each.arguments, own, marks, delegate=asks)
+                else:
+                    _make_own_call(turn, each, step)
         case Returned(output, dropped=dropped, checked=validated, marks=marks):
             for name in dropped:
                 message = f"{turn.agent.name} returned without awaiting {name}, which did not run."
@@ -54,3 +75,19 @@ def function_ended(turn: AgentTurn, outcome: Outcome) -> None:
             turn.halt(failure.code, failure.message)
         case CutShort():
             turn.run_out_of_time()
+
+
+def _make_own_call(turn: AgentTurn, request: Request, step: StepResult | None) -> None:
+    """Record a step, which has run, or ask the router for a sleep or a wait."""
+    assert request.kind != "tool" and request.kind != "delegate"
+    id = turn.state.next_call
+    turn.record(e.CallMade(id, request.name, request.arguments, kind=request.kind))
+    if step:
+        call, kind = turn.state.calls[id], step.python_type
+        results.end(turn, call, step.output, step.failure, marks=step.marks, python_type=kind)
+        return
+    turn.record(e.CallSent(id))
+    if request.kind == "sleep":
+        turn.to_router(Sleep(id, request.arguments["seconds"], is_poll=False))
+    else:
+        turn.to_router(AwaitSignal(id, request.name, request.arguments["timeout"]))

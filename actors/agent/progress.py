@@ -2,11 +2,9 @@
 
 import asyncio
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-
-from cachetools import LRUCache
 
 from callboard.actors.runtime.turn import Job
 from callboard.bus.base import BusError
@@ -21,8 +19,6 @@ TTL_SECONDS = 600.0
 SUBJECTS = 16
 """A signal replaces the last one with its subject, so a late listener finds this many."""
 FLUSH_SECONDS = 1.0
-REMEMBERED_ASSIGNMENTS = 1024
-REMEMBERED_NOTES = 256
 Send = Callable[[str, Note, float], Awaitable[None]]
 
 
@@ -93,42 +89,3 @@ class Notes:
         with self._lock:
             self._is_awake = bool(self._waiting)
             return self._waiting.popleft() if self._waiting else None
-
-
-class Repeats:
-    """Drops the notes that a function agent makes again, each time that it is replayed.
-
-    Until a run has been given all its recorded answers, it repeats itself. But of branches that run
-    side by side, one may be past its last answer while another is not, so texts are compared too.
-    """
-
-    def __init__(self) -> None:
-        self._said = LRUCache[tuple[str, str], Counter[int]](REMEMBERED_ASSIGNMENTS)
-
-    def filter(
-        self, job: Job, add: Callable[[str], None], is_behind: Callable[[], bool]
-    ) -> Callable[[str], None]:
-        """Call this in the asyncio task that runs the function."""
-        key, main, lock = (job.task, job.step), asyncio.current_task(), threading.Lock()
-        before, said = self._said.get(key), Counter[int]()
-        self._said[key] = said
-
-        def add_if_new(text: str) -> None:
-            with lock:
-                if len(said) < REMEMBERED_NOTES or hash(text) in said:
-                    said[hash(text)] += 1
-            if is_behind() and (
-                before is None or len(before) >= REMEMBERED_NOTES or not _is_branch_of(main)
-            ):
-                return
-            if not before or not 0 < said[hash(text)] <= before[hash(text)]:
-                add(text)
-
-        return add_if_new
-
-
-def _is_branch_of(main: asyncio.Task[object] | None) -> bool:
-    try:
-        return asyncio.current_task() is not main
-    except RuntimeError:  # In a thread.
-        return False

@@ -24,6 +24,9 @@ class TaskRefs:
         self.made: dict[str, bytes] = {}
         """The new blobs, which are stored with the entry that records the outcome."""
 
+    def allow(self, refs: frozenset[str]) -> None:
+        self._given |= refs
+
     async def open(self, ref: str) -> Any:
         if ref not in self._given:
             raise ToolError(

@@ -26,6 +26,7 @@ def end(
     untrusted: bool = False,
     stale_seconds: float | None = None,
     marks: dict[str, str] | None = None,
+    python_type: str = "",
 ) -> None:
     output = for_a_model(output) if turn.state.brief.model else for_a_function(output)
     files = Files(marks=dict(marks or {}))
@@ -37,6 +38,8 @@ def end(
     refs = tuple(dict.fromkeys(REF.findall(text)))
     untrusted |= name == READ_REF.tool.name and turn.state.untrusted
     ended = e.CallEnded(call.id, output, failure, untrusted=untrusted, stale=stale, refs=refs)
+    if python_type:
+        ended = replace(ended, python_type=python_type)
     if files.marks or turn.state.validated:
         held = files_in(output, turn.state.validated | files.marks)
         ended = replace(ended, validated=files.marks, files=tuple(held))
@@ -51,7 +54,7 @@ def end(
         )
         ended = replace(ended, warning=warning)
     turn.record(ended)
-    if failure and not turn.state.halted:
+    if failure and not (turn.state.halted or call.is_timed):
         turn.note(failure.code, f"{name}: {failure.message}")
     if stale_seconds is not None:
         age = _age(stale_seconds)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from callboard.actors.agent.effects import Batch, Request
 from callboard.actors.agent.resolved import READ_REF
+from callboard.actors.context import RequestKind
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import ActionOutcome, Exchange, Handoff, PastCall
 from callboard.contracts.errors import Failure
@@ -42,6 +44,17 @@ class Call:
     def id(self) -> str:
         return self.made.call
 
+    @property
+    def request(self) -> Request:
+        """The call as a function agent asked for it."""
+        made = self.made
+        kind: RequestKind = made.kind or ("delegate" if made.delegate else "tool")
+        return Request(made.name, made.arguments, kind)
+
+    @property
+    def is_timed(self) -> bool:
+        return self.made.kind in ("sleep", "wait")
+
 
 @dataclass(slots=True)
 class Failing:
@@ -79,7 +92,6 @@ class AssignmentState:
     """The event that opened each effect that is still open."""
     worked_seconds: float = 0
     worked_until: float = 0
-    longest_run_seconds: float = 0
     notes: dict[Failure, None] = field(default_factory=dict)
     refs: set[str] = field(default_factory=set)
     untrusted: bool = False
@@ -89,6 +101,17 @@ class AssignmentState:
     input: Json = None
     """What users' validators made of the input, for the agent's function."""
     validated: dict[str, str] = field(default_factory=dict)
+
+    batches: list[Batch] = field(default_factory=list)
+    answers: list[Call] = field(default_factory=list)
+    """A function's calls that have ended since it last went on."""
+    last_run: str = ""
+    blocked_in: str = ""
+    """The last effect in which the function got as far as it could."""
+    longest_run_seconds: float = 0
+    suspended_seconds: float = 0
+    """How long its branches may have run on between effects."""
+    stopped_at: float = 0
 
     rounds: list[Round] = field(default_factory=list)
     steps: int = 0
@@ -150,7 +173,16 @@ class AssignmentState:
         return (*offers, READ_REF) if wanted else offers
 
     def offer_for(self, call: Call) -> e.Offer | None:
-        return next((offer for offer in self.offers if offer.tool.name == call.made.name), None)
+        offers = () if call.made.kind else self.offers
+        return next((offer for offer in offers if offer.tool.name == call.made.name), None)
+
+    @property
+    def open_requests(self) -> tuple[Request, ...]:
+        return tuple(call.request for call in self.open_calls.values())
+
+    @property
+    def next_call(self) -> str:
+        return f"c{len(self.calls) + 1}"
 
     @property
     def past_calls(self) -> list[PastCall]:

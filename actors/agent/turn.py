@@ -73,7 +73,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
     def halt(self, code: str, message: str, status: Ending = "failed") -> None:
         if not self.state.halted and not self.state.ended:
             self.record(e.Halted(status, Failure(code, message)))
-            self.abort = bool(self.state.effects)
+            self.abort = bool(self.state.effects or self.state.last_run)
 
     def complete(self, output: Json, marks: dict[str, str]) -> None:
         self.observe(f"agent:{self.agent.name}", "ok")

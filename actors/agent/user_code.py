@@ -17,7 +17,7 @@ from typing import Any
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from callboard.actors.agent.effects import Blocked, CutShort, Raised, Replied, Returned
+from callboard.actors.agent.effects import Blocked, CutShort, Raised, Replied, Returned, StepResult
 from callboard.actors.agent.exceptions import raised_by
 from callboard.actors.agent.validation import Checked
 from callboard.actors.runtime.presence import Guest
@@ -140,13 +140,16 @@ class UserCodeRunner:
     def masked(self, outcome: Any) -> Any:
         """Return an effect's outcome, with secrets masked in every error that it holds."""
         match outcome:
-            case Raised(failure):
+            case Raised(Failure() as failure) | StepResult(failure=Failure() as failure):
                 return replace(outcome, failure=self.masked(failure))
             case Failure() | ModelFault():
                 return replace(outcome, message=self._hide(outcome.message))
             case Checked(error=str(error)):
                 return replace(outcome, error=self._hide(error))
-            case Replied(checked=checked) | Blocked(checked=checked) if checked:
+            case Blocked(checked=checked, steps=steps):
+                checked, steps = (tuple(map(self.masked, each)) for each in (checked, steps))
+                return replace(outcome, checked=checked, steps=steps)
+            case Replied(checked=checked) if checked:
                 return replace(outcome, checked=tuple(map(self.masked, checked)))
             case Returned(lost=str(lost)):
                 return replace(outcome, output=self._hide(outcome.output), lost=self._hide(lost))

@@ -155,10 +155,6 @@ class Index:
     async def _records(self, query: Query, before: int | None) -> AsyncGenerator[Record]:
         """Yield the statuses that may match, newest first."""
         scan = self._signed.sealed_statuses
-        if query == Query("waiting"):  # The bus has its own index of these.
-            async for record in scan(labels_of("waiting"), before=before):
-                yield record
-            return
         # NATS would read all of a long tail for a rare label, with no position to show for it.
         labels = labels_of(query.state) if self._bus.indexes_every_label else TASK_LABELS
         root = await self._root_for_listing()

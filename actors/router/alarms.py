@@ -1,6 +1,8 @@
 """Watches a task's deadline, its timers and its agents' silence, with one alarm."""
 
-from callboard.actors.router import actions, assignments, lifecycle, sleeps
+from math import inf
+
+from callboard.actors.router import actions, assignments, lifecycle, signals, sleeps
 from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
@@ -32,8 +34,13 @@ def rang(turn: RouterTurn, notice: Overdue) -> None:
     for asked in state.approvals:
         if asked.question.expires_at and asked.question.expires_at <= now:
             actions.timed_out(turn, asked)
-    for (id, call), due in list(state.call_timers.items()):
-        if due <= now:
+    for asked in state.waits:
+        due = asked.question.expires_at or inf
+        if due <= now and asked.question.id in state.questions:
+            signals.timed_out(turn, asked)
+            turn.run_deferred()
+    for (id, call), timer in list(state.call_timers.items()):
+        if timer.due <= now:
             sleeps.wake(turn, state.assignments[id], call)
     for assignment in list(state.assignments.values()):
         if assignment.agent in notice.silent and not assignment.silent and not assignment.parked:
@@ -69,7 +76,7 @@ def apply_alarm_rang(state: TaskState, event: e.AlarmRang) -> None:
 
 
 def apply_call_timer_set(state: TaskState, event: e.CallTimerSet) -> None:
-    state.call_timers[event.assignment, event.call] = event.due
+    state.call_timers[event.assignment, event.call] = event
 
 
 def apply_timer_set(state: TaskState, event: e.TimerSet) -> None:

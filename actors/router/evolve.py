@@ -14,6 +14,7 @@ from callboard.actors.router import (
     lifecycle,
     questions,
     shares,
+    signals,
 )
 from callboard.actors.router.session import membership
 from callboard.actors.router.state import TaskState
@@ -28,7 +29,9 @@ from callboard.actors.router.steps import (
     map,
     parallel,
     route,
+    sleep,
     value,
+    wait,
 )
 from callboard.actors.router.turn import Node
 from callboard.contracts.events import task as e
@@ -43,7 +46,9 @@ NODES: dict[str, type[Node[Any]]] = {
     "map": map.MapNode,
     "parallel": parallel.ParallelNode,
     "route": route.RouteNode,
+    "sleep": sleep.SleepNode,
     "value": value.ValueNode,
+    "wait": wait.WaitNode,
 }
 
 
@@ -133,6 +138,8 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.ActionGranted: actions.apply_action_granted,
     e.ActionSettled: actions.apply_action_settled,
     e.ResultCached: actions.apply_result_cached,
+    e.SignalReceived: signals.apply_signal_received,
+    e.SignalTaken: signals.apply_signal_taken,
     e.QuestionAsked: questions.apply_question_asked,
     e.QuestionClosed: questions.apply_question_closed,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import reduce
 
+from callboard.actors.router import signals
 from callboard.actors.router.budget import TASK_POOL
 from callboard.actors.router.session import membership
 from callboard.actors.router.state import Pool, TaskState
@@ -36,6 +37,7 @@ def submitted(
         return
     plan, trusted = plans.get(request.flow), has_role(turn.roles(sender), "approve", request.tenant)
     turn.record(e.TaskOpened(request, sender, message.trace_id, plan, message.parent_id))
+    signals.drop_forbidden(turn)
     kept = [each.output for each in request.fork.kept.values()] if request.fork else []
     _keep_in_record(turn, [*request.files, *files_in(kept, state.validated)], request.history)
     if plan is None:
@@ -120,6 +122,7 @@ def end_if_ready(turn: RouterTurn, *, tracing: bool) -> None:
     reporting = any(not assignment.silent for assignment in state.assignments.values())
     if reporting and turn.now < state.decided_at + GRACE_SECONDS:
         return
+    signals.note_unused(turn)
     turn.record(e.TaskEnded(state.decided.status))
     if state.opening.request.session is not None:
         membership.leave(turn)

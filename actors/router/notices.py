@@ -36,6 +36,7 @@ def _notices(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, di
         questions = [asked.question for asked in state.questions.values()]
         waiting_for = [
             {"id": q.id, "kind": q.kind, "agent": q.agent, "tool": q.tool}
+            | ({"signal": q.signal, "expires_at": q.expires_at} if q.signal else {})
             for q in questions
             if not q.advisory
         ]

@@ -8,7 +8,8 @@ from callboard.actors.runtime.callers import NOBODY, Caller
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError, Delivery
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import AgentMessage, Cancel, Decide
+from callboard.contracts.messages import TASK, AgentMessage, Cancel, Decide, Overdue, SendSignal
+from callboard.contracts.status import Status
 from callboard.contracts.values import key_of
 
 STEP_SECONDS = 0.02
@@ -20,26 +21,30 @@ async def admit_in_order(
     signed: SignedBus, delivery: Delivery, message: AgentMessage
 ) -> Caller | float:
     """Return the seconds by which to postpone the message, or `NOBODY` to handle it at once."""
-    is_request = isinstance(message.body, Decide | Cancel)
-    if is_request and delivery.count <= MAX_WAITS and await _is_early(signed, delivery, message):
+    is_ordered = isinstance(message.body, Decide | Cancel | SendSignal | Overdue)
+    if is_ordered and delivery.count <= MAX_WAITS and await _is_early(signed, delivery, message):
         return STEP_SECONDS * delivery.count
     return NOBODY
 
 
 async def _is_early(signed: SignedBus, delivery: Delivery, message: AgentMessage) -> bool:
-    if message.cause and await _is_unapplied(signed, message.task, message.cause):
+    task, topic = message.task, key_of(message.task)
+    if isinstance(message.body, Overdue):
+        # A signal or decision that was sent in time must win over its timeout.
+        status = await _status(signed, task) if message.step == TASK else None
+        expires = status and any(each.expires_at for each in status.full_result.waiting_for)
+        return bool(expires) and await signed.bus.has_earlier(delivery, "resume", topic)
+    status = await _status(signed, task) if message.cause else None
+    if status and not status.purged and message.cause not in status.receipts:
         return True
     # Not every client names the request before its own, and a cancel must win all the same.
-    return delivery.lane != "control" and await signed.bus.has_earlier(
-        delivery, "control", key_of(message.task)
-    )
+    return delivery.lane != "control" and await signed.bus.has_earlier(delivery, "control", topic)
 
 
-async def _is_unapplied(signed: SignedBus, task: str, request: str) -> bool:
+async def _status(signed: SignedBus, task: str) -> Status | None:
     try:
-        status = await signed.status(task)
+        return await signed.status(task)
     except BusError:
         raise
     except CallboardError:
-        return False  # A damaged status is no reason to hold up the task.
-    return status is not None and not status.purged and request not in status.receipts
+        return None  # A damaged status is no reason to hold up the task.

@@ -14,6 +14,7 @@ from callboard.actors.router import (
     outages,
     questions,
     shares,
+    signals,
     sleeps,
 )
 from callboard.actors.router.evolve import evolve
@@ -74,7 +75,7 @@ class Router(Behaviour[TaskState]):
         return state.ended
 
     def is_waiting(self, state: TaskState) -> bool:
-        return state.is_waiting()
+        return state.is_waiting() or state.is_asleep()
 
     def trace_id(self, state: TaskState) -> str | None:
         return state.opened.trace_id if state.opened else None
@@ -85,7 +86,7 @@ class Router(Behaviour[TaskState]):
     def decide(self, turn: RouterTurn, input: Input) -> None:
         state = turn.state
         was_waiting, had_ended, updated_at = state.is_waiting(), state.ended, state.updated_at
-        awaited = state.awaited_share
+        awaited, sleep = state.awaited_share, (state.wakes_at, state.is_asleep())
         alarms.enforce_deadline(turn, turn.now)
         if isinstance(input, m.AgentMessage):
             self._on_message(turn, input)
@@ -108,6 +109,7 @@ class Router(Behaviour[TaskState]):
             or (few_actions and any(type(event) in _ACTION_EVENTS for event in turn.events))
             or state.is_waiting() != was_waiting
             or state.awaited_share != awaited
+            or (state.wakes_at, state.is_asleep()) != sleep
             or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
         )
 
@@ -137,6 +139,8 @@ class Router(Behaviour[TaskState]):
                 questions.decided(turn, message, body)
             case m.Cancel():
                 lifecycle.cancelled(turn, message, body)
+            case m.SendSignal():
+                signals.received(turn, message, body)
             case Admit() if state.opened:
                 lifecycle.admitted(turn, body)
             case Queued() if state.opened:
@@ -171,6 +175,8 @@ def _on_agent_message(turn: RouterTurn, assignment: Assignment, body: m.FromAgen
             outages.wait(turn, assignment, body)
         case m.Sleep():
             sleeps.sleep(turn, assignment, body)
+        case m.AwaitSignal():
+            sleeps.await_signal(turn, assignment, body)
         case m.Delegate():
             delegation.delegate(turn, assignment, body)
         case m.AskHuman():

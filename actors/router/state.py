@@ -185,8 +185,11 @@ class TaskState:
     nodes: dict[str, StepState[Any]] = field(default_factory=dict)
     """The running steps. Finished steps are removed, so turns do not slow down in a long task."""
     timers: dict[str, float] = field(default_factory=dict)
-    call_timers: dict[tuple[str, str], float] = field(default_factory=dict)
+    call_timers: dict[tuple[str, str], e.CallTimerSet] = field(default_factory=dict)
     """By assignment and call."""
+    signals: dict[str, e.SignalReceived] = field(default_factory=dict)
+    """Those that no wait has taken yet, oldest first."""
+    signal_keys: set[tuple[str, str | None]] = field(default_factory=set)
     alarm: float | None = None
     questions: dict[str, e.QuestionAsked] = field(default_factory=dict)
     closed_questions: set[str] = field(default_factory=set)
@@ -222,19 +225,39 @@ class TaskState:
         return self.assignment(about.assignment or "").actions[about.call or ""]
 
     def is_waiting(self) -> bool:
-        """Whether the task can make no progress until a person acts."""
+        """Whether the task has nothing to do, and a person or a signal could change that."""
+        asks = any(not asked.question.advisory for asked in self.questions.values())
+        return asks and self._is_idle()
+
+    def is_asleep(self) -> bool:
+        """Whether the task has nothing to do, and only time can change that."""
+        return self.wakes_at is not None and self._is_idle() and not self.is_waiting()
+
+    def _is_idle(self) -> bool:
         return (
-            any(not asked.question.advisory for asked in self.questions.values())
-            and all(each.parked or each.silent for each in self.assignments.values())
+            all(each.parked or each.silent for each in self.assignments.values())
             and not any(node.awaits_verdict() for node in self.nodes.values())
-            and not self.call_timers
+            and not any(timer.is_poll for timer in self.call_timers.values())
         )
 
     @property
+    def wakes_at(self) -> float | None:
+        if not (self.timers or self.call_timers):
+            return None
+        steps = (due for id, due in self.timers.items() if self.nodes[id].started.kind == "sleep")
+        calls = (timer.due for timer in self.call_timers.values() if not timer.is_poll)
+        return min((*steps, *calls), default=None)
+
+    @property
     def dues(self) -> list[float]:
-        """When each of its timers, approvals and its deadline falls."""
-        ends = [self.deadline, *(asked.question.expires_at for asked in self.approvals)]
-        return [*self.timers.values(), *self.call_timers.values(), *filter(None, ends)]
+        """When each of its timers, approvals, waits and its deadline falls."""
+        ends = [self.deadline, *(each.question.expires_at for each in self.approvals + self.waits)]
+        ends += [timer.due for timer in self.call_timers.values()]
+        return [*self.timers.values(), *filter(None, ends)]
+
+    @property
+    def waits(self) -> list[e.QuestionAsked]:
+        return [asked for asked in self.questions.values() if asked.purpose == "signal"]
 
     @property
     def approvals(self) -> list[e.QuestionAsked]:

@@ -25,11 +25,14 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
             Action(each.agent, each.request.tool, each.arguments, outcome_of(state, each))
             for each in state.actions
         ],
-        waiting_for=[question for question in questions if not question.advisory],
+        waiting_for=[
+            question for question in questions if not (question.advisory or question.signal)
+        ],
         usage=state.usage,
         trace_id=state.opened.trace_id,
         citations=list(state.citations),
         outages=outages_of(state) + waits_of(state),
+        wakes_at=state.wakes_at,
     )
     request = state.opened.request
     digest, sent = request_digest(request), request.guarded and request.guarded.sent_digest
@@ -53,6 +56,8 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         asked_nothing=not (state.questions or state.closed_questions),
         tenant=request.tenant,
         spent=spent_by(state),
+        signals=[question for question in questions if question.signal],
+        is_asleep=state.is_asleep(),
     )
 
 

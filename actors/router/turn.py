@@ -66,6 +66,14 @@ class Node(StepState[T]):
         """React to a person's decision on a question that the step asked."""
         raise NotImplementedError
 
+    def signalled(self, turn: RouterTurn, asked: e.QuestionAsked, value: Json) -> None:
+        """React to the signal that the step waited for."""
+        raise NotImplementedError
+
+    def expired(self, turn: RouterTurn, asked: e.QuestionAsked, reason: str) -> None:
+        """React to the timeout of a wait for a signal."""
+        raise NotImplementedError
+
 
 class RouterTurn(Turn[TaskState], kw_only=True):
     """The operations from which steps are built."""
@@ -192,7 +200,7 @@ class RouterTurn(Turn[TaskState], kw_only=True):
         question: str,
         call: tuple[str, str] | tuple[None, None] = (None, None),
         **details: Any,
-    ) -> None:
+    ) -> e.QuestionAsked:
         """Ask a person. `call` is the assignment and call that wait for the answer, if any."""
         # The id includes a digest of the content, so a decision applies only to what was shown.
         mark = digest(node.id, call, question, details, self.seq, len(self.events))[:12]
@@ -205,7 +213,8 @@ class RouterTurn(Turn[TaskState], kw_only=True):
             asked_at=self.now,
             **details,
         )
-        self.record(e.QuestionAsked(asked, purpose, node.id, *call))
+        self.record(event := e.QuestionAsked(asked, purpose, node.id, *call))
+        return event
 
 
 class Scope(Mapping[str, Json]):

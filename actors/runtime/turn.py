@@ -189,6 +189,8 @@ class Job(Struct, frozen=True):
     effect: str
     deps: object
     trace_id: str = ""
+    caller: object = None
+    """The same object for as long as `deps` and the context variables are the same."""
 
 
 class Performer(Protocol):

@@ -205,6 +205,17 @@ class Client:
         await (task := self.task(id)).cancel(reason)
         return task
 
+    async def signal(
+        self, id: str, name: str, value: Any = None, *, key: str | None = None
+    ) -> Task:
+        """Send a signal to a task's `wait`. One that comes early is kept.
+
+        Of the signals with one name and `key`, only the first counts, so it is safe to send again.
+        """
+        if not await (handle := self._service.task(id)).signal(name, value, key):
+            log.warning("Task %r has ended, so the signal %s has no effect.", id, name)
+        return Task(handle)
+
     async def purge(
         self,
         *ids: str,

@@ -122,7 +122,7 @@ def checked_encoding(name: str | None) -> str | None:
 
 def seconds_in(option: str, text: str) -> float:
     """Parse the duration given for an option."""
-    from callboard.contracts.spec import seconds_of
+    from callboard.contracts.durations import seconds_of
 
     try:
         return seconds_of(text)

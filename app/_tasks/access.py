@@ -111,6 +111,8 @@ class Access(NamedTuple):
 
     def shown(self, status: Status) -> Status:
         """Return the status with this identity's names in it. `task` stays the team's name."""
+        if status.signals:
+            status = replace(status, result=status.full_result, signals=[])
         if self.tenant is None:
             return status
         return replace(

@@ -75,7 +75,7 @@ def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) 
     }
     if output is UNSET:
         return before
-    if chosen.kind not in ("agent", "gate", "value"):
+    if chosen.kind not in ("agent", "gate", "value", "sleep", "wait"):
         message = f"{name} is a {chosen.kind} step. Give a value for an agent, gate or value in it."
         raise CallboardError("unknown_step", message)
     note = Failure(
@@ -96,7 +96,10 @@ def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
             notes.append(event)
         elif isinstance(event, e.StepEnded) and event.status == "completed":
             step = started[event.step]
-            if step.kind in ("agent", "gate") and step.slot not in (REVIEWER, SUMMARISER):
+            if step.kind in ("agent", "gate", "sleep", "wait") and step.slot not in (
+                REVIEWER,
+                SUMMARISER,
+            ):
                 own = tuple(n.note for n in notes if f"{n.step}-".startswith(f"{step.step}-"))
                 kept[step.step] = Kept(step.name, digest(step.input), event.output, own)
     return kept

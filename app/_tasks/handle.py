@@ -18,13 +18,14 @@ from callboard.actors.runtime.records import read_record
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import TaskOpened
-from callboard.contracts.files import File, blob_of, file_in_blob
-from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Cancel
+from callboard.contracts.files import File, Files, blob_of, file_in_blob, files_in
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Cancel, SendSignal
 from callboard.contracts.packing import checked_blob
 from callboard.contracts.routing import dead_letters_subject
 from callboard.contracts.signals import DeadLetter
 from callboard.contracts.status import ENDED, Result, Status
 from callboard.contracts.values import key_of, plain
+from callboard.contracts.waits import signal_fault
 
 RECHECK_SECONDS = 1.0
 TAKE_UP_SECONDS = 1.0
@@ -73,9 +74,9 @@ class TaskHandle:
     async def status(self) -> Result:
         status = await self.full_status()
         if status.result.status != "waiting" or await self._stays_waiting(status):
-            return self._access.shown_result(status.result)
+            return self._access.shown_result(status.full_result)
         pending = await self._requests.pending(self.full_id, status)
-        left = still_open(status.result.waiting_for, pending)
+        left = still_open(status.full_result.waiting_for, pending)
         return self._access.shown_result(replace(status.result, status="running", waiting_for=left))
 
     async def file(self, ref: str) -> File:
@@ -102,7 +103,7 @@ class TaskHandle:
                 self._connection.check(self.full_id)
                 stored = await self._stored_status()
                 if stored:
-                    on_change(stored.result)
+                    on_change(stored.full_result)
                 if result := await self._outcome(stored or await self.full_status()):
                     return self._access.shown_result(result)
                 # Poll in two cases that change no status of this task: a refused submission, and a
@@ -166,16 +167,28 @@ class TaskHandle:
         return record
 
     async def cancel(self, reason: str = "") -> None:
-        access, reason = self._access, plain(reason, "The reason")
-        access.require_if_remote("cancel")
+        await self._request(Cancel(plain(reason, "The reason")), Files())
+
+    async def signal(self, name: str, value: object = None, key: str | None = None) -> bool:
+        """Return whether it was sent. A task that has ended takes no signal."""
+        if fault := signal_fault(name, key):
+            raise CallboardError("bad_request", fault)
+        stored = (files := Files()).take_from(value, "The value")
+        held, key = tuple(files_in(stored, files.marks)), key and plain(key, "The key")
+        return await self._request(SendSignal(name, stored, key, held), files)
+
+    async def _request(self, body: Cancel | SendSignal, files: Files) -> bool:
+        (access := self._access).require_if_remote("cancel")
         status = await self.full_status()
         ended = status.result.status in ENDED
         if access.remote or not ended:
             own = status.submitter == access.identity and access.may("submit")
             access.require("cancel" if own else "cancel_any")
         if not ended:
-            message = self._requests.message(self.full_id, Cancel(reason), status.result.trace_id)
+            await self._signed.put_blobs(self.full_id, files.blobs)
+            message = self._requests.message(self.full_id, body, status.result.trace_id)
             await self._requests.send(message, status)
+        return not ended
 
     async def opening(self) -> TaskOpened | None:
         """Return the request and plan, if the task is open. Of rights, only the tenant is checked.
@@ -216,11 +229,12 @@ class TaskHandle:
 
     async def _outcome(self, status: Status) -> Result | None:
         if status.result.status in ENDED or await self._stays_waiting(status):
-            return status.result
+            return status.full_result
         ahead = None if status.goes_ahead else await self._connection.task_ahead_of(status)
         if ahead and await self._stays_waiting(ahead):
             # The task ahead in the session waits for a person, so this one does too.
-            return replace(status.result, status="waiting", waiting_for=ahead.result.waiting_for)
+            waits = ahead.full_result.waiting_for
+            return replace(status.result, status="waiting", waiting_for=waits)
         return None
 
     async def _stays_waiting(self, status: Status) -> bool:

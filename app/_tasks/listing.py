@@ -10,10 +10,10 @@ from callboard._tasks.submissions import checked_id, checked_tenant, full_name
 from callboard.actors.index.reader import Index, Positioned
 from callboard.actors.index.rows import Query
 from callboard.actors.runtime.signed_bus import ALL, SignedBus
+from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, TASK
 from callboard.contracts.routing import instance_of
-from callboard.contracts.spec import seconds_of
 from callboard.contracts.status import Question, Status, TaskState
 from callboard.contracts.values import key_of
 
@@ -78,7 +78,8 @@ class Listing:
         found: list[Question] = []
         async for status in self._seen([f"{s}+" for s in get_args(TaskState)], limit):
             pending = await self._requests.pending(status.task, status)
-            found += still_open(self._access.shown(status).questions, pending)
+            asked = (each for each in self._access.shown(status).questions if not each.signal)
+            found += still_open(asked, pending)
         return sorted(found, key=lambda question: question.asked_at)
 
     async def unfinished(self) -> list[str]:

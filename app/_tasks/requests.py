@@ -6,13 +6,23 @@ even while no router is running.
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import count
 
 from msgspec.structs import replace
 
 from callboard.actors.runtime.signed_bus import BadMessageError, SignedBus, addressed
 from callboard.bus.base import ConflictError
 from callboard.contracts.entries import span_id
-from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Body, Cancel, Decide, Submit
+from callboard.contracts.messages import (
+    ROUTER,
+    TASK,
+    AgentMessage,
+    Body,
+    Cancel,
+    Decide,
+    SendSignal,
+    Submit,
+)
 from callboard.contracts.routing import LANES, requests_subject
 from callboard.contracts.status import Question, Result, Status, request_digest
 from callboard.contracts.tenants import TENANTS_VERSION
@@ -26,6 +36,7 @@ class RequestLog:
         self._identity = identity
         self._publisher = publisher
         """The connection's identity. NATS lets it publish only under this name, whoever signed."""
+        self._signals = count()
 
     def message(
         self, task: str, body: Body, trace_id: str, parent_id: str | None = None
@@ -33,9 +44,12 @@ class RequestLog:
         now = self._bus.now()
         # A router that knows no tenants would refuse a bound identity, so have it postpone instead.
         is_bound = self._signed.keys.roster.tenant(self._identity) is not None
+        # Only signals can rightly be sent several at one instant.
+        own = (body, next(self._signals)) if isinstance(body, SendSignal) else ()
+        mark = digest(task, trace_id, str(body.__struct_config__.tag), now, *own)
         return AgentMessage(
             version=TENANTS_VERSION if is_bound else FIRST_VERSION,
-            id=f"{self._identity}/{digest(task, trace_id, str(body.__struct_config__.tag), now)}",
+            id=f"{self._identity}/{mark}",
             task=task,
             step=TASK,
             sender=self._identity,

@@ -10,10 +10,10 @@ from typing import Annotated, Any, NamedTuple, get_args
 import msgspec
 
 from callboard.contracts.conversation import Exchange, IfBusy
+from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import Files, files_in
 from callboard.contracts.messages import Priority, Submit
-from callboard.contracts.spec import seconds_of
 from callboard.contracts.tenants import MAX_TENANT_CHARACTERS, is_tenant_name, prefix_of
 from callboard.contracts.usage import Amount
 from callboard.contracts.values import MAX_ID_CHARACTERS, checked_name, plain

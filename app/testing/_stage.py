@@ -25,12 +25,12 @@ from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.mcp_names import offered_names
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import IfBusy
+from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in, with_files
 from callboard.contracts.messages import Priority
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
-from callboard.contracts.spec import seconds_of
 from callboard.contracts.status import Question, Result
 from callboard.contracts.values import as_text, suggestion
 from callboard.testing._script import Decision, Servers, reply_from

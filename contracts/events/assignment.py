@@ -250,6 +250,8 @@ class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
     checked: Annotated[Json | UnsetType, IGNORABLE] = UNSET
     """Set once the input has passed its validators: what the agent's function gets, as JSON."""
     validated: Marks = {}
+    waits_on: Annotated[bool, Since(2)] = False
+    """It made no new call, and still waits for an earlier sleep or signal."""
 
 
 class CallMade(Frozen, frozen=True, tag="tool.called.v1"):
@@ -263,6 +265,8 @@ class CallMade(Frozen, frozen=True, tag="tool.called.v1"):
     checked: Annotated[dict[str, Json] | None, IGNORABLE] = None
     """The arguments after users' validators, if they have any."""
     validated: Marks = {}
+    kind: Annotated[Literal["step", "sleep", "wait"] | None, Since(2)] = None
+    """Set for these methods of a function agent's `Context`, which need no offer."""
 
 
 class CallSent(Frozen, frozen=True, tag="tool.sent.v1"):
@@ -324,6 +328,8 @@ class CallEnded(Frozen, frozen=True, tag="tool.returned.v1"):
     """The references that the output mentions."""
     validated: Marks = {}
     files: StoredFiles = ()
+    python_type: Annotated[str, Since(2)] = ""
+    """For a step whose result was not JSON, its class, as `module:name`."""
 
 
 class Noted(Frozen, frozen=True, tag="agent.noted.v1"):

@@ -22,6 +22,7 @@ from callboard.contracts.messages import (
     DrawWaits,
     Grant,
     Joined,
+    SendSignal,
     Submit,
 )
 from callboard.contracts.models import Citation
@@ -289,6 +290,7 @@ class CallTimerSet(Frozen, frozen=True, tag="call.timer_set.v1"):
     assignment: str
     call: str
     due: float
+    is_poll: bool = True
 
 
 class CallAnswered(Frozen, frozen=True, tag="call.answered.v1"):
@@ -341,12 +343,31 @@ class ResultCached(Frozen, frozen=True, tag="action.cached.v1"):
     output: Json
 
 
-Purpose = Literal["gate", "arbiter", "fallback", "approval", "unknown_outcome", "question"]
+class SignalReceived(Frozen, frozen=True, tag="signal.received.v1"):
+    __format_version__ = 2
+
+    id: str
+    signal: SendSignal
+    by: str
+    sent_at: float
+
+
+class SignalTaken(Frozen, frozen=True, tag="signal.taken.v1"):
+    __format_version__ = 2
+
+    id: str
+    question: str | None
+    """The wait that it ends. None if its sender turned out to have no right to the task."""
+
+
+Purpose = Literal[
+    "gate", "arbiter", "fallback", "approval", "unknown_outcome", "question", "signal"
+]
 
 
 class QuestionAsked(Frozen, frozen=True, tag="question.asked.v1"):
     question: Question
-    purpose: Purpose
+    purpose: Annotated[Purpose, Since(2, values=("signal",))]
     step: str
     assignment: str | None = None
     call: str | None = None
@@ -408,6 +429,8 @@ TaskEvent: TypeAlias = (
     | ActionGranted
     | ActionSettled
     | ResultCached
+    | SignalReceived
+    | SignalTaken
     | QuestionAsked
     | QuestionClosed
 )

@@ -263,13 +263,14 @@ async def test_a_replay_does_not_repeat_its_notes():
             await context.call("look", key=key)
             context.progress("again")
         await asyncio.gather(branch("a"), branch("b"))
+        await context.sleep("1m")
         context.progress("end")
 
     async with World(Shop().team({"lead": {"python": lead, "tools": ["look"]}})) as world:
         said = notes((await live_and_late(world))[1])
 
     halves = ["a begins", "b begins", "a is halfway", "b is halfway"]
-    assert said == ["run 0", "again", "again", *halves, "end"] and len(runs) == 5
+    assert said == ["run 0", "again", "again", *halves, "end"] and len(runs) == 2
 
 
 def test_the_test_kit_shows_notes():

@@ -78,7 +78,7 @@ def test_kinds_that_share_a_key_agree_on_what_it_holds(kind):
 @every_kind
 def test_the_python_function_takes_every_key(kind):
     _, *named, _ = inspect.signature(getattr(steps, kind)).parameters
-    assert {kind, *named} == set(keys_of(SPECS[kind]))
+    assert {kind, *named} - ({"until"} if kind == "sleep" else set()) == set(keys_of(SPECS[kind]))
 
 
 def test_every_task_event_has_an_applier():

@@ -1,5 +1,6 @@
 """Nothing can be added to a stored type without saying what older processes should make of it."""
 
+import re
 from typing import Annotated, Literal
 
 import msgspec
@@ -28,6 +29,8 @@ def test_statuses_and_signals_hold_nothing_that_an_older_process_must_read():
     roots = {name: formats.ROOTS[name] for name in ("status", "signal")}
     needed = [line for line, marks in formats.stored(roots) if {*marks} - {IGNORABLE}]
 
+    # A wait for a signal is a question, but is stored only in a field that may be ignored.
+    needed = [line for line in needed if not re.search(r"\]\.(kind = signal|signal\b)", line)]
     # Unknown signals are skipped. A note may be lost, and only its sender awaits an `Erase`.
     assert [line for line in needed if "<erased>" not in line and "<note>" not in line] == []
 

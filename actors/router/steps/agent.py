@@ -3,7 +3,7 @@
 from typing import Any
 
 from callboard.actors.router import actions, assignments, delegation, handoffs
-from callboard.actors.router.agent_node import BaseAgentNode
+from callboard.actors.router.agent_node import BaseAgentNode, answer
 from callboard.actors.router.session import history
 from callboard.actors.router.state import Assignment, StepState, TaskState
 from callboard.actors.router.step_ids import REVIEWER, SUMMARISER
@@ -12,7 +12,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.conversation import Handoff
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import Decide
+from callboard.contracts.messages import Answer, Decide
 from callboard.contracts.plan import HUMAN, MODEL, wait_for
 
 
@@ -102,6 +102,13 @@ class AgentNode(BaseAgentNode):
         else:
             message = f"{asked.question.reason} {by} gave no answer. {decision.reason}"
             turn.fail(self, self.failure("rejected", message.strip()))
+
+    def signalled(self, turn: RouterTurn, asked: e.QuestionAsked, value: Json) -> None:
+        answer(turn, turn.state.assignment(asked.assignment or ""), Answer(asked.call or "", value))
+
+    def expired(self, turn: RouterTurn, asked: e.QuestionAsked, reason: str) -> None:
+        late = Answer(asked.call or "", failure=Failure("timeout", reason))
+        answer(turn, turn.state.assignment(asked.assignment or ""), late)
 
     def child_ended(self, turn: RouterTurn, child: Node[Any], ended: e.StepEnded) -> None:
         if child.slot == REVIEWER:

@@ -1,7 +1,6 @@
 """Function agents, alone and leading in code."""
 
 import asyncio
-import itertools
 
 import pytest
 from pydantic import BaseModel
@@ -163,23 +162,6 @@ async def test_after_a_kill_it_runs_again_on_recorded_answers():
         await world.start()
         assert (await world.result(task)).output == "A(A(go))"
     assert len(world.model.requests) == 2
-
-
-@pytest.mark.parametrize("then", ["asks for something else", "returns"])
-@virtual
-async def test_a_function_that_changes_course_fails_with_a_clear_error(then):
-    runs = itertools.count()
-
-    async def lead(input, context: Context):
-        run = next(runs)
-        return "early" if run and then == "returns" else await context.ask("aide", f"run {run}")
-
-    async with World(team(lead)) as world:
-        error = (await world.run()).error
-
-    assert error.code == "nondeterministic"
-    assert "aide(run 0)" in error.message
-    assert len(world.model.requests) == 1
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")

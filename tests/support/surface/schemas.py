@@ -31,12 +31,14 @@ def schema_fields(path, schema, types, *, given, joint=".", above=frozenset()) -
                 path, types[reference.rpartition("/")[2]], joint=joint, **below
             )
         return
-    kinds = {each["$ref"] for each in schema.get("oneOf", ())} - above
+    choices = schema.get("oneOf", ())
+    are_kinds = all("$ref" in each for each in choices)
+    kinds = {each["$ref"] for each in choices} - above if are_kinds else set()
     for reference in kinds:
         kind = types[reference.rpartition("/")[2]]
         yield Item(inner := f"{path}<{kind['required'][0]}>")
         yield from schema_fields(inner, kind, **below | {"above": above | kinds})
-    for each in schema.get("anyOf", ()):
+    for each in schema.get("anyOf", () if are_kinds else choices):
         yield from schema_fields(path, each, joint=joint, **below)
     for value in schema.get("enum", [schema["const"]] if "const" in schema else []):
         yield Item(f"{path} = {value}")

@@ -1,0 +1,249 @@
+"""One call of a function agent's function, which stays suspended while it waits for answers.
+
+It is only ever given recorded answers, in the batches in which they were first given. So a new
+invocation, after a crash, goes the same way as the old one did, even if its branches race.
+"""
+
+import asyncio
+from collections import Counter, defaultdict, deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from callboard.actors.agent import recorded_steps
+from callboard.actors.agent.effects import Batch, Blocked, Request, RunFunction, StepResult
+from callboard.actors.agent.refs import TaskRefs
+from callboard.actors.context import Pending, RequestKind
+from callboard.actors.tools.type_shape import marks_of
+from callboard.contracts.errors import CallboardError, ToolError, WaitTimeoutError
+from callboard.contracts.events.assignment import CallEnded
+from callboard.contracts.files import Files
+from callboard.contracts.values import as_text
+
+QUIET_TURNS = 20
+"""After this many loop iterations with no new request, a `gather` has made all its requests."""
+BRANCH_SECONDS = 0.25
+"""Before a wait that may take days, how long other branches get to make their next request."""
+RunStep = Callable[[Callable[[], Any]], Awaitable[StepResult]]
+
+
+@dataclass(eq=False)
+class _Asked:
+    request: Request
+    answer: asyncio.Future[CallEnded]
+    marks: dict[str, str]
+    function: Callable[[], Any] | None
+    step: asyncio.Future[StepResult] | None = None
+
+
+class Invocation:
+    """Matches requests to recorded answers by content, since `gather` does not fix their order."""
+
+    def __init__(self, refs: TaskRefs) -> None:
+        self.refs, self.files = refs, Files()
+        self.marks: dict[str, str] = {}
+        self.unanswered = Counter[str]()
+        self.batches = 0
+        """How many batches of answers it has been given."""
+        self.is_behind = False
+        """Whether it is repeating what an earlier invocation did."""
+        self.has_strayed = False
+        """It gave up a request between effects, as on a timeout. No replay would do the same."""
+        self._asked: dict[str, deque[_Asked]] = defaultdict(deque)
+        self._in_order: dict[_Asked, None] = {}
+        self._spare_signals: dict[str, deque[CallEnded]] = defaultdict(deque)
+        self._requests = 0
+        self._changed = asyncio.Event()
+        self._running: asyncio.Task[object] | None = None
+        self._is_suspended = self._is_closed = self._has_branches = self._waited = False
+
+    def start(self, function: Callable[[], Awaitable[object]]) -> None:
+        # Not in a TaskGroup, since it outlives the effect. `close` ends it.
+        self._running = asyncio.create_task(_without_exit(function))
+        self._running.add_done_callback(self._on_end)
+
+    def _on_end(self, running: asyncio.Task[object]) -> None:
+        if not running.cancelled():
+            running.exception()  # If it is no longer wanted, nothing else will read this.
+        self.has_strayed |= self._is_suspended
+        self._changed.set()
+
+    def close(self) -> asyncio.Task[object] | None:
+        """Cancel the function, and return its task, which may still have to unwind."""
+        self._is_closed = True
+        for asked in self._in_order:
+            asked.answer.cancel()
+            if asked.step:
+                asked.step.cancel()
+        if self._running:
+            self._running.cancel()
+        return self._running
+
+    def request(
+        self, kind: RequestKind, name: str, arguments: Any, function: Any = None
+    ) -> Pending:
+        recorded_steps.refuse_inside_a_step()
+        self.unanswered[name] += 1  # Noted before it is awaited, since it may never be.
+        return self._answer(Request(name, arguments, kind), function)
+
+    async def _answer(self, request: Request, function: Callable[[], Any] | None) -> Any:
+        if self._is_closed:
+            # Our cancellation has run a `finally` block. A later invocation makes this request.
+            raise asyncio.CancelledError
+        name, marks = request.name, marks_of(request.arguments)
+        stored = self.files.take_from(request.arguments, f"The input for {name}")
+        request = replace(request, arguments=stored)
+        if request.kind == "wait" and (spare := self._spare_signals.get(name)):
+            answer = spare.popleft()
+        else:
+            asked = _Asked(request, asyncio.get_running_loop().create_future(), marks, function)
+            self._asked[request.key].append(asked)
+            self._in_order[asked] = None
+            self._requests += 1
+            self._has_branches |= asyncio.current_task() is not self._running
+            self._changed.set()
+            try:
+                answer = await asked.answer
+            except asyncio.CancelledError:
+                self.has_strayed |= self._is_suspended
+                self.unanswered[name] -= request.is_timed  # The loser of a race is no mistake.
+                raise
+        self.unanswered[name] -= 1
+        if failure := answer.failure:
+            is_late = request.kind == "wait" and failure.code == "timeout"
+            raise (WaitTimeoutError if is_late else ToolError)(failure.message, code=failure.code)
+        output = deepcopy(answer.output)
+        output = await recorded_steps.restored(function, answer, output) if function else output
+        return self.refs.with_files(output) if answer.files else output
+
+    async def advance(self, effect: RunFunction, run_step: RunStep) -> object:
+        """Give it the answers that it lacks. Return its output, or `Blocked` if it must wait."""
+        running, current = self._running, asyncio.current_task()
+        assert running and current
+        running.set_name(current.get_name())  # By which it is known if it blocks the event loop.
+        self._is_suspended = False
+        while self.batches < effect.batch_count:
+            self.is_behind = True
+            await self._give(effect, effect.batches[self.batches])
+            self.batches += 1
+        self.is_behind = False
+        blocked = await self._run_until_blocked(effect, run_step)
+        if running.done():
+            return running.result()
+        self._is_suspended = True
+        return blocked
+
+    async def _give(self, effect: RunFunction, batch: Batch) -> None:
+        if self._waited:  # It may have asked for all this already, and not yet used the last.
+            await self._is_running_when_quiet()
+        await self._expect(effect, [*(request for request, _ in batch.answers), *batch.waiting])
+        await self.refs.load(file for _, answer in batch.answers for file in answer.files)
+        self._waited = bool(batch.waiting)
+        for request, answer in batch.answers:
+            asked = (queue := self._asked[request.key]).popleft()
+            del self._in_order[asked]
+            if not queue:
+                del self._asked[request.key]
+            if not asked.answer.done():
+                asked.answer.set_result(answer)
+            elif request.kind == "wait" and not answer.failure:
+                self._pass_on(request.name, answer)
+
+    def _pass_on(self, signal: str, answer: CallEnded) -> None:
+        """A wait that the function has cancelled got a signal, which another wait must have."""
+        for asked in self._in_order:
+            request = asked.request
+            if (request.kind, request.name) == ("wait", signal) and not asked.answer.done():
+                asked.answer.set_result(answer)
+                return
+        self._spare_signals[signal].append(answer)
+
+    async def _expect(self, effect: RunFunction, requests: list[Request]) -> None:
+        """Wait until the function has made these requests, as an earlier invocation did."""
+        assert self._running
+        wanted, give_up_at = Counter(request.key for request in requests), None
+        for request in requests:
+            while len(self._asked.get(request.key, ())) < wanted[request.key]:
+                other = next(
+                    (a.request for a in self._in_order if a.request.key not in wanted), None
+                )
+                now = asyncio.get_running_loop().time()
+                if other and give_up_at is None:  # A slower branch may yet make it.
+                    give_up_at = now + effect.patience_seconds
+                if self._running.done():
+                    self._running.result()
+                    raise _nondeterministic("returned", request)
+                if other and give_up_at is not None and now >= give_up_at:
+                    raise _nondeterministic(f"asked for {_shown(other)}", request)
+                await self._wait_for_change(give_up_at - now if other and give_up_at else None)
+
+    async def _run_until_blocked(self, effect: RunFunction, run_step: RunStep) -> Blocked:
+        assert self._running
+        await self._expect(effect, list(effect.waiting))
+        idle, new = 0.0, list[_Asked]()
+        while await self._is_running_when_quiet():
+            new = self._unrecorded(effect)
+            for asked in new:
+                if asked.function and not asked.step:
+                    asked.step = asyncio.ensure_future(run_step(asked.function))
+                    asked.step.add_done_callback(lambda _: self._changed.set())
+            awaited = any(not asked.answer.done() for asked in self._in_order)
+            if not awaited or any(asked.step and not asked.step.done() for asked in new):
+                await self._wait_for_change(None)
+            elif not self._has_branches or not all(asked.request.is_timed for asked in new):
+                break
+            elif not await self._wait_for_change(BRANCH_SECONDS):
+                idle = BRANCH_SECONDS
+                break
+        if self._running.done():
+            return Blocked(())
+        for asked in new:
+            self.marks |= asked.marks
+        steps = tuple(asked.step.result() if asked.step else None for asked in new)
+        return Blocked(tuple(asked.request for asked in new), steps=steps, idle_seconds=idle)
+
+    async def _is_running_when_quiet(self) -> bool:
+        assert self._running
+        requests = -1
+        while requests != self._requests and not self._running.done():
+            requests = self._requests
+            for _ in range(QUIET_TURNS):
+                await asyncio.sleep(0)
+        return not self._running.done()
+
+    def _unrecorded(self, effect: RunFunction) -> list[_Asked]:
+        recorded, new = Counter(request.key for request in effect.waiting), []
+        for asked in self._in_order:
+            recorded[asked.request.key] -= 1
+            new += [asked] if recorded[asked.request.key] < 0 else []
+        return new
+
+    async def _wait_for_change(self, seconds: float | None) -> bool:
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+        return self._changed.is_set()
+
+
+async def _without_exit(function: Callable[[], Awaitable[object]]) -> object:
+    try:
+        return await function()
+    except SystemExit as error:  # Out of a task, it would stop the event loop.
+        raise RuntimeError(repr(error)) from error
+
+
+def _nondeterministic(instead: str, skipped: Request) -> CallboardError:
+    return CallboardError(
+        "nondeterministic",
+        f"Run again, the function {instead} without asking for {_shown(skipped)}, as it did "
+        "before. It must ask the same each time: put clocks, chance and reads in `context.step`.",
+    )
+
+
+def _shown(request: Request) -> str:
+    return f"{request.name}({as_text(request.arguments)[:120]})"
