@@ -80,8 +80,8 @@ def draw_turn(rng, id, modes):
         for name in DESKS
         if rng.random() < chance
     }
-    quirks = ["promises", "keeps promising", "guesses", "breaks", "pays again", "stubborn"]
-    quirk = rng.choice([*quirks, None, None, None])
+    quirks = ["promises", "keeps promising", "guesses", "breaks", "stubborn"]
+    quirk = rng.choice([*quirks, None, None, None, None])
     return Turn(id, rng.choice(["main"] * 7 + ["gated"]), rng.choice(modes), calls, route, quirk)
 
 
@@ -156,7 +156,7 @@ class HelpDesk:
         results = [each["content"] for each in own if each["role"] == "tool"]
         corrections = sum(each["role"] == "user" for each in own) - 1
         calls = [(tool, f"{turn.id} {tool} {agent} {depth}") for tool in turn.calls[agent]]
-        if turn.quirk == "pays again" and not depth and agent != "spare":
+        if not depth and agent != "spare":  # It ignores what it is told not to repeat.
             paid = _PAID_BEFORE.findall("".join(each["content"] or "" for each in before))
             calls += [("pay", key) for key in paid[-1:]]
         if turn.quirk == "guesses" and agent == "repairs" and not corrections:
