@@ -123,7 +123,7 @@ MUTANTS = [
     Mutant("Untrusted follows into a session", "actors/router/session/history.py", "decided.output, state.untrusted, files)", "decided.output, False, files)", LEAVE),
     Mutant("A client refuses an approval after a cancel", "app/_tasks/requests.py", "(q.advisory or not cancelled)", "True", LEAVE),
     Mutant("A decision waits for an earlier cancel", "actors/router/ordering.py", 'return delivery.lane != "control" and', "return False and", LEAVE),
-    Mutant("A request waits for the one that it names", "actors/router/ordering.py", "if message.cause and", "if False and", LEAVE),
+    Mutant("A request waits for the one that it names", "actors/router/ordering.py", "if message.cause else", "if False else", LEAVE),
     Mutant("A generator is run", "actors/tools/draining.py", "self._streams.append(part)", "pass", GUESTS),
     Mutant("A wrapper keeps an approval", "actors/tools/wrappers.py", "        if mark.approval:", "        if False:", "tests/actors/tools/test_callables.py"),
     Mutant("A slip with two readings is not mended", "actors/tools/mending.py", "if len(readings) == 1 else", "if readings else", "tests/actors/tools/test_mending.py"),
