@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ from callboard.actors.toolbox import Toolbox
 from callboard.actors.watchdog.readings import Reporter
 from callboard.actors.watchdog.watchdog import Watchdog
 from callboard.bus.base import BusError, waits_for_room
-from callboard.bus.concurrency import Supervisor
+from callboard.bus.concurrency import Supervisor, is_chore
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import (
@@ -126,9 +126,9 @@ class Host:
             stack.push_async_callback(self._stop)
             await stack.enter_async_context(StandIn(self.signed, self.presence).watching())
             self._loads = {name: inbox.load for name, inbox in self._inboxes.items()}
-            spawn(self.presence.send_heartbeats(self._loads))
+            self._start_chore(self.presence.send_heartbeats(self._loads))
             if ROUTER in self.actors:
-                spawn(keep_indexing(self.signed))
+                self._start_chore(keep_indexing(self.signed))
             self._pulls = [
                 (lane, spawn(inbox.pull(lane), self._context()))
                 for inbox in self._inboxes.values()
@@ -216,11 +216,17 @@ class Host:
 
     async def _start_erasing(self) -> None:
         self.signed.has_retention = self.definition.spec.retention is not None
-        self._tasks.spawn(keep_finishing(self.signed, self.definition))
+        self._start_chore(keep_finishing(self.signed, self.definition))
         # A `run` is too brief for this chore, and touches no task but its own.
         if (retention := self.definition.spec.retention) and not self.caller_of:
             await erasure_requests.require_rights(self.signed)
-            self._tasks.spawn(keep_expiring(self.signed, self.definition, retention))
+            self._start_chore(keep_expiring(self.signed, self.definition, retention))
+
+    def _start_chore(self, work: Coroutine[Any, Any, None], context: Context | None = None) -> None:
+        """Start periodic work, which virtual time may skip."""
+        context = copy_context() if context is None else context
+        context.run(is_chore.set, True)
+        self._tasks.spawn(work, context)
 
     def _context(self) -> Context | None:
         """A service waits for room in a full store. A `run` raises, since its caller is waiting."""
@@ -262,10 +268,10 @@ class Host:
         watchdog = self._watchdog = Watchdog(self.definition, self.signed, self.presence)
         if settings := metrics_settings(self.definition.env):
             self._reporter = Reporter(settings, self.definition, self.plans, self.signed)
-            self._tasks.spawn(self._reporter.report_periodically())
+            self._start_chore(self._reporter.report_periodically())
         await stack.enter_async_context(self.signed.bus.listen("beat", watchdog.on_heartbeat))
         await watchdog.announce()  # Before any work, so that a breaker left open is still open.
-        self._tasks.spawn(watchdog.watch(), self._context())
+        self._start_chore(watchdog.watch(), self._context())
         return watchdog
 
     async def _model(self, agent: ResolvedAgent, stack: AsyncExitStack) -> ModelClient | None:

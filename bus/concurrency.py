@@ -1,13 +1,27 @@
 """Structured concurrency: each task belongs to a block or a Supervisor, which outlives it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
-from contextlib import asynccontextmanager, suppress
-from contextvars import Context, copy_context
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 CANCEL_AGAIN_SECONDS = 0.1
+is_chore = ContextVar("is_chore", default=False)
+
+
+@contextmanager
+def as_chore() -> Iterator[None]:
+    """Mark the timers and tasks that start in the block as periodic, and harmless if late.
+
+    Virtual time skips over those. Any other timer that repeats makes days slow to simulate.
+    """
+    token = is_chore.set(True)
+    try:
+        yield
+    finally:
+        is_chore.reset(token)
 
 
 @asynccontextmanager

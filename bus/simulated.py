@@ -19,7 +19,7 @@ from callboard.bus.base import (
     Record,
     Removal,
 )
-from callboard.bus.concurrency import Supervisor, wait_until_set
+from callboard.bus.concurrency import Supervisor, as_chore, wait_until_set
 from callboard.bus.watchers import Watchers
 
 EPOCH = 1_800_000_000.0
@@ -79,7 +79,8 @@ class SimulatedBus(Bus):
         self._paused_until = 0.0
         self._held: dict[Delivery, _Queued] = {}
         self._tasks = Supervisor()
-        self._tasks.spawn(self._renew())
+        with as_chore():
+            self._tasks.spawn(self._renew())
 
     def now(self) -> float:
         return self.monotonic() + self.clock_error_seconds

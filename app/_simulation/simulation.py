@@ -24,7 +24,7 @@ from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.bus.concurrency import background, first_of
 from callboard.bus.simulated import Broker, SimulatedBus
-from callboard.bus.virtual_time import VirtualLoop
+from callboard.bus.virtual_time import VirtualLoop, within_limit
 from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry, Event
 from callboard.contracts.errors import CallboardError, Failure
@@ -37,7 +37,7 @@ from callboard.contracts.status import ENDED, Result
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 7 * 86400
-"""How long a task may run. A wait for a question to time out does not count."""
+"""How long a task may run. Time in which nothing happens does not count."""
 
 
 class Environment(Protocol):
@@ -102,7 +102,7 @@ class Simulation:
         """
 
         async def attend() -> Result:
-            await self._pass(after)
+            await asyncio.sleep(after)
             result = await self._attend(await submit(), shape)
             for id in beside:
                 await self.tasks().task(id).result()
@@ -143,15 +143,13 @@ class Simulation:
             self._abandoned.set_exception(error)
 
     async def _with_actors(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-        self._abandoned: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        try:
-            async with asyncio.timeout(PATIENCE_SECONDS) as self._patience:
-                parts = self._until_abandoned(), self._keep_alive(), work()
-                result: Result = (await first_of(*parts))[1]
-        except TimeoutError:
-            if self._patience.expired():
-                raise TimeoutError("The task had not ended after a week of virtual time.") from None
-            raise
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, VirtualLoop)
+        # The margin lets the actors hear from each other again, before anything is decided.
+        loop.skip_idle_time(2 * self.definition.spec.silence)
+        self._abandoned: asyncio.Future[Any] = loop.create_future()
+        parts = first_of(self._until_abandoned(), self._keep_alive(), work())
+        result: Result = (await within_limit(parts, PATIENCE_SECONDS))[1]
         return result
 
     async def _until_abandoned(self) -> None:
@@ -161,18 +159,6 @@ class Simulation:
     def _on_signal(self, sealed: bytes) -> None:
         if (signal := self.signed.open_signal(sealed)) and isinstance(signal.notice, Note):
             self.notes[signal.notice] = signal.sender
-
-    async def _pass(self, seconds: float) -> None:
-        """Let time pass. While no message is due, skip it: a day of heartbeats takes seconds."""
-        loop, now = asyncio.get_running_loop(), self.signed.bus.monotonic
-        assert isinstance(loop, VirtualLoop)
-        self._patience.reschedule((self._patience.when() or 0) + max(seconds, 0))
-        end, waking = now() + seconds, 2 * self.definition.spec.silence
-        while now() < end:
-            await asyncio.sleep(min(end - now(), waking))
-            due = (each.due for inbox in self._broker.inboxes.values() for each in inbox.values())
-            # The actors get time to hear from each other again, before anything is decided.
-            loop.skip(max(min([end, *due]) - now() - waking, 0))
 
     async def _attend(self, task: TaskHandle, shape: TypeShape | None) -> Result:
         while (result := await task.result()).status not in ENDED:
@@ -189,7 +175,7 @@ class Simulation:
                 ]
                 if not expiries:
                     break
-                await self._pass(min(expiries) - self.signed.bus.now() + 0.001)
+                await asyncio.sleep(min(expiries) - self.signed.bus.now() + 0.001)
         return await typed_result(task, shape) if shape else result
 
     async def _keep_alive(self) -> None:

@@ -15,6 +15,7 @@ from callboard._tasks.events import Batch, Event, follow_events
 from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
 from callboard.actors.runtime.presence import live_replicas
 from callboard.actors.runtime.records import read_record
+from callboard.bus.concurrency import as_chore
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import TaskOpened
@@ -110,8 +111,9 @@ class TaskHandle:
                 # session's earlier task starting to wait.
                 timeout = None if stored and not stored.behind else RECHECK_SECONDS
                 try:
-                    async with asyncio.timeout(timeout):
-                        await changed.wait()
+                    with as_chore():
+                        async with asyncio.timeout(timeout):
+                            await changed.wait()
                 except TimeoutError:
                     if stored is None:
                         dead_letters_read = await self._raise_if_turned_away(dead_letters_read)

@@ -1,6 +1,6 @@
 """A whole team in the test's own process, on any bus, with a scripted model and no HTTP.
 
-    @virtual                                  # the simulated bus, where an hour passes at once
+    @virtual                                  # the simulated bus, where a year passes at once
     async def test_something():
         async with World({"agents": {"a": {"instructions": "A"}}}) as world:
             assert (await world.run("hi")).output == "A(hi)"
@@ -33,7 +33,7 @@ from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.address import open_bus
 from callboard.bus.simulated import Broker, SimulatedBus
-from callboard.bus.virtual_time import run_in_virtual_time
+from callboard.bus.virtual_time import VirtualLoop, run_in_virtual_time, within_limit
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ToolCall
 from callboard.contracts.roster import CLIENT_ROLES
@@ -47,6 +47,9 @@ PRICE = {"input": 1, "output": 2}
 TENANTS = ("acme", "globex")
 """Each has an identity of the same name, bound to it, with every role."""
 VIRTUAL_LIMIT_SECONDS = 3 * 3600
+"""Of time that is not skipped. A test may also sleep for years."""
+SHORTEST_SKIP_SECONDS = 1800
+"""Through a shorter wait, heartbeats and other chores go on as they really do."""
 this_process = contextvars.ContextVar("this_process")
 """In a script or a tool: the Process that is calling it."""
 
@@ -54,7 +57,7 @@ this_process = contextvars.ContextVar("this_process")
 def virtual(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        return run_in_virtual_time(asyncio.wait_for(test(*args, **kwargs), VIRTUAL_LIMIT_SECONDS))
+        return run_in_virtual_time(within_limit(test(*args, **kwargs), VIRTUAL_LIMIT_SECONDS))
 
     return run
 
@@ -208,6 +211,8 @@ class World:
         return SimulatedBus(self.broker, on_crash)
 
     async def __aenter__(self):
+        if isinstance(loop := asyncio.get_running_loop(), VirtualLoop):
+            loop.skip_idle_time(2 * self.definition.spec.silence, SHORTEST_SKIP_SECONDS)
         self.bus = await self.open_bus()
         self._stack.push_async_callback(self.bus.close)
         self._stack.push_async_callback(self.stop)
