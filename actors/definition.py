@@ -15,7 +15,7 @@ from callboard.actors.tools.shapes import REPORT, JsonShape, ReportOutput
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.actors.tools.wrappers import settings_of
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.plan import MODEL, ToolEffect, ToolRule
+from callboard.contracts.plan import MODEL, UNDO_SUFFIX, ToolEffect, ToolRule
 from callboard.contracts.quotas import Quota, Quotas
 from callboard.contracts.team import (
     ApprovalSpec,
@@ -77,6 +77,9 @@ class Definition(TeamSource):
         return self._tools[tool_name]
 
     def _merged_spec(self, tool_name: str) -> ToolSpec:
+        if tool_name.endswith(UNDO_SUFFIX):
+            undo = self.tool_spec(tool_name.removesuffix(UNDO_SUFFIX)).undo
+            return ToolSpec(python=undo, effect="once")
         if tool_name not in self.spec.tools and tool_name not in BUILTINS:
             hint = suggestion(tool_name, {*self.spec.tools, *BUILTINS})
             raise CallboardError("unknown_tool", f"There is no tool '{tool_name}'. {hint}")
@@ -108,6 +111,7 @@ class Definition(TeamSource):
             when=approval.when if approval else None,
             cache=self.tool_spec(tool_name).cache,
             timeout_seconds=approval.timeout if approval else None,
+            undo=self.tool_spec(tool_name).undo is not None,
         )
 
     def breaker_of(self, name: str) -> BreakerSpec:

@@ -10,6 +10,7 @@ from callboard.actors.definition import Definition
 from callboard.actors.tools import python
 from callboard.actors.tools.base import BoundTool, ToolSetup, ToolStatus
 from callboard.contracts.errors import CallboardError, Failure
+from callboard.contracts.plan import UNDO_SUFFIX
 
 
 class Toolbox:
@@ -62,6 +63,8 @@ class Toolbox:
     async def _bind(self, tool_name: str) -> list[BoundTool]:
         team = self._definition
         spec, kind = team.tool_spec(tool_name), team.kind_of(tool_name)
+        if spec.python is not None and tool_name.endswith(UNDO_SUFFIX):
+            return [python.bind_undo(tool_name, team.function(spec.python))]
         if spec.python is not None:
             return [python.bind_function(tool_name, team.function(spec.python), spec.description)]
         if kind is None or kind.open is None:

@@ -7,6 +7,7 @@ from callboard.contracts.versions import Since
 
 Ending = Literal["completed", "failed", "cancelled"]
 ActionOutcome = Literal["requested", "running", "done", "failed", "unknown", "rejected", "skipped"]
+UndoOutcome = Literal["done", "failed"]
 StoredFiles: TypeAlias = Annotated[tuple[dict[str, Json], ...], Since(2)]
 """The fields of the stored files in a value, whose blobs are with the task: see `files`."""
 IfBusy = Literal["queue", "reject", "interrupt", "overtake"]
@@ -34,6 +35,7 @@ class PastAction(Frozen, frozen=True):
     outcome: ActionOutcome
     keys: tuple[str, ...] = ()
     """For a `once` call that may have taken effect, the digests by which a repeat is known."""
+    undone: Annotated[bool, Since(2)] = False
 
 
 class Exchange(Frozen, frozen=True):
@@ -101,4 +103,5 @@ def answer_of(exchange: Exchange) -> Json:
 def describe_action(action: PastAction) -> str:
     unknown = "not known: it may have taken effect"
     outcome = {"unknown": unknown, "skipped": "not run"}.get(action.outcome, action.outcome)
+    outcome = "done, and then undone" if action.undone else outcome
     return f"{action.agent} called {action.tool}({action.arguments}). Outcome: {outcome}."

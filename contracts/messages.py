@@ -71,6 +71,8 @@ class Fork(Frozen, frozen=True):
     """The kept outputs may hold untrusted text."""
     validated: Marks = {}
     citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
+    undone: Annotated[tuple[str, ...], Since(2)] = ()
+    """The idempotency keys of undone calls, which must not be used again."""
 
 
 # From a client to the router.
@@ -194,6 +196,10 @@ class Assign(Frozen, frozen=True, tag="assign"):
     """If the step has been handed off, its own agent, whose `output` and `guard` still hold."""
     quiet: Annotated[bool, Since(2)] = False
     """Its text must not be streamed."""
+    undo: Annotated[str | None, Since(2)] = None
+    """The tool whose call it must undo. The input has that call's `arguments` and `result`."""
+    undone: Annotated[tuple[str, ...], Since(2)] = ()
+    """As in the fork."""
 
 
 class Loan(Frozen, frozen=True, tag="loan"):
@@ -333,6 +339,8 @@ class RequestAction(FromAgent, frozen=True, tag="request_action"):
     """The assignment has made this very call before, and it may have taken effect."""
     written: Annotated[str | None, IGNORABLE] = None
     """The digest of the call before validators, which may add an id that is new each time."""
+    key: Annotated[str | None, Since(2)] = None
+    """Its idempotency key, if it has an `undo`."""
 
 
 class ActionEnded(FromAgent, frozen=True, tag="action_ended"):
@@ -341,10 +349,13 @@ class ActionEnded(FromAgent, frozen=True, tag="action_ended"):
     """Which grant of the call this is about, from 1."""
     outcome: ActionOutcome
     output: Json = None
-    """Sent only if the router must cache it, or if the outcome is late."""
+    """Sent only if the router must cache it or may undo it, or if the outcome is late."""
     failure: Failure | None = None
     late: bool = False
     cache: bool = False
+    key: Annotated[str | None, Since(2)] = None
+    """As in the request. An edit of the arguments changes it."""
+    validated: Marks = {}
 
 
 class Finished(FromAgent, frozen=True, tag="finished"):

@@ -17,6 +17,8 @@ HUMAN = "human"
 MODEL = "model"
 """Stands for an agent's model, in `max_wait`, and for its call of that model."""
 DEFAULT_BATCH_WAIT_SECONDS = 300.0
+UNDO_SUFFIX = ".undo"
+"""After a tool's name, it names the tool that runs its `undo`."""
 ToolEffect = Literal["read", "idempotent", "once"]
 
 
@@ -192,6 +194,7 @@ class ToolRule(Frozen, frozen=True):
     cache: bool = False
     timeout_seconds: Annotated[float | None, Since(2)] = None
     """How long a person has to approve."""
+    undo: Annotated[bool, Since(2)] = False
 
     def demands_more_than(self, other: "ToolRule") -> bool:
         covered = other.when in (None, self.when) and set(self.approvers) <= set(other.approvers)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from callboard.contracts.base import Frozen, Json
-from callboard.contracts.conversation import ActionOutcome
+from callboard.contracts.conversation import ActionOutcome, UndoOutcome
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.messages import SESSION, Fork, Head, Outage, Submit
 from callboard.contracts.models import Citation
@@ -54,13 +54,14 @@ class Question(Frozen, frozen=True, kw_only=True):
     """The name of the signal."""
 
 
-class Action(Frozen, frozen=True, omit_defaults=False):
+class Action(Frozen, frozen=True):
     """A call of a tool that has side effects."""
 
     agent: str
     tool: str
     arguments: dict[str, Json]
     outcome: ActionOutcome
+    undo: Annotated[UndoOutcome | None, IGNORABLE] = None
 
 
 class Spent(Frozen, frozen=True, omit_defaults=False):

@@ -159,6 +159,9 @@ class ToolSpec(Spec):
     poll: Duration | None = Field(
         default=None, description="A `read` tool's repeats are expected, and this far apart."
     )
+    undo: Function | None = Field(
+        default=None, description="Reverses a call, if its task fails or is cancelled."
+    )
     untrusted: bool = Field(default=False, description="Its results count as outside text.")
     breaker: BreakerSpec | None = None
     roots: Texts | None = None

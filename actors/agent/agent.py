@@ -11,6 +11,7 @@ from callboard.actors.agent import (
     inputs,
     instructions,
     model_loop,
+    undoing,
 )
 from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.resolved import ResolvedAgent
@@ -69,7 +70,7 @@ class AgentRules(Behaviour[AssignmentState]):
 def _on_message(turn: AgentTurn, body: m.Body) -> None:
     match body:
         case m.Assign() if not turn.state.assigned:
-            inputs.accept(turn, body)
+            (undoing.accept if body.undo else inputs.accept)(turn, body)
         case m.Loan():
             turn.record(e.LoanReceived(body.amount, body.expires))
         case m.Grant():
@@ -145,7 +146,9 @@ def _advance(turn: AgentTurn) -> None:
         or state.borrowing
         or state.is_asleep(MODEL)
     ):
-        if turn.seconds_left <= 0:
+        if state.order.undo:
+            undoing.end(turn)
+        elif turn.seconds_left <= 0:
             turn.run_out_of_time()
         elif inputs.start_validators(turn) or instructions.start(turn) or guards.start(turn):
             return

@@ -127,7 +127,8 @@ def _open(turn: AgentTurn, call: Call) -> None:
     if offer.kind == "tool" and not offer.needs_grant:
         _start(turn, call)
         return
-    turn.record(e.CallSent(call.id))
+    key = _undo_key(turn, call)
+    turn.record(e.CallSent(call.id, has_undo=key is not None))
     if offer.kind == "delegate":
         _delegate(turn, call, offer, arguments)
     elif offer.kind == "human":
@@ -136,11 +137,30 @@ def _open(turn: AgentTurn, call: Call) -> None:
         tool, earlier = offer.tool, turn.state.calls_like(made.name, made.arguments)
         repeat = any(each.id in turn.state.in_doubt for each in earlier)
         written = digest(offer.source, tool.name, made.arguments) if call.checked else None
-        turn.to_router(
-            RequestAction(
-                call.id, tool.name, offer.source, arguments, tool.parameters, repeat, written
-            )
-        )
+        asked = call.id, tool.name, offer.source, arguments, tool.parameters
+        turn.to_router(RequestAction(*asked, repeat, written, key))
+
+
+def _undo_key(turn: AgentTurn, call: Call) -> str | None:
+    """Return the call's idempotency key, if the router's team or ours gives it an `undo`."""
+    offer = _offer(turn, call)
+    rules = turn.state.order.rules.get(offer.source), turn.agent.rules.get(offer.source)
+    if offer.effect == "read" or not any(rule and rule.undo for rule in rules):
+        return None
+    return turn.key_for(offer.tool.name, call.arguments, call.occurrence)
+
+
+def _done(turn: AgentTurn, call: Call, grant: int, result: Returned, *, late: bool) -> ActionEnded:
+    """Return the notice that a granted call is done, with its result if the router needs that."""
+    offer, output = _offer(turn, call), result.output
+    if offer.effect == "read":
+        cache = offer.cache and not result.stale and FILE not in result.marks.values()
+        return ActionEnded(call.id, grant, "done", output if cache else None, cache=cache)
+    if not (call.has_undo or late):
+        return ActionEnded(call.id, grant, "done")
+    key = turn.key_for(offer.tool.name, call.arguments, call.occurrence) if call.has_undo else None
+    marks = marks_held([call.arguments, output], call.marks | result.marks) if key else {}
+    return ActionEnded(call.id, grant, "done", output, late=late, key=key, validated=marks)
 
 
 def _delegate(turn: AgentTurn, call: Call, offer: e.Offer, arguments: Json) -> None:
@@ -264,11 +284,8 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
 def _end_with(turn: AgentTurn, call: Call, result: Returned) -> None:
     offer = _offer(turn, call)
     turn.blobs |= result.blobs
-    cache = offer.cache and not result.stale and FILE not in result.marks.values()
     if call.grants:
-        turn.to_router(
-            ActionEnded(call.id, call.grants, "done", result.output if cache else None, cache=cache)
-        )
+        turn.to_router(_done(turn, call, call.grants, result, late=False))
     _note_if_lost(turn, call, result)
     results.end(
         turn,
@@ -325,7 +342,7 @@ def settle_unknown(turn: AgentTurn, outcome: Outcome) -> None:
         turn.blobs |= result.blobs
         turn.record(e.ToolSettled(outcome.effect, call, "done", validated=result.marks))
         _note_if_lost(turn, turn.state.calls[call], result)
-        turn.to_router(ActionEnded(call, grant, "done", result.output, late=True))
+        turn.to_router(_done(turn, turn.state.calls[call], grant, result, late=True))
     elif isinstance(result, Raised) and not result.may_have_acted:
         turn.record(e.ToolSettled(outcome.effect, call, "failed", not result.did_nothing))
         turn.to_router(ActionEnded(call, grant, "failed", failure=result.failure, late=True))

@@ -245,7 +245,8 @@ def _call_made(state: State, event: e.CallMade, time: float) -> None:
 
 @evolve.on(e.CallSent)
 def _call_sent(state: State, event: e.CallSent, time: float) -> None:
-    state.calls[event.call].phase = "sent"
+    call = state.calls[event.call]
+    call.phase, call.has_undo = "sent", event.has_undo
     state.failing.pop(event.call, None)
 
 

@@ -22,8 +22,8 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events.assignment import Brief, Offer
 from callboard.contracts.messages import Assign
 from callboard.contracts.models import ToolOffer
-from callboard.contracts.plan import ToolRule
-from callboard.contracts.team import AgentSpec, ModelSpec, Schema
+from callboard.contracts.plan import UNDO_SUFFIX, ToolRule
+from callboard.contracts.team import AgentSpec, ModelSpec, Schema, ToolSpec
 from callboard.contracts.usage import Amount, Price
 from callboard.contracts.values import as_text
 
@@ -158,7 +158,14 @@ class ResolvedAgent:
         clashes = (note for note in self.clashes if is_note_on(source, note))
         return [*self.toolbox.notes(source, assignment), *clashes]
 
+    def spec_with_undo(self, source: str) -> ToolSpec | None:
+        spec = self.definition.tool_spec(source) if source in self.spec.tools else None
+        return spec if spec and spec.undo is not None else None
+
     async def tool_for(self, offer: Offer) -> BoundTool | None:
+        if offer.source.endswith(UNDO_SUFFIX):
+            has_undo = self.spec_with_undo(offer.source.removesuffix(UNDO_SUFFIX))
+            return (await self.toolbox.open(offer.source))[0] if has_undo else None
         if self.is_optional(offer) and offer.source in self.spec.tools:
             return await self.toolbox.find(offer.source, offer.tool.name)
         return self.tools.get(offer.tool.name)

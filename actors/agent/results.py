@@ -54,7 +54,7 @@ def end(
         )
         ended = replace(ended, warning=warning)
     turn.record(ended)
-    if failure and not (turn.state.halted or call.is_timed):
+    if failure and not (turn.state.halted or call.is_timed or turn.state.order.undo):
         turn.note(failure.code, f"{name}: {failure.message}")
     if stale_seconds is not None:
         age = _age(stale_seconds)

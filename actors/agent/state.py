@@ -39,6 +39,7 @@ class Call:
     ended_at: float = 0
     is_sleeping: bool = False
     has_slept: bool = False
+    has_undo: bool = False
 
     @property
     def id(self) -> str:

@@ -61,10 +61,12 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
                 self.to_router(Progress())
 
     def observe(self, breaker: str, result: Health, doubted: str = "") -> None:
-        self.observed.append(Observation(breaker, result, self.state.order.tenant, doubted))
+        if not self.state.order.undo:  # It says nothing about the agent's usual work.
+            self.observed.append(Observation(breaker, result, self.state.order.tenant, doubted))
 
     def admits(self, breaker: str) -> bool:
-        return self.breakers.admits(breaker, self.task, self.state.order.tenant)
+        order = self.state.order
+        return bool(order.undo) or self.breakers.admits(breaker, self.task, order.tenant)
 
     def note(self, code: str, message: str) -> None:
         if (note := Failure(code, message)) not in self.state.notes:
@@ -148,10 +150,16 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         self.effects[name] = Pause(seconds)
 
     def call_context(self, validation: Validation, *what: Json) -> CallContext:
-        order, refs = self.state.order, frozenset(self.state.refs)
+        order, refs, key = self.state.order, frozenset(self.state.refs), self.key_for(*what)
+        return CallContext(key, order.metadata, refs, order.history, validation, order.tenant)
+
+    def key_for(self, *what: Json) -> str:
+        order = self.state.order
         # Keyed by step, not assignment, so that a fallback which repeats a call keeps its key.
         key = digest(order.origin or self.task, parent_of(self.instance), *what)
-        return CallContext(key, order.metadata, refs, order.history, validation, order.tenant)
+        while key in order.undone:
+            key = digest(key)
+        return key
 
     def report(self, outages_before: tuple[Outage, ...]) -> None:
         """Send this turn's messages with total usage, and return the unused part of the loan."""

@@ -50,7 +50,7 @@ from callboard.contracts.values import as_text, digest, field_of
 def requested(turn: RouterTurn, assignment: Assignment, request: RequestAction) -> None:
     state, call = turn.state, request.call
     turn.record(e.CallHeard(assignment.id, call))
-    if request.source not in state.plan.agents[assignment.agent].tools:
+    if not assignment.is_undo and request.source not in state.plan.agents[assignment.agent].tools:
         refuse(
             turn, assignment, call, "not_allowed", f"{assignment.agent} may not use {request.tool}."
         )
@@ -70,6 +70,7 @@ def requested(turn: RouterTurn, assignment: Assignment, request: RequestAction) 
             approvers,
             reason,
             request.written,
+            request.key,
         )
     )
     _advance(turn, assignment, assignment.actions[call], request.parameters)
@@ -163,7 +164,7 @@ def decided(
         case "approval", _:
             _reject(turn, assignment, action, f"Rejected by {by}. {decision.reason}")
         case _, "approve":
-            turn.record(e.ActionSettled(assignment.id, call, "done"))
+            report_done(turn, action, value)
             answer(turn, assignment, Answer(call, value))
         case _, "retry":
             _grant(turn, assignment, action)
@@ -175,11 +176,21 @@ def decided(
             turn.fail(node, node.failure("unknown_outcome", message.strip()))
 
 
+def report_done(turn: RouterTurn, action: ActionState, result: Json) -> None:
+    """Record a person's word that the call took effect."""
+    request = action.request
+    turn.record(e.ActionSettled(request.assignment, request.call, "done"))
+    if action.key:
+        turn.record(e.ResultKept(request.assignment, request.call, result))
+
+
 def ended(turn: RouterTurn, assignment: Assignment, notice: ActionEnded) -> None:
     """Record the outcome that the agent reports for a granted call."""
     action = assignment.actions.get(notice.call)
     # `unknown` and the late outcome that corrects it can arrive in either order.
     expected = ("running", "unknown") if notice.late else ("running",)
+    if action and action.key and notice.outcome == "done" and not action.kept:
+        _keep_result(turn, assignment, action, notice, expected)
     if not action or action.starts != notice.start or action.outcome not in expected:
         return
     request, was = action.request, action.outcome
@@ -199,6 +210,23 @@ def ended(turn: RouterTurn, assignment: Assignment, notice: ActionEnded) -> None
         for id in [id for id in node.questions if turn.state.questions[id].call == notice.call]:
             turn.record(e.QuestionClosed(id, "withdrawn"))
         answer(turn, assignment, Answer(notice.call, notice.output, notice.failure))
+
+
+def _keep_result(
+    turn: RouterTurn,
+    assignment: Assignment,
+    action: ActionState,
+    notice: ActionEnded,
+    expected: tuple[str, ...],
+) -> None:
+    """A call that is done must be undoable, whatever has been assumed of it meanwhile."""
+    if action.starts != notice.start and action.outcome in ("running", "unknown"):
+        return  # A person has had it run again, and that attempt will settle it.
+    if action.outcome != "done" and action.outcome not in expected:
+        turn.record(e.ActionSettled(assignment.id, notice.call, "done"))
+    turn.record(
+        e.ResultKept(assignment.id, notice.call, notice.output, notice.key, notice.validated)
+    )
 
 
 def ask_if_stranded(turn: RouterTurn, assignment: Assignment) -> None:
@@ -277,8 +305,11 @@ def _mark_doubted(state: TaskState, action: ActionState) -> None:
 
 def apply_action_requested(state: TaskState, event: e.ActionRequested) -> None:
     assignment = state.assignments[event.assignment]
-    action = ActionState(event, assignment.agent, event.arguments, "read")
+    # An undo starts as `once`, so it is never added to the task's actions.
+    effect: ToolEffect = "once" if assignment.is_undo else "read"
+    action = ActionState(event, assignment.agent, event.arguments, effect, key=event.key)
     assignment.actions[event.call] = action
+    state.has_undos |= event.key is not None
     for rule in rules_for(state, assignment, event.source):
         _raise_effect(state, assignment, action, rule.effect)
 

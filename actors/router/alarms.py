@@ -3,7 +3,7 @@
 from math import inf
 
 from callboard.actors.router import actions, assignments, lifecycle, signals, sleeps
-from callboard.actors.router.state import TaskState
+from callboard.actors.router.state import Assignment, TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
@@ -43,10 +43,15 @@ def rang(turn: RouterTurn, notice: Overdue) -> None:
         if timer.due <= now:
             sleeps.wake(turn, state.assignments[id], call)
     for assignment in list(state.assignments.values()):
-        if assignment.agent in notice.silent and not assignment.silent and not assignment.parked:
+        if assignment.agent in notice.silent and _is_watched(assignment):
             failure = assignments.unavailable(turn, assignment.agent)
             assignments.give_up_on(turn, assignment, failure)
             turn.run_deferred()
+
+
+def _is_watched(assignment: Assignment) -> bool:
+    """An undo has no fallback, so it waits for its agent to come back."""
+    return not (assignment.parked or assignment.silent or assignment.is_undo)
 
 
 def arm(turn: RouterTurn) -> None:
@@ -54,14 +59,13 @@ def arm(turn: RouterTurn) -> None:
     state, now = turn.state, turn.now
     if not state.opened or state.ended:
         return
-    if state.decided:
+    if state.decided and now < state.decided_at + lifecycle.GRACE_SECONDS:
         dues = [state.decided_at + lifecycle.GRACE_SECONDS]
     else:
         dues = state.dues
         check = now + state.plan.silence_seconds
         if state.alarm is None or check < state.alarm:
-            working = any(not (a.parked or a.silent) for a in state.assignments.values())
-            dues += [check] if working else []
+            dues += [check] if any(map(_is_watched, state.assignments.values())) else []
     if dues and (state.alarm is None or min(dues) < state.alarm):
         turn.record(e.AlarmSet(min(dues)))
         turn.say(WATCHDOG, TASK, Alarm(min(dues)))

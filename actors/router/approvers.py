@@ -11,6 +11,8 @@ from callboard.contracts.values import digest
 
 def rules_for(state: TaskState, assignment: Assignment, source: str) -> list[ToolRule]:
     """The plan's rule, and any stricter that the agent has. All of them hold."""
+    if assignment.is_undo:
+        return []
     return [state.rule_of(source), *assignment.stricter.get(source, ())]
 
 
@@ -18,7 +20,8 @@ def approvers_for(
     state: TaskState, task: str, assignment: Assignment, request: RequestAction
 ) -> tuple[tuple[str, ...], str]:
     """Return the approvers, in the order in which they are asked, and the reason to show them."""
-    rules = rules_for(state, assignment, request.source)
+    if not (rules := rules_for(state, assignment, request.source)):
+        return (), ""
     approvers: list[str] = []
     reason = ""
     for rule in rules:

@@ -41,6 +41,7 @@ def dispatch(turn: RouterTurn, node: BaseAgentNode, agent: str, attempt: int) ->
         untrusted=state.untrusted,
         rules={tool: state.rule_of(tool) for tool in tools},
         origin=request.fork.origin if request.fork else None,
+        undone=request.fork.undone if request.fork else (),
         validated=marks_held(node.input, state.validated),
         tenant=request.tenant,
         priority=request.priority,
@@ -181,5 +182,9 @@ def apply_assignment_closed(state: TaskState, event: e.AssignmentClosed) -> None
         state.partial = event.partial
     usage = assignment.report.usage
     lost_a_call = assignment.report.charged.tokens > usage.input_tokens + usage.output_tokens
-    if lost_a_call or any(each.outcome == "unknown" for each in assignment.actions.values()):
+    # This may have overtaken the notice with a result that an undo needs.
+    awaited = (
+        a.outcome == "unknown" or (a.key and not a.kept) for a in assignment.actions.values()
+    )
+    if lost_a_call or any(awaited):
         state.unsettled[assignment.id] = assignment

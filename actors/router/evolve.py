@@ -15,6 +15,7 @@ from callboard.actors.router import (
     questions,
     shares,
     signals,
+    undoing,
 )
 from callboard.actors.router.session import membership
 from callboard.actors.router.state import TaskState
@@ -30,6 +31,7 @@ from callboard.actors.router.steps import (
     parallel,
     route,
     sleep,
+    undo,
     value,
     wait,
 )
@@ -47,6 +49,7 @@ NODES: dict[str, type[Node[Any]]] = {
     "parallel": parallel.ParallelNode,
     "route": route.RouteNode,
     "sleep": sleep.SleepNode,
+    "undo": undo.UndoNode,
     "value": value.ValueNode,
     "wait": wait.WaitNode,
 }
@@ -137,6 +140,9 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.ActionApproved: actions.apply_action_approved,
     e.ActionGranted: actions.apply_action_granted,
     e.ActionSettled: actions.apply_action_settled,
+    e.ResultKept: undoing.apply_result_kept,
+    e.UndoStarted: undoing.apply_undo_started,
+    e.UndoEnded: undoing.apply_undo_ended,
     e.ResultCached: actions.apply_result_cached,
     e.SignalReceived: signals.apply_signal_received,
     e.SignalTaken: signals.apply_signal_taken,

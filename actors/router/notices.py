@@ -32,7 +32,7 @@ def _notices(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, di
                 yield f"task.{event.status}", _outcome_facts(state)
             case e.QuestionAsked():
                 newly_asked |= not event.question.advisory
-    if not state.decided and state.is_waiting() and (newly_asked or not was_waiting):
+    if state.is_waiting() and (newly_asked or not was_waiting):
         questions = [asked.question for asked in state.questions.values()]
         waiting_for = [
             {"id": q.id, "kind": q.kind, "agent": q.agent, "tool": q.tool}

@@ -61,6 +61,8 @@ def apply_question_asked(state: TaskState, event: e.QuestionAsked) -> None:
 def apply_question_closed(state: TaskState, event: e.QuestionClosed) -> None:
     asked = state.questions.pop(event.question)
     state.closed_questions.add(event.question)
+    if (asked.purpose, event.decision) == ("unknown_outcome", "reject") and asked.call:
+        state.action(asked).is_given_up = True
     state.decided_files += event.files
     state.validated |= marks_for(event.files)
     if not asked.question.advisory:

@@ -16,6 +16,7 @@ from callboard.actors.router import (
     shares,
     signals,
     sleeps,
+    undoing,
 )
 from callboard.actors.router.evolve import evolve
 from callboard.actors.router.session import membership
@@ -45,6 +46,7 @@ _STATUS_EVENTS = {
     e.QuestionAsked,
     e.QuestionClosed,
     e.JoinClosed,
+    e.UndoEnded,
 }
 """The events after which the status is rewritten at once."""
 
@@ -93,9 +95,11 @@ class Router(Behaviour[TaskState]):
         elif isinstance(input, Broken):
             _on_broken(turn, input)
         turn.run_deferred()
+        is_undoing = undoing.advance(turn)
         budget.lend(turn)
         membership.keep_to_turn(turn)
-        lifecycle.end_if_ready(turn, tracing=self._tracing)
+        if not is_undoing:
+            lifecycle.end_if_ready(turn, tracing=self._tracing)
         alarms.arm(turn)
         if self._webhook:
             notices.notify(turn, was_waiting=was_waiting)

@@ -7,9 +7,16 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from callboard.actors.router.step_ids import DELEGATE, REVIEWER, SUMMARISER
+from callboard.actors.router.step_ids import DELEGATE, REVIEWER, SUMMARISER, UNDO, UNDO_PREFIX
 from callboard.contracts.base import Json
-from callboard.contracts.conversation import ActionOutcome, Exchange, Handoff, PastCall, Summary
+from callboard.contracts.conversation import (
+    ActionOutcome,
+    Exchange,
+    Handoff,
+    PastCall,
+    Summary,
+    UndoOutcome,
+)
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.messages import AssignmentReport, Draw, DrawWaits
@@ -30,7 +37,7 @@ class StepState(Generic[T]):
         self.parent = parent
         self.handoffs: list[Handoff] = []
         above = parent.hops + len(parent.handoffs) if parent else 0
-        self.hops: int = above + (started.slot in (DELEGATE, REVIEWER, SUMMARISER))
+        self.hops: int = above + (started.slot in (DELEGATE, REVIEWER, SUMMARISER, UNDO))
         """How many delegations, reviews and handoffs lie above it. The flow's own steps have 0."""
         self.children: dict[str, None] = {}
         """The ids of its running children, as an ordered set."""
@@ -109,6 +116,12 @@ class ActionState:
     """How many times it has been granted."""
     in_doubt: bool = False
     """The call failed, with no proof that it had no effect."""
+    key: str | None = None
+    """Its idempotency key, if it has an `undo`."""
+    kept: e.ResultKept | None = None
+    is_given_up: bool = False
+    """A person was asked about its unknown outcome, and stopped the step."""
+    undo: UndoOutcome | None = None
 
 
 @dataclass(slots=True)
@@ -132,6 +145,10 @@ class Assignment:
     """The router does not want its result, and grants it nothing more."""
     silent: bool = False
     """No further report is expected, so its outstanding loan counts as spent."""
+
+    @property
+    def is_undo(self) -> bool:
+        return self.step.startswith(UNDO_PREFIX)
 
     @property
     def parked(self) -> bool:
@@ -207,6 +224,9 @@ class TaskState:
     slices_seen: set[tuple[str, str]] = field(default_factory=set)
     actions: list[ActionState] = field(default_factory=list)
     """The calls that can have side effects. The task's result lists them."""
+    has_undos: bool = False
+    undos_started: int = 0
+    undone_keys: dict[str, UndoOutcome] = field(default_factory=dict)
     doubted: dict[str, list[ActionState]] = field(default_factory=dict)
     """Calls whose outcome has ever been unknown or in doubt, by their tool and arguments."""
     cached: dict[str, e.ResultCached] = field(default_factory=dict)
@@ -219,7 +239,12 @@ class TaskState:
         return self.assignments.get(id) or self.unsettled[id]
 
     def action(
-        self, about: e.ActionApproved | e.ActionGranted | e.ActionSettled | e.QuestionAsked
+        self,
+        about: e.ActionApproved
+        | e.ActionGranted
+        | e.ActionSettled
+        | e.ResultKept
+        | e.QuestionAsked,
     ) -> ActionState:
         """Return the action that an event is about."""
         return self.assignment(about.assignment or "").actions[about.call or ""]
@@ -251,7 +276,8 @@ class TaskState:
     @property
     def dues(self) -> list[float]:
         """When each of its timers, approvals, waits and its deadline falls."""
-        ends = [self.deadline, *(each.question.expires_at for each in self.approvals + self.waits)]
+        deadline = None if self.decided else self.deadline
+        ends = [deadline, *(each.question.expires_at for each in self.approvals + self.waits)]
         ends += [timer.due for timer in self.call_timers.values()]
         return [*self.timers.values(), *filter(None, ends)]
 

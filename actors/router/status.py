@@ -22,7 +22,9 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         error=decided.failure if decided else None,
         degraded=[event.note for event in state.degraded],
         actions=[
-            Action(each.agent, each.request.tool, each.arguments, outcome_of(state, each))
+            Action(
+                each.agent, each.request.tool, each.arguments, outcome_of(state, each), each.undo
+            )
             for each in state.actions
         ],
         waiting_for=[

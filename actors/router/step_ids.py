@@ -1,7 +1,9 @@
 """How steps get their ids. An id is the parent's id, a dash, and the step's slot in that parent."""
 
 ROOT = "0"
-OTHERWISE, ARBITER, MERGER, DELEGATE, REVIEWER, SUMMARISER = -1, -2, -3, -4, -5, -6
+UNDO_PREFIX = "undo"
+"""An undo has no parent. Its id is this and a number."""
+OTHERWISE, ARBITER, MERGER, DELEGATE, REVIEWER, SUMMARISER, UNDO = -1, -2, -3, -4, -5, -6, -7
 """The slots of children with a special role. Positions, branches, items and rounds count from 0."""
 _SLOT_NAMES = {OTHERWISE: "else", ARBITER: "arbiter", MERGER: "merge", SUMMARISER: "summary"}
 

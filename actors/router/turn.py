@@ -163,7 +163,7 @@ class RouterTurn(Turn[TaskState], kw_only=True):
         if node.parent:
             parent = self.node(node.parent.id)
             self.defer(parent, lambda: parent.child_ended(self, node, ended))
-        else:
+        elif node.id == ROOT:
             self.record(e.TaskDecided(ended.status, ended.output, ended.failure))
 
     def _close(self, node: Node[Any], ended: e.StepEnded) -> None:

@@ -168,6 +168,30 @@ def bind_guard(function: Callable[..., Any]) -> BoundAgent:
     return bind_agent(function)
 
 
+def bind_undo(name: str, function: Callable[..., Any]) -> BoundTool:
+    """A tool that gives the function a call's `arguments` and `result`, in that order."""
+    callee = Callee(function)
+    taken, others = callee.parameters[:2], callee.parameters[2:]
+    if (len(taken) < 2 and not callee.star) or any(p.default is p.empty for p in others):
+        raise bad_function(
+            f"An undo is given a call's arguments and its result, and a Context if it likes. "
+            f"Give {callee.name} those parameters, as in `def {callee.name}(arguments, result)`."
+        )
+    shapes = [*(_input_shape(each.annotation) for each in taken), None, None]
+
+    async def run(call: dict[str, Json], context: Context) -> object:
+        parts = zip(shapes, (call["arguments"], call["result"]), strict=False)
+        try:
+            values = [await _converted(shape, part, context) for shape, part in parts]
+        except ValueError as error:
+            raise ToolError(f"Wrong input for {callee.name}: {error}", code="bad_input") from None
+        named = {each.name: value for each, value in zip(taken, values, strict=False)}
+        rest = {f"*{callee.star.name}": values[len(taken) :]} if callee.star else {}
+        return await callee.call(named | rest, context)
+
+    return BoundTool(name, "", TypeShape(dict[str, Any]), run)
+
+
 def declared_types(function: Callable[..., Any]) -> list[tuple[str, Any]]:
     """The function's parameters by name, and its result under an empty one."""
     callee = Callee(function)

@@ -151,7 +151,9 @@ def _declared_files(team: TeamSource) -> Iterator[str]:
     """The team file and the Python files that it names, whether or not they are loaded here."""
     if team.file:
         yield team.file.name
-    refs: list[object] = [tool.python for tool in team.spec.tools.values()]
+    refs: list[object] = [
+        ref for tool in team.spec.tools.values() for ref in (tool.python, tool.undo)
+    ]
     for agent in team.spec.agents.values():
         refs += [agent.python, agent.accepts, agent.output]
     for source in (ref.rpartition(":")[0] for ref in refs if isinstance(ref, str)):

@@ -74,6 +74,7 @@ class ToolSettings(TypedDict, total=False):
     cache: bool
     stale: bool
     poll: Duration
+    undo: Function
     untrusted: bool
     breaker: Keys
 

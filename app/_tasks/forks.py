@@ -5,6 +5,7 @@ from itertools import takewhile
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from callboard._tasks.undos import Undos, undos_of
 from callboard.actors.router.step_ids import REVIEWER, SUMMARISER
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
@@ -38,12 +39,16 @@ async def fork_request(
     refs = {
         name for entries in record.journals.values() for entry in entries for name in entry.refs
     }
-    kept, files = _finished_steps(record), Files()
+    undos = undos_of(record)
+    if undos.may_come:
+        message = f"Task {of!r} may yet undo calls that a fork would rely on."
+        raise CallboardError("unfinished", f"{message} Let it end, or cancel it, first.")
+    kept, files = _finished_steps(record, undos.steps), Files()
     if from_step is not None:
         given = output if output is UNSET else files.take_from(output, "The value")
         kept = _before(record, kept, from_step, given)
     await signed.put_blobs(id, {name: record.blobs[name] for name in refs} | files.blobs)
-    fork = _fork_of(record, record.opened, kept)
+    fork = _fork_of(record, record.opened, kept, undos)
     fork = replace(fork, validated=fork.validated | files.marks)
     request = replace(record.opened.request, fork=fork, after=None, if_busy="queue", seen_ended=())
     return replace(request, guarded=request.guarded and replace(request.guarded, sent_digest=None))
@@ -85,12 +90,15 @@ def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) 
     return before | {chosen.step: corrected}
 
 
-def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
+def _finished_steps(record: TaskRecord, undone: set[str]) -> dict[str, Kept]:
+    """Return those that ended before the first of the `undone` steps began."""
     started: dict[str, e.StepStarted] = {}
     notes: list[e.Degraded] = []
     kept = {}
     for event in record.router_events():
         if isinstance(event, e.StepStarted):
+            if event.step in undone:
+                break
             started[event.step] = event
         elif isinstance(event, e.Degraded):
             notes.append(event)
@@ -105,9 +113,10 @@ def _finished_steps(record: TaskRecord) -> dict[str, Kept]:
     return kept
 
 
-def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) -> Fork:
+def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept], undos: Undos) -> Fork:
     """Summarise this task, and any that it was forked from, for the new task."""
-    earlier, started = opened.request.fork or Fork(record.task), _tools_started(record, opened)
+    earlier = opened.request.fork or Fork(record.task)
+    started = _tools_started(record, opened, undos.calls)
     untrusted, tainted, marks = earlier.untrusted, False, dict(earlier.validated)
     cited = [each for each in earlier.citations if any(k.name == each.step for k in kept.values())]
     for event in record.router_events():
@@ -140,22 +149,27 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept]) ->
         untrusted=tainted,
         validated=marks_in([each.output for each in kept.values()], marks),
         citations=tuple(cited),
+        undone=tuple(sorted({*earlier.undone, *undos.keys})),
     )
 
 
-def _tools_started(record: TaskRecord, opened: e.TaskOpened) -> set[tuple[str, ToolEffect]]:
-    """Return each tool that was granted a call, with its plan's or agent's stricter effect."""
+def _tools_started(
+    record: TaskRecord, opened: e.TaskOpened, undone: set[tuple[str, str]]
+) -> set[tuple[str, ToolEffect]]:
+    """Return each tool with a call that stands, with its plan's or agent's stricter effect."""
     effects = {name: rule.effect for name, rule in opened.plan.tools.items()} if opened.plan else {}
     requests: dict[tuple[str, str], e.ActionRequested] = {}
     granted = []
     for event in record.router_events():
         if isinstance(event, e.ActionRequested):
             requests[event.assignment, event.call] = event
-        elif isinstance(event, e.ActionGranted):
+        elif isinstance(event, e.ActionGranted) and (event.assignment, event.call) not in undone:
             granted.append(requests[event.assignment, event.call])
     # Read the agents' own journals, since the router may not have received every report yet.
     for said in (said for log in record.journals.values() for entry in log for said in entry.said):
         stricter = said.body.report.stricter if isinstance(said.body, FromAgent) else {}
         for source, rule in stricter.items():
             effects[source] = strictest(effects.get(source, "read"), rule.effect)
-    return {(request.tool, effects[request.source]) for request in granted}
+    return {
+        (request.tool, effects[request.source]) for request in granted if request.source in effects
+    }

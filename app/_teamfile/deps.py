@@ -50,7 +50,8 @@ def needing_deps(definition: Definition) -> dict[str, str]:
     found = {}
     for name, agent in definition.spec.agents.items():
         instructions = None if isinstance(agent.instructions, str) else agent.instructions.python
-        tools = (definition.tool_spec(each).python for each in agent.tools)
+        specs = map(definition.tool_spec, agent.tools)
+        tools = (function for spec in specs for function in (spec.python, spec.undo))
         for function in (agent.python, instructions, *tools):
             if (
                 function is not None

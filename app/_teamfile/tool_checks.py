@@ -9,7 +9,7 @@ from callboard.actors.models.address import check_key_name
 from callboard.actors.tools.base import Issues, ToolKind
 from callboard.actors.tools.builtin import BUILTINS
 from callboard.actors.tools.mcp_settings import MCP
-from callboard.actors.tools.python import bind_function
+from callboard.actors.tools.python import bind_function, bind_undo
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import HUMAN
 from callboard.contracts.team import ToolSpec
@@ -40,6 +40,8 @@ def check_tool(definition: Definition, name: str) -> Iterator[Finding]:
         for keys, cause in _check_settings(tool, definition.kind_of(name)):
             yield Finding((*where, *keys), cause)
         yield from _check_effect(definition, name, tool)
+        for cause in _check_undo(definition, name, tool):
+            yield Finding((*where, "undo"), cause)
     if tool.approval:
         for n, approver in enumerate(tool.approval.by):
             valid = [*definition.spec.agents, HUMAN]
@@ -60,6 +62,19 @@ def _check_settings(tool: ToolSpec, kind: ToolKind | None) -> Issues:
             if not getattr(tool, key):
                 yield (), f"{tool.builtin} needs `{key}`, which says what it may reach."
         yield from kind.check(tool)
+
+
+def _check_undo(definition: Definition, name: str, tool: ToolSpec) -> Iterator[str]:
+    if tool.undo is None:
+        return
+    if definition.effect_of(name) == "read":
+        yield f"'{name}' has the effect `read`, so there is nothing to undo. Remove one of them."
+    if tool.mcp is not None and len(tool.allow or ()) != 1:
+        yield "An `undo` reverses one tool. Name that one in `allow`, and declare the rest apart."
+    try:
+        bind_undo(name, definition.function(tool.undo))
+    except CallboardError as error:
+        yield error.message
 
 
 def _check_effect(definition: Definition, name: str, tool: ToolSpec) -> Iterator[Finding]:

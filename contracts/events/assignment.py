@@ -273,6 +273,7 @@ class CallSent(Frozen, frozen=True, tag="tool.sent.v1"):
     """The call now waits for the router."""
 
     call: str
+    has_undo: Annotated[bool, Since(2)] = False
 
 
 class CallGranted(Frozen, frozen=True, tag="tool.granted.v1"):

@@ -11,6 +11,7 @@ from callboard.contracts.conversation import (
     PastCall,
     StoredFiles,
     Summary,
+    UndoOutcome,
 )
 from callboard.contracts.errors import Failure
 from callboard.contracts.messages import (
@@ -318,6 +319,7 @@ class ActionRequested(Frozen, frozen=True, tag="action.requested.v1"):
     approvers: tuple[str, ...] = ()
     reason: str = ""
     written: Annotated[str | None, IGNORABLE] = None
+    key: Annotated[str | None, Since(2)] = None
 
 
 class ActionApproved(Frozen, frozen=True, tag="action.approved.v1"):
@@ -336,6 +338,33 @@ class ActionSettled(Frozen, frozen=True, tag="action.settled.v1"):
     assignment: str
     call: str
     outcome: ActionOutcome
+
+
+class ResultKept(Frozen, frozen=True, tag="action.result_kept.v1"):
+    """The result of a call that has an `undo`."""
+
+    __format_version__ = 2
+
+    assignment: str
+    call: str
+    output: Json
+    key: str | None = None
+    validated: Marks = {}
+
+
+class UndoStarted(Frozen, frozen=True, tag="undo.started.v1"):
+    __format_version__ = 2
+
+    step: str
+    action: int
+    """The call's place among the task's actions."""
+
+
+class UndoEnded(Frozen, frozen=True, tag="undo.ended.v1"):
+    __format_version__ = 2
+
+    action: int
+    outcome: UndoOutcome
 
 
 class ResultCached(Frozen, frozen=True, tag="action.cached.v1"):
@@ -428,6 +457,9 @@ TaskEvent: TypeAlias = (
     | ActionApproved
     | ActionGranted
     | ActionSettled
+    | ResultKept
+    | UndoStarted
+    | UndoEnded
     | ResultCached
     | SignalReceived
     | SignalTaken

@@ -36,7 +36,7 @@ def is_step(annotation):
 
 def test_every_kind_has_keys_a_stored_form_a_behaviour_and_a_function():
     assert {spec.compiles_to for spec in SPECS.values()} == set(get_args(plan.Step))
-    assert set(SPECS) == set(NODES) == set(steps.__all__) - {"Join", "Step"}
+    assert set(SPECS) == set(NODES) - {"undo"} == set(steps.__all__) - {"Join", "Step"}
 
 
 @every_kind

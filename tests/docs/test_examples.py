@@ -52,7 +52,8 @@ FUNCTIONS = """
 def refund(order: str, cents: int): "Pays."
 def publish(text: str, audience: int): "Publishes."
 def search(query: str): "Searches."
-pay = refund
+def unbook(arguments, result): "Cancels a booking."
+pay = book = refund
 find_order = search
 """
 

@@ -51,13 +51,14 @@ def exchange_of(state: TaskState) -> Exchange | None:
 def _past_action(state: TaskState, action: ActionState) -> PastAction:
     request, outcome = action.request, outcome_of(state, action)
     keys: set[str | None] = set()
-    if action.effect == "once" and (action.in_doubt or outcome in ("done", "unknown")):
+    undone, acted = action.undo == "done", action.in_doubt or outcome in ("done", "unknown")
+    if action.effect == "once" and acted and not undone:
         asked = action.arguments, request.arguments
         keys = {request.written, *(digest(request.source, request.tool, each) for each in asked)}
     arguments = cut(as_text(action.arguments), 500)
     outcome = "unknown" if action.in_doubt else outcome
     return PastAction(
-        action.agent, request.tool, arguments, outcome, tuple(sorted(filter(None, keys)))
+        action.agent, request.tool, arguments, outcome, tuple(sorted(filter(None, keys))), undone
     )
 
 

@@ -37,7 +37,7 @@ def queued(turn: RouterTurn, notice: s.Queued) -> None:
 
 
 def asked_to_make_way(turn: RouterTurn) -> None:
-    if not (turn.state.decided or turn.state.must_make_way):
+    if not (turn.state.ended or turn.state.must_make_way):
         turn.record(e.WayRequested())
 
 
@@ -54,9 +54,9 @@ def readmitted(turn: RouterTurn, notice: s.Readmit) -> None:
 def keep_to_turn(turn: RouterTurn) -> None:
     """End a turn of the router's: step aside if asked, and start nothing while aside."""
     state = turn.state
-    if state.is_aside:
+    if state.is_aside and not state.decided:  # An undo needs no turn.
         _withhold(turn)
-    elif state.must_make_way and not state.decided and state.is_waiting():
+    elif state.must_make_way and not (state.is_aside or state.ended) and state.is_waiting():
         turn.record(e.TaskSteppedAside())
         _tell(turn, s.StepAside(turn.task, state.yields, False, dict(state.new_holders)))
 
@@ -69,7 +69,7 @@ def _withhold(turn: RouterTurn) -> None:
             turn.record(e.MessageWithheld(each.step, each.body))
         else:
             turn.said.append(each)
-    if state.withheld and not was_returning and not state.decided:
+    if state.withheld and not was_returning:
         _tell(turn, s.StepAside(turn.task, state.yields, True, dict(state.new_holders)))
 
 
