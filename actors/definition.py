@@ -45,7 +45,7 @@ class Definition(TeamSource):
     def muted(self) -> "Definition":
         """A copy for evals and simulations, which purges nothing and sends nothing out."""
         env = {name: value for name, value in self.env.items() if not name.startswith("OTEL_")}
-        unset = {"webhook": None, "retention": None}
+        unset: dict[str, Any] = {"webhook": None, "retention": None, "schedules": {}}
         return replace(self, spec=self.spec.model_copy(update=unset), env=env)
 
     def function(self, ref: Function) -> Callable[..., Any]:

@@ -27,6 +27,9 @@ from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.ordering import admit_in_order
 from callboard.actors.router.quota import QuotaLedger
 from callboard.actors.router.router import Router
+from callboard.actors.router.schedule.reserved import ReservedIds
+from callboard.actors.router.schedule.timer import Timer
+from callboard.actors.router.schedule.timetable import Scheduler
 from callboard.actors.router.session.behaviour import Session
 from callboard.actors.runtime.callers import Caller, CallerOf, admit_all, admit_own
 from callboard.actors.runtime.diversion import Diversion
@@ -56,6 +59,7 @@ from callboard.contracts.messages import (
 )
 from callboard.contracts.plan import Plan
 from callboard.contracts.routing import BREAKERS_TASK, LANES, QUOTAS_TOPIC
+from callboard.contracts.schedules import SCHEDULE
 from callboard.contracts.signals import Abort
 from callboard.contracts.values import key_of
 from callboard.observability.logs import log_entry
@@ -86,6 +90,7 @@ class Host:
     """If None, this is a service, which gives `deps` and its own context to every task."""
     team_deps: Callable[[], object] | None = None
     """Beside `caller_of`: the deps that it gives to every run that has none of its own."""
+    keeps_schedules: bool = False
 
     def __post_init__(self) -> None:
         beat_seconds = min(HEARTBEAT_SECONDS, self.definition.spec.silence / 4)
@@ -94,6 +99,9 @@ class Host:
         """Resolves to the exception that stopped the actors, if one does."""
         self._own_caller = Caller(self.deps, copy_context())
         self._own_caller.variables.run(waits_for_room.set, True)
+        schedules = self.definition.spec.schedules if self.keeps_schedules else {}
+        self._scheduler = Scheduler(schedules, self.signed.bus.now())
+        self._timers: list[asyncio.Task[None]] = []
         self._inboxes: dict[str, Inbox] = {}
         self._runners: dict[str, EffectRunner] = {}
         self._model_queues = {
@@ -129,6 +137,10 @@ class Host:
             self._start_chore(self.presence.send_heartbeats(self._loads))
             if ROUTER in self.actors:
                 self._start_chore(keep_indexing(self.signed))
+                self._timers = [
+                    spawn(Timer(self.signed, self._scheduler, name).run(), self._context())
+                    for name in self._scheduler.schedules
+                ]
             self._pulls = [
                 (lane, spawn(inbox.pull(lane), self._context()))
                 for inbox in self._inboxes.values()
@@ -140,6 +152,8 @@ class Host:
         """Stop taking messages, and wait up to `seconds` for the running work to finish."""
         for inbox in self._inboxes.values():
             inbox.close()
+        for timer in self._timers:
+            timer.cancel()
         # A cancel must still get through to what is running.
         for lane, pull in self._pulls:
             if lane != "control":
@@ -192,6 +206,7 @@ class Host:
                 SESSION: self.session,
                 QUOTA: QuotaLedger(),
                 BREAKERS: BreakerLog(),
+                SCHEDULE: self._scheduler,
             }
             worker = self._worker(name, lambda instance: others.get(instance, router))
             await self._start_erasing()
@@ -199,6 +214,8 @@ class Host:
             routing: Handler = Diversion(worker, Erase, erase)
             if guard := input_guard(self.definition):
                 routing = GuardOnArrival(routing, guard, self.signed, self.caller_for)
+            if schedules := self.definition.spec.schedules:
+                routing = ReservedIds(routing, schedules, self.signed)
             return routing, SYSTEM_SLOTS
         if name == SYNTHESIZER:
             synthesizer = Synthesizer()

@@ -8,13 +8,16 @@ from callboard.contracts.base import Frozen
 from callboard.contracts.events.assignment import AssignmentEvent
 from callboard.contracts.events.join import JoinEvent
 from callboard.contracts.events.quota import QuotaEvent
+from callboard.contracts.events.schedule import ScheduleAdvanced
 from callboard.contracts.events.session import SessionEvent
 from callboard.contracts.events.task import TaskEvent
 from callboard.contracts.messages import Body, Head
 from callboard.contracts.values import digest
 from callboard.contracts.versions import IGNORABLE, Since, Versioned
 
-Event: TypeAlias = TaskEvent | SessionEvent | QuotaEvent | JoinEvent | AssignmentEvent
+Event: TypeAlias = (
+    TaskEvent | SessionEvent | QuotaEvent | ScheduleAdvanced | JoinEvent | AssignmentEvent
+)
 
 
 class Owner(Frozen, frozen=True):
@@ -48,7 +51,7 @@ class Said(Frozen, frozen=True):
     body: Body
     hops: int = 0
     task: str | None = None
-    """Only for a message between a task and its session or a quota."""
+    """Only for a message between a task and its session, a quota or its schedule."""
 
 
 class Entry(Versioned, frozen=True, kw_only=True):

@@ -19,6 +19,7 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import Join, ToolRule
 from callboard.contracts.quotas import Account
+from callboard.contracts.schedules import Tick
 from callboard.contracts.session_messages import SessionMessage
 from callboard.contracts.usage import NOTHING, Amount, Usage
 from callboard.contracts.validated import Marks
@@ -519,6 +520,7 @@ Body: TypeAlias = (
     | Drawn
     | DrawWaits
     | Repay
+    | Tick
 )
 
 

@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from callboard.contracts import messages as m
 from callboard.contracts.roster import Roster
+from callboard.contracts.schedules import SCHEDULE, Tick
 from callboard.contracts.session_messages import SessionMessage
 from callboard.contracts.tenants import is_tenant_name, prefix_of
 from callboard.contracts.values import key_of
@@ -16,7 +17,7 @@ BREAKERS_TASK = "\x1fbreakers"
 ERASURE_TASK = "\x1ferasure"
 """The `task` of `Erase` and `Forget`, after a bound sender's `TENANT/`."""
 QUOTAS_TOPIC = key_of("\x1fquotas")
-_OTHER_JOURNALS = (m.SESSION, m.BREAKERS, m.QUOTA)
+_OTHER_JOURNALS = (m.SESSION, m.BREAKERS, m.QUOTA, SCHEDULE)
 
 _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     ("submit", m.ROUTER): (m.Submit, m.Cancel, m.SendSignal),
@@ -30,6 +31,8 @@ _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
         m.Drawn,
         m.DrawWaits,
         m.Repay,
+        m.Submit,
+        Tick,
     ),
     (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Wake, m.Cancel, m.Forget),
     (m.ROUTER, m.SYNTHESIZER): (m.Branches, m.CloseJoin),

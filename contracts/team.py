@@ -17,6 +17,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from callboard.contracts.plan import ToolEffect
 from callboard.contracts.quotas import Period
+from callboard.contracts.schedules import Missed, Timing
 from callboard.contracts.spec import Count, Duration, DurationOrZero, Name, Names, Spec, Texts
 from callboard.contracts.steps import StepSpec
 from callboard.contracts.tenants import MAX_TENANT_CHARACTERS, is_tenant_name
@@ -300,12 +301,25 @@ class TeamGuardSpec(Spec):
     input: Function = Field(description="Returns the input, or raises ToolError to refuse it.")
 
 
+class ScheduleSpec(Spec):
+    cron: str = Field(description="Minute, hour, day, month, weekday. Seconds may come first.")
+    timezone: str = Field(default="UTC", description="As in Europe/Paris.")
+    flow: Name = "main"
+    input: Any = ""
+    missed: Missed = Field(default="latest", description="Which to run after an outage.")
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(" ".join(self.cron.split()), self.timezone)
+
+
 class TeamSpec(Spec):
     team: Name
     models: dict[Name, ModelSpec] = {}
     tools: dict[Name, ToolSpec] = {}
     agents: dict[Name, AgentSpec] = Field(min_length=1)
     flows: dict[Name, StepSpec] = {}
+    schedules: dict[Name, ScheduleSpec] = {}
     budget: BudgetSpec | None = Field(default=None, description="For each task.")
     quotas: QuotasSpec = QuotasSpec.model_construct()
     deadline: Duration | None = Field(default=None, description="For each task, waiting included.")

@@ -98,6 +98,8 @@ class _Trail:
             return
         message = self._signed_request(entry)
         body = _fields_of(self._as_guarded(message.body)) if message else None
+        if (heard.sender, heard.kind) == (ROUTER, "submit") and self._record.opened:
+            body = _fields_of(self._record.opened.request)  # A schedule's, which has no proof.
         details = {"id": entry.owner.message, "receiver": entry.actor}
         what = {"arguments": body, "outcome": "received", "details": details}
         yield self._line(entry.time, heard.step, "message", heard.sender, heard.kind, **what)

@@ -15,6 +15,8 @@ from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import quota
 from callboard.contracts.events import task as router
+from callboard.contracts.events.schedule import ScheduleAdvanced
+from callboard.contracts.schedules import SCHEDULE_PREFIX, in_utc
 from callboard.contracts.usage import NANO, Amount, Usage
 from callboard.contracts.values import one_line, suggestion
 from callboard.observability.nodes import nonzero_parts
@@ -54,6 +56,8 @@ def log_entry(entry: Entry, trace_id: str) -> None:
             _write(logging.WARNING, _budget_line(event), entry, trace_id)
         elif type(event) is quota.QuotaWarned:
             _write(logging.WARNING, _quota_line(event), entry, trace_id)
+        elif type(event) is ScheduleAdvanced and event.has_skipped:
+            _write(logging.WARNING, _skipped_line(entry, event), entry, trace_id)
         elif informing and (line := _line_for(event)):
             _write(logging.INFO, line, entry, trace_id)
 
@@ -73,6 +77,12 @@ def _budget_line(event: router.BudgetWarned) -> _Line:
 def _quota_line(event: quota.QuotaWarned) -> _Line:
     facts = {"quota": event.account.owner, "renews": event.account.renewal}
     return "Quota nearly spent", facts | _amount_spent(event.spent)
+
+
+def _skipped_line(entry: Entry, event: ScheduleAdvanced) -> _Line:
+    first, last = map(in_utc, event.timetable.skipped or ())
+    name = entry.task.removeprefix(SCHEDULE_PREFIX)
+    return "Missed runs skipped", {"schedule": name, "first": first, "last": last}
 
 
 def _amount_spent(spent: Amount) -> dict[str, object]:

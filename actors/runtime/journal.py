@@ -120,12 +120,16 @@ class Journal:
 
     async def catch_up(self) -> bool:
         """Apply the entries that others have appended, and return whether there were any."""
+        was_read = bool(self.head.seq)
         try:
             if self.behaviour.has_checkpoints and not self.head.seq:
                 await self._skip_to_checkpoint()
             records = await self._signed.bus.read(self.subject, self.position)
             await self._apply(records)
         except JournalError:
+            if self.behaviour.has_checkpoints and was_read and not self.behaviour.is_erasable:
+                self._reset()  # The entries that followed this copy may have been trimmed.
+                return await self.catch_up()
             if not self.behaviour.is_erasable:
                 raise
             await self._start_over()

@@ -48,7 +48,7 @@ class Outbox(Struct):
                 time=entry.time,
                 head=None if said.task else head,
             )
-            outgoing = self.signed.outgoing(message, self.blobs_of(task))
+            outgoing = self.signed.outgoing(rules.finish_message(message), self.blobs_of(task))
             if lane := self.lanes.lane_for(message, rules.priority(state)):
                 outgoing = outgoing._replace(lane=lane)
             self.messages.append(outgoing)

@@ -176,6 +176,10 @@ class Behaviour(Generic[S]):
         """Return the trace of outgoing messages. None means that of the incoming message."""
         return None
 
+    def finish_message(self, message: AgentMessage) -> AgentMessage:
+        """Return an outgoing message as it is to be sent. It must be the same each time."""
+        return message
+
     def priority(self, state: S) -> Priority:
         """Return the priority of outgoing messages."""
         return "normal"

@@ -31,6 +31,7 @@ from callboard.contracts.values import suggestion
 # Most programs use none of these operations, so each method imports its own.
 if TYPE_CHECKING:
     from callboard._operations.prompts import Prompt
+    from callboard._operations.schedules import Schedule
     from callboard._operations.verification import Verification
     from callboard.actors.watchdog.survey import Health
 
@@ -287,6 +288,12 @@ class Client:
         from callboard._operations.prompts import prompts_of_task
 
         return await prompts_of_task(self._service, id)
+
+    async def schedules(self) -> "list[Schedule]":
+        """Return the team's schedules, with their next and last runs."""
+        from callboard._operations.schedules import schedules_of
+
+        return await schedules_of(self._service)
 
     async def health(self) -> "Health":
         """Return the actors, queues and dead letters, and each problem with its cure."""

@@ -45,6 +45,7 @@ class TeamSettings(TypedDict, total=False):
     backoff: Keys
     breaker: Keys
     quotas: Keys
+    schedules: Mapping[str, Keys]
 
 
 class Team:

@@ -39,6 +39,7 @@ COMMANDS = {
         ("tasks", "tasks:tasks", "List the tasks."),
         ("show", "show:show", "Show a task's result and timeline."),
         ("usage", "usage:usage", "Sum the tasks' model calls, tokens and cost."),
+        ("schedules", "schedules:schedules", "List the schedules' next and last runs."),
         ("health", "operations:health", "Show actors, queues, breakers and dead letters."),
         ("verify", "records:verify", "Check the signatures and chains of what is stored."),
     ],

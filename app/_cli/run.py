@@ -108,7 +108,7 @@ class _Runner:
                     terminal.say(f"People have {words.count(asked, 'question')}: {listing}")
                 return []
         self._resume_command = self._shared.command("resume")
-        async with TaskService.over(self._team, self._team.start()) as tasks:
+        async with TaskService.over(self._team, self._team.start(keeps_schedules=False)) as tasks:
             if len(ids) == 1:
                 return [await self._follow(tasks, tasks.task(ids[0]))]
             terminal.say(f"Carrying on with {words.count(len(ids), 'task')}.")

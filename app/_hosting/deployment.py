@@ -112,6 +112,7 @@ class Deployment:
         actors: Sequence[str] | None = None,
         runs: Runs | None = None,
         opens_deps: bool = True,
+        keeps_schedules: bool = True,
     ) -> AsyncIterator[Connection]:
         """Run actors in this process: for every task, or only for those that `runs` holds.
 
@@ -128,7 +129,14 @@ class Deployment:
             self.open_bus(names[0] if actors else identity, patient=True) as signed,
             team_deps(self.definition) if opens_deps else nullcontext(deps) as deps,
         ):
-            host = Host(self.definition, self.plans, signed, names, deps)
+            host = Host(
+                self.definition,
+                self.plans,
+                signed,
+                names,
+                deps,
+                keeps_schedules=keeps_schedules and not runs,
+            )
             if runs:
                 signed.bus.focus, host.caller_of = runs.wants, runs.caller_of
                 host.presence.holds = runs.session_holds

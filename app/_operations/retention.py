@@ -11,7 +11,12 @@ import msgspec
 
 from callboard._tasks.service import TaskService
 from callboard.actors.router.erasure import tombstones
-from callboard.actors.router.erasure.journals import close_if_idle, purge_breakers, purge_quotas
+from callboard.actors.router.erasure.journals import (
+    close_if_idle,
+    purge_breakers,
+    purge_quotas,
+    trim_schedules,
+)
 from callboard.actors.router.erasure.sessions import expects_task
 from callboard.actors.router.session.behaviour import Session
 from callboard.actors.runtime import kept_results
@@ -64,6 +69,7 @@ async def purge(tasks: TaskService, before: float, *, dry_run: bool) -> Purged:
     if not dry_run:
         await purge_breakers(signed, before)
         await purge_quotas(signed, before)
+        await trim_schedules(signed)
         for actor in tasks.deployment.actors:
             await _purge_dead_letters(signed, actor, before)
     return Purged(len(sizes), sum(sizes), chosen - len(sizes))

@@ -39,6 +39,7 @@ from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.files import Files, files_in
 from callboard.contracts.messages import ROUTER, SESSION, TASK, AgentMessage, Decide, Submit
 from callboard.contracts.roster import Roster
+from callboard.contracts.schedules import reservation
 from callboard.contracts.status import Question, Status, request_digest
 from callboard.contracts.usage import UNLIMITED
 from callboard.contracts.values import plain
@@ -134,6 +135,7 @@ class TaskService:
         if source is None or not self.access.sees(source):
             raise unknown_task(of)
         id = full_name(task_id(id), source.tenant, self.access.tenant)
+        self._check_unreserved(id)
         request = await fork_request(self._signed, source.task, id, from_step, output)
         return await self.submit_request(id, request)
 
@@ -148,6 +150,7 @@ class TaskService:
         await self._check_session(request)
         self._check_flow(request)
         may_exist, id = id is not None, id or full_name(task_id(None), request.tenant, None)
+        self._check_unreserved(id)
         request, files = await self.guarded(id, request, files or Files())
         if may_exist and (status := await self._signed.status(id)):
             if status.purged and self.access.covers(status.tenant):
@@ -275,6 +278,10 @@ class TaskService:
 
     def _if_seen(self, status: Status | None) -> Status | None:
         return status if status and self.access.sees(status) else None
+
+    def _check_unreserved(self, id: str) -> None:
+        if reason := reservation(id, self.deployment.definition.spec.schedules):
+            raise CallboardError("id_conflict", reason)
 
     def _check_flow(self, request: Submit) -> None:
         plan = self.deployment.plan_of(request.flow)

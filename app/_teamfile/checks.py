@@ -11,6 +11,7 @@ from callboard._teamfile.flow_checks import (
     check_unreserved,
 )
 from callboard._teamfile.problems import Finding, Problem, located_in
+from callboard._teamfile.schedule_checks import check_schedules
 from callboard._teamfile.tool_checks import check_tool
 from callboard.actors.definition import DEFAULT_MODEL, Definition
 from callboard.actors.expressions import template_names
@@ -45,6 +46,7 @@ def check(definition: Definition) -> list[Problem]:
     findings += check_input_guard(definition)
     findings += check_deps(definition)
     findings += check_flows(definition)
+    findings += check_schedules(definition)
     findings += _check_prices(definition)
     return located_in(definition, findings)
 

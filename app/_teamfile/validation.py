@@ -17,6 +17,7 @@ _SECTIONS: dict[object, type[Spec]] = {
     "models": t.ModelSpec,
     "tools": t.ToolSpec,
     "agents": t.AgentSpec,
+    "schedules": t.ScheduleSpec,
 }
 _STEPS: dict[object, type[Spec]] = {f"<{kind}>": spec for kind, spec in SPECS.items()}
 _PARTS: dict[object, type[Spec]] = {

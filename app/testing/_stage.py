@@ -20,17 +20,21 @@ from callboard._tasks.handle import TaskHandle
 from callboard._tasks.outputs import shape_of
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
+from callboard.actors.router.schedule.timer import own_message
+from callboard.actors.router.schedule.timetable import request_of
 from callboard.actors.router.step_ids import is_in_summary
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.mcp_names import offered_names
+from callboard.bus.simulated import EPOCH
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import IfBusy
 from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in, with_files
-from callboard.contracts.messages import Priority
+from callboard.contracts.messages import TASK, Priority
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.schedules import scheduled_id
 from callboard.contracts.status import Question, Result
 from callboard.contracts.values import as_text, suggestion
 from callboard.testing._script import Decision, Servers, reply_from
@@ -172,6 +176,23 @@ class Stage:
             return self._simulation.tasks().task(id)
 
         return self._play(task, output, after)
+
+    def fire(self, schedule: str, *, output: Any = None, after: float | str = 0) -> Result:
+        """Let time pass until the schedule is next due, and run that task as `run` does.
+
+        `after` lets that much time pass first. On a stage, a schedule fires only through this.
+        """
+        schedules = self._definition.spec.schedules
+        spec, now = schedules[_known(schedule, schedules)], EPOCH + self.seconds
+        if (due := spec.timing.next_after(now + seconds_of(after))) is None:
+            raise CallboardError("usage", f"The schedule {schedule!r} is never due again.")
+        self._ids[id := scheduled_id(schedule, due)] = None
+
+        async def start() -> TaskHandle:
+            await self._simulation.signed.send(sent := own_message(id, TASK, request_of(spec), due))
+            return self._simulation.tasks().handle(id, sent)
+
+        return self._play(start, output, due - now)
 
     def status(self, id: str) -> Result:
         """Return a task as it stands. Nothing runs."""

@@ -321,3 +321,20 @@ def test_routers_of_both_versions_take_turns_at_a_session_with_checkpoints(site,
 
     assert set(model_calls(model).values()) == {1}
     assert site.client(release)("verify").code == 0
+
+
+@pytest.mark.full
+def test_a_release_works_on_the_tasks_that_a_newer_routers_schedule_starts(site, model, release):
+    site.actors_of((release, (*SYSTEM, *AGENTS)))
+    schedule = '{beat: {cron: "*/2 * * * * *", input: tick, missed: all}}'
+    with_schedule = f"{(site.folder / 'team.yaml').read_text()}\nschedules: {schedule}\n"
+    (site.folder / "newer.yaml").write_text(with_schedule)
+    site.actors_of((TODAY, ("router", "--team", "newer.yaml")))
+    old = site.client(release)
+
+    done = until(lambda: old("tasks", "--status", "completed", "--json").json, "a scheduled task")
+
+    assert done[0]["id"].startswith("beat@")
+    assert result(old, done[0]["id"])["output"] == "critic(writer(tick))"
+    assert old("verify", done[0]["id"], "--json").json["ok"]
+    assert site.client(TODAY)("health", "--json", code=None).json["dead_letters"] == []

@@ -25,6 +25,7 @@ QUOTAS, OUTAGES = "tests/actors/router/test_quotas.py", "tests/actors/agent/test
 CALLS, APPROVERS = "actors/agent/calls.py", "actors/router/approvers.py"
 ERASURE, PURGE = "actors/router/erasure", "tests/app/erasure/test_purge.py"
 STALE = "tests/app/erasure/test_stale_results.py"
+SCHEDULES = "tests/actors/router/test_schedules.py"
 EXPIRY = "tests/app/erasure/test_retention_key.py"
 
 
@@ -138,6 +139,17 @@ MUTANTS = [
     Mutant("An edit validates only its field", "actors/agent/grants.py", "marks |= mark(part, field_tag(key))", "pass", VALIDATORS),
     Mutant("A repeat is known despite a generated id", "actors/router/approvers.py", 'request.written or ""', '""', REPEATS),
     Mutant("A repeat is known however it is spelled", CALLS, "    arguments = _as_first_spelled(turn, name, arguments)", "    pass", REPEATS),
+    Mutant("A schedule's last due time never goes back", "actors/router/schedule/timetable.py", "max(table.through, since)", "since", SCHEDULES),
+    Mutant("A new schedule has missed nothing", "actors/router/schedule/timetable.py", "if table.timing == timing else self.started", "if table.timing == timing else table.since", SCHEDULES),
+    Mutant("A schedule keeps its newest timing", "actors/router/schedule/timetable.py", " and self.started > table.since:", ":", SCHEDULES),
+    Mutant("A schedule catches up within a bound", "actors/router/schedule/timetable.py", "_leaving(MOST_CAUGHT_UP, timing, first, now)", "first - 1", SCHEDULES),
+    Mutant("A schedule's tasks have their own traces", "actors/router/schedule/timetable.py", "digest(message.trace_id, message.task)", "message.trace_id", SCHEDULES),
+    Mutant("A schedule's journal can be trimmed", "actors/runtime/journal.py", "has_checkpoints and was_read and", "has_checkpoints and False and", SCHEDULES),
+    Mutant("A client refuses a schedule's id", "app/_tasks/service.py", "if reason := reservation(id,", "if reason := None and reservation(id,", SCHEDULES),
+    Mutant("The router refuses a schedule's id", "actors/router/schedule/reserved.py", "if is_clients and", "if False and", SCHEDULES),
+    Mutant("A schedule fires once in a repeated hour", "contracts/schedules.py", '" ".join(self.cron.split()[-5:])', '" ".join(["0", *self.cron.split()[-5:]])', "tests/contracts/test_schedules.py"),
+    Mutant("A run starts no schedule", "app/_hosting/deployment.py", "keeps_schedules and not runs", "keeps_schedules", "tests/app/cli/test_schedules.py"),
+    Mutant("A resume starts no schedule", "app/_cli/run.py", "start(keeps_schedules=False)", "start()", "tests/app/cli/test_schedules.py"),
     Mutant("A request stays within its tenant", "actors/runtime/signed_bus.py", "if fault := tenant_fault(self.keys.roster, message):", "if fault := None:", TENANTS),
     Mutant("A bound role holds for one tenant", "contracts/tenants.py", "each in (role, stored_role(role, tenant))", "each.startswith(role)", TENANTS),
     Mutant("A bound identity sees one tenant", "app/_tasks/access.py", "return self.tenant in (None, tenant)", "return True", "tests/app/gateway/test_tenants.py"),

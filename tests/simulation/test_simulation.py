@@ -61,6 +61,14 @@ SITUATIONS = {
         "tasks erased under a quota",
         "unfinished tasks that a purge kept",
     },
+    "schedules": {
+        "checkpoints of a schedule",
+        "due times skipped",
+        "due times started late",
+        "runs with two team files",
+        "scheduled tasks purged",
+        "ticks sent again after a crash",
+    },
     "shares": {
         "calls in a second period",
         "checkpoints of a quota",

@@ -147,7 +147,14 @@ class Process:
         signed = SignedBus(self.bus, world.keys)
         replica = f"r{world.processes.index(self)}"
         self.host = Host(
-            definition, plans, signed, self.actors, world.deps, models, replica=replica
+            definition,
+            plans,
+            signed,
+            self.actors,
+            world.deps,
+            models,
+            replica=replica,
+            keeps_schedules=True,
         )
         if not world.address and world.slow_heartbeats:
             # Signing heartbeats is most of what a long wait in virtual time costs.

@@ -9,11 +9,15 @@ from callboard.actors.runtime.journal import CLOSED, Journal, JournalError
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError, ConflictError, Removal
 from callboard.contracts import routing
+from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import BREAKERS, QUOTA, ROUTER
+from callboard.contracts.schedules import SCHEDULE
 from callboard.contracts.status import LATEST_COPY_SECONDS
 from callboard.contracts.values import key_of
 from callboard.contracts.versions import TooNewError
+
+TRIMMED_AT_ONCE = 256
 
 
 async def purge_breakers(signed: SignedBus, before: float) -> None:
@@ -31,6 +35,30 @@ async def purge_quotas(signed: SignedBus, before: float) -> None:
             await signed.bus.shred(Removal(topics=[topic], logs=[subject]))
 
 
+async def trim_schedules(signed: SignedBus) -> None:
+    """Remove the entries that no replay reads. The last ones stay, even if the schedule is gone."""
+    prefix = f"journal.{ROUTER}"
+    for topic in await signed.bus.topics_with_log(prefix, SCHEDULE):
+        subject = f"{prefix}.{topic}.{SCHEDULE}"
+        last = await signed.bus.read_last(subject)
+        entry = await _open_if_sound(signed, last.data) if last else None
+        while entry and entry.replay_from:
+            page = await signed.bus.read(subject, 0, TRIMMED_AT_ONCE)
+            old = [(subject, at) for at, _ in page if at <= entry.replay_from]
+            if not old:
+                break
+            await signed.bus.shred(Removal(records=old))
+
+
+async def _open_if_sound(signed: SignedBus, sealed: bytes) -> Entry | None:
+    try:
+        return await signed.open_entry(sealed, ROUTER)
+    except BusError:
+        raise
+    except CallboardError:
+        return None  # It is damaged, or of a later release.
+
+
 async def _close_quota(signed: SignedBus, subject: str, before: float) -> bool:
     def may_be_drawn_on(state: QuotaState) -> bool:
         over_by = min(before, signed.bus.now() - LATEST_COPY_SECONDS)  # Clocks may disagree.
@@ -39,12 +67,8 @@ async def _close_quota(signed: SignedBus, subject: str, before: float) -> bool:
     last = await signed.bus.read_last(subject)
     if last is None or last.data == CLOSED:
         return last is not None
-    try:
-        entry = await signed.open_entry(last.data, ROUTER)
-    except BusError:
-        raise
-    except CallboardError:
-        return False  # It is damaged, or of a later release.
+    if not (entry := await _open_if_sound(signed, last.data)):
+        return False
     journal = Journal(signed, QuotaLedger(), ROUTER, entry.task, QUOTA)
     return entry.time < before and await close_if_idle(signed, journal, before, may_be_drawn_on)
 

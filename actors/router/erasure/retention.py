@@ -14,7 +14,7 @@ from callboard.actors.index.builder import keep_usage
 from callboard.actors.router.erasure import copies
 from callboard.actors.router.erasure.choosing import oldest_first, without_text
 from callboard.actors.router.erasure.eraser import Eraser
-from callboard.actors.router.erasure.journals import purge_breakers, purge_quotas
+from callboard.actors.router.erasure.journals import purge_breakers, purge_quotas, trim_schedules
 from callboard.actors.router.erasure.tenants import forget_names
 from callboard.actors.router.erasure.tombstones import can_go
 from callboard.actors.runtime.signed_bus import SignedBus
@@ -75,6 +75,7 @@ async def expire(signed: SignedBus, team: Definition, retention: float) -> bool:
     letters = await copies.shred_dead_letters(bus, eraser.actors, lambda each: each.time < before)
     await purge_breakers(signed, before)
     await purge_quotas(signed, before)
+    await trim_schedules(signed)
     if len(tasks) > purged.kept or topics or letters:
         await eraser.finish()
         facts = {"tasks": purged.tasks, "tombstones": len(topics), "dead_letters": letters}

@@ -11,6 +11,7 @@ from support.simulation.conversations import Conversations
 from support.simulation.erasures import Erasures
 from support.simulation.flows import Flows
 from support.simulation.scenario import ViolationError
+from support.simulation.schedules import Schedules
 from support.simulation.shares import Shares
 
 __all__ = ["SCENARIOS", "ViolationError", "scenarios_of", "simulate"]
@@ -21,12 +22,13 @@ SCENARIOS = {
     "callers": Callers,
     "shares": Shares,
     "erasures": Erasures,
+    "schedules": Schedules,
     "conversations": Conversations,
 }
 
 
 def scenarios_of(seed):
-    third = {0: ["shares"], 2: ["erasures"]}.get(seed % 4, [])
+    third = {0: ["shares"], 1: ["schedules"], 2: ["erasures"]}.get(seed % 4, [])
     third += ["conversations"] * (seed % 8 == 1)
     return ["flows", "actions" if seed % 3 else "callers", *third]
 

@@ -30,6 +30,7 @@ from support.surface.shapes import shapes
 _TEAM = {
     "agents": {"my_writer": {"instructions": "writer"}},
     "flows": {"main": ["my_writer"], "gated": [{"gate": "blocking"}]},
+    "schedules": {"my_report": {"cron": "0 3 29 2 *"}},
 }
 # These run until they are stopped, so each gets a process. The text in its log says it is ready.
 _SERVICES = {
@@ -116,6 +117,7 @@ def _running(run):
     run("show", "done", "--prompts", form="--prompts")
     run("show", "unknown", code=2, form="error")
     run("health")
+    run("schedules")
     run("verify")
 
 
