@@ -371,6 +371,8 @@ class Finished(FromAgent, frozen=True, tag="finished"):
     calls: Annotated[tuple[PastCall, ...], Since(2)] = ()
     handoff: Annotated[Handoff | None, Since(2)] = None
     """In place of an output."""
+    unused_waits: Annotated[tuple[str, ...], Since(2)] = ()
+    """The calls that waited for a signal, and did not pass one to the function."""
 
 
 # Between the router and the synthesizer. Each message restates the join, since any may come first.

@@ -181,6 +181,8 @@ class Status(Frozen, frozen=True, kw_only=True):
     """The waits for signals. The first release could not read them in `waiting_for`."""
     is_asleep: Annotated[bool, IGNORABLE] = False
     """It is `running`, and has nothing to do before its `wakes_at`."""
+    is_undoing: Annotated[bool, IGNORABLE] = False
+    """An undo is under way. It can be one that began after the task's end."""
 
     @property
     def full_result(self) -> Result:

@@ -142,6 +142,7 @@ class Returned(Struct, frozen=True):
     marks: dict[str, str] = {}
     checked: Checked | None = None
     """A function agent's output after users' validators, if it has any."""
+    spare: tuple[str, ...] = ()
 
 
 class Raised(Struct, frozen=True):
@@ -178,6 +179,8 @@ class Blocked(Struct, frozen=True):
     marks: dict[str, str] = {}
     steps: tuple[StepResult | None, ...] = ()
     """For each request that is a `context.step`, how it ended."""
+    spare: tuple[str, ...] = ()
+    """The waits that got a signal after the function had cancelled them."""
     idle_seconds: float = 0
 
 

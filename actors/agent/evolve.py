@@ -224,6 +224,8 @@ def _function_stopped(state: State, event: e.FunctionStopped, time: float) -> No
     state.longest_run_seconds = max(state.longest_run_seconds, event.seconds)
     state.refs.update(event.refs)
     state.stopped_at = time
+    if event.spare_signals is not UNSET:
+        state.spare_signals = event.spare_signals
     if event.waits_on:
         state.blocked_in = state.last_run
     if event.checked is not UNSET:

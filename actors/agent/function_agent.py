@@ -1,5 +1,7 @@
 """Decides for a function agent, whose function goes on whenever there are answers to give it."""
 
+from msgspec.structs import replace
+
 from callboard.actors.agent import calls, outputs, results
 from callboard.actors.agent.effects import (
     Blocked,
@@ -49,7 +51,10 @@ def function_ended(turn: AgentTurn, outcome: Outcome) -> None:
     seconds, waits_on = outcome.seconds, False
     if isinstance(result, Blocked):
         seconds, waits_on = max(seconds - result.idle_seconds, 0), not result.requests
-    turn.record(e.FunctionStopped(outcome.effect, seconds, refs, waits_on=waits_on))
+    stopped = e.FunctionStopped(outcome.effect, seconds, refs, waits_on=waits_on)
+    if isinstance(result, Returned | Blocked) and result.spare != turn.state.spare_signals:
+        stopped = replace(stopped, spare_signals=result.spare)
+    turn.record(stopped)
     if turn.state.halted:
         return
     match result:

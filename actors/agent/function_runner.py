@@ -134,6 +134,7 @@ class FunctionRunner:
         files = invocation.files
         marks = {**effect.call_context.validation.marks, **invocation.marks, **files.marks}
         if isinstance(output, Blocked):
+            output = structs.replace(output, spare=invocation.spare)
             check = partial(validation.check_call, checks)
             checked = [
                 await in_thread(partial(check, each.name, each.arguments, marks))
@@ -151,7 +152,8 @@ class FunctionRunner:
         result = await in_thread(validate) if validate else None
         marks = files.marks | ({} if shape else marks_of(output))
         blobs, made = refs.made | files.blobs, refs.made_refs
-        return Returned(stored, blobs, made, dropped=dropped, marks=marks, checked=result)
+        returned = Returned(stored, blobs, made, dropped=dropped, marks=marks, checked=result)
+        return structs.replace(returned, spare=invocation.spare)
 
     async def _run_step(self, kept: _Kept, function: Callable[[], Any]) -> StepResult:
         try:

@@ -153,6 +153,10 @@ class Invocation:
             elif request.kind == "wait" and not answer.failure:
                 self._pass_on(request.name, answer)
 
+    @property
+    def spare(self) -> tuple[str, ...]:
+        return tuple(answer.call for kept in self._spare_signals.values() for answer in kept)
+
     def _pass_on(self, signal: str, answer: CallEnded) -> None:
         """A wait that the function has cancelled got a signal, which another wait must have."""
         for asked in self._in_order:

@@ -106,6 +106,7 @@ class AssignmentState:
     batches: list[Batch] = field(default_factory=list)
     answers: list[Call] = field(default_factory=list)
     """A function's calls that have ended since it last went on."""
+    spare_signals: tuple[str, ...] = ()
     last_run: str = ""
     blocked_in: str = ""
     """The last effect in which the function got as far as it could."""
@@ -180,6 +181,11 @@ class AssignmentState:
     @property
     def open_requests(self) -> tuple[Request, ...]:
         return tuple(call.request for call in self.open_calls.values())
+
+    @property
+    def unused_waits(self) -> tuple[str, ...]:
+        unseen = (*self.open_calls.values(), *self.answers)
+        return (*self.spare_signals, *(call.id for call in unseen if call.made.kind == "wait"))
 
     @property
     def next_call(self) -> str:

@@ -109,9 +109,8 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         notes, cited = tuple(state.notes), tuple(state.citations)
         remember = state.assigned and state.order.remember
         calls = past_calls(state, self.agent.name) if remember else ()
-        self.to_router(
-            Finished(status, output, failure, notes, actions, marks, cited, calls, handoff)
-        )
+        result = status, output, failure, notes, actions, marks, cited, calls, handoff
+        self.to_router(Finished(*result, state.unused_waits))
 
     @property
     def result_limit(self) -> int:

@@ -189,7 +189,7 @@ def ended(turn: RouterTurn, assignment: Assignment, notice: ActionEnded) -> None
     action = assignment.actions.get(notice.call)
     # `unknown` and the late outcome that corrects it can arrive in either order.
     expected = ("running", "unknown") if notice.late else ("running",)
-    if action and action.key and notice.outcome == "done" and not action.kept:
+    if action and action.key and notice.outcome == "done":
         _keep_result(turn, assignment, action, notice, expected)
     if not action or action.starts != notice.start or action.outcome not in expected:
         return
@@ -220,13 +220,15 @@ def _keep_result(
     expected: tuple[str, ...],
 ) -> None:
     """A call that is done must be undoable, whatever has been assumed of it meanwhile."""
-    if action.starts != notice.start and action.outcome in ("running", "unknown"):
-        return  # A person has had it run again, and that attempt will settle it.
-    if action.outcome != "done" and action.outcome not in expected:
+    if action.kept and action.kept.key is None:
+        return  # A person has reported this already.
+    # If a person has had it run again, each start that took effect needs an undo of its own.
+    is_rerun = action.starts != notice.start and action.outcome in ("running", "unknown")
+    is_twin = is_rerun or action.kept is not None
+    if not is_twin and action.outcome != "done" and action.outcome not in expected:
         turn.record(e.ActionSettled(assignment.id, notice.call, "done"))
-    turn.record(
-        e.ResultKept(assignment.id, notice.call, notice.output, notice.key, notice.validated)
-    )
+    result = notice.output, notice.key, notice.validated
+    turn.record(e.ResultKept(assignment.id, notice.call, *result, is_twin))
 
 
 def ask_if_stranded(turn: RouterTurn, assignment: Assignment) -> None:
@@ -322,6 +324,7 @@ def apply_action_approved(state: TaskState, event: e.ActionApproved) -> None:
 def apply_action_granted(state: TaskState, event: e.ActionGranted) -> None:
     action = state.action(event)
     action.outcome, action.starts = "running", action.starts + 1
+    action.granted_as = state.grants = state.grants + 1
     _forbid_fallback(state, state.assignments[event.assignment], action)
 
 

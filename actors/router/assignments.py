@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from callboard.actors.router import actions, budget, handoffs
+from callboard.actors.router import actions, budget, handoffs, signals
 from callboard.actors.router.agent_node import BaseAgentNode, agent_node
 from callboard.actors.router.session import history
 from callboard.actors.router.state import Assignment, Pool, StepState, TaskState
@@ -99,6 +99,7 @@ def recall(turn: RouterTurn, assignment: Assignment, *, silent: bool = False) ->
 def give_up_on(turn: RouterTurn, assignment: Assignment, failure: Failure) -> None:
     """Fail an assignment whose result will never arrive."""
     wanted = not assignment.recalled
+    signals.take_back(turn, assignment, assignment.report.parked_on)
     recall(turn, assignment, silent=True)
     if wanted:
         agent_node(turn.state, assignment.step).assignment_failed(turn, failure)
@@ -114,6 +115,7 @@ def unavailable(turn: RouterTurn, agent: str) -> Failure:
 
 def finished(turn: RouterTurn, assignment: Assignment, result: Finished) -> None:
     actions.close_all(turn, assignment, result.actions)
+    signals.take_back(turn, assignment, result.unused_waits)
     wanted, complete = not assignment.recalled, result.status == "completed"
     partial = None if complete else result.output
     step = turn.node(assignment.step).label if wanted else ""
@@ -182,9 +184,10 @@ def apply_assignment_closed(state: TaskState, event: e.AssignmentClosed) -> None
         state.partial = event.partial
     usage = assignment.report.usage
     lost_a_call = assignment.report.charged.tokens > usage.input_tokens + usage.output_tokens
-    # This may have overtaken the notice with a result that an undo needs.
+    # An undo needs a result that this has overtaken, or the late one of an earlier start.
     awaited = (
-        a.outcome == "unknown" or (a.key and not a.kept) for a in assignment.actions.values()
+        a.outcome == "unknown" or (a.key and (a.starts > 1 or not a.kept))
+        for a in assignment.actions.values()
     )
     if lost_a_call or any(awaited):
         state.unsettled[assignment.id] = assignment

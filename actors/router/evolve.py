@@ -146,6 +146,7 @@ APPLIERS: dict[type, Callable[[TaskState, Any], None]] = {
     e.ResultCached: actions.apply_result_cached,
     e.SignalReceived: signals.apply_signal_received,
     e.SignalTaken: signals.apply_signal_taken,
+    e.SignalReturned: signals.apply_signal_returned,
     e.QuestionAsked: questions.apply_question_asked,
     e.QuestionClosed: questions.apply_question_closed,
 }

@@ -77,7 +77,7 @@ class Router(Behaviour[TaskState]):
         return state.ended
 
     def is_waiting(self, state: TaskState) -> bool:
-        return state.is_waiting() or state.is_asleep()
+        return state.is_suspended()
 
     def trace_id(self, state: TaskState) -> str | None:
         return state.opened.trace_id if state.opened else None
@@ -95,6 +95,7 @@ class Router(Behaviour[TaskState]):
         elif isinstance(input, Broken):
             _on_broken(turn, input)
         turn.run_deferred()
+        signals.offer_returned(turn)
         is_undoing = undoing.advance(turn)
         budget.lend(turn)
         membership.keep_to_turn(turn)

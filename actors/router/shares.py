@@ -56,7 +56,7 @@ def rebalance(turn: RouterTurn, accounts: Sequence[Account], unmet: Sequence[Amo
 def _may_keep(turn: RouterTurn, share: Share) -> bool:
     state, working = turn.state, turn.state.assignments.values()
     in_outage = bool(working) and all(each.parked or each.report.outages for each in working)
-    is_idle = state.decided or in_outage or state.is_waiting()
+    is_idle = state.decided or in_outage or state.is_suspended()
     return not (is_idle or share.is_scarce or turn.now > share.drawn_at + KEEP_SECONDS)
 
 

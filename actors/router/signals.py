@@ -4,9 +4,10 @@ A wait is a question that only a signal can answer. A signal is kept until a wai
 it, and each goes to one wait: the oldest signal to the oldest wait.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
-from callboard.actors.router.state import TaskState
+from callboard.actors.router.state import Assignment, TaskState
 from callboard.actors.router.step_ids import ROOT
 from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.errors import Failure
@@ -21,7 +22,7 @@ def received(turn: RouterTurn, message: AgentMessage, signal: SendSignal) -> Non
     state = turn.state
     refusal = _refusal(turn, message.sender, signal)
     turn.record(e.RequestApplied(message.id, refusal))
-    if refusal or state.decided or (signal.name, signal.key) in state.signal_keys:
+    if refusal or state.ended or (signal.name, signal.key) in state.signal_keys:
         return
     turn.record(e.SignalReceived(message.id, signal, message.sender, message.time))
     turn.uses += blobs_of(signal.files)
@@ -87,6 +88,22 @@ def _offer_to(turn: RouterTurn, asked: e.QuestionAsked) -> bool:
     return True
 
 
+def take_back(turn: RouterTurn, assignment: Assignment, calls: Iterable[str]) -> None:
+    """Keep again the signals that these waits took, and that the agent's function never got."""
+    for call in calls:
+        if call in assignment.signals:
+            turn.record(e.SignalReturned(assignment.id, call))
+
+
+def offer_returned(turn: RouterTurn) -> None:
+    state = turn.state
+    if state.signals and any(isinstance(event, e.SignalReturned) for event in turn.events):
+        for asked in state.waits:
+            if asked.question.id in state.questions:
+                _offer_to(turn, asked)
+                turn.run_deferred()
+
+
 def timed_out(turn: RouterTurn, asked: e.QuestionAsked) -> None:
     question = asked.question
     turn.record(e.QuestionClosed(question.id, "timeout"))
@@ -109,8 +126,15 @@ def apply_signal_received(state: TaskState, event: e.SignalReceived) -> None:
 
 
 def apply_signal_taken(state: TaskState, event: e.SignalTaken) -> None:
-    signal = state.signals.pop(event.id).signal
+    signal = (kept := state.signals.pop(event.id)).signal
     if event.question is None:
         state.signal_keys.discard((signal.name, signal.key))
-    else:
-        state.validated |= marks_for(signal.files)
+        return
+    state.validated |= marks_for(signal.files)
+    if (asked := state.questions[event.question]).assignment and asked.call:
+        state.assignments[asked.assignment].signals[asked.call] = kept
+
+
+def apply_signal_returned(state: TaskState, event: e.SignalReturned) -> None:
+    kept = [state.assignments[event.assignment].signals.pop(event.call), *state.signals.values()]
+    state.signals = {each.id: each for each in sorted(kept, key=lambda each: each.sent_at)}

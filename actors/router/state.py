@@ -114,11 +114,15 @@ class ActionState:
     approvals: int = 0
     starts: int = 0
     """How many times it has been granted."""
+    granted_as: int = 0
+    """The place of its last grant among the task's. An approval can make it late."""
     in_doubt: bool = False
     """The call failed, with no proof that it had no effect."""
     key: str | None = None
     """Its idempotency key, if it has an `undo`."""
     kept: e.ResultKept | None = None
+    has_twin: bool = False
+    """An earlier start took effect after all, and is listed as an action of its own."""
     is_given_up: bool = False
     """A person was asked about its unknown outcome, and stopped the step."""
     undo: UndoOutcome | None = None
@@ -141,6 +145,8 @@ class Assignment:
     actions: dict[str, ActionState] = field(default_factory=dict)
     stricter: dict[str, list[ToolRule]] = field(default_factory=dict)
     """By tool, the rules that the agent's replicas report as stricter than the plan's."""
+    signals: dict[str, e.SignalReceived] = field(default_factory=dict)
+    """Those that its waits have taken, by call."""
     recalled: bool = False
     """The router does not want its result, and grants it nothing more."""
     silent: bool = False
@@ -224,6 +230,7 @@ class TaskState:
     slices_seen: set[tuple[str, str]] = field(default_factory=set)
     actions: list[ActionState] = field(default_factory=list)
     """The calls that can have side effects. The task's result lists them."""
+    grants: int = 0
     has_undos: bool = False
     undos_started: int = 0
     undone_keys: dict[str, UndoOutcome] = field(default_factory=dict)
@@ -257,6 +264,9 @@ class TaskState:
     def is_asleep(self) -> bool:
         """Whether the task has nothing to do, and only time can change that."""
         return self.wakes_at is not None and self._is_idle() and not self.is_waiting()
+
+    def is_suspended(self) -> bool:
+        return self.is_waiting() or self.is_asleep()
 
     def _is_idle(self) -> bool:
         return (

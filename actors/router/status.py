@@ -60,6 +60,7 @@ def status_of(state: TaskState, task: str, now: float) -> Status | None:
         spent=spent_by(state),
         signals=[question for question in questions if question.signal],
         is_asleep=state.is_asleep(),
+        is_undoing=bool(state.decided and state.nodes),
     )
 
 

@@ -4,6 +4,8 @@ The task does not end before they are done. A call that is still running is wait
 is asked about one whose outcome is unknown. One that is reported done after the end is undone then.
 """
 
+from dataclasses import replace
+
 from callboard.actors.router.state import ActionState, TaskState
 from callboard.actors.router.step_ids import UNDO, UNDO_PREFIX
 from callboard.actors.router.steps.undo import UndoNode
@@ -30,11 +32,14 @@ def advance(turn: RouterTurn) -> bool:
 
 
 def _next(state: TaskState) -> int | None:
-    for index in reversed(range(len(state.actions))):
-        action = state.actions[index]
-        if action.key and not action.undo and action.outcome in ("running", "unknown", "done"):
-            return index
-    return None
+    left = (index for index, action in enumerate(state.actions) if _may_stand(action))
+    return max(left, key=lambda index: state.actions[index].granted_as, default=None)
+
+
+def _may_stand(action: ActionState) -> bool:
+    if action.outcome == "done" and action.has_twin and not action.kept:
+        return False  # The agent may have meant the twin. If not, a result is on its way.
+    return bool(action.key) and not action.undo and action.outcome in ("running", "unknown", "done")
 
 
 def _is_unknown(state: TaskState, action: ActionState) -> bool:
@@ -57,6 +62,9 @@ def _start(turn: RouterTurn, index: int, action: ActionState) -> None:
 
 def apply_result_kept(state: TaskState, event: e.ResultKept) -> None:
     action = state.action(event)
+    if event.is_twin:
+        action.has_twin = True
+        state.actions.append(action := replace(action, outcome="done"))
     action.kept, action.key, action.undo = event, event.key or action.key, None
     state.validated |= event.validated
 

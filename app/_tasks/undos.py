@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from callboard.actors.router.evolve import evolve
-from callboard.actors.router.state import TaskState
+from callboard.actors.router.state import ActionState, TaskState
 from callboard.contracts.events import task as e
 from callboard.contracts.routing import parent_of
 from callboard.observability.record import TaskRecord
@@ -26,9 +26,14 @@ def undos_of(record: TaskRecord) -> Undos:
             evolve(state, event, entry.time)
     acted = [each for each in state.actions if each.key and each.starts]
     undone = [each for each in acted if each.undo == "done"]
+    standing = [each for each in acted if each.undo == "failed"]
     return Undos(
         bool(acted) and (bool(state.nodes) or not state.ended),
         {parent_of(each.request.assignment) or "" for each in acted if each.undo},
-        {(each.request.assignment, each.request.call) for each in undone},
+        set(map(_call_of, undone)) - set(map(_call_of, standing)),
         {each.key for each in undone if each.key},
     )
+
+
+def _call_of(action: ActionState) -> tuple[str, str]:
+    return action.request.assignment, action.request.call

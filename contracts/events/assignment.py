@@ -252,6 +252,8 @@ class FunctionStopped(Frozen, frozen=True, tag="function.stopped.v1"):
     validated: Marks = {}
     waits_on: Annotated[bool, Since(2)] = False
     """It made no new call, and still waits for an earlier sleep or signal."""
+    spare_signals: Annotated[tuple[str, ...] | UnsetType, Since(2)] = UNSET
+    """If they have changed: the waits that got a signal after the function cancelled them."""
 
 
 class CallMade(Frozen, frozen=True, tag="tool.called.v1"):

@@ -349,7 +349,10 @@ class ResultKept(Frozen, frozen=True, tag="action.result_kept.v1"):
     call: str
     output: Json
     key: str | None = None
+    """None if the result is a person's word."""
     validated: Marks = {}
+    is_twin: bool = False
+    """It is that of another start of the call, which becomes an action of its own."""
 
 
 class UndoStarted(Frozen, frozen=True, tag="undo.started.v1"):
@@ -387,6 +390,15 @@ class SignalTaken(Frozen, frozen=True, tag="signal.taken.v1"):
     id: str
     question: str | None
     """The wait that it ends. None if its sender turned out to have no right to the task."""
+
+
+class SignalReturned(Frozen, frozen=True, tag="signal.returned.v1"):
+    """The wait that took a signal never passed it to its function, so it is kept again."""
+
+    __format_version__ = 2
+
+    assignment: str
+    call: str
 
 
 Purpose = Literal[
@@ -463,6 +475,7 @@ TaskEvent: TypeAlias = (
     | ResultCached
     | SignalReceived
     | SignalTaken
+    | SignalReturned
     | QuestionAsked
     | QuestionClosed
 )

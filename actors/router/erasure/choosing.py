@@ -114,6 +114,8 @@ async def _status_of(signed: SignedBus, task: str) -> Status | None:
 def _why_unfinished(status: Status) -> str:
     if status.result.status not in ENDED:
         return f"is {status.result.status}. Cancel it or let it end"
+    if status.is_undoing:
+        return "is undoing a call that was reported late. Let that end"
     return "has an open review. Decide that"
 
 

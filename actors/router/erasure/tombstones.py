@@ -45,7 +45,8 @@ def is_tombstone(sealed: bytes) -> bool:
 
 def can_go(status: Status) -> bool:
     """An agent that has not reported can still stand in the way: see agents.py."""
-    return status.purged or (status.result.status in ENDED and not status.reviews)
+    is_over = status.result.status in ENDED and not (status.reviews or status.is_undoing)
+    return status.purged or is_over
 
 
 def size_of(record: SealedRecord) -> int:

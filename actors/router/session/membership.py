@@ -43,7 +43,7 @@ def asked_to_make_way(turn: RouterTurn) -> None:
 
 def readmitted(turn: RouterTurn, notice: s.Readmit) -> None:
     state = turn.state
-    if state.is_aside and notice.count == state.yields and not state.decided:
+    if state.is_aside and notice.count == state.yields and not state.ended:
         withheld = state.withheld
         turn.record(e.TaskReadmitted())
         for each in withheld:
@@ -56,7 +56,7 @@ def keep_to_turn(turn: RouterTurn) -> None:
     state = turn.state
     if state.is_aside and not state.decided:  # An undo needs no turn.
         _withhold(turn)
-    elif state.must_make_way and not (state.is_aside or state.ended) and state.is_waiting():
+    elif state.must_make_way and not (state.is_aside or state.ended) and state.is_suspended():
         turn.record(e.TaskSteppedAside())
         _tell(turn, s.StepAside(turn.task, state.yields, False, dict(state.new_holders)))
 

@@ -339,3 +339,13 @@ def test_a_usd_quota_needs_prices():
     unpriced = team(tenants={"acme": {"usd": 1, "per": "day"}}) | {"model": {"price": None}}
     with pytest.raises(CallboardError, match="quota needs prices"):
         World(unpriced)
+
+
+@virtual
+async def test_a_task_that_sleeps_holds_none_of_a_quota():
+    shop = team(["a", {"sleep": "3d"}], team=tokens(10**6, "month"))
+    async with World(shop, Meter()) as world:
+        task = await world.submit()
+        await asyncio.sleep(10)
+        assert (await task.status()).wakes_at
+        assert (await ledger(world)).state.on_loan == NOTHING

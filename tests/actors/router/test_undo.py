@@ -1,6 +1,8 @@
 """A task that fails or is cancelled undoes its calls."""
 
 import asyncio
+from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from pydantic import BaseModel
@@ -265,3 +267,107 @@ def test_the_decorator_takes_an_undo():
 
     result = Stage(Team("trips", agents=[Agent("lead", python=lead, tools=[book])])).run("car")
     assert (undos(result), undone) == ([("car", "done", "done")], ["CAR"])
+
+
+@virtual
+async def test_a_call_that_an_approval_made_late_is_undone_first():
+    async def lead(input, context: Context):
+        await asyncio.gather(context.call("book", what="room"), context.call("book", what="car"))
+        raise ToolError("Declined.")
+
+    team = (trips := Trips()).team(approval={"by": "human", "when": "arguments.what == 'room'"})
+    team["agents"]["lead"]["python"] = lead
+    async with World(team) as world:
+        await world.approve(await world.run())
+    assert trips.log == ["car", "room", "un room ROOM", "un car CAR"]
+
+
+class SlowFirst(Trips):
+    """The first booking outlasts its timeout, and returns once `gate` is set."""
+
+    def __init__(self, second_run):
+        super().__init__()
+        self.gate, self.second_run = asyncio.Event(), second_run
+
+    async def book(self, what: str):
+        self.log.append(what)
+        if len(self.log) > 1:
+            return await self.second_run(self)
+        while not self.gate.is_set():
+            with suppress(asyncio.CancelledError):
+                await self.gate.wait()
+        return {"ref": "FIRST"}
+
+    async def succeeds(self):
+        return {"ref": "SECOND"}
+
+    async def succeeds_later(self):
+        await asyncio.sleep(3)
+        return {"ref": "SECOND"}
+
+    async def is_refused(self):
+        await asyncio.sleep(3)
+        raise ToolError("Booked already.")
+
+
+@pytest.mark.parametrize(
+    ("second_run", "refs"),
+    [
+        (SlowFirst.succeeds, ["FIRST", "SECOND"]),
+        (SlowFirst.succeeds_later, ["FIRST", "SECOND"]),
+        (SlowFirst.is_refused, ["FIRST"]),
+    ],
+)
+@virtual
+async def test_each_run_of_a_call_that_took_effect_is_undone(second_run, refs):
+    async with World((trips := SlowFirst(second_run)).team(timeout=5)) as world:
+        asked = await world.result(task := await world.submit(["car", "fail"]))
+        await world.client.approve(asked.waiting_for[0].id, retry=True)
+        await asyncio.sleep(1)
+        trips.gate.set()
+        await asyncio.sleep(10)
+        result = await task.status()
+
+    assert sorted(trips.log[2:]) == [f"un car {ref}" for ref in refs]
+    assert (result.status, undos(result).count(("car", "done", "done"))) == ("failed", len(refs))
+
+
+@virtual
+async def test_a_task_ends_if_a_late_result_crosses_a_retry_that_a_cancel_overtakes():
+    async with World((trips := SlowFirst(SlowFirst.succeeds)).team(timeout=5)) as world:
+        asked = await world.result(task := await world.submit(["car"]))
+        with patch("callboard.actors.agent.grants.granted"):  # The grant comes too late.
+            await world.client.approve(asked.waiting_for[0].id, retry=True)
+            await asyncio.sleep(1)
+        trips.gate.set()
+        await asyncio.sleep(1)
+        await task.cancel()
+        assert (await world.result(task)).status == "cancelled"
+    assert trips.log == ["car", "un car FIRST"]
+
+
+@virtual
+async def test_a_task_is_not_purged_while_a_late_undo_waits_for_a_person():
+    trips = SlowFirst(SlowFirst.succeeds)
+    trips.hangs.add("un car FIRST")
+    async with World(trips.team(timeout=5)) as world:
+        await world.reject(await world.result(task := await world.submit(["car"])))
+        trips.gate.set()
+        await asyncio.sleep(60)
+        with pytest.raises(CallboardError, match="undoing a call"):
+            await world.client.purge(task.id)
+        await world.client.approve(task.id, None)
+        await asyncio.sleep(1)
+        assert undos(await task.status()) == [("car", "done", "done")]
+        await world.client.purge(task.id)
+        world.tasks.clear()
+
+
+@virtual
+async def test_a_signal_during_an_undo_is_listed_as_unused():
+    async with World(Trips("un car CAR").team(timeout=5)) as world:
+        asked = await world.run(["car", "fail"], id="trip")
+        await world.client.signal("trip", "go")
+        assert [note.code for note in (await world.approve(asked, None)).degraded] == [
+            "signal_unused"
+        ]

@@ -200,3 +200,53 @@ async def test_a_cancel_ends_it_at_once(shop):
         await task.cancel()
         result = await world.result(task)
     assert (result.status, result.waiting_for, result.wakes_at) == ("cancelled", [], None)
+
+
+@pytest.mark.parametrize("afterwards", ["sleep", "ask"])
+@virtual
+async def test_a_signal_for_a_wait_that_lost_its_race_goes_back_to_the_task(afterwards):
+    async def lead(input, context: Context):
+        waiting = asyncio.create_task(context.wait("parcel"))
+        await context.sleep(5)
+        waiting.cancel()
+        await (context.sleep(20) if afterwards == "sleep" else context.ask("a", "slow"))
+
+    async def slow(request):
+        await asyncio.sleep(20)
+        return "done"
+
+    shop = team("lead", {"wait": "parcel", "timeout": "1m"}, lead=lead)
+    shop["agents"]["lead"]["delegates"] = "a"
+    async with World(shop, slow) as world:
+        task = await world.submit()
+        await asyncio.sleep(10)
+        await world.client.signal(task.id, "parcel", "box")
+        await asyncio.sleep(120)
+        result = await task.status()
+    assert (result.output, result.degraded) == ("box", [])
+
+
+@virtual
+async def test_a_fallback_gets_the_signal_that_an_absent_agent_never_saw():
+    shop = team(lead=waits) | {"silence": 30}
+    shop["agents"] |= {"lead": {"python": waits, "fallback": "spare"}, "spare": {"python": waits}}
+    async with World(shop, start=False) as world:
+        await world.start("router", "watchdog", "spare")
+        agent = await world.start("lead")
+        await world.result(task := await world.submit())
+        await agent.stop()
+        await world.client.signal(task.id, "parcel", "box")
+        await asyncio.sleep(120)
+        assert (await task.status()).output == "box"
+
+
+@virtual
+async def test_a_sleeping_task_is_overtaken_in_its_session():
+    shop = team({"sleep": "20m"})
+    shop["flows"]["quick"] = "a"
+    async with World(shop) as world:
+        first = await world.submit("box", session="chat")
+        await until(lambda: asleep(first))
+        await world.run(flow="quick", session="chat", if_busy="overtake")
+        assert await asleep(first)
+        assert (await world.result(first)).output == "box"
