@@ -13,6 +13,7 @@ from support.simulation.flows import Flows
 from support.simulation.scenario import ViolationError
 from support.simulation.schedules import Schedules
 from support.simulation.shares import Shares
+from support.simulation.trips import Trips
 
 __all__ = ["SCENARIOS", "ViolationError", "scenarios_of", "simulate"]
 
@@ -24,12 +25,14 @@ SCENARIOS = {
     "erasures": Erasures,
     "schedules": Schedules,
     "conversations": Conversations,
+    "trips": Trips,
 }
 
 
 def scenarios_of(seed):
     third = {0: ["shares"], 1: ["schedules"], 2: ["erasures"]}.get(seed % 4, [])
     third += ["conversations"] * (seed % 8 == 1)
+    third += ["trips"] * (seed % 4 == 3)
     return ["flows", "actions" if seed % 3 else "callers", *third]
 
 
