@@ -107,7 +107,8 @@ class EffectRunner:
 
     async def _run_users_code(self, job: Job, effect: Any, report: OnOutcome) -> None:
         name, call = self._agent.name, effect.call if isinstance(effect, RunTool) else ""
-        notes = Notes(partial(self._presence.signal, name), name, job, call)
+        secrets = self._agent.definition.secrets
+        notes = Notes(partial(self._presence.signal, name), secrets, name, job, call)
 
         async def report_after_notes(result: object) -> None:
             await notes.flush()

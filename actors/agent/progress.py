@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from callboard.actors.runtime.turn import Job
+from callboard.actors.secrets import Secrets
 from callboard.bus.base import BusError
 from callboard.contracts.signals import Note
 from callboard.contracts.values import key_of
@@ -25,7 +26,8 @@ Send = Callable[[str, Note, float], Awaitable[None]]
 class Notes:
     """The notes of one effect. Nothing is started until there is one."""
 
-    def __init__(self, send: Send, agent: str, job: Job, call: str = "") -> None:
+    def __init__(self, send: Send, secrets: Secrets, agent: str, job: Job, call: str = "") -> None:
+        self._secrets = secrets
         self._send, self._agent, self._job, self._call = send, agent, job, call
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
         self._waiting: deque[str] = deque()
@@ -36,6 +38,8 @@ class Notes:
 
     def add(self, text: str) -> None:
         """Any thread may call this."""
+        # Masked before it is cut, since the start of a secret would not be recognised.
+        text = self._secrets.hide_in_error(text)
         with self._lock:
             if self._is_closed:
                 return

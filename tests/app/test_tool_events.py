@@ -228,6 +228,21 @@ async def test_notes_come_from_every_kind_of_function(bus):
 
 
 @virtual
+async def test_a_note_shows_no_secret_nor_the_start_of_one(monkeypatch):
+    key, filler = "sk-a1b2c3d4e5f6", "x" * (NOTE_CHARACTERS - 10)
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+
+    async def work(context: Context):
+        context.progress(f"Trying {key} at postgres://shop:hunter22@db/orders")
+        context.progress(filler + key)
+
+    async with World(with_tool(work), in_turn(calls(("work", {})), "Done.")) as world:
+        said = notes(await heard(await world.submit()))
+
+    assert said == ["Trying *** at postgres://shop:***@db/orders", f"{filler}***"]
+
+
+@virtual
 async def test_a_flood_of_notes_is_thinned_and_keeps_its_last():
     contexts = []
 
