@@ -13,6 +13,7 @@ from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Flag, Shared, checked_encoding
 from callboard._cli.stopping import run_until_stopped
 from callboard._evals.cases import Case, Suite, add_case, case_of, read_suite
+from callboard._evals.guarded_names import with_guarded_names
 from callboard._evals.report import (
     EvalReport,
     TargetResults,
@@ -99,6 +100,8 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
             "this eval spends. A `budget` holds for each run."
         )
     _check_outputs(options, {file, Path(cases[0].file), Path(shared.team)})
+    if any(target.is_guarded for target in targets):
+        cases = run_until_stopped(with_guarded_names(definition, cases))
     labels, names = [target.label for target in targets], [case.name for case in cases]
     baseline = read_baseline(options.baseline, labels, names) if options.baseline else None
 

@@ -254,11 +254,7 @@ def _named(cases: list[Case]) -> list[Case]:
         if spec.input is UNSET:
             raise bad_eval(Problem(case.file, case.line, "This case needs an `input`."))
         if spec.name is None:
-            known_by = [spec.input, spec.attach] if spec.attach else spec.input
-            known_by = [spec.earlier, known_by] if spec.earlier else known_by
-            said = map(as_text, [*spec.earlier, spec.input])
-            name = " ".join(" ".join([*said, *_listed(spec.attach or [])]).split())
-            name = name if len(name) <= 60 else f"{name[:50]}… {digest(known_by)[:8]}"
+            name = name_by_input(spec)
             seen[name] += 1
             name += f" ({seen[name]})" * (seen[name] > 1)
         else:
@@ -268,6 +264,14 @@ def _named(cases: list[Case]) -> list[Case]:
             raise bad_eval(Problem(case.file, case.line, cause))
         named[name] = replace(case, name=name, spec=_attached(case, spec))
     return list(named.values())
+
+
+def name_by_input(spec: CaseSpec) -> str:
+    known_by = [spec.input, spec.attach] if spec.attach else spec.input
+    known_by = [spec.earlier, known_by] if spec.earlier else known_by
+    said = map(as_text, [*spec.earlier, spec.input])
+    name = " ".join(" ".join([*said, *_listed(spec.attach or [])]).split())
+    return name if len(name) <= 60 else f"{name[:50]}… {digest(known_by)[:8]}"
 
 
 def _attached(case: Case, spec: CaseSpec) -> CaseSpec:

@@ -18,8 +18,9 @@ from support.cards import CARD, SOURCE, mask
 from support.cli import Cli
 from support.erasure import everything
 from support.gateway import Gateway, refusal
+from support.receiver import receiving
 from support.stores import files_with, store  # noqa: F401
-from support.world import World, virtual
+from support.world import World, until, virtual
 
 AGENTS = {"a": {"instructions": "a", "history": {"turns": 5}}}
 
@@ -76,6 +77,26 @@ async def test_a_masked_card_is_in_no_byte_of_the_store_by_any_way_in(store, tmp
         for trace in (CARD, b64encode(CARD.encode()).decode(), guessable):
             assert files_with(data, trace) == []
         assert CARD not in f"{gateway.model.requests}{caplog.text}{refused.text}{failed.text}"
+
+
+async def test_a_masked_card_is_in_no_trace_webhook_or_page(tmp_path, monkeypatch):
+    (tmp_path / "cards.py").write_text(SOURCE)
+    with receiving() as receiver:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
+        monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+        monkeypatch.setenv("HOOK", f"whsec_{b64encode(bytes(32)).decode()}")
+        hook = {"webhook": {"url": f"{receiver.url}/hook", "secret_env": "HOOK"}}
+
+        def posted(path):
+            return str([post.body for post in receiver.posts if post.path == path])
+
+        async with Gateway(tmp_path, team("cards.py:mask") | hook) as gateway:
+            await gateway.run(f"pay {CARD}", id="t", session="s")
+            page = await gateway.http().get("/console/api/node", params={"task": "t", "node": "0"})
+            await until(lambda: "completed" in posted("/hook") and "[card]" in posted("/v1/traces"))
+
+    assert "pay [card]" in page.text
+    assert CARD not in page.text + posted("/hook") + posted("/v1/traces")
 
 
 class Order(BaseModel):
@@ -195,6 +216,30 @@ def test_an_eval_grades_guarded_and_refused_cases(tmp_path):
     ran = cli("eval", "cases.yaml")
 
     assert (ran.code, "100.0% (" in ran.out) == (0, True), ran
+
+
+def test_an_evals_reports_name_cases_by_guarded_values(tmp_path):
+    cli = cli_in(tmp_path)
+    cli.write("card.txt", CARD)
+    cases = [
+        {"input": f"pay {CARD}"},
+        {"input": f"pay {CARD[::-1]}"},
+        {"input": "pay [card]"},
+        {"earlier": [CARD], "input": "again"},
+        {"input": f"rude {CARD}"},
+        {"input": f"crash {CARD}"},
+        {"name": "mine", "input": CARD},
+        {"input": CARD, "attach": "card.txt"},
+    ]
+    cli.write("cases.jsonl", "".join(f"{json.dumps(case)}\n" for case in cases))
+    ran = cli("eval", "cases.jsonl", "--save", "saved.json", "--html", "page.html")
+
+    saved, page = ((tmp_path / name).read_text() for name in ("saved.json", "page.html"))
+    assert CARD[:8] not in ran.out + ran.err + saved + page
+    assert list(json.loads(saved)["runs"][0]["cases"])[:-1] == [
+        *("pay [card] (2)", "pay [card] (3)", "pay [card]", "[card] again"),
+        *("cases.jsonl:5", "cases.jsonl:6", "mine"),
+    ]
 
 
 @pytest.mark.parametrize(
