@@ -1,7 +1,9 @@
 """Guards a submission that its client did not guard, before the router takes a turn on it.
 
 `decide` sees only the guarded request, so nothing that it records or sends can hold the raw value,
-whatever happens to the task. Nothing is stored until then: after a crash, the guard runs again.
+whatever happens to the task. After a crash the guard runs again, up to `MAX_CRASHES` times.
+The task has no journal yet in which to count those, and a delivery's count includes postponements.
+So from its second delivery, a message leaves marks among its task's blobs, and a purge erases them.
 """
 
 import asyncio
@@ -19,6 +21,14 @@ from callboard.bus.concurrency import task_group
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.messages import AgentMessage, Guarded, Submit
 from callboard.contracts.status import request_digest
+from callboard.contracts.values import blob_name, key_of
+
+MAX_CRASHES = 5
+_CRASHED = Failure(
+    "guard_failed",
+    f"Nothing was let through: the router's process stopped {MAX_CRASHES} times in a row during "
+    "the input guard. Look for what kills it, or exhausts memory.",
+)
 
 
 class GuardOnArrival:
@@ -42,9 +52,10 @@ class GuardOnArrival:
                 await self._signed.bus.postpone(delivery, LONGEST_RETRY_SECONDS)
                 return
             deps, variables = own or caller
+            work = self._guarded if delivery.count == 1 else self._guarded_again
             async with task_group() as group:
                 guarding: asyncio.Task[Submit] = group.create_task(
-                    self._guarded(message.task, request, deps), context=variables.copy()
+                    work(message, request, deps), context=variables.copy()
                 )
             message = replace(message, body=guarding.result())
         await self._router.handle(delivery, message, caller)
@@ -52,8 +63,28 @@ class GuardOnArrival:
     async def handle_broken(self, delivery: Delivery, address: Address, failure: Failure) -> None:
         await self._router.handle_broken(delivery, address, failure)
 
-    async def _guarded(self, task: str, request: Submit, deps: object) -> Submit:
-        signed, sent = self._signed, None
+    async def _guarded_again(self, message: AgentMessage, request: Submit, deps: object) -> Submit:
+        if await self._has_mark(message, "survived"):
+            return await self._guarded(message, request, deps)
+        for attempt in range(2, MAX_CRASHES + 1):
+            if not await self._has_mark(message, f"attempt {attempt}"):
+                await self._mark(message, f"attempt {attempt}")
+                guarded = await self._guarded(message, request, deps)
+                await self._mark(message, "survived")
+                return guarded
+        return refused(request, Guarded(request_digest(request), _CRASHED))
+
+    async def _has_mark(self, message: AgentMessage, what: str) -> bool:
+        name = blob_name(_mark_of(message, what))
+        return await self._signed.bus.get_blob(key_of(message.task), name) is not None
+
+    async def _mark(self, message: AgentMessage, what: str) -> None:
+        if not await self._signed.is_purged(message.task):
+            mark = _mark_of(message, what)
+            await self._signed.put_blobs(message.task, {blob_name(mark): mark})
+
+    async def _guarded(self, message: AgentMessage, request: Submit, deps: object) -> Submit:
+        signed, task, sent = self._signed, message.task, None
         try:
             sent = request_digest(request)
             read_blob = partial(signed.get_blob, task)
@@ -70,3 +101,7 @@ class GuardOnArrival:
         if files.blobs and not await signed.is_purged(task):
             await signed.put_blobs(task, files.blobs)
         return replace(guarded, guarded=Guarded(None if sent == request_digest(guarded) else sent))
+
+
+def _mark_of(message: AgentMessage, what: str) -> bytes:
+    return f"input guard {message.id} {what}".encode()

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from callboard import CallboardError, Context, File
+from callboard.actors.router.arrival import MAX_CRASHES
 from callboard.actors.runtime.records import read_record
 from callboard.contracts.conversation import Exchange
 from callboard.contracts.messages import Submit
@@ -171,3 +172,29 @@ async def test_a_file_that_cannot_be_read_fails_only_its_task(blob):
         assert (await world.client.task("bad").result()).error.code == "bad_message"
         await world.run("fine")
         assert list(map(user, world.model.requests)) == ["fine"]
+
+
+@pytest.mark.parametrize("kills", [MAX_CRASHES - 1, MAX_CRASHES])
+@virtual
+async def test_a_guard_that_keeps_killing_the_router_fails_its_task(kills):
+    entered = []
+
+    async def fatal(text):
+        entered.append(text)
+        if len(entered) <= kills:
+            await asyncio.Event().wait()
+        return mask(text)
+
+    async with World(PLAIN, start=False) as world:
+        task = await world.submit(f"pay {CARD}")
+        for deaths in range(kills):
+            process = await start_guarded(world, guarded(fatal))
+            await until(lambda deaths=deaths: len(entered) > deaths)
+            await process.stop()
+        await start_guarded(world, guarded(fatal))
+        result = await task.result()
+
+        ending = (None, "guard_failed") if kills == MAX_CRASHES else ("a(pay [card])", None)
+        assert (result.output, result.error and result.error.code) == ending
+        assert len(entered) == MAX_CRASHES
+        assert places_of_the_card(world) == {"journal.router": 1}
