@@ -42,7 +42,7 @@ class Translation:
         if plan is None:
             return
         self._answering = {id for id, step in last_steps(plan) if not step.summary_tokens}
-        # A delegate's answer is a model's text that its caller's output guard has not seen.
+        # A delegate's answer, like a handoff's note, is a model's text that no guard has seen.
         if any(rule.guarded for rule in plan.agents.values()):
             self._withheld = plan.agents.keys()
 
@@ -89,7 +89,8 @@ class Translation:
             case "task.queued":
                 yield custom("queued", {"behind": data["behind"]})
             case "handoff":
-                yield custom("handoff", {key: data[key] for key in ("from", "to", "note")})
+                note = "" if self._withheld else data["note"]
+                yield custom("handoff", {"from": data["from"], "to": data["to"], "note": note})
             case "progress":
                 call = {"toolCallId": self._call_id(data)} if "call" in data else {}
                 yield ui.ActivitySnapshotEvent(

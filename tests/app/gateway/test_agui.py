@@ -101,6 +101,15 @@ async def test_guards_hold_in_both_directions(tmp_path):
         assert named(events, "ignored") == [["messages"]]
 
 
+async def test_a_handoffs_note_does_not_get_round_an_output_guard(tmp_path):
+    replies = iter([calls(("transfer_to_expert", {"note": "I guarantee it"})), "I guarantee it"])
+    agents = TEAM["agents"] | {"careful": TEAM["agents"]["careful"] | {"handoffs": ["expert"]}}
+    async with shop(tmp_path, lambda _: next(replies), agents=agents) as gateway:
+        shown = json.dumps(await Chat(gateway, flow="guarded").say("hi"))
+
+    assert "callboard.handoff" in shown and "guarantee" not in shown
+
+
 async def test_a_delegates_answer_does_not_get_round_an_output_guard(tmp_path):
     replies = iter([calls(("expert", {"task": "Well?"})), "I guarantee it", "I guarantee it"])
     agents = TEAM["agents"] | {"careful": TEAM["agents"]["careful"] | {"delegates": ["expert"]}}
