@@ -11,6 +11,7 @@ from callboard.contracts.values import key_of
 
 Lane = Literal["control", "resume", "work"]
 LANES: tuple[Lane, ...] = ("control", "resume", "work")
+LONG_ALARM_SECONDS = 300.0
 AGENT = "agent"
 BREAKERS_TASK = "\x1fbreakers"
 """The reserved task id of the router's journal of opened breakers."""
@@ -77,6 +78,10 @@ def lane_of(message: m.AgentMessage) -> Lane:
         return "resume"
     if isinstance(message.body, m.Submit) and message.body.priority == "high":
         return "resume"
+    if isinstance(message.body, m.Alarm) and message.body.due - message.time > LONG_ALARM_SECONDS:
+        # NATS goes through all of a lane's postponed messages whenever one is added. So sleepers
+        # are kept apart from the short alarms that every task sets, in a lane that has no others.
+        return "control"
     return _LANES.get(type(message.body), "resume")
 
 

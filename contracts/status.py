@@ -221,6 +221,10 @@ class Status(Frozen, frozen=True, kw_only=True):
     def is_due(self, now: float) -> bool:
         return self.due is not None and self.due <= now
 
+    def sleeps_past(self, time: float) -> bool:
+        """Whether it is asleep, and no timer or deadline falls by then."""
+        return self.is_asleep and not self.is_due(time)
+
     @property
     def label(self) -> str:
         """The label that listings filter on. A `+` marks a task with an open question."""

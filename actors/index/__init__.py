@@ -10,8 +10,9 @@ Every eight nodes of a level get a parent, and the *root* lists the nodes that h
 has the hashed *keys* that a filter can find under it, and the *lines* of usage that its rows add.
 A row that replaces an earlier one of its task also takes that one's lines away. Lines are never
 removed, so usage outlasts the tasks. No page holds an id, session or tenant but as a hash. Each
-tenant's name is a blob of its own, which can be erased. Two more pages list the positions of the
-running and of the waiting tasks. They may be ahead of the root, since the tail has the difference.
+tenant's name is a blob of its own, which can be erased. Three more pages list the positions of the
+running, the waiting and the sleeping tasks. They may be ahead of the root, since the tail has the
+difference.
 
 All of it is stored as statuses with a label of their own, which routers may already write and
 clients read. The first writer of a leaf's rows wins, the other pages follow from those rows, and

@@ -133,7 +133,7 @@ class Builder:
         while len(nodes) >= CHILDREN and nodes[-CHILDREN].level == nodes[-1].level:
             nodes[-CHILDREN:] = [await self._parent(nodes[-CHILDREN:])]
         await self._update_unfinished(root, rows, replaced)
-        await pages.put("root", Root(tuple(nodes)), nodes[-1].end)
+        await pages.put("root", Root(tuple(nodes), UNFINISHED), nodes[-1].end)
         return len(ours) == LEAF_ROWS or nodes[-1].end < ours[-1].position
 
     async def _update_unfinished(self, root: Root, rows: list[Row], replaced: list[Row]) -> None:
@@ -141,7 +141,7 @@ class Builder:
             new, gone = (
                 {r.position for r in rs if r.unfinished == state} for rs in (rows, replaced)
             )
-            if new != gone or not root.nodes:
+            if new != gone or not root.nodes or state not in root.lists:
                 standing = {*await self._pages.unfinished(root, state), *new} - gone
                 await self._pages.put_unfinished(state, standing, rows[-1].position)
 

@@ -46,6 +46,8 @@ class Node(Frozen, frozen=True, array_like=True, omit_defaults=False):
 class Root(Frozen, frozen=True):
     nodes: tuple[Node, ...] = ()
     """Oldest first."""
+    lists: tuple[Unfinished, ...] = ("running", "waiting")
+    """Which lists of positions are stored. An index from before sleeps has these two."""
 
     @property
     def end(self) -> int:
@@ -79,12 +81,15 @@ class Pages:
     async def root(self) -> Root:
         return await self.get("root", Root) or Root()
 
-    async def unfinished(self, root: Root, state: Unfinished) -> list[int]:
-        """Return the positions of the tasks in this state, in order, as of `root` or later."""
-        gaps = await self.get(state, list[int]) if root.nodes else []
-        if gaps is None:
-            raise DamagedError(state, "is missing")
-        return list(accumulate(gaps))
+    async def unfinished(self, root: Root, *states: Unfinished) -> list[int]:
+        """Return the positions of the tasks in these states, in order, as of `root` or later."""
+        positions: list[int] = []
+        for state in states:
+            gaps = await self.get(state, list[int]) if root.nodes and state in root.lists else []
+            if gaps is None:
+                raise DamagedError(state, "is missing")
+            positions += accumulate(gaps)
+        return sorted(positions)
 
     async def put_unfinished(self, state: Unfinished, positions: Iterable[int], end: int) -> None:
         """Store them as differences, which compress well."""

@@ -10,14 +10,17 @@ import msgspec
 from callboard.actors.index.pages import DamagedError, Node, Pages, Root
 from callboard.actors.index.rows import (
     DAY,
+    IDLE,
     Kind,
     Line,
     Query,
     Row,
+    Unfinished,
     difference,
     replacing,
     row_of,
     tenant_hash,
+    unfinished_as,
     unverified_row,
 )
 from callboard.actors.runtime.signed_bus import ALL, STATUS_PAGE, SignedBus
@@ -30,6 +33,10 @@ from callboard.contracts.status import PURGED, PURGING, Status, labels_of
 
 TASK_LABELS = (*labels_of(), PURGED, PURGING)
 AT_ONCE = 32
+_LISTED_AS: dict[str | None, tuple[Unfinished, ...]] = {
+    "running": ("running", "asleep"),
+    "waiting": ("waiting",),
+}
 Positioned = AsyncGenerator[tuple[int, Status | None]]
 _statuses = msgspec.json.Decoder(Status)
 
@@ -55,7 +62,7 @@ class Index:
                     yield position, status if status and query.matches(status) else None
 
     async def active(self, now: float) -> AsyncGenerator[Status]:
-        """Yield each task that is running, or waiting and due, once.
+        """Yield each task that is at work, or is waiting or asleep and due by `now`, once.
 
         Unlike `find`, it follows a task that changes meanwhile.
         """
@@ -68,7 +75,7 @@ class Index:
         for records in (self._stored_at(positions), self._tail(labels, root.end)):
             async for _, sealed in records:
                 status = await self._signed.open_status(sealed)
-                is_active = status.result.status == "running" or status.is_due(now)
+                is_active = unfinished_as(status) == "running" or status.is_due(now)
                 if is_active and status.task not in seen:
                     seen.add(status.task)
                     yield status
@@ -173,8 +180,8 @@ class Index:
     async def _candidates(self, root: Root, query: Query, below: int) -> AsyncGenerator[list[int]]:
         key, is_first = query.key, True
         # Most leaves have rows of tasks that were running then, and no longer are.
-        state = query.state
-        only = await self.pages.unfinished(root, state) if state in ("running", "waiting") else None
+        lists = _LISTED_AS.get(query.state)
+        only = await self.pages.unfinished(root, *lists) if lists else None
 
         def stands(first: int, last: int) -> bool:
             return first < below and (only is None or _any_between(only, first, last))
@@ -197,19 +204,19 @@ class Index:
             yield [row.position for row in rows if stands(row.position, row.position)]
 
     async def _due(self, root: Root, now: float) -> list[int]:
-        """Return the positions of the waiting tasks that are due."""
+        """Return the positions of the idle tasks that are due."""
         if not any(_has_passed(node.due, now) for node in root.nodes):
             return []
-        waiting = await self.pages.unfinished(root, "waiting")
+        idle = await self.pages.unfinished(root, *IDLE)
 
         async def may_hold_one(node: Node) -> bool:
-            return _has_passed(node.due, now) and _any_between(waiting, node.start + 1, node.end)
+            return _has_passed(node.due, now) and _any_between(idle, node.start + 1, node.end)
 
         return [
             row.position
             async for leaf in self.leaves(root.nodes, may_hold_one)
             for row in await self.pages.rows(leaf.start)
-            if _has_passed(row.due, now) and _any_between(waiting, row.position, row.position)
+            if _has_passed(row.due, now) and _any_between(idle, row.position, row.position)
         ]
 
     async def _stored_at(self, positions: Sequence[int]) -> AsyncGenerator[Record]:

@@ -16,8 +16,10 @@ from callboard.contracts.values import digest
 
 Kind = Literal["task", "agent", "model"]
 KINDS: tuple[Kind, ...] = ("task", "agent", "model")
-Unfinished = Literal["running", "waiting"]
-UNFINISHED: tuple[Unfinished, ...] = ("running", "waiting")
+Unfinished = Literal["running", "waiting", "asleep"]
+UNFINISHED: tuple[Unfinished, ...] = ("running", "waiting", "asleep")
+IDLE = UNFINISHED[1:]
+"""Such a task needs no actor until it is due."""
 DAY = 86_400
 MOST_FLOW_CHARACTERS = 256
 """A task that names an unknown flow may name any text."""
@@ -77,7 +79,7 @@ class Row(Frozen, frozen=True, array_like=True, omit_defaults=False):
     updated_at: float
     unfinished: Unfinished | None
     due: float | None
-    """When a waiting task's next timeout or its deadline passes."""
+    """When an idle task's next timer, timeout or deadline falls."""
     fields: tuple[int, ...]
     """Hashes of what a `Query` filters on, in its order. A tombstone has none."""
     lines: tuple[Line, ...]
@@ -116,16 +118,24 @@ def tenant_hash(tenant: str | None) -> str | None:
     return None if tenant is None else digest("tenant", tenant)[:16]
 
 
+def unfinished_as(status: Status) -> Unfinished | None:
+    """A sleeper with another branch in an outage counts as running, so that `health` sees that."""
+    if status.is_asleep and not status.outages and status.result.status == "running":
+        return "asleep"
+    state = status.result.status
+    return state if state in ("running", "waiting") else None
+
+
 def row_of(position: int, status: Status) -> Row:
     is_anonymous = status.purged and not status.opened_at  # Its task's last row stays in force.
-    state = status.result.status
+    state = unfinished_as(status)
     return Row(
         position,
         digest(status.task, status.opened_at)[:16],
         status.opened_at,
         status.updated_at,
-        state if state in ("running", "waiting") else None,
-        status.due if state == "waiting" else None,
+        state,
+        status.due if state in IDLE else None,
         () if status.purged else _hashed(_fields_of(status)),
         () if is_anonymous else tuple(_lines_of(status)),
     )

@@ -18,6 +18,8 @@ from callboard.contracts.routing import LANES, lane_of
 from callboard.contracts.versions import TooNewError
 
 CONTROL_BATCH = 64
+MOST_CONTROL = 256
+"""How many control messages a system actor handles at once. Timers can ring in any number."""
 TOO_NEW_RETRY_SECONDS = 5.0
 FULL_RETRY_SECONDS = 0.1
 LONGEST_FULL_RETRY_SECONDS = 5.0
@@ -62,13 +64,18 @@ class Inbox:
         self._mixed_until = 0.0
         """Until then, work of several priorities may be competing for the slots."""
         self._has_room = asyncio.Event()
+        self._control_room = asyncio.Semaphore(MOST_CONTROL)
         self._open = True
 
     async def pull(self, lane: str) -> None:
         bus, actor = self._signed.bus, self._handler.name
         while lane == "control":
             for delivery in await bus.receive(actor, lane, CONTROL_BATCH):
-                self._spawn(self._deliver(delivery, has_slot=False))
+                if actor in SYSTEM_ACTORS:
+                    await self._control_room.acquire()
+                    self._spawn(self._deliver_in_control_room(delivery))
+                else:
+                    self._spawn(self._deliver(delivery, has_slot=False))
         while True:
             while (room := self._room_for(lane)) <= 0:
                 self._has_room.clear()
@@ -103,6 +110,10 @@ class Inbox:
         await self._deliver(delivery, has_slot=True)
         self.busy -= 1
         self._fill_slots()
+
+    async def _deliver_in_control_room(self, delivery: Delivery) -> None:
+        await self._deliver(delivery, has_slot=False)
+        self._control_room.release()
 
     async def _queue_for_slot(self, delivery: Delivery) -> None:
         """Hold urgent work that came on the control lane, which must stay free for cancels."""

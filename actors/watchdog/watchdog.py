@@ -10,6 +10,7 @@ from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import Address, SignedBus
 from callboard.actors.threads import in_thread
 from callboard.actors.watchdog.monitor import HeartbeatMonitor
+from callboard.actors.watchdog.pacing import Pacer, postponement
 from callboard.actors.watchdog.webhook import Webhook
 from callboard.bus.base import BusError, Delivery
 from callboard.bus.concurrency import wait_until_set
@@ -25,7 +26,7 @@ from callboard.contracts.messages import (
     Notify,
     Overdue,
 )
-from callboard.contracts.routing import BREAKERS_TASK
+from callboard.contracts.routing import BREAKERS_TASK, LANES
 from callboard.contracts.signals import Breakers
 from callboard.contracts.status import ENDED
 from callboard.contracts.values import digest
@@ -46,6 +47,8 @@ class Watchdog:
         self._bus = signed.bus
         self._monitor = HeartbeatMonitor(definition, self._bus.monotonic())
         self._webhook = Webhook(definition, signed)
+        self._pacers: dict[str, Pacer] = {lane: Pacer(self._bus) for lane in LANES}
+        """One for each lane, so that a short timer does not queue behind sleepers that wake."""
         self._reported: dict[str, float] = {}
         """For each breaker, the time of the last opening that was reported to the router."""
         self._new_outcomes = asyncio.Event()
@@ -132,13 +135,17 @@ class Watchdog:
     async def _fire_when_due(self, delivery: Delivery, message: AgentMessage, alarm: Alarm) -> None:
         now = self._bus.now()
         if alarm.due > now:
-            await self._bus.postpone(delivery, alarm.due - now)
+            if delivery.count > 1 and await self._has_ended(message.task):
+                await self._bus.ack(delivery)
+            else:
+                await self._bus.postpone(delivery, postponement(message.time, alarm.due, now))
             return
         if delivery.count == 1 and alarm.due - message.time > SKEW_PAUSE_SECONDS:
             # If the router's clock is behind ours, each alarm is due at once and sets the next.
             await self._bus.postpone(delivery, SKEW_PAUSE_SECONDS)
             return
         if not await self._has_ended(message.task):
+            await self._pacers[delivery.lane].wait_for_room()
             self._check_own_heartbeat(self._bus.monotonic())
             roster = self._signed.keys.roster.identities
             agents = [name for name, identity in roster.items() if "agent" in identity.roles]

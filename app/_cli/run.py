@@ -18,6 +18,7 @@ from callboard._cli.progress import Progress
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.deployment import Deployment
 from callboard._tasks.handle import TaskHandle
+from callboard._tasks.listing import NAP_SECONDS
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
 from callboard.bus.concurrency import first_of, in_order
@@ -66,7 +67,8 @@ def resume(id: str | None = None, *, shared: Shared = DEFAULTS) -> int:
         terminal.out_json(finished)
     elif len(finished) == 1:
         results.conclude(finished[0], shared)
-    return exit_code(*(result.status for result in finished))
+    # A task that is left running is asleep, or queued behind one that is.
+    return exit_code(*("waiting" if each.status == "running" else each.status for each in finished))
 
 
 class _Runner:
@@ -109,10 +111,13 @@ class _Runner:
                 return []
         self._resume_command = self._shared.command("resume")
         async with TaskService.over(self._team, self._team.start(keeps_schedules=False)) as tasks:
+            handles = [tasks.task(id) for id in ids]
+            for handle in handles:
+                handle.longest_sleep = NAP_SECONDS
             if len(ids) == 1:
-                return [await self._follow(tasks, tasks.task(ids[0]))]
+                return [await self._follow(tasks, handles[0])]
             terminal.say(f"Carrying on with {words.count(len(ids), 'task')}.")
-            return await self._await_all([tasks.task(id) for id in ids])
+            return await self._await_all(handles)
 
     async def _await_all(self, handles: list[TaskHandle]) -> list[Result]:
         async def finish(index: int) -> Result:

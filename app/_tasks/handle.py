@@ -49,6 +49,8 @@ class TaskHandle:
         """The identity's name for the task. That of a bound identity lacks the tenant."""
         self.submission = submission
         """The submission message, if this handle was returned by the call that created the task."""
+        self.longest_sleep: float | None = None
+        """If set, `result` also returns once the task will sleep for more than these seconds."""
         self._connection, self._signed = connection, connection.signed
         self._requests, self._access = requests, access
         self._implied = implied_status(submission) if submission else None
@@ -232,20 +234,31 @@ class TaskHandle:
     async def _outcome(self, status: Status) -> Result | None:
         if status.result.status in ENDED or await self._stays_waiting(status):
             return status.full_result
+        if await self._stays_asleep(status):
+            return status.full_result
         ahead = None if status.goes_ahead else await self._connection.task_ahead_of(status)
+        if ahead and await self._stays_asleep(ahead) and await self._is_left_alone(status):
+            return status.full_result
         if ahead and await self._stays_waiting(ahead):
             # The task ahead in the session waits for a person, so this one does too.
             waits = ahead.full_result.waiting_for
             return replace(status.result, status="waiting", waiting_for=waits)
         return None
 
+    async def _stays_asleep(self, status: Status) -> bool:
+        if self.longest_sleep is None:
+            return False
+        until = self._connection.bus.now() + self.longest_sleep
+        return status.sleeps_past(until) and await self._is_left_alone(status)
+
+    async def _is_left_alone(self, status: Status) -> bool:
+        """Whether nothing is due, and no request is on its way."""
+        is_due = status.is_due(self._connection.bus.now())
+        return not is_due and not await self._requests.pending(status.task, status)
+
     async def _stays_waiting(self, status: Status) -> bool:
         """Whether the task waits for a person, with no decision on its way and no timeout due."""
-        return (
-            status.result.status == "waiting"
-            and not status.is_due(self._connection.bus.now())
-            and not await self._requests.pending(status.task, status)
-        )
+        return status.result.status == "waiting" and await self._is_left_alone(status)
 
     async def _raise_if_turned_away(self, after: int) -> int:
         """Raise if the submission is among the router's dead letters.

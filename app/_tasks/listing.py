@@ -17,6 +17,8 @@ from callboard.contracts.routing import instance_of
 from callboard.contracts.status import Question, Status, TaskState
 from callboard.contracts.values import key_of
 
+NAP_SECONDS = 60.0
+"""The longest sleep that is worth waiting out when carrying on with all tasks."""
 MOST_UNOPENED = 1000
 MOST_EXAMINED = 2000
 """The limit for one page. Where the index is behind, a page is then short, and not a long wait."""
@@ -83,14 +85,14 @@ class Listing:
         return sorted(found, key=lambda question: question.asked_at)
 
     async def unfinished(self) -> list[str]:
-        """Return the ids of the tasks that actors could make progress on."""
+        """Return the ids of the tasks that actors could make progress on, now or after a nap."""
         queued = await self._requests.queued(ALL)
         ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
-        return list(ids | {status.task: None async for status in self.active_statuses()})
-
-    def active_statuses(self) -> AsyncGenerator[Status]:
-        """Yield the status of every task that is running, or waiting and due, however old."""
-        return Index(self._signed).active(self._signed.bus.now())
+        now = self._signed.bus.now()
+        async for status in Index(self._signed).active(now + NAP_SECONDS):
+            if status.result.status == "running" or status.is_due(now):
+                ids[status.task] = None
+        return list(ids)
 
     def _query(self, wanted: TaskFilter) -> Query:
         access, (state, flow, session, tenant, since) = self._access, wanted

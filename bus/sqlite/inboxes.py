@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 
 from callboard.bus.base import BusError, Delivery, Outgoing
@@ -16,6 +17,14 @@ LEASE_SECONDS = 30.0
 JUMP_SECONDS = 2.0
 LENIENCE_SECONDS = 10.0
 _READY = "queue = ? AND due <= ? AND (? OR holder IS NULL) AND wanted(?, topic)"
+NEAR_SECONDS = 600.0
+"""A row that is due later than this holds no lease, and is not worth bringing forward."""
+_NEAR = """queue IN (
+    WITH RECURSIVE queues (name) AS (
+        SELECT min(queue) FROM inbox UNION ALL
+        SELECT (SELECT min(queue) FROM inbox WHERE queue > name) FROM queues WHERE name NOT NULL)
+    SELECT name FROM queues) AND due > 0 AND due <= ?"""
+"""Leased and postponed rows up to a time. It names the queues so that the index skips sleepers."""
 
 
 class _Holder:
@@ -82,7 +91,7 @@ class Inboxes:
         self.held: set[Delivery] = set()
         self._wanted = wanted
         self._clock_offset = time.time() - time.monotonic()
-        self._disturbed = self._went_back = False
+        self._disturbed, self._seconds_back = False, 0.0
         self._lenient_until = 0.0
         database.before_commit, database.after_transaction = self._claim, self._deliver_claimed
         for connection in (database.reader, database.writer):
@@ -149,17 +158,18 @@ class Inboxes:
     async def repair_times(self) -> None:
         """After a disturbance, renew our leases, and bring forward what the clock left behind."""
 
-        def repair(clock_went_back: bool) -> None:
+        def repair(seconds_back: float) -> None:
             self.extend(self.held)
-            if clock_went_back:
+            if seconds_back:
                 # Every process does this, so it cannot be a shift. An early delivery does no harm.
-                sql = "UPDATE inbox SET due = iif(holder IS NULL, 0, min(due, ?)) WHERE due > 0"
-                self._db.execute(sql, (time.time() + LEASE_SECONDS,))
+                sql = "UPDATE inbox SET due = iif(holder IS NULL, 0, min(due, ?)) WHERE "
+                near = (now := time.time()) + seconds_back + NEAR_SECONDS
+                self._db.execute(sql + _NEAR, (now + LEASE_SECONDS, near))
 
         self._leases_count()
         if self._disturbed:
-            went_back, self._disturbed, self._went_back = self._went_back, False, False
-            await self._db.write(repair, went_back)
+            seconds_back, self._disturbed, self._seconds_back = self._seconds_back, False, 0.0
+            await self._db.write(repair, seconds_back)
 
     def _leases_count(self) -> bool:
         """Whether a lapsed lease shows its holder to be stuck.
@@ -171,32 +181,35 @@ class Inboxes:
         self._clock_offset = time.time() - now
         jump, waited = self._clock_offset - before, self._db.waited_seconds
         if abs(jump) > JUMP_SECONDS or waited > LEASE_SECONDS / 2:
-            self._went_back |= jump < -JUMP_SECONDS
+            self._seconds_back += -jump if jump < -JUMP_SECONDS else 0
             self._disturbed, self._db.waited_seconds = True, 0
             self._lenient_until = now + LENIENCE_SECONDS
         return now > self._lenient_until
 
     async def release_dead_holders(self) -> None:
         for name in self._holder.dead_peers():
-            await self._release(name)
+            await self._release(name, inf)  # The clock may have gone back since it died.
 
     async def release_unknown_holders(self) -> None:
         """Release leases whose holder has no lock file, as in a copied or restored store."""
-        for (name,) in self._db.query("SELECT DISTINCT holder FROM inbox WHERE holder IS NOT NULL"):
+        sql = f"SELECT DISTINCT holder FROM inbox WHERE {_NEAR} AND holder IS NOT NULL"
+        for (name,) in self._db.query(sql, (time.time() + NEAR_SECONDS,)):
             if not self._holder.is_known(name):
-                await self._release(name)
+                await self._release(name, inf)
 
     async def close(self) -> None:
         self._pulls.clear()
         try:
-            await self._release(self._holder.name)
+            self._leases_count()  # Notices a jump of the clock.
+            await self._release(self._holder.name, time.time() + self._seconds_back + NEAR_SECONDS)
         finally:
             self._holder.close()
 
-    async def _release(self, holder: str) -> None:
-        if self._db.query("SELECT 1 FROM inbox WHERE holder = ? LIMIT 1", (holder,)):
-            sql = "UPDATE inbox SET due = 0, holder = NULL WHERE holder = ?"
-            await self._db.write(self._db.execute, sql, (holder,))
+    async def _release(self, holder: str, until: float) -> None:
+        leased, parameters = f"{_NEAR} AND holder = ?", (until, holder)
+        if self._db.query(f"SELECT 1 FROM inbox WHERE {leased} LIMIT 1", parameters):
+            sql = f"UPDATE inbox SET due = 0, holder = NULL WHERE {leased}"
+            await self._db.write(self._db.execute, sql, parameters)
         self._holder.forget(holder)
 
     def _has_ready(self, queue: str, actor: str) -> bool:

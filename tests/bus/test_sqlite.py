@@ -148,6 +148,17 @@ async def test_a_jump_back_strands_no_postponed_message(connect, jump):
     assert [delivery.data for delivery in await receive(bus)] == [b"postponed"]
 
 
+async def test_a_jump_back_does_not_bring_sleepers_forward(connect, jump):
+    bus = await connect()
+    for data, seconds in ((b"asleep", 86_400), (b"postponed", 1)):
+        await send(bus, data)
+        await bus.postpone((await receive(bus))[0], seconds)
+
+    jump(-3600)
+
+    assert [delivery.data for delivery in await receive(bus)] == [b"postponed"]
+
+
 async def test_a_write_that_outlasts_the_leases_ends_none(connect, tmp_path, monkeypatch):
     monkeypatch.setattr(inboxes, "LEASE_SECONDS", 1.0)
     holder, rival = await connect(), await connect()

@@ -68,7 +68,9 @@ class History:
             for agent in self.chance.sample(["clerk", "judge"], pick([0, 1, 2]))
         )
         due = pick([None, self.now + 60, self.now + DAY])
-        await self.put(status_of(id, pick(STATES), self.now, spent, due=due, **fields))
+        state = pick(STATES)
+        fields["is_asleep"] = state == "running" and due == self.now + DAY
+        await self.put(status_of(id, state, self.now, spent, due=due, **fields))
 
     async def purge(self, status):
         """Write a tombstone that, like the first release's, lacks every later field."""

@@ -21,6 +21,7 @@ from callboard.bus.address import open_bus
 from callboard.bus.base import Latest
 from callboard.bus.simulated import Broker, Faults, SimulatedBus
 from callboard.contracts.errors import CallboardError
+from callboard.contracts.messages import Outage
 from callboard.contracts.status import ENDED
 from support.statuses import START, History, status_of
 from support.world import virtual
@@ -50,7 +51,10 @@ async def assert_complete(history):
     signed, newest_first = history.signed, list(history.stored.values())[::-1]
     middle = int(history.chance.uniform(START, history.now))
     for state, tenant, session, since in product(
-        [None, "waiting", "failed"], [None, "acme-ltd"], [None, "session-one"], [0, middle]
+        [None, "running", "waiting", "failed"],
+        [None, "acme-ltd"],
+        [None, "session-one"],
+        [0, middle],
     ):
         assert await found(signed, Query(state, None, tenant, None, session, since)) == [
             each.task
@@ -67,7 +71,8 @@ async def assert_complete(history):
         assert sorted([each.task async for each in Index(signed).active(now)]) == sorted(
             each.task
             for each in newest_first
-            if each.result.status == "running" or (each.result.waiting_for and each.is_due(now))
+            if (each.result.status == "running" and not each.is_asleep)
+            or (each.result.status not in ENDED and each.is_due(now))
         )
     for kind, since, step in product(KINDS, [0, middle], [DAY, 1800]):
         expected, summed = Counter(), Counter()
@@ -221,6 +226,24 @@ async def test_a_steady_purge_of_old_tasks_does_not_make_usage_read_every_leaf(m
 
 
 @virtual
+async def test_a_sleeper_is_not_read_until_it_is_due_unless_it_also_waits_out_an_outage(
+    monkeypatch,
+):
+    history = await simulated_history(0)
+    for number in range(40):
+        await history.put(status_of(f"t{number}", "running", due=START + number, is_asleep=True))
+    outage = Outage("clerk", "model:default", "Down.", START, START + DAY)
+    parked = history.stored["t39"]
+    await history.put(replace(parked, result=replace(parked.result, outages=[outage])))
+    await keep_usage(signed := history.signed)
+    read, status_at = [], signed.bus.status_at
+    monkeypatch.setattr(signed.bus, "status_at", lambda at: read.append(at) or status_at(at))
+
+    assert {each.task async for each in Index(signed).active(START + 1)} == {"t0", "t1", "t39"}
+    assert len(read) == 3
+
+
+@virtual
 async def test_a_task_that_changes_while_the_active_are_listed_is_listed_once():
     history = await simulated_history(0)
     for number in range(40):
@@ -236,7 +259,7 @@ async def test_a_task_that_changes_while_the_active_are_listed_is_listed_once():
     assert sorted(each.task for each in listed) == sorted(history.stored)
 
 
-@pytest.mark.parametrize("page", ["root", "running", "waiting", "0-0.rows-0"])
+@pytest.mark.parametrize("page", ["root", "running", "waiting", "asleep", "0-0.rows-0"])
 @virtual
 async def test_listings_do_without_a_page_that_was_altered(page):
     history = await simulated_history(60)
