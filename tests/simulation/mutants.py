@@ -140,7 +140,7 @@ MUTANTS = [
     Mutant("A repeat is known despite a generated id", "actors/router/approvers.py", 'request.written or ""', '""', REPEATS),
     Mutant("A repeat is known however it is spelled", CALLS, "    arguments = _as_first_spelled(turn, name, arguments)", "    pass", REPEATS),
     Mutant("A schedule's last due time never goes back", "actors/router/schedule/timetable.py", "max(table.through, since)", "since", SCHEDULES),
-    Mutant("A new schedule has missed nothing", "actors/router/schedule/timetable.py", "if table.timing == timing else self.started", "if table.timing == timing else table.since", SCHEDULES),
+    Mutant("A new schedule has missed nothing", "actors/router/schedule/timetable.py", "since=self.started)", "since=table.since)", SCHEDULES),
     Mutant("A schedule keeps its newest timing", "actors/router/schedule/timetable.py", " and self.started > table.since:", ":", SCHEDULES),
     Mutant("A schedule catches up within a bound", "actors/router/schedule/timetable.py", "_leaving(MOST_CAUGHT_UP, timing, first, now)", "first - 1", SCHEDULES),
     Mutant("A schedule's tasks have their own traces", "actors/router/schedule/timetable.py", "digest(message.trace_id, message.task)", "message.trace_id", SCHEDULES),

@@ -6,9 +6,12 @@ from unittest.mock import patch
 import pytest
 
 from callboard import CallboardError, ToolError
+from callboard.actors.router.schedule.timetable import Scheduler
+from callboard.actors.runtime.journal import Journal
 from callboard.bus.simulated import EPOCH
 from callboard.contracts.messages import Submit
-from callboard.contracts.schedules import SCHEDULE
+from callboard.contracts.routing import journal_subject
+from callboard.contracts.schedules import SCHEDULE, SCHEDULE_PREFIX
 from support.world import World, virtual
 
 TIMETABLE = "callboard.actors.router.schedule.timetable"
@@ -175,6 +178,10 @@ async def test_a_purge_trims_the_journal_under_a_router_that_has_an_old_copy():
     with patch(f"{TIMETABLE}.CHECKPOINT_ENTRIES", 2):
         async with World(team("*/5 * * * * *", missed="all")) as world:
             await until(world, 12)
+            copy = Journal(
+                world.signed, Scheduler({}, 0), "router", f"{SCHEDULE_PREFIX}report", SCHEDULE
+            )
+            await copy.catch_up()
             world.processes[0].bus.pause(60)
             other = await world.start()
             await until(world, 68)
@@ -182,9 +189,35 @@ async def test_a_purge_trims_the_journal_under_a_router_that_has_an_old_copy():
             await world.client.purge(older_than=DAY)
             kept = len(journal(world))
             await until(world, 83)
+            await copy.catch_up()
 
+            assert copy.state.timetable.through == EPOCH + 80
             assert kept <= 4
             assert len(await started(world)) == 16
+
+
+async def test_a_trimmed_journal_goes_on_from_where_it_was_on_a_real_bus(bus):
+    subject = journal_subject("router", f"{SCHEDULE_PREFIX}report", SCHEDULE)
+    with patch(f"{TIMETABLE}.CHECKPOINT_ENTRIES", 1):
+        async with World(team("* * * * * *", missed="all"), bus=bus) as world:
+
+            async def has_entries(count):
+                while len(await world.bus.read(subject)) < count:
+                    await asyncio.sleep(0.05)
+
+            await has_entries(4)
+            await world.client.purge(older_than=DAY)
+            await world.stop()
+            oldest = await world.signed.open_entry(
+                (await world.bus.read(subject))[0].data, "router"
+            )
+            [before] = await world.client.schedules()
+            await world.start()
+            await has_entries(len(await world.bus.read(subject)) + 1)
+            [after] = await world.client.schedules()
+
+            assert oldest.seq > 1
+            assert after.last.due_at > before.last.due_at
 
 
 @virtual

@@ -52,8 +52,8 @@ def test_check_names_a_schedules_mistake_and_its_line(tmp_path, keys, line, said
     assert said in " ".join((ran.out + ran.err).split())
 
 
-def test_run_and_resume_start_no_scheduled_task(tmp_path):
-    cli = office(tmp_path, cron="* * * * * *")
+def test_run_and_resume_start_no_scheduled_task(tmp_path, bus):
+    cli = office(tmp_path, bus, cron="* * * * * *")
     cli.write("slow.json", "1.3")
     cli("run", "--input-file", "slow.json", "--id", "ran")
     cli("submit", "--input-file", "slow.json", "--id", "resumed")

@@ -163,6 +163,23 @@ def test_a_stale_result_outlasts_a_kill_and_is_purged_with_no_further_right(secu
     assert secured.server.violations() == []
 
 
+def test_a_schedule_runs_and_is_listed_with_no_further_right(secured, monkeypatch):
+    schedules = {"beat": {"cron": "* * * * * *"}}
+    agents = {"scout": {"python": "tools.py:scout"}}
+    secured.site.write(agents, schedules=schedules, bus=secured.server.url)
+    for name in ("router", "scout"):
+        secured.start(name, "actor", name)
+    monkeypatch.setenv("CALLBOARD_HOME", str(secured.out / "eve"))
+
+    def last_status():
+        [listed] = secured.cli("schedules", "--json").json
+        return listed["last"] and listed["last"]["status"]
+
+    until(lambda: last_status() == "completed", "a scheduled task")
+
+    assert secured.server.violations() == []
+
+
 def test_a_submitter_uses_each_if_busy_with_no_further_right(secured, monkeypatch):
     site = secured.site
     flow = [{"gate": "blocking"}, "scout"]
