@@ -1,11 +1,14 @@
 """Formats values, durations and amounts for people."""
 
+import time
+
 import msgspec
 
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.files import KEY, is_stored, stored_in
 from callboard.contracts.messages import QUOTA, Outage
+from callboard.contracts.status import Result
 from callboard.contracts.usage import Usage
 
 
@@ -65,6 +68,24 @@ def duration(seconds: float) -> str:
     if hours < 1:
         return f"{minutes}m {int(seconds % 60)}s"
     return f"{hours}h {minutes % 60}m" if hours < 24 else f"{hours // 24}d {hours % 24}h"
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+def due(moment: float, now: float) -> str:
+    left = f"in {duration(moment - now)}" if moment > now else "which has passed"
+    return f"{clock(moment)}, {left}"
+
+
+def awaited(result: Result) -> str:
+    """Say what a waiting task waits for."""
+    names = list(dict.fromkeys(each.signal for each in result.waiting_for if each.signal))
+    signals = f"the signal {names[0]}" if len(names) == 1 else count(len(names), "signal")
+    if not names:
+        return "a person"
+    return signals if all(each.signal for each in result.waiting_for) else f"a person and {signals}"
 
 
 def money(usd: float | None) -> str:

@@ -12,10 +12,16 @@ def objection(question: Question, decision: Decide) -> Failure | None:
     return Failure("bad_decision", fault, question.step) if fault else None
 
 
+def precedes_undo(question: Question) -> bool:
+    """Whether it asks if there is a call to undo. Then `retry` says no, and runs nothing."""
+    return question.step == f"undo {question.tool}"
+
+
 def _fault(question: Question, decision: Decide) -> str | None:
     kind, value = question.kind, decision.value
     if kind == "signal":
-        return f"This waits for a signal. Send it: `callboard signal ID {question.signal}`."
+        cure = f"Send it with `callboard signal ID {question.signal}`, or cancel the task."
+        return f"This waits for a signal, and not for a decision. {cure}"
     if decision.decision == "retry" and kind != "unknown_outcome":
         return "Only a call whose outcome is unknown can be retried. Approve or reject this."
     if decision.decision != "approve":

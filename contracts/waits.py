@@ -8,6 +8,8 @@ from callboard.contracts.base import Json
 from callboard.contracts.values import as_text
 
 SIGNAL_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}$"
+SIGNALLED = "signalled"
+"""How people are shown the end of a wait that a signal ended. It is stored as `approve`."""
 LONGEST_KEY = 256
 MOST_KEPT_SIGNALS = 1000
 _LATEST_TIME = 10**10

@@ -16,14 +16,16 @@ from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Assign, Bod
 from callboard.contracts.routing import parent_of
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import field_of
-from callboard.observability.nodes import Node, nonzero_parts
+from callboard.observability.nodes import CONTEXT_CALLS, Node, nonzero_parts
 from callboard.observability.record import MESSAGES, TaskRecord, open_payload
 from callboard.observability.timeline import timeline
 from callboard.observability.verify import Fault
 
 VERSION = 1
 """The version of a line's format. Removing or redefining a field raises it; adding one does not."""
-Kind = Literal["message", "model_call", "tool_call", "refusal", "decision", "handoff", "damage"]
+Kind = Literal[
+    "message", "model_call", "tool_call", "refusal", "decision", "signal", "handoff", "damage"
+]
 
 
 class Line(Frozen, frozen=True, kw_only=True, omit_defaults=False):
@@ -124,7 +126,10 @@ class _Trail:
                 continue
             assignment = node.id.partition("/")[0]
             kind: Kind = "model_call" if node.kind == "model" else "tool_call"
-            if (assignment, node.details.get("call")) in refused:
+            if (
+                assignment,
+                node.details.get("call"),
+            ) in refused and node.variant not in CONTEXT_CALLS:
                 kind = "refusal"
             yield self._line(
                 node.start,
@@ -198,17 +203,17 @@ class _Trail:
 
     def _answer(self, entry: Entry, closed: router.QuestionClosed, step: str) -> Line:
         wait, message = self._nodes[f"question/{closed.question}"], self._signed_request(entry)
-        question, value = wait.input, None
+        question, value = wait.input, wait.output
         if closed.by and message and isinstance(message.body, Decide):
             value = None if message.body.value is msgspec.UNSET else message.body.value
         return self._line(
             entry.time,
             step,
-            "decision",
+            "signal" if wait.variant == "signal" else "decision",
             closed.by or ROUTER,
             wait.name,
             arguments=question.get("arguments", question.get("input")),
-            outcome=closed.decision,
+            outcome=wait.details["decision"],
             result=value,
             duration_seconds=_duration(wait),
             details={

@@ -19,7 +19,7 @@ from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.messages import TASK
 from callboard.contracts.values import as_text, digest
 from callboard.observability.exporters import deliver, resource, span_exporter
-from callboard.observability.nodes import Node, nonzero_parts
+from callboard.observability.nodes import CONTEXT_CALLS, Node, nonzero_parts
 from callboard.observability.record import TaskRecord
 from callboard.observability.settings import Env, choice, exporter_names, is_true, number
 from callboard.observability.timeline import timeline
@@ -223,6 +223,11 @@ class _Trace:
             "callboard.kind": node.kind,
             "callboard.variant": node.variant or None,
             "callboard.input_hash": node.input_hash,
+            "callboard.until": node.until,
+        }
+        if _is_context_call(node):
+            return attributes
+        attributes |= {
             "gen_ai.operation.name": _OPERATIONS.get(node.kind),
             "gen_ai.request.model": node.model,
             # The conventions name the API's protocol here, whoever serves it.
@@ -281,8 +286,15 @@ class _Trace:
         return as_text(value)[: self.content_characters]
 
 
+def _is_context_call(node: Node) -> bool:
+    return node.kind == "tool" and node.variant in CONTEXT_CALLS
+
+
 def _span_name(node: Node) -> str:
-    verb = _OPERATIONS.get(node.kind) or (node.variant if node.kind == "step" else node.kind)
+    is_named_by_variant = node.kind == "step" or _is_context_call(node)
+    verb = node.variant if is_named_by_variant else _OPERATIONS.get(node.kind, node.kind)
+    if node.kind == "step" and verb == "undo":
+        return node.name[:MAX_NAME_CHARACTERS]  # It starts with the verb.
     return verb if node.name in ("", verb) else f"{verb} {node.name[:MAX_NAME_CHARACTERS]}"
 
 

@@ -58,7 +58,7 @@ def log_entry(entry: Entry, trace_id: str) -> None:
             _write(logging.WARNING, _quota_line(event), entry, trace_id)
         elif type(event) is ScheduleAdvanced and event.has_skipped:
             _write(logging.WARNING, _skipped_line(entry, event), entry, trace_id)
-        elif informing and (line := _line_for(event)):
+        elif informing and (line := _line_for(event, entry)):
             _write(logging.INFO, line, entry, trace_id)
 
 
@@ -89,7 +89,7 @@ def _amount_spent(spent: Amount) -> dict[str, object]:
     return {"spent_tokens": spent.tokens, "spent_usd": spent.nano_usd / NANO}
 
 
-def _line_for(event: Event) -> _Line | None:
+def _line_for(event: Event, entry: Entry) -> _Line | None:
     facts: dict[str, object]
     match event:
         case router.TaskOpened():
@@ -106,9 +106,15 @@ def _line_for(event: Event) -> _Line | None:
             return "Handed off", {"step": step, "by": handoff.by, "to": handoff.to}
         case router.QuestionAsked(question=question):
             facts = {"step": event.step, "question": question.id, "kind": question.kind}
+            if question.signal:
+                return "Waiting for a signal", {**facts, "signal": question.signal}
             return "Waiting for a person", {**facts, "tool": question.tool}
+        case router.UndoEnded():
+            return f"Undo {event.outcome}", {"action": event.action}
+        case router.SignalReceived():
+            return "Signal received", {"signal": event.signal.name, "by": event.by}
         case router.QuestionClosed():
-            closed = {"question": event.question, "decision": event.decision}
+            closed = {"question": event.question, "decision": event.shown_decision(entry.events)}
             return "Question closed", {**closed, "by": event.by}
         case agent.Assigned():
             return "Assignment started", {"model": event.brief.model_name or None}

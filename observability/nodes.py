@@ -13,6 +13,8 @@ Kind = Literal["task", "step", "assignment", "join", "model", "tool", "wait"]
 State = Literal[
     "queued", "running", "waiting", "completed", "failed", "cancelled", "lost", "unknown"
 ]
+CONTEXT_CALLS = ("step", "sleep", "wait")
+"""The variants of a call that is a function agent's use of its `Context`, and of no tool."""
 
 
 class Node(msgspec.Struct, kw_only=True):
@@ -41,7 +43,7 @@ class Node(msgspec.Struct, kw_only=True):
     total: Usage = Usage()
     """The usage of every model call at or below this node, including delegates' calls."""
     until: float | None = None
-    """When a wait is due to end, if it is."""
+    """When a wait or a sleep is due to end, if it is."""
     attempt: int = 0
     """Above 0, an assignment is a fallback, and a model or tool call a retry."""
     fallback_for: str | None = None

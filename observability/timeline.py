@@ -1,4 +1,4 @@
-"""A task's record as a tree: steps, assignments, model and tool calls, and waits for people."""
+"""A task's record as a tree: steps, assignments, model and tool calls, sleeps and waits."""
 
 import msgspec
 
@@ -12,6 +12,7 @@ from callboard.contracts.models import FAULT_CODES
 from callboard.contracts.routing import parent_of
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
+from callboard.contracts.waits import SIGNALLED
 from callboard.observability.nodes import Kind, Node, State
 from callboard.observability.record import TaskRecord
 
@@ -62,7 +63,10 @@ class _Tree:
         self.nodes = {TASK: self._root}
         self._parents: dict[str, str] = {}
         self._callers: dict[str, str] = {}
-        """The call that each delegate's step was started for."""
+        """The call that each delegate's step, or wait for a signal, was started for."""
+        self._sleeps: dict[str, float] = {}
+        """When each call of `context.sleep` ends."""
+        self._signals: dict[str, Json] = {}
         self._handed_by: dict[str, str] = {}
         self._assigned: dict[str, Node] = {}
         """The latest assignment of each step."""
@@ -74,6 +78,7 @@ class _Tree:
             self._on_step(event, entry.time)
             self._on_assignment(event, entry.time)
             self._on_question(event, entry.time)
+            self._on_wait(event)
         for said in entry.said:
             if isinstance(said.body, Assign):
                 node = self.nodes[said.step]
@@ -157,7 +162,8 @@ class _Tree:
     def _on_question(self, event: Event, time: float) -> None:
         match event:
             case router.QuestionAsked(question=question):
-                name, parent = question.tool or event.purpose, event.assignment or event.step
+                name = question.tool or question.signal or event.purpose
+                parent = event.assignment or event.step
                 node = self._add("wait", f"question/{question.id}", name, ROUTER, time, parent)
                 node.status, node.variant = "waiting", event.purpose
                 node.input = msgspec.to_builtins(question)
@@ -166,9 +172,26 @@ class _Tree:
             case router.QuestionClosed(decision=decision):
                 node = self.nodes[f"question/{event.question}"]
                 late = Failure("timeout", "Nobody answered in time.")
+                if node.variant == "signal":
+                    late = Failure("timeout", f"the signal {node.name} did not come")
                 state = _DECISIONS.get(decision, "completed")
                 node.close(time, state, late if decision == "timeout" else None)
-                node.details |= {"decision": decision, "by": event.by, "reason": event.reason}
+                node.details |= {"by": event.by, "reason": event.reason}
+                node.details.setdefault("decision", decision)
+
+    def _on_wait(self, event: Event) -> None:
+        match event:
+            case router.TimerSet() if self.nodes[event.step].variant == "sleep":
+                self.nodes[event.step].until = event.due
+            case router.CallTimerSet(is_poll=False):
+                self._sleeps[f"{event.assignment}/{event.call}"] = event.due
+            case router.QuestionAsked(purpose="signal", call=str()):
+                self._callers[f"question/{event.question.id}"] = f"{event.assignment}/{event.call}"
+            case router.SignalReceived():
+                self._signals[event.id] = event.signal.value
+            case router.SignalTaken(question=str()):
+                node = self.nodes[f"question/{event.question}"]
+                node.output, node.details["decision"] = self._signals.pop(event.id), SIGNALLED
 
     def _add(
         self, kind: Kind, id: str, name: str, actor: str, time: float, parent: str | None = None
@@ -183,6 +206,8 @@ class _Tree:
 
     def assembled(self) -> Node:
         calls = {call.id: call for node in self.nodes.values() for call in node.children}
+        for id in self._sleeps.keys() & calls.keys():
+            calls[id].until = self._sleeps[id]
         for id, parent_id in self._parents.items():
             node, parent = self.nodes[id], self.nodes[parent_id]
             calls.get(self._callers.get(id, ""), parent).children.append(node)
@@ -303,7 +328,7 @@ class _AssignmentReader:
                 node.status, node.details["call"] = "queued", event.call
                 _set_input(node, event.arguments)
             case agent.CallSent() if (node := self._by_call[event.call]).end is None:
-                node.status = "running" if node.variant == "delegate" else "waiting"
+                node.status = "running" if node.variant in ("delegate", "sleep") else "waiting"
             case agent.CallGranted():
                 _set_input(self._next_start(event.call, time), event.arguments)
             case agent.ToolStarted():

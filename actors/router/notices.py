@@ -45,7 +45,9 @@ def _notices(turn: Turn[TaskState], was_waiting: bool) -> Iterator[tuple[str, di
 
 def _outcome_facts(state: TaskState) -> dict[str, Json]:
     failure, usage = state.decided and state.decided.failure, state.usage
-    return {
+    undos = [action.undo for action in state.actions if action.undo]
+    counts = {"done": undos.count("done"), "failed": undos.count("failed")}
+    return ({"undos": counts} if undos else {}) | {
         "error": failure.code if failure else None,
         "degraded": sorted({event.note.code for event in state.degraded}),
         "tokens": usage.input_tokens + usage.output_tokens,

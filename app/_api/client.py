@@ -213,7 +213,7 @@ class Client:
 
         Of the signals with one name and `key`, only the first counts, so it is safe to send again.
         """
-        if not await (handle := self._service.task(id)).signal(name, value, key):
+        if await (handle := self._service.task(id)).signal(name, value, key) == "ended":
             log.warning("Task %r has ended, so the signal %s has no effect.", id, name)
         return Task(handle)
 

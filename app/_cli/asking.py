@@ -6,6 +6,7 @@ from typing import Any
 from callboard._cli import terminal
 from callboard._cli.options import parse_json
 from callboard._tasks.service import TaskService
+from callboard.contracts.decisions import precedes_undo
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question
 
@@ -17,13 +18,15 @@ _CHOICES = {
     "question": ("answer", "reject", "later"),
     "unknown_outcome": ("done", "try again", "reject", "later"),
 }
+_BEFORE_UNDO = ("done", "not done", "reject", "later")
 
 
 async def until_decided(tasks: TaskService, question: Question, read: ReadLine) -> bool:
     """Offer the question's choices. Return False if it stays open."""
     while True:
         try:
-            choice = await _choose(_CHOICES[question.kind], read)
+            choices = _BEFORE_UNDO if precedes_undo(question) else _CHOICES[question.kind]
+            choice = await _choose(choices, read)
             if choice != "later":
                 await _decide(tasks, question, choice, read)
             return choice != "later"
@@ -46,7 +49,7 @@ async def _decide(tasks: TaskService, question: Question, choice: str, read: Rea
     match choice:
         case "approve":
             await tasks.decide(question.id, "approve")
-        case "try again":
+        case "try again" | "not done":
             await tasks.decide(question.id, "retry")
         case "reject":
             await tasks.decide(question.id, "reject", reason=await read("Reason:"))

@@ -236,14 +236,14 @@ class _Chat:
             await self._source.ctrl_c()
 
         with self._screen.busy():
-            resting = turn.rest(view.apply, view.outages)
+            resting = turn.rest(view.apply, view.note)
             gave_up, result = await first_of(resting, cancel_on_ctrl_c())
         return None if gave_up else result
 
     async def _ask(self, turn: Turn, view: TurnView, question: Question) -> bool:
         """Show the question, and ask it if a person is here. Return False if they cancel."""
         view.asks(question)
-        if self._source.is_person:
+        if self._source.is_person and not question.signal:
             self._source.set_aside_keys()
             try:
                 asking = until_decided(self._tasks, question, self._source.answer)

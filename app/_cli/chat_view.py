@@ -9,6 +9,7 @@ from callboard import _words as words
 from callboard._cli import results, terminal
 from callboard._cli.chat_screen import BAR, Screen
 from callboard._cli.options import Shared
+from callboard._cli.progress import Sleeps
 from callboard._cli.terminal import Part
 from callboard._tasks.events import Event
 from callboard.actors.router.step_ids import is_in_summary
@@ -20,8 +21,9 @@ _DECISIONS = {
     "approve": "Approved",
     "reject": "Rejected",
     "retry": "Ordered again",
+    "signalled": "Signalled",
     "withdrawn": "The question was withdrawn",
-    "timeout": "Nobody decided in time",
+    "timeout": "No answer came in time",
 }
 
 
@@ -45,6 +47,7 @@ class TurnView:
         self._streamed: str | None = None
         """The last output that was shown in full as it was written."""
         self._outages: set[str] = set()
+        self._sleeps = Sleeps("", self._line)
         self._waits_for: list[Question] = []
 
     def apply(self, event: Event) -> None:
@@ -73,7 +76,8 @@ class TurnView:
                 if line := _activity(event):
                     self._row(*line)
 
-    def outages(self, result: Result) -> None:
+    def note(self, result: Result) -> None:
+        self._sleeps.note(result)
         for outage in result.outages:
             if outage.service not in self._outages:
                 self._row((f"  ! {words.outage(outage, time.time())}", "yellow"))
@@ -94,7 +98,8 @@ class TurnView:
         if result.waiting_for != self._waits_for:
             self._waits_for = result.waiting_for
             if is_queued:
-                self._row(("  It is queued behind a turn that waits for a person.", "dim"))
+                what = words.awaited(result)
+                self._row((f"  It is queued behind a turn that waits for {what}.", "dim"))
             if self._shared.json:
                 terminal.out_json(result)
 
@@ -182,6 +187,8 @@ def _in_brief(input: Json) -> str:
 def _activity(event: Event) -> list[Part]:
     data = event.data
     match event.type:
+        case "tool.started" | "tool.ended" if data.get("kind") in ("sleep", "wait"):
+            return []  # The turn's status says what it waits for, and until when.
         case "tool.started":
             arguments = words.brief(data["arguments"], 200)
             return [f"  • {data['agent']} calls {words.brief(data['tool'])} ", (arguments, "dim")]

@@ -59,6 +59,7 @@ COMMANDS = {
         ("approvals", "tasks:approvals", "List what people are asked."),
         ("approve", "tasks:approve", "Approve, edit or answer."),
         ("reject", "tasks:reject", "Say no, with a reason."),
+        ("signal", "tasks:signal", "Send a signal that a task waits for."),
         ("cancel", "tasks:cancel", "Stop a task."),
     ],
 }

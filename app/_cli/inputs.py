@@ -17,7 +17,7 @@ from callboard._batch.running import guarded_rows, row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
 from callboard._cli.options import Flag, Shared, checked_encoding, parse_json
-from callboard._cli.progress import Outages
+from callboard._cli.progress import Outages, Sleeps
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.runs import Runs
 from callboard._tasks.service import TaskService
@@ -168,6 +168,9 @@ def run_batch(
     runs, bound = Runs(), team.tenant()
     at_once = 1 if task.session else batch.concurrency or DEFAULT_CONCURRENCY
     refusals: dict[int, Failure] = {}
+    awaiting_signals: set[int] = set()
+    way_on = "Nothing is lost. Run the same command to do the rest."
+    sleeps = Sleeps(way_on)
 
     def hold_all() -> None:
         for id in ids:
@@ -190,24 +193,32 @@ def run_batch(
                 await name_guarded_rows(tasks)
             with _progress(len(rows), totals) as (advance, outages):
 
+                def note(result: Result) -> None:
+                    outages.note(result)
+                    sleeps.note(result)
+
                 async def work(index: int) -> Result:
                     row = template._replace(input=inputs[index], id=ids[index], batch=True)
                     if refusal := refusals.get(index):
                         result: Result = Result(id=ids[index], status="failed", error=refusal)
                     else:
                         result = await run_row(
-                            tasks, runs, row, outages.note, retry=batch.retry_failed, wait=wait
+                            tasks, runs, row, note, retry=batch.retry_failed, wait=wait
                         )
                     totals.add(result)
+                    if any(each.signal for each in result.waiting_for):
+                        awaiting_signals.add(index)
                     advance()
                     return result
 
                 await in_order(len(rows), at_once, work, _print)
 
-    run_until_stopped(do_all(), lambda: "Nothing is lost. Run the same command to do the rest.")
+    run_until_stopped(do_all(), lambda: way_on)
     terminal.say((words.count(len(rows), "row"), "bold"), f": {totals}")
     if totals.states["waiting"]:
-        terminal.say(f"See what they wait for: {shared.command('approvals')}")
+        waiting = f"{shared.command('tasks')} --status waiting"
+        listing = waiting if awaiting_signals else shared.command("approvals")
+        terminal.say(f"See what they wait for: {listing}")
     if totals.states["failed"] and not batch.retry_failed:
         terminal.say("To run the failures again, add --retry-failed.")
     return exit_code(*+totals.states)

@@ -28,6 +28,7 @@ TAIL_LINES = 4
 TAIL_CHARACTERS = 2000
 NOTE_CHARACTERS = 200
 CATCH_UP_SECONDS = 2.0
+LONG_SLEEP_SECONDS = 10
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
@@ -68,15 +69,37 @@ class Outages:
         self._on_change()
 
 
+class Sleeps:
+    """Says when a task starts a long sleep, and the first time that it is safe to stop."""
+
+    def __init__(self, way_on: str, write: Callable[..., None] = terminal.say) -> None:
+        self._write = write
+        self._advice = f"  It is safe to stop this process. {way_on}" if way_on else ""
+        self._told: dict[str, float] = {}
+
+    def note(self, result: Result) -> None:
+        due, now = result.wakes_at, time.time()
+        if not due or due - now < LONG_SLEEP_SECONDS or self._told.get(result.id) == due:
+            return
+        if result.status == "running" and (result.id in self._told or len(self._told) < MAX_ROWS):
+            self._told[result.id] = due
+            self._write(f"  Task {words.name(result.id)} sleeps until {words.due(due, now)}")
+            if self._advice:
+                self._write((self._advice, "dim"))
+            self._advice = ""
+
+
 class Progress:
     """Prints a line for each past event. On a terminal, also animates the steps in progress."""
 
-    def __init__(self, since: float) -> None:
+    def __init__(self, since: float, way_on: str = "") -> None:
+        self._sleeps = Sleeps(way_on)
         self._since = since
         """Events before this time belong to an earlier run, and are not printed again."""
         self._working: dict[str, _Work] = {}
         self._outages = Outages()
         self._asked: set[str] = set()
+        self._undos: set[str] = set()
         self._finished: Counter[str] = Counter()
         self._console = terminal.err_console()
         self._animated = self._console.is_terminal and not self._console.is_dumb_terminal
@@ -92,13 +115,17 @@ class Progress:
     async def result(self, task: TaskHandle) -> Result:
         """Wait for the result, and for the events that led to it to be printed."""
         with self._drawing():
-            result = await task.result(self._outages.note)
+            result = await task.result(self._note)
             with suppress(TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS):
                     while not self._has_shown(result):
                         self._changed.clear()
                         await self._changed.wait()
         return result
+
+    def _note(self, result: Result) -> None:
+        self._outages.note(result)
+        self._sleeps.note(result)
 
     def _has_shown(self, result: Result) -> bool:
         if self._following.done():
@@ -117,7 +144,11 @@ class Progress:
         """Update the display's state with the event, and return the line to print, if any."""
         data, work = event.data, self._working.get(event.data.get("id", ""))
         match event.type:
-            case "step.dispatched":
+            case "step.started" if data["kind"] == "undo":
+                self._undos.add(data["id"])
+                call = f"{event.step} {words.brief(data['input']['arguments'])}"
+                return [(f"↶ {call}", "yellow")]
+            case "step.dispatched" if data["id"] not in self._undos:
                 return self._started(data["id"], _Work(data["agent"], data["time"]), work)
             case "step.ended" if work:
                 return self._ended(self._working.pop(data["id"]), event)

@@ -14,6 +14,7 @@ from callboard._tasks.service import TaskService
 from callboard.actors.watchdog.problems import Problem
 from callboard.bus.address import is_nats
 from callboard.contracts.base import Json
+from callboard.contracts.decisions import precedes_undo
 from callboard.contracts.files import KEY, stored_in
 from callboard.contracts.status import Question, Result
 
@@ -26,6 +27,7 @@ LINK = "none"
 INDENT = 15
 MAX_LISTED = 20
 MAX_SHOWN_CHARACTERS = 10_000
+_UNDONE = {None: "", "done": ", then undone", "failed": ", and its undo failed"}
 _HARMLESS_NAME = re.compile(r"\w[\w.-]{0,99}\.(png|jpe?g|gif|webp|pdf|csv)", re.ASCII | re.I)
 
 
@@ -46,7 +48,7 @@ def conclude(result: Result, shared: Shared) -> int:
 
 
 def headline(result: Result, write: Write) -> None:
-    ongoing = {"waiting": "is waiting for a person", "running": "is running"}
+    ongoing = {"waiting": f"is waiting for {words.awaited(result)}", "running": "is running"}
     state = ongoing.get(result.status, result.status)
     write(terminal.mark(result.status), (f"Task {words.name(result.id)} {state}", "bold"))
 
@@ -54,13 +56,17 @@ def headline(result: Result, write: Write) -> None:
 def details(result: Result, shared: Shared, write: Write) -> None:
     findings(result, shared, write)
     field(write, "Usage", words.usage(result.usage))
+    if result.wakes_at:
+        field(write, "Sleeps until", words.due(result.wakes_at, time.time()))
     for question in result.waiting_for[:MAX_LISTED]:
         write()
         describe(question, write)
         offer_commands(question, shared, write)
-    if len(result.waiting_for) > MAX_LISTED:
-        more = words.count(len(result.waiting_for) - MAX_LISTED, "more question")
-        write(f"\n… and {more}: {shared.command('approvals')}")
+    if rest := result.waiting_for[MAX_LISTED:]:
+        noun, lists = "more question", shared.command("approvals")
+        if any(each.signal for each in rest):
+            noun, lists = "more wait", shared.command("show", result.id, "--json")
+        write(f"\n… and {words.count(len(rest), noun)}: {lists}")
     if result.waiting_for:
         write()
 
@@ -73,6 +79,7 @@ def findings(result: Result, shared: Shared, write: Write) -> None:
     _list_field(write, "Outage", [words.outage(o, time.time()) for o in result.outages], "yellow")
     actions = [
         f"{each.agent} → {each.tool} {words.brief(each.arguments, 200)}: {each.outcome}"
+        + _UNDONE[each.undo]
         for each in result.actions
     ]
     _list_field(write, "Actions", actions)
@@ -114,16 +121,22 @@ def describe(question: Question, write: Write) -> None:
     if question.alternatives:
         field(write, "Alternatives", shortened(question.alternatives))
     if question.expires_at is not None:
-        field(write, "Expires", f"in {words.duration(question.expires_at - time.time())}")
+        field(write, "Expires", words.due(question.expires_at, time.time()))
 
 
 def offer_commands(question: Question, shared: Shared, write: Write) -> None:
+    if question.signal:
+        # An id with a leading hyphen is given as an option, and then the name must be too.
+        name = "--name=" * question.task.startswith("-") + question.signal
+        field(write, "Send it", shared.command("signal", question.task, name), COMMAND)
+        return
     list_files(write, "File", [question.arguments, question.input], question.task, shared)
     ways: dict[str, tuple[str, ...]] = {"Approve": ()}
     if question.kind == "question":
         ways = {"Answer": ("--value", '"..."')}
     elif question.kind == "unknown_outcome":
-        ways = {"It happened": ("--value", '"its result"'), "Run again": ("--retry",)}
+        retry = "It did not" if precedes_undo(question) else "Run again"
+        ways = {"It happened": ("--value", '"its result"'), retry: ("--retry",)}
     for label, options in ways.items():
         field(write, label, shared.command("approve", question.id, *options), COMMAND)
     field(write, "Reject", shared.command("reject", question.id), COMMAND)
@@ -156,14 +169,12 @@ def problem(found: Problem, write: Write) -> None:
     write((words.brief(found.cause, 1000), "red"))
     now = time.time()
     if found.since is not None:
-        field(write, "Since", f"{_clock(found.since)}, {words.duration(now - found.since)} ago")
+        field(
+            write, "Since", f"{words.clock(found.since)}, {words.duration(now - found.since)} ago"
+        )
     if found.until is not None:
-        field(write, "Until", f"{_clock(found.until)}, in {words.duration(found.until - now)}")
+        field(write, "Until", words.due(found.until, now))
     field(write, "Cure", found.cure)
-
-
-def _clock(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
 
 
 def _blank_line() -> None:

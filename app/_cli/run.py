@@ -14,11 +14,11 @@ from callboard._cli.asking import until_decided
 from callboard._cli.exits import exit_code
 from callboard._cli.inputs import NO_BATCH, NO_OPTIONS, BatchOptions, TaskOptions, run_batch
 from callboard._cli.options import DEFAULTS, Shared
-from callboard._cli.progress import Progress
+from callboard._cli.progress import Progress, Sleeps
 from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.deployment import Deployment
 from callboard._tasks.handle import TaskHandle
-from callboard._tasks.listing import NAP_SECONDS
+from callboard._tasks.listing import NAP_SECONDS, TaskFilter
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission, task_id
 from callboard.bus.concurrency import first_of, in_order
@@ -96,7 +96,7 @@ class _Runner:
         async with TaskService.over(self._team) as tasks:
             status = await tasks.task(id).full_status()
         if status.is_at_rest:
-            return tasks.access.shown_result(status.result)
+            return tasks.access.shown_result(status.full_result)
         async with self._actors_for(status.task, status.session) as tasks:
             return await self._follow(tasks, tasks.task(id))
 
@@ -108,6 +108,9 @@ class _Runner:
                 if asked := len(await tasks.listing.questions()):
                     listing = self._shared.command("approvals")
                     terminal.say(f"People have {words.count(asked, 'question')}: {listing}")
+                elif await tasks.listing.latest(TaskFilter("waiting"), 1):
+                    listing = f"{self._shared.command('tasks')} --status waiting"
+                    terminal.say(f"Some tasks wait for a signal: {listing}")
                 return []
         self._resume_command = self._shared.command("resume")
         async with TaskService.over(self._team, self._team.start(keeps_schedules=False)) as tasks:
@@ -120,8 +123,10 @@ class _Runner:
             return await self._await_all(handles)
 
     async def _await_all(self, handles: list[TaskHandle]) -> list[Result]:
+        sleeps = Sleeps(self.advice())
+
         async def finish(index: int) -> Result:
-            result = await handles[index].result()
+            result = await handles[index].result(sleeps.note)
             results.headline(result, terminal.say if self._shared.json else terminal.out)
             return result
 
@@ -133,11 +138,12 @@ class _Runner:
         """Show progress and ask questions, until the task ends or waits for someone else."""
         self._resume_command = self._shared.command("resume", task.id)
         terminal.say((f"Task {words.name(task.id)}", "bold"))
-        progress, postponed = Progress(self._began), set[str]()
+        progress, postponed = Progress(self._began, self.advice()), set[str]()
         async with progress.following(task):
             while True:
                 result = await progress.result(task)
-                question = next((q for q in result.waiting_for if q.id not in postponed), None)
+                asked = (each for each in result.waiting_for if not each.signal)
+                question = next((each for each in asked if each.id not in postponed), None)
                 if not (question and result.status == "waiting" and terminal.is_interactive()):
                     return result
                 if not await _ask(tasks, question):

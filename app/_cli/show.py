@@ -17,7 +17,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.status import Result
 from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
-from callboard.observability.nodes import Node
+from callboard.observability.nodes import CONTEXT_CALLS, Node
 from callboard.observability.record import open_record
 from callboard.observability.timeline import timeline
 
@@ -43,7 +43,7 @@ def show(
     id
         The task's id.
     wait
-        First wait until the task ends or needs a person.
+        First wait until the task ends or waits for a person or a signal.
     prompts
         Instead, print each model request as it was sent.
     """
@@ -94,7 +94,7 @@ def _print(result: Result, root: Node | None, shared: Shared) -> None:
     out = terminal.out
     results.headline(result, out)
     if root:
-        began = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(root.start))
+        began = words.clock(root.start)
         results.field(out, "Started", f"{began}, by {root.details.get('submitter')}")
         _print_share(root.details)
         results.field(out, "Input", words.brief(root.input, 300))
@@ -202,7 +202,7 @@ class _Drawer:
         if by := node.details.get("handed_by"):
             yield f"handed over by {by}", ""
         if node.details.get("overtaken"):
-            yield "gave up its session's turn while it waited for a person", ""
+            yield "gave up its session's turn while it waited", ""
         if node.fallback_for:
             yield f"fallback for {node.fallback_for}", "yellow"
         for moment in node.takeovers:
@@ -217,6 +217,8 @@ class _Drawer:
             yield f"repaired: {words.brief(repair, 300)}", ""
         if node.variant == "outage" and node.end is None:
             yield words.brief(node.output, 300), "yellow"
+        if node.until and node.end is None and node.variant in ("sleep", "signal"):
+            yield f"until {words.due(node.until, self._now)}", ""
         if decision := node.details.get("decision"):
             by, reason = node.details.get("by"), node.details.get("reason")
             decided = _DECIDED.get(decision, str(decision)) + (f" by {by}" if by else "")
@@ -228,16 +230,24 @@ def _label(node: Node) -> list[Part]:
     match node.kind:
         case "task":
             name = f"flow {name}"
+        case "step" if node.variant == "undo":
+            detail = words.brief(node.input["arguments"], 40)
         case "step" if node.variant not in ("agent", node.name):
             detail = node.variant
         case "model":
             name, detail = "model", words.brief(node.model or "", 40)
+        case "tool" if node.variant == "sleep":
+            detail = words.duration(node.input["seconds"])
+        case "tool" if node.variant in CONTEXT_CALLS:
+            detail = node.variant
         case "tool":
             detail = words.brief(node.input, 40)
         case "wait" if node.variant == "poll":
             name, detail = "pause", f"before polling {node.name} again"
         case "wait" if node.variant == "outage":
             name, detail = "outage", f"of {words.service(node.name)}"
+        case "wait" if node.variant == "signal":
+            name, detail = "signal", name
         case "wait":
             name, detail = "person", name
     remarks = [detail] if detail else []
@@ -260,6 +270,10 @@ def _branches(map: Node) -> list[Node]:
 
 
 def _adds_nothing(child: Node, parent: Node) -> bool:
+    if parent.variant == "undo":
+        return child.kind == "assignment"
+    if child.variant == "signal":
+        return child.name == parent.name
     if parent.kind == "task" or parent.variant == "flow":
         return child.variant == "do" or (parent.kind, child.variant) == ("task", "flow")
     return child.kind in ("step", "assignment") and child.name == parent.name

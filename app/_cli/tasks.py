@@ -1,5 +1,6 @@
-"""`tasks` and `approvals`, which list, and `approve`, `reject` and `cancel`, which decide."""
+"""`tasks` and `approvals`, which list, and `approve`, `reject`, `signal` and `cancel`."""
 
+import time
 from typing import Annotated
 
 from cyclopts import Parameter, validators
@@ -83,8 +84,13 @@ def _row(result: Result) -> tuple[str, ...]:
 def _summary(result: Result) -> str:
     if result.error:
         return words.brief(words.failure(result.error))
+    if result.waiting_for and (first := result.waiting_for[0]).signal:
+        until = f" until {words.clock(first.expires_at)}" if first.expires_at else ""
+        return f"Waits for {words.awaited(result)}{until}"
     if result.waiting_for:
         return words.brief(result.waiting_for[0].question)
+    if result.wakes_at:
+        return f"Sleeps until {words.due(result.wakes_at, time.time())}"
     if result.status != "completed":
         return ""
     return "(degraded) " * bool(result.degraded) + words.brief(result.output)
@@ -145,6 +151,46 @@ def reject(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:
         Why. The model or the flow is told.
     """
     _decide(shared, "Rejected.", id, "reject", UNSET, reason)
+
+
+def signal(
+    id: str,
+    name: str,
+    *,
+    value: str | None = None,
+    key: str | None = None,
+    shared: Shared = DEFAULTS,
+) -> None:
+    """Send a signal to a task's `wait`. One that comes early is kept.
+
+    Parameters
+    ----------
+    id
+        The task's id.
+    name
+        The signal's name.
+    value
+        JSON, which becomes the output of the wait.
+    key
+        Of the task's signals with this name and key, only the first counts.
+    """
+    parsed = None if value is None else parse_json(value, "--value")
+
+    async def send(tasks: TaskService) -> None:
+        delivery = await (task := tasks.task(id)).signal(name, parsed, key)
+        result, to = await task.status_once_signalled(delivery), words.name(id)
+        if delivery == "ended":
+            terminal.say(f"Task {to} has already ended, as {result.status}. Nothing is sent.")
+        else:
+            terminal.say(f"The signal {name} is sent to task {to}.")
+        if delivery == "stored":
+            await results.advise_if_unattended(tasks, [task], shared)
+        elif result.status == "waiting":
+            terminal.say(f"It now waits for {words.awaited(result)}.")
+        if shared.json:
+            terminal.out_json(result)
+
+    shared.call(send)
 
 
 def cancel(id: str, *, reason: Reason = "", shared: Shared = DEFAULTS) -> None:

@@ -24,6 +24,7 @@ _STATUSES = {
         "not_failed",
         "unfinished",
         "session_busy",
+        "too_many_signals",
     ),
     410: ("purged",),
     413: ("too_large",),

@@ -134,6 +134,7 @@ class Activity:
         assert isinstance(made, e.CallMade)
         data = {"time": change.time, "id": self.step, "call": self.call_id(change.call)}
         data |= {"agent": self.agent, "tool": made.name, "arguments": made.arguments}
+        data |= {"kind": made.kind} if made.kind else {}
         if isinstance(change.ended, Place):
             ended = (await self.journal.again(change.ended.after)).events[change.ended.at]
             assert isinstance(ended, e.CallEnded)

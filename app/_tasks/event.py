@@ -11,8 +11,8 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.routing import journal_subject
 
 UNNUMBERED_EVENTS = {
-    "tool.started": ("call", "agent", "tool", "arguments"),
-    "tool.ended": ("call", "agent", "tool", "arguments", "result", "characters", "error"),
+    "tool.started": ("call", "agent", "tool", "kind", "arguments"),
+    "tool.ended": ("call", "agent", "tool", "kind", "arguments", "result", "characters", "error"),
     "handoff": ("from", "to", "note"),
     "progress": ("text", "call"),
     "text": ("text",),

@@ -76,6 +76,7 @@ _VALUES = frozenset(
         "verdict",
         "arguments",
         "question",
+        "signal",
     )
 )
 """The fields of the router's events that may be large."""
@@ -278,6 +279,8 @@ class _Reader:
     async def _filled(self, event: Event, entry: Entry, index: int) -> Event:
         stored = entry.events[index]
         data = {name: _public_field(stored, name) for name in _PUBLIC_EVENTS[type(stored)][1]}
+        if isinstance(stored, e.QuestionClosed):
+            data["decision"] = stored.shown_decision(entry.events)
         if isinstance(stored, e.ActionGranted | e.ActionSettled):
             action = stored.assignment, stored.call
             for each in (await self.journal.again(self._requests[action])).events:

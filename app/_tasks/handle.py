@@ -12,7 +12,13 @@ from msgspec.structs import replace
 from callboard._hosting.connection import Connection
 from callboard._tasks.access import Access
 from callboard._tasks.events import Batch, Event, follow_events
-from callboard._tasks.requests import RequestLog, implied_status, still_open, submissions
+from callboard._tasks.requests import (
+    RequestLog,
+    implied_status,
+    is_pending,
+    still_open,
+    submissions,
+)
 from callboard.actors.runtime.presence import live_replicas
 from callboard.actors.runtime.records import read_record
 from callboard.bus.concurrency import as_chore
@@ -31,6 +37,8 @@ from callboard.contracts.waits import signal_fault
 RECHECK_SECONDS = 1.0
 TAKE_UP_SECONDS = 1.0
 QUEUED_EXAMINED = 1000
+Delivery = Literal["applied", "stored", "ended"]
+"""What became of a signal: the router has it, it waits for a router, or the task had ended."""
 
 
 class TaskHandle:
@@ -96,7 +104,7 @@ class TaskHandle:
         return file
 
     async def result(self, on_change: Callable[[Result], None] = lambda _: None) -> Result:
-        """Wait until the task ends, or can go no further without a person."""
+        """Wait until the task ends, or can go no further without a person or a signal."""
         dead_letters_read = 0
         async with self._following_status() as changed:
             if self.submission is None:
@@ -122,8 +130,7 @@ class TaskHandle:
 
     async def router_state(self) -> Literal["attending", "slow", "absent"]:
         """Say whether a router has applied the task's requests, allowing it a moment to do so."""
-        beats = await self._signed.current_signals(f"beat.{ROUTER}")
-        if not live_replicas(beats, ROUTER, self._connection.bus.now()):
+        if not await self._has_router():
             return "absent"
         # A heartbeat is not enough: it outlives a crash, and `run` works only on its own task.
         with suppress(TimeoutError):
@@ -173,26 +180,53 @@ class TaskHandle:
     async def cancel(self, reason: str = "") -> None:
         await self._request(Cancel(plain(reason, "The reason")), Files())
 
-    async def signal(self, name: str, value: object = None, key: str | None = None) -> bool:
-        """Return whether it was sent. A task that has ended takes no signal."""
+    async def signal(self, name: str, value: object = None, key: str | None = None) -> Delivery:
+        """Send a signal. If a router is running, allow it a moment, and raise its refusal."""
         if fault := signal_fault(name, key):
             raise CallboardError("bad_request", fault)
         stored = (files := Files()).take_from(value, "The value")
         held, key = tuple(files_in(stored, files.marks)), key and plain(key, "The key")
-        return await self._request(SendSignal(name, stored, key, held), files)
+        if not (sent := await self._request(SendSignal(name, stored, key, held), files)):
+            return "ended"
+        return "applied" if await self._has_router() and await self._is_applied(sent) else "stored"
 
-    async def _request(self, body: Cancel | SendSignal, files: Files) -> bool:
+    async def status_once_signalled(self, delivery: Delivery) -> Result:
+        """Like `status`, without reading the signals that wait for a router: there may be many."""
+        if delivery != "stored":
+            return await self.status()
+        result = (await self.full_status()).full_result
+        state = result.status if result.status in ENDED else "running"
+        return self._access.shown_result(replace(result, status=state))
+
+    async def _has_router(self) -> bool:
+        beats = await self._signed.current_signals(f"beat.{ROUTER}")
+        return bool(live_replicas(beats, ROUTER, self._connection.bus.now()))
+
+    async def _is_applied(self, request: AgentMessage) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TAKE_UP_SECONDS), self._following_status() as changed:
+                while not (status := await self._stored_status()) or is_pending(request, status):
+                    await changed.wait()
+                    changed.clear()
+                if refusal := status.receipts[request.id]:
+                    raise CallboardError(refusal.code, refusal.message)
+                return True
+        return False
+
+    async def _request(self, body: Cancel | SendSignal, files: Files) -> AgentMessage | None:
+        """Return the message that was sent. A task that has ended is sent none."""
         (access := self._access).require_if_remote("cancel")
         status = await self.full_status()
         ended = status.result.status in ENDED
         if access.remote or not ended:
             own = status.submitter == access.identity and access.may("submit")
             access.require("cancel" if own else "cancel_any")
-        if not ended:
-            await self._signed.put_blobs(self.full_id, files.blobs)
-            message = self._requests.message(self.full_id, body, status.result.trace_id)
-            await self._requests.send(message, status)
-        return not ended
+        if ended:
+            return None
+        await self._signed.put_blobs(self.full_id, files.blobs)
+        message = self._requests.message(self.full_id, body, status.result.trace_id)
+        await self._requests.send(message, status)
+        return message
 
     async def opening(self) -> TaskOpened | None:
         """Return the request and plan, if the task is open. Of rights, only the tenant is checked.
@@ -224,7 +258,7 @@ class TaskHandle:
         return status
 
     async def _find_submission(self, *, search: bool) -> AgentMessage | None:
-        logged = await self._requests.pending(self.full_id, None)
+        logged = await self._requests.earliest(self.full_id)
         # A client in another language may have published it without logging the request.
         found = logged or (await self._requests.queued(QUEUED_EXAMINED) if search else [])
         return next(

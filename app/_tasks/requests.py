@@ -4,6 +4,7 @@ The log lets clients settle races among themselves, and see what has been asked 
 even while no router is running.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
@@ -28,6 +29,8 @@ from callboard.contracts.status import Question, Result, Status, request_digest
 from callboard.contracts.tenants import TENANTS_VERSION
 from callboard.contracts.values import digest
 from callboard.contracts.versions import FIRST_VERSION, TooNewError
+
+SHORT_LOG = 8
 
 
 class RequestLog:
@@ -72,7 +75,8 @@ class RequestLog:
         If an earlier request is still pending, the router is made to apply that one first.
         """
         # A submission is almost always its task's first request, and a conflict shows if it is not.
-        stored, position = ([], 0) if _is_submit(message) else await self._read(message.task)
+        read = self._read_last if isinstance(message.body, SendSignal) else self._read
+        stored, position = ([], 0) if _is_submit(message) else await read(message.task)
         while needed([earlier for earlier, _ in stored]):
             if ahead := [pair for pair in stored if status and is_pending(pair[0], status)]:
                 await self._resend(*ahead[-1])
@@ -84,7 +88,7 @@ class RequestLog:
                 subject = requests_subject(message.task)
                 await self._bus.commit(subject, position, outgoing.data, [outgoing])
                 return True
-            stored, position = await self._read(message.task)
+            stored, position = await read(message.task)
         return False
 
     async def send_unlogged(self, message: AgentMessage) -> None:
@@ -98,11 +102,24 @@ class RequestLog:
         self, task: str, status: Status | None, *, resend: bool = False
     ) -> list[AgentMessage]:
         """Return the task's requests that `status` does not show as applied."""
+        # Only signals make a log long, and the router applies its requests in order.
+        if status and len(status.receipts) > SHORT_LOG and not resend:
+            last, _ = await self._read_last(task)
+            if not any(is_pending(message, status) for message, _ in last):
+                return []
         stored, _ = await self._read(task)
         pending = [pair for pair in stored if is_pending(pair[0], status)]
         for pair in pending if resend else ():
             await self._resend(*pair)
         return [message for message, _ in pending]
+
+    async def earliest(self, task: str) -> list[AgentMessage]:
+        """Return the first request if that is a submission, and otherwise all of them."""
+        if not (records := await self._bus.read(requests_subject(task), 0, 1)):
+            return []
+        first = await self._open(records[0].data)
+        is_submission = first and _is_submit(first) and first.task == task
+        return [first] if first and is_submission else await self.pending(task, None)
 
     async def queued(self, limit: int) -> list[AgentMessage]:
         """Return what waits in the router's inbox, oldest first within each lane."""
@@ -117,6 +134,13 @@ class RequestLog:
         records = await self._bus.read(requests_subject(task))
         opened = [(await self._open(sealed), sealed) for _, sealed in records]
         return [(m, sealed) for m, sealed in opened if m], records[-1].position if records else 0
+
+    async def _read_last(self, task: str) -> tuple[list[tuple[AgentMessage, bytes]], int]:
+        """Like `_read`, without the requests before the last one that this client can open."""
+        if (record := await self._bus.read_last(requests_subject(task))) is None:
+            return [], 0
+        message = await self._open(record.data)
+        return ([(message, record.data)], record.position) if message else await self._read(task)
 
     async def _open(self, sealed: bytes) -> AgentMessage | None:
         with suppress(BadMessageError, TooNewError):
@@ -137,10 +161,17 @@ def is_pending(request: AgentMessage, status: Status | None) -> bool:
 
 
 def still_open(questions: Iterable[Question], pending: list[AgentMessage]) -> list[Question]:
-    """Leave out the questions that a pending request will decide or withdraw."""
+    """Leave out the questions that a pending request will decide, answer or withdraw."""
     decided = {m.body.question for m in pending if isinstance(m.body, Decide)}
     cancelled = any(isinstance(m.body, Cancel) for m in pending)
-    return [q for q in questions if q.id not in decided and (q.advisory or not cancelled)]
+    signals = Counter(m.body.name for m in pending if isinstance(m.body, SendSignal))
+    left = []
+    for question in questions:
+        if question.signal and signals[question.signal]:
+            signals[question.signal] -= 1
+        elif question.id not in decided and (question.advisory or not cancelled):
+            left.append(question)
+    return left
 
 
 def implied_status(submission: AgentMessage) -> Status:

@@ -254,11 +254,11 @@ class TaskService:
 
     async def _find_question(self, id: str) -> tuple[Status, Question]:
         if asker := await self.asker_of(id):
-            for question in asker.questions:
+            for question in (*asker.questions, *asker.signals):
                 if question.id == id:
                     return asker, question
         task = self._if_seen(await self.task(id).lookup(search=False))
-        if task and (questions := task.result.waiting_for or task.reviews):
+        if task and (questions := task.result.waiting_for or task.reviews or task.signals[:1]):
             if len(questions) == 1:
                 return task, questions[0]
             ids = ", ".join(question.id for question in questions)

@@ -69,9 +69,9 @@ def _tool(definition: Definition, name: str) -> ToolRights:
 
 def _resources(spec: ToolSpec) -> dict[str, list[str]]:
     address = "server" if spec.builtin == "web_search" else "database"
-    function = spec.python and getattr(spec.python, "__qualname__", spec.python)
     found = {
-        "function": function and (function if isinstance(function, str) else "a callable"),
+        "function": _name_of(spec.python),
+        "undo": _name_of(spec.undo),
         "roots": spec.roots,
         "hosts": spec.hosts,
         "provider": spec.provider,
@@ -86,6 +86,11 @@ def _resources(spec: ToolSpec) -> dict[str, list[str]]:
         found |= {"server": _server(spec), "allow": spec.allow or "*", "prefix": spec.prefix}
         found |= {"env": list(spec.env or ()), "headers": list(spec.headers or ())}
     return {key: [each] if isinstance(each, str) else each for key, each in found.items() if each}
+
+
+def _name_of(function: object) -> str | None:
+    name = getattr(function, "__qualname__", function)
+    return name if name is None or isinstance(name, str) else "a callable"
 
 
 def _server(spec: ToolSpec) -> str:

@@ -10,8 +10,9 @@ from pydantic_core import ErrorDetails
 from callboard._teamfile.problems import Finding
 from callboard.contracts import team as t
 from callboard.contracts.spec import Spec
-from callboard.contracts.steps import SPECS, STEP_KINDS, DoSpec, JoinSpec, Where
+from callboard.contracts.steps import SPECS, STEP_KINDS, DoSpec, JoinSpec, UntilSpec, Where
 from callboard.contracts.values import suggestion
+from callboard.contracts.waits import signal_fault
 
 _SECTIONS: dict[object, type[Spec]] = {
     "models": t.ModelSpec,
@@ -32,8 +33,11 @@ _PARTS: dict[object, type[Spec]] = {
     "guard": t.AgentGuardSpec,
     "embeddings": t.EmbeddingsSpec,
     "join": JoinSpec,
+    "<until>": UntilSpec,
     **_STEPS,
 }
+_TAGS = (*_STEPS, "<until>", "<duration>")
+"""Pydantic puts these among the keys that lead to a mistake."""
 _UNIONS = {
     "python": "file.py:name or module:name",
     "output": "file.py:Name, a JSON Schema or `report`",
@@ -125,7 +129,7 @@ def findings_of(
             loc, cause = loc[:-1], f"`{loc[-2]}` must be {_UNIONS[str(loc[-2])]}."
         else:
             cause = (in_python and _wrong_type(each, loc)) or _cause(each, loc)
-        yield Finding(tuple(key for key in loc if key not in (*_STEPS, "[key]")), cause)
+        yield Finding(tuple(key for key in loc if key not in (*_TAGS, "[key]")), cause)
 
 
 def _wrong_type(error: ErrorDetails, loc: Where) -> str | None:
@@ -146,7 +150,7 @@ def _wrong_type(error: ErrorDetails, loc: Where) -> str | None:
 
 
 def _last_key(loc: Where) -> str | None:
-    return next((k for k in reversed(loc) if isinstance(k, str) and k not in _STEPS), None)
+    return next((k for k in reversed(loc) if isinstance(k, str) and k not in _TAGS), None)
 
 
 def _cause(error: ErrorDetails, loc: Where) -> str:
@@ -161,6 +165,8 @@ def _cause(error: ErrorDetails, loc: Where) -> str:
         return _not_a_step(given)
     if kind == "string_pattern_mismatch" and loc[0] == "agents" and loc[2:] == ("model",):
         return "`model` is a key of `models`. The provider's name for it goes there, as `name`."
+    if kind == "string_pattern_mismatch" and key == "wait":
+        return f"{signal_fault(given)}"
     if kind == "string_pattern_mismatch":
         return (
             f"'{given[:70]}' is not a valid name. Use a-z, 0-9 and _, starting with a letter."

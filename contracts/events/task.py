@@ -1,5 +1,6 @@
 """What the router records about a task."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, TypeAlias
 
 from callboard.contracts.base import Frozen, Json
@@ -33,6 +34,7 @@ from callboard.contracts.status import Question
 from callboard.contracts.usage import Amount
 from callboard.contracts.validated import Marks
 from callboard.contracts.versions import IGNORABLE, Since
+from callboard.contracts.waits import SIGNALLED
 
 
 class TaskOpened(Frozen, frozen=True, tag="task.opened.v1"):
@@ -420,6 +422,11 @@ class QuestionClosed(Frozen, frozen=True, tag="question.closed.v1"):
     by: str | None = None
     reason: str = ""
     files: StoredFiles = ()
+
+    def shown_decision(self, beside: Iterable[object]) -> str:
+        """Return the decision as people see it, given the other events of its entry."""
+        taken = (event.question for event in beside if isinstance(event, SignalTaken))
+        return SIGNALLED if self.question in taken else self.decision
 
 
 TaskEvent: TypeAlias = (

@@ -24,6 +24,7 @@ WITHOUT_A_METHOD = {
     "init": "It writes a team's files, before there is a team to connect to.",
     "check": "Building a Team checks it.",
     "run": "Team.run hosts the actors, which a client does not.",
+    "chat": "It is a terminal's loop over Team.run with a session.",
     "resume": "Team.start carries on with unfinished tasks.",
     "up": "It supervises processes.",
     "actor": "Team.start(actors=...).",

@@ -338,3 +338,28 @@ def test_a_release_works_on_the_tasks_that_a_newer_routers_schedule_starts(site,
     assert result(old, done[0]["id"])["output"] == "critic(writer(tick))"
     assert old("verify", done[0]["id"], "--json").json["ok"]
     assert site.client(TODAY)("health", "--json", code=None).json["dead_letters"] == []
+
+
+def test_a_release_lists_and_shows_tasks_that_sleep_or_wait(site, release):
+    team = (site.folder / "team.yaml").read_text()
+    flows = "flows:\n  wait: {wait: parcel, timeout: 1h}\n  sleep: {sleep: 1h}\n"
+    (site.folder / "new.yaml").write_text(team.replace("flows:\n", flows))
+    old, new = site.client(release), site.client(TODAY)
+    [router] = site.actors_of((TODAY, (*SYSTEM, "-f", "new.yaml")))
+    submit(new, "w", "wait", "x", "-f", "new.yaml", "--wait", code=3)
+    submit(new, "s", "sleep", "x", "-f", "new.yaml")
+    until(lambda: new("show", "s", "--json").json["wakes_at"])
+
+    listed = {each["id"]: each["status"] for each in old("tasks", "--json").json}
+    assert listed == {"w": "waiting", "s": "running"}
+    assert old("show", "w", "--json", code=3).json["status"] == "waiting"
+    assert old("approvals", "--json").json == []
+    old("approve", "w", code=2)
+    assert "Upgrade callboard" in old("show", "w", code=2).err
+
+    router.kill()
+    site.actors_of((release, SYSTEM))
+    new("signal", "w", "parcel", "--value", "7")
+    old("cancel", "s")
+    site.actors_of((TODAY, (*SYSTEM, "-f", "new.yaml")))
+    assert (result(new, "w")["output"], result(new, "s")["status"]) == (7, "cancelled")

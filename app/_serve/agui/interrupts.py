@@ -13,7 +13,8 @@ from callboard.contracts.status import Question
 
 _EDITS = {"tool": "editedArgs", "gate": "value", "unknown_outcome": "value"}
 """For each kind of question that is approved or not, the key of a value that may go with that."""
-_SHOWN = ("kind", "task", "step", "reason", "agent", "tool", "arguments")
+_REASONS = {"question": "input_required", "signal": "callboard:signal"}
+_SHOWN = ("kind", "task", "step", "reason", "agent", "tool", "arguments", "signal")
 _FOR_DECIDERS = ("input", "alternatives", "confidence")
 """A gate holds these back, so whoever waits for it does not get them."""
 
@@ -25,17 +26,18 @@ class Decision(NamedTuple):
 
 
 def interrupt_of(question: Question, call: str | None, *, may_decide: bool) -> ui.Interrupt:
-    reason = "input_required" if question.kind == "question" else "confirmation"
+    reason = _REASONS.get(question.kind, "confirmation")
+    may_decide = may_decide and not question.signal
     shown = _SHOWN + _FOR_DECIDERS if may_decide and not question.agent else _SHOWN
     facts = {name: value for name in shown if (value := getattr(question, name)) is not None}
-    waits = "" if may_decide else " This waits for someone who may decide."
+    waits = "" if may_decide or question.signal else " This waits for someone who may decide."
     expiry = question.expires_at
     return ui.Interrupt(
         id=question.id,
         reason="tool_call" if call and question.kind == "tool" else reason,
         message=question.question + waits,
         tool_call_id=call,
-        response_schema=_schema_of(question),
+        response_schema=None if question.signal else _schema_of(question),
         expires_at=datetime.fromtimestamp(expiry, UTC).isoformat() if expiry else None,
         metadata={"callboard": {**facts, "mayDecide": may_decide}},
     )
@@ -52,6 +54,13 @@ def _schema_of(question: Question) -> dict[str, Any]:
     if question.kind == "unknown_outcome":
         fields["retry"] = {"type": "boolean"}
     return {"type": "object", "properties": fields, "required": ["approved"], **root}
+
+
+def check_passed_by(wait: Question, entry: ui.ResumeEntry) -> None:
+    """A reply to a wait only follows the task again, so a payload would be lost."""
+    if entry.status == "resolved" and entry.payload is not None:
+        cure = f"Send it with POST /v1/tasks/ID/signals/{wait.signal}, and resume with no payload."
+        raise CallboardError("bad_decision", f"{wait.id} waits for a signal. {cure}")
 
 
 def decision_of(question: Question, entry: ui.ResumeEntry) -> Decision:

@@ -7,7 +7,7 @@ from itertools import count
 
 from ag_ui import core as ui
 
-from callboard._serve.agui.interrupts import decision_of
+from callboard._serve.agui.interrupts import check_passed_by, decision_of
 from callboard._serve.agui.request import Options, Turn, input_of, turns_of
 from callboard._serve.auth import Bearer
 from callboard._tasks.handle import TaskHandle
@@ -45,6 +45,8 @@ class Thread:
         # Clients must reply to every interrupt, so `cancelled` is also how they pass one by.
         passes = not may_decide or (is_new and if_busy in ("overtake", "interrupt"))
         await self._decide([each for each in resume if not passes or each.status == "resolved"])
+        waits = {wait.id for asker in self._askers.values() for wait in asker.signals}
+        passes = passes or any(each.interrupt_id in waits for each in resume)
         followed: dict[str, list[str]] = {}
         for question, asker in self._askers.items():
             followed.setdefault(asker.task, []).append(question)
@@ -63,6 +65,9 @@ class Thread:
             asked = await self._tasks.handle(self._askers[entry.interrupt_id].task).status()
             for question in asked.waiting_for:
                 if question.id != entry.interrupt_id:
+                    continue
+                if question.signal:
+                    check_passed_by(question, entry)
                     continue
                 if not self._tasks.access.may("decide"):
                     raise CallboardError(

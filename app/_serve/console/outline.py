@@ -10,7 +10,7 @@ from callboard._serve.console.graph import graph, summary_box
 from callboard.actors.router.router import Router
 from callboard.contracts.base import Json
 from callboard.contracts.files import KEY, stored_in
-from callboard.contracts.status import Result
+from callboard.contracts.status import Question, Result
 from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
@@ -38,7 +38,8 @@ def outline(record: TaskRecord, width: int, own_name: Rename = str) -> dict[str,
     ]
     result, cut_off = _result(record), _calls_left_open(root)
     actions = result.actions if result else []
-    asked = result.waiting_for if result else []
+    waiting_for = result.waiting_for if result else []
+    asked = [each for each in waiting_for if not each.signal]
     citations = result.citations if result else []
     return {
         "status": root.status,
@@ -49,6 +50,8 @@ def outline(record: TaskRecord, width: int, own_name: Rename = str) -> dict[str,
         "error": root.failure,
         "first_failure": failed and {"node": failed.id, "name": failed.name, "why": failed.failure},
         "questions": [each.question[:BRIEF_CHARACTERS] for each in asked[:MAX_LISTED]],
+        "signals": _signals(waiting_for)[:MAX_LISTED],
+        "wakes_at": result and result.wakes_at,
         "graph": graph(record, root),
         "summary": summary_box(record, root),
         "expires_at": min(filter(None, (each.expires_at for each in asked)), default=None),
@@ -124,7 +127,19 @@ def _result(record: TaskRecord) -> Result | None:
         for event in entry.events:
             router.evolve(state, event, entry.time)
     status = router.status(state, record.task, record.router[-1].time)
-    return status.result if status else None
+    return status.full_result if status else None
+
+
+def _signals(waiting_for: list[Question]) -> list[dict[str, object]]:
+    """List each signal that is awaited once, with the first of its waits' timeouts."""
+    timeouts: dict[str, list[float | None]] = defaultdict(list)
+    for each in waiting_for:
+        if each.signal:
+            timeouts[each.signal].append(each.expires_at)
+    return [
+        {"name": name, "expires_at": min(filter(None, times), default=None)}
+        for name, times in timeouts.items()
+    ]
 
 
 def _shown(value: Json, limit: int | None) -> dict[str, object]:

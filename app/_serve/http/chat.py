@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Header, Request, Response
 from msgspec import Raw
 
+from callboard import _words as words
 from callboard._serve.auth import Bearer, Caller, Unmetered, metered
 from callboard._serve.bodies import body_of, described
 from callboard._serve.errors import RefusalError, json_response, refusal_of
@@ -197,7 +198,7 @@ class _Reply:
         except CallboardError as error:
             raise _not_retryable(error, task_id=self.task.id) from None
         if result.status == "waiting":
-            cause = "is waiting for a person, and carries on once they decide."
+            cause = f"is waiting for {words.awaited(result)}, and carries on after that."
             raise _task_refusal(self.task, 409, "waiting", cause, waiting_for=result.waiting_for)
         if failure := result.error:
             cause = f"did not complete: {failure.message}"

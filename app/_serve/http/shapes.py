@@ -52,6 +52,13 @@ class Cancellation(Frozen, frozen=True, forbid_unknown_fields=True):
     reason: str | None = None
 
 
+class NewSignal(Frozen, frozen=True, forbid_unknown_fields=True):
+    """Of a task's signals with one name and `key`, only the first counts."""
+
+    value: Json = None
+    key: str | None = None
+
+
 class ListedTask(Result, frozen=True, kw_only=True, omit_defaults=False):
     flow: str
     submitter: str

@@ -19,6 +19,7 @@ from callboard._serve.http.shapes import (
     Cancellation,
     Decision,
     ListedTask,
+    NewSignal,
     NewTask,
 )
 from callboard._serve.sse import EventStream, Write, frame
@@ -128,6 +129,25 @@ async def _frames(batch: Batch) -> bytes:
 async def file(caller: Caller, id: Id, ref: str) -> Response:
     """Download a file of a task, by the `ref` in its `$file`."""
     return download(await caller.tasks.task(id).file(unquote(ref)))
+
+
+# Before the routes that end in a word, since a signal may be called `cancel` or `retry`.
+@router.post(
+    "/tasks/{id:path}/signals/{name}",
+    status_code=202,
+    **described(
+        {202: ("Stored", Result), 200: ("The task had ended, so it has no effect", Result)},
+        NewSignal,
+        required=False,
+    ),
+)
+async def signal(request: Request, caller: Caller, id: Id, name: str) -> Response:
+    """Send a signal to a task's `wait`. One that comes early is kept."""
+    caller.tasks.access.require("cancel")
+    task, body = caller.tasks.task(id), await body_of(request, NewSignal)
+    delivery = await task.signal(unquote(name), share(body.value), body.key)
+    result = await task.status_once_signalled(delivery)
+    return json_response(result, 200 if delivery == "ended" else 202)
 
 
 @router.post("/tasks/{id:path}/cancel", **described(_TASK, Cancellation, required=False))

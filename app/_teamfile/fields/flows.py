@@ -20,7 +20,15 @@ from callboard.actors.definition import Definition
 from callboard.actors.expressions import has_code
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.plan import HUMAN
-from callboard.contracts.steps import BaseStepSpec, GateSpec, JoinSpec, ValueSpec, Where
+from callboard.contracts.steps import (
+    BaseStepSpec,
+    GateSpec,
+    JoinSpec,
+    SleepSpec,
+    ValueSpec,
+    WaitSpec,
+    Where,
+)
 from callboard.contracts.values import plain
 
 PASSES = 5
@@ -160,8 +168,11 @@ class _Pass:
         ]
         if isinstance(step, ValueSpec):
             return either(templates)
-        if isinstance(step, GateSpec):
-            results.append(forms.at_least(given))  # A person may edit it.
+        if isinstance(step, SleepSpec):
+            return given
+        if isinstance(step, GateSpec | WaitSpec):
+            # A person may edit a gate's value, and a signal's may be anything.
+            results.append(forms.at_least(given) if isinstance(step, GateSpec) else ANYTHING)
             given = forms.object_of({"value": given, "reason": NO_PARTS})
         for keys, child in step.values("cases", "else"):
             results.append(self._step((*where, *keys), child, given, scope))

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from callboard import CallboardError, Context, File
+from callboard._tasks.requests import RequestLog
 from callboard.contracts.messages import SendSignal
 from support.world import World, until, virtual
 
@@ -250,3 +251,22 @@ async def test_a_sleeping_task_is_overtaken_in_its_session():
         await world.run(flow="quick", session="chat", if_busy="overtake")
         assert await asleep(first)
         assert (await world.result(first)).output == "box"
+
+
+@pytest.mark.parametrize("start", [True, False])
+@virtual
+async def test_sending_a_signal_does_not_read_those_before_it(start, monkeypatch):
+    async with World(STEP, start=start) as world:
+        task, opened = await world.submit(), []
+        for number in range(20):
+            await world.client.signal(task.id, "early", number)
+        open_request = RequestLog._open
+
+        def counted(log, sealed):
+            opened.append(sealed)
+            return open_request(log, sealed)
+
+        monkeypatch.setattr(RequestLog, "_open", counted)
+        await world.client.signal(task.id, "early")
+        await task.status()
+        assert 0 < len(opened) <= 4

@@ -580,3 +580,22 @@ async def test_a_conversations_calls_handoff_and_waits_are_shown(tmp_path, page)
         await page.goto(f"{gateway.url}/#/task?id=u")
         await expect(timeline).to_contain_text("poll wait · queued · 59m")
         await page.goto("about:blank")
+
+
+async def test_a_sleep_and_a_wait_are_shown_and_the_signal_is_sent(tmp_path, page):
+    branches = [{"wait": "parcel", "timeout": "14d"}, {"sleep": "3d"}]
+    team = {"agents": {"a": {"instructions": "A"}}, "flows": {"main": {"parallel": branches}}}
+    async with Gateway(tmp_path, team) as gateway:
+        await settle(gateway, "x", id="t")
+        await sign_in(page, gateway, "task?id=t")
+        await expect(page.get_by_text("Waiting for the signal")).to_be_visible()
+        await expect(page.get_by_text("time left: 2d 23h")).to_be_visible()
+        await expect(page.get_by_text("Waiting for a person")).to_have_count(0)
+        await page.get_by_label("Value of parcel").fill("{")
+        await press(page, "button", "Send signal")
+        await expect(page.get_by_role("alert")).to_contain_text("not JSON")
+        await page.get_by_label("Value of parcel").fill(str(ORDER))
+        await press(page, "button", "Send signal")
+        await expect(status(page)).to_have_text("running")
+        await page.get_by_role("button", name="parcel signal wait").click()
+        await expect(page.get_by_text(str(ORDER))).to_be_visible()

@@ -320,3 +320,13 @@ def test_an_input_may_use_any_name_that_its_type_takes():
     flow = [Agent("first", accepts=Order), says("input.customer_name or input.customerName")]
 
     assert warnings(flow) == []
+
+
+def test_a_sleep_passes_its_form_on_and_a_signal_may_be_anything():
+    read = steps.gate(when="previous.scor")
+    assert len(warnings(["review", steps.sleep("1d"), read])) == 1
+    assert len(warnings(["review", steps.sleep(until="previous.when")])) == 1
+    assert warnings(["review", steps.wait("n", timeout=1, else_="review"), read]) == []
+    late = [steps.gate(when=f"previous.value.{name}") for name in ("score", "scor")]
+    found = [warnings(["review", steps.wait("n", timeout=1, else_=each)]) for each in late]
+    assert list(map(len, found)) == [0, 1]

@@ -126,6 +126,7 @@ def _deciding(run):
         run("run", "go", "--flow", "gated", "--id", command, code=3)
         run("approvals")
         run(command, command)
+    run("signal", "done", "parcel")
 
 
 def _chatting(run):

@@ -36,9 +36,9 @@ export class Activity {
       const isClosed = (item) => item.question === data.question_id && item.state === "waiting";
       Object.assign([...items.values()].find(isClosed) ?? {}, { state: "running" });
     } else if (type.startsWith("tool.")) {
-      const state = type === "tool.started" ? "running" : data.error ? "failed" : "completed";
+      const state = type === "tool.started" ? (data.kind === "wait" ? "waiting" : "running") : data.error ? "failed" : "completed";
       const note = type === "tool.started" ? items.get(data.call)?.note : data.error?.message;
-      items.set(data.call, { node: data.call, step: data.id, tool: data.tool, title: `${data.agent}: ${data.tool}`, note, state });
+      items.set(data.call, { node: data.call, step: data.id, tool: data.tool, title: `${data.agent}: ${data.kind === "wait" ? "signal " : ""}${data.tool}`, note, state });
     }
     const ended = [...items].filter(hasEnded);
     for (const [key] of ended.slice(0, -REMEMBERED_ENDED)) items.delete(key);

@@ -53,6 +53,8 @@ export function ago(time) {
 export const moment = (time) =>
   new Date(time * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 
+export const until = (time, now) => `until ${moment(time)} (time left: ${timeLeft(time, now)})`;
+
 export const words = (name) => name.replaceAll("_", " ");
 
 /** Spells out characters that hide or reorder text, so that a reviewer sees what a tool gets. */

@@ -22,10 +22,12 @@ export function questionCard(question) {
   let sending = false;
 
   const choice = (classes, decision, label) => h(`button${classes}`, { onclick: () => decide(decision) }, label);
+  const precedesUndo = question.step === `undo ${question.tool}`;
+  const [no, giveUp] = precedesUndo ? ["It did not", "Leave it as it is"] : ["It did not: run it again", "Fail the step"];
   const buttons = [
     choice(".primary", "approve", kind.yes),
-    question.kind === "unknown_outcome" && choice("", "retry", "It did not: run it again"),
-    choice(".danger", "reject", question.kind === "unknown_outcome" ? "Fail the step" : "Reject"),
+    question.kind === "unknown_outcome" && choice("", "retry", no),
+    choice(".danger", "reject", question.kind === "unknown_outcome" ? giveUp : "Reject"),
   ].filter(Boolean);
 
   function close(text) {
@@ -46,7 +48,7 @@ export function questionCard(question) {
       const value = decision === "approve" ? editor.value() : undefined;
       await post(`v1/approvals/${encodeURIComponent(question.id)}`, { decision, value, reason: reason.value });
       outcome.focus({ preventScroll: true });
-      close((decision === "approve" && kind.done) || DONE[decision]);
+      close(precedesUndo ? "Recorded." : (decision === "approve" && kind.done) || DONE[decision]);
       dispatchEvent(new Event("questions"));
     } catch (error) {
       outcome.className = "outcome problem";

@@ -4,14 +4,16 @@ import { Activity } from "./activity.js";
 import { get, post, taskPath, url } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
 import { files } from "./files.js";
-import { anyCalls, cost, count, duration, moment, plural, taskLink, timeLeft, unmasked, usageFacts, usd } from "./format.js";
+import { anyCalls, cost, count, duration, moment, plural, taskLink, timeLeft, unmasked, until, usageFacts, usd } from "./format.js";
 import { graph } from "./graph.js";
 import { inspector } from "./inspector.js";
 import { follow, poll } from "./live.js";
 import { problemNotice } from "./problems.js";
+import { signalNotices } from "./signals.js";
 import { waterfall } from "./waterfall.js";
 
 const WIDTHS = [40, 200, 1000, 5000];
+const UNDOS = { done: "undone", failed: "undo failed" };
 const MAX_DRAFTS = 4;
 const DRAFT_CHARACTERS = 20_000;
 
@@ -30,8 +32,13 @@ export function taskPage(page, { me, query, signal }) {
   }
 
   async function cancel() {
-    if (!confirm("Cancel this task? What its tools have done stays done.")) return;
+    if (!confirm("Cancel this task? Calls that have an undo are undone. The rest stay done.")) return;
     problem = await post(`${taskPath(id)}/cancel`, {}).then(() => "", (error) => error.message);
+    refresh();
+  }
+
+  function onSignal(refusal) {
+    problem = refusal;
     refresh();
   }
 
@@ -47,7 +54,8 @@ export function taskPage(page, { me, query, signal }) {
   function draw() {
     const widen = width < WIDTHS.length - 1 && (() => ((width += 1), refresh()));
     const view = { selected, select, widen };
-    render(top, heading(id, task, me, { cancel, retry }), notices(id, task, me, view), problem && h("p.problem", { role: "alert" }, problem));
+    render(top, heading(id, task, me, { cancel, retry }), notices(id, task, me, view),
+      signalNotices(id, task, me, onSignal), problem && h("p.problem", { role: "alert" }, problem));
     if (!task.rows) return render(main, empty("Stored, and waiting for a router to take it up."));
     render(flow, task.graph && panel("Flow", graph(task.graph, task.summary, view)));
     render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(id, task), citations(task), usage(task));
@@ -127,7 +135,7 @@ function heading(id, task, me, { cancel, retry }) {
     ]));
 }
 
-function notices(id, { error, first_failure: first, about, expires_at: expiry, questions = [], problems = [], now }, me, { select }) {
+function notices(id, { error, first_failure: first, about, expires_at: expiry, wakes_at: waking, questions = [], problems = [], now }, me, { select }) {
   const notice = (state, ...body) => h("div.notice", { "data-key": state, "data-state": state }, body);
   const cause = first?.why && first.why.message !== error?.message && ` ${first.why.message}`;
   return [
@@ -139,6 +147,7 @@ function notices(id, { error, first_failure: first, about, expires_at: expiry, q
     problems.map((each) => problemNotice(each, now)),
     about?.stepped_aside && notice("queued",
       h("p", null, h("b", null, "Overtaken. "), "Later turns of its session have gone ahead. Once decided, it waits for the one that is running.")),
+    waking && notice("running", h("p", null, h("b", null, "Sleeping "), `${until(waking, now)}.`)),
     questions.length > 0 && notice("waiting",
       h("p", null, h("b", null, "Waiting for a person. "), questions[0],
         questions.length > 1 && ` And ${plural(questions.length - 1, "other question")}.`,
@@ -163,7 +172,7 @@ const actions = (id, task) =>
     table([
       ["Agent", (action) => action.agent, ".wide"],
       ["Call", (action) => [h("b", null, action.tool), " ", h("code", null, unmasked(action.arguments)), files(id, action.files)], ".text"],
-      ["Outcome", (action) => badge(action.outcome)],
+      ["Outcome", (action) => [badge(action.outcome), action.undo && [" ", badge(action.undo, UNDOS[action.undo])]]],
     ], task.actions.items),
     rest(task.actions));
 

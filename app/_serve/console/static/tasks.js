@@ -2,7 +2,7 @@
 
 import { parse, post, request, url } from "./api.js";
 import { badge, empty, field, h, render, table } from "./dom.js";
-import { ago, cost, duration, moment, taskLink, tokensOrUnknown } from "./format.js";
+import { ago, cost, duration, moment, taskLink, tokensOrUnknown, until } from "./format.js";
 import { poll } from "./live.js";
 
 const PAGE = 30;
@@ -20,9 +20,13 @@ const COLUMNS = [
   ["Changed", ({ updated_at: at }) => at && h("span.muted", { title: moment(at) }, ago(at)), ".num"],
 ];
 
-function outcome({ error, waiting_for: [question], output, degraded }) {
+function outcome({ error, waiting_for: [question], output, degraded, wakes_at: waking }) {
   const said = typeof output === "string" ? output : output === null ? "" : JSON.stringify(output);
-  const text = error?.message ?? question?.question ?? said;
+  const now = Date.now() / 1000;
+  const awaited = question?.signal && question.expires_at
+    ? `Waits for the signal ${question.signal} ${until(question.expires_at, now)}`
+    : question?.question;
+  const text = error?.message ?? awaited ?? (waking ? `Sleeps ${until(waking, now)}` : said);
   return [degraded.length > 0 && badge("degraded"), h("span.muted", null, text.slice(0, 200))];
 }
 

@@ -6,7 +6,7 @@ import { count, duration, timeLeft, tokens } from "./format.js";
 export function kindOf({ kind, variant, attempt }) {
   if (kind === "assignment") return attempt ? "fallback" : "agent";
   if (kind === "step" || kind === "tool") return variant;
-  return kind === "wait" && ["poll", "outage"].includes(variant) ? `${variant} wait` : kind;
+  return kind === "wait" && ["poll", "outage", "signal"].includes(variant) ? `${variant} wait` : kind;
 }
 
 export function waterfall({ rows, rows_cut, now }, view) {
