@@ -5,7 +5,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, ParamSpec, Protocol, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    cast,
+    overload,
+)
 
 from typing_extensions import TypeVar
 
@@ -14,8 +24,11 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.values import sha256
 from callboard.contracts.waits import signal_fault
 
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
 Pending = Coroutine[Any, Any, Any]
-RequestKind = Literal["tool", "delegate", "step", "sleep", "wait"]
+RequestKind = Literal["tool", "delegate", "step", "sleep", "wait", "model"]
 P = ParamSpec("P")
 R = TypeVar("R")
 Deps = TypeVar("Deps", default=Any, covariant=True)
@@ -25,6 +38,8 @@ class Requester(Protocol):
     def request(
         self, kind: RequestKind, name: str, arguments: Any, function: Any = None
     ) -> Pending: ...
+
+    def openai(self) -> "AsyncOpenAI": ...
 
 
 class Refs(Protocol):
@@ -110,6 +125,10 @@ class Context(Generic[Deps]):
         seconds = None if timeout is None else _seconds(timeout)
         return self._agents_requester().request("wait", name, {"timeout": seconds})
 
+    def openai(self) -> "AsyncOpenAI":
+        """Return a client whose calls go to this agent's `model`, and are budgeted and recorded."""
+        return self._agents_requester().openai()
+
     async def read_ref(self, ref: str) -> Any:
         """Return the whole value behind a reference that this assignment was given."""
         return await self._store().open(ref)
@@ -121,7 +140,8 @@ class Context(Generic[Deps]):
     def _agents_requester(self) -> Requester:
         if self._requester is None:
             raise CallboardError(
-                "not_an_agent", "Only a function agent can use ask, call, step, sleep or wait."
+                "not_an_agent",
+                "Only a function agent can use ask, call, step, sleep, wait or openai.",
             )
         return self._requester
 

@@ -132,7 +132,7 @@ class Definition(TeamSource):
 
     def max_waits_of(self, agent_name: str) -> dict[str, float]:
         """How long the agent waits for its model and tools, for those where that is set."""
-        agent, model = self.spec.agents[agent_name], self.model_of(agent_name)
+        agent, model = self.spec.agents[agent_name], self.callable_model_of(agent_name)
         services = {MODEL: f"model:{model}"} if model else {}
         services |= {f"tool:{tool}": f"tool:{tool}" for tool in agent.tools}
         waits = {}
@@ -169,3 +169,12 @@ class Definition(TeamSource):
         """The agent's key in `models`, or None for a function agent."""
         agent = self.spec.agents[agent_name]
         return None if agent.python is not None else agent.model or DEFAULT_MODEL
+
+    def needed_model_of(self, agent_name: str) -> str | None:
+        """The model that must work for the agent to start. For a function, only one it names."""
+        return self.model_of(agent_name) or self.spec.agents[agent_name].model
+
+    def callable_model_of(self, agent_name: str) -> str | None:
+        """The model that the agent's calls go to. A function may never make any."""
+        default = DEFAULT_MODEL if DEFAULT_MODEL in self.spec.models else None
+        return self.needed_model_of(agent_name) or default

@@ -12,6 +12,7 @@ from typing import Any
 
 from callboard.actors import tool_data
 from callboard.actors.agent.agent import AgentRules
+from callboard.actors.agent.default_model import OpenedOnUse
 from callboard.actors.agent.effect_runner import EffectRunner
 from callboard.actors.agent.model_queue import ModelQueue
 from callboard.actors.agent.offers import resolve_agent
@@ -108,6 +109,7 @@ class Host:
             name: ModelQueue(model.concurrency, self.signed.bus.monotonic)
             for name, model in self.definition.spec.models.items()
         }
+        self._default_model: OpenedOnUse | None = None
         self._tasks = Supervisor(self._fail)
         self._pulls: list[tuple[str, asyncio.Task[None]]] = []
         self._watchdog: Watchdog | None = None
@@ -226,7 +228,8 @@ class Host:
         stack.push_async_callback(runner.close)
         self._runners[name], rules = runner, AgentRules(agent)
         await stack.enter_async_context(self.signed.bus.listen(f"abort.{name}", self._on_abort))
-        slots = LOCAL_MODEL_SLOTS if agent.model and agent.model_spec.local else AGENT_SLOTS
+        is_local = self.definition.needed_model_of(name) and agent.model_spec.local
+        slots = LOCAL_MODEL_SLOTS if is_local else AGENT_SLOTS
         forget = partial(tool_data.on_request, self.definition, self.signed.bus)
         handler = Diversion(self._worker(name, lambda _: rules, runner), Forget, forget)
         return handler, agent.spec.concurrency or slots
@@ -292,6 +295,11 @@ class Host:
         return watchdog
 
     async def _model(self, agent: ResolvedAgent, stack: AsyncExitStack) -> ModelClient | None:
+        if agent.model and not self.definition.needed_model_of(agent.name):
+            if not self._default_model:
+                self._default_model = OpenedOnUse(agent.model, self.definition, self.models)
+                stack.push_async_callback(self._default_model.close)
+            return self._default_model
         if agent.model and agent.model not in self.models:
             from callboard.actors.models.endpoint import Endpoint
 

@@ -47,6 +47,17 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self._now
 
+    def run_in_executor(
+        self, executor: object, func: Callable[[*Arguments], T], *args: *Arguments
+    ) -> asyncio.Future[T]:
+        """Run it here, since the clock would race ahead of a thread."""
+        future: asyncio.Future[T] = self.create_future()
+        try:
+            future.set_result(func(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
     def skip_idle_time(self, margin_seconds: float, shortest_seconds: float = 0) -> None:
         """From now on, run chores only within the margin before and after any other timer."""
         self._margin, self._shortest_skip = margin_seconds, shortest_seconds

@@ -272,6 +272,7 @@ class _AssignmentReader:
         """The latest start of each call, or the call itself until it has one."""
         self._started: set[str] = set()
         self._last_model: Node | None = None
+        self._last_try: dict[str, Node] = {}
         self._waits: dict[str, Node] = {}
 
     def on_assignment(self, event: Event, time: float) -> None:
@@ -284,6 +285,8 @@ class _AssignmentReader:
                 node.details["instructions"] = brief.instructions
                 if node.status == "queued":
                     node.status = "running"
+            case agent.ModelAdopted():
+                node.model = event.model_name
             case agent.Instructed():
                 node.details["instructions"] = event.instructions
             case agent.Noted():
@@ -366,13 +369,13 @@ class _AssignmentReader:
                     node.close(time, "cancelled")
 
     def _request(self, event: agent.ModelRequested, time: float) -> None:
-        model, before = self._assignment.model, self._last_model
+        model, before = self._assignment.model, self._last_try.get(event.call)
         node = self._add("model", event.effect, model or "model", time)
         node.model, node.variant, node.input_hash = model, event.purpose, event.input_hash
         node.details["input_bytes"] = event.input_bytes
         if before and before.status != "completed":
             node.attempt = before.attempt + 1
-        self._last_model = self._by_effect[event.effect] = node
+        self._last_model = self._last_try[event.call] = self._by_effect[event.effect] = node
 
     def _next_start(self, call: str, time: float) -> Node:
         """Return the node for a call's next start: the call's own node first, and then new ones."""

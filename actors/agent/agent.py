@@ -8,8 +8,10 @@ from callboard.actors.agent import (
     function_agent,
     grants,
     guards,
+    guest_calls,
     inputs,
     instructions,
+    model_calls,
     model_loop,
     undoing,
 )
@@ -96,6 +98,8 @@ def _on_wake(turn: AgentTurn, wake: m.Wake) -> None:
 
 def _on_outcome(turn: AgentTurn, outcome: Outcome) -> None:
     match opened := turn.state.effects[outcome.effect]:
+        case e.ModelRequested() if opened.call:
+            guest_calls.ended(turn, opened, outcome)
         case e.ModelRequested():
             model_loop.model_call_ended(turn, opened, outcome)
         case e.ToolStarted():
@@ -114,7 +118,7 @@ def _on_outcome(turn: AgentTurn, outcome: Outcome) -> None:
 
 def _on_late_outcome(turn: AgentTurn, outcome: Outcome) -> None:
     if outcome.effect in turn.state.lost:
-        model_loop.settle_lost_call(turn, outcome)
+        model_calls.settle_lost_call(turn, outcome)
     elif outcome.effect in turn.state.given_up:
         calls.settle_unknown(turn, outcome)
 
@@ -138,6 +142,7 @@ def _advance(turn: AgentTurn) -> None:
         return
     if state.assigned and not state.halted:
         calls.drive(turn)
+        guest_calls.drive(turn)
     if state.assigned and not (
         state.halted
         or state.ended

@@ -143,6 +143,7 @@ class Returned(Struct, frozen=True):
     checked: Checked | None = None
     """A function agent's output after users' validators, if it has any."""
     spare: tuple[str, ...] = ()
+    has_changed_prompts: bool = False
 
 
 class Raised(Struct, frozen=True):
@@ -182,6 +183,8 @@ class Blocked(Struct, frozen=True):
     spare: tuple[str, ...] = ()
     """The waits that got a signal after the function had cancelled them."""
     idle_seconds: float = 0
+    has_changed_prompts: bool = False
+    """On a replay, a stored answer of its model was given to a request that differs."""
 
 
 class CutShort(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from callboard.actors.agent import guest_prompts
 from callboard.actors.agent.effects import KEPT_SECONDS, Batch
 from callboard.actors.agent.state import AssignmentState, Call, Failing, Round, is_usable_summary
 from callboard.actors.runtime.turn import Evolver
@@ -68,6 +69,21 @@ def _loan_returned(state: State, event: e.LoanReturned, time: float) -> None:
     state.returned += event.amount
 
 
+@evolve.on(e.ModelAdopted)
+def _model_adopted(state: State, event: e.ModelAdopted, time: float) -> None:
+    state.adopted = event
+
+
+@evolve.on(e.Prompted)
+def _prompted(state: State, event: e.Prompted, time: float) -> None:
+    asked = guest_prompts.expanded(state, event)
+    made = e.CallMade(event.call, guest_prompts.NAME, asked, kind="model")
+    state.calls[event.call] = state.open_calls[event.call] = Call(
+        made, asked, 0, 0, phase="prompted"
+    )
+    state.blocked_in = state.last_run
+
+
 @evolve.on(e.ModelRequested)
 def _model_requested(state: State, event: e.ModelRequested, time: float) -> None:
     state.effects[event.effect], state.input_checked = event, True
@@ -94,7 +110,9 @@ def _model_answered(state: State, event: e.ModelAnswered, time: float) -> None:
     state.charge(event.usage)
     state.model_failures = 0
     state.failing.pop(MODEL, None)
-    if requested.purpose == "answer":
+    if requested.call:
+        _call_ended(state, guest_prompts.answered(state, requested, event.reply, time), time)
+    elif requested.purpose == "answer":
         reply = event.reply
         state.steps += 1
         state.rounds.append(Round(reply))
@@ -114,7 +132,12 @@ def _model_failed(state: State, event: e.ModelFailed, time: float) -> None:
     elif event.fault.maybe_billed:
         state.charged += requested.reserved
         state.usage += Usage(unreported_calls=1)
-    if source := state.files_to_leave_out(event.fault):
+    if requested.call:
+        state.calls[requested.call].failures += 1
+        if failure := guest_prompts.failure_to_pass_on(event.fault):
+            del state.failing[MODEL]
+            _call_ended(state, e.CallEnded(requested.call, failure=failure), time)
+    elif source := state.files_to_leave_out(event.fault):
         state.files_left_out.add(source)
         state.measured = (0, 0)
         state.detach_rounds()

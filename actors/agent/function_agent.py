@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from callboard.actors.agent import calls, outputs, results
+from callboard.actors.agent import calls, guest_calls, outputs, results
 from callboard.actors.agent.effects import (
     Blocked,
     CutShort,
@@ -57,12 +57,20 @@ def function_ended(turn: AgentTurn, outcome: Outcome) -> None:
     turn.record(stopped)
     if turn.state.halted:
         return
+    if isinstance(result, Returned | Blocked) and result.has_changed_prompts:
+        turn.note(
+            "prompt_changed",
+            f"Run again, {turn.agent.name} sent its model another prompt than before, and got "
+            "the stored answer. Put clocks, chance and reads in `context.step`.",
+        )
     match result:
         case Blocked(requests, checked=checked, marks=marks, steps=steps):
             for each, own, step in zip(requests, checked, steps, strict=True):
                 if each.kind in ("tool", "delegate"):
                     asks = each.kind == "delegate"
                     calls.make(turn, each.name, each.arguments, own, marks, delegate=asks)
+                elif each.kind == "model":
+                    guest_calls.make(turn, each.arguments)
                 else:
                     _make_own_call(turn, each, step)
         case Returned(output, dropped=dropped, checked=validated, marks=marks):

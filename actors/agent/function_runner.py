@@ -131,10 +131,10 @@ class FunctionRunner:
         if is_new:
             await self._start(kept, effect)
         output = await invocation.advance(effect, partial(self._run_step, kept))
-        files = invocation.files
+        files, changed = invocation.files, invocation.has_changed_prompts
         marks = {**effect.call_context.validation.marks, **invocation.marks, **files.marks}
         if isinstance(output, Blocked):
-            output = structs.replace(output, spare=invocation.spare)
+            output = structs.replace(output, spare=invocation.spare, has_changed_prompts=changed)
             check = partial(validation.check_call, checks)
             checked = [
                 await in_thread(partial(check, each.name, each.arguments, marks))
@@ -153,7 +153,7 @@ class FunctionRunner:
         marks = files.marks | ({} if shape else marks_of(output))
         blobs, made = refs.made | files.blobs, refs.made_refs
         returned = Returned(stored, blobs, made, dropped=dropped, marks=marks, checked=result)
-        return structs.replace(returned, spare=invocation.spare)
+        return structs.replace(returned, spare=invocation.spare, has_changed_prompts=changed)
 
     async def _run_step(self, kept: _Kept, function: Callable[[], Any]) -> StepResult:
         try:

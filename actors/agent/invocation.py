@@ -10,11 +10,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from callboard.actors.agent import recorded_steps
+from callboard.actors.agent import guest_prompts, recorded_steps
 from callboard.actors.agent.effects import Batch, Blocked, Request, RunFunction, StepResult
 from callboard.actors.agent.refs import TaskRefs
 from callboard.actors.context import Pending, RequestKind
@@ -24,10 +25,15 @@ from callboard.contracts.events.assignment import CallEnded
 from callboard.contracts.files import Files
 from callboard.contracts.values import as_text
 
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
 QUIET_TURNS = 20
 """After this many loop iterations with no new request, a `gather` has made all its requests."""
 BRANCH_SECONDS = 0.25
 """Before a wait that may take days, how long other branches get to make their next request."""
+MOST_REFUSALS = 100
+"""A function that asks this often after its cancellation is ignoring it, and is slowed down."""
 RunStep = Callable[[Callable[[], Any]], Awaitable[StepResult]]
 
 
@@ -53,6 +59,9 @@ class Invocation:
         """Whether it is repeating what an earlier invocation did."""
         self.has_strayed = False
         """It gave up a request between effects, as on a timeout. No replay would do the same."""
+        self.has_changed_prompts = False
+        self._loop = asyncio.get_running_loop()
+        self._refusals = 0
         self._asked: dict[str, deque[_Asked]] = defaultdict(deque)
         self._in_order: dict[_Asked, None] = {}
         self._spare_signals: dict[str, deque[CallEnded]] = defaultdict(deque)
@@ -90,17 +99,34 @@ class Invocation:
         self.unanswered[name] += 1  # Noted before it is awaited, since it may never be.
         return self._answer(Request(name, arguments, kind), function)
 
+    def openai(self) -> "AsyncOpenAI":
+        from callboard.actors.agent.openai_client import GuestClient
+
+        return GuestClient.asking(partial(self.request, "model", guest_prompts.NAME))
+
     async def _answer(self, request: Request, function: Callable[[], Any] | None) -> Any:
+        if asyncio.get_running_loop() is not self._loop:  # `asyncio.run`, in a thread.
+            on_our_loop = asyncio.run_coroutine_threadsafe(
+                self._answer(request, function), self._loop
+            )
+            return await asyncio.wrap_future(on_our_loop)
         if self._is_closed:
+            self._refusals += 1
+            if self._refusals > MOST_REFUSALS:
+                await asyncio.sleep(1)
             # Our cancellation has run a `finally` block. A later invocation makes this request.
             raise asyncio.CancelledError
         name, marks = request.name, marks_of(request.arguments)
-        stored = self.files.take_from(request.arguments, f"The input for {name}")
+        try:
+            stored = self.files.take_from(request.arguments, f"The input for {name}")
+        except CallboardError:
+            self.unanswered[name] -= 1
+            raise
         request = replace(request, arguments=stored)
         if request.kind == "wait" and (spare := self._spare_signals.get(name)):
             answer = spare.popleft()
         else:
-            asked = _Asked(request, asyncio.get_running_loop().create_future(), marks, function)
+            asked = _Asked(request, self._loop.create_future(), marks, function)
             self._asked[request.key].append(asked)
             self._in_order[asked] = None
             self._requests += 1
@@ -176,6 +202,8 @@ class Invocation:
                     (a.request for a in self._in_order if a.request.key not in wanted), None
                 )
                 now = asyncio.get_running_loop().time()
+                if request.kind == "model" and await self._match_changed(effect, request, wanted):
+                    continue
                 if other and give_up_at is None:  # A slower branch may yet make it.
                     give_up_at = now + effect.patience_seconds
                 if self._running.done():
@@ -184,6 +212,35 @@ class Invocation:
                 if other and give_up_at is not None and now >= give_up_at:
                     raise _nondeterministic(f"asked for {_shown(other)}", request)
                 await self._wait_for_change(give_up_at - now if other and give_up_at else None)
+
+    async def _match_changed(
+        self, effect: RunFunction, recorded: Request, wanted: Counter[str]
+    ) -> bool:
+        """Let a prompt that was never recorded stand for this one. Return whether to look again.
+
+        Frameworks put clocks and random ids in prompts, and the answer must not be bought again.
+        """
+        missing = wanted - Counter({key: len(queue) for key, queue in self._asked.items()})
+        later = (r for batch in effect.batches[self.batches :] for r, _ in batch.answers)
+        prompts = {request.key for request in later if request.kind == "model"}
+        changed = [
+            asked
+            for asked in self._in_order
+            if asked.request.kind == "model" and asked.request.key not in prompts
+        ]
+        if not changed:
+            return False
+        # A slower branch may yet ask exactly this, or else ask what is more like it.
+        may_come = not self.has_changed_prompts or len(changed) < missing.total()
+        if self._has_branches and may_come and await self._wait_for_change(BRANCH_SECONDS):
+            return True
+        asked = max(changed, key=lambda a: guest_prompts.likeness(a.request, recorded))
+        (queue := self._asked[asked.request.key]).remove(asked)
+        if not queue:
+            del self._asked[asked.request.key]
+        asked.request, self.has_changed_prompts = recorded, True
+        self._asked[recorded.key].append(asked)
+        return True
 
     async def _run_until_blocked(self, effect: RunFunction, run_step: RunStep) -> Blocked:
         assert self._running

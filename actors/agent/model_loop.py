@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from callboard.actors.agent import calls, must_use, outages, outputs, window
-from callboard.actors.agent.effects import CallModel, CutShort, Replied
+from callboard.actors.agent import calls, model_calls, must_use, outputs, window
+from callboard.actors.agent.effects import CallModel, Replied
 from callboard.actors.agent.limits import MAX_FAILED_SUMMARIES, raised_limit
 from callboard.actors.agent.prompts import (
     FIT_THE_SCHEMA,
@@ -18,38 +18,19 @@ from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.models.output import find_json, looks_like_tool_call
 from callboard.actors.runtime.turn import Outcome
 from callboard.actors.tools.base import Shape
-from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
-from callboard.contracts.files import file_marks, most_tokens_of
-from callboard.contracts.messages import Borrow, Progress
-from callboard.contracts.models import FAULT_CODES, FaultCause, ModelFault, ModelReply, ModelRequest
+from callboard.contracts.files import file_marks
+from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply
 from callboard.contracts.packing import encode
-from callboard.contracts.plan import MODEL
-from callboard.contracts.usage import NANO, NOTHING, UNLIMITED, Usage, cost
 from callboard.contracts.values import sha256
 
 MAX_CORRECTIONS = 2
 MAX_CALLS_PER_REPLY = 128
-SMALLEST_FILE_BYTES = 50
-"""A prompt that has grown by less has no new file."""
-TEMPLATE_TOKENS = 200
-"""Allows for what a server's chat template, or our adaptation, adds to the prompt."""
-_CAUSES: dict[FaultCause, outages.Cause] = {
-    "unclear": "unclear",
-    "gateway": "unreachable",
-    "throttled": "unreachable",
-    "down": "down",
-    "denied": "denied",
-}
 
 
 def call_model(turn: AgentTurn) -> None:
     state, brief = turn.state, turn.state.brief
-    if _is_down(turn):
-        return
-    if _cannot_count_usd(turn):
-        cause = f"A `usd` budget needs prices, and that of '{brief.model_name}' is not known."
-        turn.halt("bad_request", f"{cause} Give the model a `price`, or limit only `tokens`.")
+    if not model_calls.may_call(turn):
         return
     while True:
         request, shortened = next_request(state), state.result_characters
@@ -61,16 +42,11 @@ def call_model(turn: AgentTurn) -> None:
         return
     if covers:
         prompt = encode(request := summary_request(state, covers))
-    known_bytes, known_tokens = (0, 0) if covers else state.measured
-    # No tokenizer makes more than one token of a byte.
-    most_input = known_tokens + max(len(prompt) - known_bytes, 0) + TEMPLATE_TOKENS
-    if len(prompt) > known_bytes + SMALLEST_FILE_BYTES:
-        most_input += _most_file_tokens(request, brief.model_name, only_new=bool(known_tokens))
-    reserved = cost(brief.price, most_input, request.max_output_tokens)
+    reserved = model_calls.most_cost(
+        state, request, len(prompt), (0, 0) if covers else state.measured
+    )
     if state.order.budget and not state.can_reserve(reserved, turn.now):
-        wanted = reserved - state.holding.at_most(NOTHING)
-        turn.record(e.Borrowed(wanted))
-        turn.to_router(Borrow(wanted))
+        model_calls.borrow(turn, reserved)
         return
     name = turn.next_effect()
     purpose: e.CallPurpose = "summary" if covers else "answer"
@@ -85,52 +61,16 @@ def call_model(turn: AgentTurn) -> None:
     )
 
 
-def _is_down(turn: AgentTurn) -> bool:
-    """If the model's breaker is open, or it has just refused the key, park the call or fail it."""
-    model = turn.state.brief.model
-    if outages.park_if_denied(turn, f"model:{model}"):
-        return True
-    if turn.admits(f"model:{model}"):
-        return False
-    message = f"The model '{model}' keeps failing, so its breaker is open."
-    message += " It is tried again after its `cooldown`."
-    if failure := outages.stopped(turn, MODEL, f"model:{model}", message):
-        turn.halt(failure.code, failure.message)
-    return True
-
-
-def _cannot_count_usd(turn: AgentTurn) -> bool:
-    """Clients refuse such a budget, but a task can also be published straight on the bus."""
-    budget = turn.state.order.budget
-    return bool(budget and budget.nano_usd < UNLIMITED and turn.state.brief.price is None)
-
-
-def _most_file_tokens(request: ModelRequest, model: str, *, only_new: bool) -> int:
-    """Files before the last reply are covered by the count that the server gave for that call."""
-    tokens = 0
-    for message in reversed(request.messages):
-        if only_new and message["role"] == "assistant":
-            break
-        tokens += sum(most_tokens_of(file["ref"]) for file in message.get("files", ()))
-    return tokens * (17 if "4o-mini" in model else 1)  # It bills up to 48,169 for an image.
-
-
 def model_call_ended(turn: AgentTurn, requested: e.ModelRequested, outcome: Outcome) -> None:
-    result = outcome.result
-    seconds = max(outcome.seconds - result.queued_seconds, 0)
-    if isinstance(result, CutShort):
-        turn.record(e.ModelLost(outcome.effect, "aborted", seconds, result.partial))
-        turn.run_out_of_time()  # After an abort, the earlier halt stands and this does nothing.
-    elif isinstance(result, ModelFault):
-        usage = _usage(turn, result.billed) if result.billed else None
-        source = turn.state.files_to_leave_out(result)
-        turn.record(e.ModelFailed(outcome.effect, replace(result, billed=None), seconds, usage))
-        if source:
-            turn.note("shortened", f"The files in its {source} were left out. {result.message}")
-        elif not turn.state.halted:
-            _on_fault(turn, requested, result)
-    else:
-        _on_reply(turn, requested, result, outcome.effect, seconds)
+    if isinstance(result := outcome.result, Replied):
+        _on_reply(turn, requested, result, outcome)
+        return
+    source = isinstance(result, ModelFault) and turn.state.files_to_leave_out(result)
+    model_calls.record_no_reply(turn, outcome)
+    if source:
+        turn.note("shortened", f"The files in its {source} were left out. {result.message}")
+    elif not turn.state.halted:
+        _on_fault(turn, requested, result)
 
 
 def _on_fault(turn: AgentTurn, requested: e.ModelRequested, fault: ModelFault) -> None:
@@ -139,29 +79,21 @@ def _on_fault(turn: AgentTurn, requested: e.ModelRequested, fault: ModelFault) -
     elif fault.starved:
         if why := _raise_limit(turn, requested, fault):
             turn.halt(FAULT_CODES[fault.kind], f"{fault.message} {why}")
+    elif fault.kind == "bad_output" and turn.state.model_failures <= MAX_CORRECTIONS:
+        return
     elif fault.kind != "overflow":
-        _retry_or_fail(turn, fault)
+        model_calls.retry_or_fail(turn, fault, turn.state.model_failures)
 
 
 def _on_reply(
-    turn: AgentTurn, requested: e.ModelRequested, result: Replied, effect: str, seconds: float
+    turn: AgentTurn, requested: e.ModelRequested, result: Replied, outcome: Outcome
 ) -> None:
     reply = result.reply
     if requested.purpose == "answer":
         window.note_if_cut(turn, requested.input_bytes, reply)
         reply = _mended(turn, reply)
     as_sent = replace(result.reply, repairs=reply.repairs)
-    turn.record(e.ModelAnswered(effect, as_sent, usage := _usage(turn, reply), seconds))
-    turn.observe(f"model:{turn.state.brief.model}", "ok")
-    used = reply.input_tokens + reply.output_tokens
-    if turn.state.order.budget and used > requested.reserved.tokens:
-        message = f"The server reported {used:,} tokens for a call that can use at most "
-        turn.note("over_reservation", f"{message}{requested.reserved.tokens:,}.")
-    elif turn.state.order.budget and (usage.usd or 0) * NANO > requested.reserved.nano_usd + 1:
-        message = (
-            f"A call cost ${usage.usd:g}, and ${requested.reserved.nano_usd / NANO:g} was reserved."
-        )
-        turn.note("over_reservation", f"{message} A provider's own tools cannot be reserved for.")
+    model_calls.record_reply(turn, requested, as_sent, outcome)
     if requested.purpose == "answer":
         if not turn.state.halted:
             _use(turn, requested, reply, result.checked)
@@ -199,44 +131,6 @@ def _raise_limit(
         return f"Reasoning used up its output limit before it had answered. Raise {setting}."
     turn.record(e.OutputLimitRaised(limit, isinstance(last, ModelFault)))
     return None
-
-
-def settle_lost_call(turn: AgentTurn, outcome: Outcome) -> None:
-    match outcome.result:
-        case Replied(reply) | ModelFault(billed=ModelReply() as reply):
-            usage = _usage(turn, reply)
-        case ModelFault(maybe_billed=False):
-            usage = Usage()
-        case _:
-            return
-    turn.record(e.ModelSettled(outcome.effect, usage, outcome.seconds))
-    turn.to_router(Progress())
-
-
-def _usage(turn: AgentTurn, reply: ModelReply) -> Usage:
-    if (price := turn.state.brief.price) is None:
-        return reply.usage(None)
-    highest = cost(price, reply.input_tokens, reply.output_tokens).nano_usd / NANO
-    return reply.usage(highest if reply.usd is None else round(reply.usd, 9))
-
-
-def _retry_or_fail(turn: AgentTurn, fault: ModelFault) -> None:
-    failures, breaker = turn.state.model_failures, f"model:{turn.state.brief.model}"
-    if fault.kind == "bad_output" and failures <= MAX_CORRECTIONS:
-        return
-    if fault.kind == "transient" and failures <= turn.agent.spec.retries:
-        seconds = max(turn.backoff_seconds(failures), fault.retry_after_seconds or 0)
-        if outages.has_time(turn, MODEL, breaker, seconds):
-            turn.pause(seconds)
-            return
-    failure: Failure | None = Failure(FAULT_CODES[fault.kind], fault.message)
-    # Only a call that retries could not save counts, so that a blip does not open the breaker.
-    if failure and (fault.kind in ("transient", "exhausted") or fault.cause == "denied"):
-        cause = "exhausted" if fault.kind == "exhausted" else _CAUSES[fault.cause]
-        failure = outages.failed(turn, MODEL, breaker, failure, cause)
-    if failure:
-        tries = f" It was tried {failures} times." if failures > 1 else ""
-        turn.halt(failure.code, failure.message + tries)
 
 
 def _use(

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from callboard.actors.agent.resolved import QUESTION, READ_REF, TASK, ResolvedAgent
 from callboard.actors.definition import Definition
-from callboard.actors.models.prices import price_of
 from callboard.actors.schemas.standard import DEFS, standard, walk
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import LEFT_OUT, BoundTool, note_on
@@ -23,8 +22,8 @@ async def resolve_agent(definition: Definition, name: str, toolbox: Toolbox) -> 
     agent = ResolvedAgent(name, definition, toolbox)
     if agent.spec.python is not None:
         agent.function = bind_agent(definition.function(agent.spec.python))
-    else:
-        agent.price = price_of(agent.model_spec, definition.env)
+    if definition.needed_model_of(name):
+        _ = agent.price  # Looking it up is slow, so it is done before the first task.
     opened: dict[str, list[BoundTool]] = {}
 
     def on_listing(source: str, tools: list[BoundTool]) -> None:

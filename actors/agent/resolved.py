@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from callboard.actors.agent.rules import as_ordered
 from callboard.actors.agent.validation import Checks, with_users_code
 from callboard.actors.definition import Definition
-from callboard.actors.models.prices import context_window_of
+from callboard.actors.models.prices import context_window_of, price_of
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool, Shape, is_note_on
 from callboard.actors.tools.files import for_task
@@ -19,7 +19,7 @@ from callboard.actors.tools.shapes import recorded_shape
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
-from callboard.contracts.events.assignment import Brief, Offer
+from callboard.contracts.events.assignment import Brief, ModelAdopted, Offer
 from callboard.contracts.messages import Assign
 from callboard.contracts.models import ToolOffer
 from callboard.contracts.plan import UNDO_SUFFIX, ToolRule
@@ -72,7 +72,6 @@ class ResolvedAgent:
     name: str
     definition: Definition
     toolbox: Toolbox
-    price: Price | None = None
     offers: list[Offer] = field(default_factory=list)
     tools: dict[str, BoundTool] = field(default_factory=dict)
     function: BoundAgent | None = None
@@ -101,7 +100,11 @@ class ResolvedAgent:
 
     @cached_property
     def model(self) -> str | None:
-        return self.definition.model_of(self.name)
+        return self.definition.callable_model_of(self.name)
+
+    @cached_property
+    def price(self) -> Price | None:
+        return price_of(self.model_spec, self.definition.env)
 
     @cached_property
     def rules(self) -> dict[str, ToolRule]:
@@ -195,7 +198,7 @@ class ResolvedAgent:
         )
         shape = self.output_shape(order)
         schema = shape.schema if shape else None
-        if self.model is None:
+        if self.spec.python is not None:
             return Brief(offers=offers, output_schema=schema, guards=self._guards_of(order))
         instructions, model = self.spec.instructions, self.model_spec
         if order.summary_tokens:
@@ -213,6 +216,11 @@ class ResolvedAgent:
             must_use=() if order.summary_tokens else tuple(self.spec.must_use),
             guards=self._guards_of(order),
         )
+
+    def adoption(self, order: Assign) -> ModelAdopted:
+        assert self.model
+        limit = self.model_spec.max_output_tokens or self._output_limit(order.budget)
+        return ModelAdopted(self.model, self.model_name, limit, self.price)
 
     def _output_limit(self, budget: Amount | None) -> int:
         """The default output limit, lowered so that one call cannot use most of a budget."""

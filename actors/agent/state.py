@@ -15,8 +15,9 @@ from callboard.contracts.models import Citation, ModelFault, ModelReply
 from callboard.contracts.usage import NANO, NOTHING, Amount, Usage
 from callboard.contracts.values import as_text, digest
 
-Phase = Literal["new", "sent", "ready", "running", "ended"]
-"""A call is `sent` while it waits for the router, and `ready` when it may be started."""
+Phase = Literal["new", "sent", "ready", "running", "prompted", "ended"]
+"""A call is `sent` while it waits for the router, and `ready` when it may be started. A function's
+call of its model is `prompted` until it ends."""
 
 
 @dataclass(slots=True)
@@ -115,6 +116,15 @@ class AssignmentState:
     """How long its branches may have run on between effects."""
     stopped_at: float = 0
 
+    adopted: e.ModelAdopted | None = None
+    parts: list[Json] = field(default_factory=list)
+    """Each message and tool that a function has sent to its model."""
+    part_numbers: dict[bytes, int] = field(default_factory=dict)
+    replies: dict[tuple[str, ...], ModelReply] = field(default_factory=dict)
+    """The replies to a function that called tools, by the ids that it was given for the calls."""
+    measured_call: Call | None = None
+    """The function's call that `measured` is of."""
+
     rounds: list[Round] = field(default_factory=list)
     steps: int = 0
     corrections: int = 0
@@ -165,6 +175,15 @@ class AssignmentState:
     def brief(self) -> e.Brief:
         assert self.assigned
         return self.assigned.brief
+
+    @property
+    def model_terms(self) -> e.Brief | e.ModelAdopted:
+        """The model's names, limit and price, for either kind of agent."""
+        return self.adopted or self.brief
+
+    @property
+    def is_calling_model(self) -> bool:
+        return any(isinstance(opened, e.ModelRequested) for opened in self.effects.values())
 
     @property
     def offers(self) -> tuple[e.Offer, ...]:

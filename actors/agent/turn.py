@@ -171,8 +171,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             self.to_router(Progress())
         if not self._for_router:
             return
-        calling = any(isinstance(opened, e.ModelRequested) for opened in state.effects.values())
-        if not calling and (spare := state.holding.at_least(NOTHING)) != NOTHING:
+        if not state.is_calling_model and (spare := state.holding.at_least(NOTHING)) != NOTHING:
             self.record(e.LoanReturned(spare))
         report = AssignmentReport(
             self.seq,
@@ -186,7 +185,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             if state.assigned
             else {},
             outages,
-            model=state.brief.model if state.assigned else None,
+            model=state.model_terms.model if state.assigned else None,
         )
         for body in self._for_router:
             self.say(ROUTER, self.instance, replace(body, report=report))  # type: ignore[arg-type]

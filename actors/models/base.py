@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from callboard.contracts.base import Json
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 
 
@@ -15,6 +16,13 @@ class SummaryRequest(ModelRequest, frozen=True):
 
 class AnswerRequest(ModelRequest, frozen=True):
     """A request for an answer that fits the schema, after one that did not."""
+
+
+class GuestRequest(ModelRequest, frozen=True):
+    """A request through `context.openai()`. It gets only the tools that it asks for."""
+
+    options: dict[str, Json] = {}
+    """Such as `temperature` and `tool_choice`, as chat completions names them."""
 
 
 class ModelClient(Protocol):

@@ -13,7 +13,7 @@ from callboard.actors.models.adapter import (
     OutputFormat,
     Unsupported,
 )
-from callboard.actors.models.base import AnswerRequest, SummaryRequest
+from callboard.actors.models.base import AnswerRequest, GuestRequest, SummaryRequest
 from callboard.actors.models.formats import can_be_strict, needs_wrapping, wrapped
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
@@ -45,6 +45,12 @@ def options_of(spec: ModelSpec, rules: OptionRules) -> Body:
     return body | {"model": spec.name or spec.local}
 
 
+def guest_options(request: ModelRequest, *names: str) -> Body:
+    """Return the options that a guest gave: those of these names, if there are any names."""
+    given = request.options if isinstance(request, GuestRequest) else {}
+    return {name: value for name, value in given.items() if name in names or not names}
+
+
 def output_limit(request: ModelRequest, spec: ModelSpec, unsupported: Set[Unsupported]) -> int:
     limits = [n for name in LIMITS if type(n := spec.options.get(name)) is int and n > 0]
     limits += [int(feature.name) for feature in unsupported if feature.kind == "ceiling"]
@@ -54,7 +60,7 @@ def output_limit(request: ModelRequest, spec: ModelSpec, unsupported: Set[Unsupp
 def provider_tools(
     request: ModelRequest, spec: ModelSpec, rules: OptionRules, unsupported: Set[Unsupported]
 ) -> list[Json]:
-    left_out = isinstance(request, SummaryRequest) or PROVIDER_TOOLS in unsupported
+    left_out = isinstance(request, SummaryRequest | GuestRequest) or PROVIDER_TOOLS in unsupported
     return [] if left_out else rules.provider_tools(spec)
 
 

@@ -59,7 +59,7 @@ OPTIONS = OptionRules(
 def prepare(
     request: ModelRequest, spec: ModelSpec, unsupported: Set[Unsupported], is_open_server: bool
 ) -> PreparedRequest:
-    body = bodies.options_of(spec, OPTIONS)
+    body = _from_guest(request, spec) | bodies.options_of(spec, OPTIONS)
     body["max_tokens"] = bodies.output_limit(request, spec, unsupported)
     _fit_thinking(body)
     hosted = bodies.provider_tools(request, spec, OPTIONS, unsupported)
@@ -80,6 +80,25 @@ def prepare(
             if blocks and blocks[-1].get("type") not in _THINKING:
                 blocks[-1] = blocks[-1] | {"cache_control": {"type": "ephemeral"}}
     return PreparedRequest(body, "max_tokens", format, hosted)
+
+
+def _from_guest(request: ModelRequest, spec: ModelSpec) -> Body:
+    given = bodies.guest_options(request)
+    body = {"stop_sequences": given["stop"]} if "stop" in given else {}
+    choice: Body = {"type": "auto"}
+    # A model that thinks refuses to be made to call a tool, and any setting of its sampling.
+    if as_object(spec.options.get("thinking")).get("type") in (None, "disabled"):
+        body |= bodies.guest_options(request, "temperature" if "temperature" in given else "top_p")
+        match given.get("tool_choice"):
+            case "required":
+                choice = {"type": "any"}
+            case {"function": {"name": name}}:
+                choice = {"type": "tool", "name": name}
+    if given.get("parallel_tool_calls") is False:
+        choice["disable_parallel_tool_use"] = True
+    if given.get("tool_choice") == "none":
+        choice = {"type": "none"}
+    return body if choice == {"type": "auto"} else body | {"tool_choice": choice}
 
 
 def _fit_thinking(body: Body) -> None:

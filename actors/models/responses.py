@@ -21,6 +21,10 @@ from callboard.contracts.team import ModelSpec
 
 _ENCRYPTED = "reasoning.encrypted_content"
 _RUN_BY_THE_CALLER = ("function", "custom", "computer", "local_shell", "apply_patch")
+_FROM_GUESTS = (
+    *("temperature", "top_p", "tool_choice", "parallel_tool_calls"),
+    *("reasoning_effort", "verbosity"),
+)
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.done")
 
 
@@ -45,7 +49,7 @@ OPTIONS = OptionRules(
 def prepare(
     request: ModelRequest, spec: ModelSpec, unsupported: Set[Unsupported], is_open_server: bool
 ) -> PreparedRequest:
-    body = bodies.options_of(spec, OPTIONS)
+    body = bodies.guest_options(request, *_FROM_GUESTS) | bodies.options_of(spec, OPTIONS)
     _translate_chat_options(body)
     included = body.get("include")
     body["include"] = sorted({*(included if isinstance(included, list) else ()), _ENCRYPTED})

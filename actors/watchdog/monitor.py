@@ -132,5 +132,5 @@ class HeartbeatMonitor:
         if not (agent := self._definition.spec.agents.get(reporter)):
             return False
         kind, _, name = outcome.breaker.partition(":")
-        own = {"agent": reporter, "model": self._definition.model_of(reporter)}
+        own = {"agent": reporter, "model": self._definition.callable_model_of(reporter)}
         return name in agent.tools if kind == "tool" else name == own.get(kind)

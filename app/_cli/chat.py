@@ -160,7 +160,7 @@ class _Chat:
                 f"No agent of the flow {options.flow!r} has `history`, so none remembers earlier "
                 "messages. Give one `history: {turns: 10, tools: true}`."
             )
-        models = [name for name in map(definition.model_of, plan.agents) if name]
+        models = [name for name in map(definition.needed_model_of, plan.agents) if name]
         streams = any(definition.spec.models[name].stream for name in models)
         if models and not streams and self._screen.shows_answers:
             line(("To see answers as they are written, give the model `stream: true`.", "dim"))

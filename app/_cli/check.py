@@ -67,7 +67,7 @@ def check(
 
 def _unready_models(definition: Definition) -> Iterator[Finding]:
     """Warn of missing keys and bad URLs. They are not errors, since the team may run elsewhere."""
-    used, env = set(map(definition.model_of, definition.spec.agents)), definition.env
+    used, env = set(map(definition.needed_model_of, definition.spec.agents)), definition.env
     for name, spec in definition.spec.models.items():
         if name in used and not spec.local:
             error = bad_url(name, address_of(spec, env)) or missing_key(name, spec, env)

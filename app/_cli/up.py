@@ -43,7 +43,7 @@ def _check_keys(team: Deployment) -> None:
     keys, definition = team.keys(), team.definition
     for name in team.actors:
         keys.signer(name)
-    for model in filter(None, map(definition.model_of, definition.spec.agents)):
+    for model in filter(None, map(definition.needed_model_of, definition.spec.agents)):
         spec, env = definition.spec.models[model], definition.env
         if not spec.local and (
             mistake := missing_key(model, spec, env) or bad_url(model, address_of(spec, env))

@@ -245,7 +245,7 @@ def _is_local(sandbox: Sandbox, targets: Sequence[Target]) -> bool:
     It serves one call at a time, so queueing skews latency.
     """
     definition = sandbox.definition
-    models = (definition.model_of(name) for target in targets for name in target.plan.agents)
+    models = (definition.needed_model_of(name) for target in targets for name in target.plan.agents)
     return any(model and definition.spec.models[model].local for model in models)
 
 

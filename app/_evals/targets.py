@@ -80,7 +80,7 @@ def _mistakes(case: Case, targets: Sequence[Target], definition: Definition) -> 
     if spec.judge and spec.judge.agent not in agents:
         hint = suggestion(spec.judge.agent, agents)
         yield f"In `judge`: there is no agent '{spec.judge.agent}'. {hint}"
-    with_models = [name for name in agents if definition.model_of(name)]
+    with_models = [name for name in agents if definition.needed_model_of(name)]
     for name in spec.faults.models:
         if name not in with_models:
             yield f"In `faults`: no agent '{name}' has a model. {suggestion(name, with_models)}"

@@ -223,7 +223,7 @@ def _entries_of(definition: Definition, name: str) -> set[tuple[str, str]]:
         return {_WEBHOOK}
     if name not in definition.spec.agents:
         return set()
-    model = definition.model_of(name)
+    model = definition.needed_model_of(name)
     tools = {("tools", tool) for tool in definition.spec.agents[name].tools}
     return tools | ({("models", model)} if model else set())
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from callboard._tasks.service import TaskService
+from callboard.actors.agent import guest_prompts
 from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.prompts import next_request, summary_request
 from callboard.actors.agent.state import AssignmentState
@@ -62,6 +63,8 @@ def prompts_of(record: TaskRecord) -> list[Prompt]:
 
 def request_of(state: AssignmentState, event: ModelRequested) -> ModelRequest:
     """Return the request that the event records, given the state just before it."""
+    if event.call:
+        return guest_prompts.request_of(state, state.calls[event.call])
     return summary_request(state, event.covers) if event.covers else next_request(state)
 
 
@@ -75,7 +78,7 @@ def _of_assignment(agent: str, assignment: str, entries: list[Entry]) -> Iterato
                     agent,
                     parent_of(assignment),
                     entry.time,
-                    state.brief.model_name,
+                    state.model_terms.model_name,
                     _purpose(state, request),
                     request.messages,
                     request.tools,

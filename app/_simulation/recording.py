@@ -27,7 +27,7 @@ _MESSAGES = msgspec.json.Decoder(AgentMessage)
 QuestionKey = tuple[str, str, str | None]
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelCall:
     request: ModelRequest
     input_hash: str
@@ -114,6 +114,7 @@ def _read_assignment(
     """Read one assignment's calls. Prompts are not stored, so each is rebuilt from the state."""
     state, calls, uses = AssignmentState(), recording.model_calls[assignment], dict[str, ToolUse]()
     outage: list[ModelCall] = []
+    by_effect: dict[str, ModelCall] = {}
     for entry in entries:
         for event in entry.events:
             match event:
@@ -128,11 +129,13 @@ def _read_assignment(
                     recording.lacked[assignment].append(note)
                 case a.ModelRequested():
                     calls.append(ModelCall(request_of(state, event), event.input_hash))
+                    by_effect[event.effect] = calls[-1]
                 case a.ModelAnswered(reply=answer) | a.ModelFailed(fault=answer):
-                    calls[-1].answer, calls[-1].seconds = answer, event.seconds
+                    tried = by_effect[event.effect]
+                    tried.answer, tried.seconds = answer, event.seconds
                     outage = outage if isinstance(answer, ModelFault) else []
                 case a.ModelLost(reason="crash"):
-                    calls.pop()
+                    calls.remove(by_effect[event.effect])
                 case a.ToolStarted(call=id) if state.calls[id].made.name != "read_ref":
                     call = state.calls[id]
                     # A grant may hold validated arguments, but a tool is given the raw ones.

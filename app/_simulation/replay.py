@@ -19,6 +19,7 @@ from callboard._simulation.simulation import Simulation
 from callboard._tasks.handle import TaskHandle
 from callboard.actors.agent.effect_runner import performing
 from callboard.actors.context import Context
+from callboard.actors.models.base import GuestRequest
 from callboard.actors.router.session.behaviour import Session
 from callboard.actors.router.session.state import SessionState
 from callboard.actors.tools.base import BoundTool, is_note_on
@@ -161,10 +162,18 @@ class _RecordedEnvironment:
             await self._stop(agent, step, failure)
         if not calls:
             raise differs("It makes a model call that is not recorded.", None, request.messages[-1])
-        call = calls[0] if calls[0].repeats else calls.popleft()
-        request = self._as_hashed(agent, request, call.request)
-        if sha256(encode(request))[:32] != call.input_hash:
-            raise differs("Its prompt has changed.", call.request, request)
+        # A function's calls may be made at once, and so in any order.
+        for call in calls if isinstance(request, GuestRequest) else [calls[0]]:
+            if (
+                sha256(encode(self._as_hashed(agent, request, call.request)))[:32]
+                == call.input_hash
+            ):
+                break
+        else:
+            then = calls[0].request
+            raise differs("Its prompt has changed.", then, self._as_hashed(agent, request, then))
+        if not call.repeats:
+            calls.remove(call)
         if call.answer is None:
             await _never()
         await asyncio.sleep(call.seconds)  # So that races and timeouts go the same way.
@@ -193,7 +202,7 @@ class _RecordedEnvironment:
             if files := message.get("files"):
                 stored = [{k: v for k, v in file.items() if k != "data"} for file in files]
                 messages[at] = message | {"files": stored}
-        is_set = definition.spec.models[definition.model_of(agent) or ""].max_output_tokens
+        is_set = definition.spec.models[definition.callable_model_of(agent) or ""].max_output_tokens
         limit = (request if is_set else recorded).max_output_tokens
         return replace(request, messages=messages, max_output_tokens=limit)
 

@@ -89,6 +89,8 @@ def _replies_held_to(shape: TypeShape, output: Json, record: TaskRecord) -> list
         if briefs and briefs[0].output_schema == shape.schema:
             said = (each.body for entry in entries for each in entry.said)
             if any(isinstance(body, Finished) and body.output == output for body in said):
+                if briefs[0].model is None:
+                    return []  # A function's output is not what its model last wrote.
                 events = (event for entry in entries for event in entry.events)
                 return [event.reply for event in events if isinstance(event, ModelAnswered)]
     return None

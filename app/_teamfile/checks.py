@@ -27,7 +27,7 @@ from callboard.contracts.team import TEMPLATE_NAMES, AgentSpec, ModelSpec, Schem
 from callboard.contracts.values import suggestion
 
 _MANY_TOOLS = 5
-_MODEL_KEYS = ("model", "instructions", "must_use", "keep_rounds", "keep")
+_MODEL_KEYS = ("instructions", "must_use", "keep_rounds", "keep")
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 
@@ -105,14 +105,14 @@ def _check_worker(definition: Definition, name: str, agent: AgentSpec) -> Iterat
     if agent.python is not None:
         for key in _MODEL_KEYS:
             if getattr(agent, key):
-                yield Finding((*where, key), f"A `python` agent has no model. Remove `{key}`.")
+                yield Finding((*where, key), f"A `python` agent has no model loop. Remove `{key}`.")
         try:
             bind_agent(definition.function(agent.python))
         except CallboardError as error:
             yield Finding((*where, "python"), error.message)
-    elif agent.model:
+    if agent.model:
         yield from check_known((*where, "model"), "entry of `models`", agent.model, models)
-    elif DEFAULT_MODEL not in models:
+    elif agent.python is None and DEFAULT_MODEL not in models:
         cause = f"'{name}' names no `model`, and `models` has no `default`. Add one of the two."
         yield Finding(where, cause)
 
@@ -222,7 +222,7 @@ def _check_prices(definition: Definition) -> Iterator[Finding]:
 
 def unpriced_models(definition: Definition, agents: Iterable[str]) -> Iterator[Finding]:
     """Find the models of these agents that a `usd` budget cannot be held against."""
-    used = {definition.model_of(name) for name in agents}
+    used = {definition.needed_model_of(name) for name in agents}
     for name, model in definition.spec.models.items():
         if name in used and model.name and price_of(model, definition.env) is None:
             yield Finding(

@@ -77,7 +77,7 @@ class Stage:
 
         Each is text, JSON, `call(...)`, a list of calls, `outage()`, or a function of the messages.
         """
-        names = [name for name in self._definition.spec.agents if self._definition.model_of(name)]
+        names = list(filter(self._definition.callable_model_of, self._definition.spec.agents))
         self._script.replies[_known(agent, names)] = _Responses(replies, seconds_of(takes))
         return self
 
@@ -269,7 +269,9 @@ class Stage:
             if definition.tool_spec(name).builtin in ("ask_human", "read_ref"):
                 cure = "Remove it. A question is answered with person()."
                 log.warning("The agent handles %s itself, so this is ignored. %s", name, cure)
-        elif name in agents and not definition.model_of(name):
+        elif name in agents and not definition.needed_model_of(name):
+            if name in self._script.replies:
+                return
             log.warning("%s has no model call to be killed in. Name one of its tools.", name)
 
     def _known_tool(self, name: str, *others: str) -> str:

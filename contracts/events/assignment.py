@@ -100,6 +100,30 @@ class LoanReturned(Frozen, frozen=True, tag="agent.loan_returned.v1"):
     amount: Amount
 
 
+class ModelAdopted(Frozen, frozen=True, tag="model.adopted.v1"):
+    """A function agent's model, as it was at its first call. The fields are as in `Brief`."""
+
+    __format_version__ = 2
+
+    model: str
+    model_name: str
+    max_output_tokens: int
+    price: Price | None = None
+
+
+class Prompted(Frozen, frozen=True, tag="model.prompted.v1"):
+    """A function agent's call of its model. Its messages and tools are stored once each."""
+
+    __format_version__ = 2
+
+    call: str
+    parts: tuple[Json, ...]
+    """The messages and tools that no earlier call had. They are numbered on from those."""
+    messages: tuple[int, ...]
+    tools: tuple[int, ...] = ()
+    settings: dict[str, Json] = {}
+
+
 class ModelRequested(Frozen, frozen=True, tag="model.requested.v1"):
     effect: str
     input_hash: str
@@ -108,6 +132,8 @@ class ModelRequested(Frozen, frozen=True, tag="model.requested.v1"):
     purpose: CallPurpose = "answer"
     covers: int = 0
     """For a summary, how many of the oldest rounds it replaces."""
+    call: Annotated[str, Since(2)] = ""
+    """For a function agent, the `Prompted` call that this is a try of."""
 
 
 class ModelAnswered(Frozen, frozen=True, tag="model.answered.v1"):
@@ -267,7 +293,7 @@ class CallMade(Frozen, frozen=True, tag="tool.called.v1"):
     checked: Annotated[dict[str, Json] | None, IGNORABLE] = None
     """The arguments after users' validators, if they have any."""
     validated: Marks = {}
-    kind: Annotated[Literal["step", "sleep", "wait"] | None, Since(2)] = None
+    kind: Annotated[Literal["step", "sleep", "wait", "model"] | None, Since(2)] = None
     """Set for these methods of a function agent's `Context`, which need no offer."""
 
 
@@ -361,6 +387,8 @@ AssignmentEvent: TypeAlias = (
     | Borrowed
     | LoanReceived
     | LoanReturned
+    | ModelAdopted
+    | Prompted
     | ModelRequested
     | ModelAnswered
     | ModelFailed

@@ -27,6 +27,11 @@ from support.servers import free_port
 BLOCKS = blocks()
 NOT_RUN_HERE = {
     **{str(b): "test_python_guide.py runs the whole page" for b in blocks(ROOT / "docs/python.md")},
+    **{
+        str(b): "tests/frameworks/ runs it, under --full"
+        for b in blocks(ROOT / "docs/frameworks.md")
+        if b.file
+    },
     "README.md#a-team": "test_transcripts.py saves it, and kills it",
     "tutorial.md#a-second-agent-and-an-approval": "test_transcripts.py saves it, and kills it",
     "tutorial.md#a-test": "test_transcripts.py runs pytest on it, under --full",
@@ -49,6 +54,7 @@ OUTPUTS = {
     **{name: f"The {name}'s text." for name in ["clerk", "writer", "checker", "grader", "triage"]},
 }
 FUNCTIONS = """
+def run_clerk(ticket: str): ...
 def refund(order: str, cents: int): "Pays."
 def publish(text: str, audience: int): "Publishes."
 def search(query: str): "Searches."

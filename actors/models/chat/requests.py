@@ -39,7 +39,8 @@ OPTIONS = OptionRules(
 def prepare(
     request: ModelRequest, spec: ModelSpec, unsupported: Set[Unsupported], is_open_server: bool
 ) -> PreparedRequest:
-    body, limit_name = bodies.options_of(spec, OPTIONS), _limit_name(spec, unsupported)
+    body = bodies.guest_options(request) | bodies.options_of(spec, OPTIONS)
+    limit_name = _limit_name(spec, unsupported)
     body[limit_name] = bodies.output_limit(request, spec, unsupported)
     hosted = bodies.provider_tools(request, spec, OPTIONS, unsupported)
     tools = bodies.fitted_tools(request, unsupported, "parameters")

@@ -11,6 +11,7 @@ from callboard.contracts.team import AgentSpec, BudgetSpec, Schema
 
 Causes = Iterator[tuple[str, str]]
 """Pairs of an agent's key and the warning about it."""
+_IF_A_GUEST = "If it uses `context.openai()`, name its `model`."
 _WHILE_REVIEWING = {
     "handoffs": "A verdict cannot be handed off. Remove `handoffs`.",
     "guard": "No user sees its verdict. Remove `guard`.",
@@ -42,11 +43,12 @@ def _of_function_agent(definition: Definition, name: str, agent: AgentSpec) -> C
             "max_steps",
             f"`max_steps` counts model calls, and '{name}' is a function. Use `timeout`.",
         )
-    if agent.retries and "retries" in agent.model_fields_set:
+    if agent.retries and "retries" in agent.model_fields_set and not agent.model:
         yield (
             "retries",
             f"`retries` repeats model calls, and '{name}' is a function, which is not run "
-            "again if it raises. Give it a `fallback`, or use a tool with `retries`.",
+            "again if it raises. Give it a `fallback`, or use a tool with `retries`. "
+            + _IF_A_GUEST,
         )
     pages = any(definition.tool_spec(tool).builtin == "read_ref" for tool in agent.tools)
     if _is_changed(agent, "max_result_chars") and not pages:
@@ -54,11 +56,11 @@ def _of_function_agent(definition: Definition, name: str, agent: AgentSpec) -> C
             "max_result_chars",
             f"'{name}' is a function, and gets every result whole. Remove `max_result_chars`.",
         )
-    if agent.budget and not agent.helpers and not approvers_of(definition, name):
+    if agent.budget and not (agent.model or agent.helpers or approvers_of(definition, name)):
         yield (
             "budget",
             f"A `budget` counts the team's model calls, and '{name}' is a function with no "
-            "delegates. Remove it.",
+            f"delegates. Remove it. {_IF_A_GUEST}",
         )
     mark = settings_of(definition.function(agent.python))
     # Warn even if the function is also a tool, since as an agent it runs with no approval.

@@ -37,7 +37,7 @@ def unused_entries(definition: Definition) -> list[Problem]:
     """Find unused entries. Only `check` shows these: they are harmless, and may be for evals."""
     spec, used = definition.spec, Roles.of(definition).everyone
     listed = {tool for agent in spec.agents.values() for tool in agent.tools}
-    named = set(map(definition.model_of, spec.agents))
+    named = set(map(definition.needed_model_of, spec.agents))
     unused = {
         "models": (spec.models.keys() - named, "No agent uses the model '{}'. Name it as `model`"),
         "tools": (spec.tools.keys() - listed, "No agent has the tool '{}'. List it in `tools`"),

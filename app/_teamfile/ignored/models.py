@@ -53,7 +53,7 @@ def _output_limit(model: ModelSpec) -> int:
 
 def _overridden(definition: Definition, roles: Roles, model: str, option: str) -> str | None:
     spec, rules = definition.spec, adapter_of(definition.spec.models[model]).options
-    users = [each for each in spec.agents if definition.model_of(each) == model]
+    users = [each for each in spec.agents if definition.needed_model_of(each) == model]
     if option == rules.output_format:
         for name in users:
             if spec.agents[name].output is not None or name in roles.reviewers:

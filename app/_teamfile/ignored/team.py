@@ -64,7 +64,7 @@ def _of_timeouts(definition: Definition) -> Iterator[Finding]:
     spec = definition.spec
     for name, model in spec.models.items():
         if "timeout" in model.model_fields_set:
-            users = [each for each in spec.agents if definition.model_of(each) == name]
+            users = [each for each in spec.agents if definition.needed_model_of(each) == name]
             yield from _outlasts(definition, ("models", name), model.timeout, users)
     for name in spec.tools:
         tool = definition.tool_spec(name)

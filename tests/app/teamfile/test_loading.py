@@ -131,7 +131,7 @@ MISTAKES = [
     (ONE + "    output: {intent: string}", 5, "accept anything"),
     (ONE + "    output: {type: strng}", 5, "not a JSON Schema"),
     (ONE + "    python: tools.py:pai", 5, "Did you mean 'pay'?"),
-    (ONE + "    python: tools.py:pay\n    model: default", 6, "has no model"),
+    (ONE + "    python: tools.py:pay\n    keep_rounds: 3", 6, "has no model"),
     (ONE + "budget: {usd: 1}", 2, "needs prices"),
     (ONE + "  b:", 3, "need a flow"),
     (HEAD + "agents:\n  router:", 4, "reserved"),
