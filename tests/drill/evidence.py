@@ -42,6 +42,13 @@ class Evidence:
     accepted: dict = field(default_factory=dict)
     """For each task, the output that it must have if it completes."""
     results: dict = field(default_factory=dict)
+    trips: dict = field(default_factory=dict)
+    """For each task that books, sleeps and awaits signals, the status that it must end with."""
+    ticks: dict = field(default_factory=dict)
+    """For each task that the schedule must start, its due time."""
+    other_results: dict = field(default_factory=dict)
+    """Those of the trips and ticks."""
+    ledger: list = field(default_factory=list)
     unsettled: list = field(default_factory=list)
     """Tasks that ended, but left an assignment open."""
     calls: list = field(default_factory=list)

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 
+from drill import long_work
 from drill.outside import tenant_of
 
 from callboard.contracts.status import ENDED
@@ -13,7 +14,9 @@ EXCUSES = {"budget_exhausted", "quota_exhausted", "crashed", "model_unavailable"
 
 
 def lost_tasks(evidence):
-    states = {id: getattr(evidence.results.get(id), "status", "gone") for id in evidence.accepted}
+    results = evidence.results | evidence.other_results
+    ids = [*evidence.accepted, *evidence.trips]
+    states = {id: getattr(results.get(id), "status", "gone") for id in ids}
     lost = [f"{id} is {state}" for id, state in states.items() if state not in ENDED]
     return lost + [f"{id} left an assignment open" for id in evidence.unsettled]
 
@@ -109,6 +112,7 @@ def wrong_results(evidence):
                 wrong.append(f"{id} gave {result.output!r}, with {evidence.payments[id]} payments")
         elif result.error and result.error.code not in EXCUSES:
             wrong.append(f"{id} failed with {result.error.code}: {result.error.message}")
+    wrong += long_work.wrong_endings(evidence)
     if not any(result.status == "completed" for result in evidence.results.values()):
         wrong.append("No task completed, so the drill shows nothing")
     return wrong
@@ -121,6 +125,10 @@ CHECKS = {
     "Budgets passed": passed_budgets,
     "Quotas passed": passed_quotas,
     "Payments misreported in `actions`": misreported_payments,
+    "Sleeps cut short": long_work.short_sleeps,
+    "Signals lost or taken twice": long_work.wrong_signals,
+    "Wrong undos": long_work.wrong_undos,
+    "Due times missed or run early": long_work.wrong_ticks,
     "Faults in journals": lambda evidence: evidence.journal_faults,
     "Wrong or unexplained results": wrong_results,
     "Actors that stopped by themselves": lambda evidence: evidence.exits,
@@ -142,12 +150,13 @@ def figures(evidence):
         "  completed": len(completed),
         "  completed, but degraded": sum(bool(result.degraded) for result in completed),
         **{f"  failed: {code}": count for code, count in failures.most_common()},
+        **long_work.figures(evidence),
         **dict(sorted(evidence.faults.items())),
         "Takeovers of open effects": evidence.journals["takeovers"],
         "Unknown outcomes": evidence.journals["unknown"],
         "  the person found it paid": words["paid"],
         "  the person retried": words["retry"],
-        "Payments": evidence.payments.total(),
+        "Payments": sum(evidence.payments[id] for id in evidence.accepted),
         "Model calls": len(evidence.calls),
         "  answered with a 500": fates["refused"],
         "  hung": fates["hung"],

@@ -14,7 +14,11 @@ from support.model_server import HANG, raw
 BUDGET = 15_000
 TENANT = "acme"
 OUTPUT_TOKENS = 2000
-AGENTS = ("boss", "clerk", "writer")
+MODEL_AGENTS = ("boss", "clerk", "writer")
+FUNCTION_AGENTS = ("porter", "napper", "cashier", "ticker")
+AGENTS = MODEL_AGENTS + FUNCTION_AGENTS
+SLEEP_SECONDS = 2
+TICK_SECONDS = 5
 AWAKE_SECONDS = 4
 """Time enough for a process that was about to start the tool to show in the ledger."""
 
@@ -36,9 +40,21 @@ def team_file(model_url, quotas):
         return [{"parallel": ["clerk", *map(writer, writers)]}, {"value": "{{ previous.clerk }}"}]
 
     # More retries, shorter waits and breakers that stay closed, so that tasks get through.
-    agents = {name: {"instructions": name, "retries": 9} for name in AGENTS}
+    agents = {name: {"instructions": name, "retries": 9} for name in MODEL_AGENTS}
+    agents |= {name: {"python": f"bank.py:{name}"} for name in FUNCTION_AGENTS}
+    agents["porter"]["tools"] = ["book"]
+    agents["ticker"]["tools"] = ["pay"]
     agents["clerk"]["tools"] = ["pay"]
     agents["boss"]["delegates"] = ["clerk"]
+    bill = {"values": ["{{ porter.first }}", "{{ previous }}"], "ending": "{{ input }}"}
+    trip = [
+        {"agent": "porter", "input": {"seconds": SLEEP_SECONDS}},
+        {"sleep": SLEEP_SECONDS},
+        "napper",
+        {"wait": "parcel"},
+        {"agent": "cashier", "input": bill},
+    ]
+    flows = {"main": beside_clerk("a"), "delegate": "boss", "greedy": beside_clerk(*"abcdef")}
     model = {
         "name": "scripted",
         "base_url": model_url,
@@ -49,9 +65,15 @@ def team_file(model_url, quotas):
     return {
         "team": "drill",
         "models": {"default": model},
-        "tools": {"pay": {"python": "bank.py:pay", "effect": "once"}},
+        "tools": {
+            "pay": {"python": "bank.py:pay", "effect": "once"},
+            "book": {"python": "bank.py:pay", "effect": "once", "undo": "bank.py:refund"},
+        },
         "agents": agents,
-        "flows": {"main": beside_clerk("a"), "delegate": "boss", "greedy": beside_clerk(*"abcdef")},
+        "flows": flows | {"trip": trip, "tick": "ticker"},
+        "schedules": {
+            "tick": {"cron": f"*/{TICK_SECONDS} * * * * *", "flow": "tick", "missed": "all"}
+        },
         "budget": {"tokens": BUDGET},
         "quotas": {
             "team": {"tokens": quotas[None], "per": "month"},
@@ -126,7 +148,7 @@ class Ledger:
                 self.inside.add((line["process"], line["order"]))
             elif line["what"] == "paid":
                 self.payments[line["order"]] += 1
-            else:
+            elif line["what"] == "left":
                 self.inside.discard((line["process"], line["order"]))
         return self
 

@@ -6,12 +6,14 @@ import random
 import shutil
 import time
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 
 from drill.evidence import Evidence, StoredAnswer
 from drill.fleet import GROUPS, Fleet
 from drill.outside import (
     BUDGET,
+    TICK_SECONDS,
     Ledger,
     Model,
     draw_task,
@@ -35,6 +37,7 @@ from callboard.observability.verify import verify
 from support.model_server import ModelServer
 
 FAULT_EVERY_SECONDS = 0.7
+TASKS_PER_TRIP = 4
 BACKLOG = 80
 """With this many tasks open, the drill slows down to the machine's pace."""
 PATIENCE_SECONDS = 120
@@ -71,6 +74,7 @@ class Run:
             random.Random(f"faults {seed}"), fleet, ledger, cluster, evidence.faults
         )
         self._users = []
+        self._endings = cycle(["failed", "completed", "cancelled"])
 
     async def play(self, team, address, tasks, faults):
         fleet = self._fleet
@@ -80,7 +84,9 @@ class Run:
                 await until(lambda: len(fleet.working()) == len(GROUPS) or fleet.exits, 120)
                 if fleet.exits:
                     raise RuntimeError(f"An actor did not start. {fleet.exits[0]}")
+                ticking = self._group.create_task(self._follow_the_schedule())
                 await self._rage(tasks, faults)
+                ticking.cancel()
                 await self._let_settle()
                 for each in keepers + self._users:
                     each.cancel()
@@ -88,19 +94,24 @@ class Run:
             self._say("Reading the journals")
             await self._gather()
 
+    def _add_user(self, using):
+        self._users.append(self._group.create_task(using))
+
     def _open(self):
         return sum(not user.done() for user in self._users)
 
     async def _rage(self, tasks, faults):
         leader_kills = _spread(max(1, faults // 25), faults, offset=0.25)
         cluster_kills = _spread(max(1, faults // 60), faults, offset=0.75)
+        fed = 0
         async with asyncio.TaskGroup() as outages:
             for number in range(faults):
                 await until(lambda: self._open() < BACKLOG, 10)
-                while len(self._users) < tasks * (number + 1) / faults:
-                    id = f"t{len(self._users)}"
-                    using = self._use(id, *draw_task(self._rng, id))
-                    self._users.append(self._group.create_task(using))
+                while fed < tasks * (number + 1) / faults:
+                    self._add_user(self._use(id := f"t{fed}", *draw_task(self._rng, id)))
+                    if fed % TASKS_PER_TRIP == 0:
+                        self._add_user(self._travel(f"r{fed}", next(self._endings)))
+                    fed += 1
                 await asyncio.sleep(FAULT_EVERY_SECONDS)
                 await self._storm.strike_actor(number)
                 if self._clustered and number in leader_kills:
@@ -108,7 +119,7 @@ class Run:
                 if self._clustered and number in cluster_kills:
                     outages.create_task(self._storm.kill_servers())
                 if number % 10 == 9:
-                    self._say(f"{number + 1} faults, {len(self._users)} tasks, {self._open()} open")
+                    self._say(f"{number + 1} faults, {fed} tasks, {self._open()} open")
 
     async def _let_settle(self):
         while waiting := self._open():
@@ -125,15 +136,51 @@ class Run:
         client = self._client
         task = await _insist(lambda: client.submit(id, id=id, flow=flow, tenant=tenant_of(id)))
         self._evidence.accepted[id] = output
+        await self._attend(task)
+
+    async def _attend(self, task):
         while (result := await _insist(task.result)).status not in ENDED:
-            await self._decide(result.waiting_for[0])
-        while (
-            await _insist(lambda: client._service.connection.signed.status(task.id))
-        ).open_assignments:
+            asked = [each for each in result.waiting_for if each.kind != "signal"]
+            await (self._decide(asked[0]) if asked else asyncio.sleep(0.5))
+        while (await self._status(task.id)).open_assignments:
             await asyncio.sleep(0.5)
 
+    async def _status(self, id):
+        return await _insist(lambda: self._client._service.connection.signed.status(id))
+
+    async def _travel(self, id, ending):
+        task = await _insist(lambda: self._client.submit(ending, id=id, flow="trip"))
+        self._evidence.trips[id] = ending
+        await asyncio.gather(self._attend(task), self._interfere(task, ending))
+
+    async def _interfere(self, task, ending):
+        """Sends the first signal twice, and then the second or a cancel. Each may come early."""
+
+        async def send(value):
+            await asyncio.sleep(self._rng.uniform(0, 3))
+            await _insist(lambda: self._client.signal(task.id, "parcel", value, key=value))
+
+        await send("first")
+        await send("first")
+        await (_insist(task.cancel) if ending == "cancelled" else send("second"))
+
+    async def _follow_the_schedule(self):
+        """The drill works out the due times itself."""
+        due = int(time.time()) // TICK_SECONDS * TICK_SECONDS + TICK_SECONDS
+        while True:
+            await asyncio.sleep((due := due + TICK_SECONDS) - time.time())
+            id = time.strftime("tick@%Y-%m-%dT%H:%M:%SZ", time.gmtime(due))
+            self._evidence.ticks[id] = due
+            self._add_user(self._await_tick(id))
+
+    async def _await_tick(self, id):
+        while not await self._status(id):
+            await asyncio.sleep(0.5)
+        await self._attend(self._client.task(id))
+
     async def _decide(self, question):
-        order = question.arguments["order"]
+        undone = question.arguments.get("arguments")
+        order = f"{undone['order']}.undo" if undone else question.arguments["order"]
         word = await investigate(order, self._ledger, self._fleet.processes)
         answer = {"retry": True} if word == "retry" else {"value": "paid"}
         self._evidence.decisions[question.id] = order, word
@@ -147,23 +194,26 @@ class Run:
             await _insist(self._client.task(question.task).result)
 
     async def _gather(self):
-        evidence, ids = self._evidence, list(self._evidence.accepted)
+        evidence = self._evidence
+        ids = [*evidence.accepted, *evidence.trips, *evidence.ticks]
         for start in range(0, len(ids), 16):
             await asyncio.gather(*map(self._read, ids[start : start + 16]))
         evidence.payments = self._ledger.refresh().payments
-        evidence.tool_starts = self._ledger.starts
+        evidence.tool_starts, evidence.ledger = self._ledger.starts, self._ledger.lines
         evidence.stops = [stop for each in self._fleet.processes for stop in each.stops]
         evidence.exits = self._fleet.exits
 
     async def _read(self, id):
         evidence, signed = self._evidence, self._client._service.connection.signed
-        sealed = await _insist(lambda: read_record(signed, prefix_of(tenant_of(id)) + id))
+        is_plain = id in evidence.accepted
+        full_id = prefix_of(tenant_of(id)) + id if is_plain else id
+        sealed = await _insist(lambda: read_record(signed, full_id))
         evidence.journal_faults += [
             f"{id}: {fault}" for fault in verify(sealed, signed.keys.roster)
         ]
         record = open_record(sealed)
         if status := record.status:
-            evidence.results[id] = status.result
+            (evidence.results if is_plain else evidence.other_results)[id] = status.result
             if status.result.status in ENDED and status.open_assignments:
                 evidence.unsettled.append(id)
         for journal in record.journals.values():

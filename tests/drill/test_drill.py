@@ -43,6 +43,8 @@ def test_the_promises_hold_while_real_processes_are_killed_and_stopped(tmp_path,
     assert process.returncode == 0, output
     table = {name: int(n) for name, n in re.findall(r"^(\w.*?)  +(\d+)$", output, re.MULTILINE)}
     assert table["Tasks accepted"] == 40
+    assert table["Trips accepted"] == 10
+    assert all(table[row] for row in ("Trips that slept", "Calls undone", "Due times")), output
     assert table["Actors killed"] == table["Actors stopped"] == 5
     assert table["Takeovers of open effects"], output
     if "sqlite" not in options:

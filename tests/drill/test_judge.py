@@ -22,6 +22,24 @@ def result(id="t0", status="completed", output="right", listed=("done",), error=
     return Result(id=id, status=status, output=output, actions=actions, error=error)
 
 
+def line(what, order="r0", **facts):
+    return {"what": what, "order": order, **facts}
+
+
+SLEPT, SIGNALLED = line("slept", seconds=2.1), line("signalled", values=["first", "second"])
+TICKED, BOOKED = line("ticked", "tick", at=5.1), ["r0.1", "r0.2"]
+DECLINED = Result(id="r0", status="failed", error=Failure("declined", ""))
+
+
+def trip(paid=(*BOOKED, "r0.2.undo", "r0.1.undo", "tick"), notes=(SLEPT, SIGNALLED, TICKED)):
+    return {"ledger": [*notes, *(line("paid", order) for order in paid)]}
+
+
+def others(**results):
+    sound = {"r0": DECLINED, "tick": Result(id="tick", status="completed")}
+    return {"other_results": sound | results}
+
+
 def evidence(**changes):
     sound = Evidence(
         budget=100,
@@ -31,6 +49,10 @@ def evidence(**changes):
         answers=[STORED],
         payments=Counter(t0=1, t1=1),
         tool_starts=Counter(t0=1, t1=1),
+        trips={"r0": "failed"},
+        ticks={"tick": 5},
+        **trip(),
+        **others(),
     )
     return replace(sound, **changes)
 
@@ -49,6 +71,7 @@ DOCTORED = {
         ending(status="running"),
         ending(status="waiting"),
         {"unsettled": ["t0"]},
+        others(r0=Result(id="r0", status="waiting")),
     ],
     "Repeated effects": [
         {"tool_starts": Counter(t0=2)},
@@ -81,12 +104,29 @@ DOCTORED = {
         ending(status="failed", error=Failure("crashed", ""), listed=["skipped"]),
         ending(status="failed", error=Failure("crashed", "")) | {"payments": Counter(t1=1)},
     ],
+    "Sleeps cut short": [trip(notes=[SLEPT | {"seconds": 1.5}, SIGNALLED, TICKED])],
+    "Signals lost or taken twice": [
+        trip(notes=[SIGNALLED | {"values": ["first", "first"]}, TICKED]),
+        trip(notes=[TICKED]),
+    ],
+    "Wrong undos": [
+        trip([*BOOKED, "r0.2.undo", "tick"]),
+        trip([*BOOKED, "r0.1.undo", "r0.2.undo", "tick"]),
+        trip(["r0.1", "r0.2.undo", "r0.1.undo", "tick"]),
+        {"trips": {"r0": "completed"}} | others(r0=Result(id="r0", status="completed")),
+    ],
+    "Due times missed or run early": [
+        {"ticks": {"tick": 5, "tock": 10}},
+        {"ticks": {"tick": 6}},
+        trip([*BOOKED, "r0.2.undo", "r0.1.undo"]),
+    ],
     "Faults in journals": [{"journal_faults": ["t0: router/task, entry 2: missing"]}],
     "Wrong or unexplained results": [
         ending(output="wrong"),
         ending(listed=[]) | {"payments": Counter(t1=1)},
         ending(status="failed", error=Failure("internal_error", "")),
         {"accepted": {}, "results": {}},
+        {"trips": {"r0": "cancelled"}},
     ],
     "Actors that stopped by themselves": [{"exits": ["agents-2: Traceback"]}],
 }
