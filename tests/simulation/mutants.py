@@ -27,6 +27,8 @@ ERASURE, PURGE = "actors/router/erasure", "tests/app/erasure/test_purge.py"
 STALE = "tests/app/erasure/test_stale_results.py"
 SCHEDULES = "tests/actors/router/test_schedules.py"
 EXPIRY = "tests/app/erasure/test_retention_key.py"
+TRIPS = "tests/simulation/test_simulation.py::test_sleeps_signals_and_undos_keep_their_rules"
+UNDO = "tests/actors/router/test_undo.py"
 
 
 class Mutant(NamedTuple):
@@ -63,6 +65,22 @@ MUTANTS = [
     Mutant("The attempt log cannot be guessed from", "app/_serve/http/chat.py", "caller.unguessable(await request.body())", "await request.body()", "tests/app/test_input_guard.py"),
     Mutant("An unguarded submission is guarded on arrival", "actors/router/arrival.py", "            message = replace(message, body=guarding.result())\n", "", "tests/actors/router/test_arrival.py"),
     Mutant("A refusal on arrival ends the task", "actors/router/lifecycle.py", "elif request.guarded and request.guarded.refusal:", "elif False:", "tests/actors/router/test_arrival.py"),
+    Mutant("A sleep step lasts its time", "actors/router/steps/sleep.py", "due = turn.now + when", "due = turn.now + when / 2", TRIPS),
+    Mutant("A wait lasts its timeout", "actors/router/signals.py", "else turn.now + timeout_seconds", "else turn.now + timeout_seconds / 2", TRIPS),
+    Mutant("A signal's key counts once", "actors/router/signals.py", " or (signal.name, signal.key) in state.signal_keys", "", TRIPS),
+    Mutant("A signal is taken once", "actors/router/signals.py", "state.signals.pop(event.id)", "state.signals[event.id]", TRIPS),
+    Mutant("An early signal is kept", "actors/router/signals.py", "    if not (kept := next(named, None)) or", "    if not (kept := next(named, None)) or kept.sent_at < question.asked_at or", TRIPS),
+    Mutant("An unused signal is listed", "actors/router/lifecycle.py", "    signals.note_unused(turn)\n", "", TRIPS),
+    Mutant("A cancelled wait gives its signal back", "actors/router/assignments.py", "    signals.take_back(turn, assignment, result.unused_waits)\n", "", TRIPS),
+    Mutant("An undo is for a stopped task only", "actors/router/undoing.py", ' and state.decided.status != "completed"', "", TRIPS),
+    Mutant("An undo takes the newest call first", "actors/router/undoing.py", "return max(left,", "return min(left,", TRIPS),
+    Mutant("An undo waits for a running call", "actors/router/undoing.py", 'action.outcome in ("running", "unknown", "done")', 'action.outcome in ("unknown", "done")', UNDO),
+    Mutant("An undo asks about an unknown outcome", "actors/router/undoing.py", '("running", "unknown", "done")', '("running", "done")', TRIPS),
+    Mutant("An undo runs once", "actors/agent/undoing.py", 'effect="once"', 'effect="idempotent"', UNDO),
+    Mutant("An undo covers each run of a call", "actors/router/actions.py", "    if action.kept and action.kept.key is None:", "    if action.kept or action.starts != notice.start:", UNDO),
+    Mutant("An undo that fails is listed", "actors/router/steps/undo.py", "        if ended.failure:\n", "        if False:\n", TRIPS),
+    Mutant("A retry keeps no undone step", "app/_tasks/forks.py", "if event.step in undone:", "if False:", UNDO),
+    Mutant("A retry uses no undone key", "actors/agent/turn.py", "while key in order.undone:", "while False:", UNDO),
     Mutant("Ids derive from the position", "actors/runtime/outbox.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
     Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:"),
     Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus"),

@@ -77,6 +77,19 @@ SITUATIONS = {
         "tasks refused by the team's quota",
         "tasks that waited out an outage",
     },
+    "trips": {
+        "calls that took effect twice",
+        "calls undone on a person's word",
+        "calls visibly not undone",
+        "pairs of undos in order",
+        "replays past a wake",
+        "signals returned",
+        "signals sent twice",
+        "signals unused",
+        "undone calls made again by a retry",
+        "wakes by a signal",
+        "wakes by time",
+    },
 }
 
 
@@ -95,6 +108,12 @@ def test_the_promises_hold_under_faults(first):
 @pytest.mark.parametrize("first", range(60, 500, 20))
 def test_the_promises_hold_for_hundreds_of_seeds(first):
     play(range(first, first + 20))
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, 6, 10, 13, 63])
+def test_sleeps_signals_and_undos_keep_their_rules(seed):
+    """Between them, these seeds notice the mutants of those rules."""
+    simulate(seed, "trips")
 
 
 @pytest.mark.full
