@@ -191,7 +191,7 @@ class _Tree:
                 self._signals[event.id] = event.signal.value
             case router.SignalTaken(question=str()):
                 node = self.nodes[f"question/{event.question}"]
-                node.output, node.details["decision"] = self._signals.pop(event.id), SIGNALLED
+                node.output, node.details["decision"] = self._signals[event.id], SIGNALLED
 
     def _add(
         self, kind: Kind, id: str, name: str, actor: str, time: float, parent: str | None = None
