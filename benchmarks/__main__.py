@@ -14,7 +14,17 @@ from benchmarks.report.page import publish, render
 from benchmarks.results import Results, circumstances
 from benchmarks.servers import ROOT
 from benchmarks.sites import Bench, Row
-from benchmarks.tables import chats, kill, listings, memory, outages, peers, scale, traffic
+from benchmarks.tables import (
+    chats,
+    kill,
+    listings,
+    long_work,
+    memory,
+    outages,
+    peers,
+    scale,
+    traffic,
+)
 
 TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "chain5": partial(peers.speed, "chain5"),
@@ -35,6 +45,9 @@ TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "map": scale.mapping,
     "finished": scale.finished,
     "waiting": scale.waiting,
+    "sleepers": long_work.sleepers,
+    "waking": long_work.waking,
+    "calls": long_work.calls,
     "listings": listings.listings,
     "streams": memory.streams,
     "inputs": memory.inputs,

@@ -99,11 +99,12 @@ async def queries(repeats: int) -> Figures:
             "resume": tasks.listing.unfinished,
         }
         return {
-            name: median([await _ms(ask) for _ in range(repeats)]) for name, ask in asked.items()
+            name: median([await milliseconds(ask) for _ in range(repeats)])
+            for name, ask in asked.items()
         }
 
 
-async def _ms(ask: Callable[[], Awaitable[object]]) -> float:
+async def milliseconds(ask: Callable[[], Awaitable[object]]) -> float:
     start = time.perf_counter()
     await ask()
     return (time.perf_counter() - start) * 1000

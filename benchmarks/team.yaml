@@ -18,3 +18,5 @@ flows:
   wait: [{gate: blocking}]
   each: [{map: input, do: doubler, concurrency: 64}]
   ask: [capped]
+  sleep: [{sleep: {until: input}}]
+  nap: [{sleep: 1s}]

@@ -210,6 +210,33 @@ def waiting(results: Results) -> str:
     return table([*header, "Tasks/s on the way there"], rows)
 
 
+def sleepers(results: Results) -> str:
+    header = ["System", "Tasks", "That are", "Memory, MB", "Server's, MB", "Idle CPU, % of a core"]
+    header += ["Short timer late, ms", "Long, ms", "`tasks`, ms", "`health`, ms", "`resume`, ms"]
+    keys = ("mb", "server_mb", "idle_cpu_percent", "late_ms", "long_late_ms")
+    rows = (
+        [system, row["tasks"], case, *(row[key] for key in keys), *row["query_ms"].values()]
+        for system, case, row in _rows(results, "sleepers")
+    )
+    return table(header, rows)
+
+
+def waking(results: Results) -> str:
+    header = ["System", "Tasks", "Seconds", "CPU ms a task", "Peak MB", "Short timer late, ms"]
+    keys = ("tasks", "seconds", "cpu_ms", "peak_mb", "late_ms")
+    rows = ([system, *(row[key] for key in keys)] for system, _, row in _rows(results, "waking"))
+    return table(header, rows)
+
+
+def calls(results: Results) -> str:
+    rows = (
+        [system, f"`{effect}`", *(row[size][key] for key in ("calls", "cpu_seconds", "seconds"))]
+        for system, effect, row in _rows(results, "calls")
+        for size in ("small", "large")
+    )
+    return table(["System", "Tool", "Calls", "CPU, s", "Wall time, s"], rows)
+
+
 def streams(results: Results) -> str:
     rows = (
         [system, _UNREAD[case], row["streams"], row["mb"], row["peak_mb"]]

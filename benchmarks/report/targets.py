@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.report.markdown import NAMES, cell, table
 from benchmarks.results import Results
-from benchmarks.tables import chats, listings
+from benchmarks.tables import chats, listings, long_work
 
 WORKLOADS = ("chain5", "fan8", "tool1")
 _WORDS = {
@@ -119,6 +119,36 @@ def _at_scale(results: Results) -> Iterator[Target]:
     yield Target("Four replicas against one: SQLite, NATS", "at least", 3.5, "times", replicas)
 
 
+def _long_work(results: Results) -> Iterator[Target]:
+    figure = partial(_figure, results)
+
+    def crowd(bus: str, case: str, *keys: str) -> float:
+        if figure("sleepers", bus, case, "tasks") < long_work.CROWD:
+            raise KeyError(case)
+        return sum(figure("sleepers", bus, case, key) for key in keys)
+
+    def memory(bus: str) -> list[float]:
+        asleep, waiting = (crowd(bus, case, "mb", "server_mb") for case in ("asleep", "waiting"))
+        return [asleep / waiting]
+
+    def extra(bus: str, *keys: str) -> list[float]:
+        return [crowd(bus, "asleep", key) - crowd(bus, "waiting", key) for key in keys]
+
+    def growth(bus: str) -> list[float]:
+        rows = [partial(figure, "calls", bus, effect) for effect in long_work.EFFECTS]
+        return [row("large.cpu_seconds") / row("small.cpu_seconds") for row in rows]
+
+    for bus, name in zip(listings.BUSES, ("SQLite", "NATS"), strict=True):
+        work = f"100,000 asleep against as many waiting on {name}:"
+        yield Target(f"{work} memory", "at most", 1.25, "times", partial(memory, bus))
+        idle = partial(extra, bus, "idle_cpu_percent")
+        yield Target(f"{work} idle CPU added", "at most", 0.5, "% of a core", idle)
+        late = partial(extra, bus, "late_ms", "long_late_ms")
+        yield Target(f"{work} delay to a short timer, a long one", "at most", 50, "ms", late)
+        work = f"CPU for a function agent's 1,000 calls against 100 on {name}: `read`, `once`"
+        yield Target(work, "at most", 12, "times", partial(growth, bus))
+
+
 def _conversations(results: Results) -> Iterator[Target]:
     def delays(bus: str) -> list[float]:
         return [_figure(results, "first_text", bus, case, "median_ms") for case in chats.LISTENERS]
@@ -188,6 +218,7 @@ def targets(results: Results) -> str:
     aims = (
         *_beside_peers(results),
         *_at_scale(results),
+        *_long_work(results),
         *_conversations(results),
         *_memory(results),
         *_under_strain(results),
