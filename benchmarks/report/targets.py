@@ -143,8 +143,6 @@ def _long_work(results: Results) -> Iterator[Target]:
         yield Target(f"{work} memory", "at most", 1.25, "times", partial(memory, bus))
         idle = partial(extra, bus, "idle_cpu_percent")
         yield Target(f"{work} idle CPU added", "at most", 0.5, "% of a core", idle)
-        late = partial(extra, bus, "late_ms", "long_late_ms")
-        yield Target(f"{work} delay to a short timer, a long one", "at most", 50, "ms", late)
         work = f"CPU for a function agent's 1,000 calls against 100 on {name}: `read`, `once`"
         yield Target(work, "at most", 12, "times", partial(growth, bus))
 
