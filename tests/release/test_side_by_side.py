@@ -363,3 +363,21 @@ def test_a_release_lists_and_shows_tasks_that_sleep_or_wait(site, release):
     old("cancel", "s")
     site.actors_of((TODAY, (*SYSTEM, "-f", "new.yaml")))
     assert (result(new, "w")["output"], result(new, "s")["status"]) == (7, "cancelled")
+
+
+def test_a_function_agent_that_a_release_began_goes_on_where_it_was(site, model, release):
+    team, lead = site.folder / "team.yaml", "python: tools.py:lead, tools: [notify, refund]"
+    text = team.read_text().replace("flows:\n", "flows:\n  lead: lead\n")
+    team.write_text(
+        text.replace("agents:\n", f"agents:\n  lead: {{{lead}, delegates: [writer]}}\n")
+    )
+    everyone, client = (*SYSTEM, "lead", "writer"), site.client(TODAY)
+    [old] = site.actors_of((release, everyone))
+    submit(site.client(release), "led", "lead", "7", "--wait", code=3)
+    old.kill()
+
+    site.actors_of((TODAY, everyone))
+    client("approve", "led")
+    assert result(client, "led")["output"] == [["sent", "writer(a)"], ["paid", "writer(b)"]]
+    assert acted(site) == ["notify 7", "notify begun", "notify begun", "refund 7"]
+    assert len(model.requests) == 2

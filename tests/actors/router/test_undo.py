@@ -371,3 +371,42 @@ async def test_a_signal_during_an_undo_is_listed_as_unused():
         assert [note.code for note in (await world.approve(asked, None)).degraded] == [
             "signal_unused"
         ]
+
+
+@virtual
+async def test_a_task_that_gets_its_turn_back_during_an_undo_can_be_overtaken_again():
+    team = Trips("un car CAR").team(timeout=5)
+    team["flows"]["slow"] = "a"
+
+    async def slow(request):
+        await asyncio.sleep(20)
+        return "done"
+
+    async with World(team, slow) as world:
+        later = {"flow": "slow", "session": "chat", "if_busy": "overtake"}
+        await world.run(["car", "wait"], id="trip", session="chat")
+        second = await world.submit(**later)
+        await asyncio.sleep(1)
+        await world.client.signal("trip", "go")
+        await asyncio.sleep(1)
+        await world.client.cancel("trip")
+        await world.result(second)
+        third = await world.submit(**later)
+        await asyncio.sleep(60)
+        assert (await third.status()).status == "completed"
+        assert (await world.client.task("trip").status()).waiting_for[0].tool == "book.undo"
+
+
+@pytest.mark.parametrize(("router", "agent"), [(True, False), (False, True)])
+@virtual
+async def test_team_files_that_differ_about_an_undo_hide_nothing(router, agent):
+    trips = Trips()
+    teams = {True: trips.team(), False: trips.team(undo=None)}
+    async with World(teams[router], start=False) as world:
+        await world.start("router", "watchdog")
+        world.edit(teams[agent])
+        await world.start("lead")
+        result = await world.run(["car", "fail"])
+
+    assert undos(result) == [("car", "done", "done" if agent else "failed")]
+    assert [note.code for note in result.degraded] == ["undo_failed"] * router

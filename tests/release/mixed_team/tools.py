@@ -59,3 +59,16 @@ def origin(input):
     """The file of each module of callboard that this process has loaded."""
     ours = [each for name, each in list(sys.modules.items()) if name.split(".")[0] == "callboard"]
     return sorted(module.__file__ for module in ours)
+
+
+async def lead(order, context: Context):
+    """Two branches, of which one gets as far as an approval."""
+
+    async def branch(first, then, **arguments):
+        return await context.call(then, **arguments), await context.ask("writer", first)
+
+    await context.call("notify", text="begun")
+    await context.call("notify", text="begun")
+    return await asyncio.gather(
+        branch("a", "notify", text=order), branch("b", "refund", order=order)
+    )
