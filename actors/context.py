@@ -110,9 +110,7 @@ class Context(Generic[Deps]):
     def step(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending:
         """Run the function once, and record its result. For clocks, chance and reads."""
         bound = partial(function, *arguments, **keywords)
-        name = getattr(bound.func, "__name__", type(bound.func).__name__)
-        given = {"digest": sha256(ascii(_outline([bound.args, bound.keywords])).encode())[:16]}
-        return self._agents_requester().request("step", name, given, bound)
+        return self._agents_requester().request("step", *step_request(bound), bound)
 
     def sleep(self, seconds: float | str | timedelta) -> Coroutine[Any, Any, None]:
         """Wait for this long, through any restart. It holds no process."""
@@ -149,6 +147,12 @@ class Context(Generic[Deps]):
         if self._refs is None:
             raise CallboardError("no_task", "References exist only inside a running task.")
         return self._refs
+
+
+def step_request(call: "partial[Any]") -> tuple[str, dict[str, str]]:
+    """Return the name and arguments under which a step is recorded."""
+    name = getattr(call.func, "__name__", type(call.func).__name__)
+    return name, {"digest": sha256(ascii(_outline([call.args, call.keywords])).encode())[:16]}
 
 
 def _seconds(duration: float | str | timedelta) -> float:

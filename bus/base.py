@@ -109,6 +109,9 @@ class Bus(ABC):
     keeps_replaced_statuses = False
     """If True, a status stays on disk once it is replaced, and can no longer be shredded."""
 
+    skipped_seconds = 0.0
+    """How far an eval has put `now` forward. Postponed messages still wait in real time."""
+
     @property
     def full(self) -> BusError | None:
         """The `store_full` error for which a write in this process is waiting, if there is one."""
@@ -116,7 +119,7 @@ class Bus(ABC):
 
     def now(self) -> float:
         """The wall clock, for times that are stored or sent. It can jump either way."""
-        return time.time()
+        return time.time() + self.skipped_seconds
 
     def monotonic(self) -> float:
         """A clock that never jumps, for how long something takes in this process."""

@@ -54,6 +54,8 @@ class Broker(Watchers):
 
     def __init__(self, seed: int = 0, faults: Faults | None = None) -> None:
         super().__init__()
+        self.epoch = EPOCH
+        """The date at which the loop's clock shows zero."""
         self.random = random.Random(seed)
         self.faults = faults or Faults()
         self.inboxes: dict[tuple[str, str], dict[int, _Queued]] = defaultdict(dict)
@@ -86,7 +88,7 @@ class SimulatedBus(Bus):
         return self.monotonic() + self.clock_error_seconds
 
     def monotonic(self) -> float:
-        return EPOCH + asyncio.get_running_loop().time()
+        return self.broker.epoch + asyncio.get_running_loop().time()
 
     def kill(self) -> None:
         """Simulate a crash: no later operation of this process reaches the broker."""

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial, reduce
@@ -21,6 +21,10 @@ from callboard.contracts.files import Files
 
 _JSON_TYPES = (dict, list, str, int, float, bool, type(None))
 _in_step = ContextVar("in_step", default=False)
+stand_in = ContextVar[Callable[[Any, Files], Awaitable[StepResult]] | None](
+    "stand_in", default=None
+)
+"""A replay sets this, to answer each step from its record."""
 _shapes: Callable[[Any], TypeShape] = lru_cache(maxsize=256)(TypeShape)
 
 
@@ -32,6 +36,8 @@ def refuse_inside_a_step() -> None:
 
 async def run(function: Callable[[], Any], files: Files) -> StepResult:
     """Call this in a task of its own."""
+    if answer := stand_in.get():
+        return await answer(function, files)
     _in_step.set(True)
     value = function() if inspect.iscoroutinefunction(function) else await in_thread(function)
     while inspect.isawaitable(value):

@@ -49,6 +49,13 @@ class Faults(_Strict, frozen=True):
     tools: list[str] = []
 
 
+class CaseSignal(_Strict, frozen=True):
+    name: str
+    value: Any = None
+    after: float | str = 0
+    """From the start of the turn that has the case's `input`."""
+
+
 class CaseSpec(_Strict, frozen=True):
     name: str | int | None = None
     input: Any = UNSET
@@ -63,6 +70,7 @@ class CaseSpec(_Strict, frozen=True):
     tools: dict[str, Any] = {}
     faults: Faults = Faults()
     person: Decision | list[Decision] | None = None
+    signals: list[CaseSignal] = []
 
 
 class _FileSpec(_Strict, frozen=True):

@@ -17,7 +17,8 @@ from itertools import islice, repeat
 from msgspec import UNSET, structs
 
 from callboard._evals import grading
-from callboard._evals.cases import Case, CaseSpec, Decision, Judge, bad_eval
+from callboard._evals.cases import Case, CaseSignal, CaseSpec, Decision, Judge, bad_eval
+from callboard._evals.clock import CaseClock
 from callboard._evals.report import TargetResults, Trial, summarise
 from callboard._evals.targets import Target, agent_target
 from callboard._hosting.deployment import Deployment, allow_many_connections
@@ -36,13 +37,15 @@ from callboard.actors.models.endpoint import Endpoint
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.toolbox import Toolbox
 from callboard.actors.tools.base import BoundTool
-from callboard.bus.concurrency import in_order
+from callboard.bus.concurrency import background, in_order
 from callboard.contracts.base import Json
+from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.files import Files, blob_of, file_in_blob, with_files
 from callboard.contracts.messages import Guarded
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
-from callboard.contracts.status import Result
+from callboard.contracts.plan import UNDO_SUFFIX
+from callboard.contracts.status import ENDED, Result
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import as_text, suggestion
 from callboard.observability.record import TaskRecord, open_record
@@ -88,7 +91,8 @@ class Sandbox:
             # Tool names can be checked only now, since an MCP server names its own tools.
             offered = {name for agent in resolved for name in agent.tools}
             declared = {name for agent in definition.spec.agents.values() for name in agent.tools}
-            _check_tools(cases, offered | declared)
+            undos = {name + UNDO_SUFFIX for name in declared if definition.tool_spec(name).undo}
+            _check_tools(cases, offered | declared | undos)
             for name in sorted({agent.model for agent in resolved if agent.model}):
                 model = Endpoint(
                     name, definition.spec.models[name], definition.env, definition.base
@@ -110,15 +114,19 @@ class Sandbox:
         models: dict[str, ModelClient] = {
             name: _CaseModel(model, case.faults.models) for name, model in self._models.items()
         }
-        starting = deployment.start_isolated(self._keys, models, tools, self._deps)
-        stopped_at = None
-        async with TaskService.over(deployment, starting) as tasks:
+        clock, stopped_at = CaseClock(), None
+        starting = deployment.start_isolated(self._keys, models, tools, self._deps, clock.observe)
+        async with (
+            TaskService.over(deployment, starting) as tasks,
+            background(clock.keep_ringing(tasks.connection.signed)),
+        ):
             session, decisions = SESSION if case.earlier else None, _decisions(case)
             for number, input in enumerate([*case.earlier, case.input], 1):
                 began = time.monotonic()
                 turn = Submission(input, None, target.flow, session, case.metadata)
                 task = await _submit(tasks, target, turn)
-                result, refused = await _decide_questions(tasks, task, decisions)
+                signals = case.signals if number > len(case.earlier) else []
+                result, refused = await _attend(tasks, task, decisions, signals, clock)
                 if number <= len(case.earlier) and result.status != "completed":
                     stopped_at = number
                     break
@@ -163,21 +171,44 @@ def _decisions(case: CaseSpec) -> Iterator[Decision]:
     return islice(repeat(case.person), MAX_DECISIONS) if case.person else iter(())
 
 
-async def _decide_questions(
-    tasks: TaskService, task: TaskHandle, decisions: Iterator[Decision]
+async def _attend(
+    tasks: TaskService,
+    task: TaskHandle,
+    decisions: Iterator[Decision],
+    signals: Sequence[CaseSignal],
+    clock: CaseClock,
 ) -> tuple[Result, str | None]:
-    while (result := await task.result()).waiting_for and (decision := next(decisions, None)):
-        verdict, value = (
-            (decision, UNSET) if isinstance(decision, str) else next(iter(decision.items()))
-        )
-        reason = ""
-        if verdict == "reject" and value is not UNSET:
-            value, reason = UNSET, as_text(value)
-        try:
-            await tasks.decide(result.waiting_for[0].id, verdict, value, reason)
-        except CallboardError as error:
-            return result, error.message
-    return result, None
+    """Decide the task's questions and send its signals, skipping the time in which it is idle."""
+    signed = tasks.connection.signed
+    start = signed.bus.now()
+    unsent = sorted(((start + seconds_of(s.after), s) for s in signals), key=lambda due: due[0])
+    while True:
+        while unsent and unsent[0][0] <= signed.bus.now():
+            signal = unsent.pop(0)[1]
+            await task.signal(signal.name, signal.value)
+        result = await task.result(or_asleep=True)
+        question = next((each for each in result.waiting_for if not each.signal), None)
+        if question and (decision := next(decisions, None)):
+            try:
+                await _decide(tasks, question.id, decision)
+            except CallboardError as error:
+                return result, error.message
+            continue
+        times = [result.wakes_at, *(q.expires_at for q in result.waiting_for if q.signal)]
+        times += [due for due, _ in unsent[:1]]
+        if result.status in ENDED or not any(times):
+            return result, None
+        clock.skip_to(signed, min(filter(None, [*times, (await task.full_status()).due])))
+
+
+async def _decide(tasks: TaskService, question: str, decision: Decision) -> None:
+    verdict, value = (
+        (decision, UNSET) if isinstance(decision, str) else next(iter(decision.items()))
+    )
+    reason = ""
+    if verdict == "reject" and value is not UNSET:
+        value, reason = UNSET, as_text(value)
+    await tasks.decide(question, verdict, value, reason)
 
 
 class _CaseModel:
@@ -200,6 +231,7 @@ class _CaseTools(Toolbox):
         super().__init__(sandbox.definition)
         self._sandbox, self._case = sandbox, case
         self.stubbed: set[str] = set()
+        self._really_run: set[str] = set()
 
     async def _bind(self, tool_name: str) -> list[BoundTool]:
         tools = await self._sandbox.toolbox.open(tool_name)
@@ -214,7 +246,13 @@ class _CaseTools(Toolbox):
         for name in (tool.name, source):
             if name in self._case.tools:
                 return self._case.tools[name]
-        if self._sandbox.allow_actions or self._definition.effect_of(source) == "read":
+        # A call that was only pretended has nothing to undo.
+        if source.endswith(UNDO_SUFFIX):
+            is_real = source.removesuffix(UNDO_SUFFIX) in self._really_run
+        else:
+            is_real = self._sandbox.allow_actions or self._definition.effect_of(source) == "read"
+        if is_real:
+            self._really_run.add(source)
             return await tool.run(arguments, context)
         self.stubbed.add(tool.name)
         return STUB_RESULT

@@ -9,10 +9,12 @@ from callboard._teamfile import compile_plans
 from callboard._teamfile.problems import Problem
 from callboard.actors.definition import Definition
 from callboard.actors.expressions import free_names
+from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import Plan
 from callboard.contracts.steps import AgentStepSpec
 from callboard.contracts.values import suggestion
+from callboard.contracts.waits import signal_fault
 
 GIVEN_NAMES = ("input", "metadata", "output", "result")
 
@@ -87,6 +89,13 @@ def _mistakes(case: Case, targets: Sequence[Target], definition: Definition) -> 
     decisions = spec.person if isinstance(spec.person, list) else [spec.person]
     if any(isinstance(each, dict) and len(each) != 1 for each in decisions):
         yield "In `person`: a decision has one key, `approve` or `reject`."
+    for signal in spec.signals:
+        if fault := signal_fault(signal.name):
+            yield f"In `signals`: {fault}"
+        try:
+            seconds_of(signal.after)
+        except ValueError as error:
+            yield f"In `signals`: {error}."
 
 
 def _unreachable(

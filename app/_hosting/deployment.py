@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import resource
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,6 +23,7 @@ from callboard.actors.input_guard import InputGuard, input_guard
 from callboard.actors.runtime.keys import KeyFolder, Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.address import is_nats, open_bus
+from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS
 from callboard.contracts.plan import Plan
@@ -165,7 +166,12 @@ class Deployment:
 
     @asynccontextmanager
     async def start_isolated(
-        self, keys: Keyring, models: "dict[str, ModelClient]", toolbox: "Toolbox", deps: object
+        self,
+        keys: Keyring,
+        models: "dict[str, ModelClient]",
+        toolbox: "Toolbox",
+        deps: object,
+        observe: Callable[[Entry, str], None],
     ) -> AsyncIterator[Connection]:
         """Run the plans' actors on a temporary store, unlogged, with these models and tools."""
         from callboard.actors.host import Host
@@ -183,7 +189,7 @@ class Deployment:
                     deps,
                     models=models,
                     toolbox=toolbox,
-                    observe=lambda entry, trace_id: None,
+                    observe=observe,
                 )
                 await stack.enter_async_context(host.running())
                 stack.push_async_callback(host.drain, DRAIN_SECONDS, only_actions=True)

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from callboard._operations.prompts import request_of
 from callboard._simulation.blame import Steps
+from callboard._simulation.recorded_waits import RecordedWaits
 from callboard.actors.agent.evolve import evolve
 from callboard.actors.agent.state import AssignmentState
 from callboard.contracts import plan
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import StoredFiles
-from callboard.contracts.entries import Entry
+from callboard.contracts.entries import Entry, Event
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as t
@@ -50,11 +51,25 @@ class ToolUse:
 
 
 @dataclass
+class RecordedStep:
+    """A call of `context.step`."""
+
+    name: str
+    arguments: Json
+    ended: a.CallEnded
+    output: object
+
+
+@dataclass
 class RecordedQuestion:
     asked: t.QuestionAsked
     decision: Decide | None = None
     by: str = ""
     is_closed: bool = False
+
+
+def is_ending(event: Event) -> bool:
+    return isinstance(event, t.StepEnded | a.CallEnded)
 
 
 def question_key(asked: t.QuestionAsked) -> QuestionKey:
@@ -68,6 +83,10 @@ class Recording:
     model_calls: dict[str, deque[ModelCall]] = field(default_factory=lambda: defaultdict(deque))
     tool_uses: dict[str, list[ToolUse]] = field(default_factory=lambda: defaultdict(list))
     questions: dict[QuestionKey, RecordedQuestion] = field(default_factory=dict)
+    function_steps: dict[str, list[RecordedStep]] = field(default_factory=lambda: defaultdict(list))
+    waits: RecordedWaits = field(default_factory=RecordedWaits)
+    endings: int = 0
+    """How many steps and calls have ended, which says how far a waiting task had got."""
     offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
     lacked: dict[str, list[Failure]] = field(default_factory=lambda: defaultdict(list))
     """What each assignment noted before any call, such as a server that was down."""
@@ -83,19 +102,23 @@ class Recording:
 def recording_of(record: TaskRecord) -> Recording:
     recording = Recording(steps=Steps(event for entry in record.router for event in entry.events))
     for (actor, assignment), entries in record.journals.items():
+        recording.endings += sum(is_ending(event) for entry in entries for event in entry.events)
         if actor not in SYSTEM_ACTORS:
             recording.agents[assignment] = actor
             _read_assignment(recording, record, assignment, entries)
     by_id: dict[str, RecordedQuestion] = {}
+    _read_waits(recording.waits, record)
     for entry in record.router:
         for event in entry.events:
             if isinstance(event, t.QuestionClosed):
+                if event.question not in by_id:
+                    continue  # It was a wait.
                 by_id[event.question].is_closed = True
             if isinstance(event, t.TaskAdmitted):
                 recording.admitted = event
             elif isinstance(event, t.LoanRefused) and event.failure.code == "quota_exhausted":
                 recording.stops[event.assignment] = event.failure
-            elif isinstance(event, t.QuestionAsked):
+            elif isinstance(event, t.QuestionAsked) and not event.question.signal:
                 by_id[event.question.id] = recording.questions[question_key(event)] = (
                     RecordedQuestion(event)
                 )
@@ -106,6 +129,19 @@ def recording_of(record: TaskRecord) -> Recording:
                     body = replace(body, value=with_files(body.value, _loaded(body.files, record)))
                     by_id[event.question].decision, by_id[event.question].by = body, event.by
     return recording
+
+
+def _read_waits(waits: RecordedWaits, record: TaskRecord) -> None:
+    events = [event for entry in record.router for event in entry.events]
+    forbidden = {e.id for e in events if isinstance(e, t.SignalTaken) and e.question is None}
+    for event in events:
+        match event:
+            case t.QuestionAsked(purpose="signal"):
+                waits.asked(event)
+            case t.QuestionClosed():
+                waits.closed(event.question)
+            case t.SignalReceived(signal=signal) if event.id not in forbidden:
+                waits.received(event, with_files(signal.value, _loaded(signal.files, record)))
 
 
 def _read_assignment(
@@ -148,15 +184,22 @@ def _read_assignment(
                 case a.ToolSettled(call=id) if id in uses:
                     uses[id].in_doubt = event.in_doubt
                 case a.CallEnded(call=id) if id in uses:
-                    whole = event.ref and record.blobs.get(event.ref.removeprefix("ref:"))
-                    uses[id].output = msgspec.json.decode(whole) if whole else event.output
-                    uses[id].output = with_files(uses[id].output, _loaded(event.files, record))
+                    uses[id].output = _output_of(event, record)
                     uses[id].failure, uses[id].ended = event.failure, True
+                case a.CallEnded(call=id) if (made := state.calls[id].made).kind == "step":
+                    step = RecordedStep(made.name, made.arguments, event, _output_of(event, record))
+                    recording.function_steps[assignment].append(step)
             evolve(state, event, entry.time)
     recording.tool_uses[assignment] = list(uses.values())
     if outage:
         calls.append(last := [*outage, *_take_last_faults(calls)][-1])
         last.repeats = True
+
+
+def _output_of(ended: a.CallEnded, record: TaskRecord) -> Json:
+    whole = ended.ref and record.blobs.get(ended.ref.removeprefix("ref:"))
+    output = msgspec.json.decode(whole) if whole else ended.output
+    return with_files(output, _loaded(ended.files, record))
 
 
 def _take_last_faults(calls: deque[ModelCall]) -> list[ModelCall]:

@@ -14,20 +14,24 @@ from msgspec.structs import astuple, replace
 from callboard._hosting.deployment import Deployment
 from callboard._simulation.blame import Steps, cause_of
 from callboard._simulation.record_file import read_record_file
-from callboard._simulation.recording import Recording, question_key, recording_of
+from callboard._simulation.recorded_waits import RecordedWait
+from callboard._simulation.recording import Recording, is_ending, question_key, recording_of
+from callboard._simulation.sending import PlannedSignal
 from callboard._simulation.simulation import Simulation
 from callboard._tasks.handle import TaskHandle
 from callboard.actors.agent.effect_runner import performing
-from callboard.actors.context import Context
+from callboard.actors.agent.effects import StepResult
+from callboard.actors.context import Context, step_request
 from callboard.actors.models.base import GuestRequest
 from callboard.actors.router.session.behaviour import Session
 from callboard.actors.router.session.state import SessionState
 from callboard.actors.tools.base import BoundTool, is_note_on
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
-from callboard.contracts.entries import span_id
+from callboard.contracts.entries import Event, span_id
 from callboard.contracts.errors import CallboardError, Failure, ToolError
-from callboard.contracts.events.task import QuestionAsked, TaskAdmitted
+from callboard.contracts.events.task import QuestionAsked, QuestionClosed, TaskAdmitted
+from callboard.contracts.files import Files
 from callboard.contracts.messages import ROUTER, AgentMessage, Stop
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.packing import encode
@@ -75,10 +79,12 @@ def replay_record(
     if not opened.opened or not was or was.status in ("running", "cancelled"):
         message = "Only a task that has completed, failed or is waiting can be replayed."
         raise CallboardError("bad_record", message)
-    past, request = _RecordedEnvironment(sealed.task, recording_of(opened)), opened.opened.request
+    past = _RecordedEnvironment(sealed.task, recording_of(opened), was)
+    request = opened.opened.request
     roles = {name: identity.roles for name, identity in roster.identities.items()}
     past.simulation = simulation = Simulation(past.instructing(deployment()), past, deps, roles)
-    simulation.on_event = past.today.add
+    simulation.on_event, simulation.on_step = past.on_event, past.step
+    simulation.start_at(opened.router[0].time)  # A sleep may be until a date.
     simulation.session = _RecordedSession(past.recording.admitted)
 
     async def submit() -> TaskHandle:
@@ -86,7 +92,7 @@ def replay_record(
         alone = replace(request, after=None, if_busy="queue", seen_ended=())
         return await simulation.tasks().submit_request(sealed.task, alone)
 
-    result = simulation.play(submit)
+    result = simulation.play(submit, signals=past.recording.waits.early)
     past.require_all_asked()
     if _ending(result) != _ending(was):
         raise past.difference(None, "task", "It ends differently.", _ending(was), _ending(result))
@@ -118,8 +124,27 @@ class _RecordedSession(Session):
 class _RecordedEnvironment:
     simulation: Simulation
 
-    def __init__(self, task: str, recording: Recording) -> None:
+    def __init__(self, task: str, recording: Recording, was: Result) -> None:
         self._task, self.recording, self.today = task, recording, Steps()
+        self._was, self._endings = was, 0
+        self._waits: dict[str, RecordedWait] = {}
+        """By the id of today's question."""
+
+    def on_event(self, event: Event) -> None:
+        self.today.add(event)
+        self._endings += is_ending(event)
+        if isinstance(event, QuestionAsked) and (question := event.question).signal:
+            if not (wait := self.recording.waits.take(event)):
+                what = f"Its wait for the signal {question.signal} is not recorded."
+                self.simulation.abandon(self.difference(event.step, question.step, what))
+            self._waits[question.id] = wait = wait or RecordedWait(event)
+            self._send(wait.at_start)
+        elif isinstance(event, QuestionClosed) and event.question in self._waits:
+            self._send(self._waits[event.question].at_end)
+
+    def _send(self, signals: list[PlannedSignal]) -> None:
+        for signal in signals:
+            self.simulation.signals.add(signal)
 
     def instructing(self, deployment: Deployment) -> Deployment:
         """Take instructions that a function wrote from the record: it may read clocks and data."""
@@ -229,6 +254,21 @@ class _RecordedEnvironment:
             raise CallboardError(code, message) if use.in_doubt else ToolError(message, code=code)
         return use.output
 
+    async def step(self, function: "partial[object]", files: Files) -> StepResult:
+        (agent, assignment), asked = performing.get(), step_request(function)
+        steps = self.recording.function_steps[assignment]
+        step = next((each for each in steps if (each.name, each.arguments) == asked), None)
+        if step is None:
+            what = f"Its step {asked[0]} is not recorded, or not with these arguments."
+            self.simulation.abandon(self.difference(parent_of(assignment), agent, what))
+            await _never()
+        steps.remove(step)
+        output, ended = (own := Files()).take_from(step.output, "A recorded step"), step.ended
+        files.blobs |= own.blobs
+        return StepResult(
+            output, ended.failure, ended.python_type, {**ended.validated, **own.marks}
+        )
+
     async def person(self, asked: QuestionAsked) -> bool:
         question, past = asked.question, self.recording.questions.get(question_key(asked))
         differs = partial(self.difference, asked.step, question.step)
@@ -245,7 +285,13 @@ class _RecordedEnvironment:
         return decision is not None
 
     def times_out(self, asked: QuestionAsked) -> bool:
-        return self.recording.questions[question_key(asked)].is_closed
+        if asked.question.signal:
+            return self._waits[asked.question.id].is_closed
+        past = self.recording.questions.get(question_key(asked))
+        return past is not None and past.is_closed
+
+    def wakes(self) -> bool:
+        return self._was.wakes_at is None or self._endings < self.recording.endings
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
         """Describe tools from the record, where opening them would connect to a server."""
@@ -269,6 +315,11 @@ class _RecordedEnvironment:
                 raise differs("It no longer makes a model call that is recorded.")
             if use := next((use for use in recording.tool_uses[step] if use.ended), None):
                 raise differs(f"It no longer calls {use.name}({as_text(use.arguments)[:200]}).")
+            if left := recording.function_steps[step]:
+                raise differs(f"It no longer has the step {left[0].name}.")
+        if wait := recording.waits.first_unasked():
+            message = f"It no longer waits for the signal {wait.question.signal}."
+            raise self.difference(wait.step, wait.question.step, message)
         for past in recording.questions.values():
             question = past.asked.question
             if past.decision and not question.advisory and question.kind != "unknown_outcome":

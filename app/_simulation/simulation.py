@@ -9,10 +9,13 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
+from callboard._simulation.sending import PlannedSignal, SignalSender
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.outputs import typed_result
 from callboard._tasks.service import TaskService
+from callboard.actors.agent import recorded_steps
 from callboard.actors.agent.effect_runner import performing
+from callboard.actors.agent.effects import StepResult
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.host import Host
@@ -29,6 +32,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry, Event
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events.task import QuestionAsked
+from callboard.contracts.files import Files
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.roster import OPERATOR
@@ -56,6 +60,9 @@ class Environment(Protocol):
 
     def times_out(self, asked: QuestionAsked) -> bool:
         """Whether time passes until this open question's timeout, if it has one."""
+
+    def wakes(self) -> bool:
+        """Whether time passes until a sleep ends, in a task that also has an open question."""
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
         """Return substitutes for this entry of `tools`, or None to open the real one."""
@@ -86,6 +93,11 @@ class Simulation:
         self.notes: dict[Note, str] = {}
         """What was said through `context.progress`, in order, and by which agent."""
         self.on_event: Callable[[Event], None] = lambda event: None
+        self.on_step: Callable[[Any, Files], Awaitable[StepResult]] | None = None
+        """If set, it answers `context.step`, whose functions then never run."""
+
+    def start_at(self, date: float) -> None:
+        self._broker.epoch = date
 
     def play(
         self,
@@ -94,21 +106,38 @@ class Simulation:
         *,
         after: float = 0,
         beside: Sequence[str] = (),
+        signals: Sequence[PlannedSignal] = (),
     ) -> Result:
-        """Run until the task ends, or waits for a person who does not answer.
+        """Run until the task ends, or waits for a person or a signal in vain.
 
         The actors work for `after` seconds first. They stop only when the tasks `beside` this one
-        have ended or wait too, since stopping is a crash to any work that is under way.
+        have ended, wait or sleep, since stopping is a crash to any work that is under way.
         """
 
         async def attend() -> Result:
             await asyncio.sleep(after)
-            result = await self._attend(await submit(), shape)
-            for id in beside:
-                await self.tasks().task(id).result()
+            task = await submit()
+            for signal in signals:
+                self.signals.add(signal)
+            async with background(self.signals.keep_sending(task)):
+                result = await self._attend(task, shape)
+            await self._let_rest(beside)
             return result
 
         return self._run(lambda: self._with_actors(attend), takes_time=True)
+
+    def advance(self, seconds: float, beside: Sequence[str]) -> None:
+        """Let the actors work for that long, and until those tasks have ended, wait or sleep."""
+
+        async def work() -> None:
+            await asyncio.sleep(seconds)
+            await self._let_rest(beside)
+
+        self._run(lambda: self._with_actors(work), takes_time=True)
+
+    async def _let_rest(self, ids: Sequence[str]) -> None:
+        for id in ids:
+            await self.tasks().task(id).result(or_asleep=True)
 
     def without_actors(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Read or write the store, while the clock stands still."""
@@ -142,14 +171,15 @@ class Simulation:
         if not self._abandoned.done():
             self._abandoned.set_exception(error)
 
-    async def _with_actors(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    async def _with_actors(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         loop = asyncio.get_running_loop()
         assert isinstance(loop, VirtualLoop)
         # The margin lets the actors hear from each other again, before anything is decided.
         loop.skip_idle_time(2 * self.definition.spec.silence)
         self._abandoned: asyncio.Future[Any] = loop.create_future()
+        self.signals = SignalSender(self.signed.bus.now)
         parts = first_of(self._until_abandoned(), self._keep_alive(), work())
-        result: Result = (await within_limit(parts, PATIENCE_SECONDS))[1]
+        result: T = (await within_limit(parts, PATIENCE_SECONDS))[1]
         return result
 
     async def _until_abandoned(self) -> None:
@@ -161,22 +191,32 @@ class Simulation:
             self.notes[signal.notice] = signal.sender
 
     async def _attend(self, task: TaskHandle, shape: TypeShape | None) -> Result:
-        while (result := await task.result()).status not in ENDED:
-            for question in result.waiting_for:
-                if question.id not in self._asked:
-                    await asyncio.sleep(0.001)  # A status can be read before its commit returns.
-                if await self._environment.person(self._asked[question.id]):
-                    break
-            else:
-                expiries = [
-                    question.expires_at
-                    for question in result.waiting_for
-                    if question.expires_at and self._environment.times_out(self._asked[question.id])
-                ]
-                if not expiries:
-                    break
-                await asyncio.sleep(min(expiries) - self.signed.bus.now() + 0.001)
+        while True:
+            sent = self.signals.sent
+            if (result := await task.result()).status in ENDED:
+                break
+            if await self._is_decided(result) or self.signals.sent != sent:
+                continue
+            if (due := self._next_due(result)) is None:
+                break
+            await asyncio.sleep(max(due - self.signed.bus.now(), 0) + 0.001)
         return await typed_result(task, shape) if shape else result
+
+    async def _is_decided(self, result: Result) -> bool:
+        """Put the task's questions to the person, until one is decided."""
+        for question in result.waiting_for:
+            if question.id not in self._asked:
+                await asyncio.sleep(0.001)  # A status can be read before its commit returns.
+            if not question.signal and await self._environment.person(self._asked[question.id]):
+                return True
+        return False
+
+    def _next_due(self, result: Result) -> float | None:
+        """When a waiting task next goes on by itself, if it does."""
+        environment, asked = self._environment, self._asked
+        times = [q.expires_at for q in result.waiting_for if environment.times_out(asked[q.id])]
+        times += [self.signals.next_at, result.wakes_at if environment.wakes() else None]
+        return min(filter(None, times), default=None)
 
     async def _keep_alive(self) -> None:
         while True:
@@ -189,6 +229,7 @@ class Simulation:
         """Run the actors until a kill cancels this, or return the error that stopped them."""
         life = asyncio.current_task()
         assert life
+        recorded_steps.stand_in.set(self.on_step)
         self._bus = SimulatedBus(self._broker, on_crash=life.cancel)
         async with self._host().running() as host:
             return await asyncio.shield(host.failure)

@@ -103,7 +103,9 @@ class TaskHandle:
             raise CallboardError("unknown_file", message)
         return file
 
-    async def result(self, on_change: Callable[[Result], None] = lambda _: None) -> Result:
+    async def result(
+        self, on_change: Callable[[Result], None] = lambda _: None, *, or_asleep: bool = False
+    ) -> Result:
         """Wait until the task ends, or can go no further without a person or a signal."""
         dead_letters_read = 0
         async with self._following_status() as changed:
@@ -117,6 +119,8 @@ class TaskHandle:
                     on_change(stored.full_result)
                 if result := await self._outcome(stored or await self.full_status()):
                     return self._access.shown_result(result)
+                if or_asleep and stored and stored.is_asleep and await self._is_left_alone(stored):
+                    return self._access.shown_result(stored.full_result)
                 # Poll in two cases that change no status of this task: a refused submission, and a
                 # session's earlier task starting to wait.
                 timeout = None if stored and not stored.behind else RECHECK_SECONDS

@@ -14,6 +14,7 @@ from typing import Any, Self
 from callboard._api.declare import Agent, Budget, Keys
 from callboard._api.team import Team, deployment_of
 from callboard._simulation.replay import replay_record
+from callboard._simulation.sending import PlannedSignal
 from callboard._simulation.simulation import Simulation
 from callboard._tasks.events import Event
 from callboard._tasks.handle import TaskHandle
@@ -34,9 +35,11 @@ from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in, with_files
 from callboard.contracts.messages import TASK, Priority
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.plan import UNDO_SUFFIX
 from callboard.contracts.schedules import scheduled_id
 from callboard.contracts.status import Question, Result
 from callboard.contracts.values import as_text, suggestion
+from callboard.contracts.waits import signal_fault
 from callboard.testing._script import Decision, Servers, reply_from
 
 Messages = list[dict[str, Any]]
@@ -71,6 +74,7 @@ class Stage:
         self._tasks = 0
         self._ids: dict[str, None] = {}
         self._submitted: list[str] = []
+        self._signals: list[PlannedSignal] = []
 
     def model(self, agent: Agent | str, *replies: object, takes: float | str = 0) -> Self:
         """Script the agent's model replies.
@@ -92,7 +96,7 @@ class Stage:
         """Script a tool's results: values, exceptions to raise, or a function of the arguments.
 
         Unscripted tools run for real. An MCP `server` that is named is not started, and offers only
-        its scripted tools.
+        its scripted tools. A tool's undo is named `NAME.undo`, and runs only if the tool does.
         """
         if server is not None:
             spec = self._definition.tool_spec(_known(server, self._servers.names))
@@ -109,6 +113,18 @@ class Stage:
         With none left, the task is returned as `waiting`, or its question times out.
         """
         self._script.decisions = _Responses(decisions)
+        return self
+
+    def signal(
+        self, name: str, value: Any = None, *, after: float | str = 0, key: str | None = None
+    ) -> Self:
+        """Script a signal to the task of the next `run` or `result`, `after` it starts or goes on.
+
+        With no signal left, the task is returned as `waiting`, or its wait times out.
+        """
+        if fault := signal_fault(name, key):
+            raise CallboardError("usage", fault)
+        self._signals.append(PlannedSignal(name, value, key, seconds_of(after)))
         return self
 
     def kill(self, *, during: str, times: int = 1) -> Self:
@@ -194,6 +210,12 @@ class Stage:
 
         return self._play(start, output, due - now)
 
+    def advance(self, time: float | str) -> Self:
+        """Let this much time pass, in which unfinished tasks go on. No person answers."""
+        with self._servers.running():
+            self._simulation.advance(seconds_of(time), self._submitted)
+        return self
+
     def status(self, id: str) -> Result:
         """Return a task as it stands. Nothing runs."""
         return self._simulation.without_actors(lambda: self._simulation.tasks().task(id).status())
@@ -257,9 +279,10 @@ class Stage:
     ) -> Result:
         output = self._output if output is None else output
         shape = None if output is None else shape_of(output)
+        signals, self._signals = self._signals, []
         with self._servers.running():
             return self._simulation.play(
-                task, shape, after=seconds_of(after), beside=self._submitted
+                task, shape, after=seconds_of(after), beside=self._submitted, signals=signals
             )
 
     def _warn_if_never_run(self, name: str) -> None:
@@ -279,6 +302,7 @@ class Stage:
             raise CallboardError("usage", f"Give the name of {name!r:.70}, as a str.")
         used = {tool for agent in self._definition.spec.agents.values() for tool in agent.tools}
         valid = (used - self._servers.names).union(others, *self._servers.scripted.values())
+        valid |= {tool + UNDO_SUFFIX for tool in used if self._definition.tool_spec(tool).undo}
         return _known(name, valid if name in valid else valid | self._servers.tool_names())
 
 
@@ -329,7 +353,9 @@ class _Script:
         self.calls[tool.name].append(given := with_files(arguments, files))
         responses = self.results.get(tool.name)
         if responses is None:
-            result = await tool.run(arguments, context)
+            result = (
+                None if self._undoes_a_script(tool.name) else await tool.run(arguments, context)
+            )
         elif responses.left:
             await asyncio.sleep(responses.seconds)
             result = await responses.next(**given)
@@ -340,6 +366,14 @@ class _Script:
         if isinstance(result, BaseException):
             raise result
         return result
+
+    def _undoes_a_script(self, name: str) -> bool:
+        """Whether this is the undo of a scripted tool, which did nothing that could be undone."""
+        if (source := name.removesuffix(UNDO_SUFFIX)) == name:
+            return False
+        spec = self.simulation.definition.tool_spec(source)
+        names = offered_names(spec.allow or [], spec.prefix).values() if spec.mcp else [source]
+        return any(each in self.results for each in names)
 
     async def file(self, task: str, ref: str) -> File | None:
         with suppress(CallboardError):
@@ -355,6 +389,9 @@ class _Script:
         return True
 
     def times_out(self, asked: QuestionAsked) -> bool:
+        return True
+
+    def wakes(self) -> bool:
         return True
 
     def stand_ins(self, source: str) -> list[BoundTool] | None:
@@ -378,6 +415,6 @@ def replay(
 ) -> Result:
     """Run the current team on a record's answers, and raise Difference where it first differs.
 
-    No model or tool is called. Function agents run.
+    No model, tool or undo is called. Function agents run, but not their steps.
     """
     return replay_record(Path(record), lambda: deployment_of(team), deps)

@@ -172,9 +172,6 @@ def test_an_eval_file_loads_and_fits_a_team(block, folder):
 @pytest.mark.parametrize("block", [*filter(has_steps, of_language("yaml"))], ids=str)
 def test_a_flow_runs_to_its_end(block, folder):
     load(folder, block)
-    if "wait: " in block.text:
-        assert Team.load().name
-        return
 
     result = staged(Team.load()).person(approve()).run("Order 17 arrived broken.")
 

@@ -57,6 +57,21 @@ async def tools_keep_their_signatures(context: Context[Shop]) -> None:
     lookup(1, context)  # type: ignore[arg-type]
 
 
+async def steps_keep_their_signatures(context: Context[Shop]) -> None:
+    async def count(name: str, *, limit: int = 3) -> int:
+        return min(len(name), limit)
+
+    assert_type(await context.step(Refusal, "late"), Refusal)
+    assert_type(await context.step(lookup, "kettle", context, limit=1), list[Item])
+    assert_type(await context.step(count, "kettle", limit=1), int)
+    assert_type(await context.step(lambda: Path.cwd()), Path)
+    await context.step(count, 1)  # type: ignore[arg-type]
+    await context.step(count)  # type: ignore[call-overload]
+    assert_type(await context.sleep("3d"), None)
+    await context.sleep([3])  # type: ignore[arg-type]
+    assert_type(await context.wait("parcel", timeout=60), Any)
+
+
 async def agents_know_their_output() -> None:
     model = Model("m")
     clerk = Agent(

@@ -316,3 +316,55 @@ def test_a_case_can_be_the_last_turn_of_a_conversation(cli, asked):
     assert "Turn 2 of `earlier` did not complete." in run["cases"]["stuck"][0]["misses"]
     longest = max((request["messages"] for request in asked), key=len)
     assert [m["content"] for m in longest if m["role"] == "user"] == ["one", "two", "three"]
+
+
+WAITING = """
+team: desk
+tools:
+  refund: {python: desk.py:refund, undo: waits.py:take_back}
+agents:
+  payer: {python: waits.py:pay, tools: [refund]}
+flows:
+  main: [payer, {sleep: 365d}, {wait: go, timeout: 14d}]
+  open: [{wait: go}]
+"""
+WAITS = """
+from pathlib import Path
+from callboard import Context
+
+async def pay(input, context: Context):
+    await context.sleep("3d")
+    return await context.call("refund", order="17")
+
+def take_back(arguments, result):
+    with Path(__file__).with_name("undone").open("a") as file:
+        file.write(result)
+"""
+
+
+def test_cases_send_signals_skip_days_and_undo_only_what_really_ran(cli):
+    cli.write("team.yaml", WAITING)
+    cli.write("waits.py", WAITS)
+    cases = """
+cases:
+  - {input: early, signals: [{name: go, value: 1}], expect: {output: 1}}
+  - {input: in time, signals: [{name: go, value: 2, after: 381d}], expect: {output: 2}}
+  - input: late
+    signals: [{name: go, after: 383d}]
+    expect: {result.status: failed}
+    check: result.actions[0].undo == 'done'
+  - {input: scripted, tools: {refund: pretended}, expect: {result.status: failed}}
+  - input: stuck
+    faults: {tools: [refund.undo]}
+    expect: {result.status: failed}
+    check: result.actions[0].undo == 'failed'
+"""
+    assert passed(run_of(cli, cases)) == [True] * 5
+    assert not (cli.folder / "undone").exists()
+    assert passed(run_of(cli, cases, "--allow-actions")) == [True] * 5
+    assert (cli.folder / "undone").read_text() == "paid"
+
+    left = "cases: [{input: a, person: approve, expect: {result.status: waiting}}]"
+    assert passed(run_of(cli, left, "--flow", "open")) == [True]
+    cli.write("e.yaml", "cases: [{input: a, signals: [{name: go, after: soon}]}]")
+    assert "In `signals`: 'soon' is not a duration" in cli("eval", "e.yaml").err
