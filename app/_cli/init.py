@@ -17,6 +17,7 @@ FIRST_TASKS = {
     "starter": "Where is order 17?",
     "support": "The bakery charged me twice for one breakfast.",
     "concierge": "Where is order 18?",
+    "returns": "I would like to send back the kettle of order 17.",
     "research": "Should our office replace its boiler with a heat pump?",
     "newsroom": "Write an article on the closure of the river bridge.",
     "panel": "Keep login sessions for 90 days instead of 1, to halve the load of logins.",
@@ -26,6 +27,7 @@ CHATS = ("concierge",)
 PREPARATIONS = {"risk": "python generate.py"}
 NEEDS = {
     "concierge": "For its refunds, this team needs a model that takes images: see README.md.",
+    "returns": "The task then waits for its parcel. To go on, see README.md.",
     "research": "This team searches through SEARXNG_URL, and has a second model: see README.md.",
     "newsroom": "This team needs the 'memory' extra: see README.md.",
     "risk": "This team needs the 'sql' extra.",
@@ -68,7 +70,7 @@ def init(
     directory
         The folder to write it in, which is made if need be.
     example
-        Which team: starter, support, concierge, research, newsroom, risk or panel.
+        Which team: starter, support, concierge, returns, research, newsroom, risk or panel.
     """
     if shared.in_python or shared.team.endswith(".py"):
         raise CallboardError("usage", "`init` writes YAML. Give --team a name such as team.yaml.")
