@@ -65,7 +65,7 @@ async def steps_keep_their_signatures(context: Context[Shop]) -> None:
     assert_type(await context.step(lookup, "kettle", context, limit=1), list[Item])
     assert_type(await context.step(count, "kettle", limit=1), int)
     assert_type(await context.step(lambda: Path.cwd()), Path)
-    await context.step(count, 1)  # type: ignore[arg-type]
+    await context.step(count, 1)  # type: ignore[call-overload]
     await context.step(count)  # type: ignore[call-overload]
     assert_type(await context.sleep("3d"), None)
     await context.sleep([3])  # type: ignore[arg-type]
