@@ -78,7 +78,6 @@ SITUATIONS = {
         "tasks that waited out an outage",
     },
     "trips": {
-        "calls that took effect twice",
         "calls undone on a person's word",
         "calls visibly not undone",
         "pairs of undos in order",

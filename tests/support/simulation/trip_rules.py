@@ -159,11 +159,6 @@ class Rules:
             errand = undo.what.partition("/")[0]
             if errand not in again and not errand.endswith(("won", "lost")):
                 self.violated("A retry kept a step whose call was undone", undo.what)
-        was_undone = {
-            each.arguments["what"]
-            for each in self.run.records["t0"].status.result.actions
-            if each.undo == "done"
-        }
-        keys = {act.key for act in agency.acts if act.task == "t0" and act.what in was_undone}
+        keys = {act.key for act in agency.acts if act.task == "t0" and act.what in self.run.undone}
         if reused := [act for acts in self.acts.values() for act in acts if act.key in keys]:
             self.violated("A retry used the key of an undone call", reused[0])

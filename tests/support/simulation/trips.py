@@ -46,7 +46,8 @@ class Trips(Scenario):
         self.agency = Agency(rng)
         self.flow, self.has_race = draw_flow(rng)
         self.sent, self.words, self.records = [], [], {}
-        self.excuses = set()
+        self.excuses, self.undone = set(), set()
+        """`undone` is as the retry found it. A late result can add to it afterwards."""
 
     async def play(self):
         rng = self.rng
@@ -62,6 +63,7 @@ class Trips(Scenario):
                 task = await world.submit("go", id="t0", deadline=deadline)
                 result = await self.see_through(task)
                 if result.status != "completed" and rng.random() < 0.4:
+                    self.undone = {a.arguments["what"] for a in result.actions if a.undo == "done"}
                     await self.retry(task)
             for each in background:
                 each.cancel()
