@@ -8,7 +8,8 @@ from callboard.actors.runtime.turn import Behaviour, Broken, Input, Turn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events.join import BranchArrived, TimeRanOut, VerdictGiven
-from callboard.contracts.messages import ROUTER, AgentMessage, Branches, CloseJoin, Conflict, Joined
+from callboard.contracts.join_messages import Branches, CloseJoin, Conflict, Joined
+from callboard.contracts.messages import ROUTER, AgentMessage
 from callboard.contracts.plan import Join
 from callboard.contracts.values import digest, field_of
 

@@ -1,4 +1,4 @@
-"""AgentMessage and its bodies: every message that one actor can send to another."""
+"""AgentMessage and its bodies. Joins, quotas, sessions and schedules have files for theirs."""
 
 from typing import Annotated, Literal, TypeAlias
 
@@ -16,9 +16,10 @@ from callboard.contracts.conversation import (
     Summary,
 )
 from callboard.contracts.errors import Failure
+from callboard.contracts.join_messages import Branches, CloseJoin, Joined
 from callboard.contracts.models import Citation
-from callboard.contracts.plan import Join, ToolRule
-from callboard.contracts.quotas import Account
+from callboard.contracts.plan import ToolRule
+from callboard.contracts.quota_messages import Draw, Drawn, DrawWaits, Repay
 from callboard.contracts.schedules import Tick
 from callboard.contracts.session_messages import SessionMessage
 from callboard.contracts.usage import NOTHING, Amount, Usage
@@ -74,6 +75,8 @@ class Fork(Frozen, frozen=True):
     citations: Annotated[tuple[Citation, ...], IGNORABLE] = ()
     undone: Annotated[tuple[str, ...], Since(2)] = ()
     """The idempotency keys of undone calls, which must not be used again."""
+    standing: Annotated[tuple[str, ...], Since(2)] = ()
+    """The keys of a completed task's calls. A repeat adds no effect, so it is not undone."""
 
 
 # From a client to the router.
@@ -375,46 +378,6 @@ class Finished(FromAgent, frozen=True, tag="finished"):
     """The calls that waited for a signal, and did not pass one to the function."""
 
 
-# Between the router and the synthesizer. Each message restates the join, since any may come first.
-
-
-class Branch(Frozen, frozen=True):
-    index: int
-    output: Json = None
-    failure: Failure | None = None
-
-
-class Branches(Frozen, frozen=True, tag="branches"):
-    """Some of a join's branches, in the order in which they ended."""
-
-    join: Join
-    total: int
-    ended: tuple[Branch, ...]
-
-
-class CloseJoin(Frozen, frozen=True, tag="close_join"):
-    """The join's timeout has passed: decide on the `sent` branches that ended before it."""
-
-    join: Join
-    total: int
-    sent: int
-
-
-class Conflict(Frozen, frozen=True):
-    field: str
-    values: dict[int, Json]
-
-
-class Joined(Frozen, frozen=True, tag="joined"):
-    results: list[Json] = []
-    missing: dict[int, Failure] = {}
-    conflicts: tuple[Conflict, ...] = ()
-    winner: int | None = None
-    """The first branch whose output is the decision."""
-    unanimous: bool = False
-    failure: Failure | None = None
-
-
 # Between the router and the watchdog.
 
 
@@ -440,50 +403,6 @@ class Notify(Frozen, frozen=True, tag="notify"):
 
     event: str
     data: dict[str, Json]
-
-
-# Between a task's journal and a quota's, both the router's.
-
-
-class Draw(Frozen, frozen=True, tag="draw"):
-    __format_version__ = 2
-
-    task: str
-    serial: int
-    """Tells the task's draws apart: the highest is the newest."""
-    account: Account
-    needed: Amount
-    wanted: Amount
-    """The size of the slice, if the quota can spare it."""
-
-
-class Drawn(Frozen, frozen=True, tag="drawn"):
-    __format_version__ = 2
-
-    account: Account
-    serial: int
-    slice: str = ""
-    """The slice's id in the quota's journal."""
-    amount: Amount = NOTHING
-    is_scarce: bool = False
-    refusal: Failure | None = None
-
-
-class DrawWaits(Frozen, frozen=True, tag="draw_waits"):
-    """The draw is queued until other slices come back."""
-
-    __format_version__ = 2
-
-    account: Account
-    serial: int
-    until: float
-
-
-class Repay(Frozen, frozen=True, tag="repay"):
-    __format_version__ = 2
-
-    slices: tuple[str, ...]
-    spent: Amount
 
 
 Body: TypeAlias = (

@@ -3,6 +3,8 @@
 from typing import Literal, get_args
 
 from callboard.contracts import messages as m
+from callboard.contracts.join_messages import Branches, CloseJoin, Joined
+from callboard.contracts.quota_messages import Draw, Drawn, DrawWaits, Repay
 from callboard.contracts.roster import Roster
 from callboard.contracts.schedules import SCHEDULE, Tick
 from callboard.contracts.session_messages import SessionMessage
@@ -24,24 +26,24 @@ _ALLOWED: dict[tuple[str, str], tuple[type, ...]] = {
     ("submit", m.ROUTER): (m.Submit, m.Cancel, m.SendSignal),
     ("approve", m.ROUTER): (m.Decide, m.Cancel, m.SendSignal, m.Erase),
     (AGENT, m.ROUTER): (m.FromAgent,),
-    (m.SYNTHESIZER, m.ROUTER): (m.Joined,),
+    (m.SYNTHESIZER, m.ROUTER): (Joined,),
     (m.WATCHDOG, m.ROUTER): (m.Overdue, m.BreakerOpened),
     (m.ROUTER, m.ROUTER): (
         *get_args(SessionMessage),
-        m.Draw,
-        m.Drawn,
-        m.DrawWaits,
-        m.Repay,
+        Draw,
+        Drawn,
+        DrawWaits,
+        Repay,
         m.Submit,
         Tick,
     ),
     (m.ROUTER, AGENT): (m.Assign, m.Loan, m.Grant, m.Answer, m.Stop, m.Wake, m.Cancel, m.Forget),
-    (m.ROUTER, m.SYNTHESIZER): (m.Branches, m.CloseJoin),
+    (m.ROUTER, m.SYNTHESIZER): (Branches, CloseJoin),
     (m.ROUTER, m.WATCHDOG): (m.Alarm, m.ExportTrace, m.Notify),
 }
 _LANES: dict[type, Lane] = {
     **dict.fromkeys((m.Cancel, m.Stop, m.Overdue, m.BreakerOpened, m.Forget), "control"),
-    **dict.fromkeys((m.Submit, m.Assign, m.Alarm, m.Branches, m.CloseJoin), "work"),
+    **dict.fromkeys((m.Submit, m.Assign, m.Alarm, Branches, CloseJoin), "work"),
 }
 
 

@@ -307,11 +307,13 @@ def _mark_doubted(state: TaskState, action: ActionState) -> None:
 
 def apply_action_requested(state: TaskState, event: e.ActionRequested) -> None:
     assignment = state.assignments[event.assignment]
+    fork = state.opening.request.fork
+    key = None if fork and event.key in fork.standing else event.key
     # An undo starts as `once`, so it is never added to the task's actions.
     effect: ToolEffect = "once" if assignment.is_undo else "read"
-    action = ActionState(event, assignment.agent, event.arguments, effect, key=event.key)
+    action = ActionState(event, assignment.agent, event.arguments, effect, key=key)
     assignment.actions[event.call] = action
-    state.has_undos |= event.key is not None
+    state.has_undos |= key is not None
     for rule in rules_for(state, assignment, event.source):
         _raise_effect(state, assignment, action, rule.effect)
 

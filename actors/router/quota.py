@@ -25,6 +25,7 @@ from callboard.actors.runtime.turn import Behaviour, Input, Turn
 from callboard.contracts import messages as m
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import quota as e
+from callboard.contracts.quota_messages import Draw, Drawn, DrawWaits, Repay
 from callboard.contracts.quotas import Account
 from callboard.contracts.usage import NOTHING, Amount
 from callboard.contracts.values import digest
@@ -42,9 +43,9 @@ class QuotaState:
     spent: Amount = NOTHING
     on_loan: Amount = NOTHING
     slices: dict[str, e.QuotaLent] = field(default_factory=dict)
-    latest: dict[str, m.Drawn] = field(default_factory=dict)
+    latest: dict[str, Drawn] = field(default_factory=dict)
     """By task, its newest slice, if that is open."""
-    waiting: dict[str, m.Draw] = field(default_factory=dict)
+    waiting: dict[str, Draw] = field(default_factory=dict)
     refused_at: float | None = None
     """Set if the latest answer was a refusal, and the limit has not changed since."""
     warned: bool = False
@@ -93,20 +94,20 @@ class QuotaLedger(Behaviour[QuotaState]):
     def decide(self, turn: Turn[QuotaState], input: Input) -> None:
         _checkpoint_if_due(turn)
         match body := input.body if isinstance(input, m.AgentMessage) else None:
-            case m.Draw() as draw:
+            case Draw() as draw:
                 _on_draw(turn, draw)
-            case m.Repay(slices, spent) if all(each in turn.state.slices for each in slices):
+            case Repay(slices, spent) if all(each in turn.state.slices for each in slices):
                 turn.record(e.QuotaRepaid(slices, spent))
                 _warn_if_nearly_spent(turn)
         while turn.state.waiting and _answer(turn, next(iter(turn.state.waiting.values()))):
             pass
-        if isinstance(body, m.Draw) and turn.state.waiting.get(body.task) == body:
+        if isinstance(body, Draw) and turn.state.waiting.get(body.task) == body:
             newest = next(reversed(turn.state.slices.values()))
-            notice = m.DrawWaits(body.account, body.serial, newest.time + OVERDUE_SECONDS)
+            notice = DrawWaits(body.account, body.serial, newest.time + OVERDUE_SECONDS)
             turn.say(m.ROUTER, m.TASK, notice, task=body.task)
 
 
-def _on_draw(turn: Turn[QuotaState], draw: m.Draw) -> None:
+def _on_draw(turn: Turn[QuotaState], draw: Draw) -> None:
     lent, waiting = turn.state.latest.get(draw.task), turn.state.waiting.get(draw.task)
     if lent and lent.serial == draw.serial:
         turn.say(m.ROUTER, m.TASK, lent, task=draw.task)
@@ -114,7 +115,7 @@ def _on_draw(turn: Turn[QuotaState], draw: m.Draw) -> None:
         turn.record(e.QuotaAsked(draw))
 
 
-def _answer(turn: Turn[QuotaState], draw: m.Draw) -> bool:
+def _answer(turn: Turn[QuotaState], draw: Draw) -> bool:
     """Lend or refuse, and return False if the draw must wait."""
     state, account = turn.state, draw.account
     unspent = account.limit - state.spent
@@ -122,12 +123,12 @@ def _answer(turn: Turn[QuotaState], draw: m.Draw) -> bool:
     if free.covers(draw.needed):
         is_scarce = not unspent.scaled(1 / 2).covers(state.on_loan + draw.wanted)
         amount, id = draw.needed if is_scarce else draw.wanted, f"{turn.seq}.{len(turn.events)}"
-        answer = m.Drawn(account, draw.serial, id, amount, is_scarce)
+        answer = Drawn(account, draw.serial, id, amount, is_scarce)
         turn.record(e.QuotaLent(draw.task, answer, turn.now))
     elif (free + _returnable(state, turn.now)).covers(draw.needed):
         return False
     else:
-        answer = m.Drawn(
+        answer = Drawn(
             account, draw.serial, refusal=_refusal(draw, is_lent=unspent.covers(draw.needed))
         )
         turn.record(e.QuotaRefused(draw.task))
@@ -140,7 +141,7 @@ def _returnable(state: QuotaState, now: float) -> Amount:
     return sum((each.answer.amount for each in recent), NOTHING)
 
 
-def _refusal(draw: m.Draw, *, is_lent: bool) -> Failure:
+def _refusal(draw: Draw, *, is_lent: bool) -> Failure:
     """The team's limit and spending are left out, since a tenant may read this."""
     account = draw.account
     lent = " The rest is lent to tasks that are slow or stopped, and may come back." * is_lent

@@ -27,7 +27,9 @@ from callboard.actors.router.turn import RouterTurn
 from callboard.actors.runtime.turn import Behaviour, Broken, Input
 from callboard.contracts import messages as m
 from callboard.contracts.events import task as e
+from callboard.contracts.join_messages import Joined
 from callboard.contracts.plan import Plan
+from callboard.contracts.quota_messages import Drawn, DrawWaits
 from callboard.contracts.quotas import Quotas
 from callboard.contracts.session_messages import Admit, Interrupt, MakeWay, Queued, Readmit
 from callboard.contracts.values import digest
@@ -127,7 +129,7 @@ class Router(Behaviour[TaskState]):
                     actions.ask_if_stranded(turn, assignment)
             case m.Submit():
                 lifecycle.submitted(turn, message, body, self._plans)
-            case m.Joined():
+            case Joined():
                 if node := awaiting(state, message.step):
                     node.joined(turn, body)
             case m.Overdue():
@@ -136,9 +138,9 @@ class Router(Behaviour[TaskState]):
                     shares.ask_again(turn)
                 for assignment in state.assignments.values():
                     actions.ask_if_stranded(turn, assignment)
-            case m.Drawn() if state.opened:
+            case Drawn() if state.opened:
                 shares.drawn(turn, body)
-            case m.DrawWaits() if state.opened:
+            case DrawWaits() if state.opened:
                 shares.note_wait(turn, body)
             case m.Decide():
                 questions.decided(turn, message, body)

@@ -14,6 +14,7 @@ from callboard.actors.router.state import Pool, Share, TaskState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts import messages as m
 from callboard.contracts.events import task as e
+from callboard.contracts.quota_messages import Draw, Drawn, DrawWaits, Repay
 from callboard.contracts.quotas import Account
 from callboard.contracts.usage import NOTHING, Amount
 
@@ -43,12 +44,12 @@ def rebalance(turn: RouterTurn, accounts: Sequence[Account], unmet: Sequence[Amo
     for journal, share in list(state.shares.items()):
         keeps = journal in wanted and (short or _may_keep(turn, share))
         if not keeps and share.pool.returnable == NOTHING:
-            repay = m.Repay(tuple(share.slices), share.pool.committed)
+            repay = Repay(tuple(share.slices), share.pool.committed)
             turn.record(e.ShareRepaid(journal))
             turn.say(m.ROUTER, m.QUOTA, repay, task=journal)
     if short and short.journal not in state.draws:
         total = sum(unmet, NOTHING).scaled(CALLS_PER_SLICE)
-        draw = m.Draw(turn.task, turn.seq, short, unmet[0], total)
+        draw = Draw(turn.task, turn.seq, short, unmet[0], total)
         turn.record(e.ShareRequested(draw))
         turn.say(m.ROUTER, m.QUOTA, draw, task=short.journal)
 
@@ -67,7 +68,7 @@ def ask_again(turn: RouterTurn) -> None:
             turn.say(m.ROUTER, m.QUOTA, replace(draw, account=account), task=account.journal)
 
 
-def drawn(turn: RouterTurn, answer: m.Drawn) -> None:
+def drawn(turn: RouterTurn, answer: Drawn) -> None:
     """Take a slice, even an unwanted one, so that it is repaid. Or pass a refusal on."""
     state, journal = turn.state, answer.account.journal
     draw = state.draws.get(journal)
@@ -82,7 +83,7 @@ def drawn(turn: RouterTurn, answer: m.Drawn) -> None:
                 turn.refuse_loan(id, answer.refusal)
 
 
-def note_wait(turn: RouterTurn, notice: m.DrawWaits) -> None:
+def note_wait(turn: RouterTurn, notice: DrawWaits) -> None:
     state, draw = turn.state, turn.state.draws.get(notice.account.journal)
     is_known = state.awaited_share and state.awaited_share[0] == notice
     if draw and draw.serial == notice.serial and not is_known:

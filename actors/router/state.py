@@ -19,9 +19,10 @@ from callboard.contracts.conversation import (
 )
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import AssignmentReport, Draw, DrawWaits
+from callboard.contracts.messages import AssignmentReport
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import BaseStep, Plan, ToolEffect, ToolRule
+from callboard.contracts.quota_messages import Draw, DrawWaits
 from callboard.contracts.usage import NOTHING, Amount, Usage
 
 T = TypeVar("T", bound=BaseStep, covariant=True)

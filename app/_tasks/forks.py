@@ -150,6 +150,7 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept], un
         validated=marks_in([each.output for each in kept.values()], marks),
         citations=tuple(cited),
         undone=tuple(sorted({*earlier.undone, *undos.keys})),
+        standing=tuple(sorted({*earlier.standing, *undos.standing_keys})),
     )
 
 

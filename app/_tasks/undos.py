@@ -16,6 +16,8 @@ class Undos(NamedTuple):
     calls: set[tuple[str, str]]
     """The assignment and id of each call that was undone."""
     keys: set[str]
+    standing_keys: set[str]
+    """Those of the `idempotent` calls that a completed task relies on."""
 
 
 def undos_of(record: TaskRecord) -> Undos:
@@ -27,11 +29,13 @@ def undos_of(record: TaskRecord) -> Undos:
     acted = [each for each in state.actions if each.key and each.starts]
     undone = [each for each in acted if each.undo == "done"]
     standing = [each for each in acted if each.undo == "failed"]
+    is_complete = state.decided and state.decided.status == "completed"
     return Undos(
         bool(acted) and (bool(state.nodes) or not state.ended),
         {parent_of(each.request.assignment) or "" for each in acted if each.undo},
         set(map(_call_of, undone)) - set(map(_call_of, standing)),
         {each.key for each in undone if each.key},
+        {each.key for each in acted if each.key and each.effect == "idempotent" and is_complete},
     )
 
 

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from callboard.contracts.base import Frozen
-from callboard.contracts.messages import Draw, Drawn
+from callboard.contracts.quota_messages import Draw, Drawn
 from callboard.contracts.quotas import Account
 from callboard.contracts.usage import Amount
 

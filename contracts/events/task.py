@@ -15,20 +15,11 @@ from callboard.contracts.conversation import (
     UndoOutcome,
 )
 from callboard.contracts.errors import Failure
-from callboard.contracts.messages import (
-    Answer,
-    Assign,
-    AssignmentReport,
-    Draw,
-    Drawn,
-    DrawWaits,
-    Grant,
-    Joined,
-    SendSignal,
-    Submit,
-)
+from callboard.contracts.join_messages import Joined
+from callboard.contracts.messages import Answer, Assign, AssignmentReport, Grant, SendSignal, Submit
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import Plan
+from callboard.contracts.quota_messages import Draw, Drawn, DrawWaits
 from callboard.contracts.session_messages import Holders
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Amount

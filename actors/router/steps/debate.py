@@ -3,7 +3,7 @@
 from callboard.actors.router.steps.joining import JoiningNode
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
-from callboard.contracts.messages import Joined
+from callboard.contracts.join_messages import Joined
 from callboard.contracts.plan import DebateStep
 
 

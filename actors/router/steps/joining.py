@@ -10,7 +10,8 @@ from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import SYNTHESIZER, Branch, Branches, CloseJoin, Decide, Joined
+from callboard.contracts.join_messages import Branch, Branches, CloseJoin, Joined
+from callboard.contracts.messages import SYNTHESIZER, Decide
 from callboard.contracts.plan import HUMAN, DebateStep, MapStep, ParallelStep
 from callboard.contracts.values import as_text
 

@@ -8,7 +8,7 @@ from callboard.actors.router.turn import Node, RouterTurn
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import task as e
-from callboard.contracts.messages import Joined
+from callboard.contracts.join_messages import Joined
 from callboard.contracts.plan import MapStep
 from callboard.contracts.values import as_text
 

@@ -235,6 +235,19 @@ async def test_a_retry_starts_at_the_undone_step_with_new_keys_and_asks_nobody(e
 
 
 @virtual
+async def test_a_fork_that_fails_does_not_undo_what_it_shares_with_a_completed_task():
+    async with World(
+        (trips := Trips()).team({"value": ["car"]}, "lead", effect="idempotent")
+    ) as world:
+        await world.run(id="trip")
+        fork = await world.client.fork("trip", "value", value=["car", "room", "fail"])
+        result = await world.result(fork)
+
+    assert undos(result) == [("car", "done", None), ("room", "done", "done")]
+    assert (trips.log, trips.keys[0]) == (["car", "car", "room", "un room ROOM"], trips.keys[1])
+
+
+@virtual
 async def test_a_task_that_may_yet_undo_cannot_be_forked():
     async with World(Trips().team()) as world:
         await world.run(["car", "wait"], id="trip")
