@@ -130,9 +130,13 @@ class Definition(TeamSource):
         named = {name: compiled(each) for name, each in self.spec.quotas.tenants.items()}
         return Quotas(compiled(team) if team else None, compiled(tenant) if tenant else None, named)
 
-    def max_waits_of(self, agent_name: str) -> dict[str, float]:
-        """How long the agent waits for its model and tools, for those where that is set."""
-        agent, model = self.spec.agents[agent_name], self.callable_model_of(agent_name)
+    def max_waits_of(self, agent_name: str, model: str | None = None) -> dict[str, float]:
+        """How long the agent waits for its model and tools, for those where that is set.
+
+        A function that names no model has no wait for one, unless `model` says which it called.
+        With such a wait, the router would send it work while its own breaker is open.
+        """
+        agent, model = self.spec.agents[agent_name], model or self.needed_model_of(agent_name)
         services = {MODEL: f"model:{model}"} if model else {}
         services |= {f"tool:{tool}": f"tool:{tool}" for tool in agent.tools}
         waits = {}

@@ -5,6 +5,8 @@ What the function *asks* is JSON: `messages` in the neutral form, `tools`, and a
 so each message and tool is stored once, and a call lists their numbers.
 """
 
+import re
+
 import msgspec
 
 from callboard.actors.agent.effects import Request
@@ -21,6 +23,7 @@ from callboard.contracts.values import digest
 NAME = "its model"
 """The name of such a request, which no tool can have."""
 _LISTS = ("messages", "tools")
+_WORD = re.compile(r"\w+")
 
 
 def stored(state: AssignmentState, asked: dict[str, Json]) -> e.Prompted:
@@ -75,9 +78,10 @@ def measured_start(state: AssignmentState, call: Call) -> tuple[int, int]:
         return 0, 0
     last, asked = state.measured_call.arguments, call.arguments
     known = len(last["messages"])
-    rounds = sum(message["role"] == "assistant" for message in asked["messages"][known:])
+    replies = [n for n, m in enumerate(asked["messages"][known:]) if m["role"] == "assistant"]
     extends = last == asked | {"messages": asked["messages"][:known]}
-    return state.measured if extends and rounds == 1 else (0, 0)
+    # A file before the new reply would be taken for one that has been counted.
+    return state.measured if extends and replies == [0] else (0, 0)
 
 
 def answered(
@@ -103,9 +107,25 @@ def failure_to_pass_on(fault: ModelFault) -> Failure | None:
     return Failure(FAULT_CODES[fault.kind], fault.message)
 
 
-def likeness(one: Request, other: Request) -> int:
-    """How many messages and tools two prompts have in common."""
-    ours, theirs = (
-        {encode(part) for name in _LISTS for part in each.arguments[name]} for each in (one, other)
+def likeness(one: Request, other: Request) -> tuple[int, float]:
+    """How many messages and tools two prompts share, and what share of the others' words."""
+    ours, theirs = _parts(one), _parts(other)
+    own, their = set(_words(ours - theirs)), set(_words(theirs - ours))
+    return len(ours & theirs), len(own & their) / len(own | their) if own or their else 1
+
+
+def differ_only_in_numbers(one: Request, other: Request) -> bool:
+    """As two prompts do that have a clock or a random id in them."""
+    ours, theirs = _parts(one), _parts(other)
+    own, their = (
+        sorted(filter(str.isalpha, _words(parts))) for parts in (ours - theirs, theirs - ours)
     )
-    return len(ours & theirs)
+    return own == their
+
+
+def _parts(request: Request) -> set[bytes]:
+    return {encode(part) for name in _LISTS for part in request.arguments[name]}
+
+
+def _words(parts: set[bytes]) -> list[str]:
+    return [word for part in parts for word in _WORD.findall(part.decode())]

@@ -11,6 +11,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -32,6 +33,10 @@ QUIET_TURNS = 20
 """After this many loop iterations with no new request, a `gather` has made all its requests."""
 BRANCH_SECONDS = 0.25
 """Before a wait that may take days, how long other branches get to make their next request."""
+DOUBT_SECONDS = 10.0
+"""On a replay, how long a slower branch gets before its stored answer goes to an unlike prompt."""
+RIVALS = 8
+"""A changed prompt is also compared with this many of those that were recorded next."""
 MOST_REFUSALS = 100
 """A function that asks this often after its cancellation is ignoring it, and is slowed down."""
 RunStep = Callable[[Callable[[], Any]], Awaitable[StepResult]]
@@ -62,6 +67,8 @@ class Invocation:
         self.has_changed_prompts = False
         self._loop = asyncio.get_running_loop()
         self._refusals = 0
+        self._doubted_seconds = 0.0
+        """How long it has waited in vain for a slower branch, which it does only once."""
         self._asked: dict[str, deque[_Asked]] = defaultdict(deque)
         self._in_order: dict[_Asked, None] = {}
         self._spare_signals: dict[str, deque[CallEnded]] = defaultdict(deque)
@@ -151,7 +158,7 @@ class Invocation:
         running, current = self._running, asyncio.current_task()
         assert running and current
         running.set_name(current.get_name())  # By which it is known if it blocks the event loop.
-        self._is_suspended = False
+        self._is_suspended, doubted = False, self._doubted_seconds
         while self.batches < effect.batch_count:
             self.is_behind = True
             await self._give(effect, effect.batches[self.batches])
@@ -161,7 +168,7 @@ class Invocation:
         if running.done():
             return running.result()
         self._is_suspended = True
-        return blocked
+        return replace(blocked, idle_seconds=blocked.idle_seconds + self._doubted_seconds - doubted)
 
     async def _give(self, effect: RunFunction, batch: Batch) -> None:
         if self._waited:  # It may have asked for all this already, and not yet used the last.
@@ -216,25 +223,37 @@ class Invocation:
     async def _match_changed(
         self, effect: RunFunction, recorded: Request, wanted: Counter[str]
     ) -> bool:
-        """Let a prompt that was never recorded stand for this one. Return whether to look again.
+        """Let a prompt that nothing else needs stand for this one. Return whether to look again.
 
         Frameworks put clocks and random ids in prompts, and the answer must not be bought again.
         """
-        missing = wanted - Counter({key: len(queue) for key, queue in self._asked.items()})
-        later = (r for batch in effect.batches[self.batches :] for r, _ in batch.answers)
-        prompts = {request.key for request in later if request.kind == "model"}
         changed = [
             asked
-            for asked in self._in_order
-            if asked.request.kind == "model" and asked.request.key not in prompts
+            for key, queue in self._asked.items()
+            for asked in islice(queue, wanted[key], None)
+            if asked.request.kind == "model"
         ]
         if not changed:
             return False
+        answered = (r for batch in effect.batches[self.batches :] for r, _ in batch.answers)
+        later = {request.key: request for request in answered if request.kind == "model"}
+        asked = max(
+            changed,
+            key=lambda a: (a.request.key not in later, guest_prompts.likeness(a.request, recorded)),
+        )
         # A slower branch may yet ask exactly this, or else ask what is more like it.
-        may_come = not self.has_changed_prompts or len(changed) < missing.total()
-        if self._has_branches and may_come and await self._wait_for_change(BRANCH_SECONDS):
-            return True
-        asked = max(changed, key=lambda a: guest_prompts.likeness(a.request, recorded))
+        if self._has_branches:
+            missing = wanted - Counter({key: len(queue) for key, queue in self._asked.items()})
+            may_come = not self.has_changed_prompts or len(changed) < missing.total()
+            if not self._doubted_seconds and _is_doubtful(asked.request, recorded, later):
+                seconds = min(DOUBT_SECONDS, effect.limit_seconds / 4)
+                if asked.request.key in later:  # It may not have changed at all, and only be early.
+                    seconds = max(seconds, effect.patience_seconds)
+                if await self._wait_for_change(seconds):
+                    return True
+                self._doubted_seconds = seconds
+            elif may_come and await self._wait_for_change(BRANCH_SECONDS):
+                return True
         (queue := self._asked[asked.request.key]).remove(asked)
         if not queue:
             del self._asked[asked.request.key]
@@ -289,6 +308,14 @@ class Invocation:
             async with asyncio.timeout(seconds):
                 await self._changed.wait()
         return self._changed.is_set()
+
+
+def _is_doubtful(asked: Request, recorded: Request, later: dict[str, Request]) -> bool:
+    """Whether it may well be another branch's question, and not the recorded one at a new time."""
+    if asked.key in later or not guest_prompts.differ_only_in_numbers(asked, recorded):
+        return True
+    likeness = partial(guest_prompts.likeness, asked)
+    return max(map(likeness, islice(later.values(), RIVALS))) > likeness(recorded)
 
 
 async def _without_exit(function: Callable[[], Awaitable[object]]) -> object:

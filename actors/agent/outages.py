@@ -33,8 +33,15 @@ def _key(service: str) -> str:
     return MODEL if service.startswith("model:") else service
 
 
+def _max_waits(turn: AgentTurn) -> dict[str, float]:
+    ordered, adopted, agent = turn.state.order.max_wait, turn.state.adopted, turn.agent
+    if adopted and not agent.spec.model:  # The router cannot know that it calls a model.
+        return agent.definition.max_waits_of(agent.name, agent.model) | ordered
+    return ordered
+
+
 def _max_wait(turn: AgentTurn, service: str) -> float:
-    return wait_for(_key(service), turn.state.order.max_wait, batch=turn.state.order.batch)
+    return wait_for(_key(service), _max_waits(turn), batch=turn.state.order.batch)
 
 
 def has_time(turn: AgentTurn, call: str, service: str, pause_seconds: float) -> bool:
@@ -63,7 +70,7 @@ def failed(
         about = (service, "") if doubted else ("", failure.message)
         turn.last_error = Observation(service, result, order.tenant, *about)
         turn.observed.append(turn.last_error)
-    by_default = cause == "unclear" and _key(service) not in order.max_wait
+    by_default = cause == "unclear" and _key(service) not in _max_waits(turn)
     if not may_wait or (
         is_alone and failing.tries >= LONE_TRIES and (input_at_fault or by_default)
     ):

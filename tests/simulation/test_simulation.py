@@ -61,6 +61,8 @@ SITUATIONS = {
         "tasks erased under a quota",
         "unfinished tasks that a purge kept",
     },
+    "guests": {"guests' calls lost", "runs with a changed prompt", "late outcomes"},
+    "guest-shares": {"tasks refused by the team's quota", "tasks that waited out an outage"},
     "schedules": {
         "checkpoints of a schedule",
         "due times skipped",

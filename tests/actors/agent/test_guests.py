@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from callboard import Agent, Context, Model, Team
 from callboard._operations.prompts import prompts_of
+from callboard.actors.agent.model_calls import TEMPLATE_TOKENS
 from callboard.actors.agent.openai_client import requests
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events import assignment as e
@@ -95,6 +96,20 @@ async def test_calls_made_together_cannot_share_one_reservation():
         await asyncio.sleep(5)
         reserved = [each.reserved.tokens for each in await world.events("task0", e.ModelRequested)]
     assert 0 < sum(reserved) <= 1000
+
+
+@virtual
+async def test_a_new_file_is_reserved_for_wherever_it_is_in_a_longer_prompt():
+    async def guest(input, context: Context):
+        first, said = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+        image = {"role": "user", "content": [{"type": "input_image", "image_url": PIXEL}]}
+        for messages in ([first], [first, image, said, first]):
+            await context.openai().responses.create(input=messages)
+
+    async with World(team(guest)) as world:
+        await world.run()
+        _, second = await world.events("task0", e.ModelRequested)
+    assert second.reserved.tokens > second.input_bytes + TEMPLATE_TOKENS + 100
 
 
 @virtual

@@ -10,6 +10,7 @@ from support.simulation.callers import Callers
 from support.simulation.conversations import Conversations
 from support.simulation.erasures import Erasures
 from support.simulation.flows import Flows
+from support.simulation.guests import Guests, GuestShares
 from support.simulation.scenario import ViolationError
 from support.simulation.schedules import Schedules
 from support.simulation.shares import Shares
@@ -26,6 +27,8 @@ SCENARIOS = {
     "schedules": Schedules,
     "conversations": Conversations,
     "trips": Trips,
+    "guests": Guests,
+    "guest-shares": GuestShares,
 }
 
 
@@ -33,6 +36,7 @@ def scenarios_of(seed):
     third = {0: ["shares"], 1: ["schedules"], 2: ["erasures"]}.get(seed % 4, [])
     third += ["conversations"] * (seed % 8 == 1)
     third += ["trips"] * (seed % 4 == 3)
+    third += {2: ["guests"], 5: ["guests"], 7: ["guest-shares"]}.get(seed % 8, [])
     return ["flows", "actions" if seed % 3 else "callers", *third]
 
 
