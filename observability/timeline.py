@@ -181,7 +181,8 @@ class _Tree:
 
     def _on_wait(self, event: Event) -> None:
         match event:
-            case router.TimerSet() if self.nodes[event.step].variant == "sleep":
+            # A timer that has rung is set again, with no time.
+            case router.TimerSet() if event.due and self.nodes[event.step].variant == "sleep":
                 self.nodes[event.step].until = event.due
             case router.CallTimerSet(is_poll=False):
                 self._sleeps[f"{event.assignment}/{event.call}"] = event.due

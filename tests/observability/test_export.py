@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import json
 import os
@@ -11,6 +12,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
+from callboard import Context, ToolError
+from callboard.bus.virtual_time import run_in_virtual_time
 from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError
 from callboard.observability.export import export_trace, send_trace
@@ -264,3 +267,60 @@ def test_only_exporting_pays_for_importing_opentelemetry():
     modules = ", ".join(f"callboard.observability.{m}" for m in ("settings", "logs", "timeline"))
     code = f"import sys, {modules}; assert 'opentelemetry' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def spans_of(team, collector):
+    """Runs a task to its end in virtual time, and gives its spans, each with its attributes."""
+
+    async def run():
+        async with World(team) as world:
+            task = await world.submit("hi", id="t")
+            await asyncio.sleep(120)
+            await world.result(task)
+            return await world.record("t")
+
+    assert export_trace(run_in_virtual_time(run()), collector.env)
+    return sorted(decoded(bodies_at(collector)), key=lambda each: each[0].start_time_unix_nano)
+
+
+@pytest.mark.parametrize("flow", [[{"sleep": 10}, {"wait": "parcel", "timeout": 20}], "lead"])
+def test_the_spans_of_sleeps_and_waits_say_when_they_are_due(collector, flow):
+    async def lead(input, context: Context):
+        await context.sleep(10)
+        await context.wait("parcel", timeout=20)
+
+    spans = spans_of({"agents": {"lead": {"python": lead}}, "flows": {"main": flow}}, collector)
+
+    timed = [(span, facts) for span, facts in spans if "callboard.until" in facts]
+    assert [
+        (span.name, round(facts["callboard.until"] - span.start_time_unix_nano / 1e9))
+        for span, facts in timed
+    ] == [("sleep", 10), ("wait parcel", 20)]
+    assert [facts.get("error.type") for _, facts in timed] == [None, "timeout"]
+    named = [facts for span, facts in spans if span.name in ("sleep", "wait parcel")]
+    assert not [key for facts in named for key in facts if key.startswith("gen_ai.")]
+
+
+def test_an_undo_has_a_span_with_its_tool_call_beneath(collector):
+    async def book():
+        return "R1"
+
+    async def unbook(arguments, result):
+        raise ToolError("No refunds.")
+
+    async def lead(input, context: Context):
+        await context.call("book")
+        raise ToolError("Payment declined.")
+
+    tools = {"book": {"python": book, "undo": unbook}}
+    team = {"tools": tools, "agents": {"lead": {"python": lead, "tools": "book"}}}
+    spans = spans_of(team, collector)
+
+    named = {span.name: (span, facts) for span, facts in spans}
+    parents = {span.span_id: span.parent_span_id for span, _ in spans}
+    (undo, facts), (call, call_facts) = named["undo book"], named["execute_tool book.undo"]
+    assert undo.parent_span_id == named["invoke_workflow main"][0].span_id
+    assert parents[call.parent_span_id] == undo.span_id
+    assert (facts["callboard.variant"], facts["callboard.status"]) == ("undo", "failed")
+    assert facts["error.type"] == call_facts["error.type"] == "tool_error"
+    assert call_facts["gen_ai.tool.name"] == "book.undo"

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from callboard import Agent, CallboardError, Team
+from callboard import Agent, CallboardError, Context, Team, ToolError
 from callboard._identities.export import variables_of
 from callboard.actors.watchdog import webhook
 from callboard.bus.simulated import Broker, Faults
@@ -66,6 +66,34 @@ async def test_the_events_of_a_tenants_task_name_the_tenant(inbox):
 
     tenants = {event["data"]["task"]: event["data"].get("tenant") for event in inbox}
     assert tenants == {"acme/t1": "acme", "acme/t2": None}
+
+
+@virtual
+async def test_the_end_of_a_task_counts_its_undos(inbox):
+    async def book(what: str):
+        return what
+
+    async def unbook(arguments, result):
+        if result == "final":
+            raise ToolError("No refunds.")
+
+    async def lead(fails, context: Context):
+        for what in ("car", "final", "room"):
+            await context.call("book", what=what)
+        if fails:
+            raise ToolError("Payment declined.")
+
+    tools = {"book": {"python": book, "undo": unbook}}
+    agents = {"lead": {"python": lead, "tools": "book"}}
+    async with World(TEAM | {"tools": tools, "agents": agents}) as world:
+        await world.run(True)
+        await world.run(False)
+        await until(lambda: inbox.of("task.failed") and inbox.of("task.completed"))
+
+    [failed], [completed] = inbox.of("task.failed"), inbox.of("task.completed")
+    assert failed["data"]["undos"] == {"done": 2, "failed": 1}
+    assert failed["data"]["degraded"] == ["undo_failed"]
+    assert "undos" not in completed["data"]
 
 
 def shout(text):
