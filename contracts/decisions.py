@@ -27,10 +27,11 @@ def _fault(question: Question, decision: Decide) -> str | None:
     if decision.decision != "approve":
         return None
     if value is UNSET:
+        give_up = "leave it as it is" if precedes_undo(question) else "fail the step"
         return {
             "question": "This needs an answer. Give it as the value (--value), or reject it.",
             "unknown_outcome": "Give the call's result as the value (--value) if it took effect, "
-            "retry (--retry) if it did not, or reject to fail the step.",
+            f"retry (--retry) if it did not, or reject to {give_up}.",
         }.get(kind)
     if kind == "tool" and not isinstance(value, dict):
         return "The value for a tool call is its edited arguments, as a JSON object."

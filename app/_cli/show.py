@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import msgspec
+
 from callboard import _words as words
 from callboard._cli import results, terminal
 from callboard._cli.exits import exit_code
@@ -14,7 +16,8 @@ from callboard._operations.health import absent_agents
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard.contracts.base import Json
-from callboard.contracts.status import Result
+from callboard.contracts.decisions import precedes_undo
+from callboard.contracts.status import Question, Result
 from callboard.contracts.steps import has_role
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import CONTEXT_CALLS, Node
@@ -221,8 +224,14 @@ class _Drawer:
             yield f"until {words.due(node.until, self._now)}", ""
         if decision := node.details.get("decision"):
             by, reason = node.details.get("by"), node.details.get("reason")
-            decided = _DECIDED.get(decision, str(decision)) + (f" by {by}" if by else "")
+            decided = _decided(node, decision) + (f" by {by}" if by else "")
             yield words.brief(f"{decided}: {reason}" if reason else decided, 300), ""
+
+
+def _decided(wait: Node, decision: str) -> str:
+    if decision == "retry" and precedes_undo(msgspec.convert(wait.input, Question)):
+        return "found to have done nothing"
+    return _DECIDED.get(decision, decision)
 
 
 def _label(node: Node) -> list[Part]:

@@ -130,7 +130,7 @@ def approve(
     value
         JSON: the edited input or arguments, the answer, or what a call returned.
     retry
-        Run a call whose outcome is unknown again.
+        A call whose outcome is unknown did nothing. It runs again, unless the task has stopped.
     """
     if retry and value is not None:
         raise CallboardError(
