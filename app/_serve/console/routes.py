@@ -10,6 +10,7 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import FileResponse
 
 from callboard._operations.health import health_of, holdups
+from callboard._operations.schedules import schedules_of
 from callboard._operations.usage import usage_over_time
 from callboard._serve.auth import Bearer, Caller
 from callboard._serve.console.outline import (
@@ -64,6 +65,7 @@ async def me(caller: Caller) -> Response:
             "roles": access.roles,
             "tenant": access.tenant,
             "flows": list(team.plans),
+            "has_schedules": bool(team.definition.spec.schedules) and access.may("monitor"),
             "jaeger": jaeger if has_jaeger else None,  # It has every tenant's traces.
         }
     )
@@ -99,6 +101,11 @@ async def health(caller: Caller) -> Response:
         for letter in found.dead_letters
     ]
     return _json(msgspec.structs.replace(found, dead_letters=letters))
+
+
+@router.get("/console/api/schedules")
+async def schedules(caller: Caller) -> Response:
+    return _json(await schedules_of(caller.tasks))
 
 
 @router.get("/console/api/spend")

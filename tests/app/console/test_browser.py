@@ -2,17 +2,16 @@
 
 import asyncio
 import json
-import os
-import shutil
 from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from callboard import File
 from callboard.bus.base import Outgoing
 from callboard.contracts.files import Files
+from support.browser import sign_in
 from support.chats import obedient
 from support.files import png
 from support.gateway import Gateway
@@ -20,9 +19,7 @@ from support.model_server import HANG, calls, completion, echo, raw
 from support.servers import NatsServer
 
 pytestmark = pytest.mark.full
-expect.set_options(timeout=30_000)
 
-FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
 HOSTILE = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>' + "W" * 300
 ORDER = 2**53 + 1
 TOOLS = '''
@@ -77,31 +74,6 @@ async def gateway(tmp_path):
     (tmp_path / "tools.py").write_text(TOOLS)
     async with Gateway(tmp_path, TEAM, script) as gateway:
         yield gateway
-
-
-@pytest.fixture
-async def page():
-    """Fails the test on any console error, unless the test takes it out of `page.errors`."""
-    path = os.environ.get("CHROMIUM_BIN") or shutil.which("chromium")
-    assert path, "No Chromium. Run scripts/test --full, or set CHROMIUM_BIN."
-    async with async_playwright() as playwright:
-        flags = [f"--disable-{flag}" for flag in FLAGS]
-        browser = await playwright.chromium.launch(executable_path=path, args=flags)
-        page = await browser.new_page()
-        page.errors = []
-        page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("console", lambda m: m.type == "error" and page.errors.append(m.text))
-        yield page
-        await browser.close()
-    assert page.errors == []
-
-
-async def sign_in(page, gateway, where="", identity="operator"):
-    await page.goto(f"{gateway.url}/#/{where}")
-    await expect(page.get_by_label("Token")).to_be_focused()
-    await page.keyboard.insert_text(gateway.tokens[identity])
-    await page.keyboard.press("Enter")
-    await expect(page.get_by_role("navigation")).to_be_visible()
 
 
 async def settle(gateway, input, **options):

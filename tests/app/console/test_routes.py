@@ -36,16 +36,16 @@ async def test_every_data_route_enforces_roles(tmp_path):
     async with gateway_for(tmp_path, ["a"]) as gateway:
         await gateway.http("alice").post("/v1/tasks", json={"input": "hi", "id": "t"})
         await gateway.client.task("t").result()
-        routes = ["me", "task?id=t", "node?task=t&node=task", "health", "spend"]
+        routes = ["me", "task?id=t", "node?task=t&node=task", "health", "spend", "schedules"]
 
         async def codes(who):
             return [(await gateway.http(who).get(f"/console/api/{r}")).status_code for r in routes]
 
-        assert await codes(None) == [401] * 5
-        assert await codes("alice") == [200, 200, 200, 403, 403]
-        assert await codes("bob") == [200, 404, 404, 403, 403]
-        assert await codes("boss") == [200, 200, 200, 403, 403]
-        assert await codes("auditor") == [200] * 5
+        assert await codes(None) == [401] * 6
+        assert await codes("alice") == [200, 200, 200, 403, 403, 403]
+        assert await codes("bob") == [200, 404, 404, 403, 403, 403]
+        assert await codes("boss") == [200, 200, 200, 403, 403, 403]
+        assert await codes("auditor") == [200] * 6
 
         step = (await read(gateway, "task", id="t"))["rows"][1]["id"]
         own = await read(gateway, "node", "alice", task="t", node=step)
@@ -170,3 +170,41 @@ async def test_a_call_that_outlasts_its_task_counts_as_unreported(tmp_path):
     assert outline(open_record(during), 40)["usage"].unreported_calls == 0
     view = outline(open_record(ended), 40)
     assert view["usage"].unreported_calls == view["agents"]["a"].unreported_calls == 1
+
+
+TRIPS = """
+from callboard import Context, ToolError
+
+def book(what: str):
+    return what
+
+def unbook(arguments, result):
+    if result == "final":
+        raise ToolError("No refunds.")
+
+async def lead(input, context: Context):
+    await context.call("book", what="car")
+    await context.call("book", what="final")
+    raise ToolError("Payment declined.")
+"""
+
+
+async def test_undos_are_marked_on_their_actions_and_have_rows_of_their_own(tmp_path):
+    (tmp_path / "trips.py").write_text(TRIPS)
+    team = {
+        "tools": {"book": {"python": "trips.py:book", "undo": "trips.py:unbook"}},
+        "agents": {"lead": {"python": "trips.py:lead", "tools": "book"}},
+    }
+    async with Gateway(tmp_path, team) as gateway:
+        task = await run(gateway)
+
+    actions = [(each["outcome"], each["undo"]) for each in task["actions"]["items"]]
+    assert actions == [("done", "done"), ("done", "failed")]
+    assert [(row["name"], row["status"]) for row in task["rows"] if "undo" in row["name"]] == [
+        ("undo book", "failed"),
+        ("book.undo", "failed"),
+        ("undo book", "completed"),
+        ("book.undo", "completed"),
+    ]
+    assert [note["code"] for note in task["degraded"]["items"]] == ["undo_failed"]
+    assert task["first_failure"]["name"] == "lead"

@@ -25,7 +25,7 @@ PUBLIC = {
     "GET /openapi.json",
 }
 ABOUT_THE_FLOWS = {"GET /console/api/me", "GET /v1/models", "GET /v1/models/{flow}"}
-WHOLE_TEAM = {"GET /console/api/health"}
+WHOLE_TEAM = {"GET /console/api/health", "GET /console/api/schedules"}
 SPEND, PURGE = "GET /console/api/spend", "DELETE /v1/tasks"
 LISTINGS = {
     "GET /v1/tasks": [

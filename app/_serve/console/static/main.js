@@ -5,6 +5,7 @@ import { field, h, render } from "./dom.js";
 import { healthPage, spendPage } from "./health.js";
 import { inboxPage } from "./inbox.js";
 import { poll } from "./live.js";
+import { schedulesPage } from "./schedules.js";
 import { taskPage } from "./task.js";
 import { tasksPage } from "./tasks.js";
 
@@ -12,6 +13,7 @@ const PAGES = new Map([
   ["tasks", { title: "Tasks", show: tasksPage }],
   ["task", { title: "Task", show: taskPage, under: "tasks" }],
   ["inbox", { title: "Inbox", show: inboxPage, role: "approve" }],
+  ["schedules", { title: "Schedules", show: schedulesPage, exists: () => me.has_schedules }],
   ["health", { title: "Health", show: healthPage, role: "read", bound: false }],
   ["spend", { title: "Spend", show: spendPage, role: "read", bound: true }],
 ]);
@@ -22,16 +24,18 @@ let waiting = 0;
 let leaving = new AbortController();
 let signedIn = new AbortController();
 
+const exists = (name) => PAGES.has(name) && (PAGES.get(name).exists?.() ?? true);
+
 function address() {
   const [, name, query] = location.hash.match(/^#\/(\w+)\??(.*)$/) ?? [];
-  return { name: PAGES.has(name) ? name : "tasks", query: new URLSearchParams(query) };
+  return { name: exists(name) ? name : "tasks", query: new URLSearchParams(query) };
 }
 
 function drawBar() {
   const { name } = address();
   const { title, under = name } = PAGES.get(name);
   const links = [...PAGES]
-    .filter(([, each]) => !each.under && (!each.role || me.roles.includes(each.role)))
+    .filter(([to, each]) => exists(to) && !each.under && (!each.role || me.roles.includes(each.role)))
     .filter(([, each]) => [undefined, Boolean(me.tenant)].includes(each.bound))
     .map(([to, each]) =>
       h("a", { href: `#/${to}`, "aria-current": to === under && "page" },
