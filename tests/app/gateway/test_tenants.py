@@ -50,6 +50,7 @@ BY_ID = {
     "POST /v1/approvals/{id:path}": ("", {"decision": "approve"}),
     "POST /v1/tasks/{id:path}/cancel": ("", {}),
     "POST /v1/tasks/{id:path}/retry": ("", None),
+    "POST /v1/tasks/{id:path}/signals/{name}": ("", {}),
     "DELETE /v1/tasks/{id:path}": ("", None),
 }
 """Each with its query and body."""
