@@ -13,7 +13,10 @@ tools:
     effect: idempotent
     undo: shop.py:cancel_label  # if the task fails or is cancelled
   send_mail: {python: shop.py:send_mail, effect: idempotent}
-  refund: {python: shop.py:refund, effect: once}
+  refund:
+    python: shop.py:refund
+    effect: once
+    approval: {by: human, when: untrusted}  # if an agent has read outside text, such as a web page
 
 agents:
   reader:

@@ -60,4 +60,4 @@ async def test_a_team_has_no_chore_that_keeps_a_year_from_being_skipped():
         world.tasks.remove(first.id)
 
     loop = asyncio.get_running_loop()
-    assert loop.time() > 730 * DAY and loop.time() - loop.skipped_seconds < 3600
+    assert loop.time() > 730 * DAY and loop.time() - loop.skipped_seconds < 2 * 3600

@@ -41,7 +41,7 @@ def world_of(folder, team, script):
 
 
 def names_in(request):
-    return [tool["name"] for tool in request.get("tools") or ()]
+    return [tool.get("function", tool)["name"] for tool in request.get("tools") or ()]
 
 
 def use_every_tool(request):

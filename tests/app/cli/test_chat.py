@@ -304,7 +304,7 @@ def test_an_answer_stays_behind_its_bar_and_loses_nothing(pieces, width):
 
     rows = ["".join(row[x].data for x in range(width)) for _, row in sorted(screen.buffer.items())]
     assert all(row.startswith(BAR) for row in rows)
-    shown = "".join("".join(rows).replace(BAR, "").replace("\\r", "").split())
+    shown = "".join("".join(rows).replace(BAR, "").split()).replace("\\r", "")
     assert shown == "".join("".join(pieces).split()).replace("\x1b", "\\x1b").replace("\b", "\\x08")
 
 

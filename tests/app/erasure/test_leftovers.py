@@ -6,7 +6,8 @@ import pytest
 
 from callboard import CallboardError
 from callboard._operations.retention import purge
-from callboard.actors.router import lifecycle, session
+from callboard.actors.router import lifecycle
+from callboard.actors.router.session import turns
 from callboard.actors.router.erasure import copies
 from callboard.actors.router.erasure.retention import expire
 from callboard.bus.base import Latest, Removal
@@ -188,7 +189,7 @@ async def test_a_session_is_found_after_older_than_has_removed_it(store, tmp_pat
 
 @pytest.mark.parametrize("how", ["id", "session", "age"])
 async def test_a_sessions_next_task_does_not_wait_for_one_that_was_purged(store, monkeypatch, how):
-    monkeypatch.setattr(session, "STRAGGLER_SECONDS", 3600)
+    monkeypatch.setattr(turns, "STRAGGLER_SECONDS", 3600)
     async with World(TEAM, script, bus=store[0]) as world:
         first = await world.run(SECRET, session="chat")
 
