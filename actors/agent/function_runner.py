@@ -54,7 +54,8 @@ class _Kept:
 
     def fits(self, job: Job, effect: RunFunction) -> bool:
         own, invocation = self.job, self.invocation
-        is_same = own.caller is job.caller and own.trace_id == job.trace_id
+        is_same = own.deps is job.deps and own.variables is job.variables
+        is_same = is_same and own.trace_id == job.trace_id
         return is_same and not invocation.has_strayed and invocation.batches <= effect.batch_count
 
 

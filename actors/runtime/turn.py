@@ -193,8 +193,8 @@ class Job(Struct, frozen=True):
     effect: str
     deps: object
     trace_id: str = ""
-    caller: object = None
-    """The same object for as long as `deps` and the context variables are the same."""
+    variables: object = None
+    """The caller's context variables. Each `run` has another object."""
 
 
 class Performer(Protocol):

@@ -331,7 +331,8 @@ class Worker:
         self, performer: Performer, journal: Journal, lease: Lease, name: str, effect: object
     ) -> None:
         trace_id = claim.trace_id if (claim := journal.claims.get(lease.owner.message)) else ""
-        job = Job(journal.task, journal.instance, name, lease.caller.deps, trace_id, lease.caller)
+        deps, variables = lease.caller
+        job = Job(journal.task, journal.instance, name, deps, trace_id, variables)
         report = partial(self._report, journal, lease, name, self._bus.monotonic())
         try:
             try:

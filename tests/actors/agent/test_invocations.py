@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import random
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel
 
-from callboard import Context, ToolError
+from callboard import Agent, Context, Team, Tool, ToolError
 from callboard.actors.agent.effects import KEPT_SECONDS
 from support.model_server import HANG
 from support.world import World, until, virtual
@@ -47,6 +48,27 @@ async def test_calls_in_sequence_start_the_function_once(bus, effect):
     async with World(team(lead, double, effect=effect), bus=bus) as world:
         assert (await world.run(20)).output == 380
     assert starts == [20]
+
+
+@pytest.mark.parametrize("deps", [None, "pool"])
+async def test_each_run_starts_it_once_with_its_own_variables(bus, deps):
+    starts, who = [], ContextVar("who")
+
+    async def lead(count, context: Context):
+        starts.append(who.get())
+        first = [await context.call("double", n=n) for n in range(count)]
+        await context.wait("go")
+        return sum(first + [await context.call("double", n=n) for n in range(count)])
+
+    tools = [Tool("double", python=double, effect="read")]
+    shop = Team(f"t{uuid4().hex}", agents=[Agent("lead", python=lead, tools=tools)])
+    who.set("first")
+    assert (await shop.run(10, id="t", bus=bus, deps=deps)).status == "waiting"
+    async with shop.connect(bus) as client:
+        await client.signal("t", "go")
+    who.set("second")
+    assert (await shop.run(10, id="t", bus=bus, deps=deps)).output == 180
+    assert starts == ["first", "second"]
 
 
 @virtual

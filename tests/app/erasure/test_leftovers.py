@@ -7,9 +7,9 @@ import pytest
 from callboard import CallboardError
 from callboard._operations.retention import purge
 from callboard.actors.router import lifecycle
-from callboard.actors.router.session import turns
 from callboard.actors.router.erasure import copies
 from callboard.actors.router.erasure.retention import expire
+from callboard.actors.router.session import turns
 from callboard.bus.base import Latest, Removal
 from callboard.contracts.routing import LANES
 from callboard.contracts.status import Purged
