@@ -58,6 +58,12 @@ class _ReconnectingClient(Client):
         await self._error_cb(error := errors.Error(f"nats: {err_msg.strip(chr(39))}"))
         await self._process_op_err(error)
 
+    async def close(self) -> None:
+        if not self.is_connected:
+            # nats-py would write what is pending to the closed socket, at which uvloop raises.
+            self._pending, self._pending_data_size = [], 0
+        await super().close()
+
 
 class _Requests:
     """Request and reply, at less cost than nats-py's `request`.
@@ -189,10 +195,11 @@ class Link:
             )
 
     async def close(self) -> None:
-        with suppress(errors.Error, OSError):
+        # RuntimeError is how uvloop refuses a write to a socket that the server has just closed.
+        with suppress(errors.Error, OSError, RuntimeError):
             if self.client.is_connected:
                 await self.client.flush(1)
-        with suppress(errors.Error, OSError):
+        with suppress(errors.Error, OSError, RuntimeError):
             await self.client.close()
 
     async def publish(self, subject: str, data: bytes = b"", reply: str = "") -> None:
