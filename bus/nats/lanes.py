@@ -1,6 +1,7 @@
 """One lane of an inbox: a durable consumer, pulled in batches."""
 
 import asyncio
+import random
 import time
 from contextlib import suppress
 from math import inf
@@ -83,8 +84,11 @@ class Lane:
             self._replies = self._link.client.new_inbox()
             self._subscription = await self._link.client.subscribe(self._replies, cb=self._on_reply)
         limit = min(limit, self._limits.get("max_batch") or limit)
-        nanoseconds = min(PULL_SECONDS * 10**9, self._limits.get("max_expires") or inf)
-        self._outstanding, self._expires = limit, time.monotonic() + PULL_SECONDS + 0.5
+        # NATS serves the oldest open pull. If all lasted equally long, a replica that must postpone
+        # a message, being too old to read it, could be first in line each time that it came back.
+        seconds = PULL_SECONDS * random.uniform(0.6, 1.4)
+        nanoseconds = min(seconds * 10**9, self._limits.get("max_expires") or inf)
+        self._outstanding, self._expires = limit, time.monotonic() + seconds + 0.5
         request = b'{"batch":%d,"expires":%d}' % (limit, nanoseconds)
         await self._link.publish(subject, request, self._replies)
 

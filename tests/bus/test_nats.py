@@ -7,9 +7,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import nats
 import pytest
+import uvloop
 
 from callboard.bus.address import open_bus
 from callboard.bus.base import BusError, ConflictError, Outgoing
+from callboard.bus.concurrency import background
 from callboard.bus.nats import lanes, link
 from support.servers import NatsCluster, NatsServer, free_port, nats_binary
 
@@ -191,6 +193,36 @@ async def test_a_deleted_consumer_is_recreated(connect, nats_url, team, monkeypa
     await bus.send(letter(b"second"))
 
     assert await receiving == b"second"
+
+
+async def test_pulls_vary_in_length_so_that_no_replica_is_always_first_in_line(
+    connect, nats_url, team, monkeypatch
+):
+    monkeypatch.setattr(lanes, "PULL_SECONDS", 0.05)
+    bus, observer = await connect(nats_url), await nats.connect(nats_url)
+    pulls = await observer.subscribe(f"$JS.API.CONSUMER.MSG.NEXT.callboard-{team}-inbox-clerk.work")
+    await observer.flush()
+
+    async with background(next_letter(bus)):
+        lengths = [json.loads((await pulls.next_msg(30)).data)["expires"] for _ in range(20)]
+    await observer.close()
+
+    assert max(lengths) > 1.3 * min(lengths)
+
+
+def test_closing_during_an_outage_leaves_nothing_running_on_uvloop(tmp_path, team):
+    async def main():
+        with NatsServer(tmp_path) as server:
+            bus = await open_bus(server.url, team, "test", patient=False)
+            server.kill()
+            while (client := bus._link.client).is_connected:
+                await asyncio.sleep(0.01)
+            await client.publish("unsent", b"")
+            await bus.close()
+            await asyncio.sleep(0)
+            return asyncio.all_tasks() - {asyncio.current_task()}
+
+    assert uvloop.run(main()) == set()
 
 
 @pytest.fixture

@@ -59,5 +59,6 @@ async def test_a_team_has_no_chore_that_keeps_a_year_from_being_skipped():
         assert (await world.run(session="s")).status == "completed"
         world.tasks.remove(first.id)
 
+    # Chores run for some minutes around each of the watchdog's looks at a long alarm.
     loop = asyncio.get_running_loop()
     assert loop.time() > 730 * DAY and loop.time() - loop.skipped_seconds < 2 * 3600

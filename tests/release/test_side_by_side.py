@@ -357,14 +357,10 @@ def test_a_release_lists_and_shows_tasks_that_sleep_or_wait(site, release):
     old("approve", "w", code=2)
     assert "Upgrade callboard" in old("show", "w", code=2).err
 
-    router.popen.terminate()
-    router.wait()
-    [old_router] = site.actors_of((release, SYSTEM))
+    router.kill()
+    site.actors_of((release, SYSTEM))
     new("signal", "w", "parcel", "--value", "7")
     old("cancel", "s")
-    # Beside a new router, it may take and postpone the signal many times over.
-    old_router.popen.terminate()
-    old_router.wait()
     site.actors_of((TODAY, (*SYSTEM, "-f", "new.yaml")))
     assert (result(new, "w")["output"], result(new, "s")["status"]) == (7, "cancelled")
 
