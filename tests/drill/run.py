@@ -165,13 +165,14 @@ class Run:
         await (_insist(task.cancel) if ending == "cancelled" else send("second"))
 
     async def _follow_the_schedule(self):
-        """The drill works out the due times itself."""
+        """Works out each due time itself, and ahead, so that the shortest drill awaits one."""
         due = int(time.time()) // TICK_SECONDS * TICK_SECONDS + TICK_SECONDS
         while True:
-            await asyncio.sleep((due := due + TICK_SECONDS) - time.time())
+            due += TICK_SECONDS
             id = time.strftime("tick@%Y-%m-%dT%H:%M:%SZ", time.gmtime(due))
             self._evidence.ticks[id] = due
             self._add_user(self._await_tick(id))
+            await asyncio.sleep(due - time.time())
 
     async def _await_tick(self, id):
         while not await self._status(id):

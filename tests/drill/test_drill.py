@@ -44,8 +44,7 @@ def test_the_promises_hold_while_real_processes_are_killed_and_stopped(tmp_path,
     table = {name: int(n) for name, n in re.findall(r"^(\w.*?)  +(\d+)$", output, re.MULTILINE)}
     assert table["Tasks accepted"] == 40
     assert table["Trips accepted"] == 10
-    # So short a drill may see no due time. The judge checks those that it does see.
-    assert table["Trips that slept"] and table["Calls undone"], output
+    assert all(table[row] for row in ("Trips that slept", "Calls undone", "Due times")), output
     assert table["Actors killed"] == table["Actors stopped"] == 5
     assert table["Takeovers of open effects"], output
     if "sqlite" not in options:
