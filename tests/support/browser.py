@@ -11,6 +11,13 @@ expect.set_options(timeout=30_000)
 FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
 
 
+def _errors_in(message):
+    url = message.location["url"]
+    # The browser fetches a tab's icon in its own time, which may be after the gateway has stopped.
+    is_late_icon = url.endswith("/icon.svg") and "net::ERR_" in message.text
+    return [f"{message.text} ({url})"] if message.type == "error" and not is_late_icon else []
+
+
 @pytest.fixture
 async def page():
     """Fails the test on any console error, unless the test takes it out of `page.errors`."""
@@ -22,10 +29,10 @@ async def page():
         page = await browser.new_page()
         page.errors = []
         page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("console", lambda m: m.type == "error" and page.errors.append(m.text))
+        page.on("console", lambda message: page.errors.extend(_errors_in(message)))
         yield page
         await browser.close()
-    assert page.errors == []
+    assert page.errors == [], page.errors
 
 
 async def sign_in(page, gateway, where="", identity="operator"):

@@ -271,7 +271,7 @@ async def test_a_tenants_failed_task_is_found_by_filters_and_retried(gateway, pa
 
     await expect(page.locator("h1")).to_contain_text("acme/t~retry1")
     await expect(status(page)).to_have_text("completed")
-    page.errors[:] = [error for error in page.errors if "400" not in error]
+    page.errors[:] = [error for error in page.errors if "status of 400" not in error]
 
 
 async def test_a_bound_identity_has_its_tenants_spend_in_place_of_health(gateway, page):
@@ -482,7 +482,7 @@ async def test_every_page_says_that_nats_is_down_until_it_is_back(tmp_path, page
             await page.get_by_role("link", name="Health").click()
             await expect(verdict).to_contain_text("healthy")
             await page.goto("about:blank")
-    page.errors[:] = [each for each in page.errors if "503" not in each]
+    page.errors[:] = [each for each in page.errors if "status of 503" not in each]
 
 
 async def test_health_shows_the_quota_and_when_it_is_spent(tmp_path, page):

@@ -40,6 +40,7 @@ async def test_schedules_are_listed_if_there_are_any_and_the_viewer_may_see_them
         await expect(page.get_by_role("link", name="Schedules")).to_have_count(0)
         await page.get_by_role("button", name="Sign out").click()
         await expect(page.get_by_label("Token")).to_be_visible()
+        await page.goto("about:blank")
 
     (tmp_path / "none").mkdir()
     async with Gateway(tmp_path / "none", TEAM, actors=False) as gateway:
