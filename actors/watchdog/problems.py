@@ -6,6 +6,7 @@ from typing import Literal
 from callboard.contracts.base import Frozen
 from callboard.contracts.messages import QUOTA, Outage
 from callboard.contracts.quotas import Account
+from callboard.contracts.schedules import in_utc
 from callboard.contracts.signals import Breakers, BreakerState, Heartbeat, tenant_breaker
 
 Kind = Literal[
@@ -22,6 +23,7 @@ Kind = Literal[
     "outage",
     "quota_spent",
     "overdue",
+    "schedule",
 ]
 NAMES_SHOWN = 3
 TENANT_BREAKER_SECONDS = 300.0
@@ -31,7 +33,7 @@ TENANT_BREAKER_SECONDS = 300.0
 class Problem(Frozen, frozen=True, omit_defaults=False):
     kind: Kind
     subject: str
-    """An actor, a breaker or a service. It is empty if the problem is the whole team's.
+    """An actor, breaker, service or schedule. It is empty if the problem is the whole team's.
 
     Metrics show it with no token, so it never names a tenant or a task.
     """
@@ -179,6 +181,23 @@ def overdue(tasks: Sequence[str], absent: Collection[str]) -> Problem:
     if absent:
         cure = f"Start what is not running: `callboard actor {' '.join(sorted(absent))}`."
     return Problem("overdue", "", f"Nothing is moving {_some(tasks)}.", cure)
+
+
+def schedule_overdue(name: str, due: float, *, has_router: bool) -> Problem:
+    cure = "Start a router, with `callboard actor router` or `callboard up`."
+    if has_router:
+        cure = (
+            "Look in the router's log, and check that it runs as a service, with this team file. "
+            "`run` and `resume` keep no schedule."
+        )
+    cause = f"The schedule {name} was due at {in_utc(due)}, and no router has started that run."
+    return Problem("schedule", name, cause, cure, due)
+
+
+def schedule_unreadable(name: str, reason: str) -> Problem:
+    cause = f"The journal of the schedule {name} cannot be read. {reason}"
+    cure = "If it is damaged, restore the store from a backup, or rename the schedule."
+    return Problem("schedule", name, cause, cure)
 
 
 def _some(names: Sequence[str], noun: str = "task") -> str:

@@ -11,6 +11,7 @@ from callboard.actors.definition import Definition
 from callboard.actors.index.reader import Index
 from callboard.actors.runtime.presence import live_replicas
 from callboard.actors.runtime.signed_bus import BadMessageError, SignedBus
+from callboard.actors.runtime.timetables import first_unhandled, stored_timetable
 from callboard.actors.watchdog import problems
 from callboard.actors.watchdog.absences import last_seen, removed_agents
 from callboard.actors.watchdog.monitor import HeartbeatMonitor
@@ -18,9 +19,11 @@ from callboard.actors.watchdog.problems import Problem
 from callboard.bus.base import Bus, BusError
 from callboard.bus.concurrency import all_of
 from callboard.contracts.base import Frozen
+from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS, WATCHDOG, Outage
 from callboard.contracts.quotas import Period
 from callboard.contracts.routing import LANES, dead_letters_subject
+from callboard.contracts.schedules import Timing
 from callboard.contracts.signals import Breakers, BreakerState, DeadLetter, Heartbeat, Signal
 from callboard.contracts.status import Status
 from callboard.contracts.versions import VERSION, TooNewError
@@ -116,6 +119,10 @@ async def survey(
     view = _breakers(definition, signals, now)
     tasks = await _active(signed, spec.silence, absent, most_tasks)
     late = [task.id for task in tasks.overdue]
+    schedules = [
+        await _schedule(signed, name, each.timing, has_router=ROUTER not in absent)
+        for name, each in spec.schedules.items()
+    ]
     replicas = [(actor, beat) for actor in actors for beat in live[actor]]
     found = [
         *(row for row in seen if isinstance(row, Problem)),
@@ -127,6 +134,7 @@ async def survey(
         *problems.tripped_breakers(view, now),
         *(problems.outage(waits) for _, waits in sorted(tasks.waits.items())),
         *([problems.overdue(late, absent)] if late else []),
+        *filter(None, schedules),
     ]
     letters = sorted(letters, key=lambda letter: -letter.time)[:LATEST_DEAD_LETTERS]
     overdue = tasks.overdue[:OVERDUE_LISTED]
@@ -152,6 +160,20 @@ async def _actor(
     queued, held = map(sum, zip(*depths, strict=True))
     busy = sum(beat.busy for beat in alive)
     return ActorHealth(name, len(alive), busy, queued, held, len(records), seen)
+
+
+async def _schedule(
+    signed: SignedBus, name: str, timing: Timing, *, has_router: bool
+) -> Problem | None:
+    late_before = signed.bus.now() - LATE_SECONDS
+    try:
+        table = await stored_timetable(signed, name)
+    except BusError:
+        raise
+    except CallboardError as error:  # The journal is damaged, or of a later release.
+        return problems.schedule_unreadable(name, error.message)
+    due = first_unhandled(table, timing, late_before)
+    return problems.schedule_overdue(name, due, has_router=has_router) if due else None
 
 
 def _breakers(definition: Definition, signals: list[Signal], now: float) -> Breakers:

@@ -3,7 +3,7 @@
 import msgspec
 
 from callboard._tasks.service import TaskService
-from callboard.actors.router.schedule.timer import stored_timetable
+from callboard.actors.runtime.timetables import first_unhandled, stored_timetable
 from callboard.contracts.schedules import Missed, scheduled_id
 from callboard.contracts.status import TaskState
 
@@ -46,8 +46,6 @@ async def _schedule(tasks: TaskService, name: str) -> Schedule:
     if table.last_run is not None:
         status = await signed.status(id := scheduled_id(name, table.last_run))
         last = LastRun(id, table.last_run, status.result.status if status else None)
-    is_kept = table.timing == spec.timing
-    pending = spec.timing.next_after(max(table.through, table.since)) if is_kept else None
     return Schedule(
         name,
         spec.cron,
@@ -57,5 +55,5 @@ async def _schedule(tasks: TaskService, name: str) -> Schedule:
         next_at=spec.timing.next_after(max(table.through, now)),
         last=last,
         skipped=Skipped(*table.skipped) if table.skipped else None,
-        overdue_since=pending if pending and pending < now - 1 else None,
+        overdue_since=first_unhandled(table, spec.timing, now - 1),
     )

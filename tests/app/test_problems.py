@@ -6,7 +6,10 @@ import pytest
 
 from callboard._operations.health import absent_agents, health_of, holdups
 from callboard._operations.metrics import exposition
+from callboard.bus.simulated import EPOCH
 from callboard.contracts.models import ModelFault
+from callboard.contracts.routing import journal_subject
+from callboard.contracts.schedules import SCHEDULE, SCHEDULE_PREFIX
 from support.model_server import HANG, echo
 from support.processes import SYSTEM
 from support.world import TENANTS, World, virtual
@@ -150,3 +153,33 @@ async def test_a_tenant_is_told_only_of_its_own_task_and_by_its_own_name():
         record = await world.record(task._handle.full_id)
         [problem] = await holdups(world.service_of(ours), record)
         assert problem.cause == "model:default is awaited by task 'mine'. HTTP 503"
+
+
+SCHEDULED = TEAM | {"schedules": {"often": {"cron": "* * * * *"}, "rare": {"cron": "0 3 * * *"}}}
+
+
+@virtual
+async def test_a_schedule_that_no_router_keeps_when_it_is_due():
+    async with World(SCHEDULED) as world:
+        await asyncio.sleep(60)
+        assert await problems_soon(world) == {}
+        await world.stop()
+        assert await problems_soon(world) == {}
+
+        await asyncio.sleep(120)
+        [(key, problem)] = (await problems_soon(world)).items()
+        assert (key, problem.since) == (("schedule", "often"), EPOCH + 120)
+        assert "08:02:00Z" in problem.cause and "`callboard actor router`" in problem.cure
+
+        await world.start()
+        assert await problems_soon(world) == {}
+
+
+@virtual
+async def test_a_schedule_whose_journal_is_damaged():
+    async with World(SCHEDULED) as world:
+        assert await problems_soon(world) == {}
+        log = world.broker.logs[journal_subject("router", f"{SCHEDULE_PREFIX}rare", SCHEDULE)]
+        log[-1] = log[-1]._replace(data=log[-1].data.replace(b"0 3 *", b"0 4 *"))
+
+        assert "cannot be read" in (await problems_soon(world))["schedule", "rare"].cause

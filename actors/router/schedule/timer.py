@@ -6,12 +6,12 @@ import secrets
 
 from callboard.actors.router.schedule.timetable import LATE_SECONDS, Scheduler
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.runtime.timetables import stored_timetable
 from callboard.bus.base import BusError
 from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.events.schedule import ScheduleAdvanced, Timetable
+from callboard.contracts.events.schedule import Timetable
 from callboard.contracts.messages import ROUTER, AgentMessage, Body
-from callboard.contracts.routing import journal_subject
 from callboard.contracts.schedules import SCHEDULE, SCHEDULE_PREFIX, Tick, in_utc
 
 LONGEST_SLEEP_SECONDS = 20.0
@@ -19,12 +19,6 @@ LONGEST_SLEEP_SECONDS = 20.0
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 5.0
 log = logging.getLogger("callboard.runtime")
-
-
-async def stored_timetable(signed: SignedBus, name: str) -> Timetable:
-    last = await signed.bus.read_last(journal_subject(ROUTER, SCHEDULE_PREFIX + name, SCHEDULE))
-    events = (await signed.open_entry(last.data, ROUTER)).events if last else ()
-    return next((e.timetable for e in events if isinstance(e, ScheduleAdvanced)), Timetable())
 
 
 def own_message(task: str, step: str, body: Body, now: float) -> AgentMessage:
