@@ -17,6 +17,8 @@ _SECTIONS = [
     (DocstringStyle.EPYDOC, "", rf"^(@{_FIELD} .*{_INDENTED}*)\n*"),
 ]
 """Each style, the title that its parser expects, and a pattern for a section of parameters."""
+_GOOGLE_HEAD = r"(?:[-*] +)?`*(\*{0,2}\w+)`*(?: *\(.*?\))? *:"
+_SPHINX_HEAD = r"^(:\w+ )[^:\n]+ ([^\s:]+) *:"
 
 
 def split(docstring: str) -> tuple[str, dict[str, str]]:
@@ -32,9 +34,21 @@ def split(docstring: str) -> tuple[str, dict[str, str]]:
 
 def _take(notes: dict[str, str], style: DocstringStyle, title: str, section: re.Match[str]) -> str:
     """Move a section into `notes`. One that cannot be parsed stays in the description."""
+    entries = _with_bare_names(section[1], style)
     with suppress(ParseError):
-        for entry in parse(f"Summary.\n\n{title}{section[1]}", style).params:
+        for entry in parse(f"Summary.\n\n{title}{entries}", style).params:
             for name in entry.arg_name.split(",") if entry.description else ():
                 notes[name.strip(" *\\")] = entry.description or ""
         return ""
     return section[0]
+
+
+def _with_bare_names(entries: str, style: DocstringStyle) -> str:
+    """Drop types and bullets. The parsers misread a bullet, and a type with a colon or a space."""
+    if style is DocstringStyle.REST:
+        return re.sub(_SPHINX_HEAD, r"\1\2:", entries)
+    if style is DocstringStyle.GOOGLE:
+        first = entries.lstrip("\n")
+        indent = first.removesuffix(first.lstrip())  # A deeper line goes on with a description.
+        return re.sub(f"^{indent}{_GOOGLE_HEAD}", rf"{indent}\1:", entries, flags=re.M)
+    return entries

@@ -381,6 +381,10 @@ def test_a_mark_that_does_not_apply_is_pointed_out(caplog):
         "Keyword Arguments:\n  n: How many.",
         "Parameters\n----------\nm, n : int\n    How many.\n\ncontext\n    Ours.",
         ":param int n: How\n    many.\n:type n: int",
+        ":param dict[str, int] or None n: How many.",
+        "Args:\n    n (:obj:`int`, optional): How many.",
+        "Args:\n    m (Literal['a:b']): Which.\n    n (tuple(int, int)): How many.",
+        "Args:\n    - m: Which.\n    - `n`: How many.",
     ],
 )
 @pytest.mark.parametrize(
@@ -393,6 +397,18 @@ def test_a_docstring_describes_the_parameters_and_keeps_the_rest(section, rest):
     count.__doc__ = f"Counts.\n\n{section}\n\n{rest}"
     assert fields(count)["n"]["description"].split() == ["How", "many."]
     assert bind_function("count", count).description == f"Counts.\n\n{rest}"
+
+
+def test_a_list_within_a_parameters_description_is_kept_as_written():
+    def count(n: int):
+        """Counts.
+
+        Args:
+            n (int): How many (at most): nine.
+                - one (default): Few.
+        """
+
+    assert fields(count)["n"]["description"] == "How many (at most): nine.\n- one (default): Few."
 
 
 @pytest.mark.parametrize(
