@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from difflib import get_close_matches
 
 from callboard._teamfile.flow_checks import check_known
 from callboard._teamfile.problems import Finding
@@ -10,12 +11,13 @@ from callboard.actors.definition import Definition
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.schedules import Timing
 from callboard.contracts.steps import Where
-from callboard.contracts.values import plain, suggestion
+from callboard.contracts.values import plain
 
 _CRON_FORM = (
     "Write five fields: minute, hour, day, month and weekday, as in '0 3 * * *' for 03:00 each "
     "day. A sixth, for seconds, goes first."
 )
+_ZONE_FORM = "Write an IANA name, such as Europe/Paris, America/New_York or UTC."
 
 
 def check_schedules(definition: Definition) -> Iterator[Finding]:
@@ -46,5 +48,9 @@ def _check_timezone(where: Where, name: str) -> Iterator[Finding]:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        hint = suggestion(name, available_timezones())
-        yield Finding(where, f"There is no time zone {name[:70]!r}, as in Europe/Paris. {hint}")
+        # There are some 600 zones, too many to list. People often write only the city.
+        zones = sorted(available_timezones())
+        spellings = {each.lower(): zone for zone in zones for each in (zone, zone.split("/")[-1])}
+        near = get_close_matches(name.lower(), spellings, n=1, cutoff=0.8)
+        hint = f"Did you mean '{spellings[near[0]]}'?" if near else _ZONE_FORM
+        yield Finding(where, f"There is no time zone {name[:70]!r}. {hint}")

@@ -37,6 +37,8 @@ def office(folder, bus=None, **keys):
         ({"cron": "0 3 30 2 *"}, 6, "bad day-of-month"),
         ({"cron": "0 3 */20 * 1#2"}, 6, "never due"),
         ({"cron": "0 3 * * *", "timezone": "Europe/Pariss"}, 7, "Did you mean 'Europe/Paris'?"),
+        ({"cron": "0 3 * * *", "timezone": "new york"}, 7, "Did you mean 'America/New_York'?"),
+        ({"cron": "0 3 * * *", "timezone": "+02:00"}, 7, "Write an IANA name"),
         ({"cron": "0 3 * * *", "timezone": "../passwd"}, 7, "no time zone"),
         ({"cron": "0 3 * * *", "timezone": "Europe"}, 7, "no time zone"),
         ({"cron": "0 3 * * *", "flow": "mian"}, 7, "Did you mean 'main'?"),
