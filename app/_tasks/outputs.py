@@ -52,10 +52,11 @@ async def typed_result(task: TaskHandle, shape: TypeShape) -> Result[Any]:
     try:
         output = await in_thread(convert) if shape.runs_users_code else convert()
     except ValueError as error:
+        cause = str(error).removesuffix(".")
         raise TaskError(
             result,
             "invalid_output",
-            f"Task {result.id!r} completed, but its output does not fit `output`: {error}. "
+            f"Task {result.id!r} completed, but its output does not fit `output`: {cause}. "
             "Give the flow's last agent the same `output`. The JSON is in this error's `result`.",
         ) from None
     files = {}

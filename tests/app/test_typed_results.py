@@ -224,6 +224,13 @@ def test_an_output_that_does_not_fit_is_an_error_that_keeps_the_result():
     assert (raised.value.code, raised.value.result.output) == ("invalid_output", {"cent": 12})
 
 
+def test_text_where_a_model_was_wanted_is_explained_in_whole_sentences():
+    team = Team("shop", agents=[Agent("a", python=lambda _: "Twelve.")])
+
+    with pytest.raises(TaskError, match=r"holds no JSON\. Give the flow"):
+        team.run_sync("go", output=Bill)
+
+
 @pytest.mark.parametrize("output", ["schemas.py:Bill", {"type": "object"}, asyncio.Lock])
 def test_a_wrong_output_is_refused_before_anything_runs(output):
     runs = []
