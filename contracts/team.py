@@ -313,6 +313,14 @@ class ScheduleSpec(Spec):
         return Timing(" ".join(self.cron.split()), self.timezone)
 
 
+class ExposeSpec(Spec):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=64)] | None = Field(
+        default=None, description="What callers know it as. Default: the flow's name."
+    )
+    description: str = Field(default="", description="Tells a caller when to use it.")
+    accepts: Schema | None = Field(default=None, description="Default: one text, `input`.")
+
+
 class TeamSpec(Spec):
     team: Name
     models: dict[Name, ModelSpec] = {}
@@ -320,6 +328,7 @@ class TeamSpec(Spec):
     agents: dict[Name, AgentSpec] = Field(min_length=1)
     flows: dict[Name, StepSpec] = {}
     schedules: dict[Name, ScheduleSpec] = {}
+    expose: dict[Name, ExposeSpec] = Field(default={}, description="Offered over MCP and A2A.")
     budget: BudgetSpec | None = Field(default=None, description="For each task.")
     quotas: QuotasSpec = QuotasSpec.model_construct()
     deadline: Duration | None = Field(default=None, description="For each task, waiting included.")

@@ -156,6 +156,7 @@ def _declared_files(team: TeamSource) -> Iterator[str]:
     ]
     for agent in team.spec.agents.values():
         refs += [agent.python, agent.accepts, agent.output]
+    refs += [exposed.accepts for exposed in team.spec.expose.values()]
     for source in (ref.rpartition(":")[0] for ref in refs if isinstance(ref, str)):
         if source.endswith(".py"):
             yield source

@@ -46,6 +46,7 @@ class TeamSettings(TypedDict, total=False):
     breaker: Keys
     quotas: Keys
     schedules: Mapping[str, Keys]
+    expose: Mapping[str, Keys]
 
 
 class Team:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from callboard._teamfile.conversation_checks import check_conversation, check_input_guard
 from callboard._teamfile.deps import check_deps
+from callboard._teamfile.exposure import check_exposure
 from callboard._teamfile.flow_checks import (
     check_expression,
     check_flows,
@@ -47,6 +48,9 @@ def check(definition: Definition) -> list[Problem]:
     findings += check_deps(definition)
     findings += check_flows(definition)
     findings += check_schedules(definition)
+    findings += check_exposure(definition)
+    for flow, exposed in spec.expose.items():
+        findings += _check_schema(definition, ("expose", flow, "accepts"), exposed.accepts)
     findings += _check_prices(definition)
     return located_in(definition, findings)
 

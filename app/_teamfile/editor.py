@@ -24,7 +24,7 @@ def json_schema() -> dict[str, Any]:
         if part.get("type") in _NOT_TEXT or part.keys() & {"enum", "pattern"}:
             notes = {key: part[key] for key in ("description", "default") if key in part}
             return {"anyOf": [part, _VARIABLE], **notes}
-        if part.get("$ref") in ("#/$defs/ToolSpec", "#/$defs/AgentSpec"):
+        if part.get("$ref") in ("#/$defs/ToolSpec", "#/$defs/AgentSpec", "#/$defs/ExposeSpec"):
             return {"anyOf": [part, {"type": "null"}]}
         closed = {"additionalProperties": False} if "patternProperties" in part else {}
         return {key: as_typed(value) for key, value in part.items()} | closed

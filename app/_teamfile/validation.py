@@ -19,6 +19,7 @@ _SECTIONS: dict[object, type[Spec]] = {
     "tools": t.ToolSpec,
     "agents": t.AgentSpec,
     "schedules": t.ScheduleSpec,
+    "expose": t.ExposeSpec,
 }
 _STEPS: dict[object, type[Spec]] = {f"<{kind}>": spec for kind, spec in SPECS.items()}
 _PARTS: dict[object, type[Spec]] = {
