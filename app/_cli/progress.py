@@ -17,6 +17,7 @@ from callboard._cli import terminal
 from callboard._cli.terminal import Part
 from callboard._tasks.events import Event
 from callboard._tasks.handle import TaskHandle
+from callboard.actors.router.step_ids import is_in_summary
 from callboard.bus.concurrency import background
 from callboard.contracts.status import ENDED, Result
 
@@ -149,7 +150,9 @@ class Progress:
                 call = f"{event.step} {words.brief(data['input']['arguments'])}"
                 return [(f"↶ {call}", "yellow")]
             case "step.dispatched" if data["id"] not in self._undos:
-                return self._started(data["id"], _Work(data["agent"], data["time"]), work)
+                # Under its writer's name, a session's summary would pass for that agent's answer.
+                name = "summary" if is_in_summary(data["id"]) else data["agent"]
+                return self._started(data["id"], _Work(name, data["time"]), work)
             case "step.ended" if work:
                 return self._ended(self._working.pop(data["id"]), event)
             case "text" if work:

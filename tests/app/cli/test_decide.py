@@ -107,6 +107,19 @@ def test_streamed_text_is_dropped_when_the_model_starts_again(cli):
     assert hear("text", text="Two\n") == ["  writer | Two"]
 
 
+def test_progress_does_not_show_a_sessions_summary_as_its_writers_answer(cli):
+    cli("check")
+    progress = Progress(time.time())
+
+    def hear(type, **data):
+        data |= {"id": "0-summary", "time": time.time()}
+        return progress.apply(Event(1, type, "summary", data))
+
+    assert "summary started" in hear("step.dispatched", agent="triage")
+    ended = hear("step.ended", status="completed", output="Order 17 is late.", error=None)
+    assert ("summary", "bold") in ended
+
+
 def test_progress_shows_notes_and_tells_a_handoff_from_a_fallback(cli):
     cli("check")
     progress = Progress(time.time())
