@@ -209,6 +209,7 @@ class _Chat:
         view.needs_heading, self._last_shown = turn is not self._last_shown, turn
         try:
             while (result := await self._watch(turn, view)) and result.status not in ENDED:
+                view.usage = result.usage
                 own = [each for each in result.waiting_for if each.task == result.id]
                 new = [each for each in own if each.id not in self._left_open]
                 if not new and result.status == "waiting":

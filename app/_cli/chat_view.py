@@ -94,7 +94,6 @@ class TurnView:
         results.offer_commands(without_files, self._shared, self._line)
 
     def waits(self, result: Result, *, is_queued: bool) -> None:
-        self.usage = result.usage
         if result.waiting_for != self._waits_for:
             self._waits_for = result.waiting_for
             if is_queued:

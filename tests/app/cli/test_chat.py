@@ -161,6 +161,17 @@ def test_a_call_is_approved_edited_rejected_or_cancelled_in_line(cli):
     assert cli("approvals", "--json").json == []
 
 
+def test_the_total_counts_a_turn_that_is_left_at_its_question(cli):
+    with cli.terminal("chat") as chat:
+        chat.answer("you>", "refund")
+        chat.expect("[l]ater?")
+        chat.press(CTRL_D)
+        chat.expect("To carry on")
+        rows = chat.rows()
+
+    assert any(row.startswith("In all: 1 model call") for row in rows)
+
+
 def test_a_question_does_not_wait_for_the_work_beside_it(cli):
     with cli.terminal("chat", "--flow", "both") as chat:
         chat.answer("you>", "refund")
