@@ -22,7 +22,7 @@ from callboard._tasks.outputs import shape_of
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
 from callboard.actors.router.schedule.timer import own_message
-from callboard.actors.router.schedule.timetable import request_of
+from callboard.actors.router.schedule.timetable import caught_up, request_of
 from callboard.actors.router.step_ids import is_in_summary
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.mcp_names import offered_names
@@ -75,6 +75,8 @@ class Stage:
         self._ids: dict[str, None] = {}
         self._submitted: list[str] = []
         self._signals: list[PlannedSignal] = []
+        self._fired: dict[str, int] = {}
+        """The last due time that each schedule has started."""
 
     def model(self, agent: Agent | str, *replies: object, takes: float | str = 0) -> Self:
         """Script the agent's model replies.
@@ -196,19 +198,28 @@ class Stage:
     def fire(self, schedule: str, *, output: Any = None, after: float | str = 0) -> Result:
         """Let time pass until the schedule is next due, and run that task as `run` does.
 
-        `after` lets that much time pass first. On a stage, a schedule fires only through this.
+        `after` lets that much time pass first. On a stage, a schedule fires only through this, so
+        the due times since its last `fire` were missed: those that `missed` keeps start first.
         """
         schedules = self._definition.spec.schedules
-        spec, now = schedules[_known(schedule, schedules)], EPOCH + self.seconds
-        if (due := spec.timing.next_after(now + seconds_of(after))) is None:
+        spec = schedules[_known(schedule, schedules)]
+        now = EPOCH + self.seconds + seconds_of(after)
+        if (due := spec.timing.next_after(now)) is None:
             raise CallboardError("usage", f"The schedule {schedule!r} is never due again.")
-        self._ids[id := scheduled_id(schedule, due)] = None
 
-        async def start() -> TaskHandle:
-            await self._simulation.signed.send(sent := own_message(id, TASK, request_of(spec), due))
+        async def send(time: int, sent_at: float) -> TaskHandle:
+            self._ids[id := scheduled_id(schedule, time)] = None
+            self._fired[schedule], sent = time, own_message(id, TASK, request_of(spec), sent_at)
+            await self._simulation.signed.send(sent)
             return self._simulation.tasks().handle(id, sent)
 
-        return self._play(start, output, due - now)
+        async def start() -> TaskHandle:
+            for missed in caught_up(spec, self._fired.get(schedule, now), now):
+                self._submitted.append((await send(missed, now)).id)
+            await asyncio.sleep(due - self._simulation.signed.bus.now())
+            return await send(due, due)
+
+        return self._play(start, output, after)
 
     def advance(self, time: float | str) -> Self:
         """Let this much time pass, in which unfinished tasks go on. No person answers."""

@@ -72,7 +72,7 @@ class Scheduler(Behaviour[ScheduleState]):
             # The ticking router may have been running for longer than this one.
             was_running = input.body.running_since if first <= input.time else self.started
             on_time_from = max(min(self.started, was_running, turn.now), turn.now - LATE_SECONDS)
-            skipped, starts = _choose(spec, first, on_time_from, turn.now)
+            skipped, starts = _choose(spec, first, on_time_from, turn.now, TASKS_PER_ENTRY)
             table = _advanced(table, skipped, starts)
         if table != before:
             is_checkpoint = turn.state.entries >= CHECKPOINT_ENTRIES
@@ -96,8 +96,16 @@ def request_of(spec: ScheduleSpec) -> Submit:
     return Submit(plain(spec.input, "The input"), spec.flow)
 
 
+def caught_up(spec: ScheduleSpec, through: float, now: float) -> list[int]:
+    """Return the due times after `through` that a router would start, if it came back now."""
+    first = spec.timing.next_after(through)
+    if first is None or first > now:
+        return []
+    return _choose(spec, first, now, now, MOST_CAUGHT_UP)[1]
+
+
 def _choose(
-    spec: ScheduleSpec, first: int, on_time_from: float, now: float
+    spec: ScheduleSpec, first: int, on_time_from: float, now: float, most: int
 ) -> tuple[tuple[int, int] | None, list[int]]:
     """Of the due times from `first` until now, return the stretch to skip and those to start."""
     timing = spec.timing
@@ -110,7 +118,7 @@ def _choose(
     skipped = None
     if after >= first:
         skipped = first, _due_between(timing, _leaving(1, timing, first, after), after, 1)[0]
-    return skipped, _due_between(timing, after, now, TASKS_PER_ENTRY)
+    return skipped, _due_between(timing, after, now, most)
 
 
 def _due_between(timing: Timing, after: float, until: float, most: int) -> list[int]:

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from callboard import Agent, CallboardError, Team
+from callboard import Agent, CallboardError, Context, Team
 from callboard.testing import Stage, replay
 from support.cli import Cli
 
@@ -112,3 +112,26 @@ def test_a_stage_fires_a_schedule_at_its_next_due_time_and_only_when_told():
         stage.status("nightly@2027-01-18T02:00:00Z")
     with pytest.raises(CallboardError, match="Did you mean 'nightly'"):
         stage.fire("nighty")
+
+
+@pytest.mark.parametrize(
+    ("missed", "days"), [("skip", []), ("latest", [20]), ("all", [18, 19, 20])]
+)
+def test_a_stage_catches_up_on_the_days_between_two_fires_as_missed_says(missed, days):
+    ran = []
+
+    def clerk(input, context: Context):
+        ran.append(int(context.task_id.removeprefix("nightly@2027-01-")[:2]))
+        return "done"
+
+    schedules = {"nightly": {"cron": "0 3 * * *", "missed": missed}}
+    stage = Stage(Team("office", agents=[Agent("clerk", python=clerk)], schedules=schedules))
+
+    stage.fire("nightly", after="1d")  # A new schedule has missed nothing.
+    result = stage.advance("2d").fire("nightly", after="25h")
+    stage.fire("nightly")
+
+    assert result.id == "nightly@2027-01-21T03:00:00Z"
+    assert sorted(ran) == [17, *days, 21, 22]
+    for day in days:
+        assert stage.status(f"nightly@2027-01-{day}T03:00:00Z").output == "done"
