@@ -154,17 +154,27 @@ async def test_an_unreachable_model_fails_the_task_and_names_the_address():
 
 async def test_tokens_reach_a_listener_and_a_retry_resets_them(server, bus):
     chunk = {"choices": [{"index": 0, "delta": {"content": "Half an ans"}}]}
-    replies = iter([raw(200, f"data: {json.dumps(chunk)}\n\n"), "The whole answer, in pieces."])
+    seen = threading.Event()
+
+    async def draft():
+        """Breaks off only once it is seen: a listener that hears of the failure first skips it."""
+        yield f"data: {json.dumps(chunk)}\n\n".encode()
+        await asyncio.to_thread(seen.wait, 30)
+
+    broken = raw(200, draft(), {"Content-Type": "text/event-stream"})
+    replies = iter([broken, "The whole answer, in pieces."])
     server.script = lambda _: next(replies)
     team = team_at(server.url, stream=True)
 
     async with team.start(bus), team.connect(bus) as client:
-        task = await client.submit("hi")
-        events = [event async for event in task.events() if event.type.startswith("text")]
+        task, events = await client.submit("hi"), []
+        async for event in task.events():
+            if event.type.startswith("text"):
+                events.append(event)
+                seen.set()
 
     shown = "".join(event.data.get("text", "<reset>") for event in events)
-    # A listener that hears of the failure before the draft is shown neither.
-    assert shown.removeprefix("Half an ans<reset>") == "The whole answer, in pieces."
+    assert shown == "Half an ans<reset>The whole answer, in pieces."
     assert {event.step for event in events} == {"clerk"}
 
 

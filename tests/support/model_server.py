@@ -39,7 +39,8 @@ def calls(*named_arguments):
 
 
 def raw(status, body, headers=None):
-    """An exact reply. A body that is not text or bytes is sent as JSON."""
+    """An exact reply. Text and bytes go as they are, an async generator's bytes as they come, and
+    any other body as JSON."""
     return Raw(status, body, headers or {})
 
 
@@ -169,7 +170,8 @@ def _in_thread(script, request):
 
 def _response(request, answer):
     if isinstance(answer, Raw):
-        body = answer.body if isinstance(answer.body, str | bytes) else json.dumps(answer.body)
+        is_exact = isinstance(answer.body, str | bytes) or inspect.isasyncgen(answer.body)
+        body = answer.body if is_exact else json.dumps(answer.body)
         response = web.Response(status=answer.status, body=body, headers=answer.headers)
         if "content-type" not in map(str.lower, answer.headers):
             is_stream = isinstance(body, str) and body.startswith("data:")
