@@ -2,15 +2,17 @@
 # ruff: noqa: E501
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
+CAUGHT, SURVIVED, TIMEOUT, ERROR = "caught", "NOT CAUGHT", "TIMED OUT", "COULD NOT RUN"
 WORKER, NATS = "actors/runtime/worker.py", "bus/nats/streams.py"
 RUNTIME = "tests/actors/runtime"
 BUDGET, ACTIONS = "tests/actors/router/test_budget.py", "tests/actors/router/test_actions.py"
@@ -198,28 +200,51 @@ MUTANTS = [
 ]  # fmt: skip
 
 
-def first_failure(mutant, tests):
+class Verdict(NamedTuple):
+    outcome: str
+    """CAUGHT, SURVIVED, or what kept the tests from saying: TIMEOUT or ERROR."""
+    where: str = ""
+
+
+def verdict_of(tests, env, timeout_seconds=30):
+    """Runs the tests until one does not pass. Only a failure in a test's own body is a catch."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        options = ["-xq", "--tb=short", f"--timeout={timeout_seconds}", f"--junitxml={report}"]
+        command = [sys.executable, "-m", "pytest", *options, tests]
+        code = subprocess.run(command, cwd=ROOT, env=env, capture_output=True).returncode
+        cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
+    for case in cases:
+        for fault in (*case.findall("failure"), *case.findall("error")):
+            if "from pytest-timeout" in f"{fault.get('message')} {fault.text}":
+                return Verdict(TIMEOUT, case.get("name"))
+            return Verdict(CAUGHT if fault.tag == "failure" else ERROR, case.get("name"))
+    return Verdict(ERROR, f"pytest, which exited with {code}") if code else Verdict(SURVIVED)
+
+
+def verdict_on(mutant):
     with tempfile.TemporaryDirectory() as folder:
         package = Path(shutil.copytree(ROOT / "app", Path(folder, "callboard")))
         for name in ("actors", "bus", "contracts", "observability"):
             shutil.copytree(ROOT / name, package / name)
         source = package / mutant.file.removeprefix("app/")
         source.write_text(source.read_text().replace(mutant.old, mutant.new))
-        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "--timeout=30", tests]
         # The oldest server checks a dedupe id before the sequence, which makes one dangerous.
         oldest = subprocess.check_output([ROOT / "scripts/nats-server", "oldest"], text=True)
         env = os.environ | {"PYTHONPATH": folder, "NATS_SERVER": oldest.strip()}
-        run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    failed = re.search(r"^FAILED \S+::(\S+)", run.stdout, re.MULTILINE)
-    return failed and failed[1]
+        if (own := verdict_of(mutant.tests, env)).outcome == CAUGHT:
+            return own
+        simulated = verdict_of("tests/simulation", env)
+    return simulated if simulated.outcome == CAUGHT or own.outcome == SURVIVED else own
 
 
 if __name__ == "__main__":
-    survivors = 0
+    counts = Counter()
     for mutant in MUTANTS:
         if len(sys.argv) > 1 and sys.argv[1].lower() not in mutant.rule.lower():
             continue
-        caught = first_failure(mutant, mutant.tests) or first_failure(mutant, "tests/simulation")
-        survivors += not caught
-        print(f"{mutant.rule}: {caught or 'NOT CAUGHT'}", flush=True)
-    sys.exit(survivors > 0)
+        outcome, where = verdict_on(mutant)
+        counts[outcome] += 1
+        print(f"{mutant.rule}: {outcome}{where and f' in {where}'}", flush=True)
+    print(", ".join(f"{counts[each]} {each}" for each in (CAUGHT, SURVIVED, TIMEOUT, ERROR)))
+    sys.exit(counts.total() > counts[CAUGHT])
