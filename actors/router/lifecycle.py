@@ -81,7 +81,7 @@ def cancelled(turn: RouterTurn, message: m.AgentMessage, request: m.Cancel) -> N
     event = e.CancelRequested(
         sender, has_role(turn.roles(sender), "approve", tenant), request.reason
     )
-    if opened and not event.trusted and sender != opened.submitter:
+    if opened and not turn.may_steer(sender):
         turn.record(e.RequestApplied(message.id, Failure("forbidden", "This is not your task.")))
         return
     turn.record(e.RequestApplied(message.id))
@@ -98,9 +98,7 @@ def interrupted(turn: RouterTurn) -> None:
 
 def _holds_once_opened(turn: RouterTurn, early: e.CancelRequested) -> bool:
     """A cancel can overtake its task, before anyone knows whose that is."""
-    opened = turn.state.opening
-    is_approver = early.trusted or has_role(turn.roles(early.by), "approve", opened.request.tenant)
-    return is_approver or early.by == opened.submitter
+    return early.trusted or turn.may_steer(early.by)
 
 
 def _cancellation(event: e.CancelRequested) -> Failure:

@@ -14,7 +14,6 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.files import blobs_of, marks_for
 from callboard.contracts.messages import AgentMessage, SendSignal
-from callboard.contracts.tenants import has_role
 from callboard.contracts.waits import MOST_KEPT_SIGNALS, signal_fault
 
 
@@ -33,7 +32,7 @@ def received(turn: RouterTurn, message: AgentMessage, signal: SendSignal) -> Non
 
 def _refusal(turn: RouterTurn, sender: str, signal: SendSignal) -> Failure | None:
     state = turn.state
-    if state.opened and not _may_signal(turn, sender):
+    if state.opened and not turn.may_steer(sender):
         return Failure("forbidden", "This is not your task.")
     if fault := signal_fault(signal.name, signal.key):
         return Failure("bad_request", fault)
@@ -44,16 +43,10 @@ def _refusal(turn: RouterTurn, sender: str, signal: SendSignal) -> Failure | Non
     return None
 
 
-def _may_signal(turn: RouterTurn, sender: str) -> bool:
-    opened = turn.state.opening
-    is_approver = has_role(turn.roles(sender), "approve", opened.request.tenant)
-    return is_approver or sender == opened.submitter
-
-
 def drop_forbidden(turn: RouterTurn) -> None:
     """A signal can overtake its task, before anyone knows whose that is."""
     for early in list(turn.state.signals.values()):
-        if not _may_signal(turn, early.by):
+        if not turn.may_steer(early.by):
             turn.record(e.SignalTaken(early.id, None))
 
 

@@ -42,6 +42,7 @@ from callboard.contracts.events import task as e
 from callboard.contracts.messages import Decide, Stop
 from callboard.contracts.quotas import Account, Quotas
 from callboard.contracts.status import Question, QuestionKind
+from callboard.contracts.tenants import has_role
 from callboard.contracts.values import digest, key_of
 
 
@@ -81,6 +82,12 @@ class RouterTurn(Turn[TaskState], kw_only=True):
     quotas: Quotas
     """As the team has them now, so that a change applies to tasks under way."""
     _deferred: deque[tuple[Node[Any], Callable[[], None]]] = field(default_factory=deque)
+
+    def may_steer(self, sender: str) -> bool:
+        """Whether this client may cancel or signal the task, which must be open."""
+        opened = self.state.opening
+        is_approver = has_role(self.roles(sender), "approve", opened.request.tenant)
+        return is_approver or sender == opened.submitter
 
     def node(self, id: str) -> Node[Any]:
         return cast("Node[Any]", self.state.nodes[id])
