@@ -21,7 +21,7 @@ from callboard._tasks.handle import TaskHandle
 from callboard._tasks.outputs import shape_of
 from callboard._tasks.submissions import Submission
 from callboard.actors.context import Context
-from callboard.actors.router.schedule.timer import own_message
+from callboard.actors.router.own_messages import own_message
 from callboard.actors.router.schedule.timetable import caught_up, request_of
 from callboard.actors.router.step_ids import is_in_summary
 from callboard.actors.tools.base import BoundTool

@@ -24,13 +24,14 @@ from callboard.actors.definition import Definition
 from callboard.actors.router.erasure import copies, tombstones
 from callboard.actors.router.erasure.agents import AgentCheck
 from callboard.actors.router.erasure.sessions import SessionEraser
+from callboard.actors.router.own_messages import own_message
 from callboard.actors.runtime import kept_results
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import Removal
 from callboard.bus.concurrency import all_of
 from callboard.contracts import routing
-from callboard.contracts.entries import SealedRecord, span_id
+from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import ROUTER, SYSTEM_ACTORS, TASK, AgentMessage, Forget
 from callboard.contracts.status import Purged, Status
@@ -208,18 +209,7 @@ class Eraser:
 
     def _message(self, agent: str, whose: Forget) -> AgentMessage:
         task, now = routing.ERASURE_TASK, self._bus.now()
-        id = digest(agent, whose, now)
-        return AgentMessage(
-            id=f"{ROUTER}/{id}",
-            task=task,
-            step=TASK,
-            sender=ROUTER,
-            receiver=agent,
-            body=whose,
-            trace_id=id,
-            span_id=span_id(task, TASK),
-            time=now,
-        )
+        return own_message(task, TASK, whose, now, to=agent, id=digest(agent, whose, now))
 
 
 def _chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:

@@ -2,16 +2,14 @@
 
 import asyncio
 import logging
-import secrets
 
+from callboard.actors.router.own_messages import own_message
 from callboard.actors.router.schedule.timetable import LATE_SECONDS, Scheduler
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.timetables import stored_timetable
 from callboard.bus.base import BusError
-from callboard.contracts.entries import span_id
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.schedule import Timetable
-from callboard.contracts.messages import ROUTER, AgentMessage, Body
 from callboard.contracts.schedules import SCHEDULE, SCHEDULE_PREFIX, Tick, in_utc
 
 LONGEST_SLEEP_SECONDS = 20.0
@@ -19,22 +17,6 @@ LONGEST_SLEEP_SECONDS = 20.0
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 5.0
 log = logging.getLogger("callboard.runtime")
-
-
-def own_message(task: str, step: str, body: Body, now: float) -> AgentMessage:
-    """Return a message from the router to itself, which no journal has said."""
-    trace_id = secrets.token_hex(16)
-    return AgentMessage(
-        id=f"{ROUTER}/{trace_id}",
-        task=task,
-        step=step,
-        sender=ROUTER,
-        receiver=ROUTER,
-        body=body,
-        trace_id=trace_id,
-        span_id=span_id(task, step),
-        time=now,
-    )
 
 
 class Timer:
