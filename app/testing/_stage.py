@@ -161,8 +161,7 @@ class Stage:
 
         `after` lets that much time pass first, in which other tasks go on.
         """
-        given = Submission(input, id, flow, session, metadata, history, deadline, if_busy=if_busy)
-        submission = self._numbered(given._replace(tenant=tenant, priority=priority, budget=budget))
+        submission = self._submission(locals())
         return self._play(lambda: self._simulation.tasks().submit(submission), output, after)
 
     def submit(
@@ -181,8 +180,7 @@ class Stage:
         budget: Budget | Keys | None = None,
     ) -> str:
         """Store a task and return its id. It runs beside the next `run` or `result`."""
-        given = Submission(input, id, flow, session, metadata, history, deadline, if_busy=if_busy)
-        submission = self._numbered(given._replace(tenant=tenant, priority=priority, budget=budget))
+        submission = self._submission(locals())
         task = self._simulation.without_actors(lambda: self._simulation.tasks().submit(submission))
         self._submitted.append(task.id)
         return task.id
@@ -279,9 +277,12 @@ class Stage:
         """The virtual time that has passed."""
         return self._simulation.seconds
 
-    def _numbered(self, submission: Submission) -> Submission:
+    def _submission(self, arguments: Mapping[str, Any]) -> Submission:
+        """Make one from those arguments of `run` or `submit` that are named as its fields."""
         self._tasks += 1
-        submission = submission._replace(id=submission.id or f"task-{self._tasks}")
+        given = {name: value for name, value in arguments.items() if name in Submission._fields}
+        given["id"] = given["id"] or f"task-{self._tasks}"
+        submission = Submission(**given)
         self._ids[submission.full_id(None)] = None
         return submission
 
