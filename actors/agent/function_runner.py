@@ -31,7 +31,7 @@ from callboard.actors.runtime.turn import Job
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.type_shape import marks_of
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.files import Files, files_in
+from callboard.contracts.files import files_in
 
 MOST_KEPT = 1024
 KEPT_ASLEEP_SECONDS = 30.0
@@ -89,12 +89,8 @@ class FunctionRunner:
         if not (found := self._take(job.task, job.step)):
             context, refs = new_context()
             kept = _Kept(Invocation(refs), context, job)
-        elif (kept := found).job.effect == effect.blocked_in:  # What it made then is stored.
-            kept.invocation.refs.made, kept.invocation.files, kept.invocation.marks = (
-                {},
-                Files(),
-                {},
-            )
+        elif (kept := found).job.effect == effect.blocked_in:
+            kept.invocation.forget_stored()
         kept.job, kept.on_progress = job, on_progress
         while kept.unsent_notes:
             on_progress(kept.unsent_notes.popleft())

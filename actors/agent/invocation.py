@@ -99,6 +99,10 @@ class Invocation:
             self._running.cancel()
         return self._running
 
+    def forget_stored(self) -> None:
+        """Drop the refs, files and marks that it has made so far, now that they are stored."""
+        self.refs.made, self.files, self.marks = {}, Files(), {}
+
     def request(
         self, kind: RequestKind, name: str, arguments: Any, function: Any = None
     ) -> Pending:
