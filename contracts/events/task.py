@@ -1,20 +1,26 @@
-"""What the router records about a task."""
+"""What the router records about a task. The events of `action.py` are exported here too."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal, TypeAlias
 
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.conversation import (
-    ActionOutcome,
     Ending,
     Exchange,
     Handoff,
     PastCall,
     StoredFiles,
     Summary,
-    UndoOutcome,
 )
 from callboard.contracts.errors import Failure
+from callboard.contracts.events.action import ActionApproved as ActionApproved
+from callboard.contracts.events.action import ActionGranted as ActionGranted
+from callboard.contracts.events.action import ActionRequested as ActionRequested
+from callboard.contracts.events.action import ActionSettled as ActionSettled
+from callboard.contracts.events.action import ResultCached as ResultCached
+from callboard.contracts.events.action import ResultKept as ResultKept
+from callboard.contracts.events.action import UndoEnded as UndoEnded
+from callboard.contracts.events.action import UndoStarted as UndoStarted
 from callboard.contracts.join_messages import Joined
 from callboard.contracts.messages import Answer, Assign, AssignmentReport, Grant, SendSignal, Submit
 from callboard.contracts.models import Citation
@@ -301,71 +307,6 @@ class Delegated(Frozen, frozen=True, tag="call.delegated.v1"):
     step: str
     work: str
     """The digest of the agent and its input."""
-
-
-class ActionRequested(Frozen, frozen=True, tag="action.requested.v1"):
-    assignment: str
-    call: str
-    tool: str
-    source: str
-    arguments: dict[str, Json]
-    approvers: tuple[str, ...] = ()
-    reason: str = ""
-    written: Annotated[str | None, IGNORABLE] = None
-    key: Annotated[str | None, Since(2)] = None
-
-
-class ActionApproved(Frozen, frozen=True, tag="action.approved.v1"):
-    assignment: str
-    call: str
-    by: str
-    arguments: dict[str, Json]
-
-
-class ActionGranted(Frozen, frozen=True, tag="action.granted.v1"):
-    assignment: str
-    call: str
-
-
-class ActionSettled(Frozen, frozen=True, tag="action.settled.v1"):
-    assignment: str
-    call: str
-    outcome: ActionOutcome
-
-
-class ResultKept(Frozen, frozen=True, tag="action.result_kept.v1"):
-    """The result of a call that has an `undo`."""
-
-    __format_version__ = 2
-
-    assignment: str
-    call: str
-    output: Json
-    key: str | None = None
-    """None if the result is a person's word."""
-    validated: Marks = {}
-    is_twin: bool = False
-    """It is that of another start of the call, which becomes an action of its own."""
-
-
-class UndoStarted(Frozen, frozen=True, tag="undo.started.v1"):
-    __format_version__ = 2
-
-    step: str
-    action: int
-    """The call's place among the task's actions."""
-
-
-class UndoEnded(Frozen, frozen=True, tag="undo.ended.v1"):
-    __format_version__ = 2
-
-    action: int
-    outcome: UndoOutcome
-
-
-class ResultCached(Frozen, frozen=True, tag="action.cached.v1"):
-    work: str
-    output: Json
 
 
 class SignalReceived(Frozen, frozen=True, tag="signal.received.v1"):
