@@ -291,7 +291,8 @@ def _is_context_call(node: Node) -> bool:
 
 
 def _span_name(node: Node) -> str:
-    is_named_by_variant = node.kind == "step" or _is_context_call(node)
+    # The wait for a signal lies under a step or call that is already named `wait NAME`.
+    is_named_by_variant = node.kind == "step" or _is_context_call(node) or node.variant == "signal"
     verb = node.variant if is_named_by_variant else _OPERATIONS.get(node.kind, node.kind)
     if node.kind == "step" and verb == "undo":
         return node.name[:MAX_NAME_CHARACTERS]  # It starts with the verb.

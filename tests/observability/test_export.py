@@ -295,9 +295,12 @@ def test_the_spans_of_sleeps_and_waits_say_when_they_are_due(collector, flow):
     assert [
         (span.name, round(facts["callboard.until"] - span.start_time_unix_nano / 1e9))
         for span, facts in timed
-    ] == [("sleep", 10), ("wait parcel", 20)]
+    ] == [("sleep", 10), ("signal parcel", 20)]
     assert [facts.get("error.type") for _, facts in timed] == [None, "timeout"]
-    named = [facts for span, facts in spans if span.name in ("sleep", "wait parcel")]
+    [wait] = [span for span, _ in spans if span.name == "wait parcel"]
+    assert timed[1][0].parent_span_id == wait.span_id
+    names = ("sleep", "wait parcel", "signal parcel")
+    named = [facts for span, facts in spans if span.name in names]
     assert not [key for facts in named for key in facts if key.startswith("gen_ai.")]
 
 
