@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 
 from callboard._operations.health import BUS_DOWN, bus_answers
 from callboard._operations.metrics import CONTENT_TYPE, exposition
+from callboard._serve.a2a.routes import router as a2a
 from callboard._serve.agui.routes import router as agui
 from callboard._serve.bodies import SCHEMAS, described
 from callboard._serve.console.routes import router as console
@@ -47,7 +48,7 @@ def create_app(service: TaskService, origins: Collection[str] = ()) -> FastAPI:
     app.add_middleware(BodyLimit, limit=limits.body_bytes)
     if origins:  # Added last, so that a page can read the refusals of the others too.
         app.add_middleware(AllowOrigins, origins=origins)
-    for router in (tasks.router, chat.router, agui, probes, console):
+    for router in (tasks.router, chat.router, agui, a2a, probes, console):
         app.include_router(router)
     return app
 

@@ -107,6 +107,34 @@ class TaskHandle:
         self, on_change: Callable[[Result], None] = lambda _: None, *, or_asleep: bool = False
     ) -> Result:
         """Wait until the task ends, or can go no further without a person or a signal."""
+        async with aclosing(self._stored_statuses()) as statuses:
+            while True:
+                if stored := await anext(statuses):
+                    on_change(stored.full_result)
+                if result := await self._outcome(stored or await self.full_status()):
+                    return self._access.shown_result(result)
+                if or_asleep and stored and stored.is_asleep and await self._is_left_alone(stored):
+                    return self._access.shown_result(stored.full_result)
+
+    async def standing(self) -> Status:
+        """Return the status, in this identity's names. It is `waiting` only where `result` is."""
+        return await self._standing(await self.full_status())
+
+    async def standings(self) -> AsyncGenerator[Status]:
+        """Yield the `standing` now, and whenever it may have changed."""
+        async with aclosing(self._stored_statuses()) as statuses:
+            async for stored in statuses:
+                yield await self._standing(stored or await self.full_status())
+
+    async def _standing(self, status: Status) -> Status:
+        if not (result := await self._outcome(status)):
+            asked = status.full_result.waiting_for
+            pending = await self._requests.pending(self.full_id, status) if asked else []
+            left = still_open(asked, pending)
+            result = replace(status.result, status="running", waiting_for=left)
+        return self._access.shown(replace(status, result=result, signals=[]))
+
+    async def _stored_statuses(self) -> AsyncGenerator[Status | None]:
         dead_letters_read = 0
         async with self._following_status() as changed:
             if self.submission is None:
@@ -114,13 +142,7 @@ class TaskHandle:
             while True:
                 changed.clear()
                 self._connection.check(self.full_id)
-                stored = await self._stored_status()
-                if stored:
-                    on_change(stored.full_result)
-                if result := await self._outcome(stored or await self.full_status()):
-                    return self._access.shown_result(result)
-                if or_asleep and stored and stored.is_asleep and await self._is_left_alone(stored):
-                    return self._access.shown_result(stored.full_result)
+                yield (stored := await self._stored_status())
                 # Poll in two cases that change no status of this task: a refused submission, and a
                 # session's earlier task starting to wait.
                 timeout = None if stored and not stored.behind else RECHECK_SECONDS

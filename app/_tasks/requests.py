@@ -64,6 +64,24 @@ class RequestLog:
             time=now,
         )
 
+    def keyed_id(self, task: str, key: str) -> str:
+        """Return the id of a request that counts once, however often this identity sends it."""
+        return f"{self._identity}/{digest(task, key)}"
+
+    async def sent_with(self, task: str, key: str) -> Body | None:
+        """Return the decision or signal that this identity has sent with that key, if any."""
+        stored, _ = await self._read(task)
+        for message, sealed in stored:
+            body = message.body
+            is_signal = isinstance(body, SendSignal) and body.key == key
+            if message.sender == self._identity and (
+                is_signal or message.id == self.keyed_id(task, key)
+            ):
+                if is_pending(message, await self._signed.status(task)):
+                    await self._resend(message, sealed)
+                return body
+        return None
+
     async def send(
         self,
         message: AgentMessage,

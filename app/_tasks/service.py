@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, Literal, Self
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from callboard._hosting.connection import Connection
 from callboard._hosting.deployment import Deployment
@@ -181,9 +182,12 @@ class TaskService:
             return await guard.apply(id, request, read_blob, deps)
 
     async def decide(
-        self, id: str, verdict: Verdict, value: Any = UNSET, reason: str = ""
+        self, id: str, verdict: Verdict, value: Any = UNSET, reason: str = "", key: str = ""
     ) -> TaskHandle:
-        """Decide a question, named by its own id or by that of a task with only one."""
+        """Decide a question, named by its own id or by that of a task with only one.
+
+        Of this identity's decisions on one task with the same `key`, only the first is accepted.
+        """
         files = Files()
         value = value if value is UNSET else files.take_from(value, "The value")
         self.access.require("decide")
@@ -201,10 +205,14 @@ class TaskService:
             raise CallboardError("already_decided", "It is too late: this question has timed out.")
 
         def is_open(earlier: list[AgentMessage]) -> bool:
+            if key and any(each.id == message.id for each in earlier):
+                return False
             return bool(still_open([question], [m for m in earlier if is_pending(m, status)]))
 
         await self._signed.put_blobs(status.task, files.blobs)
         message = self.requests.message(status.task, decision, status.result.trace_id)
+        if key:
+            message = replace(message, id=self.requests.keyed_id(status.task, key))
         if not await self.requests.send(message, status, is_open):
             raise _not_open(id)
         return self.handle(status.task)
