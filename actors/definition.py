@@ -7,6 +7,7 @@ from typing import Any
 
 from callboard.actors.secrets import Secrets, team_secrets
 from callboard.actors.team_source import TeamSource
+from callboard.actors.tools.a2a.kind import A2A
 from callboard.actors.tools.base import Shape, ToolKind
 from callboard.actors.tools.builtin import BUILTINS
 from callboard.actors.tools.imports import resolve
@@ -17,6 +18,7 @@ from callboard.actors.tools.wrappers import settings_of
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.plan import MODEL, UNDO_SUFFIX, ToolEffect, ToolRule
 from callboard.contracts.quotas import Quota, Quotas
+from callboard.contracts.remote import SOURCE_SUFFIX
 from callboard.contracts.team import (
     ApprovalSpec,
     BreakerSpec,
@@ -70,6 +72,11 @@ class Definition(TeamSource):
         found = resolve(schema, self.base) if isinstance(schema, str) else schema
         return JsonShape(found) if isinstance(found, dict) else TypeShape(found)
 
+    def tools_of(self, agent_name: str) -> list[str]:
+        """Its entries of `tools`. A remote agent has one of its own, for its requests."""
+        agent = self.spec.agents[agent_name]
+        return agent.tools if agent.a2a is None else [agent_name + SOURCE_SUFFIX]
+
     def tool_spec(self, tool_name: str) -> ToolSpec:
         """The settings of `@tool`, overridden by the team's. A built-in has `builtin` set."""
         if tool_name not in self._tools:
@@ -80,6 +87,9 @@ class Definition(TeamSource):
         if tool_name.endswith(UNDO_SUFFIX):
             undo = self.tool_spec(tool_name.removesuffix(UNDO_SUFFIX)).undo
             return ToolSpec(python=undo, effect="once")
+        if tool_name.endswith(SOURCE_SUFFIX):
+            agent = self.spec.agents.get(tool_name.removesuffix(SOURCE_SUFFIX))
+            return ToolSpec(breaker=agent.breaker if agent else None, untrusted=True)
         if tool_name not in self.spec.tools and tool_name not in BUILTINS:
             hint = suggestion(tool_name, {*self.spec.tools, *BUILTINS})
             raise CallboardError("unknown_tool", f"There is no tool '{tool_name}'. {hint}")
@@ -93,6 +103,8 @@ class Definition(TeamSource):
 
     def kind_of(self, tool_name: str) -> ToolKind | None:
         """None for a Python function, or for an unknown built-in."""
+        if tool_name.endswith(SOURCE_SUFFIX):
+            return A2A
         spec = self.tool_spec(tool_name)
         return BUILTINS.get(spec.builtin or "", None if spec.mcp is None else MCP)
 
@@ -138,7 +150,7 @@ class Definition(TeamSource):
         """
         agent, model = self.spec.agents[agent_name], model or self.needed_model_of(agent_name)
         services = {MODEL: f"model:{model}"} if model else {}
-        services |= {f"tool:{tool}": f"tool:{tool}" for tool in agent.tools}
+        services |= {f"tool:{tool}": f"tool:{tool}" for tool in self.tools_of(agent_name)}
         waits = {}
         for key, service in services.items():
             # The later holds: the team's, the agent's, and then the service's own.
@@ -151,7 +163,8 @@ class Definition(TeamSource):
         """None also for a name that a task under way still uses, and the team no longer has."""
         kind, _, name = breaker.partition(":")
         if kind == "tool":
-            return self.tool_spec(name).breaker if name in self.spec.tools else None
+            is_known = name in self.spec.tools or name.endswith(SOURCE_SUFFIX)
+            return self.tool_spec(name).breaker if is_known else None
         owner = self.spec.agents.get(name) if kind == "agent" else self.spec.models.get(name)
         return owner.breaker if owner else None
 
@@ -170,9 +183,9 @@ class Definition(TeamSource):
         return paths
 
     def model_of(self, agent_name: str) -> str | None:
-        """The agent's key in `models`, or None for a function agent."""
+        """The agent's key in `models`, or None for a function or a remote agent."""
         agent = self.spec.agents[agent_name]
-        return None if agent.python is not None else agent.model or DEFAULT_MODEL
+        return agent.model or DEFAULT_MODEL if agent.has_model_loop else None
 
     def needed_model_of(self, agent_name: str) -> str | None:
         """The model that must work for the agent to start. For a function, only one it names."""
@@ -180,5 +193,5 @@ class Definition(TeamSource):
 
     def callable_model_of(self, agent_name: str) -> str | None:
         """The model that the agent's calls go to. A function may never make any."""
-        default = DEFAULT_MODEL if DEFAULT_MODEL in self.spec.models else None
-        return self.needed_model_of(agent_name) or default
+        has_default = DEFAULT_MODEL in self.spec.models and self.spec.agents[agent_name].a2a is None
+        return self.needed_model_of(agent_name) or (DEFAULT_MODEL if has_default else None)

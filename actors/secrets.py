@@ -7,7 +7,7 @@ from itertools import pairwise
 from urllib.parse import quote, quote_plus, unquote
 
 from callboard.contracts.base import Json
-from callboard.contracts.team import TeamSpec, ToolSpec
+from callboard.contracts.team import AgentSpec, TeamSpec, ToolSpec
 
 HIDDEN = "***"
 SHORTEST_SECRET = 6
@@ -75,6 +75,7 @@ def team_secrets(spec: TeamSpec, env: Mapping[str, str], expanded: Iterable[str]
             *_credentials_in([url for url in urls if url], []),
             *(value for m in models for value in _credentials_in([], list(m.headers.items()))),
             *(value for tool in tools for value in server_credentials(tool)),
+            *(value for agent in spec.agents.values() for value in remote_credentials(agent)),
         ]
     )
 
@@ -85,6 +86,10 @@ def server_credentials(spec: ToolSpec) -> Iterator[str]:
     flags = [pair for pair in pairwise(words) if pair[0].startswith("-") and "=" not in pair[0]]
     named = [*(spec.env or {}).items(), *(spec.headers or {}).items(), *flags]
     return _credentials_in([*words, *(value for _, value in named)], named)
+
+
+def remote_credentials(spec: AgentSpec) -> Iterator[str]:
+    return _credentials_in([spec.a2a or "", *spec.headers.values()], list(spec.headers.items()))
 
 
 def _credentials_in(texts: list[str], named: list[tuple[str, str]]) -> Iterator[str]:

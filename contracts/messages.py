@@ -20,6 +20,7 @@ from callboard.contracts.join_messages import Branches, CloseJoin, Joined
 from callboard.contracts.models import Citation
 from callboard.contracts.plan import ToolRule
 from callboard.contracts.quota_messages import Draw, Drawn, DrawWaits, Repay
+from callboard.contracts.remote import RemoteQuestion
 from callboard.contracts.schedules import Tick
 from callboard.contracts.session_messages import SessionMessage
 from callboard.contracts.usage import NOTHING, Amount, Usage
@@ -271,6 +272,12 @@ class AssignmentReport(Frozen, frozen=True):
     outages: Annotated[tuple[Outage, ...], Since(2)] = ()
     model: Annotated[str | None, IGNORABLE] = None
     """The team file's name for the model that `usage` was spent on."""
+    withdrawn: Annotated[tuple[str, ...], Since(2)] = ()
+    """The calls whose questions need no answer any more."""
+    warnings: Annotated[tuple[Failure, ...], Since(2)] = ()
+    """Notes for `degraded` that count even if the assignment has been recalled."""
+    failure: Annotated[Failure | None, Since(2)] = None
+    """It has failed, and its step need not wait while it cancels its remote task."""
 
 
 class FromAgent(Frozen, frozen=True, kw_only=True):
@@ -329,6 +336,8 @@ class Delegate(FromAgent, frozen=True, tag="delegate"):
 class AskHuman(FromAgent, frozen=True, tag="ask_human"):
     call: str
     question: str
+    relayed: Annotated[RemoteQuestion | None, Since(2)] = None
+    """Set if a remote agent asks. The answer is then the whole decision."""
 
 
 class RequestAction(FromAgent, frozen=True, tag="request_action"):

@@ -254,6 +254,9 @@ class AgentSpec(Spec):
     instructions: Instructions = ""
     model: Name | None = None
     python: Function | None = None
+    a2a: str | None = Field(default=None, description="The URL of a remote agent that does it.")
+    headers: dict[str, str] = Field(default={}, description="Sent with every `a2a` request.")
+    skill: str | None = Field(default=None, description="Which of the remote agent's to use.")
     accepts: Schema | None = None
     output: Schema | None = None
     tools: Names = []
@@ -279,6 +282,10 @@ class AgentSpec(Spec):
     keep: Texts = Field(
         default=[], description="Fields of results that summaries keep word for word."
     )
+
+    @property
+    def has_model_loop(self) -> bool:
+        return self.python is None and self.a2a is None
 
     @property
     def helpers(self) -> list[str]:

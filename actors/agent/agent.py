@@ -16,6 +16,7 @@ from callboard.actors.agent import (
     undoing,
 )
 from callboard.actors.agent.evolve import evolve
+from callboard.actors.agent.remote import cancelling, following
 from callboard.actors.agent.resolved import ResolvedAgent
 from callboard.actors.agent.state import AssignmentState
 from callboard.actors.agent.turn import AgentTurn
@@ -147,7 +148,7 @@ def _advance(turn: AgentTurn) -> None:
         state.halted
         or state.ended
         or state.effects
-        or (state.open_calls and not function_agent.can_go_on(state))
+        or (state.open_calls and not (state.remote or function_agent.can_go_on(state)))
         or state.borrowing
         or state.is_asleep(MODEL)
     ):
@@ -157,9 +158,12 @@ def _advance(turn: AgentTurn) -> None:
             turn.run_out_of_time()
         elif inputs.start_validators(turn) or instructions.start(turn) or guards.start(turn):
             return
+        elif state.remote:
+            following.advance(turn, state.remote)
         elif state.brief.model is None:
             function_agent.run_function(turn)
         elif not state.halted:
             model_loop.call_model(turn)
-    if state.halted and not state.effects and not state.ended:
+    is_over = state.halted and not state.effects and not state.ended
+    if state.halted and is_over and not (state.remote and cancelling.start(turn, state.remote)):
         turn.end_as_halted(state.halted)

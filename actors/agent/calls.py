@@ -331,6 +331,8 @@ def tool_lost(turn: AgentTurn, started: e.ToolStarted) -> None:
 
 def _give_up(turn: AgentTurn, started: e.ToolStarted, cause: Failure, seconds: float) -> None:
     """Record that the outcome is unknown, so that the router asks a person about it."""
+    if turn.state.remote and not turn.state.remote.report:
+        cause = Failure(cause.code, f"{cause.message} If it arrived, the value is its id there.")
     turn.record(e.ToolStopped(started.effect, started.call, "unknown", seconds, cause))
     grants = turn.state.calls[started.call].grants
     turn.to_router(ActionEnded(started.call, grants, "unknown", failure=cause))

@@ -100,8 +100,8 @@ class EffectRunner:
             case CheckInput():
                 check = partial(in_thread, partial(_check_input, effect))
                 await self._user_code.run(job, check, effect.limit_seconds, report_masked)
-            case Pause(seconds):
-                async with self._user_code.limited(job, None):
+            case Pause(seconds, abortable):
+                async with self._user_code.limited(job, None, abortable=abortable):
                     await asyncio.sleep(seconds)
                 await report(None)
 

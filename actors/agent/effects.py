@@ -116,6 +116,7 @@ class RunGuards(Struct, frozen=True):
 
 class Pause(Struct, frozen=True):
     seconds: float
+    abortable: bool = True
 
 
 class Replied(Struct, frozen=True):

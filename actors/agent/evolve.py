@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from callboard.actors.agent import guest_prompts
 from callboard.actors.agent.effects import KEPT_SECONDS, Batch
+from callboard.actors.agent.remote_state import RemoteState
 from callboard.actors.agent.state import AssignmentState, Call, Failing, Round, is_usable_summary
 from callboard.actors.runtime.turn import Evolver
 from callboard.contracts.events import assignment as e
@@ -22,6 +23,7 @@ def _assigned(state: State, event: e.Assigned, time: float) -> None:
     state.assigned, state.output_limit = event, event.brief.max_output_tokens
     state.refs.update(REF.findall(as_text(event.order.input)))
     state.untrusted, state.validated = event.order.untrusted, dict(event.order.validated)
+    state.remote = RemoteState() if event.brief.is_remote else None
 
 
 @evolve.on(e.OfferTightened)
@@ -232,7 +234,7 @@ def _woken(state: State, event: e.Woken, time: float) -> None:
 @evolve.on(e.SleepStarted)
 def _sleep_started(state: State, event: e.SleepStarted, time: float) -> None:
     call = state.calls[event.call]
-    call.phase, call.is_sleeping = "sent", True
+    call.phase, call.is_sleeping, call.sleep_seconds = "sent", True, event.seconds
 
 
 @evolve.on(e.SleepEnded)
@@ -323,7 +325,11 @@ def _call_ended(state: State, event: e.CallEnded, time: float) -> None:
     state.failing.pop(event.call, None)
     call.phase, call.result, offered = "ended", event, len(state.offers)
     call.ended_at = time
-    if state.brief.model is None:
+    if remote := state.remote:
+        remote.apply(call.made, event, time)
+        if event.output and remote.open_task and not state.relayed_question:
+            state.worked_seconds += call.sleep_seconds  # The remote agent was at work meanwhile.
+    elif state.brief.model is None:
         state.answers.append(call)
     state.refs.update(event.refs, [event.ref] if event.ref else ())
     if len(state.offers) != offered:

@@ -1,13 +1,16 @@
 """Opens an agent's tools, and makes the offers of them, of its delegates and of people."""
 
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
+from callboard.actors.agent.remote_state import ASK
 from callboard.actors.agent.resolved import QUESTION, READ_REF, TASK, ResolvedAgent
 from callboard.actors.definition import Definition
 from callboard.actors.schemas.standard import DEFS, standard, walk
 from callboard.actors.toolbox import Toolbox
+from callboard.actors.tools.a2a.kind import TERMS
 from callboard.actors.tools.base import LEFT_OUT, BoundTool, note_on
 from callboard.actors.tools.python import bind_agent
 from callboard.actors.tools.type_shape import TypeShape
@@ -20,6 +23,8 @@ from callboard.contracts.models import ToolOffer
 
 async def resolve_agent(definition: Definition, name: str, toolbox: Toolbox) -> ResolvedAgent:
     agent = ResolvedAgent(name, definition, toolbox)
+    if agent.spec.a2a is not None:
+        return await _as_remote(agent)
     if agent.spec.python is not None:
         agent.function = bind_agent(definition.function(agent.spec.python))
     if definition.needed_model_of(name):
@@ -39,6 +44,30 @@ async def resolve_agent(definition: Definition, name: str, toolbox: Toolbox) -> 
         opened[source] = toolbox.watch(source, partial(on_listing, source))
     _offer_all(agent, opened)
     return agent
+
+
+async def _as_remote(agent: ResolvedAgent) -> ResolvedAgent:
+    [source] = agent.definition.tools_of(agent.name)
+    tools = await agent.toolbox.open(source)
+    agent.tools, agent.function = {tool.name: tool for tool in tools}, bind_agent(_unchanged)
+    agent.offers = [
+        Offer(
+            ToolOffer(tool.name, tool.description, tool.parameters.schema),
+            source,
+            effect=terms.effect,
+            needs_grant=terms.effect == "once",
+            untrusted=tool.untrusted,
+            timeout_seconds=terms.timeout_seconds,
+            retries=agent.spec.retries,
+        )
+        for tool, terms in zip(tools, TERMS.values(), strict=True)
+    ]
+    agent.offers.append(Offer(ToolOffer(f"{agent.name}.{ASK}", "", QUESTION), source, "human"))
+    return agent
+
+
+async def _unchanged(output: Any) -> Any:
+    return output
 
 
 def _offer_all(agent: ResolvedAgent, opened: dict[str, list[BoundTool]]) -> None:

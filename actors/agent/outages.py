@@ -21,10 +21,13 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import Outage, Wait
 from callboard.contracts.plan import MODEL, wait_for
+from callboard.contracts.remote import SOURCE_SUFFIX
 
 LONE_TRIES = 3
 LONGEST_SPREAD_SECONDS = 5.0
 SHORTEST_PARK_SECONDS = 1.0
+DEFAULT_REMOTE_WAIT_SECONDS = 86_400.0
+"""For a server that has one of our tasks, and may well be working on it."""
 Cause = Literal["unclear", "unreachable", "down", "exhausted", "denied"]
 """`unreachable` looks like an outage, but a tool's input may name the server that it calls."""
 
@@ -35,6 +38,9 @@ def _key(service: str) -> str:
 
 def _max_waits(turn: AgentTurn) -> dict[str, float]:
     ordered, adopted, agent = turn.state.order.max_wait, turn.state.adopted, turn.agent
+    if turn.state.remote and turn.state.remote.report:
+        key = f"tool:{agent.name}{SOURCE_SUFFIX}"
+        return {key: max(ordered.get(key, 0), DEFAULT_REMOTE_WAIT_SECONDS)}
     if adopted and not agent.spec.model:  # The router cannot know that it calls a model.
         return agent.definition.max_waits_of(agent.name, agent.model) | ordered
     return ordered

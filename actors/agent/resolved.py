@@ -198,8 +198,10 @@ class ResolvedAgent:
         )
         shape = self.output_shape(order)
         schema = shape.schema if shape else None
-        if self.spec.python is not None:
-            return Brief(offers=offers, output_schema=schema, guards=self._guards_of(order))
+        if not self.spec.has_model_loop:
+            is_remote, guards = self.spec.a2a is not None, self._guards_of(order)
+            offers = tuple(self.offers) if is_remote else offers
+            return Brief(offers=offers, output_schema=schema, guards=guards, is_remote=is_remote)
         instructions, model = self.spec.instructions, self.model_spec
         if order.summary_tokens:
             instructions = SUMMARISE.format(words=max(1, order.summary_tokens * 6 // 10))

@@ -54,7 +54,8 @@ def end(
         )
         ended = replace(ended, warning=warning)
     turn.record(ended)
-    if failure and not (turn.state.halted or call.is_timed or turn.state.order.undo):
+    is_own = call.is_timed or turn.state.order.undo or turn.state.remote
+    if failure and not (turn.state.halted or is_own):
         turn.note(failure.code, f"{name}: {failure.message}")
     if stale_seconds is not None:
         age = _age(stale_seconds)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from callboard.actors.agent.effects import Batch, Request
+from callboard.actors.agent.remote_state import ASK, RemoteState, operation_of
 from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.context import RequestKind
 from callboard.contracts.base import Json
@@ -12,6 +13,7 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.events import assignment as e
 from callboard.contracts.messages import Assign, Outage
 from callboard.contracts.models import Citation, ModelFault, ModelReply
+from callboard.contracts.remote import NOT_CANCELLED
 from callboard.contracts.usage import NANO, NOTHING, Amount, Usage
 from callboard.contracts.values import as_text, digest
 
@@ -40,6 +42,7 @@ class Call:
     ended_at: float = 0
     is_sleeping: bool = False
     has_slept: bool = False
+    sleep_seconds: float = 0
     has_undo: bool = False
 
     @property
@@ -115,6 +118,8 @@ class AssignmentState:
     suspended_seconds: float = 0
     """How long its branches may have run on between effects."""
     stopped_at: float = 0
+
+    remote: RemoteState | None = None
 
     adopted: e.ModelAdopted | None = None
     parts: list[Json] = field(default_factory=list)
@@ -207,6 +212,16 @@ class AssignmentState:
         return (*self.spare_signals, *(call.id for call in unseen if call.made.kind == "wait"))
 
     @property
+    def relayed_question(self) -> Call | None:
+        """The call that waits for a person's answer to a remote agent."""
+        opened = self.open_calls.values() if self.remote else ()
+        return next((call for call in opened if operation_of(call.made) == ASK), None)
+
+    @property
+    def warnings(self) -> tuple[Failure, ...]:
+        return tuple(n for n in self.notes if n.code == NOT_CANCELLED) if self.remote else ()
+
+    @property
     def next_call(self) -> str:
         return f"c{len(self.calls) + 1}"
 
@@ -269,6 +284,7 @@ class AssignmentState:
 
     def close(self, effect: str, seconds: float, time: float) -> Any:
         """Close an effect and return its opening event. Overlapping time is counted once."""
+        seconds = 0 if self.relayed_question else seconds
         self.worked_seconds += max(0.0, min(seconds, time - self.worked_until))
         self.worked_until = max(self.worked_until, time if seconds else 0)
         return self.effects.pop(effect)

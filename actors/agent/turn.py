@@ -106,7 +106,8 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
         state = self.state
         self.record(e.AssignmentEnded(status, failure))
         actions = {id: call.outcome for id, call in state.calls.items() if call.grants}
-        notes, cited = tuple(state.notes), tuple(state.citations)
+        notes = tuple(note for note in state.notes if note not in state.warnings)
+        cited = tuple(state.citations)
         remember = state.assigned and state.order.remember
         calls = past_calls(state, self.agent.name) if remember else ()
         result = status, output, failure, notes, actions, marks, cited, calls, handoff
@@ -146,7 +147,7 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
     def pause(self, seconds: float, call: str | None = None) -> None:
         name = self.next_effect()
         self.record(e.Paused(name, seconds, call))
-        self.effects[name] = Pause(seconds)
+        self.effects[name] = Pause(seconds, abortable=not self.state.halted)
 
     def call_context(self, validation: Validation, *what: Json) -> CallContext:
         order, refs, key = self.state.order, frozenset(self.state.refs), self.key_for(*what)
@@ -171,8 +172,11 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             self.to_router(Progress())
         if not self._for_router:
             return
+        if (asking := state.relayed_question) and not (state.halted or state.ended or outages):
+            parked, waits = True, (asking.id,)  # Or the task would stop waiting at each check.
         if not state.is_calling_model and (spare := state.holding.at_least(NOTHING)) != NOTHING:
             self.record(e.LoanReturned(spare))
+        is_cancelling = state.warnings and not state.ended
         report = AssignmentReport(
             self.seq,
             state.usage,
@@ -186,6 +190,9 @@ class AgentTurn(Turn[AssignmentState], kw_only=True):
             else {},
             outages,
             model=state.model_terms.model if state.assigned else None,
+            withdrawn=state.remote.withdrawn if state.remote else (),
+            warnings=state.warnings,
+            failure=state.halted.failure if state.halted and is_cancelling else None,
         )
         for body in self._for_router:
             self.say(ROUTER, self.instance, replace(body, report=report))  # type: ignore[arg-type]

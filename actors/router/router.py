@@ -13,6 +13,7 @@ from callboard.actors.router import (
     notices,
     outages,
     questions,
+    relaying,
     shares,
     signals,
     sleeps,
@@ -31,6 +32,7 @@ from callboard.contracts.join_messages import Joined
 from callboard.contracts.plan import Plan
 from callboard.contracts.quota_messages import Drawn, DrawWaits
 from callboard.contracts.quotas import Quotas
+from callboard.contracts.remote import RemoteQuestion
 from callboard.contracts.session_messages import Admit, Interrupt, MakeWay, Queued, Readmit
 from callboard.contracts.values import digest
 
@@ -169,6 +171,7 @@ def _own_assignment(state: TaskState, sender: str, step: str) -> Assignment | No
 def _on_agent_message(turn: RouterTurn, assignment: Assignment, body: m.FromAgent) -> None:
     turn.status_changed = body.report.outages != assignment.report.outages
     budget.record_report(turn, assignment, body.report)
+    relaying.heed_report(turn, assignment)
     match body:
         case m.Finished() if assignment.id in turn.state.assignments:
             assignments.finished(turn, assignment, body)
@@ -186,6 +189,8 @@ def _on_agent_message(turn: RouterTurn, assignment: Assignment, body: m.FromAgen
             sleeps.await_signal(turn, assignment, body)
         case m.Delegate():
             delegation.delegate(turn, assignment, body)
+        case m.AskHuman(relayed=RemoteQuestion() as asked):
+            relaying.ask(turn, assignment, body.call, asked)
         case m.AskHuman():
             delegation.ask_person(turn, assignment, body)
         case m.RequestAction():

@@ -273,8 +273,12 @@ class TaskState:
         return (
             all(each.parked or each.silent for each in self.assignments.values())
             and not any(node.awaits_verdict() for node in self.nodes.values())
-            and not any(timer.is_poll for timer in self.call_timers.values())
+            and not any(map(self._is_at_work, self.call_timers.values()))
         )
+
+    def _is_at_work(self, timer: e.CallTimerSet) -> bool:
+        """A remote agent's checks go on beside its question, and are not what it waits for."""
+        return timer.is_poll and timer.call in self.assignments[timer.assignment].report.parked_on
 
     @property
     def wakes_at(self) -> float | None:

@@ -48,7 +48,11 @@ def _check(spec: ToolSpec) -> Issues:
         yield from _check_prefix(spec.prefix, spec)
     if not all(re.fullmatch(r"[^=\x00]+", name) for name in spec.env or ()):
         yield ("env",), "Write each variable as NAME: value, with no = sign."
-    for name, value in (spec.headers or {}).items():
+    yield from check_headers(spec.headers or {})
+
+
+def check_headers(headers: dict[str, str]) -> Issues:
+    for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name):
             yield ("headers",), "Write each header as Name: value."
         elif not _HEADER_VALUE.fullmatch(value):

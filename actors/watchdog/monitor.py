@@ -129,8 +129,10 @@ class HeartbeatMonitor:
 
     def _may_report(self, reporter: str, outcome: Outcome) -> bool:
         """Whether the breaker guards the reporter, its model or its tool."""
-        if not (agent := self._definition.spec.agents.get(reporter)):
+        if reporter not in self._definition.spec.agents:
             return False
         kind, _, name = outcome.breaker.partition(":")
         own = {"agent": reporter, "model": self._definition.callable_model_of(reporter)}
-        return name in agent.tools if kind == "tool" else name == own.get(kind)
+        return (
+            name in self._definition.tools_of(reporter) if kind == "tool" else name == own.get(kind)
+        )

@@ -134,6 +134,8 @@ class AgentKeys(TypedDict, total=False):
     description: str | None
     instructions: Instructions | None
     model: Model | str | None
+    headers: Mapping[str, str] | None
+    skill: str | None
     accepts: Schema | None
     tools: Sequence[AnyTool]
     delegates: Sequence["Agent | str"]
@@ -156,7 +158,7 @@ class AgentKeys(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False)
 class Agent(Declared, Generic[Output]):
-    """A model with instructions and tools, or with `python`, a plain function."""
+    """A model with instructions and tools; with `python`, a function; with `a2a`, a remote one."""
 
     name: str
     _: KW_ONLY
@@ -165,6 +167,9 @@ class Agent(Declared, Generic[Output]):
     model: Model | str | None = None
     """A Model, or a key of the team's `models`. In a team that has none, a model's name."""
     python: Function | None = None
+    a2a: str | None = None
+    headers: Mapping[str, str] | None = None
+    skill: str | None = None
     accepts: Schema | None = None
     output: Schema | None = None
     tools: Sequence[AnyTool] = ()
@@ -194,6 +199,7 @@ class Agent(Declared, Generic[Output]):
             *,
             output: None = None,
             python: None = None,
+            a2a: None = None,
             **keys: Unpack[AgentKeys],
         ) -> None: ...
         @overload
@@ -203,6 +209,7 @@ class Agent(Declared, Generic[Output]):
             *,
             output: str | Keys | None = None,
             python: Function | None = None,
+            a2a: str | None = None,
             **keys: Unpack[AgentKeys],
         ) -> None: ...
         @overload
@@ -212,6 +219,7 @@ class Agent(Declared, Generic[Output]):
             *,
             output: TypeForm[T],
             python: Function | None = None,
+            a2a: str | None = None,
             **keys: Unpack[AgentKeys],
         ) -> None: ...
         def __init__(self, name: str, **keys: Any) -> None: ...

@@ -42,6 +42,7 @@ _SAMPLING = ("OTEL_TRACES_SAMPLER", "OTEL_TRACES_SAMPLER_ARG")
 _PRIVATE_KEYS = {
     "models": ("base_url", "options", "headers"),
     "tools": ("url", "mcp", "env", "headers", "embeddings"),
+    "agents": ("a2a", "headers"),
 }
 _WEBHOOK = ("webhook", "url")
 _FOR_EVERYONE = ("CALLBOARD_NATS_CA",)
@@ -225,13 +226,15 @@ def _entries_of(definition: Definition, name: str) -> set[tuple[str, str]]:
         return set()
     model = definition.needed_model_of(name)
     tools = {("tools", tool) for tool in definition.spec.agents[name].tools}
-    return tools | ({("models", model)} if model else set())
+    return {("agents", name), *tools} | ({("models", model)} if model else set())
 
 
 def _key_variables(definition: Definition, entry: tuple[str, str]) -> list[str]:
     kind, name = entry
     if entry == _WEBHOOK and definition.spec.webhook:
         return [definition.spec.webhook.secret_env]
+    if kind == "agents":
+        return []
     if kind == "tools":
         tool = definition.tool_spec(name)
         search = "BRAVE_API_KEY" if tool.provider == "brave" else None

@@ -12,6 +12,7 @@ from callboard._teamfile.flow_checks import (
     check_unreserved,
 )
 from callboard._teamfile.problems import Finding, Problem, located_in
+from callboard._teamfile.remote_checks import check_remote
 from callboard._teamfile.schedule_checks import check_schedules
 from callboard._teamfile.tool_checks import check_tool
 from callboard.actors.definition import DEFAULT_MODEL, Definition
@@ -73,6 +74,7 @@ def _check_agent(definition: Definition, name: str, agent: AgentSpec) -> Iterato
     where, agents = ("agents", name), definition.spec.agents
     yield from check_unreserved(where, name)
     yield from _check_worker(definition, name, agent)
+    yield from check_remote(name, agent)
     yield from _check_schema(definition, (*where, "accepts"), agent.accepts)
     yield from _check_schema(definition, (*where, "output"), agent.output)
     for key in ("tools", "delegates", "handoffs", "fallback"):
@@ -116,7 +118,7 @@ def _check_worker(definition: Definition, name: str, agent: AgentSpec) -> Iterat
             yield Finding((*where, "python"), error.message)
     if agent.model:
         yield from check_known((*where, "model"), "entry of `models`", agent.model, models)
-    elif agent.python is None and DEFAULT_MODEL not in models:
+    elif agent.has_model_loop and DEFAULT_MODEL not in models:
         cause = f"'{name}' names no `model`, and `models` has no `default`. Add one of the two."
         yield Finding(where, cause)
 

@@ -30,10 +30,11 @@ def check_conversation(definition: Definition, name: str, agent: AgentSpec) -> I
             yield Finding(place, f"'{name}' cannot hand off to itself. Remove it.")
         elif len(tool) > LONGEST_TOOL_NAME:
             yield Finding(place, f"'{tool}' is too long a name for a tool. Rename the agent.")
-    if agent.python is not None and isinstance(agent.history, HistorySpec):
+    if not agent.has_model_loop and isinstance(agent.history, HistorySpec):
+        kind = "function" if agent.a2a is None else "remote"
         for key in ("tools", "summary"):
             if getattr(agent.history, key):
-                cause = f"A function agent gets only inputs and outputs. Remove `{key}`."
+                cause = f"A {kind} agent gets only inputs and outputs. Remove `{key}`."
                 yield Finding((*where, "history", key), cause)
     try:
         if agent.guard:

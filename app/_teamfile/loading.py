@@ -40,10 +40,16 @@ def load(path: str | os.PathLike[str]) -> Definition:
     expanded = frozenset(
         env.get(name, "")
         for where, names in variables.items()
-        if where[:1] not in (("agents",), ("flows",)) and _MAY_HOLD_SECRETS.intersection(where)
+        if _may_hold_secrets(where)
         for name in names
     )
     return _checked(data, base, env, file, lines, expanded, variables)
+
+
+def _may_hold_secrets(where: Where) -> bool:
+    if where[:1] == ("agents",):
+        return where[2:3] in (("a2a",), ("headers",))
+    return where[:1] != ("flows",) and not _MAY_HOLD_SECRETS.isdisjoint(where)
 
 
 def define(data: dict[str, Any], base: Path) -> Definition:

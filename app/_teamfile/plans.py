@@ -18,6 +18,7 @@ from callboard.contracts.usage import Amount
 from callboard.contracts.values import as_text, plain
 
 DEFAULT_TIMEOUT_SECONDS = 600
+DEFAULT_REMOTE_SECONDS = 30 * 86_400
 SESSION_SUMMARY_TOKENS = 600
 
 
@@ -173,12 +174,11 @@ class _Compiler:
         agent = self.definition.spec.agents[name]
         tool_timeouts = [self.definition.tool_spec(tool).timeout or 0 for tool in agent.tools]
         asked_of_human = agent.output if p.HUMAN in agent.fallback or agent.handoffs else None
-        past = agent.history
+        past, usual = agent.history, DEFAULT_TIMEOUT_SECONDS + max(tool_timeouts, default=0)
         return p.AgentRule(
             step=self._store(p.AgentStep(name=name, agent=name)),
-            timeout_seconds=agent.timeout
-            or DEFAULT_TIMEOUT_SECONDS + max(tool_timeouts, default=0),
-            tools=tuple(agent.tools),
+            timeout_seconds=agent.timeout or (DEFAULT_REMOTE_SECONDS if agent.a2a else usual),
+            tools=tuple(self.definition.tools_of(name)),
             delegates=tuple(agent.delegates),
             fallback=tuple(agent.fallback),
             budget=_amount(agent.budget),

@@ -7,7 +7,8 @@ from callboard.actors.definition import Definition
 from callboard.actors.secrets import HIDDEN, Secrets, server_credentials
 from callboard.contracts.base import Frozen
 from callboard.contracts.plan import HUMAN, ToolEffect
-from callboard.contracts.team import ToolSpec
+from callboard.contracts.remote import SOURCE_SUFFIX
+from callboard.contracts.team import AgentSpec, ToolSpec
 
 
 class Approval(Frozen, frozen=True, omit_defaults=False):
@@ -17,7 +18,7 @@ class Approval(Frozen, frozen=True, omit_defaults=False):
 
 class ToolRights(Frozen, frozen=True, omit_defaults=False):
     kind: str
-    """`python`, `mcp`, or the built-in's name."""
+    """`python`, `mcp`, `a2a`, or the built-in's name."""
     effect: ToolEffect
     resources: dict[str, list[str]]
     approval: Approval | None
@@ -41,7 +42,7 @@ class Permissions(Frozen, frozen=True, omit_defaults=False):
 def permissions(definition: Definition) -> Permissions:
     spec = definition.spec
     names = dict.fromkeys(
-        [*spec.tools, *(t for agent in spec.agents.values() for t in agent.tools)]
+        [*spec.tools, *(t for agent in spec.agents for t in definition.tools_of(agent))]
     )
     tools = {name: _tool(definition, name) for name in names}
     return Permissions({name: _agent(definition, name, tools) for name in spec.agents}, tools)
@@ -51,20 +52,38 @@ def _agent(definition: Definition, name: str, tools: dict[str, ToolRights]) -> A
     agents, reached = definition.spec.agents, dict[str, tuple[str, ...]]()
     agent = agents[name]
     for helper, way in definition.helpers_of(name).items():
-        for tool in agents[helper].tools:
+        for tool in definition.tools_of(helper):
             if tool not in agent.tools:
                 reached.setdefault(tool, way)
     approves = [tool for tool, each in tools.items() if each.approval and name in each.approval.by]
     return AgentRights(
-        agent.tools, agent.delegates, agent.fallback, reached, approves, agent.handoffs
+        definition.tools_of(name),
+        agent.delegates,
+        agent.fallback,
+        reached,
+        approves,
+        agent.handoffs,
     )
 
 
 def _tool(definition: Definition, name: str) -> ToolRights:
+    if name.endswith(SOURCE_SUFFIX):
+        return _remote(definition.spec.agents[name.removesuffix(SOURCE_SUFFIX)])
     spec = definition.tool_spec(name)
     kind = spec.builtin or ("python" if spec.mcp is None else "mcp")
     approval = Approval(spec.approval.by, spec.approval.when) if spec.approval else None
     return ToolRights(kind, definition.effect_of(name), _resources(spec), approval)
+
+
+def _remote(agent: AgentSpec) -> ToolRights:
+    found = {"server": [_origin(agent.a2a or "")], "headers": list(agent.headers)}
+    found |= {"skill": [agent.skill] if agent.skill else [], "results": ["untrusted"]}
+    return ToolRights("a2a", "once", {key: each for key, each in found.items() if each}, None)
+
+
+def _origin(url: str) -> str:
+    """Hosted servers put keys in the path too."""
+    return "/".join(_without_secrets(url).split("/")[:3])
 
 
 def _resources(spec: ToolSpec) -> dict[str, list[str]]:
@@ -95,8 +114,7 @@ def _name_of(function: object) -> str | None:
 
 def _server(spec: ToolSpec) -> str:
     if isinstance(spec.mcp, str):
-        # Hosted servers put keys in the path too.
-        return "/".join(_without_secrets(spec.mcp).split("/")[:3])
+        return _origin(spec.mcp)
     words = Secrets(server_credentials(spec)).hide(spec.mcp)
     return shlex.join(_without_secrets(word) if "://" in word else word for word in words)
 

@@ -44,7 +44,7 @@ class Brief(Frozen, frozen=True):
     """The agent as it was when the assignment began. With the entries, it gives every prompt."""
 
     model: str | None = None
-    """The team file's name for it. None for a function agent."""
+    """The team file's name for it. None for a function or a remote agent."""
     model_name: str = ""
     instructions: str = ""
     offers: tuple[Offer, ...] = ()
@@ -56,6 +56,7 @@ class Brief(Frozen, frozen=True):
     must_use: Annotated[tuple[str, ...], Since(2)] = ()
     guards: Annotated[tuple[str, ...], Since(2)] = ()
     """The agents whose output guards apply, in order."""
+    is_remote: Annotated[bool, Since(2)] = False
 
 
 class Assigned(Frozen, frozen=True, tag="agent.assigned.v1"):

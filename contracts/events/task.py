@@ -336,13 +336,13 @@ class SignalReturned(Frozen, frozen=True, tag="signal.returned.v1"):
 
 
 Purpose = Literal[
-    "gate", "arbiter", "fallback", "approval", "unknown_outcome", "question", "signal"
+    "gate", "arbiter", "fallback", "approval", "unknown_outcome", "question", "signal", "remote"
 ]
 
 
 class QuestionAsked(Frozen, frozen=True, tag="question.asked.v1"):
     question: Question
-    purpose: Annotated[Purpose, Since(2, values=("signal",))]
+    purpose: Annotated[Purpose, Since(2, values=("signal", "remote"))]
     step: str
     assignment: str | None = None
     call: str | None = None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from callboard.actors.router import actions, assignments, delegation, handoffs
+from callboard.actors.router import actions, assignments, delegation, handoffs, relaying
 from callboard.actors.router.agent_node import BaseAgentNode, answer
 from callboard.actors.router.session import history
 from callboard.actors.router.state import Assignment, StepState, TaskState
@@ -95,6 +95,8 @@ class AgentNode(BaseAgentNode):
     def decided(self, turn: RouterTurn, asked: e.QuestionAsked, decision: Decide, by: str) -> None:
         if asked.purpose == "question":
             delegation.person_answered(turn, asked, decision, by)
+        elif asked.purpose == "remote":
+            relaying.decided(turn, asked, decision)
         elif asked.purpose != "fallback":
             actions.decided(turn, self, asked, decision, by)
         elif decision.decision == "approve":

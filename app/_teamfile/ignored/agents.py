@@ -25,7 +25,7 @@ def ignored(definition: Definition, roles: Roles) -> Iterator[Finding]:
     for name, agent in definition.spec.agents.items():
         by_kind = _of_model_agent if agent.python is None else _of_function_agent
         causes = [
-            *by_kind(definition, name, agent),
+            *(by_kind(definition, name, agent) if agent.a2a is None else ()),
             *_of_any_agent(definition, name, agent),
             *_of_role(definition, roles, name, agent),
         ]

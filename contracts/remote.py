@@ -1,0 +1,52 @@
+"""What an agent with `a2a` asks of the remote agent, and what it hears back.
+
+Each request is a tool call of the assignment, named `AGENT.OPERATION`. So it is granted, recorded,
+traced and replayed as any other is.
+"""
+
+from typing import Literal
+
+from callboard.contracts.base import Frozen, Json
+
+Operation = Literal["card", "send", "check", "reply", "cancel"]
+RemoteStatus = Literal["working", "asking", "completed", "failed", "rejected", "cancelled"]
+SOURCE_SUFFIX = "-a2a"
+"""After the agent's name, it names the source of those tools. No declared name has a dash."""
+NOT_REACHED = "remote_unavailable"
+"""The code of a request that did nothing, and may work later."""
+NOT_CANCELLED = "remote_not_cancelled"
+
+
+class RemoteQuestion(Frozen, frozen=True):
+    """A remote agent's question. All of it is outside text."""
+
+    key: str
+    """The same for as long as it is the same question."""
+    text: str
+    kind: Literal["question", "tool", "gate", "unknown_outcome"] | None = None
+    """Set if the remote agent is a callboard team, which takes a decision and not only text."""
+    reason: str = ""
+    tool: str | None = None
+    arguments: dict[str, Json] | None = None
+    input: Json = None
+
+
+class RemoteReport(Frozen, frozen=True):
+    """The result of every operation but `card`."""
+
+    status: RemoteStatus
+    task: str = ""
+    """Empty if the remote agent answered at once, with no task."""
+    context: str = ""
+    output: Json = None
+    message: str = ""
+    question: RemoteQuestion | None = None
+    degraded: tuple[str, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in ("working", "asking")
+
+
+def tool_name(agent: str, operation: Operation) -> str:
+    return f"{agent}.{operation}"
