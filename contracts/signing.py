@@ -1,5 +1,6 @@
 """Ed25519 signatures over exact bytes, inside an envelope that is still readable JSON."""
 
+import hashlib
 from base64 import b64decode, b64encode
 from typing import Literal
 
@@ -34,6 +35,11 @@ class Signer:
         self.name = name
         public, self._secret = crypto_sign_seed_keypair(seed)
         self.public_key = b64encode(public).decode()
+
+    def secret_for(self, use: str) -> bytes:
+        """Derive a key for one use, which whoever holds this private key can derive too."""
+        label = f"callboard/1 {use} {self.team}".encode()
+        return hashlib.blake2b(label, key=self._secret, digest_size=32).digest()
 
     def seal(self, purpose: Purpose, payload: bytes) -> bytes:
         signed = crypto_sign(_signed_bytes(self.team, purpose, payload), self._secret)

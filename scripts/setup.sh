@@ -86,8 +86,9 @@ conda_program() {
   echo "$prefix/bin/$3"
 }
 
+# MCP's conformance suite needs Node 22, which brought `fs.globSync`.
 find_node() {
-  if command -v npm >/dev/null && node --env-file /dev/null --eval 0 2>/dev/null; then
+  if command -v npm >/dev/null && node --eval 'fs.globSync.name' 2>/dev/null; then
     command -v node
   else
     conda_program nodejs 22 node

@@ -52,6 +52,7 @@ COMMANDS = {
     "Operate": [
         ("export", "records:export", "Print a task's record or audit trail, or send its trace."),
         ("serve", "services:serve", "Serve the HTTP gateway and the console."),
+        ("mcp", "mcp:mcp", "Serve the exposed flows as MCP tools, over stdio."),
         ("purge", "purge:purge", "Erase finished tasks, and free their space."),
         ("keys", "keys:keys", "Manage identities, and write NATS permissions."),
     ],
@@ -71,6 +72,7 @@ _RUN_THE_TEAM = (
     "up",
     "actor",
     "serve",
+    "mcp",
     "fork",
     "retry",
     "eval",

@@ -71,7 +71,7 @@ class StopSignals:
         await self.wait_for(asyncio.Event().wait(), failure)
 
 
-class _Service:
+class Service:
     """A failure before the service is ready is the command's error. A later one is logged."""
 
     def __init__(self, name: str, failure_notice: str, **facts: object) -> None:
@@ -120,7 +120,7 @@ def actor(names: list[str], /, *, shared: Shared = DEFAULTS) -> int:
     try:
         start_logs(shared)
         notice = "The actors had to stop. What they held will be taken over."
-        service = _Service("actor", notice, actors=",".join(names), pid=os.getpid())
+        service = Service("actor", notice, actors=",".join(names), pid=os.getpid())
         return run_loop(service.run(_run_actors(service, shared.load(), names, pipe)))
     except CallboardError as error:
         if pipe is None:
@@ -130,7 +130,7 @@ def actor(names: list[str], /, *, shared: Shared = DEFAULTS) -> int:
 
 
 async def _run_actors(
-    service: _Service, team: Deployment, names: list[str], pipe: SupervisorPipe | None
+    service: Service, team: Deployment, names: list[str], pipe: SupervisorPipe | None
 ) -> None:
     if pipe:
         pipe.when_closed(service.signals.stop)
@@ -168,7 +168,7 @@ def serve(
     port
         0 picks a free one.
     allow_origin
-        Lets pages from this origin call /v1, as in https://shop.example. Repeat it for several.
+        Lets pages from this origin call the API, as in https://shop.example. Repeat it for several.
     """
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise missing_extra("serve", "`callboard serve`")
@@ -176,14 +176,14 @@ def serve(
 
     origins = [checked_origin(each) for each in allow_origin or ()]
     start_logs(shared)
-    service = _Service("gateway", "The gateway had to stop. No task is lost.")
+    service = Service("gateway", "The gateway had to stop. No task is lost.")
     return run_loop(
         service.run(_run_gateway(service, shared.load(), shared, (host, port), origins))
     )
 
 
 async def _run_gateway(
-    service: _Service,
+    service: Service,
     team: Deployment,
     shared: Shared,
     address: tuple[str, int],

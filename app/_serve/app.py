@@ -17,6 +17,7 @@ from callboard._serve.console.routes import router as console
 from callboard._serve.errors import RefusalError, handle_errors, json_response
 from callboard._serve.http import chat, tasks
 from callboard._serve.limits import BodyLimit, QueueLimit, RateLimit
+from callboard._serve.mcp.routes import router as mcp
 from callboard._serve.origins import AllowOrigins
 from callboard._serve.sse import FrameBuffer
 from callboard._tasks.service import TaskService
@@ -38,6 +39,7 @@ def create_app(service: TaskService, origins: Collection[str] = ()) -> FastAPI:
     # FastAPI's pages of documentation load their scripts from a CDN.
     app = _Gateway(title="callboard", version=version("callboard"), docs_url=None, redoc_url=None)
     app.state.tasks = service
+    app.state.origins = origins
     app.state.rate = RateLimit(limits.requests_per_minute)
     app.state.queue = QueueLimit(service.queue_depth, limits.queue_depth)
     app.state.frames = FrameBuffer()
@@ -48,7 +50,7 @@ def create_app(service: TaskService, origins: Collection[str] = ()) -> FastAPI:
     app.add_middleware(BodyLimit, limit=limits.body_bytes)
     if origins:  # Added last, so that a page can read the refusals of the others too.
         app.add_middleware(AllowOrigins, origins=origins)
-    for router in (tasks.router, chat.router, agui, a2a, probes, console):
+    for router in (tasks.router, chat.router, agui, a2a, mcp, probes, console):
         app.include_router(router)
     return app
 

@@ -80,6 +80,10 @@ class TaskService:
         self._signed.keys.refresh(now=True)  # One `stat`, so a revocation takes effect at once.
         return identity_of_token(self.roster, token)
 
+    def secret_for(self, use: str) -> bytes:
+        """Return a key that is the same in every process which can act as this identity."""
+        return self._signed.keys.signer(self.access.identity).secret_for(use)
+
     @property
     def roster(self) -> Roster:
         return self._signed.keys.roster

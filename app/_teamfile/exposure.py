@@ -11,6 +11,9 @@ from callboard.actors.tools.type_shape import TypeShape
 from callboard.contracts.base import Json
 from callboard.contracts.steps import BaseStepSpec
 
+GET_TASK, CANCEL_TASK = "get_task", "cancel_task"
+"""The tools that MCP clients get beside the flows."""
+
 
 def check_exposure(definition: Definition) -> Iterator[Finding]:
     taken: dict[str, str] = {}
@@ -18,6 +21,9 @@ def check_exposure(definition: Definition) -> Iterator[Finding]:
         yield from check_known(("expose", flow), "flow", flow, flows_of(definition.spec))
         if (first := taken.setdefault(name := spec.name or flow, flow)) != flow:
             cause = f"'{first}' and '{flow}' are both exposed as '{name}'. Give one another `name`."
+            yield Finding(("expose", flow), cause)
+        if name in (GET_TASK, CANCEL_TASK):
+            cause = f"MCP clients get a tool '{name}' already. Give this flow another `name`."
             yield Finding(("expose", flow), cause)
 
 

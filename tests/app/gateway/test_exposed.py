@@ -86,6 +86,7 @@ def test_the_output_has_a_schema_only_if_every_ending_meets_it(flow, known):
     [
         ({"mian": {}}, "main"),
         ({"main": {}, "other": {"name": "main"}}, "both exposed as 'main'"),
+        ({"main": {"name": "get_task"}}, "a tool 'get_task' already"),
         ({"main": {"name": "two words"}}, "name"),
         ({"main": {"accepts": "Ticket"}}, "not a schema"),
         ({"main": {"descripton": ""}}, "description"),

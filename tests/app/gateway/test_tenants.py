@@ -119,6 +119,7 @@ async def test_this_file_covers_every_route(idle):
     covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, SPEND, PURGE]
     covered += [*LISTINGS, *BY_ID, *SUBMITTING]
     covered += ["POST /v1/ag-ui/{flow}"]  # In test_agui_interrupts.py.
+    covered += ["POST /mcp"]  # In mcp/test_access.py.
     covered += ["GET /.well-known/agent-card.json", "POST /a2a"]  # In a2a/test_access.py.
     covered += [f"{method} /a2a/{{operation:path}}" for method in ("GET", "POST", "DELETE")]
 

@@ -31,12 +31,14 @@ _TEAM = {
     "agents": {"my_writer": {"instructions": "writer"}},
     "flows": {"main": ["my_writer"], "gated": [{"gate": "blocking"}]},
     "schedules": {"my_report": {"cron": "0 3 29 2 *"}},
+    "expose": {"main": {}},
 }
 # These run until they are stopped, so each gets a process. The text in its log says it is ready.
 _SERVICES = {
     "up": ((), "All actors are ready"),
     "actor": (("router",), "Ready"),
     "serve": (("--port", "0"), "Serving on"),
+    "mcp": ((), "Serving over stdio"),
 }
 
 
