@@ -183,6 +183,8 @@ class Status(Frozen, frozen=True, kw_only=True):
     """It is `running`, and has nothing to do before its `wakes_at`."""
     is_undoing: Annotated[bool, IGNORABLE] = False
     """An undo is under way. It can be one that began after the task's end."""
+    checks_at: Annotated[float | None, IGNORABLE] = None
+    """When it next looks whether a remote agent's question has been answered at the other end."""
 
     @property
     def full_result(self) -> Result:
@@ -220,6 +222,14 @@ class Status(Frozen, frozen=True, kw_only=True):
 
     def is_due(self, now: float) -> bool:
         return self.due is not None and self.due <= now
+
+    @property
+    def work_at(self) -> float | None:
+        """When an idle task next needs its actors."""
+        return min((time for time in (self.due, self.checks_at) if time is not None), default=None)
+
+    def has_work(self, now: float) -> bool:
+        return self.work_at is not None and self.work_at <= now
 
     def sleeps_past(self, time: float) -> bool:
         """Whether it is asleep, and no timer or deadline falls by then."""

@@ -75,7 +75,7 @@ class Index:
         for records in (self._stored_at(positions), self._tail(labels, root.end)):
             async for _, sealed in records:
                 status = await self._signed.open_status(sealed)
-                is_active = unfinished_as(status) == "running" or status.is_due(now)
+                is_active = unfinished_as(status) == "running" or status.has_work(now)
                 if is_active and status.task not in seen:
                     seen.add(status.task)
                     yield status

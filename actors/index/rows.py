@@ -135,7 +135,7 @@ def row_of(position: int, status: Status) -> Row:
         status.opened_at,
         status.updated_at,
         state,
-        status.due if state in IDLE else None,
+        status.work_at if state in IDLE else None,
         () if status.purged else _hashed(_fields_of(status)),
         () if is_anonymous else tuple(_lines_of(status)),
     )

@@ -62,7 +62,7 @@ def arm(turn: RouterTurn) -> None:
     if state.decided and now < state.decided_at + lifecycle.GRACE_SECONDS:
         dues = [state.decided_at + lifecycle.GRACE_SECONDS]
     else:
-        dues = state.dues
+        dues = state.dues(checks=True)
         check = now + state.plan.silence_seconds
         if state.alarm is None or check < state.alarm:
             dues += [check] if any(map(_is_watched, state.assignments.values())) else []

@@ -92,7 +92,7 @@ class Router(Behaviour[TaskState]):
     def decide(self, turn: RouterTurn, input: Input) -> None:
         state = turn.state
         was_waiting, had_ended, updated_at = state.is_waiting(), state.ended, state.updated_at
-        awaited, sleep = state.awaited_share, (state.wakes_at, state.is_asleep())
+        awaited, sleep = state.awaited_share, _sleep_of(state)
         alarms.enforce_deadline(turn, turn.now)
         if isinstance(input, m.AgentMessage):
             self._on_message(turn, input)
@@ -118,7 +118,7 @@ class Router(Behaviour[TaskState]):
             or (few_actions and any(type(event) in _ACTION_EVENTS for event in turn.events))
             or state.is_waiting() != was_waiting
             or state.awaited_share != awaited
-            or (state.wakes_at, state.is_asleep()) != sleep
+            or _sleep_of(state) != sleep
             or turn.now // STATUS_REFRESH_SECONDS != updated_at // STATUS_REFRESH_SECONDS
         )
 
@@ -160,6 +160,10 @@ class Router(Behaviour[TaskState]):
                 membership.readmitted(turn, body)
             case Interrupt() if state.opened:
                 lifecycle.interrupted(turn)
+
+
+def _sleep_of(state: TaskState) -> tuple[object, ...]:
+    return state.wakes_at, state.checks_at, state.is_asleep()
 
 
 def _own_assignment(state: TaskState, sender: str, step: str) -> Assignment | None:

@@ -289,11 +289,18 @@ class TaskState:
         return min((*steps, *calls), default=None)
 
     @property
-    def dues(self) -> list[float]:
+    def checks_at(self) -> float | None:
+        """When a remote agent whose question is open is next checked. 0 while it is."""
+        asking = {q.assignment for q in self.questions.values() if q.purpose == "remote"}
+        latest = {t.assignment: t.due for t in self.call_timers.values()} if asking else {}
+        return min((latest.get(each or "", 0) for each in asking), default=None)
+
+    def dues(self, *, checks: bool) -> list[float]:
         """When each of its timers, approvals, waits and its deadline falls."""
+        asking = {q.assignment for q in self.questions.values() if q.purpose == "remote"}
         deadline = None if self.decided else self.deadline
         ends = [deadline, *(each.question.expires_at for each in self.approvals + self.waits)]
-        ends += [timer.due for timer in self.call_timers.values()]
+        ends += [t.due for t in self.call_timers.values() if checks or t.assignment not in asking]
         return [*self.timers.values(), *filter(None, ends)]
 
     @property

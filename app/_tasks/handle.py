@@ -111,10 +111,19 @@ class TaskHandle:
             while True:
                 if stored := await anext(statuses):
                     on_change(stored.full_result)
+                if stored and self._is_checking(stored):
+                    continue
                 if result := await self._outcome(stored or await self.full_status()):
                     return self._access.shown_result(result)
                 if or_asleep and stored and stored.is_asleep and await self._is_left_alone(stored):
                     return self._access.shown_result(stored.full_result)
+
+    def _is_checking(self, status: Status) -> bool:
+        """Actors that run here stop with their caller, which must first let them look."""
+        host, due = self._connection.host, status.checks_at
+        if host is None or due is None or due > self._connection.bus.now():
+            return False
+        return any(each.agent in host.actors for each in status.result.waiting_for)
 
     async def standing(self) -> Status:
         """Return the status, in this identity's names. It is `waiting` only where `result` is."""

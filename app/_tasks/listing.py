@@ -90,7 +90,7 @@ class Listing:
         ids = {m.task: None for m in queued if instance_of(ROUTER, m.step) == TASK}
         now = self._signed.bus.now()
         async for status in Index(self._signed).active(now + NAP_SECONDS):
-            if status.result.status == "running" or status.is_due(now):
+            if status.result.status == "running" or status.has_work(now):
                 ids[status.task] = None
         return list(ids)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import httpx2
 from a2a import types as a2a
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
+from a2a.client.errors import AgentCardResolutionError
 from a2a.utils import errors
 from msgspec.structs import asdict
 from opentelemetry import trace
@@ -178,7 +179,10 @@ def _said(error: Exception, status: int) -> str:
     """The SDK's own messages quote the URL. A card's errors are left out, being outside text."""
     if isinstance(error, errors.A2AError) and not isinstance(error, A2AClientError):
         return f"HTTP {status}" if status == 404 else error.message.rstrip(".")
-    if status:
+    if isinstance(cause := error.__cause__, httpx2.HTTPStatusError):
+        with suppress(ValueError, LookupError, TypeError):
+            if not isinstance(error, AgentCardResolutionError):
+                return f"HTTP {status}: {cause.response.json()['error']['message']}".rstrip(".")
         return f"HTTP {status}"
     if isinstance(error, TooLargeError) or str(error).startswith("JSON-RPC Error"):
         return str(error)

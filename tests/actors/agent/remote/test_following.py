@@ -178,6 +178,7 @@ async def test_a_send_that_was_turned_away_is_tried_again_unasked(remote, refusa
     ("response", "cause"),
     [
         (answering(401), "HTTP 401). Check its `a2a` and `headers`"),
+        (answering(403, **error("forbidden", "You lack a role.")), "HTTP 403: You lack a role"),
         (answering(**error(-32602, "No such clause for s3cr3t-1")), "No such clause for ***"),
     ],
 )

@@ -1,9 +1,11 @@
 """A remote agent's questions in our inbox, and a cancel on its way to the remote agent."""
 
 import asyncio
+import uuid
 
 import pytest
 
+from callboard import Agent
 from callboard.contracts.events import task as t
 from support.remote import URL, answering, error
 from support.world import World, until, virtual
@@ -91,6 +93,21 @@ async def test_a_question_that_is_answered_at_the_other_end_leaves_our_inbox(rem
 
         assert (await task.status()).status == "running" and not await world.client.approvals()
         assert (await world.result(task)).output == "Done."
+
+
+async def test_run_and_resume_look_whether_it_was_answered_there(
+    remote, bus, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    remote.work = asking({"text": "Which court?"})
+    team = Agent(f"t{uuid.uuid4().hex}", a2a=URL).team
+    assert (await team.run("go", id="t", bus=bus)).status == "waiting"
+    remote.tasks[0].replies.put_nowait({"text": "Lyon"})
+
+    async with team.connect(bus) as client:
+        await until(client._service.listing.unfinished)
+        assert (await client.task("t").result()).status == "waiting"
+    assert (await team.run("go", id="t", bus=bus)).output == "Lyon"
 
 
 @pytest.mark.parametrize("decision", ["approve", "reject"])
