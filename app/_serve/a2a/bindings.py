@@ -73,9 +73,13 @@ class Binding(ABC):
     def error_event(self, error: Exception) -> bytes:
         return frame(self._failure(_translated(error))[0], event="error")
 
+    @property
+    def _is_marked_as_json(self) -> bool:
+        given = self._request.headers.get("content-type", JSON).partition(";")[0]
+        return given.strip().lower() in (JSON, A2A_JSON_MEDIA_TYPE)
+
     async def _body(self) -> Json:
-        given = self._request.headers.get("content-type", JSON).partition(";")[0].strip().lower()
-        if given not in (JSON, A2A_JSON_MEDIA_TYPE) and await self._request.body():
+        if not self._is_marked_as_json and await self._request.body():
             cure = f"Send the header `Content-Type: {JSON}`."
             raise a2a.ContentTypeNotSupportedError(f"The body is not marked as JSON. {cure}")
         body: Any = Any
@@ -155,6 +159,8 @@ class Rest(Binding):
     def _failure(self, error: a2a.A2AError | RefusalError) -> tuple[Json, int]:
         if isinstance(error, a2a.A2AError):
             body = build_rest_error_payload(error)
+            if isinstance(error, a2a.ContentTypeNotSupportedError) and not self._is_marked_as_json:
+                body["error"]["code"] = 415  # The fault is HTTP's, and not a part's.
             return body, body["error"]["code"]
         code = error.status_code
         fault = {"code": code, "status": _RPC_STATUSES.get(code, "INTERNAL")}

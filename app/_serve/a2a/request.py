@@ -74,6 +74,9 @@ def content_of(message: a2a.Message, written: dict[str, Json]) -> Content:
     content = Content([], [], [], written.get("metadata") or {})
     for part, fields in zip(message.parts, written["parts"], strict=True):
         match part.WhichOneof("content"):
+            case "text" if part.media_type == "application/json":
+                # How a client keeps the SDK from rounding a large integer.
+                content.data.append(json_in(part.text))
             case "text":
                 content.texts.append(part.text)
             case "data":

@@ -96,8 +96,11 @@ class TaskStream(EventStream):
         return self._binding.error_event(refusal)
 
     async def _relay(self, write: Write) -> None:
-        await self._send(write, {"task": self._view.outline(self._first)})
-        last = self._first
+        task = self._view.outline(last := self._first)
+        if last.result.status == "completed":
+            # A client stops reading at a final state, and the output is yet to come.
+            task["status"] = status_with(last, TaskState.TASK_STATE_WORKING, [], last.updated_at)
+        await self._send(write, {"task": task})
         if state_of(last) not in self._until:
             async with background(self._follow_states(write)) as [settled]:
                 await self._follow_events(write, settled)
@@ -123,8 +126,9 @@ class TaskStream(EventStream):
         with suppress(CallboardError):
             async with aclosing(self._task.event_batches(until=settled)) as batches:
                 async for batch in batches:
-                    for update in [u for event in await batch() for u in await self._of(event)]:
-                        await self._send(write, update)
+                    for event in await batch():
+                        for update in await self._of(event):
+                            await self._send(write, update)
 
     async def _of(self, event: Event) -> list[Json]:
         ids, data = ids_of(self._first), event.data

@@ -14,13 +14,13 @@ from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.files import KEY, MAX_FILE_BYTES, File, is_stored, stored_in
+from callboard.contracts.files import KEY, File, is_stored, stored_in
 from callboard.contracts.status import Action, Question, Status
 from callboard.contracts.values import digest
 
 OUTPUT = "output"
 """The id of a task's one artifact."""
-INLINE_BYTES = MAX_FILE_BYTES
+INLINE_BYTES = 8 * 2**20
 """Once a response holds this much of files, the others are links."""
 _HELD_BACK = ("input", "alternatives", "confidence")
 """A gate holds these back, so whoever only waits for it does not get them."""
@@ -73,9 +73,11 @@ class View:
 
     def metadata(self, status: Status) -> Json:
         result = status.result
-        facts = {"skill": self.skills[status.flow], "may_decide": self._may("decide")}
-        for name in ("degraded", "actions", "citations", "usage", "error", "trace_id"):
+        facts: dict[str, Json] = {"skill": self.skills[status.flow], "trace": result.trace_id}
+        for name in ("degraded", "actions", "citations", "error"):
             facts[name] = getattr(result, name)
+        if questions_of(status):
+            facts["may_decide"] = self._may("decide")
         return msgspec.to_builtins(facts)
 
     async def output(self, status: Status, room: int) -> list[Json]:
@@ -84,16 +86,17 @@ class View:
         if status.result.status != "completed" or output is None:
             return []
         files, task = [], self._tasks.handle(status.task)
-        for ref in dict.fromkeys(stored[KEY]["ref"] for stored in stored_in(output)):
-            if file := await _file(task, ref):
-                part = {"filename": file.name, "mediaType": file.media_type}
-                if len(file.data) <= room:
-                    room -= len(file.data)
-                    part["raw"] = b64encode(file.data).decode()
-                else:
-                    path = f"/v1/tasks/{quote(task.id, safe='')}/files/{quote(ref)}"
-                    part["url"] = self._base_url + path
-                files.append(part | {"metadata": {"ref": ref}})
+        for ref, stored in {each[KEY]["ref"]: each[KEY] for each in stored_in(output)}.items():
+            if stored["size"] > room:
+                path = f"/v1/tasks/{quote(task.id, safe='')}/files/{quote(ref)}"
+                content = {"url": self._base_url + path}
+            elif file := await _file(task, ref):
+                room -= len(file.data)
+                content = {"raw": b64encode(file.data).decode()}
+            else:
+                continue
+            named = {"filename": stored["name"], "mediaType": stored["media_type"]}
+            files.append(content | named | {"metadata": {"ref": ref}})
         if files and is_stored(output):
             return files
         return [{"text": output} if isinstance(output, str) else _data(output), *files]

@@ -3,12 +3,24 @@
 from base64 import b64decode
 
 import pytest
-from a2a.utils.errors import UnsupportedOperationError
+from a2a.utils.errors import A2AError, UnsupportedOperationError
 from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard._serve.a2a import stream
-from support.a2a_caller import BINDINGS, Peer, assembled, questions, remark, shop, state, text_of
+from support.a2a_caller import (
+    BINDINGS,
+    Peer,
+    assembled,
+    fault,
+    message,
+    questions,
+    remark,
+    rpc,
+    shop,
+    state,
+    text_of,
+)
 from support.agui import drafting
 
 
@@ -31,6 +43,7 @@ async def test_a_stream_ends_at_a_question_and_the_answer_opens_another(gateway,
     for events in (ending, again):
         assert events[0]["task"]["id"] == id and events[-2]["artifactUpdate"]["lastChunk"]
         assert (text_of(events), states(events)[-1]) == ("Done: refunded 1", "COMPLETED")
+        assert states(events).count("COMPLETED") == 1
         assert events[-1]["statusUpdate"]["metadata"]["actions"][0]["outcome"] == "done"
     with pytest.raises(UnsupportedOperationError):
         await anext(peer.subscribe(id))
@@ -90,6 +103,20 @@ async def test_no_text_gets_past_a_guard_or_a_gate(gateway):
 
     assert text_of(guarded) == "You said: I hope it" and "guarantee" not in str(guarded)
     assert "may decide" in remark(gated[-1]["statusUpdate"]) and "You said" not in str(gated)
+
+
+async def test_a_gateway_that_stops_says_that_the_task_carries_on(gateway, peer):
+    events = peer.stream("x", skill="waits", messageId="m")
+    id = (await anext(events))["task"]["id"]
+
+    gateway.app.state.closing.set()
+    gateway.app.state.closed.set()
+
+    with pytest.raises(A2AError, match="the task carries on"):
+        [each async for each in events]
+    blocked = await rpc(gateway, "SendMessage", message=message("x", skill="waits", messageId="m"))
+    assert fault(blocked) == (503, -32000, "shutting_down")
+    assert (await gateway.client.task(id).result()).status == "waiting"
 
 
 async def test_a_file_too_large_for_an_event_is_a_link(gateway, peer, monkeypatch):

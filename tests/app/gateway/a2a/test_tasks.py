@@ -30,6 +30,7 @@ from support.gateway import Gateway, refusal
 from support.model_server import raw
 
 CARD = "/.well-known/agent-card.json"
+JSON = "application/json"
 
 
 async def test_the_card_has_the_exposed_flows_and_the_address_that_was_called(gateway):
@@ -38,7 +39,7 @@ async def test_the_card_has_the_exposed_flows_and_the_address_that_was_called(ga
     validate_proto_required_fields(ParseDict(card, a2a.AgentCard()))
     skills = {each["id"]: each for each in card["skills"]}
     assert skills["support"]["description"] == "Helps." and not {"main", "hidden"} & skills.keys()
-    assert skills["typed"]["inputModes"] == ["application/json"]
+    assert skills["typed"]["inputModes"] == [JSON]
     schemas = card["capabilities"]["extensions"][0]["params"]["skills"]
     assert schemas["typed"]["inputSchema"]["required"] == ORDER["required"]
     assert {each["url"] for each in card["supportedInterfaces"]} == {f"{gateway.url}/a2a"}
@@ -107,6 +108,10 @@ async def test_parts_become_the_input_and_the_output_becomes_parts(gateway, peer
     assert await echoed('{"order": 3}', skill="typed") == [{"order": 3}]
     assert await echoed({"order": 2**53 + 1}, skill="typed") == [{"order": 2**53 + 1}]
 
+    marked = message(skill="echo", parts=[{"text": '{"input": "a"}', "mediaType": JSON}])
+    reply = await rpc(gateway, "SendMessage", message=marked)
+    assert output(reply.json()["result"]["task"]) == [{"text": "a"}]
+
     data, file = output(await peer.send("see", b"\xff\xfe>>>?", skill="echo"))
     assert data["data"]["files"][0]["$file"]["ref"] == file["metadata"]["ref"]
     assert (b64decode(file["raw"]), file["filename"]) == (b"\xff\xfe>>>?", "a.txt")
@@ -145,6 +150,8 @@ async def test_a_bad_request_gets_the_protocols_error_and_makes_no_task(gateway)
     for path, status in [("nonsense", 404), ("tasks?pageSize=x", 400), ("tasks?pageToken=x", 400)]:
         reply = await gateway.http().get(f"/a2a/{path}", headers=VERSION)
         assert reply.status_code == reply.json()["error"]["code"] == status
+    form = await gateway.http().post("/a2a/message:send", data={"a": 1}, headers=VERSION)
+    assert form.status_code == 415
     assert await gateway.client.tasks() == []
 
 
@@ -156,7 +163,7 @@ async def test_the_trace_and_the_options_reach_the_task(gateway):
         "task"
     ]
 
-    assert (state(task), task["metadata"]["trace_id"]) == ("FAILED", "a" * 32)
+    assert (state(task), task["metadata"]["trace"]) == ("FAILED", "a" * 32)
     assert "budget" in task["metadata"]["error"]["code"]
     opened = await gateway.client._service.task(task["id"]).opening()
     assert opened.request.metadata == {"user": 17}
