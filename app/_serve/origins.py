@@ -12,6 +12,7 @@ from callboard.contracts.errors import CallboardError
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?")
 _EXPOSED = ("Content-Disposition", "Location", "Retry-After", "X-Next-Before", "Mcp-Session-Id")
+_API = ("/v1/", "/mcp", "/a2a", "/.well-known/agent-card.json")
 _IMPLIED_PORTS = {"http": 80, "https": 443}
 
 
@@ -44,7 +45,7 @@ async def check_origin(request: Request) -> None:
 
 
 class AllowOrigins:
-    """Covers the API alone, so that a page cannot read the routes that need no token."""
+    """Covers the API alone, so that a page cannot read the probes, which need no token."""
 
     def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
         self._app = app
@@ -58,5 +59,5 @@ class AllowOrigins:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_api = scope["type"] == "http" and scope["path"].startswith(("/v1/", "/mcp"))
+        is_api = scope["type"] == "http" and scope["path"].startswith(_API)
         await (self._shared if is_api else self._app)(scope, receive, send)

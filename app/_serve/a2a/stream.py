@@ -16,6 +16,7 @@ from callboard._serve.a2a.bindings import Binding
 from callboard._serve.a2a.view import View, artifact, ids_of, state_of, status_with
 from callboard._serve.auth import Bearer
 from callboard._serve.errors import RefusalError
+from callboard._serve.progress import progress_of
 from callboard._serve.sse import EventStream, Write
 from callboard._tasks.answer import LiveAnswer
 from callboard._tasks.events import Event
@@ -138,17 +139,17 @@ class TaskStream(EventStream):
             draft = self._draft
             pieces = draft.add(data["text"]) if event.type == "text" else draft.withdraw()
             return [{"artifactUpdate": ids | piece} for piece in pieces]
-        elif (note := _note_of(event)) and self._is_news(data["time"]):
+        elif (note := progress_of(event)) and self._is_news(event):
             working = TaskState.TASK_STATE_WORKING
             status = status_with(self._first, working, [{"text": note}], data["time"])
             return [{"statusUpdate": ids | {"status": status}}]
         return []
 
-    def _is_news(self, time: float) -> bool:
-        """A note says that the task is working, so it must not follow a later state."""
-        shown = self._shown
-        is_plain = state_of(shown) not in SETTLED and not shown.result.waiting_for
-        return is_plain and (self._task.submission is not None or time >= self._first.updated_at)
+    def _is_news(self, event: Event) -> bool:
+        """A note says that the task is working, so it must not stand for a wait or an end."""
+        if self._shown.result.waiting_for or event.type in ("question.asked", "task.ended"):
+            return False
+        return bool(self._task.submission or event.data["time"] >= self._first.updated_at)
 
     async def _learn_plan(self) -> None:
         """Use the router's plan, which in a rolling restart may differ from ours."""
@@ -166,12 +167,3 @@ class TaskStream(EventStream):
             return self._binding.event(update)
 
         await write(render)
-
-
-def _note_of(event: Event) -> str | None:
-    match event.type:
-        case "progress":
-            return str(event.data["text"])
-        case "step.dispatched":
-            return f"{event.data['agent']} is working."
-    return None

@@ -20,9 +20,9 @@ from callboard._serve.exposed import ExposedFlow
 from callboard._serve.mcp import naming
 from callboard._serve.mcp.forms import form_of
 from callboard._serve.mcp.peer import Answered, Peer
-from callboard._serve.mcp.progress import progress_of
 from callboard._serve.mcp.results import refusal, tool_result
 from callboard._serve.mcp.tools import KEY, Cancellation, Fetch, input_and_key, parsed
+from callboard._serve.progress import progress_of
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.submissions import Submission
 from callboard._teamfile.exposure import CANCEL_TASK, GET_TASK

@@ -1,10 +1,7 @@
 """AG-UI through the official client, and from a page on another origin."""
 
-import asyncio
-import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,6 +10,7 @@ from aiohttp.test_utils import TestServer as Site
 from playwright.async_api import async_playwright
 
 from support.agui import drafting, paid, shop
+from support.node import run_script
 
 pytestmark = pytest.mark.full
 FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
@@ -25,19 +23,9 @@ CALL = """async ([url, token]) => {
 
 
 async def play(gateway, *turns, flow="main", by="operator"):
-    tools = Path(os.environ["NODE_TOOLS"])
     given = {"url": f"{gateway.url}/v1/ag-ui/{flow}", "token": gateway.tokens[by], "turns": turns}
-    ran = await asyncio.to_thread(
-        subprocess.run,
-        [tools / "node", Path(__file__).with_name("agui_client.cjs")],
-        input=json.dumps(given),
-        env={**os.environ, "NODE_PATH": str(tools / "node_modules")},
-        capture_output=True,
-        text=True,
-        timeout=90,
-    )
-    assert (ran.returncode, ran.stderr) == (0, "")  # It warns of any field that it drops.
-    return json.loads(ran.stdout)
+    # The client warns of any field that it drops.
+    return await run_script(Path(__file__).with_name("agui_client.cjs"), given)
 
 
 def shown(state):

@@ -30,6 +30,14 @@ async def test_a_call_needs_a_token_and_a_role(gateway):
         assert (reply.status_code, reply.json()["error"]["status"]) == (401, "UNAUTHENTICATED")
 
 
+async def test_a_page_from_an_allowed_origin_may_read_the_card_and_call(tmp_path):
+    page = {"Origin": "https://shop.example"}
+    async with shop(tmp_path, actors=False, origins=[page["Origin"]]) as gateway:
+        card = await gateway.http(None).get("/.well-known/agent-card.json", headers=page)
+        for reply in (card, await rpc(gateway, "ListTasks", headers=page)):
+            assert reply.headers["access-control-allow-origin"] == page["Origin"]
+
+
 async def test_anothers_task_is_answered_as_one_that_does_not_exist(gateway):
     gateway.bind("ann", "acme")
     gateway.bind("gus", "globex")

@@ -1,36 +1,22 @@
 """A2A through the official JavaScript client."""
 
-import asyncio
-import json
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from support.a2a_caller import BINDINGS, output, state, text_of
 from support.agui import paid
+from support.node import run_script
 
 pytestmark = pytest.mark.full
 
 
 @pytest.mark.parametrize("binding", BINDINGS)
 async def test_it_runs_decides_follows_lists_and_cancels(gateway, tmp_path, binding):
-    tools = Path(os.environ["NODE_TOOLS"])
     given = {"url": gateway.url, "token": gateway.tokens["operator"], "transport": binding}
 
-    ran = await asyncio.to_thread(
-        subprocess.run,
-        [tools / "node", Path(__file__).with_name("client.cjs")],
-        input=json.dumps(given),
-        env={**os.environ, "NODE_PATH": str(tools / "node_modules")},
-        capture_output=True,
-        text=True,
-        timeout=90,
-    )
+    got = await run_script(Path(__file__).with_name("client.cjs"), given)
 
-    assert (ran.returncode, ran.stderr) == (0, "")
-    got = json.loads(ran.stdout)
     assert (state(got["asked"]), paid(tmp_path)) == ("INPUT_REQUIRED", ["1"])
     assert text_of(got["streamed"]) == output(got["again"])[0]["text"] == "Done: refunded 1"
     assert output(got["echoed"])[0]["raw"] == "aGk="
