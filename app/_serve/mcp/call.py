@@ -4,6 +4,7 @@ A call holds nothing that its task needs. It may end at any point, and be sent a
 """
 
 import asyncio
+import json
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -20,7 +21,7 @@ from callboard._serve.exposed import ExposedFlow
 from callboard._serve.mcp import naming
 from callboard._serve.mcp.forms import form_of
 from callboard._serve.mcp.peer import Answered, Peer
-from callboard._serve.mcp.results import refusal, tool_result
+from callboard._serve.mcp.results import EVENT_BYTES, refusal, tool_result
 from callboard._serve.mcp.tools import KEY, Cancellation, Fetch, input_and_key, parsed
 from callboard._serve.progress import progress_of
 from callboard._tasks.handle import TaskHandle
@@ -38,6 +39,7 @@ BEAT_SECONDS = 10.0
 POLL_SECONDS = 0.5
 MOST_FORMS = 10
 """In one result."""
+FORM_BYTES = EVENT_BYTES // MOST_FORMS
 MOST_TRIES = 3
 CALL_KEY = "mcp_call"
 """The key in a task's metadata that names the request which submitted it."""
@@ -128,8 +130,8 @@ class Call:
                 break
         if not self._channel.ask and (questions := self._to_ask(result)):
             return self._forms(task, questions[:MOST_FORMS])
-        remarks = [_JOINED] * is_joined
-        return await tool_result(task, result, remarks, self._peer.tasks.now())
+        remarks, peer = [_JOINED] * is_joined, self._peer
+        return await tool_result(task, result, remarks, peer.tasks.now(), peer.result_bytes)
 
     async def _open_whole(self) -> TaskHandle:
         """A cancellation waits for a submission that is under way, so that it finds the task."""
@@ -222,8 +224,13 @@ class Call:
             return []
         if self._params.name == CANCEL_TASK:
             return []
-        questions = [each for each in result.waiting_for if not each.signal]
-        return [each for each in questions if self._tries.get(each.id, 0) < MOST_TRIES]
+        return [
+            each
+            for each in result.waiting_for
+            if not each.signal
+            and self._tries.get(each.id, 0) < MOST_TRIES
+            and len(json.dumps(form_of(each).message)) <= FORM_BYTES
+        ]
 
     def _form(self, question: Question) -> types.ElicitRequestFormParams:
         self._tries[question.id] = self._tries.get(question.id, 0) + 1
@@ -267,10 +274,11 @@ class Call:
         if not self._channel.progress:
             return
         await self._tell(f"Task {task.id} is under way.")
-        async with aclosing(task.event_batches(until=until)) as batches:
-            async for batch in batches:
-                for line in filter(None, map(progress_of, await batch())):
-                    await self._tell(line)
+        with suppress(CallboardError):  # Progress is a courtesy, and the result does not need it.
+            async with aclosing(task.event_batches(until=until)) as batches:
+                async for batch in batches:
+                    for line in filter(None, map(progress_of, await batch())):
+                        await self._tell(line)
 
     async def _beat(self) -> None:
         """End a quiet call whose token is revoked, and keep its client's timeout from running."""

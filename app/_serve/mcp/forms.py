@@ -4,6 +4,7 @@ A form is flat, so a value that is not text is typed as JSON. No field has a def
 is sent back untouched approves nothing.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import mcp_types as types
@@ -17,6 +18,8 @@ from callboard.contracts.decisions import precedes_undo
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question
 
+_HIDING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""These could hide or reorder a part of what a person approves."""
 _VALUES = {
     "tool": "To approve with other arguments, give them all",
     "gate": "To approve another value in its place, give that",
@@ -33,19 +36,22 @@ class Decision(NamedTuple):
 
 def form_of(question: Question, fault: str = "") -> types.ElicitRequestFormParams:
     """`fault` says what was wrong with the last reply."""
+    is_context = question.kind != "gate" and bool(question.input)
     facts = {
         "Why": question.reason or None,
         "Arguments": question.arguments,
-        "Input": question.input,
+        "The agent's input": words.brief(question.input, 2000) if is_context else None,
+        "Value": question.input if question.kind == "gate" else None,
         "Confidence": question.confidence,
         "Alternatives": question.alternatives or None,
         "Your last reply was not accepted": fault or None,
     }
-    # Nothing is shortened, since this is what is approved.
+    # What is approved is never shortened.
     lines = [f"{name}: {words.in_full(fact)}" for name, fact in facts.items() if fact is not None]
+    message = "\n".join([question.question, *lines]).replace("\r\n", "\n")
     fields = _fields(question)
     return types.ElicitRequestFormParams(
-        message="\n".join([question.question, *lines]),
+        message=_HIDING.sub(lambda found: ascii(found[0])[1:-1], message),
         requested_schema={"type": "object", "properties": fields, "required": [*fields][:1]},
     )
 

@@ -8,6 +8,7 @@ from callboard._serve.auth import Bearer
 from callboard._serve.errors import RefusalError, refusal_of
 from callboard._serve.exposed import exposed_flows
 from callboard._serve.mcp.peer import Peer
+from callboard._serve.mcp.results import EVENT_BYTES, MESSAGE_BYTES
 from callboard._serve.mcp.server import server_for
 from callboard._serve.mcp.sessions import Sessions, is_of_a_session
 from callboard.contracts.errors import CallboardError, Failure
@@ -19,6 +20,9 @@ async def respond(request: Request, caller: Bearer) -> Response:
     if not hasattr(state, "mcp_sessions"):
         state.mcp_flows, state.mcp_sessions = exposed_flows(caller.tasks.deployment), Sessions()
     check_parsed_size(body := await request.body(), "The body")
+    has_session = is_of_a_session(request)
+    # A call with nothing to send before its result gets plain JSON, which clients take more of.
+    is_streamed = has_session or b"progressToken" in body
     peer = Peer(
         caller.tasks,
         state.mcp_flows,
@@ -28,10 +32,11 @@ async def respond(request: Request, caller: Bearer) -> Response:
         _explain,
         state.closing,
         is_http=True,
+        result_bytes=EVENT_BYTES if is_streamed else MESSAGE_BYTES,
         traceparent=request.headers.get("traceparent", ""),
     )
-    if not is_of_a_session(request):
-        return _BySdk(peer, body, is_streamed=True)
+    if not has_session:
+        return _BySdk(peer, body, is_streamed=is_streamed)
     sessions: Sessions = state.mcp_sessions
     return await sessions.respond(request, peer, body, _BySdk(peer, body, is_streamed=False))
 
@@ -65,6 +70,7 @@ class _BySdk(Response):
         manager = StreamableHTTPSessionManager(
             server_for(self._peer),
             json_response=not self._is_streamed,
+            json_cancel_on_disconnect=True,
             stateless=True,
             max_request_body_size=len(self._body) + 1,  # The team's limit has been applied.
         )

@@ -11,6 +11,7 @@ from mcp.server.request_state import AESGCMRequestStateCodec, InvalidRequestStat
 
 from callboard._serve.exposed import ExposedFlow
 from callboard._serve.mcp.forms import decision_of
+from callboard._serve.mcp.results import MESSAGE_BYTES
 from callboard._tasks.handle import TaskHandle, unknown_task
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
@@ -40,6 +41,7 @@ class Peer:
     """Returns what the caller is told of a refusal, and None for any other exception."""
     closing: asyncio.Event
     is_http: bool
+    result_bytes: int = MESSAGE_BYTES
     traceparent: str = ""
 
     async def task(self, id: str) -> TaskHandle:

@@ -3,6 +3,7 @@
 Some clients give their model only the JSON and others only the words, so each says everything.
 """
 
+import json
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 import mcp_types as types
 import msgspec
+from msgspec.structs import replace
 
 from callboard import _words as words
 from callboard._tasks.handle import TaskHandle
@@ -20,9 +22,14 @@ from callboard.contracts.files import KEY, File, is_text, stored_in
 from callboard.contracts.status import Question, Result
 from callboard.contracts.values import as_text
 
-FILE_URI = "callboard://tasks/{task}/files/{ref}"
-INLINE_BYTES = 4 * 2**20
-"""Of all the files in one result. The rest are links."""
+TASK_URI = "callboard://tasks/{task}"
+FILE_URI = TASK_URI + "/files/{ref}"
+MESSAGE_BYTES = 8_000_000
+"""The official JavaScript client reads lines of up to 10 MiB."""
+EVENT_BYTES = 900_000
+"""The official Python client reads events of up to 1 MiB."""
+SHORT_CHARACTERS = 10_000
+SHORT_ITEMS = 30
 _SHOWN = ("id", "kind", "step", "question", "agent", "tool", "arguments", "signal", "expires_at")
 """Of a question. What a gate holds back is for whoever decides, and not for the calling model."""
 _LISTS = {
@@ -63,20 +70,54 @@ def refusal(why: Failure) -> types.CallToolResult:
 
 
 async def tool_result(
-    task: TaskHandle, result: Result, remarks: Sequence[str], now: float
+    task: TaskHandle, result: Result, remarks: Sequence[str], now: float, room: int
 ) -> types.CallToolResult:
-    is_complete, notes = result.status == "completed", [*_notes(result, now), *remarks]
-    facts = msgspec.to_builtins(msgspec.structs.replace(result, output=None, waiting_for=[]))
-    facts |= {"waiting_for": list(map(_shown, result.waiting_for)), "notes": notes}
-    content: list[types.ContentBlock] = [_text("\n".join(notes))]
+    """A client may refuse more than `room` bytes, so whatever does not fit is a link."""
+    facts, notes = facts_of(result), [*_notes(result, now), *remarks]
+    is_complete, text = result.status == "completed", as_text(result.output)
+    if not is_complete:
+        text = "" if result.output is None else f"What it had so far: {text}"
+    links: list[types.ContentBlock] = []
+    if _size(facts, text, notes, notes) > room:
+        uri = TASK_URI.format(task=quote(task.id, safe=""))
+        links.append(types.ResourceLink(uri=uri, name="result", mime_type="application/json"))
+        text, notes = text[:SHORT_CHARACTERS], notes[:SHORT_ITEMS]
+        notes.append(f"This result is too large, and is cut short. All of it is the resource {uri}")
+        if _size(facts, text, notes, notes) > room:
+            facts = _outline(facts)
     if is_complete:
-        facts["output"] = result.output
-        content = [_text(as_text(result.output)), *await _files(task, result.output), *content]
-    elif result.output is not None:
-        facts["partial"] = result.output
-        content.append(_text(f"What it had so far: {as_text(result.output)}"))
-    is_error = result.status in ("failed", "cancelled")
-    return types.CallToolResult(content=content, structured_content=facts, is_error=is_error)
+        links += await _files(task, result.output, room - _size(facts, text, notes, notes))
+    said, noted = [_text(text)] * (is_complete or bool(text)), _text("\n".join(notes))
+    return types.CallToolResult(
+        content=[*said, *links, noted] if is_complete else [noted, *said, *links],
+        structured_content=facts | {"notes": notes},
+        is_error=result.status in ("failed", "cancelled"),
+    )
+
+
+def facts_of(result: Result) -> dict[str, Json]:
+    facts: dict[str, Json] = msgspec.to_builtins(replace(result, output=None, waiting_for=[]))
+    facts["waiting_for"] = list(map(_shown, result.waiting_for))
+    if result.output is not None:
+        facts["output" if result.status == "completed" else "partial"] = result.output
+    return facts
+
+
+def _outline(facts: dict[str, Json]) -> dict[str, Json]:
+    """Leave out users' values, and the ends of long lists."""
+
+    def short(item: dict[str, Json]) -> dict[str, Json]:
+        kept = {key: part for key, part in item.items() if key != "arguments"}
+        return {k: words.brief(v, 500) if isinstance(v, str) else v for k, v in kept.items()}
+
+    lists = {name: list(map(short, facts[name][:SHORT_ITEMS])) for name in _LISTS}
+    rest = {key: part for key, part in facts.items() if key != "partial"}
+    return rest | lists | {"output": None, "error": facts["error"] and short(facts["error"])}
+
+
+def _size(*values: Json) -> int:
+    """As the SDK may write them, with whatever is not ASCII escaped."""
+    return len(json.dumps(values))
 
 
 def _shown(question: Question) -> dict[str, Json]:
@@ -108,9 +149,8 @@ def _notes(result: Result, now: float) -> Iterator[str]:
         yield f"It sleeps until {words.due(result.wakes_at, now)}."
 
 
-async def _files(task: TaskHandle, output: Json) -> list[types.ContentBlock]:
+async def _files(task: TaskHandle, output: Json, room: int) -> list[types.ContentBlock]:
     blocks: list[types.ContentBlock] = []
-    room = INLINE_BYTES
     for ref in dict.fromkeys(stored[KEY]["ref"] for stored in stored_in(output)):
         try:
             file = await task.file(ref)
@@ -119,12 +159,13 @@ async def _files(task: TaskHandle, output: Json) -> list[types.ContentBlock]:
                 continue
             raise
         uri, size = FILE_URI.format(task=quote(task.id, safe=""), ref=quote(ref)), len(file.data)
-        if size > room:
-            link = types.ResourceLink(uri=uri, name=file.name, mime_type=file.media_type, size=size)
-            blocks.append(link)
-        else:
-            blocks.append(_inline(file, uri))
-            room -= size
+        block = _inline(file, uri) if size < room else None
+        if block is None or _size(block.model_dump()) > room:
+            block = types.ResourceLink(
+                uri=uri, name=file.name, mime_type=file.media_type, size=size
+            )
+        blocks.append(block)
+        room -= _size(block.model_dump())
     return blocks
 
 

@@ -16,11 +16,12 @@ from pydantic import ValidationError
 
 from callboard._serve.mcp.call import Call, Channel, Reply, run_for_sdk
 from callboard._serve.mcp.peer import Answered, Peer
-from callboard._serve.mcp.results import FILE_URI, contents_of
+from callboard._serve.mcp.results import FILE_URI, TASK_URI, contents_of, facts_of
 from callboard._serve.mcp.tools import KEY, tools_of
 from callboard._tasks.handle import TaskHandle
 from callboard._teamfile.exposure import GET_TASK
 from callboard.contracts.status import Question
+from callboard.contracts.values import as_text
 
 STATE_SECONDS = 7 * 24 * 3600
 """A person may take long. State that is used twice does no harm: the first decision stands."""
@@ -29,7 +30,7 @@ _INSTRUCTIONS = (
     f"itself: fetch it with {GET_TASK}, and do not ask for it again under another `{KEY}`. Only a "
     "person can answer its questions. Tell the user of anything in `degraded` or `actions`."
 )
-_FILE = re.compile(FILE_URI.format(task="([^/]+)", ref="([^/]+)"))
+_RESOURCE = re.compile(TASK_URI.format(task="([^/]+)") + "(?:/files/([^/]+))?")
 Context = ServerRequestContext[Any, Any]
 
 
@@ -41,7 +42,7 @@ def server_for(peer: Peer) -> Server[Any]:
         return await run_for_sdk(Call(peer, params, _channel(peer, context)), peer)
 
     async def read(_: Context, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
-        return await _read_file(peer, params.uri)
+        return await _read(peer, params.uri)
 
     name = peer.tasks.deployment.name
     server: Server[Any] = Server(
@@ -91,29 +92,33 @@ def _channel(peer: Peer, context: Context) -> Channel:
 
 
 async def _list_resources(_: Context, __: object) -> types.ListResourcesResult:
-    """The only resources are tasks' files, to which results link."""
+    """The only resources are those to which results link."""
     return types.ListResourcesResult(resources=[])
 
 
 async def _list_templates(_: Context, __: object) -> types.ListResourceTemplatesResult:
-    template = types.ResourceTemplate(
-        name="file",
-        uri_template=FILE_URI,
-        description="A task's file, by the `ref` in its `$file`.",
-    )
-    return types.ListResourceTemplatesResult(resource_templates=[template])
+    task = types.ResourceTemplate(name="task", uri_template=TASK_URI, description="Its result.")
+    file = types.ResourceTemplate(name="file", uri_template=FILE_URI, description="By its `ref`.")
+    return types.ListResourceTemplatesResult(resource_templates=[task, file])
 
 
-async def _read_file(peer: Peer, uri: str) -> types.ReadResourceResult:
-    if not (match := _FILE.fullmatch(uri)):
-        raise MCPError(types.INVALID_PARAMS, f"A resource's URI is {FILE_URI}.", {"uri": uri})
+async def _read(peer: Peer, uri: str) -> types.ReadResourceResult:
+    if not (match := _RESOURCE.fullmatch(uri)):
+        message = f"A resource's URI is {TASK_URI} or {FILE_URI}."
+        raise MCPError(types.INVALID_PARAMS, message, {"uri": uri})
     try:
-        file = await (await peer.task(unquote(match[1]))).file(unquote(match[2]))
+        task = await peer.task(unquote(match[1]))
+        if match[2]:
+            return types.ReadResourceResult(
+                contents=[contents_of(await task.file(unquote(match[2])), uri)]
+            )
+        text = as_text(facts_of(await task.status()))
     except Exception as error:
         if (failure := peer.explain(error)) is None:
             raise
         raise MCPError(types.INVALID_PARAMS, failure.message, {"uri": uri}) from None
-    return types.ReadResourceResult(contents=[contents_of(file, uri)])
+    whole = types.TextResourceContents(uri=uri, mime_type="application/json", text=text)
+    return types.ReadResourceResult(contents=[whole])
 
 
 @cache

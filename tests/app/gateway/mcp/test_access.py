@@ -1,5 +1,6 @@
 """Tokens, roles, tenants, limits, guards and origins hold at /mcp as on every other route."""
 
+import os
 import subprocess
 import sys
 
@@ -20,14 +21,15 @@ from support.mcp_clients import (
     task_in,
     words_of,
 )
+from support.processes import with_bytecode
 
 PING = {"id": 1, "method": "ping"}
 PAGE = "https://app.example"
 
 
-async def test_it_takes_a_token_and_a_team_that_exposes_something(tmp_path, revision):
-    async with bank(tmp_path, expose={}) as gateway:
-        nobody, alice = [await Wire(gateway.http(n), revision).post(PING) for n in (None, "alice")]
+async def test_it_takes_a_token_and_a_team_that_exposes_something(tmp_path):
+    async with bank(tmp_path, actors=False, expose={}) as gateway:
+        nobody, alice = [await Wire(gateway.http(n), EARLIER).post(PING) for n in (None, "alice")]
 
     assert (refusal(nobody), nobody.headers["WWW-Authenticate"]) == (
         (401, "unauthorized"),
@@ -39,7 +41,7 @@ async def test_it_takes_a_token_and_a_team_that_exposes_something(tmp_path, revi
 def test_a_gateway_starts_without_the_sdk():
     program = "import sys, callboard._serve.app; sys.exit('mcp_types' in sys.modules)"
 
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+    subprocess.run([sys.executable, "-c", program], env=with_bytecode(os.environ), check=True)
 
 
 async def test_a_caller_reaches_only_the_exposed_tasks_that_its_roles_cover(tmp_path, revision):

@@ -59,11 +59,11 @@ async def test_a_client_is_asked_and_cancels_over_stdio(cli, revision):
         ids = asyncio.Queue()
 
         async def note(_, __, line):
-            ids.put_nowait(line.split()[1])
+            ids.put_nowait(line)
 
         calling = client.call_tool("teller", {"input": "hold, pay 2"}, progress_callback=note)
         call = asyncio.create_task(calling)
-        id = await ids.get()
+        id = (await ids.get()).split()[1]
         call.cancel()
         cancelled = await called(client, "get_task", id=id)
 

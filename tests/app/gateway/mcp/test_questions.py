@@ -90,6 +90,11 @@ async def test_a_submitter_is_sent_no_form_and_an_approver_is(tmp_path, revision
     assert fetched["output"] == "public"
 
 
+async def test_a_question_that_is_too_large_for_a_form_waits(tmp_path):
+    async with bank(tmp_path) as gateway, connected(gateway, person=Person(APPROVE)) as client:
+        assert (await called(client, "gated", input="x" * 100_000))["status"] == "waiting"
+
+
 async def test_no_argument_and_no_unasked_reply_decides(tmp_path, revision):
     async with bank(tmp_path) as gateway:
         wire = await Wire(gateway.http(), revision).start()
@@ -167,6 +172,12 @@ def test_an_unknown_outcome_is_settled_only_by_a_choice(step, reply, decision):
     made = decision_of(question, types.ElicitResult(**reply))
 
     assert (made and made[: len(decision)]) == decision
+
+
+def test_a_form_shows_what_would_hide_or_reorder_its_text():
+    form = form_of(question_of("tool", arguments={"to": "\u202eevil"}, reason="a\x1b[2Kb"))
+
+    assert "\\u202eevil" in form.message and "a\\x1b[2Kb" in form.message
 
 
 _VALUES = st.sampled_from(["approve", "reject", "done", "", "{}", True, 1, None, ["approve"]])

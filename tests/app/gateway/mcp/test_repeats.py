@@ -108,14 +108,15 @@ async def test_a_task_outlives_a_broken_connection(tmp_path, revision, arguments
 
 
 async def test_closing_a_call_with_no_key_cancels_a_task_that_has_not_acted(tmp_path, disconnected):
-    async with bank(tmp_path) as gateway:
-        wire, arguments = Wire(gateway.http("alice"), CURRENT), {"input": "hold, pay 1"}
-        await cut_off(wire, tmp_path, arguments)
+    async with bank(tmp_path) as gateway, connected(gateway, "alice") as client:
+        call = asyncio.create_task(called(client, "teller", input="hold, pay 1"))
+        await held(tmp_path)
+        call.cancel()
         await disconnected.wait()
         first = await (await only_task(gateway)).result()
         release(tmp_path)
 
-        again = task_in(await wire.call("teller", arguments))
+        again = await called(client, "teller", input="hold, pay 1")
 
     assert (first.status, again["status"], paid(tmp_path)) == ("cancelled", "completed", ["1"])
 

@@ -1,5 +1,6 @@
 """Exposed flows as tools, through the official Python client."""
 
+import json
 from base64 import b64decode, b64encode
 
 import pytest
@@ -12,6 +13,10 @@ from support.mcp_clients import bank, called, connected, held, paid, release, wo
 
 def attached(name, data):
     return {"name": name, "data": b64encode(data).decode()}
+
+
+async def unheard(*_):
+    """Asking for progress makes the response a stream, of whose events a client takes 1 MiB."""
 
 
 async def test_each_exposed_flow_is_a_tool_with_its_schemas(tmp_path, revision):
@@ -31,8 +36,8 @@ async def test_each_exposed_flow_is_a_tool_with_its_schemas(tmp_path, revision):
     assert results.is_valid(task) and not results.is_valid(task | {"output": {"order": 7}})
 
 
-async def test_a_result_shows_what_was_degraded_done_and_failed(tmp_path, revision, bus):
-    async with bank(tmp_path, bus) as gateway, connected(gateway, "alice", revision) as client:
+async def test_a_result_shows_what_was_degraded_done_and_failed(tmp_path, revision):
+    async with bank(tmp_path) as gateway, connected(gateway, "alice", revision) as client:
         degraded = await client.call_tool("shaky", {"input": "hi"})
         failed = await client.call_tool("teller", {"input": "pay 1, fail"})
 
@@ -66,13 +71,16 @@ async def test_wrong_arguments_are_explained_to_the_model_and_start_nothing(tmp_
         assert task["output"] == "hi"
 
 
-async def test_files_go_in_and_come_out_and_a_large_one_is_a_link(tmp_path, revision, monkeypatch):
-    monkeypatch.setattr("callboard._serve.mcp.results.INLINE_BYTES", 5000)
-    large, latin = bytes(range(256)) * 20, "é".encode("latin-1")
+async def test_files_go_in_and_come_out_and_a_large_one_is_a_link(tmp_path, revision):
+    large, latin = bytes(range(256)) * 3500, "é".encode("latin-1")
     files = [attached("a.png", png()), attached("b.txt", "é".encode()), attached("c.bin", large)]
     files.append(attached("d", latin) | {"media_type": "text/plain"})
-    async with bank(tmp_path) as gateway, connected(gateway, "alice", revision) as client:
-        result = await client.call_tool("mirrored", {"input": "", "files": files})
+    async with (
+        bank(tmp_path, limits={"body_bytes": 2**21}) as gateway,
+        connected(gateway, "alice", revision) as client,
+    ):
+        arguments = {"input": "", "files": files}
+        result = await client.call_tool("mirrored", arguments, progress_callback=unheard)
         _, image, text, link, other, _ = result.content
         [read] = (await client.read_resource(link.uri)).contents
         async with connected(gateway, "bob", revision) as stranger:
@@ -84,7 +92,22 @@ async def test_files_go_in_and_come_out_and_a_large_one_is_a_link(tmp_path, revi
     assert (link.name, link.size, b64decode(read.blob)) == ("c.bin", len(large), large)
 
 
-async def test_progress_counts_up_and_names_the_task_first(tmp_path, revision):
+async def test_a_result_that_a_client_would_refuse_is_cut_short_and_linked(tmp_path):
+    twice, once = "é" * 100_000, "é" * 200_000
+    async with bank(tmp_path) as gateway, connected(gateway, "alice") as client:
+        plain = await client.call_tool("teller", {"input": once})
+        long, longer = [
+            await client.call_tool("teller", {"input": text}, progress_callback=unheard)
+            for text in (twice, once)
+        ]
+        [whole] = (await client.read_resource(longer.content[1].uri)).contents
+
+    assert plain.content[0].text == plain.structured_content["output"] == once
+    assert [each.structured_content["output"] for each in (long, longer)] == [twice, None]
+    assert "is cut short" in words_of(long) and json.loads(whole.text)["output"] == once
+
+
+async def test_progress_counts_up_and_names_the_task_first(tmp_path, revision, bus):
     seen = []
 
     async def note(progress, _, message):
@@ -92,7 +115,7 @@ async def test_progress_counts_up_and_names_the_task_first(tmp_path, revision):
         if message == "Holding":
             release(tmp_path)
 
-    async with bank(tmp_path) as gateway, connected(gateway, "alice", revision) as client:
+    async with bank(tmp_path, bus) as gateway, connected(gateway, "alice", revision) as client:
         result = await client.call_tool("teller", {"input": "hold"}, progress_callback=note)
 
     lines = [line for _, line in seen if line != "Still working."]
