@@ -144,6 +144,7 @@ MUTANTS = [
     Mutant("A fork asks before a tool that was `once`", "actors/router/state.py", "if fork and source in fork.acted else", "if False else", REPEATS),
     Mutant("Untrusted follows into a fork", "app/_tasks/forks.py", "untrusted=tainted", "untrusted=False", LEAVE),
     Mutant("Untrusted follows into a session", "actors/router/session/history.py", "decided.output, state.untrusted, files)", "decided.output, False, files)", LEAVE),
+    Mutant("A decision that is sent again decides no later question", "app/_tasks/service.py", "if key and any(each.id == message.id", "if False and any(each.id == message.id", "tests/app/gateway/a2a/test_questions.py"),
     Mutant("A client refuses an approval after a cancel", "app/_tasks/requests.py", "(question.advisory or not cancelled)", "True", LEAVE),
     Mutant("A decision waits for an earlier cancel", "actors/router/ordering.py", 'return delivery.lane != "control" and', "return False and", LEAVE),
     Mutant("A request waits for the one that it names", "actors/router/ordering.py", "if message.cause else", "if False else", LEAVE),
