@@ -30,6 +30,8 @@ STALE = "tests/app/erasure/test_stale_results.py"
 SCHEDULES = "tests/actors/router/test_schedules.py"
 EXPIRY = "tests/app/erasure/test_retention_key.py"
 TRIPS = "tests/simulation/test_simulation.py::test_sleeps_signals_and_undos_keep_their_rules"
+REMOTES = "tests/simulation/test_simulation.py::test_remote_agents_keep_their_rules"
+REMOTE = "actors/agent/remote"
 UNDO = "tests/actors/router/test_undo.py"
 
 
@@ -42,6 +44,15 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
+    Mutant("A remote agent's send is not repeated blindly", "actors/tools/a2a/kind.py", '"send": Terms("once"', '"send": Terms("idempotent"', REMOTES),
+    Mutant("A remote agent's reply is not repeated blindly", "actors/tools/a2a/kind.py", '"reply": Terms("once"', '"reply": Terms("idempotent"', REMOTES),
+    Mutant("A remote agent's answer is untrusted", "actors/tools/a2a/kind.py", 'name != "card")', "False)", REMOTES),
+    Mutant("A remote task is cancelled with its step", f"{REMOTE}/cancelling.py", "    if not remote.open_task:", "    if True:", REMOTES),
+    Mutant("A remote task's cancel is tried again", f"{REMOTE}/cancelling.py", "    if remote.cancels and not failure:", "    if remote.cancels:", REMOTES),
+    Mutant("A remote task with no known id is noted", f"{REMOTE}/cancelling.py", '("unknown", "done")', '("done",)', REMOTES),
+    Mutant("A remote task whose id came late is noted", f"{REMOTE}/cancelling.py", '("unknown", "done")', '("unknown",)', REMOTES),
+    Mutant("A remote agent's withdrawn question leaves the inbox", "actors/router/relaying.py", "if report.withdrawn else ()", "if False else ()", REMOTES),
+    Mutant("A remote agent's question is put to a person", f"{REMOTE}/following.py", "    turn.to_router(AskHuman(id, question.text, relayed=question))", "    pass", REMOTES),
     Mutant("Instructions are written once", "actors/agent/evolve.py", "awaits_instructions=False)", "awaits_instructions=not state.rounds)", "tests/actors/agent/test_instructions.py"),
     Mutant("A failed call does not satisfy must_use", "actors/agent/must_use.py", " and not c.result.failure", "", "tests/actors/agent/test_diligence.py"),
     Mutant("Polls keep their distance", "actors/router/sleeps.py", "turn.now + request.seconds", "turn.now", "tests/actors/agent/test_diligence.py"),

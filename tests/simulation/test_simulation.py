@@ -63,6 +63,18 @@ SITUATIONS = {
     },
     "guests": {"guests' calls lost", "runs with a changed prompt", "late outcomes"},
     "guest-shares": {"tasks refused by the team's quota", "tasks that waited out an outage"},
+    "remotes": {
+        "cancels tried again",
+        "payments after a remote answer",
+        "questions answered here",
+        "questions withdrawn",
+        "remote tasks cancelled",
+        "remote tasks followed on a person's word",
+        "remote tasks for a delegate",
+        "remote tasks for a fallback",
+        "remote tasks for a step",
+        "sends repeated on a person's word",
+    },
     "schedules": {
         "checkpoints of a schedule",
         "due times skipped",
@@ -115,6 +127,12 @@ def test_the_promises_hold_for_hundreds_of_seeds(first):
 def test_sleeps_signals_and_undos_keep_their_rules(seed):
     """Between them, these seeds notice the mutants of those rules."""
     simulate(seed, "trips")
+
+
+@pytest.mark.parametrize("seed", [0, 3, 6, 8, 23, 283])
+def test_remote_agents_keep_their_rules(seed):
+    """Between them, these seeds notice the mutants of those rules."""
+    simulate(seed, "remotes")
 
 
 @pytest.mark.full

@@ -32,6 +32,10 @@ class RemoteTask:
     def state(self):
         return self.status["state"].removeprefix("TASK_STATE_")
 
+    @property
+    def is_open(self):
+        return self.state in ("WORKING", "INPUT_REQUIRED")
+
     def set(self, state, *parts):
         self.asked += 1
         said = {"messageId": f"m{self.asked}", "role": "ROLE_AGENT", "parts": list(parts)}
@@ -109,7 +113,7 @@ class FakeRemote:
         return {"result": task.shown()} if task else error(-32001, "Task not found")
 
     def CancelTask(self, id):  # noqa: N802
-        if (task := self._task(id)) and task.state not in ("WORKING", "INPUT_REQUIRED"):
+        if (task := self._task(id)) and not task.is_open:
             return error(-32002, "Task cannot be canceled")
         if task:
             task.running.cancel()

@@ -26,7 +26,8 @@ def start(turn: AgentTurn, remote: RemoteState) -> bool:
         _run(turn, call.id)
         return True
     if remote.report is None:
-        if any(each.grants and each.outcome == "unknown" for each in state.calls.values()):
+        # One that is `done` reported late, and the router has yet to pass its result on.
+        if any(c.grants and c.outcome in ("unknown", "done") for c in state.calls.values()):
             _warn(turn, f"{name} may have got the task, whose id is not known. Look for it there.")
         return False
     task, failure = f"{name}'s task {remote.report.task[:200]}", remote.cancel_failure

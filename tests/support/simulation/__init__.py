@@ -11,6 +11,7 @@ from support.simulation.conversations import Conversations
 from support.simulation.erasures import Erasures
 from support.simulation.flows import Flows
 from support.simulation.guests import Guests, GuestShares
+from support.simulation.remotes import Remotes
 from support.simulation.scenario import ViolationError
 from support.simulation.schedules import Schedules
 from support.simulation.shares import Shares
@@ -29,6 +30,7 @@ SCENARIOS = {
     "trips": Trips,
     "guests": Guests,
     "guest-shares": GuestShares,
+    "remotes": Remotes,
 }
 
 
@@ -37,6 +39,7 @@ def scenarios_of(seed):
     third += ["conversations"] * (seed % 8 == 1)
     third += ["trips"] * (seed % 4 == 3)
     third += {2: ["guests"], 5: ["guests"], 7: ["guest-shares"]}.get(seed % 8, [])
+    third += ["remotes"] * (seed % 8 in (4, 6))
     return ["flows", "actions" if seed % 3 else "callers", *third]
 
 
