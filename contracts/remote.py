@@ -6,7 +6,10 @@ traced and replayed as any other is.
 
 from typing import Literal
 
+from msgspec.structs import asdict
+
 from callboard.contracts.base import Frozen, Json
+from callboard.contracts.values import plain
 
 Operation = Literal["card", "send", "check", "reply", "cancel"]
 RemoteStatus = Literal["working", "asking", "completed", "failed", "rejected", "cancelled"]
@@ -46,6 +49,12 @@ class RemoteReport(Frozen, frozen=True):
     @property
     def is_open(self) -> bool:
         return self.status in ("working", "asking")
+
+
+def as_result(report: RemoteReport) -> dict[str, Json]:
+    """The output is left as it is, since it may hold files."""
+    fields = asdict(report) | {"question": plain(report.question, "The question")}
+    return {key: value for key, value in fields.items() if value != ()}
 
 
 def tool_name(agent: str, operation: Operation) -> str:

@@ -45,6 +45,7 @@ from callboard.contracts.files import Files, blob_of, file_in_blob, with_files
 from callboard.contracts.messages import Guarded
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.plan import UNDO_SUFFIX
+from callboard.contracts.remote import SOURCE_SUFFIX, RemoteReport, as_result, tool_name
 from callboard.contracts.status import ENDED, Result
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import as_text, suggestion
@@ -89,7 +90,8 @@ class Sandbox:
             stack.push_async_callback(self.toolbox.close)
             resolved = [await resolve_agent(definition, name, self.toolbox) for name in agents]
             # Tool names can be checked only now, since an MCP server names its own tools.
-            offered = {name for agent in resolved for name in agent.tools}
+            offered = {name for agent in resolved if not agent.spec.a2a for name in agent.tools}
+            offered |= {name for name, agent in definition.spec.agents.items() if agent.a2a}
             declared = {name for agent in definition.spec.agents.values() for name in agent.tools}
             undos = {name + UNDO_SUFFIX for name in declared if definition.tool_spec(name).undo}
             _check_tools(cases, offered | declared | undos)
@@ -241,6 +243,8 @@ class _CaseTools(Toolbox):
     async def _run(
         self, source: str, tool: BoundTool, arguments: dict[str, Json], context: Context
     ) -> object:
+        if source.endswith(SOURCE_SUFFIX):
+            return await self._run_remote(context.agent, tool, arguments, context)
         if {source, tool.name} & {*self._case.faults.tools}:
             raise ConnectionRefusedError(f"{tool.name} is down, as this case asks.")
         for name in (tool.name, source):
@@ -256,6 +260,20 @@ class _CaseTools(Toolbox):
             return await tool.run(arguments, context)
         self.stubbed.add(tool.name)
         return STUB_RESULT
+
+    async def _run_remote(
+        self, agent: str, tool: BoundTool, arguments: dict[str, Json], context: Context
+    ) -> object:
+        """A pretended remote agent answers its send at once, so nothing follows that."""
+        if agent in self._case.faults.tools:
+            raise ConnectionError(f"{agent} is down, as this case asks.")
+        if agent not in self._case.tools and self._sandbox.allow_actions:
+            return await tool.run(arguments, context)
+        if tool.name == tool_name(agent, "card"):
+            return None
+        if agent not in self._case.tools:
+            self.stubbed.add(agent)
+        return as_result(RemoteReport("completed", output=self._case.tools.get(agent, STUB_RESULT)))
 
 
 async def run_cases(

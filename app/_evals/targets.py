@@ -84,7 +84,9 @@ def _mistakes(case: Case, targets: Sequence[Target], definition: Definition) -> 
         yield f"In `judge`: there is no agent '{spec.judge.agent}'. {hint}"
     with_models = [name for name in agents if definition.needed_model_of(name)]
     for name in spec.faults.models:
-        if name not in with_models:
+        if name in agents and agents[name].a2a:
+            yield f"In `faults`: '{name}' is a remote agent. Name it under `tools`."
+        elif name not in with_models:
             yield f"In `faults`: no agent '{name}' has a model. {suggestion(name, with_models)}"
     decisions = spec.person if isinstance(spec.person, list) else [spec.person]
     if any(isinstance(each, dict) and len(each) != 1 for each in decisions):
@@ -107,6 +109,9 @@ def _unreachable(
             yield f"In `faults`: '{name}' {unreached}"
     for key, names in (("tools", case.tools), ("faults", case.faults.tools)):
         for name in names:
+            agent = definition.spec.agents.get(name)
+            if agent and agent.a2a and not any(name in target.plan.agents for target in targets):
+                yield f"In `{key}`: '{name}' {unreached}"
             # Any other name is either an MCP server's tool, or a mistake that is refused later.
             if not any(name in agent.tools for agent in definition.spec.agents.values()):
                 continue

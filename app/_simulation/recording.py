@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from callboard._operations.prompts import request_of
 from callboard._simulation.blame import Steps
+from callboard._simulation.recorded_remote import MESSAGES, RecordedRemote
 from callboard._simulation.recorded_waits import RecordedWaits
 from callboard.actors.agent.evolve import evolve
+from callboard.actors.agent.remote_state import operation_of
 from callboard.actors.agent.state import AssignmentState
 from callboard.contracts import plan
 from callboard.contracts.base import Json
@@ -68,10 +70,6 @@ class RecordedQuestion:
     is_closed: bool = False
 
 
-def is_ending(event: Event) -> bool:
-    return isinstance(event, t.StepEnded | a.CallEnded)
-
-
 def question_key(asked: t.QuestionAsked) -> QuestionKey:
     return asked.step, asked.purpose, asked.call
 
@@ -85,6 +83,7 @@ class Recording:
     questions: dict[QuestionKey, RecordedQuestion] = field(default_factory=dict)
     function_steps: dict[str, list[RecordedStep]] = field(default_factory=lambda: defaultdict(list))
     waits: RecordedWaits = field(default_factory=RecordedWaits)
+    remotes: dict[str, RecordedRemote] = field(default_factory=dict)
     endings: int = 0
     """How many steps and calls have ended, which says how far a waiting task had got."""
     offers: dict[str, dict[str, a.Offer]] = field(default_factory=lambda: defaultdict(dict))
@@ -98,14 +97,19 @@ class Recording:
     admitted: t.TaskAdmitted = field(default_factory=t.TaskAdmitted)
     steps: Steps = field(default_factory=Steps)
 
+    def is_ending(self, event: Event, journal: str) -> bool:
+        """A remote agent's calls do not count, since their number depends on timing."""
+        return isinstance(event, t.StepEnded | a.CallEnded) and journal not in self.remotes
+
 
 def recording_of(record: TaskRecord) -> Recording:
     recording = Recording(steps=Steps(event for entry in record.router for event in entry.events))
     for (actor, assignment), entries in record.journals.items():
-        recording.endings += sum(is_ending(event) for entry in entries for event in entry.events)
         if actor not in SYSTEM_ACTORS:
             recording.agents[assignment] = actor
             _read_assignment(recording, record, assignment, entries)
+        events = (event for entry in entries for event in entry.events)
+        recording.endings += sum(recording.is_ending(event, assignment) for event in events)
     by_id: dict[str, RecordedQuestion] = {}
     _read_waits(recording.waits, record)
     for entry in record.router:
@@ -119,9 +123,10 @@ def recording_of(record: TaskRecord) -> Recording:
             elif isinstance(event, t.LoanRefused) and event.failure.code == "quota_exhausted":
                 recording.stops[event.assignment] = event.failure
             elif isinstance(event, t.QuestionAsked) and not event.question.signal:
-                by_id[event.question.id] = recording.questions[question_key(event)] = (
-                    RecordedQuestion(event)
-                )
+                by_id[event.question.id] = question = RecordedQuestion(event)
+                remote = recording.remotes.get(event.assignment or "")
+                if not remote or event.purpose != "remote" or event.call in remote.asks:
+                    recording.questions[question_key(event)] = question
             elif isinstance(event, t.QuestionClosed) and event.by and entry.heard:
                 envelope = read_envelope((entry.heard.proof or "").encode())
                 body = open_payload(envelope, record.blobs, _MESSAGES).body
@@ -156,6 +161,8 @@ def _read_assignment(
             match event:
                 case a.Parked(call=plan.MODEL):
                     outage += _take_last_faults(calls)
+                case a.Assigned(brief=brief) if brief.is_remote:
+                    recording.remotes[assignment] = RecordedRemote()
                 case a.Assigned(brief=brief):
                     for offer in brief.offers:
                         recording.offers[offer.source][offer.tool.name] = offer
@@ -172,7 +179,7 @@ def _read_assignment(
                     outage = outage if isinstance(answer, ModelFault) else []
                 case a.ModelLost(reason="crash"):
                     calls.remove(by_effect[event.effect])
-                case a.ToolStarted(call=id) if state.calls[id].made.name != "read_ref":
+                case a.ToolStarted(call=id) if _is_replayed_in_turn(state, id):
                     call = state.calls[id]
                     # A grant may hold validated arguments, but a tool is given the raw ones.
                     arguments = call.arguments if call.edited else call.made.arguments
@@ -189,11 +196,19 @@ def _read_assignment(
                 case a.CallEnded(call=id) if (made := state.calls[id].made).kind == "step":
                     step = RecordedStep(made.name, made.arguments, event, _output_of(event, record))
                     recording.function_steps[assignment].append(step)
+            if remote := recording.remotes.get(assignment):
+                output = _output_of(event, record) if isinstance(event, a.CallEnded) else None
+                remote.read(state, event, output)
             evolve(state, event, entry.time)
     recording.tool_uses[assignment] = list(uses.values())
     if outage:
         calls.append(last := [*outage, *_take_last_faults(calls)][-1])
         last.repeats = True
+
+
+def _is_replayed_in_turn(state: AssignmentState, call: str) -> bool:
+    made = state.calls[call].made
+    return operation_of(made) in MESSAGES if state.remote else made.name != "read_ref"
 
 
 def _output_of(ended: a.CallEnded, record: TaskRecord) -> Json:

@@ -14,8 +14,9 @@ from msgspec.structs import astuple, replace
 from callboard._hosting.deployment import Deployment
 from callboard._simulation.blame import Steps, cause_of
 from callboard._simulation.record_file import read_record_file
+from callboard._simulation.recorded_remote import MESSAGES
 from callboard._simulation.recorded_waits import RecordedWait
-from callboard._simulation.recording import Recording, is_ending, question_key, recording_of
+from callboard._simulation.recording import QuestionKey, Recording, question_key, recording_of
 from callboard._simulation.sending import PlannedSignal
 from callboard._simulation.simulation import Simulation
 from callboard._tasks.handle import TaskHandle
@@ -28,7 +29,7 @@ from callboard.actors.router.session.state import SessionState
 from callboard.actors.tools.base import BoundTool, is_note_on
 from callboard.actors.tools.shapes import JsonShape
 from callboard.contracts.base import Json
-from callboard.contracts.entries import Event, span_id
+from callboard.contracts.entries import Entry, Event, span_id
 from callboard.contracts.errors import CallboardError, Failure, ToolError
 from callboard.contracts.events.task import QuestionAsked, QuestionClosed, TaskAdmitted
 from callboard.contracts.files import Files
@@ -130,9 +131,9 @@ class _RecordedEnvironment:
         self._waits: dict[str, RecordedWait] = {}
         """By the id of today's question."""
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: Event, entry: Entry) -> None:
         self.today.add(event)
-        self._endings += is_ending(event)
+        self._endings += self.recording.is_ending(event, entry.instance)
         if isinstance(event, QuestionAsked) and (question := event.question).signal:
             if not (wait := self.recording.waits.take(event)):
                 what = f"Its wait for the signal {question.signal} is not recorded."
@@ -234,6 +235,11 @@ class _RecordedEnvironment:
     async def tool(
         self, step: str, tool: BoundTool, arguments: dict[str, Json], context: Context
     ) -> object:
+        remote, operation = self.recording.remotes.get(step), tool.name.rpartition(".")[2]
+        if remote and self.simulation.definition.spec.agents[context.agent].a2a is not None:
+            if operation not in MESSAGES:
+                return await remote.answer(operation, arguments)
+            remote.on_sent()
         uses = self.recording.tool_uses[step]
         use = next((u for u in uses if (u.name, u.arguments) == (tool.name, arguments)), None)
         if use is None:
@@ -270,8 +276,10 @@ class _RecordedEnvironment:
         )
 
     async def person(self, asked: QuestionAsked) -> bool:
-        question, past = asked.question, self.recording.questions.get(question_key(asked))
+        question, past = asked.question, self.recording.questions.get(key := self._key(asked))
         differs = partial(self.difference, asked.step, question.step)
+        if past is None and asked.purpose == "remote":
+            return False  # It comes from the record, which ends before it was asked.
         if past is None:
             raise differs(f"A person is asked what is not recorded: {question.question}")
         then = {"arguments": past.asked.question.arguments, "input": past.asked.question.input}
@@ -279,7 +287,7 @@ class _RecordedEnvironment:
         if then != now:
             raise differs("A person is shown something else.", then, now)
         if decision := past.decision:
-            del self.recording.questions[question_key(asked)]
+            del self.recording.questions[key]
             tasks = self.simulation.tasks(past.by)
             await tasks.decide(question.id, decision.decision, decision.value, decision.reason)
         return decision is not None
@@ -287,8 +295,14 @@ class _RecordedEnvironment:
     def times_out(self, asked: QuestionAsked) -> bool:
         if asked.question.signal:
             return self._waits[asked.question.id].is_closed
-        past = self.recording.questions.get(question_key(asked))
+        past = self.recording.questions.get(self._key(asked))
         return past is not None and past.is_closed
+
+    def _key(self, asked: QuestionAsked) -> QuestionKey:
+        """The ids of a remote agent's calls depend on how many checks came before."""
+        remote = self.recording.remotes.get(asked.assignment or "")
+        call = remote.recorded_call(asked.purpose) if remote else asked.call
+        return question_key(replace(asked, call=call))
 
     def wakes(self) -> bool:
         return self._was.wakes_at is None or self._endings < self.recording.endings

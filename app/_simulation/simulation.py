@@ -23,6 +23,7 @@ from callboard.actors.router.session.behaviour import Session
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.toolbox import Toolbox
+from callboard.actors.tools.a2a.kind import TERMS, bound_tools
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.type_shape import TypeShape
 from callboard.bus.concurrency import background, first_of
@@ -35,6 +36,7 @@ from callboard.contracts.events.task import QuestionAsked
 from callboard.contracts.files import Files
 from callboard.contracts.messages import SYSTEM_ACTORS
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
+from callboard.contracts.remote import SOURCE_SUFFIX
 from callboard.contracts.roster import OPERATOR
 from callboard.contracts.signals import Note
 from callboard.contracts.status import ENDED, Result
@@ -92,7 +94,7 @@ class Simulation:
         self.seconds = 0.0
         self.notes: dict[Note, str] = {}
         """What was said through `context.progress`, in order, and by which agent."""
-        self.on_event: Callable[[Event], None] = lambda event: None
+        self.on_event: Callable[[Event, Entry], None] = lambda event, entry: None
         self.on_step: Callable[[Any, Files], Awaitable[StepResult]] | None = None
         """If set, it answers `context.step`, whose functions then never run."""
 
@@ -254,7 +256,7 @@ class Simulation:
 
     def _observe(self, entry: Entry, trace_id: str) -> None:
         for event in entry.events:
-            self.on_event(event)
+            self.on_event(event, entry)
             if isinstance(event, QuestionAsked):
                 self._asked[event.question.id] = event
 
@@ -296,6 +298,10 @@ class _Model:
         pass
 
 
+async def _never_remote(*_: object) -> NoReturn:
+    raise AssertionError("The environment plays every remote agent.")
+
+
 class _Tools(Toolbox):
     def __init__(self, definition: Definition, environment: Environment) -> None:
         super().__init__(definition)
@@ -303,6 +309,8 @@ class _Tools(Toolbox):
 
     async def _bind(self, tool_name: str) -> list[BoundTool]:
         tools = self._environment.stand_ins(tool_name)
+        if tool_name.endswith(SOURCE_SUFFIX):
+            tools = bound_tools(tool_name, dict.fromkeys(TERMS, _never_remote))
         tools = await super()._bind(tool_name) if tools is None else tools
         return [replace(tool, run=partial(self._run, tool)) for tool in tools]
 

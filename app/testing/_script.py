@@ -1,6 +1,7 @@
 """The parts of a test's script: model replies, people's decisions and MCP servers."""
 
 import asyncio
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -83,6 +84,19 @@ def reject(reason: str = "") -> Decision:
 def retry() -> Decision:
     """Script a decision to run a call again when its outcome is unknown."""
     return Decision("retry")
+
+
+class Responses:
+    """Scripted responses, used in order. A function among them answers every later call."""
+
+    def __init__(self, responses: tuple[object, ...] = (), seconds: float = 0) -> None:
+        self.left, self.seconds = list(responses), seconds
+
+    async def next(self, *arguments: Any, **named: Any) -> object:
+        if not callable(self.left[0]):
+            return self.left.pop(0)
+        response = self.left[0](*arguments, **named)
+        return await response if inspect.isawaitable(response) else response
 
 
 class Servers:

@@ -1,7 +1,6 @@
 """`Stage` and `replay`: run a team with scripted or recorded models, tools and people."""
 
 import asyncio
-import inspect
 import logging
 import os
 from collections import Counter, defaultdict
@@ -24,6 +23,7 @@ from callboard.actors.context import Context
 from callboard.actors.router.own_messages import own_message
 from callboard.actors.router.schedule.timetable import caught_up, request_of
 from callboard.actors.router.step_ids import is_in_summary
+from callboard.actors.tools.a2a.kind import TERMS
 from callboard.actors.tools.base import BoundTool
 from callboard.actors.tools.mcp_names import offered_names
 from callboard.bus.simulated import EPOCH
@@ -36,28 +36,18 @@ from callboard.contracts.files import KEY, File, file_from, is_stored, stored_in
 from callboard.contracts.messages import TASK, Priority
 from callboard.contracts.models import ModelFault, ModelReply, ModelRequest
 from callboard.contracts.plan import UNDO_SUFFIX
+from callboard.contracts.remote import tool_name
 from callboard.contracts.schedules import scheduled_id
 from callboard.contracts.status import Question, Result
+from callboard.contracts.team import AgentSpec
 from callboard.contracts.values import as_text, suggestion
 from callboard.contracts.waits import signal_fault
-from callboard.testing._script import Decision, Servers, reply_from
+from callboard.testing._remote import ScriptedRemote
+from callboard.testing._script import Decision, Responses, Servers, reply_from
 
 Messages = list[dict[str, Any]]
 UNSCRIPTED_SUMMARY = "A summary of the earlier turns."
 log = logging.getLogger("callboard.testing")
-
-
-class _Responses:
-    """Scripted responses, used in order. A function among them answers every later call."""
-
-    def __init__(self, responses: tuple[object, ...] = (), seconds: float = 0) -> None:
-        self.left, self.seconds = list(responses), seconds
-
-    async def next(self, *arguments: Any, **named: Any) -> object:
-        if not callable(self.left[0]):
-            return self.left.pop(0)
-        response = self.left[0](*arguments, **named)
-        return await response if inspect.isawaitable(response) else response
 
 
 class Stage:
@@ -68,7 +58,7 @@ class Stage:
     ):
         self._definition = (deployment := deployment_of(team)).definition
         self._servers = Servers(self._definition)
-        self._script = _Script(self._servers)
+        self._script = _Script(self._servers, self._definition.spec.agents)
         self._simulation = self._script.simulation = Simulation(deployment, self._script, deps)
         self._output = team._output_type if isinstance(team, Agent) else None  # noqa: SLF001
         self._tasks = 0
@@ -84,12 +74,12 @@ class Stage:
         Each is text, JSON, `call(...)`, a list of calls, `outage()`, or a function of the messages.
         """
         names = list(filter(self._definition.callable_model_of, self._definition.spec.agents))
-        self._script.replies[_known(agent, names)] = _Responses(replies, seconds_of(takes))
+        self._script.replies[_known(agent, names)] = Responses(replies, seconds_of(takes))
         return self
 
     def summary(self, *replies: object, takes: float | str = 0) -> Self:
         """Script sessions' summaries, as `model` scripts an agent. They use no agent's lines."""
-        self._script.summaries = _Responses(replies, seconds_of(takes))
+        self._script.summaries = Responses(replies, seconds_of(takes))
         return self
 
     def tool(
@@ -105,8 +95,18 @@ class Stage:
             allowed = spec.allow or [name.removeprefix(spec.prefix or "")]
             _known(name, [*offered_names(allowed, spec.prefix).values()])
             self._servers.scripted[server].add(name)
-        self._script.results[self._known_tool(name)] = _Responses(results, seconds_of(takes))
+        self._script.results[self._known_tool(name)] = Responses(results, seconds_of(takes))
         self._warn_if_never_run(name)
+        return self
+
+    def remote(self, agent: Agent | str, *answers: object, takes: float | str = 0) -> Self:
+        """Script a remote agent, which a stage never calls.
+
+        Each is its output, an exception that fails its task, `call("ask_human", question=...)`,
+        `outage()`, or a function of what it was sent: the input, or the answer to its question.
+        """
+        remote = self._script.remotes[_known(agent, self._script.remotes)]
+        remote.answers = Responses(answers, seconds_of(takes))
         return self
 
     def person(self, *decisions: Decision | Callable[[Question], Decision | None]) -> Self:
@@ -114,7 +114,7 @@ class Stage:
 
         With none left, the task is returned as `waiting`, or its question times out.
         """
-        self._script.decisions = _Responses(decisions)
+        self._script.decisions = Responses(decisions)
         return self
 
     def signal(
@@ -130,9 +130,13 @@ class Stage:
         return self
 
     def kill(self, *, during: str, times: int = 1) -> Self:
-        """Kill every actor during this agent's model call, or just after this tool has run."""
-        self._script.kills[self._known_tool(during, *self._definition.spec.agents)] += times
-        self._warn_if_never_run(during)
+        """Kill every actor during this agent's model call, or just after this tool has run.
+
+        For a remote agent, that is just after it has got its task.
+        """
+        name = self._known_call(during, *self._definition.spec.agents)
+        self._script.kills[name] += times
+        self._warn_if_never_run(name)
         return self
 
     def silence(self, agent: Agent | str) -> Self:
@@ -264,8 +268,8 @@ class Stage:
         return self._script.summary_prompts
 
     def calls(self, tool: str) -> list[dict[str, Any]]:
-        """Return the arguments of each call of the tool."""
-        return self._script.calls[self._known_tool(tool)]
+        """Return the arguments of each call of the tool, or of each send to a remote agent."""
+        return self._script.calls[self._known_call(tool)]
 
     def progress(self, agent: Agent | str) -> list[str]:
         """Return the notes that listeners got from the agent and its tools."""
@@ -309,6 +313,13 @@ class Stage:
                 return
             log.warning("%s has no model call to be killed in. Name one of its tools.", name)
 
+    def _known_call(self, name: str, *others: str) -> str:
+        """Like `_known_tool`, with remote agents' requests. Such an agent's name means its send."""
+        remotes = self._script.remotes
+        requests = [tool_name(agent, operation) for agent in remotes for operation in TERMS]
+        name = self._known_tool(name, *others, *remotes, *requests)
+        return tool_name(name, "send") if name in remotes else name
+
     def _known_tool(self, name: str, *others: str) -> str:
         if not isinstance(name, str):
             raise CallboardError("usage", f"Give the name of {name!r:.70}, as a str.")
@@ -328,12 +339,17 @@ def _known(named: Agent | str, valid: Collection[str]) -> str:
 class _Script:
     simulation: Simulation
 
-    def __init__(self, servers: Servers) -> None:
+    def __init__(self, servers: Servers, agents: Mapping[str, AgentSpec]) -> None:
         self.servers = servers
-        self.replies: dict[str, _Responses] = defaultdict(_Responses)
-        self.results: dict[str, _Responses] = {}
-        self.decisions = _Responses()
-        self.summaries = _Responses((lambda messages: UNSCRIPTED_SUMMARY,))
+        self.remotes = {
+            name: ScriptedRemote(name, lambda: self.simulation.signed.bus.now())
+            for name, agent in agents.items()
+            if agent.a2a is not None
+        }
+        self.replies: dict[str, Responses] = defaultdict(Responses)
+        self.results: dict[str, Responses] = {}
+        self.decisions = Responses()
+        self.summaries = Responses((lambda messages: UNSCRIPTED_SUMMARY,))
         self.summary_prompts: list[Messages] = []
         self.kills: Counter[str] = Counter()
         self.prompts: dict[str, list[Messages]] = defaultdict(list)
@@ -364,7 +380,12 @@ class _Script:
         files = {ref: file for ref in refs if (file := await self.file(context.task_id, ref))}
         self.calls[tool.name].append(given := with_files(arguments, files))
         responses = self.results.get(tool.name)
-        if responses is None:
+        if remote := self.remotes.get(context.agent):
+            try:
+                result = await remote.answer(tool.name.rpartition(".")[2], given)
+            except AssertionError as error:
+                self.simulation.abandon(result := error)
+        elif responses is None:
             result = (
                 None if self._undoes_a_script(tool.name) else await tool.run(arguments, context)
             )
@@ -427,6 +448,6 @@ def replay(
 ) -> Result:
     """Run the current team on a record's answers, and raise Difference where it first differs.
 
-    No model, tool or undo is called. Function agents run, but not their steps.
+    No model, tool, undo or remote agent is called. Function agents run, but not their steps.
     """
     return replay_record(Path(record), lambda: deployment_of(team), deps)

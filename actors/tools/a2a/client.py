@@ -11,7 +11,6 @@ from a2a import types as a2a
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
 from a2a.client.errors import AgentCardResolutionError
 from a2a.utils import errors
-from msgspec.structs import asdict
 from opentelemetry import trace
 
 from callboard.actors.context import Context
@@ -20,9 +19,9 @@ from callboard.actors.tools.a2a.http import TooLargeError, http_client
 from callboard.actors.tools.a2a.parts import JSON, parts_of, report_of
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError, shortened
-from callboard.contracts.remote import NOT_REACHED, RemoteReport
+from callboard.contracts.remote import NOT_REACHED, RemoteReport, as_result
 from callboard.contracts.team import AgentSpec
-from callboard.contracts.values import digest, plain, suggestion
+from callboard.contracts.values import digest, suggestion
 
 CARD_PATH = "/.well-known/agent-card.json"
 FIRST_LOOK_SECONDS = 0.05
@@ -145,8 +144,7 @@ class RemoteAgent:
         return self._link
 
     def _stored(self, report: RemoteReport) -> Json:
-        fields = asdict(report) | {"question": plain(report.question, "The question")}
-        return self._secrets.hide({key: value for key, value in fields.items() if value != ()})
+        return self._secrets.hide(as_result(report))
 
     @contextmanager
     def _explained(self, *, acts: bool = False, is_following: bool = False) -> Iterator[None]:
