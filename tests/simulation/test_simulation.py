@@ -129,7 +129,7 @@ def test_sleeps_signals_and_undos_keep_their_rules(seed):
     simulate(seed, "trips")
 
 
-@pytest.mark.parametrize("seed", [0, 3, 6, 8, 23, 283])
+@pytest.mark.parametrize("seed", [0, 3, 6, 8, 13, 23, 283])
 def test_remote_agents_keep_their_rules(seed):
     """Between them, these seeds notice the mutants of those rules."""
     simulate(seed, "remotes")

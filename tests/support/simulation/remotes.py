@@ -46,6 +46,7 @@ class Remotes(Scenario):
         self.is_flaky = rng.random() < 0.5
         for method in ("SendMessage", "GetTask", "CancelTask"):
             self.server.before[method] = self.server.after[method] = self.travel
+        self.server.after["SendMessage"] = self.return_from_a_message
         self.excuses = set()
         self.retries, self.answers = Counter(), Counter()
         """What people have allowed: sends by their text, and replies by their value."""
@@ -94,6 +95,13 @@ class Remotes(Scenario):
     async def travel(self, _):
         await work(self.rng)
         if self.is_flaky and self.rng.random() < 0.06:
+            self.excuses.add("remote_unavailable")
+            raise httpx2.ReadError("The connection broke.")
+
+    async def return_from_a_message(self, request):
+        """Replies are few, so they break more often."""
+        await self.travel(request)
+        if b"taskId" in request.content and self.rng.random() < 0.3:
             self.excuses.add("remote_unavailable")
             raise httpx2.ReadError("The connection broke.")
 
