@@ -79,7 +79,7 @@ def damage(task: str, faults: list[Fault]) -> list[Line]:
 class _Trail:
     def __init__(self, record: TaskRecord) -> None:
         self._record = record
-        self._nodes = {node.id: node for node in timeline(record).walk()}
+        self._nodes = {node.id: node for node in timeline(record, every_check=True).walk()}
 
     def messages(self) -> Iterator[Line]:
         for (actor, _), entries in self._record.journals.items():

@@ -15,6 +15,7 @@ from callboard.contracts.values import digest
 from callboard.contracts.waits import SIGNALLED
 from callboard.observability.nodes import Kind, Node, State
 from callboard.observability.record import TaskRecord
+from callboard.observability.remote_checks import drop_idle_checks
 
 _DECISIONS: dict[str, State] = {"withdrawn": "cancelled", "timeout": "failed"}
 _UNREPORTED = Usage(unreported_calls=1)
@@ -26,8 +27,11 @@ _TOOL_STATES: dict[str, State] = {
 }
 
 
-def timeline(record: TaskRecord) -> Node:
-    """Return the task's tree so far. A node that has not ended has no `end`."""
+def timeline(record: TaskRecord, *, every_check: bool = False) -> Node:
+    """Return the task's tree so far. A node that has not ended has no `end`.
+
+    A remote agent's checks that brought no news are left out, unless `every_check` is set.
+    """
     if not record.router:
         raise CallboardError(
             "no_record",
@@ -39,7 +43,8 @@ def timeline(record: TaskRecord) -> Node:
             tree.read(entry)
         for node in list(tree.nodes.values()):
             if node.kind == "assignment":
-                _add_calls(record.task, node, record.journals.get((node.actor, node.id), []))
+                entries = record.journals.get((node.actor, node.id), [])
+                _add_calls(record.task, node, entries, every_check)
     except KeyError as error:
         raise CallboardError(
             "bad_record",
@@ -248,7 +253,7 @@ def _confidence(output: Json) -> float | None:
     return float(output["confidence"]) if numeric else None
 
 
-def _add_calls(task: str, assignment: Node, entries: list[Entry]) -> None:
+def _add_calls(task: str, assignment: Node, entries: list[Entry], every_check: bool) -> None:
     reader = _AssignmentReader(task, assignment)
     for entry in entries:
         if entry.takeover:
@@ -261,6 +266,8 @@ def _add_calls(task: str, assignment: Node, entries: list[Entry]) -> None:
         for said in entry.said:
             if isinstance(said.body, Finished):
                 assignment.output = said.body.output
+    if reader.is_remote and not every_check:
+        drop_idle_checks(assignment)
 
 
 class _AssignmentReader:
@@ -275,6 +282,10 @@ class _AssignmentReader:
         self._last_model: Node | None = None
         self._last_try: dict[str, Node] = {}
         self._waits: dict[str, Node] = {}
+
+    @property
+    def is_remote(self) -> bool:
+        return self._brief.is_remote
 
     def on_assignment(self, event: Event, time: float) -> None:
         node = self._assignment
