@@ -34,6 +34,8 @@ def start(turn: AgentTurn, remote: RemoteState) -> bool:
     if remote.cancels and not failure:
         if remote.report.status == "completed":
             _warn(turn, f"{task} had completed before it could be cancelled.")
+        elif remote.report.is_open:
+            _warn(turn, f"{task} was told to stop, and had not yet done so. Look at it there.")
         return False
     if not remote.open_task:
         return False

@@ -11,6 +11,7 @@ from a2a import types as a2a
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
 from a2a.client.errors import AgentCardResolutionError
 from a2a.utils import errors
+from msgspec.structs import replace
 from opentelemetry import trace
 
 from callboard.actors.context import Context
@@ -28,6 +29,8 @@ FIRST_LOOK_SECONDS = 0.05
 REFUSED = "remote_refused"
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+_MAY_HAVE_ACTED = (303, 409, 499)
+"""See Other follows a success, a conflict may be with this very message, and 499 is a timeout."""
 _UNCLEAR = (A2AClientError, errors.InternalError, errors.InvalidAgentResponseError)
 
 # With no handler, the SDK's warnings would go to stderr, and they quote what servers send.
@@ -87,7 +90,7 @@ class RemoteAgent:
             await _await_change(streaming_client, request.id, until, arguments["answered"])
         while True:
             with self._explained(is_following=True):
-                report = report_of(await client.get_task(request))
+                report = report_of(_as_task(request.id, await client.get_task(request)))
             left = until - asyncio.get_running_loop().time()
             if left <= 0 or _has_news(report, arguments["answered"]):
                 return self._stored(report)
@@ -125,7 +128,13 @@ class RemoteAgent:
         with self._explained(acts=True):
             [response] = [each async for each in client.send_message(request)]
             answer = response.task if response.HasField("task") else response.message
-            return self._stored(report_of(answer))
+            report = report_of(answer)
+            report = replace(report, task=message.task_id or report.task)
+            if report.is_open and not report.task:
+                raise errors.InvalidAgentResponseError("a task with no id")
+            if not (response.HasField("task") or response.message.parts):
+                raise errors.InvalidAgentResponseError("a message with no parts")
+            return self._stored(report)
 
     def _client(self, card: a2a.AgentCard, streaming: bool) -> Client:
         config = ClientConfig(
@@ -167,7 +176,8 @@ class RemoteAgent:
                     ToolError(message, code=NOT_REACHED) if acts else ConnectionError(message)
                 ) from None
             is_named = isinstance(error, errors.A2AError) and not isinstance(error, _UNCLEAR)
-            if (0 < status < 500 or is_named) and not is_following:
+            is_turned_away = 0 < status < 500 and not (acts and status in _MAY_HAVE_ACTED)
+            if (is_turned_away or is_named) and not is_following:
                 cure = " Check its `a2a` and `headers`." * (0 < status < 405 and status != 400)
                 raise ToolError(f"{name} refused ({said}).{cure}", code=REFUSED) from None
             raise ConnectionError(f"{name} gave no usable answer ({said}).") from None
@@ -198,6 +208,16 @@ def _on_origin(card: a2a.AgentCard, url: httpx2.URL) -> a2a.AgentCard:
 def _takes_data(card: a2a.AgentCard, skill: str | None) -> bool:
     own = next((each.input_modes for each in card.skills if each.id == skill), None)
     return not {JSON, "*/*"}.isdisjoint(own or card.default_input_modes)
+
+
+def _as_task(id: str, task: a2a.Task) -> a2a.Task:
+    """The SDK reads what it does not know as blank, and a cancel must still find the task."""
+    if task.id not in ("", id):
+        raise errors.InvalidAgentResponseError("another task than was asked for")
+    if task.status.state not in a2a.TaskState.values() or not task.status.state:
+        raise errors.InvalidAgentResponseError("a task in no state that A2A 1.0 has")
+    task.id = id
+    return task
 
 
 def _has_news(report: RemoteReport, answered: str) -> bool:

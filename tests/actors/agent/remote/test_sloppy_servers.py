@@ -1,0 +1,68 @@
+"""Answers that the SDK reads without complaint, but that must not be taken at their word."""
+
+import asyncio
+
+import pytest
+
+from support.remote import URL, answering
+from support.world import World, virtual
+
+TEAM = {"agents": {"legal": {"a2a": URL}}, "flows": {"main": "legal"}}
+WORKING = {"state": "TASK_STATE_WORKING"}
+
+
+async def forever(_):
+    await asyncio.Future()
+
+
+@pytest.mark.parametrize(
+    ("response", "cause"),
+    [
+        (answering(result={"task": {"status": WORKING}}), "no id"),
+        (answering(result={"message": {}}), "no parts"),
+        *((answering(status), f"HTTP {status}") for status in (303, 409, 499)),
+    ],
+)
+@virtual
+async def test_a_send_that_may_have_started_a_task_waits_for_a_person(remote, response, cause):
+    remote.after["SendMessage"] = response
+    async with World(TEAM) as world:
+        [question] = (result := await world.run("hi")).waiting_for
+        assert question.kind == "unknown_outcome" and cause in question.reason
+        assert (await world.approve(result, value="r0")).output == "HI"
+
+
+@pytest.mark.parametrize(
+    ("task", "outage"),
+    [
+        ({"status": WORKING}, None),
+        ({}, "no state"),
+        ({"id": "r0", "status": {"state": "failed"}}, "no state"),
+        ({"id": "other", "status": WORKING}, "another task"),
+    ],
+)
+@virtual
+async def test_an_unreadable_check_shows_and_a_cancel_still_arrives(remote, task, outage):
+    remote.work, remote.before["GetTask"] = forever, answering(result=task)
+    async with World(TEAM) as world:
+        ours = await world.submit()
+        await asyncio.sleep(60)
+        outages = (await ours.status()).outages
+        await ours.cancel()
+        await world.result(ours)
+
+    assert [outage in each.reason for each in outages] == ([True] if outage else [])
+    assert remote.tasks[0].state == "CANCELED"
+
+
+@virtual
+async def test_a_task_that_works_on_after_its_cancel_is_named(remote):
+    remote.work = forever
+    remote.before["CancelTask"] = answering(result={"id": "r0", "status": WORKING})
+    async with World(TEAM) as world:
+        task = await world.submit()
+        await asyncio.sleep(60)
+        await task.cancel()
+        [note] = (await world.result(task)).degraded
+
+    assert note.code == "remote_not_cancelled" and "task r0 was told to stop" in note.message
