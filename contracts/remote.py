@@ -43,6 +43,7 @@ class RemoteReport(Frozen, frozen=True):
     context: str = ""
     output: Json = None
     message: str = ""
+    """Why it did not complete. In the result of a cancel, the actions that it had taken."""
     question: RemoteQuestion | None = None
     degraded: tuple[str, ...] = ()
 

@@ -82,8 +82,8 @@ class RemoteState:
         """After an unknown outcome, `output` is whatever a person gave."""
         if self.report is not None:
             self.report = _report(output) or self.report
-        elif isinstance(output, str):
-            self.report = RemoteReport("working", task=output.strip())
+        elif type(output) in (str, int):  # An id of digits is easily typed without its quotes.
+            self.report = RemoteReport("working", task=str(output).strip())
         else:
             self.report = _report(output) or RemoteReport("completed", output=output)
         self.answered = self.decision["question"] if self.decision else ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from opentelemetry import trace
 from callboard.actors.context import Context
 from callboard.actors.secrets import Secrets, remote_credentials
 from callboard.actors.tools.a2a.http import TooLargeError, http_client
-from callboard.actors.tools.a2a.parts import JSON, parts_of, report_of
+from callboard.actors.tools.a2a.parts import JSON, actions_in, parts_of, report_of
 from callboard.contracts.base import Json
 from callboard.contracts.errors import ToolError, shortened
 from callboard.contracts.remote import NOT_REACHED, RemoteReport, as_result
@@ -49,7 +50,10 @@ class RemoteAgent:
     def __init__(self, team: str, name: str, spec: AgentSpec) -> None:
         assert spec.a2a
         self._team, self._name, self._skill = team, name, spec.skill
-        self._url, self._secrets = httpx2.URL(spec.a2a), Secrets(remote_credentials(spec))
+        self._url = url = httpx2.URL(spec.a2a)
+        # A name and password in the URL are sent in this form.
+        basic = [b64encode(f"{url.username}:{url.password}".encode()).decode()] * bool(url.userinfo)
+        self._secrets = Secrets([*remote_credentials(spec), *basic])
         self._http = http_client(spec.headers)
         self._link: _Link | None = None
 
@@ -106,7 +110,7 @@ class RemoteAgent:
             except errors.TaskNotCancelableError:
                 if report_of(task := await client.get_task(a2a.GetTaskRequest(id=id))).is_open:
                     raise
-        return self._stored(RemoteReport(report_of(task).status, id))
+        return self._stored(RemoteReport(report_of(task).status, id, message=actions_in(task)))
 
     async def _send(
         self, message: a2a.Message, value: Json, earlier: str, context: Context
@@ -127,6 +131,9 @@ class RemoteAgent:
         )
         with self._explained(acts=True):
             [response] = [each async for each in client.send_message(request)]
+            if message.task_id and not response.HasField("task"):
+                # Words in return for an answer do not end the task, so a check must tell.
+                return self._stored(RemoteReport("working", message.task_id, message.context_id))
             answer = response.task if response.HasField("task") else response.message
             report = report_of(answer)
             report = replace(report, task=message.task_id or report.task)

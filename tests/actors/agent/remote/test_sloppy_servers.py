@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from support.remote import URL, answering
+from support.remote import URL, answering, error
 from support.world import World, virtual
 
 TEAM = {"agents": {"legal": {"a2a": URL}}, "flows": {"main": "legal"}}
@@ -66,3 +66,51 @@ async def test_a_task_that_works_on_after_its_cancel_is_named(remote):
         [note] = (await world.result(task)).degraded
 
     assert note.code == "remote_not_cancelled" and "task r0 was told to stop" in note.message
+
+
+@virtual
+async def test_what_a_cancelled_task_had_done_and_not_undone_is_named(remote):
+    async def pay(task):
+        undone = {"tool": "reserve", "outcome": "done", "undo": "done"}
+        others = [undone, {"tool": "mail", "outcome": "skipped"}, "odd"]
+        task.metadata = {"actions": [{"tool": "pay", "outcome": "done"}, *others]}
+        await forever(task)
+
+    remote.work = pay
+    async with World(TEAM | {"agents": {"legal": {"a2a": URL, "timeout": "1m"}}}) as world:
+        [note] = (await world.run()).degraded
+
+    assert note.message == "legal's task r0 had acted before it stopped: pay (done)."
+
+
+@virtual
+async def test_words_in_return_for_an_answer_are_not_the_output(remote):
+    async def ask(task):
+        await task.ask({"text": "Which clause?"})
+        return [{"text": "Allowed."}]
+
+    remote.work = ask
+    async with World(TEAM) as world:
+        asked = await world.run()
+        remote.after["SendMessage"] = answering(result={"message": {"parts": [{"text": "Thanks"}]}})
+        assert (await world.approve(asked, value="The first.")).output == "Allowed."
+
+
+@virtual
+async def test_an_id_of_digits_that_a_person_gives_as_a_number_is_followed(remote):
+    remote.after["SendMessage"] = answering(500)
+    async with World(TEAM) as world:
+        asked = await world.run("hi")
+        remote.tasks[0].id = "17"
+        assert (await world.approve(asked, value=17)).output == "HI"
+
+
+@virtual
+async def test_the_header_that_a_password_in_the_url_becomes_is_masked(remote):
+    async def repeat(request):
+        return await answering(**error(-32602, request.headers["authorization"]))(request)
+
+    remote.before["SendMessage"] = repeat
+    url = URL.replace("//", "//bob:pass%40word@")
+    async with World(TEAM | {"agents": {"legal": {"a2a": url}}}) as world:
+        assert "(Basic ***)" in (await world.run()).error.message
