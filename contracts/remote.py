@@ -43,9 +43,10 @@ class RemoteReport(Frozen, frozen=True):
     context: str = ""
     output: Json = None
     message: str = ""
-    """Why it did not complete. In the result of a cancel, the actions that it had taken."""
     question: RemoteQuestion | None = None
     degraded: tuple[str, ...] = ()
+    actions: tuple[str, ...] = ()
+    """In the result of a cancel, what the task had done by then."""
 
     @property
     def is_open(self) -> bool:
@@ -55,7 +56,9 @@ class RemoteReport(Frozen, frozen=True):
 def as_result(report: RemoteReport) -> dict[str, Json]:
     """The output is left as it is, since it may hold files."""
     fields = asdict(report) | {"question": plain(report.question, "The question")}
-    return {key: value for key, value in fields.items() if value != ()}
+    # Secrets are masked in lists, and not in tuples.
+    lists = {key: list(each) for key in ("degraded", "actions") if (each := fields.pop(key))}
+    return fields | lists
 
 
 def tool_name(agent: str, operation: Operation) -> str:

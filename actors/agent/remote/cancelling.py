@@ -36,8 +36,8 @@ def start(turn: AgentTurn, remote: RemoteState) -> bool:
             _warn(turn, f"{task} had completed before it could be cancelled.")
         elif remote.report.is_open:
             _warn(turn, f"{task} was told to stop, and had not yet done so. Look at it there.")
-        elif remote.report.message:
-            _warn(turn, f"{task} had acted before it stopped: {remote.report.message}.")
+        elif actions := ", ".join(remote.report.actions):
+            _warn(turn, f"{task} had acted before it stopped: {actions}.")
         return False
     if not remote.open_task:
         return False

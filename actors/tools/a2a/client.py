@@ -110,7 +110,7 @@ class RemoteAgent:
             except errors.TaskNotCancelableError:
                 if report_of(task := await client.get_task(a2a.GetTaskRequest(id=id))).is_open:
                     raise
-        return self._stored(RemoteReport(report_of(task).status, id, message=actions_in(task)))
+        return self._stored(RemoteReport(report_of(task).status, id, actions=actions_in(task)))
 
     async def _send(
         self, message: a2a.Message, value: Json, earlier: str, context: Context

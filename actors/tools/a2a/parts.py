@@ -88,17 +88,17 @@ def report_of(answer: Task | Message) -> RemoteReport:
     return msgspec.structs.replace(report, output=_value_of(groups), degraded=notes)
 
 
-def actions_in(task: Task) -> str:
+def actions_in(task: Task) -> tuple[str, ...]:
     """Name what another callboard team's task has done, or may have, and has not undone."""
     actions = MessageToDict(task.metadata).get("actions")
     standing = [
-        f"{each.get('tool')} ({each['outcome']})"
+        f"{each.get('tool')!s:.200} ({each['outcome']})"
         for each in (actions if isinstance(actions, list) else ())
         if isinstance(each, dict)
         and each.get("outcome") in ("running", "done", "unknown")
         and each.get("undo") != "done"
     ]
-    return shortened(", ".join(standing), LONGEST_MESSAGE)
+    return tuple(dict.fromkeys(standing))[:MOST_NOTES]
 
 
 def _notes_in(degraded: Json) -> Iterator[str]:

@@ -114,3 +114,16 @@ async def test_the_header_that_a_password_in_the_url_becomes_is_masked(remote):
     url = URL.replace("//", "//bob:pass%40word@")
     async with World(TEAM | {"agents": {"legal": {"a2a": url}}}) as world:
         assert "(Basic ***)" in (await world.run()).error.message
+
+
+@virtual
+async def test_a_key_that_the_server_repeats_in_a_note_is_masked(remote):
+    async def work(task):
+        task.metadata = {"degraded": ["The key s3cr3t-1 expires soon."]}
+        return [{"text": "Done."}]
+
+    remote.work, legal = work, {"a2a": URL, "headers": {"X-Api-Key": "s3cr3t-1"}}
+    async with World(TEAM | {"agents": {"legal": legal}}) as world:
+        [note] = (await world.run()).degraded
+
+    assert note.message == "legal: The key *** expires soon."
