@@ -9,6 +9,7 @@ from callboard.bus.base import BusError
 from callboard.contracts.entries import Entry
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as e
+from callboard.contracts.remote import tool_name
 from callboard.contracts.signals import Note, Signal
 
 log = logging.getLogger("callboard.team")
@@ -65,7 +66,8 @@ class Activity:
         """The router's last entry with a message for it."""
         self._position = self._heard = 0
         self._notes: dict[str, int] = {}
-        self._transfers: set[str] = set()
+        self._unshown: set[str] = set()
+        """The names of calls that give no events: handoffs, and a remote agent's many checks."""
         self._open: dict[str, Place] = {}
 
     @property
@@ -149,10 +151,12 @@ class Activity:
         for index, event in enumerate(entry.events):
             match event:
                 case e.Assigned(brief=brief):
-                    self._transfers = {o.tool.name for o in brief.offers if o.kind == "handoff"}
+                    self._unshown = {o.tool.name for o in brief.offers if o.kind == "handoff"}
+                    if brief.is_remote:
+                        self._unshown.add(tool_name(self.agent, "check"))
                 case e.CallMade():
                     makes_calls = True
-                    if event.delegate or event.name not in self._transfers:
+                    if event.delegate or event.name not in self._unshown:
                         made.append((event.call, Place(self._position, index)))
                 case e.CallEnded():
                     ended.append((event.call, Place(self._position, index)))

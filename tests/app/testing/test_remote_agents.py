@@ -49,6 +49,13 @@ def test_each_line_answers_one_task(stage):
     assert stage.calls("legal") == [{"input": text} for text in "abcd"]
 
 
+def test_checks_give_no_events(stage):
+    stage.remote("legal", "yes", takes=20).run("a", id="t")
+
+    started = [each.data["tool"] for each in stage.events("t") if each.type == "tool.started"]
+    assert started == ["legal.card", "legal.send"] and len(stage.calls("legal.check")) > 5
+
+
 def test_files_go_both_ways():
     legal = Agent("legal", a2a=URL)
     stage = Stage(legal).remote(legal, lambda file: File(file.data * 2, name="b.txt"))
