@@ -16,6 +16,7 @@ from callboard.bus.address import is_nats
 from callboard.contracts.base import Json
 from callboard.contracts.decisions import precedes_undo
 from callboard.contracts.files import KEY, stored_in
+from callboard.contracts.remote import tool_name
 from callboard.contracts.status import Question, Result
 
 Write = Callable[..., None]
@@ -136,7 +137,9 @@ def offer_commands(question: Question, shared: Shared, write: Write) -> None:
         ways = {"Answer": ("--value", '"..."')}
     elif question.kind == "unknown_outcome":
         retry = "It did not" if precedes_undo(question) else "Run again"
-        ways = {"It happened": ("--value", '"its result"'), retry: ("--retry",)}
+        is_send = question.tool == tool_name(question.agent or "", "send")
+        value = '"its id there"' if is_send else '"its result"'
+        ways = {"It happened": ("--value", value), retry: ("--retry",)}
     for label, options in ways.items():
         field(write, label, shared.command("approve", question.id, *options), COMMAND)
     field(write, "Reject", shared.command("reject", question.id), COMMAND)

@@ -159,6 +159,9 @@ class Reply:
     async def _decide(self, status: Status, answer: Answer | None) -> None:
         self._tasks.access.require("decide")
         question = _question_for(status, answer.question if answer else None)
+        if answer and not answer.question and question.kind != "question":
+            # Somebody may have decided meanwhile, and the sender has not seen this one.
+            raise CallboardError("bad_decision", f"Name the question. {HOW_TO_DECIDE}")
         answer = answer or self._in_words(question)
         reason = answer.reason or ""
         await self._tasks.decide(question.id, answer.decision, answer.value, reason, self._key)

@@ -183,6 +183,11 @@ class Call:
         try:
             return await peer.submit(submission)
         except CallboardError as error:
+            if key is None and error.code == "purged":
+                cause = "An identical call has just run, and its task has been purged."
+                raise CallboardError(
+                    "purged", f"{cause} To run it again, give a `{KEY}`."
+                ) from None
             if key is None or error.code not in ("id_conflict", "purged"):
                 raise
             which = "has been purged" if error.code == "purged" else "had other arguments"

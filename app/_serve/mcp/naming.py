@@ -44,7 +44,6 @@ async def unkeyed_id(
 
 
 def _is_joined(status: Status, now: float) -> bool:
-    if status.purged:
-        return False
     is_recent = now - status.updated_at < REPEAT_SECONDS
-    return status.result.status not in ENDED or (is_recent and has_acted(status.result))
+    may_have_acted = status.purged or has_acted(status.result)
+    return status.result.status not in ENDED or (is_recent and may_have_acted)

@@ -98,8 +98,9 @@ async def tool_result(
 def facts_of(result: Result) -> dict[str, Json]:
     facts: dict[str, Json] = msgspec.to_builtins(replace(result, output=None, waiting_for=[]))
     facts["waiting_for"] = list(map(_shown, result.waiting_for))
-    if result.output is not None:
-        facts["output" if result.status == "completed" else "partial"] = result.output
+    # What a stopped task had so far may be the value that a gate holds back.
+    if result.status == "completed":
+        facts["output"] = result.output
     return facts
 
 
@@ -111,8 +112,7 @@ def _outline(facts: dict[str, Json]) -> dict[str, Json]:
         return {k: words.brief(v, 500) if isinstance(v, str) else v for k, v in kept.items()}
 
     lists = {name: list(map(short, facts[name][:SHORT_ITEMS])) for name in _LISTS}
-    rest = {key: part for key, part in facts.items() if key != "partial"}
-    return rest | lists | {"output": None, "error": facts["error"] and short(facts["error"])}
+    return facts | lists | {"output": None, "error": facts["error"] and short(facts["error"])}
 
 
 def _size(*values: Json) -> int:

@@ -22,13 +22,17 @@ from support.agui import paid
 YES = {"decision": "approve"}
 
 
+def about(task, **answer):
+    return YES | answer | {"question": questions(task)[0]["id"]}
+
+
 async def test_a_call_is_approved_with_an_edit_and_made_once(tmp_path, bus):
     async with shop(tmp_path, bus=bus) as gateway:
         peer = await Peer.of(gateway)
         task = await peer.send("refund 1")
         assert state(task) == "INPUT_REQUIRED" and "refund" in remark(task)
         assert questions(task) == (await gateway.http().get("/v1/approvals")).json()
-        edit = YES | {"value": {"order": 2}, "question": questions(task)[0]["id"]}
+        edit = about(task, value={"order": 2})
 
         for _ in range(2):
             done = await peer.send(edit, taskId=task["id"], messageId="yes")
@@ -43,10 +47,11 @@ async def test_only_a_well_formed_decision_decides(gateway, peer, tmp_path):
         {},
         [YES],
         {"decision": "yes"},
-        {"decision": "retry"},
-        YES | {"vaule": {"order": 3}},
-        YES | {"value": {"order": "x"}},
-        {"decision": "reject", "value": 1},
+        YES,
+        about(task, decision="retry"),
+        about(task, vaule={"order": 3}),
+        about(task, value={"order": "x"}),
+        about(task, decision="reject", value=1),
     ]
     for parts in [*([each] for each in bad), [YES, YES], [YES, b"file"]]:
         reply = await rpc(gateway, "SendMessage", message=message(*parts, taskId=task["id"]))
@@ -56,7 +61,7 @@ async def test_only_a_well_formed_decision_decides(gateway, peer, tmp_path):
     with pytest.raises(InvalidParamsError, match="another `contextId`"):
         await peer.send(YES, taskId=task["id"], contextId=other["contextId"])
 
-    no = {"decision": "reject", "reason": "Too much"}
+    no = about(task, decision="reject", reason="Too much")
     done = await peer.send("No.", no, taskId=task["id"], contextId=task["contextId"])
     assert "Too much" in output(done)[0]["text"] and paid(tmp_path) == []
 
@@ -70,7 +75,7 @@ async def test_one_who_may_not_decide_is_told_so_and_is_not_shown_what_a_gate_ho
     reply = await rpc(gateway, "SendMessage", "alice", message=message(YES, taskId=task["id"]))
 
     assert fault(reply) == (403, -32000, "forbidden")
-    assert state(await boss.send(YES, taskId=task["id"])) == "COMPLETED"
+    assert state(await boss.send(about(task), taskId=task["id"])) == "COMPLETED"
 
 
 async def test_an_answer_sent_again_decides_no_later_question(tmp_path, bus):
@@ -79,7 +84,7 @@ async def test_an_answer_sent_again_decides_no_later_question(tmp_path, bus):
         first = await peer.send("x", skill="twice")
 
         def approve():
-            return peer.send(YES, taskId=first["id"], messageId="yes")
+            return peer.send(about(first), taskId=first["id"], messageId="yes")
 
         replies = [*await asyncio.gather(approve(), approve(), approve()), await approve()]
 

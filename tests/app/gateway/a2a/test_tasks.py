@@ -20,6 +20,7 @@ from support.a2a_caller import (
     fault,
     message,
     output,
+    questions,
     remark,
     rpc,
     shop,
@@ -176,7 +177,8 @@ async def test_a_failed_task_says_what_it_did(tmp_path):
     async with shop(tmp_path, script) as gateway:
         peer = await Peer.of(gateway)
         asking = await peer.send("refund 1")
-        task = await peer.send({"decision": "approve"}, taskId=asking["id"])
+        answer = {"decision": "approve", "question": questions(asking)[0]["id"]}
+        task = await peer.send(answer, taskId=asking["id"])
 
     assert (state(task), paid(tmp_path)) == ("FAILED", ["1"]) and "artifacts" not in task
     assert remark(task).endswith("Its actions: refund (done).")

@@ -74,7 +74,9 @@ async def test_with_no_key_only_a_recent_action_makes_a_call_join(tmp_path, monk
     assert ["identical call" in each["notes"][-1] for each in (first, again)] == [False, True]
 
 
-async def test_a_purged_task_keeps_its_key_and_is_passed_over_without_one(tmp_path):
+async def test_a_purged_task_keeps_its_key_and_without_one_is_soon_passed_over(
+    tmp_path, monkeypatch
+):
     async with bank(tmp_path) as gateway, connected(gateway) as client:
         for key in ("k", None):
             task = await called(client, "teller", input="hi", idempotency_key=key)
@@ -82,6 +84,8 @@ async def test_a_purged_task_keeps_its_key_and_is_passed_over_without_one(tmp_pa
 
         keyed = await client.call_tool("teller", {"input": "hi", "idempotency_key": "k"})
         assert keyed.is_error and "has been purged" in words_of(keyed)
+        assert "has just run" in words_of(await client.call_tool("teller", {"input": "hi"}))
+        monkeypatch.setattr("callboard._serve.mcp.naming.REPEAT_SECONDS", 0)
         assert (await called(client, "teller", input="hi"))["output"] == "hi"
 
 
