@@ -21,6 +21,7 @@ from callboard._serve.console.outline import (
     outline,
 )
 from callboard._serve.errors import json_response
+from callboard._tasks.access import ROLES_WITH
 from callboard.observability.record import TaskRecord, open_record
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ async def me(caller: Caller) -> Response:
             "team": team.name,
             "identity": access.identity,
             "roles": access.roles,
+            "may": {right: access.may(right) for right in ROLES_WITH},
             "tenant": access.tenant,
             "flows": list(team.plans),
             "has_schedules": bool(team.definition.spec.schedules) and access.may("monitor"),

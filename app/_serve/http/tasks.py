@@ -48,7 +48,12 @@ class EncodedIds:
 
 
 async def _decoded(id: str) -> str:
-    return unquote(id)
+    return id[1:] if id in ("$.", "$..") else unquote(id)
+
+
+def _encoded(id: str) -> str:
+    """Clients resolve `.` and `..` in a path, and browsers do so even if they are encoded."""
+    return f"${id}" if id in (".", "..") else quote(id, safe="")
 
 
 Id = Annotated[str, Depends(_decoded)]
@@ -73,7 +78,7 @@ async def submit(request: Request, caller: Caller) -> Response:
 
 
 async def _accepted(task: TaskHandle) -> Response:
-    location = {"Location": f"/v1/tasks/{quote(task.id, safe='')}"}
+    location = {"Location": f"/v1/tasks/{_encoded(task.id)}"}
     return json_response(await task.status(), 202 if task.submission else 200, location)
 
 

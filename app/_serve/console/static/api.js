@@ -1,5 +1,7 @@
 // The token travels in a header only, and is forgotten when the tab closes.
 
+import { plain } from "./messages.js";
+
 const KEY = "callboard.token";
 export const token = {
   get: () => sessionStorage.getItem(KEY),
@@ -9,7 +11,7 @@ export const token = {
 
 export class Refusal extends Error {
   constructor(status, { code = "", message = `The gateway answered ${status}.` } = {}) {
-    super(message);
+    super(plain(message));
     Object.assign(this, { status, code });
   }
 }
@@ -46,4 +48,7 @@ export async function post(path, body) {
   return parse(await (await request(path, { method: "POST", headers, body: JSON.stringify(body) })).text());
 }
 
-export const taskPath = (id) => `v1/tasks/${encodeURIComponent(id)}`;
+/** A browser resolves `.` and `..` in a path however they are encoded, so the gateway takes them after a `$`. */
+export const segment = (id) => (/^\.\.?$/.test(id) ? `$${id}` : encodeURIComponent(id));
+
+export const taskPath = (id) => `v1/tasks/${segment(id)}`;

@@ -12,10 +12,10 @@ import { tasksPage } from "./tasks.js";
 const PAGES = new Map([
   ["tasks", { title: "Tasks", show: tasksPage }],
   ["task", { title: "Task", show: taskPage, under: "tasks" }],
-  ["inbox", { title: "Inbox", show: inboxPage, role: "approve" }],
+  ["inbox", { title: "Inbox", show: inboxPage, right: "decide" }],
   ["schedules", { title: "Schedules", show: schedulesPage, exists: () => me.has_schedules }],
-  ["health", { title: "Health", show: healthPage, role: "read", bound: false }],
-  ["spend", { title: "Spend", show: spendPage, role: "read", bound: true }],
+  ["health", { title: "Health", show: healthPage, right: "monitor" }],
+  ["spend", { title: "Spend", show: spendPage, right: "see_usage", bound: true }],
 ]);
 const page = document.getElementById("page");
 const bar = document.getElementById("bar");
@@ -35,7 +35,7 @@ function drawBar() {
   const { name } = address();
   const { title, under = name } = PAGES.get(name);
   const links = [...PAGES]
-    .filter(([to, each]) => exists(to) && !each.under && (!each.role || me.roles.includes(each.role)))
+    .filter(([to, each]) => exists(to) && !each.under && (!each.right || me.may[each.right]))
     .filter(([, each]) => [undefined, Boolean(me.tenant)].includes(each.bound))
     .map(([to, each]) =>
       h("a", { href: `#/${to}`, "aria-current": to === under && "page" },
@@ -67,7 +67,7 @@ async function enter() {
   navigate();
   const { signal } = (signedIn = new AbortController());
   poll(() => checkGateway(signal), 5, signal);
-  if (!me.roles.includes("approve")) return;
+  if (!me.may.decide) return;
   const countQuestions = async () => {
     waiting = (await get("v1/approvals", {}, signal)).length;
     drawBar();
