@@ -1,7 +1,8 @@
-"""A page in Chromium, and signing in to the console."""
+"""A page in Chromium, signing in to the console, and checking that a page is accessible."""
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.async_api import async_playwright, expect
@@ -9,6 +10,13 @@ from playwright.async_api import async_playwright, expect
 expect.set_options(timeout=30_000)
 
 FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
+PHONE = {"width": 375, "height": 740}
+_SERIOUS_FINDINGS = """async () => {
+  const { violations } = await axe.run({ resultTypes: ["violations"], preload: false });
+  return violations
+    .filter(({ impact }) => impact === "serious" || impact === "critical")
+    .flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html} ${node.failureSummary}`));
+}"""
 
 
 def _errors_in(message):
@@ -41,3 +49,23 @@ async def sign_in(page, gateway, where="", identity="operator"):
     await page.keyboard.insert_text(gateway.tokens[identity])
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("navigation")).to_be_visible()
+
+
+async def accessible(page):
+    """Fails on a serious or critical finding of axe-core's, or if a phone must scroll sideways.
+
+    It looks twice: in light colours at the page's own size, and in dark ones at a phone's.
+    """
+    if not await page.evaluate("'axe' in window"):
+        axe = Path(os.environ["NODE_TOOLS"], "node_modules/axe-core/axe.min.js")
+        await page.evaluate(axe.read_text())  # The page's policy would refuse a script tag.
+    size = page.viewport_size
+    findings = await page.evaluate(_SERIOUS_FINDINGS)
+    await page.emulate_media(color_scheme="dark")
+    await page.set_viewport_size(PHONE)
+    findings += [f"dark, phone: {each}" for each in await page.evaluate(_SERIOUS_FINDINGS)]
+    width = await page.evaluate("document.documentElement.scrollWidth")
+    await page.emulate_media(color_scheme="light")
+    await page.set_viewport_size(size)
+    assert not findings, "\n".join(findings)
+    assert width <= PHONE["width"], f"A phone must scroll sideways: the page is {width} px wide."

@@ -8,7 +8,7 @@ from playwright.async_api import expect
 
 from callboard.actors.router.schedule.timer import stored_timetable
 from callboard.bus.base import Bus
-from support.browser import sign_in
+from support.browser import accessible, sign_in
 from support.gateway import Gateway
 from support.world import until
 
@@ -69,6 +69,7 @@ async def test_schedules_are_listed_if_there_are_any_and_the_viewer_may_see_them
         await expect(cells).to_have_text(
             [*about, f"overdue since {await shown(2)}", "none yet", ""]
         )
+        await accessible(page)
 
         async with Gateway(tmp_path):
             last, skipped = f"{await shown(4)} completed", f"{await shown(2)} to {await shown(3)}"
