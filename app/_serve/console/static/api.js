@@ -2,6 +2,10 @@
 
 import { plain } from "./messages.js";
 
+import { checkStorable, parse, stringify } from "./exact.js";
+
+export { parse };
+
 const KEY = "callboard.token";
 export const token = {
   get: () => sessionStorage.getItem(KEY),
@@ -15,13 +19,6 @@ export class Refusal extends Error {
     Object.assign(this, { status, code });
   }
 }
-
-/** Keeps integers beyond 2^53 as written: an order number must not change by being looked at. */
-export const parse = (text) =>
-  JSON.parse(text, (_, value, context) => {
-    const rounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
-    return rounded && context ? JSON.rawJSON(context.source) : value;
-  });
 
 export async function request(path, { headers, ...options } = {}) {
   const authorized = { ...headers, Authorization: `Bearer ${token.get()}` };
@@ -44,8 +41,9 @@ export const get = async (path, query, signal) =>
   parse(await (await request(url(path, query), { signal })).text());
 
 export async function post(path, body) {
+  checkStorable(body);
   const headers = { "Content-Type": "application/json" };
-  return parse(await (await request(path, { method: "POST", headers, body: JSON.stringify(body) })).text());
+  return parse(await (await request(path, { method: "POST", headers, body: stringify(body) })).text());
 }
 
 /** A browser resolves `.` and `..` in a path however they are encoded, so the gateway takes them after a `$`. */

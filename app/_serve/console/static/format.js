@@ -1,3 +1,5 @@
+import { stringify } from "./exact.js";
+
 export const count = (number) => number.toLocaleString("en-US");
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
@@ -57,12 +59,14 @@ export const until = (time, now) => `until ${moment(time)} (time left: ${timeLef
 
 export const words = (name) => name.replaceAll("_", " ");
 
+// Joiners and variation selectors are left alone, since emoji and several scripts need them.
+const HIDDEN = /(?![\t\n\r\u200c\u200d\ufe00-\ufe0f])[\p{Cc}\p{Default_Ignorable_Code_Point}\u2028\u2029]/gu;
+
 /** Spells out characters that hide or reorder text, so that a reviewer sees what a tool gets. */
 export const unmasked = (text) =>
-  text.replace(/[\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff]|[\u{e0000}-\u{e007f}]/gu, (found) =>
-    found.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16)}`).join(""));
+  text.replace(HIDDEN, (found) => found.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`).join(""));
 
-export const json = (value) => unmasked(JSON.stringify(value, null, 2));
+export const json = (value) => unmasked(stringify(value, 2));
 
 export const asText = (value) => (typeof value === "string" ? unmasked(value) : json(value));
 
