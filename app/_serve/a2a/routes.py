@@ -30,9 +30,8 @@ class _Route(APIRoute):
             if not state.tasks.deployment.definition.spec.expose:
                 raise RefusalError(404, "not_found", _NOTHING_EXPOSED)
             if not hasattr(state, "skills"):
-                await asyncio.to_thread(
-                    _load_protocol
-                )  # It is slow, and actors may share the loop.
+                # It is slow, and actors may share this loop.
+                await asyncio.to_thread(_load_protocol)
                 state.skills = exposed_flows(state.tasks.deployment)
             from callboard._serve.a2a.bindings import REFUSALS, binding_of
 
