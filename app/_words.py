@@ -88,18 +88,25 @@ def awaited(result: Result) -> str:
     return signals if all(each.signal for each in result.waiting_for) else f"a person and {signals}"
 
 
-def money(usd: float | None) -> str:
-    if usd is None:
-        return "cost unknown"
+def money(usd: float) -> str:
     if usd == 0:
         return "$0"
-    return f"${usd:,.2f}" if usd >= 1 else f"${usd:.4f}" if usd >= 0.001 else f"${usd:.6f}"
+    places = 2 if usd >= 1 else 4 if usd >= 0.001 else 6 if usd >= 0.000001 else 9
+    return f"${usd:,.{places}f}"
+
+
+def cost(used: Usage) -> str:
+    if used.usd is not None:
+        return money(used.usd)
+    if used.partial_usd:
+        return f"{money(used.partial_usd)} (partial: some calls have no price)"
+    return "cost unknown"
 
 
 def usage(used: Usage) -> str:
     parts = []
     if used.model_calls:
-        parts += [count(used.model_calls, "model call"), tokens(used), money(used.usd)]
+        parts += [count(used.model_calls, "model call"), tokens(used), cost(used)]
     if used.unreported_calls:
         parts.append(f"{'and ' * bool(parts)}{unreported(used)} (cut off, and perhaps billed)")
     return ", ".join(parts) or "no model calls"
@@ -125,7 +132,9 @@ def cell(figure: str | None, used: Usage) -> str:
 
 
 def cost_cell(used: Usage) -> str:
-    return cell(None if used.usd is None else money(used.usd), used)
+    if used.usd is None:
+        return f"{money(used.partial_usd)}+?" if used.partial_usd else "?"
+    return cell(money(used.usd), used)
 
 
 def service(name: str) -> str:

@@ -22,20 +22,28 @@ class Usage(Frozen, frozen=True, omit_defaults=False):
     """The part of `output_tokens` that was spent on reasoning."""
     unreported_calls: Annotated[int, IGNORABLE] = 0
     """Calls that were cut off, and perhaps billed. They are in none of the other figures."""
+    partial_usd: Annotated[float, IGNORABLE] = 0.0
+    """If `usd` is None, what the calls that do have a price cost."""
+
+    @property
+    def known_usd(self) -> float:
+        return self.partial_usd if self.usd is None else self.usd
 
     def __add__(self, other: "Usage") -> "Usage":
         return self._plus(other, 1)
 
     def _plus(self, other: "Usage", sign: int) -> "Usage":
-        known = self.usd is not None and other.usd is not None
+        is_whole = self.usd is not None and other.usd is not None
+        usd = round(self.known_usd + sign * other.known_usd, 9)
         return Usage(
             self.model_calls + sign * other.model_calls,
             self.input_tokens + sign * other.input_tokens,
             self.output_tokens + sign * other.output_tokens,
-            round((self.usd or 0.0) + sign * (other.usd or 0.0), 9) if known else None,
+            usd if is_whole else None,
             self.cached_tokens + sign * other.cached_tokens,
             self.reasoning_tokens + sign * other.reasoning_tokens,
             self.unreported_calls + sign * other.unreported_calls,
+            0.0 if is_whole else usd,
         )
 
     def __sub__(self, other: "Usage") -> "Usage":

@@ -222,7 +222,7 @@ def _figures(summary: Summary, repeats: int) -> dict[str, str | None]:
         "Schema compliance": f"{schema}, of {s.schema_answers:,}" if s.schema_answers else None,
         "Calibration": calibrated,
         "Tokens per run": words.cell(words.tokens(used, runs, unit=""), used),
-        "Cost in all": words.money(None) if used.usd is None else words.cost_cell(used),
+        "Cost in all": words.cost(used) if used.usd is None else words.cost_cell(used),
         "Unreported calls": f"{used.unreported_calls:,}" if used.unreported_calls else None,
         "Latency": f"p50 {words.duration(s.p50_seconds)}, p95 {words.duration(s.p95_seconds)}",
         "Needed a person": f"{s.person:.1%}",

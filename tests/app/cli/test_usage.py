@@ -17,7 +17,8 @@ def replying(**message):
 
 def audited(cli, usage):
     lines = [json.loads(line) for line in cli("export", "a").out.splitlines()]
-    sums = {name: sum(line[name] for line in lines) for name in usage if name != "model_calls"}
+    columns = usage.keys() - {"model_calls", "partial_usd"}
+    sums = {name: sum(line[name] for line in lines) for name in columns}
     return usage | sums
 
 
