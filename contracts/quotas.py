@@ -34,6 +34,9 @@ class Quota(Frozen, frozen=True):
     limit: Amount
     per: Period
 
+    def period_start(self, now: float) -> float:
+        return _period_around(datetime.fromtimestamp(now, UTC), self.per)[0].timestamp()
+
     def account(self, tenant: str | None, now: float) -> Account:
         start, end = _period_around(datetime.fromtimestamp(now, UTC), self.per)
         whose = "team" if tenant is None else digest(tenant)

@@ -12,6 +12,7 @@ from callboard.actors.index.pages import Node, Pages, Root, rows_page
 from callboard.actors.index.reader import AT_ONCE, TASK_LABELS, Index
 from callboard.actors.index.rows import (
     DAY,
+    HOUR,
     KINDS,
     UNFINISHED,
     Line,
@@ -32,6 +33,8 @@ LONGEST_TAIL = 128
 CHILDREN = 8
 KEYS_PER_PAGE = 1000
 LINES_PER_PAGE = 500
+MOST_HOURS = 72
+"""A parent with lines in more hours than this sums them by the day."""
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 60.0
 log = logging.getLogger("callboard.runtime")
@@ -178,13 +181,16 @@ class Builder:
             pages={},
         )
         keys, lines = set[int](), list[Line]()
+        step = max((child.step for child in children if child.level), default=HOUR)
         for child in children:
             keys.update(*await all_of(*(pages.keys(child, n) for n in range(child.pages["keys"]))))
             for some in await all_of(*(pages.lines(child, kind) for kind in KINDS)):
                 lines += some
-            lines = summed(lines, DAY, period[0] if period else 0)
+            if len({line.time // HOUR for line in lines}) > MOST_HOURS:
+                step = DAY
+            lines = summed(lines, step, period[0] if period else 0)
         await pages.put(node.page("children"), children)
-        return await self._stored(node, keys, lines)
+        return await self._stored(replace(node, step=step), keys, lines)
 
     async def _stored(self, node: Node, keys: set[int], lines: list[Line]) -> Node:
         """Store the node's keys and lines, and return it with their numbers of pages."""

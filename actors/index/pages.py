@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from cachetools import LRUCache
 
-from callboard.actors.index.rows import Kind, Line, Row, Unfinished, tenant_hash
+from callboard.actors.index.rows import DAY, Kind, Line, Row, Unfinished, tenant_hash
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import Latest, Removal
 from callboard.bus.concurrency import all_of
@@ -26,7 +26,7 @@ class Node(Frozen, frozen=True, array_like=True, omit_defaults=False):
     """The statuses at the positions above `start`, up to `end`."""
 
     level: int
-    """A leaf's is 0. A leaf's lines are summed by the second, and other nodes' by the day."""
+    """A leaf's is 0."""
     start: int
     end: int
     opened: tuple[Span | None, Span | None]
@@ -38,6 +38,8 @@ class Node(Frozen, frozen=True, array_like=True, omit_defaults=False):
     """The earliest and latest time in its leaves' lines."""
     pages: dict[str, int]
     """How many pages its keys, and its lines of each kind, are split over."""
+    step: int = DAY
+    """The seconds by which a parent's lines are summed. A leaf's are summed by the second."""
 
     def page(self, part: str, number: int = 0) -> str:
         return f"{self.level}-{self.start}.{part}-{number}"

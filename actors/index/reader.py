@@ -248,8 +248,9 @@ class Index:
             if node.period is None or node.period[1] < since:
                 return []
             first, last = node.period
-            days_will_do = first >= since and (step == DAY or first // step == last // step)
-            if node.level == 0 or days_will_do:
+            splits_at_since = first >= since or since % node.step == 0
+            is_fine_enough = step % node.step == 0 or first // step == last // step
+            if node.level == 0 or (splits_at_since and is_fine_enough):
                 return await self.pages.lines(node, kind)
             return await self._lines(await self.pages.children(node), kind, since, step)
 

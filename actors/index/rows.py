@@ -1,14 +1,15 @@
 """What the index keeps of a status, and what it can be asked. Nothing here does I/O."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
-from operator import add
 from typing import Literal, NamedTuple
 from zlib import crc32
 
 from msgspec.structs import replace
 
+from callboard.actors.index.durations import Durations, duration_of, merged
 from callboard.contracts.base import Frozen
 from callboard.contracts.status import Status, TaskState
 from callboard.contracts.usage import NANO, Usage
@@ -20,7 +21,7 @@ Unfinished = Literal["running", "waiting", "asleep"]
 UNFINISHED: tuple[Unfinished, ...] = ("running", "waiting", "asleep")
 IDLE = UNFINISHED[1:]
 """Such a task needs no actor until it is due."""
-DAY = 86_400
+HOUR, DAY = 3600, 86_400
 MOST_FLOW_CHARACTERS = 256
 """A task that names an unknown flow may name any text."""
 ANY = 0
@@ -39,12 +40,9 @@ class Counts(NamedTuple):
     reasoning_tokens: int = 0
     unreported_calls: int = 0
     unpriced: int = 0
-    """Tasks that used a model with no known price. They add nothing to `nano_usd`."""
+    """Tasks that used a model with no known price. `nano_usd` has their other calls."""
     unverified: int = 0
     """Statuses that did not verify. They are in none of the other figures."""
-
-    def plus(self, other: "Counts") -> "Counts":
-        return Counts(*map(add, self, other))
 
     @property
     def usage(self) -> Usage:
@@ -56,6 +54,7 @@ class Counts(NamedTuple):
             self.cached_tokens,
             self.reasoning_tokens,
             self.unreported_calls,
+            self.nano_usd / NANO if self.unpriced else 0.0,
         )
 
 
@@ -69,6 +68,8 @@ class Line(NamedTuple):
     """A `tenant_hash`."""
     name: str | None
     counts: Counts
+    durations: Durations = ()
+    """How long those of the tasks took that completed or failed."""
 
 
 class Row(Frozen, frozen=True, array_like=True, omit_defaults=False):
@@ -163,10 +164,10 @@ def replacing(rows: Iterable[Row], earlier: dict[str, Row]) -> tuple[list[Row], 
 
 
 def _is_tombstone_of(row: Row, before: Row) -> bool:
-    """A tombstone may lack the tenant, the agents' parts and the counts added since 0.1."""
+    """A tombstone may lack the tenant, the agents' parts, a partial cost and the later counts."""
     if row.fields or not (row.lines and before.lines):
         return False
-    kept = Counts._fields.index("cached_tokens")
+    kept = Counts._fields.index("nano_usd")
     return row.lines[0].counts[:kept] == before.lines[0].counts[:kept]
 
 
@@ -184,17 +185,27 @@ def keys_of(rows: Iterable[Row]) -> set[int]:
 def difference(added: Iterable[Row], replaced: Iterable[Row]) -> list[Line]:
     lines = [line for row in added for line in row.lines]
     for line in (line for row in replaced for line in row.lines):
-        lines.append(line._replace(counts=Counts(*(-count for count in line.counts))))
+        durations = tuple((band, -tasks) for band, tasks in line.durations)
+        counts = Counts(*(-count for count in line.counts))
+        lines.append(line._replace(counts=counts, durations=durations))
     return summed(lines)
 
 
 def summed(lines: Iterable[Line], step: int = 1, earliest: int = 0) -> list[Line]:
     """Add up the lines of each period of `step` seconds, and date none before `earliest`."""
-    sums: dict[tuple[Kind, int, str | None, str | None], Counts] = {}
-    for kind, time, tenant, name, counts in lines:
-        key = kind, max(time // step * step, earliest), tenant, name
-        sums[key] = sums[key].plus(counts) if key in sums else counts
-    return [Line(*key, counts) for key, counts in sums.items() if any(counts)]
+    groups = defaultdict[tuple[Kind, int, str | None, str | None], list[Line]](list)
+    for line in lines:
+        time = max(line.time // step * step, earliest)
+        groups[line.kind, time, line.tenant, line.name].append(line)
+    sums = (Line(*key, *total_of(group)) for key, group in groups.items())
+    return [line for line in sums if any(line.counts) or line.durations]
+
+
+def total_of(lines: Sequence[Line]) -> tuple[Counts, Durations]:
+    if len(lines) == 1:
+        return lines[0].counts, lines[0].durations
+    columns = zip(*(line.counts for line in lines), strict=True)
+    return Counts(*map(sum, columns)), merged(line.durations for line in lines)
 
 
 def _fields_of(status: Status) -> tuple[str | None, ...]:
@@ -218,15 +229,17 @@ def _lines_of(status: Status) -> Iterator[Line]:
             used.model_calls,
             used.input_tokens,
             used.output_tokens,
-            round((used.usd or 0) * NANO),
+            round(used.known_usd * NANO),
             used.cached_tokens,
             used.reasoning_tokens,
             used.unreported_calls,
             int(used.usd is None),
         )
-        return Line(kind, int(status.updated_at), tenant, name, counts)
+        return Line(kind, int(status.updated_at), tenant, name, counts, took)
 
     total, tenant = status.result.usage, tenant_hash(status.tenant)
+    has_run = status.result.status in ("completed", "failed")
+    took = duration_of(status.updated_at - status.opened_at) if has_run else ()
     yield line("task", status.flow[:MOST_FLOW_CHARACTERS], total)
     for kind in KINDS[1:]:
         # The first release's statuses have only a total.

@@ -7,19 +7,17 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from callboard._operations.quotas import standing_of
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
-from callboard.actors.router.quota import QuotaLedger
-from callboard.actors.runtime.journal import Journal
 from callboard.actors.watchdog import problems
 from callboard.actors.watchdog.absences import absent_from_task, router_events
 from callboard.actors.watchdog.problems import Problem
-from callboard.actors.watchdog.survey import Health, QuotaUse, survey
+from callboard.actors.watchdog.survey import Health, survey
 from callboard.bus.base import BusError
 from callboard.bus.concurrency import first_of
 from callboard.contracts.entries import Event
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import QUOTA, ROUTER
 from callboard.observability.record import TaskRecord
 
 T = TypeVar("T")
@@ -40,13 +38,10 @@ async def _health(tasks: TaskService) -> Health:
     if not (quota := definition.quotas().team):
         return health
     account = quota.account(None, signed.bus.now())
-    journal = Journal(signed, QuotaLedger(), ROUTER, account.journal, QUOTA)
-    await journal.catch_up()
-    state, found = journal.state, health.problems
-    if state.refused_at and state.account == account:
-        found = [*found, problems.quota_spent(account, state.refused_at)]
-    use = QuotaUse(account.per, account.ends, account.limit.shown(), state.spent.shown())
-    return replace(health, ok=not found, problems=found, quota=use)
+    standing, found = await standing_of(tasks, account), health.problems
+    if standing.refused_at:
+        found = [*found, problems.quota_spent(account, standing.refused_at)]
+    return replace(health, ok=not found, problems=found, quota=standing.use)
 
 
 async def holdups(tasks: TaskService, record: TaskRecord) -> list[Problem]:

@@ -7,7 +7,7 @@ import pytest
 
 from callboard._operations.health import health_of
 from callboard._operations.retention import purge
-from callboard._operations.usage import usage_over_time
+from callboard._operations.trends import trends_of
 from callboard._tasks.listing import TaskFilter
 from callboard.actors.index.builder import forget_tenant
 from callboard.actors.index.pages import Pages
@@ -176,7 +176,8 @@ async def test_usage_goes_by_the_time_of_a_tasks_last_change():
 
         assert by_key(await world.client.usage(since="1m")) == {None: total_of(recent)}
         assert [total.key for total in await world.client.usage("day")] == ["2027-01-15"]
-        assert [p.tasks for p in await usage_over_time(world.service, 60, 4)] == [0, 1, 0, 1]
+        periods = (await trends_of(world.service, 60, 4)).total.periods
+        assert [period.tasks for period in periods] == [0, 1, 0, 1]
 
 
 @virtual

@@ -9,6 +9,7 @@ from callboard.contracts.usage import Usage
 
 START = 1_800_000_000.0
 STATES = ("running", "waiting", "completed", "completed", "failed", "cancelled")
+COSTS = (0.001, 0.25, None)
 
 
 def status_of(id, state="completed", time=START, spent=(), **fields):
@@ -64,7 +65,7 @@ class History:
                 },
             )
         spent = tuple(
-            Spent(agent, pick(["big", "small"]), Usage(1, pick([7, 90]), 3, pick([0.001, 0.25]), 2))
+            Spent(agent, pick(["big", "small"]), Usage(1, pick([7, 90]), 3, pick(COSTS), 2))
             for agent in self.chance.sample(["clerk", "judge"], pick([0, 1, 2]))
         )
         due = pick([None, self.now + 60, self.now + DAY])
@@ -74,6 +75,6 @@ class History:
 
     async def purge(self, status):
         """Write a tombstone that, like the first release's, lacks every later field."""
-        usage = replace(status.result.usage, cached_tokens=0)
+        usage = replace(status.result.usage, cached_tokens=0, partial_usd=0.0)
         result = replace(status.result, usage=usage, error=None)
         await self.put(replace(status, result=result, purged=True, tenant=None, spent=()))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Query, Response
@@ -11,7 +11,6 @@ from fastapi.responses import FileResponse
 
 from callboard._operations.health import health_of, holdups
 from callboard._operations.schedules import schedules_of
-from callboard._operations.usage import usage_over_time
 from callboard._serve.auth import Bearer, Caller
 from callboard._serve.console.outline import (
     BRIEF_CHARACTERS,
@@ -25,7 +24,6 @@ from callboard._tasks.access import ROLES_WITH
 from callboard.observability.record import TaskRecord, open_record
 
 T = TypeVar("T")
-_PERIODS = {"hour": (60, 60), "day": (1800, 48), "month": (86_400, 30)}
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _STATIC = Path(__file__).with_name("static")
 _FILES = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
@@ -108,11 +106,6 @@ async def health(caller: Caller) -> Response:
 @router.get("/console/api/schedules")
 async def schedules(caller: Caller) -> Response:
     return _json(await schedules_of(caller.tasks))
-
-
-@router.get("/console/api/spend")
-async def spend(caller: Caller, range: Literal["hour", "day", "month"] = "day") -> Response:
-    return _json({"periods": await usage_over_time(caller.tasks, *_PERIODS[range])})
 
 
 async def _view(caller: Bearer, task: str, draw: Callable[[TaskRecord], T]) -> T | None:

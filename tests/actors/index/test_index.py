@@ -12,9 +12,10 @@ import pytest
 from msgspec.structs import replace
 
 from callboard.actors.index.builder import Builder, forget_tenant, keep_usage
+from callboard.actors.index.durations import duration_of
 from callboard.actors.index.pages import Pages
 from callboard.actors.index.reader import Index
-from callboard.actors.index.rows import DAY, KINDS, Query, tenant_hash
+from callboard.actors.index.rows import DAY, HOUR, KINDS, Query, tenant_hash
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.address import open_bus
@@ -34,6 +35,7 @@ def _small_pages(monkeypatch):
     for name, size in {"LEAF_ROWS": 4, "CHILDREN": 3, "KEYS_PER_PAGE": 30}.items():
         monkeypatch.setattr(f"callboard.actors.index.builder.{name}", size)
     monkeypatch.setattr("callboard.actors.index.builder.LINES_PER_PAGE", 7)
+    monkeypatch.setattr("callboard.actors.index.builder.MOST_HOURS", 6)
 
 
 async def simulated_history(changes, seed=0, faults=None):
@@ -74,7 +76,7 @@ async def assert_complete(history):
             if (each.result.status == "running" and not each.is_asleep)
             or (each.result.status not in ENDED and each.is_due(now))
         )
-    for kind, since, step in product(KINDS, [0, middle], [DAY, 1800]):
+    for kind, since, step in product(KINDS, [0, middle, middle // HOUR * HOUR], [DAY, HOUR, 1800]):
         expected, summed = Counter(), Counter()
         for each in history.used.values():
             parts = [(getattr(p, kind), p.usage) for p in each.spent if kind != "task"]
@@ -82,14 +84,18 @@ async def assert_complete(history):
             for name, used in parts if each.updated_at >= since else ():
                 key = tenant_hash(each.tenant), name, each.updated_at // step
                 expected[key, "tokens"] += used.input_tokens + used.cached_tokens
-                expected[key, "usd"] += round(used.usd * 10**9)
+                expected[key, "usd"] += round(used.known_usd * 10**9)
             for name in dict(parts) if each.updated_at >= since else ():
-                expected[(tenant_hash(each.tenant), name, each.updated_at // step), "tasks"] += 1
-        for _, time, tenant, name, counts in await Index(signed).usage(kind, since, step):
+                key = tenant_hash(each.tenant), name, each.updated_at // step
+                expected[key, "tasks"] += 1
+                [(band, _)] = duration_of(each.updated_at - each.opened_at)
+                expected[key, band] += each.result.status in ("completed", "failed")
+        for _, time, tenant, name, counts, took in await Index(signed).usage(kind, since, step):
             key = tenant, name, time // step
             summed[key, "tokens"] += counts.input_tokens + counts.cached_tokens
             summed[key, "usd"] += counts.nano_usd
             summed[key, "tasks"] += counts.tasks
+            summed.update({(key, band): tasks for band, tasks in took})
         assert summed == expected
 
 

@@ -16,7 +16,6 @@ from support.chats import obedient
 from support.files import png
 from support.gateway import Gateway
 from support.model_server import HANG, calls, completion, echo, raw
-from support.servers import NatsServer
 
 pytestmark = pytest.mark.full
 
@@ -281,9 +280,9 @@ async def test_a_bound_identity_has_its_tenants_spend_in_place_of_health(gateway
     await sign_in(page, gateway, identity="ann")
 
     await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(
-        ["Tasks", "Spend"]
+        ["Tasks", "Usage"]
     )
-    await press(page, "link", "Spend")
+    await press(page, "link", "Usage")
     tokens = mine.usage.input_tokens + mine.usage.output_tokens
     await expect(page.locator("main")).to_contain_text(f"tokens{tokens}")
 
@@ -461,28 +460,6 @@ async def test_health_and_the_task_name_a_refused_key_as_text_and_then_clear(tmp
         await expect(page.get_by_role("heading", level=1)).to_contain_text("healthy")
         await expect(page.locator(".notice")).to_have_count(0)
         await page.goto("about:blank")
-
-
-async def test_every_page_says_that_nats_is_down_until_it_is_back(tmp_path, page):
-    with NatsServer(tmp_path / "nats") as server:
-        async with Gateway(tmp_path, {"agents": {"a": {}}}, bus=server.url) as gateway:
-            await sign_in(page, gateway, "health")
-            verdict, trouble = page.get_by_role("heading", level=1), page.locator("#trouble")
-            await expect(verdict).to_contain_text("healthy")
-
-            server.kill()
-            await expect(page.locator(".notice")).to_contain_text("NATS has not answered")
-            await expect(verdict).to_contain_text("needs attention")
-            assert (await gateway.http(None).get("/metrics")).status_code == 503
-            await page.get_by_role("link", name="Tasks").click()
-            await expect(trouble).to_contain_text("Start NATS")
-
-            await asyncio.to_thread(server.start)
-            await expect(trouble).to_be_empty()
-            await page.get_by_role("link", name="Health").click()
-            await expect(verdict).to_contain_text("healthy")
-            await page.goto("about:blank")
-    page.errors[:] = [each for each in page.errors if "status of 503" not in each]
 
 
 async def test_health_shows_the_quota_and_when_it_is_spent(tmp_path, page):

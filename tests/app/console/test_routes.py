@@ -36,7 +36,7 @@ async def test_every_data_route_enforces_roles(tmp_path):
     async with gateway_for(tmp_path, ["a"]) as gateway:
         await gateway.http("alice").post("/v1/tasks", json={"input": "hi", "id": "t"})
         await gateway.client.task("t").result()
-        routes = ["me", "task?id=t", "node?task=t&node=task", "health", "spend", "schedules"]
+        routes = ["me", "task?id=t", "node?task=t&node=task", "health", "trends", "schedules"]
 
         async def codes(who):
             return [(await gateway.http(who).get(f"/console/api/{r}")).status_code for r in routes]
@@ -149,11 +149,11 @@ async def test_an_action_is_shown_as_done_while_its_task_runs_on(tmp_path):
 async def test_spend_adds_up_to_what_the_tasks_used(tmp_path):
     async with gateway_for(tmp_path, ["a", "b"]) as gateway:
         used = [(await (await gateway.client.submit(n)).result()).usage for n in ("one", "two")]
-        periods = (await read(gateway, "spend", range="hour"))["periods"]
+        periods = (await read(gateway, "trends", range="hour"))["total"]["periods"]
 
     assert sum(period["tasks"] for period in periods) == 2
-    assert sum(p["tokens"] for p in periods) == sum(u.input_tokens + u.output_tokens for u in used)
-    assert sum(period["usd"] for period in periods) == pytest.approx(sum(u.usd for u in used))
+    assert sum(p["usage"]["input_tokens"] for p in periods) == sum(u.input_tokens for u in used)
+    assert sum(p["usage"]["usd"] for p in periods) == pytest.approx(sum(u.usd for u in used))
 
 
 async def test_a_call_that_outlasts_its_task_counts_as_unreported(tmp_path):

@@ -26,7 +26,7 @@ PUBLIC = {
 }
 ABOUT_THE_FLOWS = {"GET /console/api/me", "GET /v1/models", "GET /v1/models/{flow}"}
 WHOLE_TEAM = {"GET /console/api/health", "GET /console/api/schedules"}
-SPEND, PURGE = "GET /console/api/spend", "DELETE /v1/tasks"
+TRENDS, PURGE = "GET /console/api/trends", "DELETE /v1/tasks"
 LISTINGS = {
     "GET /v1/tasks": [
         "",
@@ -116,7 +116,8 @@ def routes_of(router):
 
 async def test_this_file_covers_every_route(idle):
     """If this fails, add the new route to the table above that says what a tenant gets from it."""
-    covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, SPEND, PURGE]
+    covered = [*PUBLIC, *ABOUT_THE_FLOWS, *WHOLE_TEAM, TRENDS, PURGE]
+    covered += ["GET /console/api/quotas"]  # In test_usage_page.py.
     covered += [*LISTINGS, *BY_ID, *SUBMITTING]
     covered += ["POST /v1/ag-ui/{flow}"]  # In test_agui_interrupts.py.
     covered += ["POST /mcp"]  # In mcp/test_access.py.
@@ -156,7 +157,7 @@ async def test_listings_and_totals_hold_only_the_tenants_own(shared):
         theirs = (await call(shared, "globex_app", route, "by=tenant"))[1]
         assert any(mark in theirs for mark in MARKS), route
     for identity, tasks in [("ann", 0), ("globex_app", 5), ("operator", 15)]:
-        periods = json.loads((await call(shared, identity, SPEND))[1])["periods"]
+        periods = json.loads((await call(shared, identity, TRENDS))[1])["total"]["periods"]
         assert sum(period["tasks"] for period in periods) == tasks
     for route in WHOLE_TEAM:
         assert (await call(shared, "ann", route))[0] == 403, route

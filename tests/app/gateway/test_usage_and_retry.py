@@ -29,8 +29,10 @@ async def test_a_bound_identity_lists_sums_and_retries_only_its_tenants_tasks(ga
     for by in ("flow", "agent", "model", "day"):
         [own] = await column(acme, "/v1/usage", "usage", by=by)
         assert (own["model_calls"], own["usd"]) == (1, used.usd)
-    spend = (await acme.get("/console/api/spend")).json()
-    assert sum(period["tasks"] for period in spend["periods"]) == 2
+    trends = (await acme.get("/console/api/trends?by=tenant")).json()
+    assert [(part["key"], part["whole"]["tasks"]) for part in trends["parts"]] == [("acme", 2)]
+    for route in ("trends", "quotas"):
+        assert refusal(await acme.get(f"/console/api/{route}?tenant=globex")) == (403, "forbidden")
 
     assert (await acme.post("/v1/tasks/bad-acme/retry")).json()["id"] == "bad-acme~retry1"
     for id in ("bad-globex", "globex%2Fbad-globex"):

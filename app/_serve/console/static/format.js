@@ -6,16 +6,20 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 
 export const tokens = (usage) => usage.input_tokens + usage.output_tokens;
 
+/** With as many places as `callboard show` gives, so that no cost reads as nothing. */
 export function usd(amount) {
-  if (amount === null) return "no price";
-  if (amount > 0 && amount < 0.0001) return "<$0.0001";
-  return `$${amount.toFixed(amount === 0 || amount >= 1 ? 2 : 4)}`;
+  const places = amount === 0 || amount >= 1 ? 2 : amount >= 0.001 ? 4 : amount >= 0.000001 ? 6 : 9;
+  return `$${amount.toLocaleString("en-US", { minimumFractionDigits: places, maximumFractionDigits: places })}`;
 }
 
-/** A call that was cut off may have been billed, so the known cost is not the whole of it. */
-export function cost({ usd: amount, unreported_calls: unreported }) {
-  if (!unreported || amount === null) return usd(amount);
-  return amount > 0 ? `${usd(amount)} or more` : "unknown";
+export const knownCost = (usage) => usage.usd ?? usage.partial_usd;
+
+/** What is known is not the whole if a model has no price, or a call was cut off and may have been billed. */
+export function cost(usage) {
+  const known = knownCost(usage);
+  if (usage.usd === null) return known > 0 ? `${usd(known)} (partial)` : "no price";
+  if (!usage.unreported_calls) return usd(known);
+  return known > 0 ? `${usd(known)} or more` : "unknown";
 }
 
 export const anyCalls = (usage) => usage.model_calls + usage.unreported_calls > 0;

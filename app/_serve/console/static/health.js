@@ -1,16 +1,18 @@
-// Problems, actors, queues, breakers, dead letters and spend.
+// Problems, actors, queues, breakers and dead letters, with the last day's totals.
 
 import { get } from "./api.js";
-import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
-import { ago, cost, count, duration, moment, plural, taskLink, usd, words } from "./format.js";
+import { badge, block, empty, h, panel, render, table } from "./dom.js";
+import { ago, count, duration, taskLink, words } from "./format.js";
 import { poll } from "./live.js";
 import { problemNotice } from "./problems.js";
+import { quotaMeters } from "./quotas.js";
+import { totals } from "./usage.js";
 
-const RANGES = { hour: "Last hour", day: "Last 24 hours", month: "Last 30 days" };
 const ACTORS = [
   ["Actor", (actor) => actor.name, ".text"],
-  ["Replicas", (a) => badge(a.replicas ? "completed" : a.queued + a.held && a.name !== "watchdog" ? "failed" : "skipped", a.replicas ? `${a.replicas} up` : "none")],
-  ["Busy", (actor) => count(actor.busy), ".num"],
+  ["Replicas", replicas],
+  ["Busy", (actor) => count(actor.busy), ".num.wide"],
+  ["Held", (actor) => count(actor.held), ".num"],
   ["Queued", (actor) => count(actor.queued), ".num"],
   ["Dead letters", (actor) => count(actor.dead_letters), ".num.wide"],
   ["Seen", (actor) => (actor.last_seen ? ago(actor.last_seen) : ""), ".num.wide"],
@@ -18,18 +20,17 @@ const ACTORS = [
 
 export function healthPage(page, { signal }) {
   const verdict = h("span", { role: "status" });
-  const [troubles, chart, parts] = [h("div.stack", { role: "region", "aria-label": "Problems" }), h("div"), h("div.columns")];
-  const range = h("select", { "aria-label": "Range", onchange: () => refreshSpend() },
-    Object.entries(RANGES).map(([value, label]) => h("option", { value, selected: value === "day" }, label)));
-  page.append(h("div.heading", null, h("h1", null, "Health", verdict), range), troubles, panel("Spend", chart), parts);
+  const troubles = h("div.stack", { role: "region", "aria-label": "Problems" });
+  const [day, parts] = [h("div"), h("div.columns")];
+  page.append(h("div.heading", null, h("h1", null, "Health", verdict)), troubles,
+    panel("Last 24 hours", day, h("p", null, h("a", { href: "#/usage" }, "Plots over time"))), parts);
 
-  const refreshSpend = poll(async () => {
-    render(chart, spend(await get("console/api/spend", { range: range.value }, signal)));
-  }, 30, signal);
+  poll(async () => render(day, totals((await get("console/api/trends", {}, signal)).total.whole)), 30, signal);
 
   poll(async () => {
     const health = await get("console/api/health", {}, signal).catch((error) => {
       render(verdict, badge("failed", "unknown"));
+      render(parts); // The actors may no longer be up.
       throw error;
     });
     render(verdict, health.ok ? badge("completed", "healthy") : badge("failed", "needs attention"));
@@ -41,43 +42,13 @@ export function healthPage(page, { signal }) {
   }, 2, signal);
 }
 
-/** Health spans tenants, so an identity that is bound to one has this page in its place. */
-export function spendPage(page, { signal }) {
-  const chart = h("div");
-  page.append(h("div.heading", null, h("h1", null, "Spend")), panel(RANGES.month, chart));
-  poll(async () => render(chart, spend(await get("console/api/spend", { range: "month" }, signal))), 30, signal);
-}
+const quota = ({ quota: use }) => use && panel("The team's quota", quotaMeters(use));
 
-function spend({ periods }) {
-  const sum = (name) => periods.reduce((total, period) => total + period[name], 0);
-  const [measure, show] = sum("usd") > 0 ? ["usd", usd] : ["tokens", (n) => plural(n, "token")];
-  const peak = Math.max(...periods.map((period) => period[measure]));
-  const bar = (period) => {
-    const title = `${moment(period.start)}: ${show(period[measure])}, ${plural(period.tasks, "task")}`;
-    return h("span", { title, role: "img", "aria-label": title, "aria-hidden": !period.tasks && "true" },
-      h("i", { "--length": `${peak ? (period[measure] / peak) * 100 : 0}%` }));
-  };
-  return [
-    h("div.totals", null, facts([
-      ["cost", cost({ usd: sum("usd"), unreported_calls: sum("unreported_calls") })],
-      ["unreported calls", sum("unreported_calls") ? count(sum("unreported_calls")) : null],
-      ["tokens", count(sum("tokens"))],
-      ["tasks", count(sum("tasks"))],
-      ["failed", count(sum("failed"))],
-      ["tasks without a price", sum("unpriced") ? count(sum("unpriced")) : null],
-    ])),
-    h("div.axis", null, h("span"), h("span", null, show(peak))),
-    h("div.chart", null, periods.map(bar)),
-    h("div.axis", null, h("span", null, moment(periods[0].start)), h("span", null, "now")),
-  ];
+function replicas(actor) {
+  if (actor.replicas) return badge("completed", `${actor.replicas} up`);
+  const isAwaited = actor.queued + actor.held > 0 && actor.name !== "watchdog";
+  return badge(isAwaited ? "failed" : "skipped", "none");
 }
-
-const quota = ({ quota: use }) =>
-  use && panel(`Quota for this ${use.per}`, facts([
-    ["cost", use.limit.usd && `${usd(use.spent.usd)} of ${usd(use.limit.usd)}`],
-    ["tokens", use.limit.tokens && `${count(use.spent.tokens)} of ${count(use.limit.tokens)}`],
-    ["renews", moment(use.renews)],
-  ]));
 
 function breakers(health) {
   const rows = Object.entries(health.breakers);

@@ -2,20 +2,21 @@
 
 import { get, token } from "./api.js";
 import { field, h, render } from "./dom.js";
-import { healthPage, spendPage } from "./health.js";
+import { healthPage } from "./health.js";
 import { inboxPage } from "./inbox.js";
 import { poll } from "./live.js";
 import { schedulesPage } from "./schedules.js";
 import { taskPage } from "./task.js";
 import { tasksPage } from "./tasks.js";
+import { usagePage } from "./usage.js";
 
 const PAGES = new Map([
   ["tasks", { title: "Tasks", show: tasksPage }],
   ["task", { title: "Task", show: taskPage, under: "tasks" }],
   ["inbox", { title: "Inbox", show: inboxPage, right: "decide" }],
   ["schedules", { title: "Schedules", show: schedulesPage, exists: () => me.has_schedules }],
+  ["usage", { title: "Usage", show: usagePage, right: "see_usage" }],
   ["health", { title: "Health", show: healthPage, right: "monitor" }],
-  ["spend", { title: "Spend", show: spendPage, right: "see_usage", bound: true }],
 ]);
 const page = document.getElementById("page");
 const bar = document.getElementById("bar");
@@ -36,7 +37,6 @@ function drawBar() {
   const { title, under = name } = PAGES.get(name);
   const links = [...PAGES]
     .filter(([to, each]) => exists(to) && !each.under && (!each.right || me.may[each.right]))
-    .filter(([, each]) => [undefined, Boolean(me.tenant)].includes(each.bound))
     .map(([to, each]) =>
       h("a", { href: `#/${to}`, "aria-current": to === under && "page" },
         each.title, to === "inbox" && waiting > 0 && h("span.count", null, waiting)));

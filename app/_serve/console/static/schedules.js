@@ -6,10 +6,14 @@ import { moment, taskLink } from "./format.js";
 import { poll } from "./live.js";
 
 export function schedulesPage(page, { signal }) {
-  const list = h("section.panel.flush.schedules", { "aria-label": "Schedules", tabindex: 0 });
+  const list = h("section.panel.flush", { "aria-label": "Schedules" });
   page.append(h("div.heading", null, h("h1", null, "Schedules"), h("span.muted", null, "Times are in your own zone.")), list);
+  poll(async () => render(list, schedulesTable(await get("console/api/schedules", {}, signal))), 5, signal);
+}
+
+export function schedulesTable(schedules) {
   const columns = [
-    ["Schedule", (each) => each.name],
+    ["Schedule", (each) => h("b", null, each.name)],
     ["Cron", (each) => h("code", null, each.cron)],
     ["Zone", (each) => each.timezone],
     ["Flow", (each) => each.flow],
@@ -17,7 +21,10 @@ export function schedulesPage(page, { signal }) {
     ["Last run", last],
     ["Skipped", skipped, ".text"],
   ];
-  poll(async () => render(list, table(columns, await get("console/api/schedules", {}, signal), (each) => each.name)), 5, signal);
+  // On a phone each row is a card, and its cells carry their own headings.
+  const labelled = columns.map(([name, cell, classes]) =>
+    [name, (each) => h("span", { "data-label": name }, cell(each)), classes]);
+  return h("div.schedules.scrolls", { tabindex: 0, role: "group", "aria-label": "Runs" }, table(labelled, schedules, (each) => each.name));
 }
 
 const next = ({ next_at: at, overdue_since: since }) =>
