@@ -205,6 +205,11 @@ class Status(Frozen, frozen=True, kw_only=True):
         return [*self.result.waiting_for, *self.reviews]
 
     @property
+    def is_queued(self) -> bool:
+        """Whether it waits for a router to open it, or for its turn in its session."""
+        return self.result.status == "running" and (self.head is None or self.behind is not None)
+
+    @property
     def is_at_rest(self) -> bool:
         """Whether the task has ended and every agent has reported, so no work is left."""
         return self.result.status in ENDED and not self.open_assignments

@@ -161,6 +161,10 @@ class Builder:
             due=_earliest(row.due for row in rows),
             period=_span([line.time for line in lines]),
             pages={},
+            earliest=min(
+                (row.updated_at for row in rows if row.fields), default=rows[0].updated_at
+            ),
+            has_codes=all(row.error is not None for row in rows),
         )
         return await self._stored(node, keys_of(rows), lines)
 
@@ -179,6 +183,8 @@ class Builder:
             due=_earliest(child.due for child in children),
             period=period,
             pages={},
+            earliest=min(child.earliest for child in children),
+            has_codes=all(child.has_codes for child in children),
         )
         keys, lines = set[int](), list[Line]()
         step = max((child.step for child in children if child.level), default=HOUR)

@@ -40,6 +40,10 @@ class Node(Frozen, frozen=True, array_like=True, omit_defaults=False):
     """How many pages its keys, and its lines of each kind, are split over."""
     step: int = DAY
     """The seconds by which a parent's lines are summed. A leaf's are summed by the second."""
+    earliest: float = 0
+    """The earliest `updated_at` of its rows, tombstones aside."""
+    has_codes: bool = False
+    """Whether its keys cover error codes. Those of an index from before codes do not."""
 
     def page(self, part: str, number: int = 0) -> str:
         return f"{self.level}-{self.start}.{part}-{number}"

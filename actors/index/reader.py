@@ -178,7 +178,7 @@ class Index:
                 yield record
 
     async def _candidates(self, root: Root, query: Query, below: int) -> AsyncGenerator[list[int]]:
-        key, is_first = query.key, True
+        coded_key, plain_key, is_first = query.key, query._replace(code=None).key, True
         # Most leaves have rows of tasks that were running then, and no longer are.
         lists = _LISTED_AS.get(query.state)
         only = await self.pages.unfinished(root, *lists) if lists else None
@@ -187,9 +187,10 @@ class Index:
             return first < below and (only is None or _any_between(only, first, last))
 
         async def may_hold_one(node: Node) -> bool:
-            if node.updated_at < query.since or not stands(node.start + 1, node.end):
+            is_in_time = node.updated_at >= query.since and node.earliest <= query.until
+            if not is_in_time or not stands(node.start + 1, node.end):
                 return False
-            pages = node.pages["keys"]
+            key, pages = coded_key if node.has_codes else plain_key, node.pages["keys"]
             if not pages or key not in await self.pages.keys(node, key % pages):
                 return False
             if is_first:

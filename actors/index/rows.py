@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
+from math import inf
 from typing import Literal, NamedTuple
 from zlib import crc32
 
@@ -84,6 +85,8 @@ class Row(Frozen, frozen=True, array_like=True, omit_defaults=False):
     fields: tuple[int, ...]
     """Hashes of what a `Query` filters on, in its order. A tombstone has none."""
     lines: tuple[Line, ...]
+    error: int | None = None
+    """A hash of its error's code, or `ANY` if it has none. None in a row from before codes."""
 
 
 class Query(NamedTuple):
@@ -96,22 +99,33 @@ class Query(NamedTuple):
     session: str | None = None
     since: float = 0
     """The earliest time of a task's last change."""
+    until: float = inf
+    """The latest time of a task's last change."""
+    code: str | None = None
+    """The code of its error."""
 
     def matches(self, status: Status) -> bool:
-        pairs = zip(self, _fields_of(status), strict=False)
+        pairs = zip(
+            (*self._wanted, self.code), (*_fields_of(status), _code_of(status)), strict=True
+        )
         same = all(wanted in (None, found) for wanted, found in pairs)
-        return same and status.updated_at >= self.since and not status.purged
+        return same and self.since <= status.updated_at <= self.until and not status.purged
 
     def may_match(self, row: Row) -> bool:
-        pairs = zip(_hashed(self[:-1]), row.fields, strict=False)
+        pairs = zip(_hashed(self._wanted), row.fields, strict=False)
         same = all(wanted in (ANY, found) for wanted, found in pairs)
-        return same and row.updated_at >= self.since and bool(row.fields)
+        has_code = self.code is None or row.error in (None, _hash(self.code))
+        return same and has_code and self.since <= row.updated_at <= self.until and bool(row.fields)
 
     @property
     def key(self) -> int:
         """A key that every matching row has."""
-        *shared, session = _hashed(self[:-1])
-        return session or _key(shared)
+        *shared, session = _hashed(self._wanted)
+        return session or _key(shared if self.code is None else [*shared, _hash(self.code)])
+
+    @property
+    def _wanted(self) -> tuple[str | None, ...]:
+        return self.state, self.flow, self.tenant, self.submitter, self.session
 
 
 def tenant_hash(tenant: str | None) -> str | None:
@@ -139,6 +153,7 @@ def row_of(position: int, status: Status) -> Row:
         status.work_at if state in IDLE else None,
         () if status.purged else _hashed(_fields_of(status)),
         () if is_anonymous else tuple(_lines_of(status)),
+        ANY if status.purged else _hash(_code_of(status)),
     )
 
 
@@ -146,7 +161,7 @@ def unverified_row(position: int, claimed: Status | None) -> Row:
     """Count no usage for it. A listing that comes to it verifies it again, and names it."""
     line = Line("task", int(claimed.updated_at) if claimed else 0, None, None, Counts(unverified=1))
     if claimed is None:
-        return Row(position, str(position), 0, 0, None, None, (), (line,))
+        return Row(position, str(position), 0, 0, None, None, (), (line,), ANY)
     return replace(row_of(position, claimed), lines=(line,))
 
 
@@ -173,13 +188,14 @@ def _is_tombstone_of(row: Row, before: Row) -> bool:
 
 def keys_of(rows: Iterable[Row]) -> set[int]:
     """A session is rare enough alone. Other filters may be rare only in combination."""
-    listed = [row.fields for row in rows if row.fields]
-    combined = {
-        _key(chosen)
-        for shared in {fields[:-1] for fields in listed}
-        for chosen in product(*((ANY, field) for field in shared))
-    }
-    return combined | {fields[-1] for fields in listed if fields[-1]}
+    listed = [row for row in rows if row.fields]
+    keys = {row.fields[-1] for row in listed if row.fields[-1]}
+    for shared, error in {(row.fields[:-1], row.error) for row in listed}:
+        for chosen in product(*((ANY, field) for field in shared)):
+            keys.add(_key(chosen))
+            if error:
+                keys.add(_key([*chosen, error]))
+    return keys
 
 
 def difference(added: Iterable[Row], replaced: Iterable[Row]) -> list[Line]:
@@ -212,9 +228,18 @@ def _fields_of(status: Status) -> tuple[str | None, ...]:
     return status.result.status, status.flow, status.tenant, status.submitter, status.session
 
 
+def _code_of(status: Status) -> str | None:
+    return status.result.error.code if status.result.error else None
+
+
 @lru_cache(maxsize=256)
-def _hashed(fields: tuple[object, ...]) -> tuple[int, ...]:
-    return tuple(ANY if field is None else int(digest(field)[:8], 16) | 1 for field in fields)
+def _hashed(fields: tuple[str | None, ...]) -> tuple[int, ...]:
+    return tuple(map(_hash, fields))
+
+
+@lru_cache(maxsize=256)
+def _hash(field: str | None) -> int:
+    return ANY if field is None else int(digest(field)[:8], 16) | 1
 
 
 def _key(hashes: Iterable[int]) -> int:

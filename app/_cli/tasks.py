@@ -13,7 +13,7 @@ from callboard._tasks.handle import TaskHandle
 from callboard._tasks.listing import TaskFilter
 from callboard._tasks.service import TaskService, Verdict
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.status import ENDED, Result, TaskState
+from callboard.contracts.status import ENDED, Result, Status, TaskState
 
 
 def tasks(
@@ -50,7 +50,7 @@ def tasks(
     if shared.json:
         terminal.out_json(found[:limit])
     elif found:
-        _table(found[:limit])
+        _table(statuses[:limit])
     elif wanted != TaskFilter(status):
         terminal.say("No task matches.")
     else:
@@ -59,7 +59,7 @@ def tasks(
         terminal.say((f"There are more than these {limit:,}. Raise --limit to see them.", "dim"))
 
 
-def _table(found: list[Result]) -> None:
+def _table(found: list[Status]) -> None:
     rows = [("ID", "STATUS", "TOKENS", "COST", "RESULT"), *map(_row, found)]
     widths = [min(max(len(row[column]) for row in rows), 40) for column in range(4)]
     console = terminal.out_console()
@@ -74,10 +74,12 @@ def _table(found: list[Result]) -> None:
         console.print(line, style="" if number else "bold", soft_wrap=True)
 
 
-def _row(result: Result) -> tuple[str, ...]:
-    used = result.usage
+def _row(status: Status) -> tuple[str, ...]:
+    result, used = status.result, status.result.usage
     tokens = words.cell(f"{used.input_tokens + used.output_tokens:,}", used)
     summary = f"({words.unreported(used)}) " * bool(used.unreported_calls) + _summary(result)
+    if status.behind:
+        summary = f"Queued behind task {words.name(status.behind)}"
     return words.name(result.id), result.status, tokens, words.cost_cell(used), summary
 
 

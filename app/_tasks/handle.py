@@ -26,7 +26,7 @@ from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import TaskOpened
 from callboard.contracts.files import File, Files, blob_of, file_in_blob, files_in
-from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Cancel, SendSignal
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage, Cancel, SendSignal, Submit
 from callboard.contracts.packing import checked_blob
 from callboard.contracts.routing import dead_letters_subject
 from callboard.contracts.signals import DeadLetter
@@ -272,6 +272,16 @@ class TaskHandle:
         if opened and not self._access.covers(opened.request.tenant):
             raise unknown_task(self.id)
         return opened
+
+    async def request(self) -> Submit:
+        """Return what was submitted, whether or not a router has opened the task."""
+        await self.full_status()
+        if opened := await self.opening():
+            return opened.request
+        message = await self._find_submission(search=True)
+        if message and isinstance(message.body, Submit) and self._checked(implied_status(message)):
+            return message.body
+        raise unknown_task(self.id)
 
     def _following_status(self) -> AbstractAsyncContextManager[asyncio.Event]:
         return self._connection.following(f"status.{key_of(self.full_id)}")

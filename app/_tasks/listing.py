@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from math import inf
 from typing import NamedTuple, get_args
 
 from callboard._tasks.access import Access
@@ -33,6 +34,11 @@ class TaskFilter(NamedTuple):
     tenant: str | None = None
     since: float | str | None = None
     """How long ago a task may have last changed."""
+    code: str | None = None
+    """The code of a task's error."""
+    updated_from: float | None = None
+    updated_to: float | None = None
+    """With `updated_from`, a range for a task's last change, in seconds since 1970."""
 
 
 class Listing:
@@ -95,7 +101,7 @@ class Listing:
         return list(ids)
 
     def _query(self, wanted: TaskFilter) -> Query:
-        access, (state, flow, session, tenant, since) = self._access, wanted
+        access, (state, flow, session, tenant, since, code, first, last) = self._access, wanted
         if state not in (None, *get_args(TaskState)):
             states = ", ".join(get_args(TaskState))
             raise CallboardError(
@@ -106,8 +112,15 @@ class Listing:
             session = full_name(session, tenant, access.tenant, "A session's name")
         flow = None if flow is None else checked_id(flow, "A flow's name")
         submitter = access.identity if access.remote and not access.may("see_all") else None
-        earliest = time_since(since, self._signed.bus.now())
-        return Query(state, flow, tenant, submitter, session, earliest)
+        if code is not None:
+            checked_id(code, "An error's code")
+        first, last = first or 0, inf if last is None else last
+        if first > last:
+            raise CallboardError(
+                "bad_request", "The range of time ends before it starts. Swap its ends."
+            )
+        earliest = max(time_since(since, self._signed.bus.now()), first)
+        return Query(state, flow, tenant, submitter, session, earliest, last, code)
 
     async def _seen(self, labels: Sequence[str], limit: int) -> AsyncGenerator[Status]:
         most = limit if self._access.tenant is None else ALL

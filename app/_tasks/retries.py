@@ -62,12 +62,11 @@ async def unrepaired(
     tasks: TaskService, code: str | None, since: float | str | None
 ) -> list[Result]:
     """Return the failed tasks that have no later attempt, oldest first."""
-    found = []
-    for status in reversed(await tasks.listing.latest(TaskFilter("failed", since=since), ALL)):
-        if code in (None, status.result.error and status.result.error.code):
-            later = await _next_attempt(tasks, status.task)
-            if not await later.lookup(search=False):
-                found.append(status.result)
+    found, failed = [], TaskFilter("failed", since=since, code=code)
+    for status in reversed(await tasks.listing.latest(failed, ALL)):
+        later = await _next_attempt(tasks, status.task)
+        if not await later.lookup(search=False):
+            found.append(status.result)
     return found
 
 

@@ -12,12 +12,12 @@ STATES = ("running", "waiting", "completed", "completed", "failed", "cancelled")
 COSTS = (0.001, 0.25, None)
 
 
-def status_of(id, state="completed", time=START, spent=(), **fields):
+def status_of(id, state="completed", time=START, spent=(), code="timeout", **fields):
     question = Question(id="q", kind="gate", task=id, step="s", question="?", asked_at=time)
     result = Result(
         id=id,
         status=state,
-        error=Failure("timeout", "Too slow.") if state == "failed" else None,
+        error=Failure(code, "Too slow.") if state == "failed" else None,
         waiting_for=[question] if state == "waiting" else [],
         usage=sum((part.usage for part in spent), Usage()),
     )
@@ -69,9 +69,9 @@ class History:
             for agent in self.chance.sample(["clerk", "judge"], pick([0, 1, 2]))
         )
         due = pick([None, self.now + 60, self.now + DAY])
-        state = pick(STATES)
+        state, code = pick(STATES), ("timeout", "bad_output")[self._version % 2]
         fields["is_asleep"] = state == "running" and due == self.now + DAY
-        await self.put(status_of(id, state, self.now, spent, due=due, **fields))
+        await self.put(status_of(id, state, self.now, spent, code, due=due, **fields))
 
     async def purge(self, status):
         """Write a tombstone that, like the first release's, lacks every later field."""

@@ -66,6 +66,10 @@ class ListedTask(Result, frozen=True, kw_only=True, omit_defaults=False):
     tenant: str | None
     opened_at: float
     updated_at: float
+    queued: bool
+    """It is `running`, but waits for a router to open it or for its turn in its session."""
+    behind: str | None
+    """An earlier task of its session that it is queued behind."""
 
     @classmethod
     def of(cls, status: Status) -> "ListedTask":
@@ -77,4 +81,6 @@ class ListedTask(Result, frozen=True, kw_only=True, omit_defaults=False):
             tenant=status.tenant,
             opened_at=status.opened_at,
             updated_at=status.updated_at,
+            queued=status.is_queued,
+            behind=status.behind,
         )

@@ -90,11 +90,16 @@ async def tasks(
     session: str | None = None,
     tenant: str | None = None,
     since: str | None = None,
+    code: str | None = None,
+    updated_from: Annotated[float | None, Query(allow_inf_nan=False)] = None,
+    updated_to: Annotated[float | None, Query(allow_inf_nan=False)] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     before: Annotated[int | None, Query(gt=-(2**63), lt=2**63)] = None,
 ) -> Response:
     """List tasks. While there may be more, `X-Next-Before` has the next page's `before`."""
-    wanted = TaskFilter(status, flow or None, session, tenant, since)
+    wanted = TaskFilter(
+        status, flow or None, session, tenant, since, code, updated_from, updated_to
+    )
     found, cursor = await caller.tasks.listing.page(wanted, limit, before)
     headers = {} if cursor is None else {"X-Next-Before": str(cursor)}
     return json_response([ListedTask.of(each) for each in found], 200, headers)
@@ -150,7 +155,7 @@ async def signal(request: Request, caller: Caller, id: Id, name: str) -> Respons
     """Send a signal to a task's `wait`. One that comes early is kept."""
     caller.tasks.access.require("cancel")
     task, body = caller.tasks.task(id), await body_of(request, NewSignal)
-    delivery = await task.signal(unquote(name), share(body.value), body.key)
+    delivery = await task.signal(await _decoded(name), share(body.value), body.key)
     result = await task.status_once_signalled(delivery)
     return json_response(result, 200 if delivery == "ended" else 202)
 

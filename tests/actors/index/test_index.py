@@ -15,7 +15,7 @@ from callboard.actors.index.builder import Builder, forget_tenant, keep_usage
 from callboard.actors.index.durations import duration_of
 from callboard.actors.index.pages import Pages
 from callboard.actors.index.reader import Index
-from callboard.actors.index.rows import DAY, HOUR, KINDS, Query, tenant_hash
+from callboard.actors.index.rows import DAY, HOUR, KINDS, Query, row_of, tenant_hash
 from callboard.actors.runtime.keys import Keyring, founding_roles
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.address import open_bus
@@ -69,6 +69,16 @@ async def assert_complete(history):
     assert await found(signed, Query(flow="other", submitter="alice")) == [
         each.task for each in newest_first if (each.flow, each.submitter) == ("other", "alice")
     ]
+    for code, tenant, (since, until) in product(
+        [None, "bad_output"], [None, "acme-ltd"], [(0, middle), (middle, middle + DAY / 2)]
+    ):
+        assert await found(signed, Query(tenant=tenant, since=since, until=until, code=code)) == [
+            each.task
+            for each in newest_first
+            if code in (None, each.result.error and each.result.error.code)
+            and tenant in (None, each.tenant)
+            and since <= each.updated_at <= until
+        ]
     for now in (middle, history.now):
         assert sorted([each.task async for each in Index(signed).active(now)]) == sorted(
             each.task
@@ -191,6 +201,7 @@ async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(mon
     async def reads(others):
         history, calls = await simulated_history(0), []
         await history.put(status_of("needle", "running", session="rare"))
+        await history.put(status_of("odd", "failed", START - 1, code="rare"))
         for number in range(others):
             await history.put(status_of(f"t{number}", "waiting", START + number, due=START + DAY))
         await keep_usage(signed := history.signed)
@@ -206,12 +217,30 @@ async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(mon
         for name in ("get_status", "status_at", "statuses_after"):
             monkeypatch.setattr(signed.bus, name, counted(getattr(signed.bus, name)))
         assert await found(signed, Query(session="rare")) == ["needle"]
+        assert await found(signed, Query(code="rare")) == ["odd"]
+        assert await found(signed, Query(until=START - 1)) == ["odd"]
         assert [each.task async for each in Index(signed).active(START + 1000)] == ["needle"]
         lines = await Index(signed).usage("task")
-        assert sum(line.counts.tasks for line in lines) == others + 1
+        assert sum(line.counts.tasks for line in lines) == others + 2
         return sum(calls)
 
     assert await reads(971) < 2 * await reads(107)
+
+
+@virtual
+async def test_an_index_from_before_codes_is_extended_and_still_finds_them(monkeypatch):
+    history = await simulated_history(50)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(
+            "callboard.actors.index.reader.row_of",
+            lambda *given: replace(row_of(*given), error=None),
+        )
+        await keep_usage(history.signed)
+    for _ in range(50):
+        await history.change()
+    await keep_usage(history.signed)
+
+    await assert_complete(history)
 
 
 @virtual

@@ -1,11 +1,8 @@
 """The console in Chromium, against a real gateway and real actors."""
 
 import asyncio
-import json
-from contextlib import asynccontextmanager
 
 import pytest
-from aiohttp import web
 from playwright.async_api import expect
 
 from callboard import File
@@ -13,6 +10,7 @@ from callboard.bus.base import Outgoing
 from callboard.contracts.files import Files
 from support.browser import sign_in
 from support.chats import obedient
+from support.dictation import dictated_model
 from support.files import png
 from support.gateway import Gateway
 from support.model_server import HANG, calls, completion, echo, raw
@@ -233,7 +231,7 @@ async def test_tasks_are_paged_and_filtered_after_a_wrong_token_is_refused(gatew
     await expect(page.locator("form .problem")).to_contain_text("unknown or revoked")
     await page.get_by_label("Token").fill(gateway.tokens["auditor"])
     await page.keyboard.press("Enter")
-    links = page.locator("tbody a")
+    links = page.locator("tbody .id a")
 
     await expect(links).to_have_count(30)
     await page.get_by_role("button", name="Older").click()
@@ -251,7 +249,7 @@ async def test_a_tenants_failed_task_is_found_by_filters_and_retried(gateway, pa
     for tenant in ("acme", "globex"):
         await settle(gateway, "hi", id="t", flow="failing", tenant=tenant, session="chat")
     await sign_in(page, gateway)
-    links = page.locator("tbody a")
+    links = page.locator("tbody .id a")
 
     async def filter_by(name, text):
         await page.get_by_label(f"Filter by {name}").fill(text)
@@ -285,38 +283,6 @@ async def test_a_bound_identity_has_its_tenants_spend_in_place_of_health(gateway
     await press(page, "link", "Usage")
     tokens = mine.usage.input_tokens + mine.usage.output_tokens
     await expect(page.locator("main")).to_contain_text(f"tokens{tokens}")
-
-
-@asynccontextmanager
-async def dictated_model(pieces):
-    """Streams what is put on the queue: text, None to end the answer, or False to break off."""
-
-    async def answer(request):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-
-        async def send(delta, finish=None):
-            chunk = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
-            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
-
-        while piece := await pieces.get():
-            await send({"content": piece})
-        if piece is None:
-            await send({}, "stop")
-            await response.write(b"data: [DONE]\n\n")
-        else:
-            request.transport.abort()
-        return response
-
-    app = web.Application()
-    app.router.add_post("/v1/chat/completions", answer)
-    runner = web.AppRunner(app, shutdown_timeout=0.01)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-    finally:
-        await runner.cleanup()
 
 
 async def test_text_appears_as_it_is_written_and_a_retry_replaces_it(tmp_path, page):

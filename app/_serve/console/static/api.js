@@ -1,8 +1,7 @@
 // The token travels in a header only, and is forgotten when the tab closes.
 
-import { plain } from "./messages.js";
-
 import { checkStorable, parse, stringify } from "./exact.js";
+import { plain } from "./messages.js";
 
 export { parse };
 
@@ -20,15 +19,22 @@ export class Refusal extends Error {
   }
 }
 
+/** No answer came, so the request may or may not have taken effect. */
+export class Unanswered extends Error {}
+
+function unanswered(error) {
+  throw error.name === "AbortError" ? error : new Unanswered("The gateway cannot be reached.");
+}
+
 export async function request(path, { headers, ...options } = {}) {
-  const authorized = { ...headers, Authorization: `Bearer ${token.get()}` };
-  const response = await fetch(path, { ...options, headers: authorized }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The gateway cannot be reached.");
-  });
+  const sent = token.get();
+  const authorized = { ...headers, Authorization: `Bearer ${sent}` };
+  const response = await fetch(path, { ...options, headers: authorized }).catch(unanswered);
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
   const refusal = new Refusal(response.status, body.error);
-  if (response.status === 401) dispatchEvent(new CustomEvent("refused", { detail: refusal }));
+  // A late refusal of an earlier token says nothing about the one that has replaced it.
+  if (response.status === 401 && sent === token.get()) dispatchEvent(new CustomEvent("refused", { detail: refusal }));
   throw refusal;
 }
 
@@ -40,11 +46,15 @@ export function url(path, query = {}) {
 export const get = async (path, query, signal) =>
   parse(await (await request(url(path, query), { signal })).text());
 
-export async function post(path, body) {
+/** Returns the answer's HTTP `status` beside its `value`. */
+export async function send(path, body) {
   checkStorable(body);
   const headers = { "Content-Type": "application/json" };
-  return parse(await (await request(path, { method: "POST", headers, body: stringify(body) })).text());
+  const response = await request(path, { method: "POST", headers, body: stringify(body) });
+  return { status: response.status, value: parse(await response.text().catch(unanswered)) };
 }
+
+export const post = async (path, body) => (await send(path, body)).value;
 
 /** A browser resolves `.` and `..` in a path however they are encoded, so the gateway takes them after a `$`. */
 export const segment = (id) => (/^\.\.?$/.test(id) ? `$${id}` : encodeURIComponent(id));

@@ -1,6 +1,7 @@
 // Signing in, the top bar, and which page the address's fragment names.
 
 import { get, token } from "./api.js";
+import { conversationPage } from "./conversation.js";
 import { field, h, render } from "./dom.js";
 import { healthPage } from "./health.js";
 import { inboxPage } from "./inbox.js";
@@ -13,6 +14,7 @@ import { usagePage } from "./usage.js";
 const PAGES = new Map([
   ["tasks", { title: "Tasks", show: tasksPage }],
   ["task", { title: "Task", show: taskPage, under: "tasks" }],
+  ["session", { title: "Session", show: conversationPage, under: "tasks" }],
   ["inbox", { title: "Inbox", show: inboxPage, right: "decide" }],
   ["schedules", { title: "Schedules", show: schedulesPage, exists: () => me.has_schedules }],
   ["usage", { title: "Usage", show: usagePage, right: "see_usage" }],
@@ -56,7 +58,9 @@ function navigate() {
   drawBar();
   page.replaceChildren();
   page.focus({ preventScroll: true });
-  PAGES.get(name).show(page, { me, query, signal: leaving.signal });
+  const { title, right, show } = PAGES.get(name);
+  if (!right || me.may[right]) return show(page, { me, query, signal: leaving.signal });
+  page.append(h("h1", null, title), h("p.empty", null, `The roles of ${me.identity} do not open this page. Sign in with another token.`));
 }
 
 /** While the bus is down, a page's own requests only wait, so they report nothing. */
@@ -76,7 +80,8 @@ async function enter() {
 }
 
 function askForToken(reason = "") {
-  me = null;
+  [me, waiting] = [null, 0];
+  document.title = "Sign in · callboard";
   leaving.abort();
   signedIn.abort();
   const input = h("input", { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" });

@@ -1,113 +1,115 @@
-// The list of tasks, and the form that submits one.
+// The list of tasks.
 
-import { parse, post, request, url } from "./api.js";
-import { badge, empty, field, h, render, table } from "./dom.js";
-import { ago, cost, duration, moment, taskLink, tokensOrUnknown, until } from "./format.js";
+import { request, taskPath, url } from "./api.js";
+import { badge, empty, h, render, table } from "./dom.js";
+import { member } from "./exact.js";
+import { FILTERS, filterControls } from "./filters.js";
+import { ago, asText, cost, duration, moment, taskLink, tokensOrUnknown, unmasked } from "./format.js";
+import { awaited, findTasks, isUnfinished, linkToTask, sessionLink, spelt, stateBadge } from "./listing.js";
 import { poll } from "./live.js";
+import { prose } from "./messages.js";
+import { Selection } from "./selection.js";
+import { newTaskForm } from "./submit.js";
 
 const PAGE = 30;
-const STATES = ["running", "waiting", "completed", "failed", "cancelled"];
-const AGES = ["1h", "24h", "7d", "30d"];
-const FILTERS = ["status", "flow", "session", "tenant", "since", "before"];
+const BRIEF = 200;
 const COLUMNS = [
-  ["Status", (task) => badge(task.status)],
-  ["Task", (task) => h("a.mono", { href: taskLink(task.id) }, task.id), ".id"],
+  ["Status", stateBadge],
+  ["Task", (task) => linkToTask(task.id), ".id"],
   ["Flow", (task) => task.flow, ".wide"],
+  ["Session", session, ".wide.session"],
   ["Outcome", outcome, ".wide.fill"],
   ["Tokens", (task) => tokensOrUnknown(task.usage), ".num.wide"],
   ["Cost", (task) => cost(task.usage), ".num.wide"],
-  ["Took", took, ".num.wide"],
+  ["Took", (task) => (isUnfinished(task) ? "" : duration(task.updated_at - task.opened_at)), ".num.wide"],
   ["Changed", ({ updated_at: at }) => at && h("span.muted", { title: moment(at) }, ago(at)), ".num"],
 ];
 
-function outcome({ error, waiting_for: [question], output, degraded, wakes_at: waking }) {
-  const said = typeof output === "string" ? output : output === null ? "" : JSON.stringify(output);
-  const now = Date.now() / 1000;
-  const awaited = question?.signal && question.expires_at
-    ? `Waits for the signal ${question.signal} ${until(question.expires_at, now)}`
-    : question?.question;
-  const text = error?.message ?? awaited ?? (waking ? `Sleeps ${until(waking, now)}` : said);
-  return [degraded.length > 0 && badge("degraded"), h("span.muted", null, text.slice(0, 200))];
+function session({ session: name, tenant }) {
+  return name !== null && h("a.name", { href: sessionLink(name, tenant), title: "Read it as a conversation" }, spelt(name));
 }
 
-function took({ status, opened_at, updated_at }) {
-  return ["running", "waiting"].includes(status) ? "" : duration(updated_at - opened_at);
+function outcome(task) {
+  const { error, output, degraded } = task;
+  const text = error?.message ?? (awaited(task) || (output === null ? "" : asText(member(task, "output"))));
+  const brief = unmasked(text.slice(0, BRIEF));
+  return [
+    degraded.length > 0 && badge("degraded"),
+    error && [h("code", null, error.code), " "],
+    h("span.muted", null, error ? prose(brief) : brief),
+  ];
+}
+
+/** Spaces around an id are part of it if there is such a task, and otherwise came with the paste. */
+async function openById(typed) {
+  const isExact = typed === typed.trim() || (await request(taskPath(typed)).then(() => true, ({ status }) => status !== 404));
+  location.hash = taskLink(isExact ? typed : typed.trim());
 }
 
 export function tasksPage(page, { me, query, signal }) {
   const filter = Object.fromEntries(FILTERS.map((name) => [name, query.get(name)]));
-  const list = h("section.panel.flush", { "aria-label": "Tasks" });
-  const pager = h("div.row.end");
-  const change = (changes) => {
-    history.replaceState(null, "", url("#/tasks", Object.assign(filter, changes)));
-    refresh();
-  };
-  const choice = (label, name, all, options) =>
-    h("select", { "aria-label": label, onchange: (e) => change({ [name]: e.target.value, before: null }) },
-      h("option", { value: "" }, all),
-      options.map((option) => h("option", { selected: option === filter[name] }, option)));
-  const typed = (label, name) =>
-    h("input", { type: "search", size: 10, "aria-label": `Filter by ${name}`, placeholder: label, value: filter[name] ?? "",
-      onchange: (e) => change({ [name]: e.target.value, before: null }) });
-  const finder = h("input", { type: "search", "aria-label": "Open a task by id", placeholder: "Open by id", required: true });
-  const open = (event) => (event.preventDefault(), (location.hash = taskLink(finder.value.trim())));
+  const list = h("section.panel.flush.tasks", { "aria-label": "Tasks" }, empty("Loading…"));
+  const [outcomes, pager, bar] = [h("div.stack.outcomes", { tabindex: -1 }), h("div.row.end"), h("div.stack.selecting")];
+  let [found, search] = [null, new AbortController()];
 
-  page.append(
+  const selection = new Selection(me, ({ hasApplied } = {}) => {
+    draw();
+    if (hasApplied) outcomes.focus();
+    if (selection.isEmpty) refresh();
+  });
+
+  function change(changes) {
+    history.replaceState(null, "", url("#/tasks", Object.assign(filter, { before: null }, changes)));
+    search.abort();
+    selection.clear();
+    [found, search] = [null, new AbortController()];
+    draw();
+    refresh();
+  }
+
+  function show(tasks, note) {
+    const columns = COLUMNS.filter(([, cell]) => cell !== session || tasks.some((task) => task.session !== null));
+    render(list, tasks.length > 0 && table([...selection.column(tasks), ...columns], tasks, (task) => task.id), note);
+    // A box that has been clicked no longer follows its attribute.
+    for (const box of list.querySelectorAll("input")) box.checked = box.defaultChecked;
+    render(outcomes, selection.outcomes());
+    render(bar, selection.bar());
+  }
+
+  function draw() {
+    if (!found) return show([], empty("Loading…"));
+    const nothing = Object.values(filter).some(Boolean) ? "No task matches." : "No tasks yet.";
+    show(found.tasks, !found.tasks.length && empty(nothing));
+    const name = filter.session;
+    render(pager,
+      name && h("a.button", { "data-key": "read", href: sessionLink(name, filter.tenant) }, "Read as a conversation"),
+      filter.before && h("button", { "data-key": "newest", onclick: () => change({}) }, "Newest"),
+      found.before && h("button", { "data-key": "older", onclick: () => found && change({ before: found.before }) }, "Older"));
+  }
+
+  const finder = h("input", { type: "search", "aria-label": "Open a task by id", placeholder: "Open by id", required: true });
+  render(page,
     h("div.heading", null,
       h("h1", null, "Tasks"),
-      choice("Status", "status", "Any status", STATES),
-      choice("Flow", "flow", "Any flow", me.flows),
-      choice("Changed within", "since", "Any time", AGES),
-      typed("Session", "session"),
-      !me.tenant && typed("Tenant", "tenant"),
-      h("form", { onsubmit: open }, finder)),
-    ...(me.roles.includes("submit") ? [submitForm(me.flows)] : []),
-    list,
-    pager);
+      h("form", { onsubmit: (event) => (event.preventDefault(), openById(finder.value)) }, finder)),
+    me.may.submit && newTaskForm(me),
+    filterControls(me, filter, change),
+    outcomes, list, pager, bar);
 
   const refresh = poll(async () => {
-    let response;
+    if (!selection.isEmpty) return;
+    const current = AbortSignal.any([signal, search.signal]);
+    const onShort = (tasks) => found || show(tasks, empty("Looking through older tasks…"));
     try {
-      response = await request(url("v1/tasks", { ...filter, limit: PAGE }), { signal });
+      const latest = await findTasks(filter, PAGE, current, onShort);
+      if (current.aborted || (found && !selection.isEmpty)) return;
+      found = latest;
+      draw();
     } catch (error) {
+      if (current.aborted) return;
       if (![400, 403].includes(error.status)) throw error;
       render(pager);
-      return render(list, h("p.problem", { role: "alert" }, error.message));
+      show([], h("p.empty.problem", { role: "alert" }, error.message));
     }
-    const tasks = parse(await response.text());
-    const before = response.headers.get("X-Next-Before");
-    const nothing = Object.values(filter).some(Boolean) ? "No task matches." : "No tasks yet.";
-    render(list, tasks.length ? table(COLUMNS, tasks, (task) => task.id) : empty(nothing));
-    render(pager,
-      filter.before && h("button", { "data-key": "newest", onclick: () => change({ before: null }) }, "Newest"),
-      before && h("button", { "data-key": "older", onclick: () => change({ before }) }, "Older"));
   }, 3, signal);
-}
-
-function submitForm(flows) {
-  const input = h("textarea", { rows: 2, required: true, "aria-label": "Input", placeholder: "Give the team a task" });
-  const flow = h("select", null, flows.map((name) => h("option", { selected: name === "main" }, name)));
-  const format = h("select", null, h("option", null, "Text"), h("option", null, "JSON"));
-  const [id, session] = [1, 2].map(() => h("input", { placeholder: "optional" }));
-  const button = h("button.primary", null, "Submit");
-  const problem = h("p.problem", { role: "alert" });
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    button.disabled = true;
-    try {
-      const task = await post("v1/tasks", {
-        input: format.value === "JSON" ? parse(input.value) : input.value,
-        flow: flow.value,
-        id: id.value || undefined,
-        session: session.value || undefined,
-      });
-      location.hash = taskLink(task.id);
-    } catch (error) {
-      problem.textContent = error instanceof SyntaxError ? `This is not JSON: ${error.message}` : error.message;
-      button.disabled = false;
-      input.focus();
-    }
-  };
-  const options = [field("Run flow", flow), field("Read as", format), field("Id", id), field("Session", session)];
-  return h("form.panel.submit", { onsubmit, "aria-label": "New task" }, input, h("div.row", null, options, button), problem);
 }
