@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from callboard import _words as words
 from callboard._serve.exposed import ExposedFlow
+from callboard._serve.paths import task_path
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard.contracts.base import Json
@@ -88,7 +89,7 @@ class View:
         files, task = [], self._tasks.handle(status.task)
         for ref, stored in {each[KEY]["ref"]: each[KEY] for each in stored_in(output)}.items():
             if stored["size"] > room:
-                path = f"/v1/tasks/{quote(task.id, safe='')}/files/{quote(ref)}"
+                path = f"{task_path(task.id)}/files/{quote(ref)}"
                 content = {"url": self._base_url + path}
             elif file := await _file(task, ref):
                 room -= len(file.data)

@@ -16,6 +16,7 @@ from callboard._serve.bodies import body_of, described
 from callboard._serve.errors import RefusalError, json_response, refusal_of
 from callboard._serve.http.messages import ChatMessage, input_and_history
 from callboard._serve.http.shapes import Share
+from callboard._serve.paths import task_path
 from callboard._serve.sse import EventStream, Write, disconnected, frame
 from callboard._tasks.answer import LiveAnswer
 from callboard._tasks.attempts import Attempt, AttemptLog
@@ -245,7 +246,7 @@ def _usage(result: Result) -> dict[str, object]:
 def _task_refusal(
     task: TaskHandle, status: int, code: str, cause: str, **facts: object
 ) -> RefusalError:
-    message = f"Task {task.id} {cause} See GET /v1/tasks/{task.id}."
+    message = f"Task {task.id} {cause} See GET {task_path(task.id)}."
     return RefusalError(status, code, message, _NO_RETRY, task_id=task.id, **facts)
 
 

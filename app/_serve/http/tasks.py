@@ -3,7 +3,7 @@
 from contextlib import aclosing
 from functools import partial
 from typing import Annotated
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from msgspec import UNSET
@@ -22,6 +22,7 @@ from callboard._serve.http.shapes import (
     NewSignal,
     NewTask,
 )
+from callboard._serve.paths import name_in, task_path
 from callboard._serve.sse import EventStream, Write, frame
 from callboard._tasks.events import Batch
 from callboard._tasks.handle import TaskHandle
@@ -48,12 +49,7 @@ class EncodedIds:
 
 
 async def _decoded(id: str) -> str:
-    return id[1:] if id in ("$.", "$..") else unquote(id)
-
-
-def _encoded(id: str) -> str:
-    """Clients resolve `.` and `..` in a path, and browsers do so even if they are encoded."""
-    return f"${id}" if id in (".", "..") else quote(id, safe="")
+    return name_in(id)
 
 
 Id = Annotated[str, Depends(_decoded)]
@@ -78,7 +74,7 @@ async def submit(request: Request, caller: Caller) -> Response:
 
 
 async def _accepted(task: TaskHandle) -> Response:
-    location = {"Location": f"/v1/tasks/{_encoded(task.id)}"}
+    location = {"Location": task_path(task.id)}
     return json_response(await task.status(), 202 if task.submission else 200, location)
 
 
@@ -155,7 +151,7 @@ async def signal(request: Request, caller: Caller, id: Id, name: str) -> Respons
     """Send a signal to a task's `wait`. One that comes early is kept."""
     caller.tasks.access.require("cancel")
     task, body = caller.tasks.task(id), await body_of(request, NewSignal)
-    delivery = await task.signal(await _decoded(name), share(body.value), body.key)
+    delivery = await task.signal(unquote(name), share(body.value), body.key)
     result = await task.status_once_signalled(delivery)
     return json_response(result, 200 if delivery == "ended" else 202)
 

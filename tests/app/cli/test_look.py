@@ -23,6 +23,13 @@ def test_tasks_lists_results_by_status_up_to_a_limit(cli, on_each_bus):
     assert "--limit" in limited.err
 
 
+def test_tasks_says_which_task_one_is_queued_behind(cli):
+    cli("run", "x", "--flow", "gated", "--id", "first", "--session", "chat")
+    cli("run", "x", "--flow", "same", "--id", "second", "--session", "chat")
+
+    assert re.search(r"\nsecond +running .* Queued behind task first\n", cli("tasks").out)
+
+
 def test_show_draws_times_tokens_and_cost(cli, on_each_bus):
     result = cli("run", "hi", "--id", "a", "--json").json
     used, shown = result["usage"], cli("show", "a").out

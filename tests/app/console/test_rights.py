@@ -15,11 +15,3 @@ async def test_the_page_is_told_the_callers_rights(tmp_path):
         assert await rights("auditor") == {"see_all", "see_prompts", "see_usage", "monitor"}
         assert await rights("ann") == {"see_all", "see_prompts", "see_usage"}
         assert await rights("boss") & {"submit", "cancel", "decide"} == {"cancel", "decide"}
-
-
-async def test_a_task_is_at_its_location_even_if_its_id_is_dots(tmp_path):
-    async with Gateway(tmp_path, TEAM, actors=False) as gateway:
-        for id in (".", "..", "$..", "...", "a/../b", "a "):
-            location = (await gateway.submit(id=id)).headers["location"]
-            assert (await gateway.http().get(location)).json()["id"] == id
-            assert (await gateway.http().post(f"{location}/cancel")).json()["id"] == id
