@@ -6,6 +6,10 @@ from callboard.contracts.errors import Failure
 from callboard.contracts.messages import Decide
 from callboard.contracts.status import Question
 
+EDIT_AFTER_APPROVAL = (
+    "Others have approved these arguments, so they cannot be edited. Approve or reject."
+)
+
 
 def objection(question: Question, decision: Decide) -> Failure | None:
     fault = _fault(question, decision)
@@ -33,6 +37,8 @@ def _fault(question: Question, decision: Decide) -> str | None:
             "unknown_outcome": "Give the call's result as the value (--value) if it took effect, "
             f"retry (--retry) if it did not, or reject to {give_up}.",
         }.get(kind)
+    if question.approved_by:
+        return EDIT_AFTER_APPROVAL
     if kind == "tool" and not isinstance(value, dict):
         return "The value for a tool call is its edited arguments, as a JSON object."
     if question.schema is not None:

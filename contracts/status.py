@@ -52,6 +52,8 @@ class Question(Frozen, frozen=True, kw_only=True):
     expires_at: float | None = None
     signal: Annotated[str | None, Since(2)] = None
     """The name of the signal."""
+    approved_by: Annotated[tuple[str, ...], IGNORABLE] = ()
+    """Who has already approved this call. If anyone has, its arguments cannot be edited."""
 
 
 class Action(Frozen, frozen=True):

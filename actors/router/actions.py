@@ -87,6 +87,7 @@ def _advance(
     approver = request.approvers[action.approvals]
     subject = {"agent": assignment.agent, "tool": request.tool, "arguments": action.arguments}
     if approver == HUMAN:
+        earlier = request.approvers[: action.approvals]
         turn.ask(
             node,
             "approval",
@@ -98,6 +99,7 @@ def _advance(
             schema=schema,
             expires_at=_expiry(turn, assignment, action),
             **subject,
+            **({"approved_by": earlier} if earlier else {}),
         )
     elif approver == assignment.agent or node.hops > turn.state.plan.max_hops:
         _reject(turn, assignment, action, f"{approver} cannot review this call.")

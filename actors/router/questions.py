@@ -4,7 +4,7 @@ from msgspec import UNSET
 
 from callboard.actors.router.state import TaskState
 from callboard.actors.router.turn import RouterTurn
-from callboard.contracts.decisions import objection
+from callboard.contracts.decisions import EDIT_AFTER_APPROVAL, objection
 from callboard.contracts.errors import Failure
 from callboard.contracts.events import task as e
 from callboard.contracts.files import blobs_of, marks_for
@@ -45,10 +45,8 @@ def _refusal(
         return Failure("already_decided", "That question timed out before this decision was made.")
     edited = decision.decision == "approve" and decision.value is not UNSET
     if asked.purpose == "approval" and edited and state.action(asked).approvals:
-        return Failure(
-            "bad_decision",
-            "Others have approved these arguments, so they cannot be edited. Approve or reject.",
-        )
+        # A question that an earlier release asked does not name them.
+        return Failure("bad_decision", EDIT_AFTER_APPROVAL)
     return objection(asked.question, decision)
 
 

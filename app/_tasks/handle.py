@@ -223,7 +223,11 @@ class TaskHandle:
         held, key = tuple(files_in(stored, files.marks)), key and plain(key, "The key")
         if not (sent := await self._request(SendSignal(name, stored, key, held), files)):
             return "ended"
-        return "applied" if await self._has_router() and await self._is_applied(sent) else "stored"
+        return "applied" if await self.is_taken_up(sent) else "stored"
+
+    async def is_taken_up(self, request: AgentMessage) -> bool:
+        """If a router is running, allow it a moment to apply the request, and raise its refusal."""
+        return await self._has_router() and await self._is_applied(request)
 
     async def status_once_signalled(self, delivery: Delivery) -> Result:
         """Like `status`, without reading the signals that wait for a router: there may be many."""

@@ -13,7 +13,7 @@ from callboard.actors.index.rows import Query
 from callboard.actors.runtime.signed_bus import ALL, SignedBus
 from callboard.contracts.durations import seconds_of
 from callboard.contracts.errors import CallboardError
-from callboard.contracts.messages import ROUTER, TASK
+from callboard.contracts.messages import ROUTER, TASK, AgentMessage
 from callboard.contracts.routing import instance_of
 from callboard.contracts.status import Question, Status, TaskState
 from callboard.contracts.values import key_of
@@ -39,6 +39,11 @@ class TaskFilter(NamedTuple):
     updated_from: float | None = None
     updated_to: float | None = None
     """With `updated_from`, a range for a task's last change, in seconds since 1970."""
+
+
+class Asked(NamedTuple):
+    question: Question
+    status: Status
 
 
 class Listing:
@@ -80,15 +85,42 @@ class Listing:
                     cursor, examined = position, examined + 1
         return list(found.values()), None
 
-    async def questions(self, limit: int = 1000) -> list[Question]:
+    async def questions(self, limit: int = ALL) -> list[Question]:
         """Return the open questions of up to `limit` tasks, oldest first."""
+        found, _ = await self.undecided(await self.asked(limit=limit), ALL)
+        return found
+
+    async def asked(self, task: str | None = None, limit: int = ALL) -> list[Asked]:
+        """Return the questions in one task's status or in up to `limit`, oldest first.
+
+        A decision that no router has applied may have closed some: `undecided` leaves those out.
+        """
         self._access.require_if_remote("see_all")
+        if task is None:
+            labels = [f"{state}+" for state in get_args(TaskState)]
+            statuses = [status async for status in self._seen(labels, limit)]
+        else:
+            own = await self._signed.status(self._access.full_name(checked_id(task, "A task's id")))
+            statuses = [own] if own and self._access.sees(own) else []
+        found = [
+            Asked(question, status)
+            for status in statuses
+            for question in self._access.shown(status).questions
+            if not question.signal
+        ]
+        return sorted(found, key=lambda each: each.question.asked_at)
+
+    async def undecided(self, asked: Sequence[Asked], most: int) -> tuple[list[Question], int]:
+        """Return the first `most` that are still open, and how many were examined to find them."""
         found: list[Question] = []
-        async for status in self._seen([f"{s}+" for s in get_args(TaskState)], limit):
-            pending = await self._requests.pending(status.task, status)
-            asked = (each for each in self._access.shown(status).questions if not each.signal)
-            found += still_open(asked, pending)
-        return sorted(found, key=lambda question: question.asked_at)
+        pending: dict[str, list[AgentMessage]] = {}
+        for examined, (question, status) in enumerate(asked):
+            if len(found) == most:
+                return found, examined
+            if status.task not in pending:
+                pending[status.task] = await self._requests.pending(status.task, status)
+            found += still_open([question], pending[status.task])
+        return found, len(asked)
 
     async def unfinished(self) -> list[str]:
         """Return the ids of the tasks that actors could make progress on, now or after a nap."""

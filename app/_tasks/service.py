@@ -4,7 +4,13 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    aclosing,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -17,6 +23,7 @@ from callboard._hosting.deps import team_deps
 from callboard._identities.credentials import identity_of_token
 from callboard._tasks.access import Access
 from callboard._tasks.answer import LiveAnswer
+from callboard._tasks.closings import Closing, already_decided, closing_of
 from callboard._tasks.forks import fork_request
 from callboard._tasks.handle import TaskHandle, id_conflict, purged, unknown_task
 from callboard._tasks.listing import Listing
@@ -218,8 +225,31 @@ class TaskService:
         if key:
             message = replace(message, id=self.requests.keyed_id(status.task, key))
         if not await self.requests.send(message, status, is_open):
-            raise _not_open(id)
-        return self.handle(status.task)
+            raise already_decided(id, await self._closing(question.id, status))
+        task = self.handle(status.task)
+        if question.kind == "tool" and value is not UNSET and question.schema is None:
+            # An earlier release's router does not say who has approved, and may refuse the edit.
+            await task.is_taken_up(message)
+        return task
+
+    async def closing_of(self, question: str) -> Closing | None:
+        """Return how a question was closed, or None if it is open.
+
+        A running router gets a moment to apply a decision that is on its way, or to refuse it.
+        """
+        self.access.require_if_remote("see_all")
+        status = await self.asker_of(question)
+        if status and (pending := await self.requests.pending(status.task, status)):
+            with suppress(CallboardError):
+                await self.handle(status.task).is_taken_up(pending[-1])
+            status = await self.asker_of(question)
+        return await self._closing(question, status) if status else Closing("withdrawn")
+
+    async def _closing(self, question: str | None, status: Status) -> Closing | None:
+        """With no question named, it is the one that was decided last."""
+        requests = await self.requests.pending(status.task, None)
+        decided = [each.body.question for each in requests if isinstance(each.body, Decide)]
+        return closing_of(question or "".join(decided[-1:]), status, requests)
 
     async def answer_text(self, id: str, answer: LiveAnswer) -> AsyncGenerator[str]:
         """Yield the text that `answer` lets through, until the task ends."""
@@ -280,7 +310,7 @@ class TaskService:
             message = f"There is no question or task {id!r}. `callboard approvals` lists them."
             raise CallboardError("unknown_question", message)
         if not status.asked_nothing:
-            raise _not_open(id)
+            raise already_decided(id, await self._closing(None if task else id, status))
         name = self.access.own_name(status.task)
         raise CallboardError(
             "not_asked",
@@ -329,11 +359,3 @@ class TaskService:
 def _warn_of_unread_history(team: str, flow: str) -> None:
     """Warn only once, since a chat client sends its history with every message."""
     log.warning("`history` has no effect: no agent of %s's flow %r has `history`.", team, flow)
-
-
-def _not_open(id: str) -> CallboardError:
-    return CallboardError(
-        "already_decided",
-        f"Nothing is open under {id!r}: what was asked is decided, or withdrawn by a cancel or a "
-        "timeout. The first decision stands, and none is kept for a later question.",
-    )

@@ -123,6 +123,7 @@ async def test_this_file_covers_every_route(idle):
     covered += ["GET /console/api/quotas"]  # In test_usage_page.py.
     covered += [*LISTINGS, *BY_ID, *SUBMITTING]
     covered += ["POST /v1/ag-ui/{flow}"]  # In test_agui_interrupts.py.
+    covered += [f"GET /console/api/inbox{each}" for each in ("", "/closings", "/inputs")]
     covered += ["POST /mcp"]  # In mcp/test_access.py.
     covered += ["GET /.well-known/agent-card.json", "POST /a2a"]  # In a2a/test_access.py.
     covered += [f"{method} /a2a/{{operation:path}}" for method in ("GET", "POST", "DELETE")]
@@ -151,6 +152,27 @@ async def test_anothers_task_is_answered_exactly_as_one_that_does_not_exist(shar
     for route, (query, body) in BY_ID.items():
         name = "asks" if "approvals" in route else "poor" if "retry" in route else "done"
         assert (await call(shared, "globex_app", route, query, body, name))[0] in (200, 202), route
+
+
+async def test_the_inbox_has_nothing_of_anothers(shared):
+    ids = [each.id for each in await shared.client.approvals()]
+    for id in ids[1:]:
+        await shared.client.reject(id, "classified")
+
+    async def inbox(identity, route="", **params):
+        reply = await shared.http(identity).get(f"/console/api/inbox{route}", params=params)
+        return reply.json()
+
+    for params in ({}, {"task": "asks"}, {"task": "globex/asks"}):
+        assert (await inbox("ann", **params))["total"] == 0
+        assert (await inbox("alice", **params))["error"]["code"] == "forbidden"
+    for route in ("/closings", "/inputs"):
+        unknown = await inbox("ann", route, id="nothing.0")
+        assert await inbox("ann", route, id=ids) == unknown * 3
+        assert (await inbox("alice", route, id=ids))["error"]["code"] == "forbidden"
+        assert "classified" in str(await inbox("operator", route, id=ids))
+    [question] = (await inbox("globex_app", task="asks"))["questions"]
+    assert question["task"] == "asks"
 
 
 async def test_listings_and_totals_hold_only_the_tenants_own(shared):

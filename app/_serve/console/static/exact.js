@@ -35,6 +35,8 @@ export function member(holder, key) {
 
 export const entriesOf = (holder) => Object.keys(holder).map((key) => [key, member(holder, key)]);
 
+export const membersOf = (list) => list.map((_, index) => member(list, index));
+
 /** Like `Object.fromEntries`, but numeric keys stay in their order too. */
 export function objectOf(entries) {
   const object = Object.fromEntries(entries);

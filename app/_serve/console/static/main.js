@@ -73,7 +73,7 @@ async function enter() {
   poll(() => checkGateway(signal), 5, signal);
   if (!me.may.decide) return;
   const countQuestions = async () => {
-    waiting = (await get("v1/approvals", {}, signal)).length;
+    waiting = (await get("console/api/inbox", { limit: "0" }, signal)).total;
     drawBar();
   };
   addEventListener("questions", poll(countQuestions, 5, signal, { whileHidden: true }), { signal });
