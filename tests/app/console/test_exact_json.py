@@ -30,6 +30,23 @@ REWRITE = """async (texts) => {
   return texts.map(parse).map((value) => [stringify(value), isStorable(value)]);
 }"""
 
+EDITS_AFTER_EACH_SWITCH = """async ([texts, schemas]) => {
+  const { parse, stringify } = await import("./console/static/exact.js");
+  const { valueEditor } = await import("./console/static/editor.js");
+  return texts.flatMap((text) => schemas.flatMap((schema) => {
+    const { element, value } = valueEditor("Value", parse(text), schema);
+    const toggle = element.querySelector(":scope > .row > button");
+    const edits = [value(), (toggle.click(), value()), (toggle.click(), value())];
+    return edits.filter((edit) => edit !== undefined).map((edit) => [text, stringify(edit)]);
+  }));
+}"""
+SCHEMAS = [
+    None,
+    {"type": "object", "properties": {"a": {"type": "string"}, "0": True}, "required": ["a"]},
+    {"properties": {"a": {"$ref": "#"}}, "additionalProperties": {"enum": [1, None]}},
+    {"anyOf": [{"type": "array", "items": {"$ref": "#"}}, {"type": "boolean"}], "choices": 5},
+]
+
 
 def documents():
     found = [
@@ -64,6 +81,8 @@ async def test_json_is_sent_as_it_was_typed_or_refused_before_it_is_sent(tmp_pat
         await sign_in(page, gateway)
         texts = documents()
         assert await page.evaluate(REWRITE, texts) == [[t, survives_the_store(t)] for t in texts]
+        # A form that nobody has touched is no edit, however ill its schema fits.
+        assert await page.evaluate(EDITS_AFTER_EACH_SWITCH, [[*texts, "{}"], SCHEMAS]) == []
 
         form = page.get_by_role("form", name="New task")
         await form.get_by_label("Read as").select_option("JSON")

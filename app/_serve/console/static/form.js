@@ -25,7 +25,7 @@ function control(place, shape, value) {
   const size = Object.keys({ ...shape.properties, ...(typeof value === "object" && value) }).length;
   const fits = size <= MAX_MEMBERS && place.path.length < MAX_DEPTH && (place.room.fields -= size) >= 0;
   if (fits && shape.type === "array") return list(place, shape, value ?? []);
-  if (fits && shape.type === "object" && size && !isObject(value?.$file)) return group(place, shape, value ?? {});
+  if (fits && shape.type === "object" && size && !isObject(value?.$file)) return group(place, shape, value);
   return jsonField(place, shape, value);
 }
 
@@ -53,8 +53,8 @@ function text(place, shape, value = "") {
 }
 
 function number(place, shape, value) {
-  // A phone's keypad for numbers has no minus sign.
-  const keypad = Number(stringify(shape.minimum ?? shape.exclusiveMinimum)) >= 0 && "decimal";
+  // A phone's keypad for numbers has no minus sign, and in many languages no point.
+  const keypad = shape.type === "integer" && Number(stringify(shape.minimum ?? shape.exclusiveMinimum)) >= 0 && "numeric";
   const input = h("input.mono", { inputmode: keypad, autocomplete: "off", value: stringify(value) });
   const read = (complain) => {
     const typed = parsed(input.value);
@@ -111,12 +111,14 @@ const nested = (place, shape, ...body) =>
 function group(place, shape, value) {
   const [described, held] = [shape.properties, value].map((holder) => new Map(entriesOf(holder ?? {})));
   const members = [...new Set([...held.keys(), ...described.keys()])].map((key) => {
-    const optional = described.has(key) && !shape.required?.includes?.(key);
+    // What the value lacks stays left out even if it is required, or merely drawing the form would be an edit.
+    const optional = described.has(key) && (!shape.required?.includes?.(key) || (value !== undefined && !held.has(key)));
     return [key, slot(inside(place, key), described.get(key) ?? shape.additionalProperties, held.get(key), optional)];
   });
   return {
     element: nested(place, shape, members.map(([, { element }]) => element)),
-    read: (complain) => objectOf(members.map(([key, { read }]) => [key, read(complain)]).filter(([, part]) => part !== undefined)),
+    read: (complain) =>
+      objectOf(members.map(([key, { read }]) => [key, read(complain)]).filter(([, part]) => part !== undefined)),
   };
 }
 
@@ -125,7 +127,7 @@ function list(place, shape, value) {
   let made = 0;
   const edited = () => rows.dispatchEvent(new Event("input", { bubbles: true }));
   function append(held) {
-    const schema = shape.prefixItems?.[items.size] ?? shape.items ?? { type: typeOf(value[0]) };
+    const schema = shape.prefixItems?.[items.size] ?? shape.items ?? (held === undefined && { type: typeOf(value[0]) });
     const at = inside(place, ++made);
     const onclick = () => (items.delete(item), item.element.remove(), add.focus(), edited());
     const tools = h("button.link", { onclick, "aria-label": `Remove ${nameOf(at)}` }, "Remove");
@@ -164,5 +166,6 @@ function slot(place, schema, value, optional) {
     element.replaceChildren(given.element);
   }
   draw();
-  return { element, read: (complain) => (state.value === "given" ? given.read(complain) : state.value === "null" ? null : undefined) };
+  const read = (complain) => (state.value === "given" ? given.read(complain) : state.value === "null" ? null : undefined);
+  return { element, read };
 }

@@ -142,7 +142,7 @@ const headingOf = (question) =>
 const wording = (question) => [
   h("h2", { dir: "auto" }, headingOf(question)),
   isLong(question) && h("p.asked", { dir: "auto" }, unmasked(question.question)),
-  question.reason && h("p", null, prose(unmasked(question.reason))),
+  question.reason && h("p.muted", null, prose(unmasked(question.reason))),
   facts([
     ["step", question.step === question.agent ? null : question.step],
     ["agent", question.agent],

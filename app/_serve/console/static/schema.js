@@ -32,7 +32,8 @@ function branchesOf(schema, root, budget) {
   const { $ref, allOf, anyOf, oneOf, ...own } = schema;
   const parts = $ref ? [lookUp($ref, root)] : (anyOf ?? oneOf ?? (allOf?.length === 1 ? allOf : null));
   if (Array.isArray(parts)) {
-    return parts.flatMap((part) => branchesOf(part, root, budget - parts.length)).map((branch) => ({ ...branch, ...own }));
+    const branches = parts.flatMap((part) => branchesOf(part, root, budget - parts.length));
+    return branches.map((branch) => ({ ...branch, ...own, choices: branch.choices }));
   }
   if (Array.isArray(own.type)) return own.type.flatMap((type) => branchesOf({ ...own, type }, root, budget));
   const choices = "const" in own ? [own.const] : Array.isArray(own.enum) ? membersOf(own.enum) : undefined;
