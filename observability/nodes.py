@@ -62,6 +62,16 @@ class Node(msgspec.Struct, kw_only=True):
             yield node
             stack += reversed(node.children)
 
+    def path_to(self, id: str) -> list["Node"]:
+        """Return the nodes from this one down to the one with that id. If there is none, none."""
+        stack = [[self]]
+        while stack:
+            path = stack.pop()
+            if path[-1].id == id:
+                return path
+            stack += ([*path, child] for child in path[-1].children)
+        return []
+
     def close(self, time: float, status: State, failure: Failure | None = None) -> None:
         # Machines' clocks differ, and nothing may end before it starts.
         self.end, self.status, self.failure = max(time, self.start), status, failure

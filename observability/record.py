@@ -56,27 +56,32 @@ class TaskRecord:
 
 def open_record(sealed: SealedRecord) -> TaskRecord:
     """Decode a record, and raise if a part is unreadable. `verify` checks signatures and chains."""
-
-    def opened(data: bytes, decoder: msgspec.json.Decoder[T], where: str) -> T:
-        try:
-            return open_payload(read_envelope(data), sealed.blobs, decoder)
-        except CallboardError as error:
-            message = f"Cannot read {where} of task {sealed.task!r}. {error.message}"
-            if error.code == "too_new":
-                raise CallboardError("too_new", message) from None
-            raise CallboardError(
-                "bad_record", f"{message} `callboard verify` names everything that is damaged."
-            ) from None
-
-    journals = {
-        (actor, instance): [
-            opened(data, ENTRIES, f"entry {seq} in {actor}/{instance}")
-            for seq, data in enumerate(stored, 1)
-        ]
-        for (actor, instance), stored in sealed.journals.items()
-    }
-    status = None if sealed.status is None else opened(sealed.status, STATUSES, "the status")
+    journals = {key: open_entries(sealed, key) for key in sealed.journals}
+    stored = sealed.status
+    status = None if stored is None else _open_part(sealed, stored, STATUSES, "the status")
     return TaskRecord(sealed.team, sealed.task, status, journals, sealed.blobs)
+
+
+def open_entries(sealed: SealedRecord, key: JournalKey, skipped: int = 0) -> list[Entry]:
+    """Decode one journal, of which `sealed` may lack the first `skipped` entries."""
+    return [
+        _open_part(sealed, data, ENTRIES, f"entry {seq} in {key[0]}/{key[1]}")
+        for seq, data in enumerate(sealed.journals[key], skipped + 1)
+    ]
+
+
+def _open_part(
+    sealed: SealedRecord, data: bytes, decoder: msgspec.json.Decoder[T], where: str
+) -> T:
+    try:
+        return open_payload(read_envelope(data), sealed.blobs, decoder)
+    except CallboardError as error:
+        message = f"Cannot read {where} of task {sealed.task!r}. {error.message}"
+        if error.code == "too_new":
+            raise CallboardError("too_new", message) from None
+        raise CallboardError(
+            "bad_record", f"{message} `callboard verify` names everything that is damaged."
+        ) from None
 
 
 def open_payload(

@@ -1,30 +1,25 @@
 """A task's record as a tree: steps, assignments, model and tool calls, sleeps and waits."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import msgspec
+from msgspec.structs import replace
 
 from callboard.contracts.base import Json
 from callboard.contracts.entries import Entry, Event, span_id
 from callboard.contracts.errors import CallboardError, Failure
-from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import task as router
-from callboard.contracts.messages import ROUTER, SYNTHESIZER, TASK, Assign, Finished, Submit
-from callboard.contracts.models import FAULT_CODES
+from callboard.contracts.messages import ROUTER, SYNTHESIZER, TASK, Assign, Submit
 from callboard.contracts.routing import parent_of
 from callboard.contracts.usage import Usage
 from callboard.contracts.values import digest
 from callboard.contracts.waits import SIGNALLED
+from callboard.observability.calls import add_calls
 from callboard.observability.nodes import Kind, Node, State
 from callboard.observability.record import TaskRecord
-from callboard.observability.remote_checks import drop_idle_checks
 
 _DECISIONS: dict[str, State] = {"withdrawn": "cancelled", "timeout": "failed"}
-_UNREPORTED = Usage(unreported_calls=1)
-_TOOL_STATES: dict[str, State] = {
-    "done": "completed",
-    "failed": "failed",
-    "lost": "lost",
-    "unknown": "unknown",
-}
 
 
 def timeline(record: TaskRecord, *, every_check: bool = False) -> Node:
@@ -32,52 +27,71 @@ def timeline(record: TaskRecord, *, every_check: bool = False) -> Node:
 
     A remote agent's checks that brought no news are left out, unless `every_check` is set.
     """
-    if not record.router:
-        raise CallboardError(
-            "no_record",
-            f"Task {record.task!r} has no journal: it has not been taken up yet, or was purged.",
-        )
-    tree = _Tree(record.task, record.router[0].time)
-    try:
-        for entry in record.router:
-            tree.read(entry)
-        for node in list(tree.nodes.values()):
-            if node.kind == "assignment":
-                entries = record.journals.get((node.actor, node.id), [])
-                _add_calls(record.task, node, entries, every_check)
-    except KeyError as error:
-        raise CallboardError(
-            "bad_record",
-            f"The record of task {record.task!r} has lost the start of {error}. "
-            "`callboard verify` names what is missing.",
-        ) from None
-    root = tree.assembled()
-    if root.end is None and record.status and record.status.result.status == "waiting":
-        root.status = "waiting"
-    return root
+    return Timeline(record.task, every_check=every_check).update(record)
 
 
-class _Tree:
-    """Reads the router's journal into nodes. They are linked last, once the calls are known too."""
+class Timeline:
+    """A task's tree, which can be brought up to date as the record grows.
 
-    def __init__(self, task: str, time: float) -> None:
-        self._task = task
-        self._root = Node(
-            id=TASK, span_id=span_id(task, TASK), kind="task", name="", actor=ROUTER, start=time
-        )
-        self.nodes = {TASK: self._root}
+    The router's events are applied to drafts, which have no children. `update` copies each draft
+    that changed, and those above it, and adds calls, children and totals to the copy. So a tree
+    that was returned never changes, and the next one shares its unchanged parts.
+    """
+
+    def __init__(self, task: str, *, every_check: bool = False) -> None:
+        self._task, self._every_check = task, every_check
+        self._entries_read = 0
+        self._drafts: dict[str, Node] = {}
+        self._changed: set[str] = set()
+        self._built: dict[str, Node] = {}
         self._parents: dict[str, str] = {}
+        self._children: dict[str, dict[str, None]] = defaultdict(dict)
+        self._order: dict[str, int] = {}
+        """Each node comes after its parent."""
         self._callers: dict[str, str] = {}
         """The call that each delegate's step, or wait for a signal, was started for."""
         self._sleeps: dict[str, float] = {}
         """When each call of `context.sleep` ends."""
         self._signals: dict[str, Json] = {}
         self._handed_by: dict[str, str] = {}
-        self._assigned: dict[str, Node] = {}
+        self._assigned: dict[str, str] = {}
         """The latest assignment of each step."""
-        self._joins: dict[str, Node] = {}
+        self._joins: dict[str, str] = {}
 
-    def read(self, entry: Entry) -> None:
+    def update(self, record: TaskRecord, grown: Iterable[str] = ()) -> Node:
+        """Return the tree. `grown` has the assignments whose journals have new entries."""
+        if not record.router:
+            raise CallboardError(
+                "no_record",
+                f"Task {self._task!r} has no journal: it has not been taken up yet, or was purged.",
+            )
+        if not self._drafts:
+            self._add("task", TASK, "", ROUTER, record.router[0].time)
+        try:
+            for entry in record.router[self._entries_read :]:
+                self._read(entry)
+            self._entries_read = len(record.router)
+            self._changed.update(grown)
+            for id in sorted(self._stale(), key=self._order.__getitem__, reverse=True):
+                self._built[id] = self._build(id, record)
+        except KeyError as error:
+            raise CallboardError(
+                "bad_record",
+                f"The record of task {record.task!r} has lost the start of {error}. "
+                "`callboard verify` names what is missing.",
+            ) from None
+        self._changed.clear()
+        root = self._built[TASK]
+        if root.end is None and record.status and record.status.result.status == "waiting":
+            return replace(root, status="waiting")
+        return root
+
+    def _draft(self, id: str) -> Node:
+        """Return a node's draft, in order to change it."""
+        self._changed.add(id)
+        return self._drafts[id]
+
+    def _read(self, entry: Entry) -> None:
         for event in entry.events:
             self._on_task(event, entry.time)
             self._on_step(event, entry.time)
@@ -86,12 +100,12 @@ class _Tree:
             self._on_wait(event)
         for said in entry.said:
             if isinstance(said.body, Assign):
-                node = self.nodes[said.step]
+                node = self._draft(said.step)
                 node.input, node.input_hash = said.body.input, digest(said.body.input)
                 node.fallback_for = said.body.stands_in_for
 
     def _on_task(self, event: Event, time: float) -> None:
-        root = self._root
+        root = self._draft(TASK)
         match event:
             case router.TaskOpened(request=request):
                 root.name, root.input = request.flow, request.input
@@ -112,7 +126,8 @@ class _Tree:
                 root.close(time, event.status, root.failure)
                 root.details.pop("stepped_aside", None)
             case router.Degraded():
-                self.nodes.get(event.step, root).degraded.append(event.note)
+                node = self._draft(event.step) if event.step in self._drafts else root
+                node.degraded.append(event.note)
 
     def _on_step(self, event: Event, time: float) -> None:
         match event:
@@ -120,19 +135,19 @@ class _Tree:
                 node = self._add("step", event.step, event.name, ROUTER, time)
                 node.variant, node.input = event.kind, event.input
             case router.StepEnded():
-                node = self.nodes[event.step]
+                node = self._draft(event.step)
                 node.close(time, event.status, event.failure)
                 node.output = event.output
                 if event.kept:
                     node.details["kept"] = True
             case router.LoopStopped():
-                self.nodes[event.step].details["stopped"] = event.reason
+                self._draft(event.step).details["stopped"] = event.reason
             case router.JoinOpened():
                 node = self._add("join", event.join, "join", SYNTHESIZER, time)
                 node.details["branches"] = event.total
-                self._joins[event.step] = node
+                self._joins[event.step] = node.id
             case router.JoinDecided(verdict=verdict):
-                node = self._joins[event.step]
+                node = self._draft(self._joins[event.step])
                 node.close(time, "failed" if verdict.failure else "completed", verdict.failure)
                 node.output = msgspec.to_builtins(verdict, str_keys=True)
                 node.details["missing"] = len(verdict.missing)
@@ -142,25 +157,26 @@ class _Tree:
             case router.Dispatched():
                 node = self._add("assignment", event.assignment, event.agent, event.agent, time)
                 node.status, node.attempt = "queued", event.attempt
-                self._assigned[event.step] = node
+                self._assigned[event.step] = node.id
                 if event.step in self._handed_by:
                     node.details["handed_by"] = self._handed_by[event.step]
             case router.HandedOff(step=step, handoff=handoff):
                 self._handed_by[step] = handoff.by
-                self._assigned[step].details["handed_to"] = handoff.to
-                self.nodes[step].details.setdefault("holders", []).append(handoff.to)
-            case router.HolderResumed() if event.agent != self.nodes[event.step].name:
+                self._draft(self._assigned[step]).details["handed_to"] = handoff.to
+                details = self._draft(step).details
+                details["holders"] = [*details.get("holders", ()), handoff.to]
+            case router.HolderResumed() if event.agent != self._draft(event.step).name:
                 self._handed_by[event.step] = "an earlier turn"
-                self.nodes[event.step].details["holders"] = [event.agent]
+                self._draft(event.step).details["holders"] = [event.agent]
             case router.Recalled():
-                node = self.nodes[event.assignment]
+                node = self._draft(event.assignment)
                 if event.silent and node.details.get("recalled"):
                     node.close(time, node.status if node.end else "cancelled", node.failure)
                 elif event.silent:
                     node.close(time, "failed", Failure("unavailable", "Its agent did not answer."))
                 node.details["recalled"] = True
-            case router.AssignmentClosed() if self.nodes[event.assignment].end is None:
-                self.nodes[event.assignment].close(time, event.status, event.failure)
+            case router.AssignmentClosed() if self._draft(event.assignment).end is None:
+                self._draft(event.assignment).close(time, event.status, event.failure)
             case router.Delegated() if event.step.startswith(f"{event.assignment}-"):
                 self._callers.setdefault(event.step, f"{event.assignment}/{event.call}")
 
@@ -175,7 +191,7 @@ class _Tree:
                 node.details["advisory"] = question.advisory
                 node.until = question.expires_at
             case router.QuestionClosed(decision=decision):
-                node = self.nodes[f"question/{event.question}"]
+                node = self._draft(f"question/{event.question}")
                 late = Failure("timeout", "Nobody answered in time.")
                 if node.variant == "signal":
                     late = Failure("timeout", f"the signal {node.name} did not come")
@@ -187,40 +203,69 @@ class _Tree:
     def _on_wait(self, event: Event) -> None:
         match event:
             # A timer that has rung is set again, with no time.
-            case router.TimerSet() if event.due and self.nodes[event.step].variant == "sleep":
-                self.nodes[event.step].until = event.due
+            case router.TimerSet() if event.due and self._draft(event.step).variant == "sleep":
+                self._draft(event.step).until = event.due
             case router.CallTimerSet(is_poll=False):
                 self._sleeps[f"{event.assignment}/{event.call}"] = event.due
+                self._changed.add(event.assignment)
             case router.QuestionAsked(purpose="signal", call=str()):
                 self._callers[f"question/{event.question.id}"] = f"{event.assignment}/{event.call}"
             case router.SignalReceived():
                 self._signals[event.id] = event.signal.value
             case router.SignalTaken(question=str()):
-                node = self.nodes[f"question/{event.question}"]
+                node = self._draft(f"question/{event.question}")
                 node.output, node.details["decision"] = self._signals[event.id], SIGNALLED
 
     def _add(
         self, kind: Kind, id: str, name: str, actor: str, time: float, parent: str | None = None
     ) -> Node:
         parent = parent or parent_of(id)
-        while parent is not None and parent not in self.nodes:
+        while parent is not None and parent not in self._drafts:
             parent = parent_of(parent)
-        self._parents[id] = parent or TASK
+        if id != TASK:
+            self._parents[id] = parent or TASK
+            self._children[parent or TASK][id] = None
+        self._order.setdefault(id, len(self._order))
         span = span_id(self._task, id)
-        self.nodes[id] = Node(id=id, span_id=span, kind=kind, name=name, actor=actor, start=time)
-        return self.nodes[id]
+        self._drafts[id] = Node(id=id, span_id=span, kind=kind, name=name, actor=actor, start=time)
+        return self._draft(id)
 
-    def assembled(self) -> Node:
-        calls = {call.id: call for node in self.nodes.values() for call in node.children}
-        for id in self._sleeps.keys() & calls.keys():
-            calls[id].until = self._sleeps[id]
-        for id, parent_id in self._parents.items():
-            node, parent = self.nodes[id], self.nodes[parent_id]
-            calls.get(self._callers.get(id, ""), parent).children.append(node)
-            _reconcile(node, parent)
-        for node in reversed(list(self._root.walk())):
-            _sum_up(node)
-        return self._root
+    def _stale(self) -> set[str]:
+        """Return what changed, the children that `_reconcile` fits to it, and all above it."""
+        stale = {
+            child
+            for id in self._changed
+            for child in self._children.get(id, ())
+            if self._drafts[child].kind in ("join", "assignment")
+        }
+        above: set[str] = set()
+        for changed in self._changed:
+            id: str | None = changed
+            while id is not None and id not in above:
+                above.add(id)
+                id = self._parents.get(id)
+        return stale | above
+
+    def _build(self, id: str, record: TaskRecord) -> Node:
+        """Complete a copy of the draft. Its children must be built already."""
+        draft = self._drafts[id]
+        node = replace(
+            draft, details={**draft.details}, degraded=[*draft.degraded], takeovers=[], children=[]
+        )
+        if node.kind == "assignment":
+            add_calls(
+                self._task, node, record.journals.get((node.actor, id), []), self._every_check
+            )
+        calls = {call.id: call for call in node.children}
+        for child in self._children.get(id, ()):
+            calls.get(self._callers.get(child, ""), node).children.append(self._built[child])
+        for call in calls.values():
+            call.until = self._sleeps.get(call.id, call.until)
+            _sum_up(call)
+        if id != TASK:
+            _reconcile(node, self._drafts[self._parents[id]])
+        _sum_up(node)
+        return node
 
 
 def _reconcile(node: Node, parent: Node) -> None:
@@ -251,188 +296,6 @@ def _confidence(output: Json) -> float | None:
     # JSON's integers have no bound, and floats do.
     numeric = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
     return float(output["confidence"]) if numeric else None
-
-
-def _add_calls(task: str, assignment: Node, entries: list[Entry], every_check: bool) -> None:
-    reader = _AssignmentReader(task, assignment)
-    for entry in entries:
-        if entry.takeover:
-            assignment.takeovers.append(entry.time)
-        for event in entry.events:
-            reader.on_assignment(event, entry.time)
-            reader.on_model(event, entry.time)
-            reader.on_tool(event, entry.time)
-            reader.on_wait(event, entry.time)
-        for said in entry.said:
-            if isinstance(said.body, Finished):
-                assignment.output = said.body.output
-    if reader.is_remote and not every_check:
-        drop_idle_checks(assignment)
-
-
-class _AssignmentReader:
-    def __init__(self, task: str, assignment: Node) -> None:
-        self._task = task
-        self._assignment = assignment
-        self._brief = agent.Brief()
-        self._by_effect: dict[str, Node] = {}
-        self._by_call: dict[str, Node] = {}
-        """The latest start of each call, or the call itself until it has one."""
-        self._started: set[str] = set()
-        self._last_model: Node | None = None
-        self._last_try: dict[str, Node] = {}
-        self._waits: dict[str, Node] = {}
-
-    @property
-    def is_remote(self) -> bool:
-        return self._brief.is_remote
-
-    def on_assignment(self, event: Event, time: float) -> None:
-        node = self._assignment
-        match event:
-            case agent.Assigned(brief=brief):
-                self._brief = brief
-                node.model = brief.model_name or brief.model
-                node.details["queued_seconds"] = round(max(time - node.start, 0), 6)
-                node.details["instructions"] = brief.instructions
-                if node.status == "queued":
-                    node.status = "running"
-            case agent.ModelAdopted():
-                node.model = event.model_name
-            case agent.Instructed():
-                node.details["instructions"] = event.instructions
-            case agent.Noted():
-                node.degraded.append(event.note)
-            case agent.AssignmentEnded() if node.end is None:
-                node.close(time, event.status, event.failure)
-            case agent.AssignmentEnded() if node.end is not None:
-                # The router's outcome takes precedence, since the task continued with that one.
-                node.close(min(time, node.end), node.status, node.failure)
-
-    def on_model(self, event: Event, time: float) -> None:
-        match event:
-            case agent.ModelRequested():
-                self._request(event, time)
-            case agent.ModelAnswered(reply=reply):
-                node = self._stop(event.effect, time, event.seconds, "completed")
-                calls = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
-                node.output, node.usage = {"text": reply.text, "calls": calls}, event.usage
-                node.details |= {"cut_off": reply.cut_off, "estimated": reply.estimated}
-                node.details["repairs"] = list(reply.repairs)
-            case agent.ModelFailed(fault=fault):
-                failure = Failure(FAULT_CODES[fault.kind], fault.message)
-                node = self._stop(event.effect, time, event.seconds, "failed", failure)
-                node.usage = event.usage or (_UNREPORTED if fault.maybe_billed else Usage())
-            case agent.ModelLost(reason="aborted"):
-                self._stop(event.effect, time, event.seconds, "cancelled").usage = _UNREPORTED
-            case agent.ModelLost():
-                failure = Failure("lost", "Its process stopped before the answer was stored.")
-                self._stop(event.effect, time, event.seconds, "lost", failure).usage = _UNREPORTED
-            case agent.ModelSettled():
-                self._by_effect[event.effect].usage = event.usage
-                self._by_effect[event.effect].details["settled"] = True
-            case agent.ReplyRefused() if self._last_model:
-                self._last_model.details |= {"refused": True, "correction": event.correction}
-
-    def on_tool(self, event: Event, time: float) -> None:
-        match event:
-            case agent.CallMade():
-                node = self._by_call[event.call] = self._add("tool", event.call, event.name, time)
-                kinds = (o.kind for o in self._brief.offers if o.tool.name == event.name)
-                node.variant = event.kind or ("delegate" if event.delegate else next(kinds, "tool"))
-                node.status, node.details["call"] = "queued", event.call
-                _set_input(node, event.arguments)
-            case agent.CallSent() if (node := self._by_call[event.call]).end is None:
-                node.status = "running" if node.variant in ("delegate", "sleep") else "waiting"
-            case agent.CallGranted():
-                _set_input(self._next_start(event.call, time), event.arguments)
-            case agent.ToolStarted():
-                node = self._by_effect[event.effect] = self._next_start(event.call, time)
-                node.span_id = span_id(self._task, self._assignment.id, event.effect)
-                node.start, node.status = time, "running"
-                self._started.add(node.id)
-            case agent.ToolStopped():
-                state = _TOOL_STATES[event.outcome]
-                self._stop(event.effect, time, event.seconds, state, event.failure)
-            case agent.ToolSettled():
-                self._by_effect[event.effect].status = _TOOL_STATES[event.outcome]
-                self._by_effect[event.effect].details["settled"] = True
-            case agent.CallEnded():
-                self._end_call(event, time)
-            case agent.AssignmentEnded():
-                for node in self._by_call.values():
-                    if node.end is None:
-                        node.close(time, "cancelled")
-
-    def on_wait(self, event: Event, time: float) -> None:
-        match event:
-            case agent.Parked(call=call, outage=outage):
-                place = f"w{len(self._assignment.children)}"
-                node = self._waits[call] = self._add("wait", place, outage.service, time)
-                node.status, node.variant, node.output = "queued", "outage", outage.reason
-            case agent.SleepStarted(call=call):
-                place, tool = f"w{len(self._assignment.children)}", self._by_call[call].name
-                node = self._waits[call] = self._add("wait", place, tool, time)
-                node.status, node.variant, node.until = "queued", "poll", time + event.seconds
-            case agent.Woken(call=call) | agent.SleepEnded(call=call):
-                self._waits.pop(call).close(time, "completed")
-            case agent.AssignmentEnded():
-                for node in self._waits.values():
-                    node.close(time, "cancelled")
-
-    def _request(self, event: agent.ModelRequested, time: float) -> None:
-        model, before = self._assignment.model, self._last_try.get(event.call)
-        node = self._add("model", event.effect, model or "model", time)
-        node.model, node.variant, node.input_hash = model, event.purpose, event.input_hash
-        node.details["input_bytes"] = event.input_bytes
-        if before and before.status != "completed":
-            node.attempt = before.attempt + 1
-        self._last_model = self._last_try[event.call] = self._by_effect[event.effect] = node
-
-    def _next_start(self, call: str, time: float) -> Node:
-        """Return the node for a call's next start: the call's own node first, and then new ones."""
-        last = self._by_call[call]
-        if last.id not in self._started:
-            return last
-        node = self._add("tool", f"{call}.{last.attempt + 1}", last.name, time)
-        node.input, node.input_hash, node.variant = last.input, last.input_hash, last.variant
-        node.attempt, node.details["call"] = last.attempt + 1, call
-        self._by_call[call] = node
-        return node
-
-    def _end_call(self, event: agent.CallEnded, time: float) -> None:
-        node = self._by_call[event.call]
-        if node.end is None:
-            node.close(time, "failed" if event.failure else "completed", event.failure)
-        node.output, node.failure = event.output, node.failure or event.failure
-        marks = ("ref", "characters", "untrusted", "stale", "warning")
-        node.details |= {k: v for k, v in msgspec.structs.asdict(event).items() if k in marks and v}
-
-    def _add(self, kind: Kind, place: str, name: str, time: float) -> Node:
-        owner = self._assignment
-        node = Node(
-            id=f"{owner.id}/{place}",
-            span_id=span_id(self._task, owner.id, place),
-            kind=kind,
-            name=name,
-            actor=owner.actor,
-            start=time,
-        )
-        owner.children.append(node)
-        return node
-
-    def _stop(
-        self, effect: str, time: float, seconds: float, status: State, why: Failure | None = None
-    ) -> Node:
-        node = self._by_effect[effect]
-        if seconds:
-            node.start = max(node.start, time - seconds)
-        node.close(time, status, why)
-        return node
-
-
-def _set_input(node: Node, arguments: Json) -> None:
-    node.input, node.input_hash = arguments, digest(arguments)
 
 
 def _share_of(request: Submit) -> dict[str, Json]:

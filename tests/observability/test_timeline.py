@@ -1,3 +1,5 @@
+import dataclasses
+
 import msgspec
 import pytest
 
@@ -10,7 +12,7 @@ from callboard.contracts.status import Question
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 from callboard.observability.record import open_record
-from callboard.observability.timeline import timeline
+from callboard.observability.timeline import Timeline, timeline
 from support.scribe import CLERK, EPOCH, ROUTER, Scribe, answered, eventful_task
 
 
@@ -38,6 +40,19 @@ def test_every_start_of_a_model_or_tool_is_shown_with_how_it_ended():
     )
     assert (clerk.children[2].start, clerk.children[2].end) == (EPOCH + 4.5, EPOCH + 5)
     assert (clerk.takeovers, clerk.confidence) == ([EPOCH + 3], 0.9)
+
+
+def test_a_timeline_that_is_updated_entry_by_entry_is_the_same_and_leaves_earlier_trees_alone():
+    whole = open_record(eventful_task().sealed)
+    entries = [(key, entry) for key, log in whole.journals.items() for entry in log]
+    growing, journals, trees = Timeline(whole.task), {}, []
+    for key, entry in sorted(entries, key=lambda pair: pair[1].time):
+        journals = journals | {key: [*journals.get(key, []), entry]}
+        part = dataclasses.replace(whole, journals=journals)
+        trees.append((growing.update(part, [entry.instance]), timeline(part)))
+
+    assert len(trees) > 5
+    assert [updated for updated, _ in trees] == [afresh for _, afresh in trees]
 
 
 def test_a_timeline_survives_being_served_as_json():
