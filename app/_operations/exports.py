@@ -1,5 +1,6 @@
 """What a task's record is exported as: an audit trail, a file that can be verified, or a trace."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -13,7 +14,7 @@ from callboard.contracts.files import KEY, File, blob_of, stored_in
 from callboard.contracts.roster import Roster
 from callboard.observability.audit import Line, audit, damage
 from callboard.observability.record import open_record, write_record
-from callboard.observability.verify import Fault
+from callboard.observability.verify import Fault, verify
 
 Format = Literal["record", "audit", "otlp"]
 
@@ -68,6 +69,14 @@ class Export:
                 f"{self.faults[0]} `verify` names every fault.",
             )
         return self._record
+
+
+async def record_file_of(tasks: TaskService, id: str) -> str:
+    """Export a record from a server, whose event loop must not wait for it to be verified."""
+    tasks.access.require_if_remote("see_prompts")  # A record holds the agents' instructions.
+    record, roster = await tasks.task(id).record(), tasks.roster
+    faults = [] if record.is_empty else await asyncio.to_thread(verify, record, roster)
+    return await asyncio.to_thread(Export(id, faults, record, roster, {}).record_file)
 
 
 async def file_named(task: TaskHandle, wanted: str, lister: str) -> File:

@@ -56,9 +56,13 @@ def prompts_of(record: TaskRecord) -> list[Prompt]:
         prompt
         for (actor, assignment), entries in record.journals.items()
         if actor not in SYSTEM_ACTORS
-        for prompt in _of_assignment(actor, assignment, entries)
+        for prompt in _of_assignment(actor, assignment, entries, None)
     ]
     return sorted(found, key=lambda prompt: prompt.time)
+
+
+def prompt_of_call(record: TaskRecord, agent: str, assignment: str, effect: str) -> Prompt | None:
+    return next(_of_assignment(agent, assignment, record.journals[agent, assignment], effect), None)
 
 
 def request_of(state: AssignmentState, event: ModelRequested) -> ModelRequest:
@@ -68,11 +72,14 @@ def request_of(state: AssignmentState, event: ModelRequested) -> ModelRequest:
     return summary_request(state, event.covers) if event.covers else next_request(state)
 
 
-def _of_assignment(agent: str, assignment: str, entries: list[Entry]) -> Iterator[Prompt]:
+def _of_assignment(
+    agent: str, assignment: str, entries: list[Entry], effect: str | None
+) -> Iterator[Prompt]:
+    """Yield the request of one effect, or of all."""
     state = AssignmentState()
     for entry in entries:
         for event in entry.events:
-            if isinstance(event, ModelRequested):
+            if isinstance(event, ModelRequested) and effect in (None, event.effect):
                 request = request_of(state, event)
                 yield Prompt(
                     agent,

@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 
 from callboard._operations.health import BUS_DOWN, bus_answers
 from callboard._operations.metrics import CONTENT_TYPE, exposition
+from callboard._operations.watched import WatchedTasks
 from callboard._serve.a2a.routes import router as a2a
 from callboard._serve.agui.routes import router as agui
 from callboard._serve.bodies import SCHEMAS, described
@@ -45,6 +46,7 @@ def create_app(service: TaskService, origins: Collection[str] = ()) -> FastAPI:
     app.state.origins = origins
     app.state.rate = RateLimit(limits.requests_per_minute)
     app.state.queue = QueueLimit(service.queue_depth, limits.queue_depth)
+    app.state.watched = WatchedTasks(service.connection.signed)
     app.state.frames = FrameBuffer()
     # `closing` is set when the gateway starts to stop, and `closed` when its grace period ends.
     app.state.closing, app.state.closed = asyncio.Event(), asyncio.Event()

@@ -40,6 +40,13 @@ class Bearer:
                 raise queue_full(self._queue.limit)
             return task
 
+    async def fork(self, of: str, id: str, from_step: str, output: object) -> TaskHandle:
+        """Fork, unless the team's queues are full."""
+        async with self._queue.reserve() as has_room:
+            if not has_room:
+                raise queue_full(self._queue.limit)
+            return await self.tasks.fork(of, id, from_step, output)
+
     def unguessable(self, body: bytes) -> bytes:
         """Return what to digest in place of a body that the team's guard has not yet seen.
 

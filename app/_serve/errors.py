@@ -14,7 +14,15 @@ from callboard.contracts.errors import CallboardError
 log = logging.getLogger("callboard.gateway")
 
 _STATUSES = {
-    400: ("bad_request", "bad_decision", "bad_file", "not_json", "too_deep", "unknown_flow"),
+    400: (
+        "bad_request",
+        "bad_decision",
+        "bad_file",
+        "not_json",
+        "too_deep",
+        "unknown_flow",
+        "unknown_step",
+    ),
     403: ("forbidden",),
     404: ("unknown_task", "unknown_question", "unknown_file"),
     409: (

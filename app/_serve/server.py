@@ -57,7 +57,10 @@ async def serving(
         timeout_graceful_shutdown=2,
     )
     server = _Server(config)
-    async with background(server.serve([listener])) as running:
+    async with (
+        background(app.state.watched.sweep()),
+        background(server.serve([listener])) as running,
+    ):
         try:
             yield
             app.state.closing.set()

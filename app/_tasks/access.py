@@ -95,6 +95,11 @@ class Access(NamedTuple):
             not self.remote or status.submitter == self.identity or self.may("see_all")
         )
 
+    def right_to_steer(self, status: Status) -> Right:
+        """Return the right that it takes to cancel this task, or to send it a signal."""
+        is_own = status.submitter == self.identity and self.may("submit")
+        return "cancel" if is_own else "cancel_any"
+
     def chosen_tenant(self, given: str | None) -> str | None:
         """Return the tenant to filter by. A bound identity gets its own, and may name no other."""
         if given is not None and not self.covers(given):

@@ -21,6 +21,9 @@ from callboard.contracts.values import digest, suggestion
 from callboard.observability.record import TaskRecord, open_record
 from callboard.observability.verify import verify
 
+CORRECTABLE = ("agent", "gate", "value", "sleep", "wait")
+"""The kinds of step whose output a fork can be given."""
+
 
 async def fork_request(
     signed: SignedBus, of: str, id: str, from_step: str | None, output: Json
@@ -80,7 +83,7 @@ def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) 
     }
     if output is UNSET:
         return before
-    if chosen.kind not in ("agent", "gate", "value", "sleep", "wait"):
+    if chosen.kind not in CORRECTABLE:
         message = f"{name} is a {chosen.kind} step. Give a value for an agent, gate or value in it."
         raise CallboardError("unknown_step", message)
     note = Failure(

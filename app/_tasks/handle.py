@@ -215,6 +215,13 @@ class TaskHandle:
     async def cancel(self, reason: str = "") -> None:
         await self._request(Cancel(plain(reason, "The reason")), Files())
 
+    async def has_pending_cancel(self, status: Status) -> bool:
+        """Whether a cancel is stored that no router had applied when it wrote this status."""
+        if status.result.status in ENDED:
+            return False
+        pending = await self._requests.pending(self.full_id, status)
+        return any(isinstance(message.body, Cancel) for message in pending)
+
     async def signal(self, name: str, value: object = None, key: str | None = None) -> Delivery:
         """Send a signal. If a router is running, allow it a moment, and raise its refusal."""
         if fault := signal_fault(name, key):
@@ -258,8 +265,7 @@ class TaskHandle:
         status = await self.full_status()
         ended = status.result.status in ENDED
         if access.remote or not ended:
-            own = status.submitter == access.identity and access.may("submit")
-            access.require("cancel" if own else "cancel_any")
+            access.require(access.right_to_steer(status))
         if ended:
             return None
         await self._signed.put_blobs(self.full_id, files.blobs)

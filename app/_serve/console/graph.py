@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 
 import msgspec
 
+from callboard._operations.watched import Snapshot
 from callboard.actors.router.children import children_of
 from callboard.actors.router.step_ids import SUMMARISER
 from callboard.contracts import plan as p
 from callboard.contracts.events.task import StepStarted
 from callboard.contracts.steps import has_role
 from callboard.observability.nodes import Node
-from callboard.observability.record import TaskRecord
 
 MAX_BOXES = 400
 MAX_DEPTH = 40
@@ -37,20 +37,19 @@ class Box(msgspec.Struct, kw_only=True):
     """Some children were left out, because the graph is too large."""
 
 
-def graph(record: TaskRecord, root: Node) -> Box | None:
-    plan = record.opened.plan if record.opened else None
+def graph(task: Snapshot, nodes: list[Node]) -> Box | None:
+    plan = task.record.opened.plan if task.record.opened else None
     if plan is None:
         return None
-    drawing = _Drawing(plan, record, root)
+    drawing = _Drawing(plan, task.starts, nodes)
     top = [node for start, node in drawing.started[None] if start.at == plan.root]
-    return drawing.box(plan.root, top, "pending" if root.end is None else "skipped", 0)
+    return drawing.box(plan.root, top, "pending" if task.root.end is None else "skipped", 0)
 
 
-def summary_box(record: TaskRecord, root: Node) -> Box | None:
+def summary_box(task: Snapshot, nodes: list[Node]) -> Box | None:
     """The session's summary is written beside the flow, and is no part of it."""
-    starts = (event for event in record.router_events() if isinstance(event, StepStarted))
-    ids = {start.step for start in starts if start.slot == SUMMARISER}
-    if not (run := next((node for node in root.walk() if node.id in ids), None)):
+    ids = {start.step for start in task.starts if start.slot == SUMMARISER}
+    if not (run := next((node for node in nodes if node.id in ids), None)):
         return None
     return Box(
         kind="agent",
@@ -64,13 +63,12 @@ def summary_box(record: TaskRecord, root: Node) -> Box | None:
 
 
 class _Drawing:
-    def __init__(self, plan: p.Plan, record: TaskRecord, root: Node) -> None:
+    def __init__(self, plan: p.Plan, starts: list[StepStarted], nodes: list[Node]) -> None:
         self._plan, self._boxes = plan, 0
-        nodes = {node.id: node for node in root.walk()}
+        by_id = {node.id: node for node in nodes}
         self.started: dict[str | None, list[tuple[StepStarted, Node]]] = defaultdict(list)
-        for event in (event for entry in record.router for event in entry.events):
-            if isinstance(event, StepStarted):
-                self.started[event.parent].append((event, nodes[event.step]))
+        for start in starts:
+            self.started[start.parent].append((start, by_id[start.step]))
 
     def box(self, at: int, runs: list[Node], unreached: str, depth: int) -> Box:
         self._boxes += 1

@@ -1,29 +1,19 @@
 """The console's page, and the data that it needs beyond `/v1`. The page itself holds no data."""
 
-import asyncio
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
 
 import msgspec
-from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 
-from callboard._operations.health import health_of, holdups
+from callboard._operations.health import health_of
 from callboard._operations.schedules import schedules_of
-from callboard._serve.auth import Bearer, Caller
-from callboard._serve.console.outline import (
-    BRIEF_CHARACTERS,
-    MAX_CHARACTERS,
-    MAX_ROWS,
-    detail,
-    outline,
-)
+from callboard._serve.auth import Caller
+from callboard._serve.console import task_routes
+from callboard._serve.console.details import BRIEF_CHARACTERS
 from callboard._serve.errors import json_response
 from callboard._tasks.access import ROLES_WITH
-from callboard.observability.record import TaskRecord, open_record
 
-T = TypeVar("T")
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _STATIC = Path(__file__).with_name("static")
 _FILES = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
@@ -38,6 +28,7 @@ _HEADERS = {
 }
 
 router = APIRouter(include_in_schema=False)
+router.include_router(task_routes.router)
 
 
 @router.get("/")
@@ -71,28 +62,6 @@ async def me(caller: Caller) -> Response:
     )
 
 
-@router.get("/console/api/task")
-async def task(
-    caller: Caller, id: str, width: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 40
-) -> Response:
-    tasks, own_name = caller.tasks, caller.tasks.access.own_name
-    drawn = await _view(caller, id, lambda record: (outline(record, width, own_name), record))
-    if drawn is None:
-        return _json({"status": "queued", "now": tasks.now()})
-    view, record = drawn
-    return _json(view | {"now": tasks.now(), "problems": await holdups(tasks, record)})
-
-
-@router.get("/console/api/node")
-async def node(caller: Caller, task: str, node: str, whole: bool = False) -> Response:
-    limit = None if whole else MAX_CHARACTERS
-    with_prompts, own_name = caller.tasks.access.may("see_prompts"), caller.tasks.access.own_name
-    view = await _view(caller, task, lambda each: detail(each, node, limit, with_prompts, own_name))
-    if view is None:
-        raise HTTPException(404)
-    return _json(view)
-
-
 @router.get("/console/api/health")
 async def health(caller: Caller) -> Response:
     found = await health_of(caller.tasks)
@@ -106,15 +75,6 @@ async def health(caller: Caller) -> Response:
 @router.get("/console/api/schedules")
 async def schedules(caller: Caller) -> Response:
     return _json(await schedules_of(caller.tasks))
-
-
-async def _view(caller: Bearer, task: str, draw: Callable[[TaskRecord], T]) -> T | None:
-    """Return what `draw` makes of the task's record, or None until a router has opened it."""
-    sealed = await caller.tasks.task(task).record()
-    if not any(sealed.journals.values()):
-        return None
-    # Use a thread, since this event loop may be running the actors too.
-    return await asyncio.to_thread(lambda: draw(open_record(sealed)))
 
 
 def _json(value: object) -> Response:

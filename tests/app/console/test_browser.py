@@ -146,7 +146,7 @@ async def test_hostile_text_stays_text_and_no_page_scrolls_sideways_on_a_phone(g
     await page.get_by_role("link", name=id).click()
     await check(HOSTILE)
     await page.goto(f"{gateway.url}/#/task?id=failed")
-    await check("First step to fail: broken")
+    await check("Failed at: broken")
     await check(HOSTILE)
     await expect(page.get_by_role("region", name="Degraded")).to_contain_text("broken")
     await page.get_by_role("link", name="Inbox").click()

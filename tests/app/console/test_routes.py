@@ -1,7 +1,6 @@
 import pytest
 
-from callboard._serve.console.outline import MAX_CHARACTERS, outline
-from callboard.observability.record import open_record
+from callboard._serve.console.details import MAX_CHARACTERS
 from support.gateway import Gateway
 from support.model_server import HANG, calls, echo, raw
 
@@ -101,7 +100,7 @@ async def test_the_first_failure_is_the_cause_and_not_a_step_around_it(tmp_path)
     async with gateway_for(tmp_path, ["a", {"parallel": ["b", ["c", "broken"]]}]) as gateway:
         task = await run(gateway)
 
-    assert (task["status"], task["first_failure"]["name"]) == ("failed", "broken")
+    assert (task["status"], task["failed_step"]["name"]) == ("failed", "broken")
     assert task["agents"]["a"]["model_calls"] == 1
 
 
@@ -110,8 +109,8 @@ async def test_a_wide_map_is_bounded_and_counts_what_it_leaves_out(tmp_path):
         task = await run(gateway, list(range(100)))
 
     listed = [row for row in task["rows"] if row.get("variant") == "value"]
-    assert len(listed) <= 40
-    assert len(listed) + sum(row.get("more", 0) for row in task["rows"]) >= 100
+    assert [row["item"] for row in listed] == list(range(40))
+    assert [row["pager"]["count"] for row in task["rows"] if "pager" in row] == [100]
     assert leaves(task["graph"])[0]["runs"] == {"completed": 100}
 
 
@@ -156,20 +155,26 @@ async def test_spend_adds_up_to_what_the_tasks_used(tmp_path):
     assert sum(p["usage"]["usd"] for p in periods) == pytest.approx(sum(u.usd for u in used))
 
 
-async def test_a_call_that_outlasts_its_task_counts_as_unreported(tmp_path):
+async def test_a_call_that_outlasts_its_task_counts_as_unreported(tmp_path, monkeypatch):
     async with Gateway(tmp_path, {"agents": {"a": {}}}, lambda _: HANG) as gateway:
-        task = gateway.app.state.tasks.task((await gateway.client.submit("hi")).id)
+        task = await gateway.client.submit("hi", id="t")
         await gateway.model.arrived(1)
-        during = await task.record()
+        during = await read(gateway, "task", id="t")
         await task.cancel()
         await task.result()
-        ended = await task.record()
-    # The router has ended the task, and the agent has not heard of it.
-    ended.journals.update({key: log for key, log in during.journals.items() if key[0] == "a"})
+        # The router has ended the task, and the agent seems not to have heard of it.
+        bus = gateway.app.state.tasks.connection.bus
+        read_log = bus.read
 
-    assert outline(open_record(during), 40)["usage"].unreported_calls == 0
-    view = outline(open_record(ended), 40)
-    assert view["usage"].unreported_calls == view["agents"]["a"].unreported_calls == 1
+        async def without_the_agents(subject, *where):
+            return [] if subject.startswith("journal.a.") else await read_log(subject, *where)
+
+        monkeypatch.setattr(bus, "read", without_the_agents)
+        ended = await read(gateway, "task", id="t")
+
+    assert during["usage"]["unreported_calls"] == 0
+    assert ended["usage"]["unreported_calls"] == ended["agents"]["a"]["unreported_calls"] == 1
+    assert not ended["is_final"]
 
 
 TRIPS = """
@@ -207,4 +212,4 @@ async def test_undos_are_marked_on_their_actions_and_have_rows_of_their_own(tmp_
         ("book.undo", "completed"),
     ]
     assert [note["code"] for note in task["degraded"]["items"]] == ["undo_failed"]
-    assert task["first_failure"]["name"] == "lead"
+    assert task["failed_step"]["name"] == "lead"

@@ -50,6 +50,8 @@ BY_ID = {
     "GET /console/api/task": ("id={id}", None),
     "GET /console/api/node": ("task={id}&node=task", None),
     "GET /console/api/inputs": ("id={id}", None),
+    "GET /console/api/record": ("task={id}", None),
+    "POST /console/api/fork": ("task={id}", {"id": "forked", "step": "0"}),
     "POST /v1/approvals/{id:path}": ("", {"decision": "approve"}),
     "POST /v1/tasks/{id:path}/cancel": ("", {}),
     "POST /v1/tasks/{id:path}/retry": ("", None),

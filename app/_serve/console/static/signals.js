@@ -1,35 +1,47 @@
-// The signals that a task waits for, each with a form that sends it.
+// The signals that a task waits for or holds, and forms that send one.
 
-import { parse, post, taskPath } from "./api.js";
-import { h } from "./dom.js";
+import { parse, post, segment, taskPath } from "./api.js";
+import { field, h } from "./dom.js";
 import { until } from "./format.js";
+import { explain } from "./messages.js";
+import { Sender } from "./sender.js";
 
-export function signalNotices(id, { signals = [], about, now }, me, onSent) {
-  const maySend = me.roles.includes("approve") || (me.roles.includes("submit") && about?.submitter === me.identity);
-  return signals.map(({ name, expires_at: expiry }) =>
-    h("div.notice", { "data-key": `signal ${name}`, "data-state": "waiting" },
-      h("p", null, h("b", null, "Waiting for the signal "), h("code", null, name), expiry && ` ${until(expiry, now)}`, "."),
-      maySend && h("form.row", { onsubmit: (event) => send(event, id, name, onSent), "aria-label": `Signal ${name}` },
-        h("input.mono", { name: "json", "aria-label": `Value of ${name}, as JSON`, placeholder: "JSON value, optional" }),
-        h("button.primary", null, "Send signal"))));
+const sender = new Sender();
+const valueInput = (label) => h("input.mono", { name: "json", "aria-label": label, placeholder: "JSON value, optional" });
+
+/** `report` is given `{ said }` or `{ problem }`. */
+export function signalNotices(id, { signals = [], kept_signals: kept = [], may_steer: maySend, now }, isOver, report) {
+  return [
+    signals.map(({ name, expires_at: expiry }) =>
+      h("div.notice", { "data-key": `signal ${name}`, "data-state": "waiting" },
+        h("p", null, h("b", null, "Waiting for the signal "), h("code", null, name), expiry && ` ${until(expiry, now)}`, "."),
+        maySend && h("form.row", { onsubmit: (event) => send(event, id, name, report), "aria-label": `Signal ${name}` },
+          valueInput(`Value of ${name}, as JSON`),
+          h("button.primary", null, "Send signal")))),
+    kept.length > 0 && !isOver && h("div.notice", { "data-key": "kept signals", "data-state": "queued" },
+      h("p", null, h("b", null, "Signals kept for a later wait: "), h("code", null, kept.join(", ")))),
+  ];
 }
 
-/** Signals are kept, so a second click must not send one that the next wait would take. */
-const sending = new WeakSet();
+export const earlySignalForm = (id, report) =>
+  h("details", { "data-key": "early signal" },
+    h("summary", null, "Send a signal early"),
+    h("form.row.early", { onsubmit: (event) => send(event, id, event.currentTarget.elements.signal.value.trim(), report) },
+      field("Signal's name", h("input.mono", { name: "signal", required: true, pattern: "\\s*\\S+\\s*" })),
+      field("Its value", valueInput(null)),
+      h("button", null, "Send early")));
 
-async function send(event, id, name, onSent) {
+async function send(event, id, name, report) {
   event.preventDefault();
   const form = event.currentTarget;
-  if (sending.has(form)) return;
-  sending.add(form);
   try {
     const typed = form.elements.json.value.trim();
-    await post(`${taskPath(id)}/signals/${encodeURIComponent(name)}`, { value: typed ? parse(typed) : null });
-    form.reset();
-    onSent("");
-    setTimeout(() => sending.delete(form), 1000);
+    const value = typed ? parse(typed) : null;
+    const path = `${taskPath(id)}/signals/${segment(name)}`;
+    // Signals are kept, so a second click must not send one that the next wait would take.
+    await sender.once([path, value], (key) => post(path, { value, key }));
+    report({ said: `Sent the signal ${name}.` });
   } catch (error) {
-    sending.delete(form);
-    onSent(error instanceof SyntaxError ? `This is not JSON: ${error.message}` : error.message);
+    report({ problem: explain(error) });
   }
 }

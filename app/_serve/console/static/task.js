@@ -1,18 +1,19 @@
 // One task, live.
 
 import { Activity } from "./activity.js";
-import { get, post, taskPath, url } from "./api.js";
+import { get, post, request, taskPath, url } from "./api.js";
 import { badge, block, empty, facts, h, panel, render, table } from "./dom.js";
-import { files } from "./files.js";
-import { anyCalls, cost, count, duration, moment, plural, taskLink, timeLeft, unmasked, until, usageFacts, usd } from "./format.js";
+import { files, save } from "./files.js";
+import { anyCalls, cost, count, duration, json, moment, plural, taskLink, unmasked, usageFacts, usd } from "./format.js";
 import { graph } from "./graph.js";
-import { inspector } from "./inspector.js";
+import { inspector, loadingDetails } from "./inspector.js";
 import { follow, poll } from "./live.js";
-import { problemNotice } from "./problems.js";
-import { signalNotices } from "./signals.js";
+import { prose } from "./messages.js";
+import { ended, notices } from "./notices.js";
+import { earlySignalForm, signalNotices } from "./signals.js";
 import { waterfall } from "./waterfall.js";
 
-const WIDTHS = [40, 200, 1000, 5000];
+const MAX_FOLLOWED_STEPS = 1000;
 const UNDOS = { done: "undone", failed: "undo failed" };
 const MAX_DRAFTS = 4;
 const DRAFT_CHARACTERS = 20_000;
@@ -21,41 +22,48 @@ export function taskPage(page, { me, query, signal }) {
   const id = query.get("id") ?? "";
   const [drafts, activity] = [new Map(), new Activity()];
   const [top, flow, streams, main, details] = [1, 2, 3, 4, 5].map(() => h("div.stack"));
-  let [task, selected, width, problem] = [null, "task", 0, ""];
+  const pages = new Map();
+  let [task, selected, inspected, outcome, following] = [null, "task", null, {}, null];
   page.append(top, flow, h("div.columns", null, main, h("div.stack.side", null, streams, details)));
+  render(top, h("p.muted", { role: "status" }, "Reading the task's record…"));
 
   function select(node) {
+    if (node !== selected) render(details, loadingDetails());
     selected = node;
     draw();
     inspect();
     details.scrollIntoView({ block: "nearest" });
   }
 
-  async function cancel() {
-    if (!confirm("Cancel this task? Calls that have an undo are undone. The rest stay done.")) return;
-    problem = await post(`${taskPath(id)}/cancel`, {}).then(() => "", (error) => error.message);
+  function turnTo(node, first) {
+    pages.set(node, first);
     refresh();
   }
 
-  function onSignal(refusal) {
-    problem = refusal;
+  /** Shows what came of a button: `{ said }` or `{ problem }`. */
+  function report(latest) {
+    outcome = latest;
+    draw();
     refresh();
   }
 
-  async function retry() {
-    try {
-      location.hash = taskLink((await post(`${taskPath(id)}/retry`, {})).id);
-    } catch (error) {
-      problem = error.message;
-      draw();
-    }
-  }
+  const reporting = (act) => () => act().then(() => report({}), (error) => report({ problem: error.message }));
+  const buttons = {
+    cancel: reporting(async () => {
+      if (confirm("Cancel this task? Calls that have an undo are undone. The rest stay done.")) await post(`${taskPath(id)}/cancel`, {});
+    }),
+    retry: reporting(async () => (location.hash = taskLink((await post(`${taskPath(id)}/retry`, {})).id))),
+    download: reporting(async () => save(await (await request(url("console/api/record", { task: id }))).blob(), `${id}.record.json`)),
+  };
 
   function draw() {
-    const widen = width < WIDTHS.length - 1 && (() => ((width += 1), refresh()));
-    const view = { selected, select, widen };
-    render(top, heading(id, task, me, { cancel, retry }), notices(id, task, me, view),
-      signalNotices(id, task, me, onSignal), problem && h("p.problem", { role: "alert" }, problem));
+    if (!task) return;
+    const view = { selected, select, turnTo };
+    render(top, heading(id, task, me, buttons), notices(id, task, me, view),
+      signalNotices(id, task, ended(task), report),
+      task.may_steer && !ended(task) && earlySignalForm(id, report),
+      outcome.said && !ended(task) && h("p.muted", { "data-key": "said", role: "status" }, outcome.said),
+      outcome.problem && h("p.problem", { "data-key": "problem", role: "alert" }, outcome.problem));
     if (!task.rows) return render(main, empty("Stored, and waiting for a router to take it up."));
     render(flow, task.graph && panel("Flow", graph(task.graph, task.summary, view)));
     render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(id, task), citations(task), usage(task));
@@ -65,7 +73,7 @@ export function taskPage(page, { me, query, signal }) {
     render(streams, activity.draw(select), [...drafts].slice(0, MAX_DRAFTS).map(([step, { name, text }]) =>
       h("section.panel", { "data-key": step, "data-state": "running" },
         h("h2", null, `${name} is writing`),
-        h("div.draft", null, block(text, `Text from ${name}`, "prose")))));
+        h("div.draft", null, block(unmasked(text), `Text from ${name}`, "prose")))));
   }
 
   function hear({ type, step, data }) {
@@ -80,45 +88,63 @@ export function taskPage(page, { me, query, signal }) {
     drawDrafts();
   }
 
+  /** A stream of events starts at the task's beginning, so a large task is only polled. */
+  function followIfSmall() {
+    if (task.steps > MAX_FOLLOWED_STEPS) {
+      following?.abort();
+      render(streams);
+    } else if (!following && !ended(task)) {
+      following = new AbortController();
+      follow(id, hear, AbortSignal.any([signal, following.signal]));
+    }
+  }
+
   const inspect = poll(async () => {
     if (!task?.rows) return false;
     const node = await get("console/api/node", { task: id, node: selected }, signal);
-    if (node.id === selected) render(details, inspector(id, node));
-    return node.end === null && node.kind !== "task";
+    if (node.id !== selected || !task) return true;
+    // Drawing the same again would wipe a refusal from the form for a fork.
+    if (json(node) !== inspected || !details.querySelector(".subject")) render(details, inspector(id, node, me));
+    inspected = json(node);
+    return node.kind !== "task" && !task.is_final && (node.end === null || ended(task) || node.status === "unknown");
   }, 2, signal);
 
   const refresh = poll(async () => {
     const before = task;
     try {
-      task = await get("console/api/task", { id, width: WIDTHS[width] }, signal);
+      task = await get("console/api/task", { id, pages: [...pages].map((pair) => pair.join(":")).join(" ") }, signal);
     } catch (error) {
       if (![400, 404, 410].includes(error.status)) throw error;
+      task = null;
+      following?.abort();
+      for (const part of [flow, streams, main, details]) render(part);
       render(top, h("p.problem", { role: "alert" }, error.message));
       return false;
     }
-    if (!before && !ended(task)) follow(id, hear, signal);
-    if (!before?.rows && task.status === "failed") selected = task.first_failure?.node ?? selected;
-    if (before?.status !== task.status || !before.rows) inspect();
+    followIfSmall();
+    if (!before?.rows && task.status === "failed") selected = task.failed_step?.node ?? selected;
+    if (before?.status !== task.status || !before.rows || before.is_final !== task.is_final) inspect();
     draw();
-    return !ended(task);
+    // After its end, a task can still hear what became of a call, and undo it.
+    return !task.is_final;
   }, 1.5, signal);
 }
-
-const ended = (task) => ["completed", "failed", "cancelled"].includes(task.status);
 
 const limits = (budget) =>
   [budget.tokens !== null && plural(budget.tokens, "token"), budget.usd !== null && usd(budget.usd)].filter(Boolean).join(" and ");
 
-function heading(id, task, me, { cancel, retry }) {
+function heading(id, task, me, { cancel, retry, download }) {
   const [root] = task.rows ?? [];
   const trace = me.jaeger && task.trace_id && `${me.jaeger}/trace/${encodeURIComponent(task.trace_id)}`;
   return h("div", { "data-key": "heading" },
     h("div.heading", null,
-      h("h1", null, h("bdi.mono", null, id), h("span", { role: "status" }, badge(task.status))),
+      h("h1", null, h("bdi.mono", null, unmasked(id)), h("span", { role: "status" }, badge(task.status))),
       trace && h("a.button", { href: trace, target: "_blank", rel: "noreferrer" }, "Open in Jaeger"),
-      task.status === "failed" && ["submit", "approve"].every((role) => me.roles.includes(role)) &&
-        h("button", { onclick: retry, title: "Run it again, keeping the steps that it finished" }, "Retry task"),
-      !ended(task) && me.roles.includes("submit") && h("button.danger", { onclick: cancel }, "Cancel task")),
+      root && me.may.see_prompts &&
+        h("button", { "data-key": "record", onclick: download, title: "All that is stored about it, signed" }, "Download record"),
+      task.status === "failed" && me.may.submit && me.may.fork &&
+        h("button", { "data-key": "retry", onclick: retry, title: "Run it again, keeping the steps that it finished" }, "Retry task"),
+      !ended(task) && task.may_steer && !task.cancel_pending && h("button.danger", { "data-key": "cancel", onclick: cancel }, "Cancel task")),
     root && facts([
       ["flow", task.flow],
       ["submitted", `${moment(root.start)} by ${task.about.submitter}`],
@@ -135,27 +161,6 @@ function heading(id, task, me, { cancel, retry }) {
     ]));
 }
 
-function notices(id, { error, first_failure: first, about, expires_at: expiry, wakes_at: waking, questions = [], problems = [], now }, me, { select }) {
-  const notice = (state, ...body) => h("div.notice", { "data-key": state, "data-state": state }, body);
-  const cause = first?.why && first.why.message !== error?.message && ` ${first.why.message}`;
-  return [
-    (error || first) && notice(error ? "failed" : "degraded",
-      h("div", null,
-        error && h("p", null, h("code", null, error.code), " ", error.message),
-        first && h("p", null, "First step to fail: ", h("b", null, first.name), ".", cause)),
-      first && h("button", { onclick: () => select(first.node) }, "Inspect")),
-    problems.map((each) => problemNotice(each, now)),
-    about?.stepped_aside && notice("queued",
-      h("p", null, h("b", null, "Overtaken. "), "Later turns of its session have gone ahead. Once decided, it waits for the one that is running.")),
-    waking && notice("running", h("p", null, h("b", null, "Sleeping "), `${until(waking, now)}.`)),
-    questions.length > 0 && notice("waiting",
-      h("p", null, h("b", null, "Waiting for a person. "), questions[0],
-        questions.length > 1 && ` And ${plural(questions.length - 1, "other question")}.`,
-        expiry && ` Time left: ${timeLeft(expiry, now)}.`),
-      me.roles.includes("approve") && h("a.button", { href: url("#/inbox", { task: id }) }, "Review")),
-  ];
-}
-
 const rest = ({ count: all, items }) =>
   all > items.length && h("p.muted", null, `And ${count(all - items.length)} more.`);
 
@@ -163,7 +168,7 @@ const degraded = (task, { select }) =>
   task.degraded.count > 0 && panel("Degraded",
     table([
       ["Step", (note) => h("button.link", { onclick: () => select(note.node) }, note.step)],
-      ["Why", (note) => [h("code", null, note.code), " ", note.message], ".text"],
+      ["Why", (note) => [h("code", null, note.code), " ", prose(unmasked(note.message))], ".text"],
     ], task.degraded.items),
     rest(task.degraded));
 
