@@ -102,3 +102,22 @@ async def test_a_key_or_account_that_stops_working_is_named_until_it_is_mended(
                 await asyncio.sleep(0.2)
         await expect_healthy(page)
         await page.goto("about:blank")
+
+
+async def test_health_does_not_stay_green_while_the_gateway_gives_no_answer(tmp_path, page):
+    async with Gateway(tmp_path, {"agents": {"a": {}}}, actors=False) as gateway:
+        await page.clock.install()
+        await sign_in(page, gateway, "health")
+        await expect_healthy(page)
+        await expect(page.locator("main")).to_contain_text("Some actors are not running")
+
+        held = asyncio.Queue()
+        await page.route("**/api/health", lambda route: held.put_nowait(route))
+        async with asyncio.timeout(30):
+            request = await held.get()
+        await page.clock.fast_forward(10_000)
+        await expect(page.locator("h1")).to_contain_text("unknown")
+
+        await request.continue_()
+        await expect_healthy(page)
+        await page.goto("about:blank")

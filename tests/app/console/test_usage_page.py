@@ -48,6 +48,8 @@ async def test_a_small_cost_beside_an_unpriced_model_is_shown_as_partial(tmp_pat
             await expect(page.locator(".totals")).to_contain_text(partial)
             await page.get_by_role("link", name="Usage").click()
             await expect(page.locator(".totals")).to_contain_text("1 task used a model with no")
+            await expect(region(page, "Spend")).to_contain_text("Partial")
+            await expect(region(page, "Spend").locator("svg")).to_contain_text("$0.00003")
             await page.get_by_label("Split by").select_option("Model")
             costs = region(page, "By model").locator("td:last-child")
             await expect(costs).to_have_text(["$0.000026", "no price"])
@@ -102,6 +104,9 @@ async def test_plots_and_quotas_have_the_numbers_and_a_tenant_sees_only_its_own(
         await expect(flows).to_have_text([HOSTILE, "main"])
         await expect(page.locator(".totals")).to_contain_text("tasks5failed2")
         await accessible(page)
+        await page.get_by_role("textbox", name="Tenant").fill("acme")
+        await page.keyboard.press("Enter")
+        await expect(page.locator(".totals")).to_contain_text("tasks1failed0")
 
         await page.get_by_role("button", name="Sign out").click()
         await expect(page.get_by_label("Token")).to_be_visible()

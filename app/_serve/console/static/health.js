@@ -8,6 +8,7 @@ import { problemNotice } from "./problems.js";
 import { quotaMeters } from "./quotas.js";
 import { totals } from "./usage.js";
 
+const PATIENCE_MS = 10_000;
 const ACTORS = [
   ["Actor", (actor) => actor.name, ".text"],
   ["Replicas", replicas],
@@ -20,29 +21,41 @@ const ACTORS = [
 
 export function healthPage(page, { signal }) {
   const verdict = h("span", { role: "status" });
-  const troubles = h("div.stack", { role: "region", "aria-label": "Problems" });
+  const troubles = h("div.stack.problems", { role: "region", "aria-label": "Problems" });
   const [day, parts] = [h("div"), h("div.columns")];
   page.append(h("div.heading", null, h("h1", null, "Health", verdict)), troubles,
     panel("Last 24 hours", day, h("p", null, h("a", { href: "#/usage" }, "Plots over time"))), parts);
 
   poll(async () => render(day, totals((await get("console/api/trends", {}, signal)).total.whole)), 30, signal);
 
+  /** With no answer, the last one may no longer be true. */
+  function forget() {
+    render(verdict, badge("failed", "unknown"));
+    render(parts);
+  }
+
   poll(async () => {
-    const health = await get("console/api/health", {}, signal).catch((error) => {
-      render(verdict, badge("failed", "unknown"));
-      render(parts); // The actors may no longer be up.
-      throw error;
-    });
+    const patience = setTimeout(forget, PATIENCE_MS);
+    const health = await get("console/api/health", {}, signal)
+      .catch((error) => {
+        forget();
+        throw error;
+      })
+      .finally(() => clearTimeout(patience));
     render(verdict, health.ok ? badge("completed", "healthy") : badge("failed", "needs attention"));
     render(troubles, health.problems.map((each) => problemNotice(each)));
     if (!health.actors.length) return render(parts);
     render(parts,
-      h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors))),
+      h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors), idleNote(health))),
       h("div.stack", null, quota(health), breakers(health), overdue(health), deadLetters(health)));
   }, 2, signal);
 }
 
 const quota = ({ quota: use }) => use && panel("The team's quota", quotaMeters(use));
+
+const idleNote = ({ ok, actors }) =>
+  ok && actors.some((actor) => !actor.replicas) &&
+  h("p.muted", null, "Some actors are not running. That becomes a problem once work waits for them.");
 
 function replicas(actor) {
   if (actor.replicas) return badge("completed", `${actor.replicas} up`);

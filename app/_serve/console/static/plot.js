@@ -23,6 +23,8 @@ function roundUp(least) {
 
 const short = (number) => number.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
 
+const placesOf = (fraction) => -Number(fraction.toExponential(0).split("e")[1]);
+
 function shortTime(seconds, gap) {
   const [size, unit] = [[DAY, "d"], [HOUR, "h"], [MINUTE, "min"], [1, "s"]].find(([each]) => gap >= each) ?? [0.001, "ms"];
   return `${short(seconds / size)} ${unit}`;
@@ -31,7 +33,7 @@ function shortTime(seconds, gap) {
 /** Each gives the gap between an axis's ticks, from the least that will do, and a tick's label. */
 export const SCALES = {
   count: { gap: (least) => roundUp(Math.max(least, 1)), label: short },
-  usd: { gap: roundUp, label: (amount) => `$${short(amount)}` },
+  usd: { gap: roundUp, label: (amount, gap) => `$${gap >= 1 ? short(amount) : amount.toFixed(gap >= 0.01 ? 2 : placesOf(gap))}` },
   seconds: {
     gap: (least) => (least < 1 ? roundUp(least) : (ROUND_SECONDS.find((gap) => gap >= least) ?? roundUp(least / DAY) * DAY)),
     label: shortTime,
@@ -57,7 +59,8 @@ function valueAxis(ticks, gap, scale) {
 }
 
 function timeAxis(starts, step) {
-  const every = Math.ceil(starts.length / TIME_LABELS);
+  const unit = step > HOUR ? DAY / step : 1; // Labels that are dates must be whole days apart.
+  const every = Math.ceil(starts.length / TIME_LABELS / unit) * unit;
   return starts.map((start, n) => {
     const x = percent((n + 0.5) / starts.length);
     return n % every === Math.floor(every / 2) && [

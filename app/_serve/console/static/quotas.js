@@ -9,14 +9,15 @@ function meter(name, spent, limit, show) {
   const share = spent / limit;
   const state = share >= 1 ? "failed" : share >= NEARLY_SPENT ? "waiting" : "running";
   return h("div.meter", { "data-state": state },
-    h("span.muted", null, name), h("span", null, `${show(spent)} of ${show(limit)}`), h("span.num", null, `${Math.floor(share * 100)}%`),
+    h("span.muted", null, name), h("span", null, `${show(spent)} of ${show(limit)}`),
+    h("span.num", null, `${Math.floor(share * 100)}%`),
     h("i", { "--length": `${Math.min(share, 1) * 100}%` }));
 }
 
 export const quotaMeters = ({ per, renews, limit, spent }) => [
   limit.usd !== null && meter("cost", spent.usd, limit.usd, usd),
   limit.tokens !== null && meter("tokens", spent.tokens, limit.tokens, count),
-  h("small", null, `For this ${per}. Renews ${moment(renews)}.`),
+  h("small", null, `Per ${per}. Renews ${moment(renews)}.`),
 ];
 
 const standing = ({ tenant, use, refused_at: refused }) =>

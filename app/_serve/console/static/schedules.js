@@ -24,7 +24,8 @@ export function schedulesTable(schedules) {
   // On a phone each row is a card, and its cells carry their own headings.
   const labelled = columns.map(([name, cell, classes]) =>
     [name, (each) => h("span", { "data-label": name }, cell(each)), classes]);
-  return h("div.schedules.scrolls", { tabindex: 0, role: "group", "aria-label": "Runs" }, table(labelled, schedules, (each) => each.name));
+  return h("div.schedules.scrolls", { tabindex: 0, role: "group", "aria-label": "Runs" },
+    table(labelled, schedules, (each) => each.name));
 }
 
 const next = ({ next_at: at, overdue_since: since }) =>

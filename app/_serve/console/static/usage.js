@@ -18,7 +18,10 @@ const timed = (name) => ({ value: (each) => each[name], text: (each) => seconds(
 const [MEDIAN, SLOWEST] = [timed("p50_seconds"), timed("p95_seconds")];
 const TASKS = { title: "Tasks", none: "No tasks.", ...counted("tasks") };
 const FAILURES = { title: "Failures", none: "No failures.", ...counted("failed") };
-const LATENCY = { title: "Latency", none: "No task has completed or failed.", scale: SCALES.seconds, asLines: true, ...SLOWEST };
+const LATENCY = {
+  title: "Latency", none: "No task has completed or failed.", scale: SCALES.seconds, ...SLOWEST,
+  ifSplit: "The 95th percentile.", caveat: "Accurate to 10%.",
+};
 const SPEND = {
   title: "Spend", none: "Nothing spent.", scale: SCALES.usd,
   value: ({ usage }) => knownCost(usage), text: ({ usage }) => cost(usage),
@@ -44,12 +47,13 @@ export function usagePage(page, { me, query, signal }) {
     h("select", { onchange: choose(name) },
       options.map(([value, label]) => h("option", { value, selected: value === chosen[name] }, label)));
   const tenant = me.tenant ?? chosen.tenant;
+  const goToTenant = (event) => (location.hash = url("#/usage", { ...chosen, tenant: event.target.value }));
   const [plots, quotas, schedules] = [h("div.stack", null, empty("Loading…")), h("div.stack"), h("div.stack")];
   page.append(
     h("div.heading.choices", null,
       h("h1", null, "Usage", tenant && h("bdi.muted", null, `of ${unmasked(tenant)}`)),
-      chosen.tenant && h("a", { href: "#/usage?by=tenant" }, "All tenants"),
-      field("Range", select("range", Object.entries(RANGES))), field("Split by", select("by", splits))),
+      field("Range", select("range", Object.entries(RANGES))), field("Split by", select("by", splits)),
+      !me.tenant && field("Tenant", h("input", { value: tenant, placeholder: "all", onchange: goToTenant }))),
     plots, quotas, schedules);
 
   const refresh = poll(async () => {
@@ -58,7 +62,8 @@ export function usagePage(page, { me, query, signal }) {
   }, 30, signal);
   poll(async () => render(quotas, quotasPanel(await get("console/api/quotas", { tenant: chosen.tenant }, signal))), 30, signal);
   if (me.has_schedules && !chosen.tenant) {
-    poll(async () => render(schedules, panel("Schedules", schedulesTable(await get("console/api/schedules", {}, signal)))), 30, signal);
+    const load = () => get("console/api/schedules", {}, signal);
+    poll(async () => render(schedules, panel("Schedules", schedulesTable(await load()))), 30, signal);
   }
 }
 
@@ -73,20 +78,27 @@ export const totals = ({ tasks, failed, unpriced, usage, p50_seconds: median, p9
       ["median time", median && seconds(median)],
       ["95% within", slowest && seconds(slowest)],
     ]),
-    unpriced > 0 && h("p.muted", null, `${plural(unpriced, "task")} used a model with no known price. The cost leaves out those calls.`));
+    unpriced > 0 &&
+      h("p.muted", null, `${plural(unpriced, "task")} used a model with no known price. The cost leaves out those calls.`));
 
 function drawn(trends, asked) {
   const { whole } = trends.total;
   if (!whole.tasks) return panel(RANGES[asked.range], empty("No task has changed in this time."));
   const parts = trends.parts.map((part, n) => ({ ...part, name: nameOf(part, asked.by), colour: part.merges ? "rest" : n }));
-  const hasNoPrices = whole.unpriced > 0 && knownCost(whole.usage) === 0;
-  const measures = [TASKS, FAILURES, LATENCY, hasNoPrices ? TOKENS : SPEND];
+  const measures = [TASKS, FAILURES, LATENCY, spendMeasure(whole)];
   return [
     panel(RANGES[asked.range], totals(whole)),
     asked.by && partsPanel(parts, asked),
     h("div.plots", null, measures.map((measure) => plotPanel(measure, trends, seriesOf(measure, trends.total, parts, asked), asked))),
   ];
 }
+
+function spendMeasure({ unpriced, usage }) {
+  if (!unpriced) return SPEND;
+  return knownCost(usage) > 0 ? { ...SPEND, caveat: "Partial: some calls have no price." } : TOKENS;
+}
+
+const sharesTasks = (by) => by === "agent" || by === "model";
 
 function nameOf({ key, merges }, by) {
   if (merges) return `${count(merges)} others`;
@@ -106,8 +118,11 @@ const swatch = ({ colour }) => h("i.swatch", { "data-colour": String(colour) });
 const scrolling = (label, content) => h("div.scrolls", { tabindex: 0, role: "group", "aria-label": label }, content);
 
 function plotPanel(measure, { starts, step_seconds: step }, series, { range, by }) {
-  const about = `${measure === LATENCY && by ? "95% of tasks ended within this time, for each" : "For each"} ${PERIODS[range]}`;
-  const picture = plot({ ...measure, label: `${measure.title} over time. The table below has the numbers.`, starts, step, series });
+  const about = [`For each ${PERIODS[range]}.`, by && measure.ifSplit, measure.caveat].filter(Boolean).join(" ");
+  const label = `${measure.title} over time. The table below has the numbers.`;
+  // A task may be in several of these parts, so a stack of them would overstate the total.
+  const asLines = measure === LATENCY || (sharesTasks(by) && [TASKS, FAILURES].includes(measure));
+  const picture = plot({ label, starts, step, series, scale: measure.scale, asLines });
   if (!picture) return panel(measure.title, empty(measure.none));
   const columns = [["From", (n) => periodName(starts[n], step)], ...series.map(({ name, texts }) => [name, (n) => texts[n], ".num"])];
   return panel(measure.title,
@@ -132,6 +147,6 @@ function partsPanel(parts, { by, range }) {
   ];
   return panel(`By ${by}`,
     parts.length ? scrolling(`Totals by ${by}`, table(columns, parts)) : empty("No task has called a model."),
-    ["agent", "model"].includes(by) &&
-      h("small", null, `A task counts, with its outcome and its whole time, for each ${by} that it used. Tokens and cost are the ${by}'s own.`));
+    sharesTasks(by) &&
+      h("small", null, `A task counts, with its outcome and time, for each ${by} that it used. Tokens and cost are the ${by}'s own.`));
 }
