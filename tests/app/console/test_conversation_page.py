@@ -65,6 +65,7 @@ async def test_a_session_is_read_and_written_in(tmp_path, page):
             await expect(answers.nth(1).locator(".badge")).to_have_text("completed")
             await expect(answers.nth(1).locator("pre")).to_have_text("It is <i>being</i> checked.")
 
+            await expect(page.get_by_label("If busy")).to_have_value("queue")
             await send("And then?", "queue")
             await expect(answers.nth(2)).to_contain_text("Queued behind acme/")
             await expect(said.locator("pre")).to_have_text(["<b>Refund</b>", "Now?", "And then?"])

@@ -94,7 +94,10 @@ export const messageForm = (me, session, tenant, flow) =>
       fields: field("If busy", ifBusy),
       action: "Send",
       options: () => ({ session, tenant, if_busy: ifBusy.value }),
-      onStored: () => void form.dispatchEvent(new Event("stored")),
+      onStored() {
+        ifBusy.value = "queue"; // Or the next message would interrupt this one unasked.
+        form.dispatchEvent(new Event("stored"));
+      },
     });
     if (me.flows.includes(flow)) form.elements.flow.value = flow;
     input.addEventListener("keydown", (event) => {
