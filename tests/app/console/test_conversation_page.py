@@ -48,7 +48,9 @@ async def test_a_session_is_read_and_written_in(tmp_path, page):
                 await page.get_by_label("Message", exact=True).press("Control+Enter")
 
             await sign_in(page, gateway)
-            await page.get_by_role("link", name="acme/..").click()
+            await expect(page.get_by_role("link", name="acme/..")).to_be_visible()
+            await page.get_by_role("link", name="acme/1").click()
+            await page.locator(".facts").get_by_role("link", name="acme/..").click()
             await expect(said).to_contain_text(["<b>Refund</b>"])
             review = answers.get_by_role("link", name="Review")
             await expect(review).to_have_attribute("href", "#/inbox?task=acme%2F1")

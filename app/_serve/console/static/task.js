@@ -7,6 +7,7 @@ import { files, save } from "./files.js";
 import { anyCalls, cost, count, duration, json, moment, plural, taskLink, unmasked, usageFacts, usd } from "./format.js";
 import { graph } from "./graph.js";
 import { inspector, loadingDetails } from "./inspector.js";
+import { sessionLink, spelt } from "./listing.js";
 import { follow, poll } from "./live.js";
 import { prose } from "./messages.js";
 import { ended, notices } from "./notices.js";
@@ -151,7 +152,8 @@ function heading(id, task, me, { cancel, retry, download }) {
       ["tenant", task.about.tenant],
       ["priority", task.about.priority],
       ["budget", task.about.budget && limits(task.about.budget)],
-      ["session", task.about.session],
+      ["session", task.about.session &&
+        h("a.name", { href: sessionLink(task.about.session, task.about.tenant) }, spelt(task.about.session))],
       ["if busy", task.about.if_busy],
       ["overtaken", task.about.overtaken && plural(task.about.overtaken, "time")],
       ["queued behind", task.status === "queued" ? task.about.behind : null],
