@@ -17,6 +17,7 @@ from callboard._serve.bodies import SCHEMAS, described
 from callboard._serve.console.conversation import router as conversation
 from callboard._serve.console.inbox import router as inbox
 from callboard._serve.console.routes import router as console
+from callboard._serve.console.task_routes import router as task_page
 from callboard._serve.console.usage import router as console_usage
 from callboard._serve.errors import RefusalError, handle_errors, json_response
 from callboard._serve.http import chat, tasks
@@ -55,7 +56,7 @@ def create_app(service: TaskService, origins: Collection[str] = ()) -> FastAPI:
     app.add_middleware(BodyLimit, limit=limits.body_bytes)
     if origins:  # Added last, so that a page can read the refusals of the others too.
         app.add_middleware(AllowOrigins, origins=origins)
-    pages = (console, console_usage, inbox, conversation)
+    pages = (console, task_page, console_usage, inbox, conversation)
     for router in (tasks.router, chat.router, agui, a2a, mcp, probes, *pages):
         app.include_router(router)
     return app

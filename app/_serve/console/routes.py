@@ -9,7 +9,6 @@ from fastapi.responses import FileResponse
 from callboard._operations.health import health_of
 from callboard._operations.schedules import schedules_of
 from callboard._serve.auth import Caller
-from callboard._serve.console import task_routes
 from callboard._serve.console.details import BRIEF_CHARACTERS
 from callboard._serve.errors import json_response
 from callboard._tasks.access import ROLES_WITH
@@ -28,7 +27,6 @@ _HEADERS = {
 }
 
 router = APIRouter(include_in_schema=False)
-router.include_router(task_routes.router)
 
 
 @router.get("/")

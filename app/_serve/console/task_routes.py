@@ -19,7 +19,7 @@ from callboard.contracts.large import share
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
-router = APIRouter(prefix="/console/api")
+router = APIRouter(prefix="/console/api", include_in_schema=False)
 
 
 class NewFork(Frozen, frozen=True, forbid_unknown_fields=True):

@@ -3,7 +3,7 @@
 import { stringify } from "./exact.js";
 
 const DOUBLE_CLICK_MS = 1000;
-const newKey = () => [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+export const newKey = () => [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 
 export class Sender {
   #last = { content: null, key: null, answeredAt: Infinity };

@@ -5,6 +5,7 @@ import { field, h, render } from "./dom.js";
 import { taskLink } from "./format.js";
 import { linkToTask } from "./listing.js";
 import { explain } from "./messages.js";
+import { newKey } from "./sender.js";
 
 const IF_BUSY = { queue: "Wait its turn", overtake: "Overtake what waits", interrupt: "Interrupt", reject: "Do not send" };
 const forms = new Map();
@@ -15,8 +16,6 @@ function kept(key, make) {
   if (!forms.has(name)) forms.set(name, make());
   return forms.get(name);
 }
-
-const newId = () => [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 
 /** `options()` gives the fields beside input and flow. `onStored(task, isRepeat)` may return a note to show. */
 function taskForm({ label, input, flows, fields, action, options, onStored }) {
@@ -31,7 +30,7 @@ function taskForm({ label, input, flows, fields, action, options, onStored }) {
   async function submit() {
     const { id: given, ...rest } = options();
     const content = JSON.stringify([input.value, format.value, flow.value, rest.session]);
-    if (!unanswered.has(content)) unanswered.set(content, newId());
+    if (!unanswered.has(content)) unanswered.set(content, newKey());
     const value = format.value === "JSON" ? parse(input.value) : input.value;
     const typed = input.value;
     const answer = await send("v1/tasks", { ...rest, input: value, flow: flow.value, id: given ?? unanswered.get(content) });
