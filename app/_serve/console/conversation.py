@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from callboard._serve.auth import Caller
-from callboard._serve.errors import json_response
+from callboard._serve.console.responses import data_response
 from callboard.contracts.base import Json
 from callboard.contracts.values import as_text
 
@@ -21,7 +21,7 @@ async def inputs(
 ) -> Response:
     # One at a time, so that only one large input is in memory.
     found = [_shortened((await caller.tasks.task(each).request()).input) for each in id]
-    return json_response(found, headers={"Cache-Control": "no-store"})
+    return data_response(found)
 
 
 def _shortened(value: Json) -> dict[str, Json]:

@@ -6,14 +6,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from callboard._serve.auth import Caller
-from callboard._serve.errors import json_response
+from callboard._serve.console.responses import data_response
 from callboard._tasks.listing import Asked
 from callboard.contracts.values import as_text
 
 PAGE = 50
 INPUT_CHARACTERS = 10_000
 Ids = Annotated[list[str], Query(max_length=PAGE)]
-_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 router = APIRouter(prefix="/console/api/inbox", include_in_schema=False)
 
@@ -45,7 +44,7 @@ async def page(
         "last": cursor(max(len(waiting) - PAGE, end)) if end < len(waiting) else None,
         "remote_agents": [name for name, agent in agents.items() if agent.a2a],
     }
-    return json_response(view, headers=_HEADERS)
+    return data_response(view)
 
 
 def _place(asked: Asked) -> tuple[float, str]:
@@ -55,7 +54,7 @@ def _place(asked: Asked) -> tuple[float, str]:
 @router.get("/closings")
 async def closings(caller: Caller, id: Ids) -> Response:
     """One for each id, or null if that question is open."""
-    return json_response([await caller.tasks.closing_of(each) for each in id], headers=_HEADERS)
+    return data_response([await caller.tasks.closing_of(each) for each in id])
 
 
 @router.get("/inputs")
@@ -68,4 +67,4 @@ async def inputs(caller: Caller, id: Ids) -> Response:
         value = opened.request.input if (opened := await tasks.handle(task).opening()) else None
         is_cut = len(text := as_text(value)) > INPUT_CHARACTERS
         found[task] = {"value": text[:INPUT_CHARACTERS] if is_cut else value, "is_cut": is_cut}
-    return json_response([found[task] for task in askers], headers=_HEADERS)
+    return data_response([found[task] for task in askers])

@@ -10,7 +10,7 @@ from callboard._operations.health import health_of
 from callboard._operations.schedules import schedules_of
 from callboard._serve.auth import Caller
 from callboard._serve.console.details import BRIEF_CHARACTERS
-from callboard._serve.errors import json_response
+from callboard._serve.console.responses import data_response
 from callboard._tasks.access import ROLES_WITH
 
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -46,7 +46,7 @@ async def me(caller: Caller) -> Response:
     team, access = caller.tasks.deployment, caller.tasks.access
     jaeger = team.definition.env.get("CALLBOARD_JAEGER_URL", "").rstrip("/")
     has_jaeger = jaeger.startswith(("http://", "https://")) and access.tenant is None
-    return _json(
+    return data_response(
         {
             "team": team.name,
             "identity": access.identity,
@@ -67,14 +67,9 @@ async def health(caller: Caller) -> Response:
         msgspec.structs.replace(letter, message=letter.message[:BRIEF_CHARACTERS])
         for letter in found.dead_letters
     ]
-    return _json(msgspec.structs.replace(found, dead_letters=letters))
+    return data_response(msgspec.structs.replace(found, dead_letters=letters))
 
 
 @router.get("/console/api/schedules")
 async def schedules(caller: Caller) -> Response:
-    return _json(await schedules_of(caller.tasks))
-
-
-def _json(value: object) -> Response:
-    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-    return json_response(value, headers=headers)
+    return data_response(await schedules_of(caller.tasks))

@@ -13,11 +13,10 @@ from callboard._serve.auth import Bearer, Caller
 from callboard._serve.bodies import body_of
 from callboard._serve.console.details import MAX_CHARACTERS, details
 from callboard._serve.console.outline import outline
+from callboard._serve.console.responses import DATA_HEADERS, data_response
 from callboard._serve.errors import json_response
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.large import share
-
-_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 router = APIRouter(prefix="/console/api", include_in_schema=False)
 
@@ -48,7 +47,7 @@ async def task(
         view["problems"] = await holdups(tasks, snapshot.record)
     view["may_steer"] = tasks.access.may(tasks.access.right_to_steer(status))
     view["cancel_pending"] = await handle.has_pending_cancel(status)
-    return json_response(view | {"now": tasks.now()}, headers=_HEADERS)
+    return data_response(view | {"now": tasks.now()})
 
 
 @router.get("/node")
@@ -60,13 +59,13 @@ async def node(
         raise HTTPException(404)
     limit = None if whole else MAX_CHARACTERS
     view = await asyncio.to_thread(details, snapshot.record, path, limit, caller.tasks.access)
-    return json_response(view, headers=_HEADERS)
+    return data_response(view)
 
 
 @router.get("/record")
 async def record(caller: Caller, task: str) -> Response:
     text = await record_file_of(caller.tasks, task)
-    return Response(text, headers=_HEADERS, media_type="application/json")
+    return Response(text, headers=DATA_HEADERS, media_type="application/json")
 
 
 @router.post("/fork")
@@ -74,7 +73,7 @@ async def fork(request: Request, caller: Caller, task: str) -> Response:
     caller.tasks.access.require("fork")
     new = await body_of(request, NewFork)
     forked = await caller.fork(task, new.id, new.step, share(new.output))
-    return json_response({"id": forked.id}, 202 if forked.submission else 200, _HEADERS)
+    return json_response({"id": forked.id}, 202 if forked.submission else 200, DATA_HEADERS)
 
 
 async def _snapshot(request: Request, caller: Bearer, id: str) -> Snapshot | None:

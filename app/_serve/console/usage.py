@@ -7,7 +7,8 @@ from fastapi import APIRouter, Response
 from callboard._operations.quotas import quotas_of
 from callboard._operations.trends import Split, trends_of
 from callboard._serve.auth import Caller
-from callboard._serve.console.routes import _json
+from callboard._serve.console.responses import data_response
+from callboard._tasks.submissions import checked_tenant
 from callboard.actors.index.rows import DAY, HOUR
 
 Range = Literal["hour", "day", "week", "month"]
@@ -21,9 +22,13 @@ router = APIRouter(include_in_schema=False)
 async def trends(
     caller: Caller, range: Range = "day", by: Split | None = None, tenant: str | None = None
 ) -> Response:
-    return _json(await trends_of(caller.tasks, *_PERIODS[range], by, tenant))
+    return data_response(await trends_of(caller.tasks, *_PERIODS[range], by, _checked(tenant)))
 
 
 @router.get("/console/api/quotas")
 async def quotas(caller: Caller, tenant: str | None = None) -> Response:
-    return _json(await quotas_of(caller.tasks, tenant))
+    return data_response(await quotas_of(caller.tasks, _checked(tenant)))
+
+
+def _checked(tenant: str | None) -> str | None:
+    return None if tenant is None else checked_tenant(tenant)

@@ -212,6 +212,8 @@ async def test_an_unknown_outcome_is_run_again_and_then_given_its_result(gateway
     await sign_in(page, gateway, "inbox")
     await page.get_by_role("button", name="run it again").click()
     again = page.get_by_role("article").nth(1)
+    await again.get_by_role("button", name="It took effect").click()
+    await expect(again.locator(".outcome")).to_contain_text("Type the call's result first")
     await again.get_by_label("Result, if it took effect").fill("Parcel 7")
     await again.get_by_role("button", name="It took effect").click()
 

@@ -55,6 +55,8 @@ async def test_a_wrong_key_a_killed_agent_and_a_stopped_nats_are_each_named(tmp_
             await client.submit("hi", flow="call")
 
         await expect_problem(page, "refuses the key of caller", "Work waits for holder")
+        await expect(page.locator(".notice code").first).to_have_text("callboard actor holder")
+        await expect(page.locator("main")).not_to_contain_text("`")
         await expect(page.get_by_role("row", name="holder")).to_contain_text("none")
         await accessible(page)
 

@@ -1,18 +1,25 @@
 """The inbox in Chromium: its forms, its keys, its pages, and decisions that others make first."""
 
+import time
+
 import msgspec
 import pytest
+from msgspec.structs import replace
 from playwright.async_api import expect
 
+from callboard._identities import changes
 from support.browser import PHONE, accessible, sign_in
 from support.gateway import Gateway
 from support.model_server import calls
 from support.remote import URL, FakeRemote
+from support.statuses import History, status_of
 
 pytestmark = pytest.mark.full
 
 TOOLS = '''
+from datetime import date, datetime, time
 from typing import Literal
+from uuid import UUID
 from pydantic import BaseModel, Field
 
 class Address(BaseModel):
@@ -35,6 +42,10 @@ def ship(
 ) -> str:
     """Send a parcel."""
     return "sent"
+
+def book(day: date, hour: time, until: datetime, room: UUID) -> str:
+    """Book a room."""
+    return "booked"
 '''
 PARCEL = {
     "order": 2**53 + 1,
@@ -44,20 +55,27 @@ PARCEL = {
     "insured": False,
     "note": "Ring twice",
 }
+BOOKING = {"day": "2030-01-01", "hour": "09:00", "until": "2030-01-01T10:00", "room": "0" * 32}
+ARGUMENTS = {"book": BOOKING, "ask_human": {"question": "Which room?"}}
 LONG_QUESTION = "Before I sign:\n\n1. Which court?\n2. <b>Which law?</b>"
 TEAM = {
     "tools": {
         "ship": {"python": "tools.py:ship", "effect": "once", "approval": "human"},
         "checked": {"python": "tools.py:ship", "effect": "once", "approval": ["checker", "human"]},
+        "book": {"python": "tools.py:book", "effect": "once", "approval": "human"},
     },
     "agents": {
         "clerk": {"instructions": "ship", "tools": ["ship"]},
         "junior": {"instructions": "checked", "tools": ["checked"]},
         "checker": {"instructions": "CHECKER"},
+        "booker": {"instructions": "book", "tools": ["book"]},
+        "asker": {"instructions": "ask_human", "tools": ["ask_human"]},
     },
     "flows": {
         "main": ["clerk"],
         "checked": ["junior"],
+        "book": ["booker"],
+        "ask": ["asker"],
         "gated": [{"gate": "blocking"}],
         "each": [{"map": "{{ input }}", "do": [{"gate": "blocking"}], "concurrency": 200}],
     },
@@ -68,7 +86,8 @@ def script(request):
     system, last = request["messages"][0]["content"], request["messages"][-1]
     if system.startswith("CHECKER"):
         return '{"approve": true, "reason": "Fine."}'
-    return last["content"] if last["role"] == "tool" else calls((system.split()[0], PARCEL))
+    tool = system.split()[0]
+    return last["content"] if last["role"] == "tool" else calls((tool, ARGUMENTS.get(tool, PARCEL)))
 
 
 @pytest.fixture
@@ -178,6 +197,48 @@ async def test_an_approval_is_edited_in_its_schemas_form_on_a_phone(gateway, pag
     [action] = (await result_of(gateway, "checked")).actions
     assert (action.arguments["note"], action.outcome) == ("Ring twice", "done")
     forgive(page, 400)
+
+
+async def test_an_empty_answer_and_text_that_the_tool_would_refuse_are_not_sent(gateway, page):
+    await ask(gateway, "booking", "Book it", "book")
+    await ask(gateway, "asked", "Ask me", "ask")
+    await sign_in(page, gateway, "inbox", "boss")
+    booking, asked = card_of(page, "booking"), card_of(page, "asked")
+
+    await button(asked, "Send answer").click()
+    await expect(asked.locator(".outcome")).to_have_text("Nothing was sent. Type an answer first.")
+    await expect(asked.get_by_label("Answer")).to_be_focused()
+    for name, wrong, right in [
+        ("day", "tomorrow", "2032-02-29"),
+        ("day", "2031-02-29", "2032-02-29"),
+        ("hour", "25:00", "23:30"),
+        ("until", "2032-03-01 noon", "2032-03-01 12:00:00+01:00"),
+        ("room", "7", "123E4567-e89b-42d3-a456-426614174000"),
+    ]:
+        await booking.get_by_label(name, exact=True).fill(wrong)
+        await button(booking, "Approve").click()
+        await expect(booking.get_by_role("alert")).to_contain_text(f"{name} must be a")
+        await booking.get_by_label(name, exact=True).fill(right)
+    await expect(button(page, "Clear decided")).to_be_disabled()
+    await button(booking, "Approve").click()
+
+    await expect(booking.locator(".outcome")).to_have_text("Approved.")
+    await expect(button(page, "Clear decided")).to_be_enabled()
+    assert (await result_of(gateway, "booking")).output.startswith("booked")
+
+
+async def test_whoever_signs_in_after_a_revocation_does_not_inherit_its_edits(gateway, page):
+    await ask(gateway, "t", "as proposed")
+    await sign_in(page, gateway, "inbox", "boss")
+    await page.get_by_label("Value to pass on").fill("as the boss wanted")
+    changes.revoke(gateway.keys, "boss")
+    await page.get_by_label("Token").fill(gateway.tokens["operator"])
+    await page.keyboard.press("Enter")
+
+    await expect(page.get_by_label("Value to pass on")).to_have_value("as proposed")
+    await button(page, "Approve").click()
+    await expect(page.locator(".outcome")).to_have_text("Approved.")
+    forgive(page, 401)
 
 
 async def test_a_gates_edit_passes_on_what_was_typed_and_leaves_the_rest(gateway, page):
@@ -306,3 +367,26 @@ async def test_every_page_is_reached_from_either_end_and_none_skips_a_question(g
     await expect(page.locator("h1 .badge")).to_have_text("waiting")
     await page.go_back()
     await expect(summary).to_contain_text("showing 62 to 111")
+
+
+async def test_the_oldest_question_stays_open_behind_a_thousand_newer_ones(gateway, page):
+    await ask(gateway, "oldest", "a")
+    await sign_in(page, gateway, "inbox", "boss")
+    oldest, summary = card_of(page, "oldest"), page.locator(".summary")
+    await oldest.get_by_label("Value to pass on").fill("edited")
+    await page.get_by_role("link", name="Tasks").click()
+    history = History(gateway.client._service.connection.signed, None)
+    for number in range(1010):
+        status = status_of(f"t{number}", "waiting", time.time())
+        asked = [replace(each, id=f"{status.task}.q") for each in status.result.waiting_for]
+        await history.put(replace(status, result=replace(status.result, waiting_for=asked)))
+
+    await page.get_by_role("link", name="Inbox").click()
+    await expect(summary).to_have_text("1,011 open questions; showing 1 to 50")
+    await button(page, "Newest").first.click()
+    await expect(summary).to_contain_text("showing 962 to 1,011")
+    await expect(card_of(page, "t1009")).to_be_visible()
+    await button(page, "Oldest").first.click()
+    await button(oldest, "Approve").click()
+    await expect(oldest.locator(".outcome")).to_have_text("Approved.")
+    assert (await result_of(gateway, "oldest")).output == "edited"

@@ -53,6 +53,9 @@ async def test_a_small_cost_beside_an_unpriced_model_is_shown_as_partial(tmp_pat
             await page.get_by_label("Split by").select_option("Model")
             costs = region(page, "By model").locator("td:last-child")
             await expect(costs).to_have_text(["$0.000026", "no price"])
+            await page.get_by_label("Split by").select_option("Agent")
+            cells = region(page, "By agent").locator("td:first-child, td:last-child")
+            await expect(cells).to_have_text(["paid", "$0.000026", "free", "no price"])
             await page.goto("about:blank")
 
 
@@ -104,6 +107,10 @@ async def test_plots_and_quotas_have_the_numbers_and_a_tenant_sees_only_its_own(
         await expect(flows).to_have_text([HOSTILE, "main"])
         await expect(page.locator(".totals")).to_contain_text("tasks5failed2")
         await accessible(page)
+        await page.get_by_role("textbox", name="Tenant").fill("a/b")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("main").get_by_role("alert")).to_contain_text("without / or @")
+        await expect(region(page, "Quotas")).to_have_count(0)
         await page.get_by_role("textbox", name="Tenant").fill("acme")
         await page.keyboard.press("Enter")
         await expect(page.locator(".totals")).to_contain_text("tasks1failed0")
@@ -119,6 +126,7 @@ async def test_plots_and_quotas_have_the_numbers_and_a_tenant_sees_only_its_own(
         await expect(region(page, "Schedules")).to_have_count(0)
         assert (await gateway.http("alice").get("/console/api/quotas")).status_code == 403
         await page.goto("about:blank")
+    page.errors[:] = [error for error in page.errors if "status of 400" not in error]
 
 
 async def test_every_page_of_a_new_team_says_that_there_is_nothing_yet(tmp_path, page):

@@ -80,6 +80,9 @@ export const panel = (title, ...body) =>
 export const block = (text, label, kind = "json") =>
   h(`pre.${kind}`, { tabindex: 0, role: "group", "aria-label": label }, text);
 
+/** Focusable, so that the keyboard can scroll it. */
+export const scrolling = (label, content) => h("div.scrolls", { tabindex: 0, role: "group", "aria-label": label }, content);
+
 export const facts = (pairs) =>
   h("dl.facts", null,
     pairs

@@ -6,7 +6,7 @@
 import { h } from "./dom.js";
 import { entriesOf, isNumber, isObject, member, membersOf, objectOf, parse, stringify } from "./exact.js";
 import { asText, json, unmasked } from "./format.js";
-import { shapeOf, typeOf } from "./schema.js";
+import { FORMATS, shapeOf, typeOf } from "./schema.js";
 
 const MAX_DEPTH = 6;
 const MAX_MEMBERS = 50;
@@ -46,10 +46,16 @@ const caption = (place, name, kind) => h("div.caption", null, name, kind && h("s
 
 const hint = ({ description }) => typeof description === "string" && h("small", null, unmasked(description));
 
-function text(place, shape, value = "") {
+function text(place, shape, value) {
   const input = h("textarea", { rows: place.path.length ? 1 : 3, spellcheck: "false", autocapitalize: "off", dir: "auto" });
-  input.value = value;
-  return { element: labelled(place, shape, input), read: () => input.value };
+  input.value = value ?? "";
+  const format = FORMATS.get(shape.format);
+  const read = (complain) => {
+    const isWrong = format && input.value !== value && !format.fits(input.value);
+    if (isWrong) complain(input, `${nameOf(place)} must be a ${shape.format}, such as ${format.example}.`);
+    return input.value;
+  };
+  return { element: labelled(place, shape, input, format && shape.format), read };
 }
 
 function number(place, shape, value) {

@@ -2,13 +2,15 @@
 
 import { get } from "./api.js";
 import { badge, block, empty, h, panel, render, table } from "./dom.js";
-import { ago, count, duration, taskLink, words } from "./format.js";
+import { ago, count, duration, taskLink, unmasked, words } from "./format.js";
 import { poll } from "./live.js";
+import { prose } from "./messages.js";
 import { problemNotice } from "./problems.js";
 import { quotaMeters } from "./quotas.js";
 import { totals } from "./usage.js";
 
 const PATIENCE_MS = 10_000;
+const QUEUES = "Queued messages wait for a replica. Held ones are with a replica, or were put off until later.";
 const ACTORS = [
   ["Actor", (actor) => actor.name, ".text"],
   ["Replicas", replicas],
@@ -31,6 +33,7 @@ export function healthPage(page, { signal }) {
   /** With no answer, the last one may no longer be true. */
   function forget() {
     render(verdict, badge("failed", "unknown"));
+    render(troubles);
     render(parts);
   }
 
@@ -46,7 +49,7 @@ export function healthPage(page, { signal }) {
     render(troubles, health.problems.map((each) => problemNotice(each)));
     if (!health.actors.length) return render(parts);
     render(parts,
-      h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors), idleNote(health))),
+      h("div.stack", null, panel("Actors and queues", table(ACTORS, health.actors), h("small", null, QUEUES), idleNote(health))),
       h("div.stack", null, quota(health), breakers(health), overdue(health), deadLetters(health)));
   }, 2, signal);
 }
@@ -72,8 +75,8 @@ function breakers(health) {
 
 const overdue = ({ overdue: tasks }) =>
   tasks.length > 0 && panel("Overdue tasks", table([
-    ["Task", ({ id }) => h("a.mono", { href: taskLink(id) }, id), ".id"],
-    ["Why", ({ reason }) => reason, ".text"],
+    ["Task", ({ id }) => h("a.mono", { href: taskLink(id) }, unmasked(id)), ".id"],
+    ["Why", ({ reason }) => prose(unmasked(reason)), ".text"],
     ["By", ({ seconds }) => duration(seconds), ".num"],
   ], tasks));
 
@@ -81,7 +84,7 @@ function deadLetters({ dead_letters: letters }) {
   const letter = ({ actor, time, code, reason, message }) =>
     h("details", { "data-key": `${actor} ${time} ${code}` },
       h("summary", null, h("b", null, actor), " ", h("code", null, code), " ", ago(time)),
-      h("p", null, reason),
-      block(message, "The message"));
+      h("p", null, prose(unmasked(reason))),
+      block(unmasked(message), "The message"));
   return panel("Dead letters", letters.length ? letters.map(letter) : empty("None."));
 }

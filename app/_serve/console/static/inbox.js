@@ -12,6 +12,7 @@ const MAX_CARDS = 50;
 const FEW_CARDS = 2;
 // Outlives the page: a reviewer can look at the task, and come back to the draft.
 const cards = new Map();
+let reviewer = null;
 
 export function inboxPage(page, { me, query, signal }) {
   const task = query.get("task");
@@ -23,7 +24,8 @@ export function inboxPage(page, { me, query, signal }) {
   let cursor = { at: query.get("at"), id: query.get("id") };
   let view = null;
   let wantsFocus = false;
-  for (const [id, card] of cards) if (card.closed) cards.delete(id);
+  for (const [id, card] of cards) if (card.closed || reviewer !== me.identity) cards.delete(id);
+  reviewer = me.identity;
 
   async function load() {
     const asked = cursor;
@@ -85,7 +87,7 @@ export function inboxPage(page, { me, query, signal }) {
         turn("Next", nextPage()),
         turn("Newest", view.last ?? nextPage()),
       ],
-      h("button", { "data-key": "clear", onclick: clearClosed }, "Clear decided"),
+      h("button", { "data-key": "clear", disabled: here === shown.size, onclick: clearClosed }, "Clear decided"),
     ];
     render(top, buttons());
     render(bottom, (isPaged || shown.size > FEW_CARDS) && buttons());
@@ -115,7 +117,7 @@ export function inboxPage(page, { me, query, signal }) {
 
   const commands = { c: clearClosed, n: () => view && turnTo(nextPage()), p: () => turnTo(view?.previous) };
   page.append(h("div.inbox", null,
-    h("div.heading", null, h("h1", null, "Inbox"), task && h("a", { href: "#/inbox" }, "Show every task's"), top),
+    h("div.heading", null, h("h1", null, "Inbox"), task && h("a", { href: "#/inbox" }, "Show all questions"), top),
     h("p.summary", null, summary),
     shortcuts(() => [...shown.values()], commands, signal),
     list,

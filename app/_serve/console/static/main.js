@@ -46,7 +46,7 @@ function drawBar() {
   render(bar,
     h("span.brand", null, h("img", { src: "console/static/icon.svg", alt: "callboard" }), h("b", null, me.team)),
     h("nav", { "aria-label": "Pages" }, links),
-    h("span.who.wide", null, me.identity, me.tenant && [" for ", h("bdi", null, me.tenant)]),
+    h("span.who", null, me.identity, me.tenant && [" for ", h("bdi", null, me.tenant)]),
     h("button.quiet", { onclick: () => (token.forget(), location.reload()) }, "Sign out"));
 }
 

@@ -4,19 +4,15 @@ import { h } from "./dom.js";
 
 // A quoted name is a user's text, so each pattern matches it first in order to leave it alone.
 const QUOTED = /(?<!\w)'[^']*'|(?<!\w)"[^"]*"/.source;
-const FLAG = new RegExp(`(${QUOTED})| \\(--[a-z-]+\\)`, "g");
 const CODE = new RegExp(`${QUOTED}|\`([^\`\\n]+)\``, "g");
 const POINTER_TO_CLI = new RegExp(`(${QUOTED})|[.:] \`callboard [^\`]+\`[^.]*(?=\\.)`, "g");
 
-const without = (pattern, text) => text.replace(pattern, (_, quoted) => quoted ?? "");
-
-/** A refusal as plain text: no backticks, no flags, and no pointer to a command that a page replaces. */
+/** A refusal as plain text: no backticks, and no pointer to a command that a page replaces. */
 export const plain = (message) =>
-  without(POINTER_TO_CLI, without(FLAG, message)).replace(CODE, (found, code) => code ?? found);
+  message.replace(POINTER_TO_CLI, (_, quoted) => quoted ?? "").replace(CODE, (found, code) => code ?? found);
 
 /** A failure or a cure as nodes, with what stood between backticks set as code. */
-export function prose(message) {
-  const text = without(FLAG, message);
+export function prose(text) {
   const nodes = [];
   let end = 0;
   for (const { 0: found, 1: code, index } of text.matchAll(CODE)) {

@@ -11,9 +11,13 @@ import { explain, prose } from "./messages.js";
 const KINDS = {
   tool: { title: "approval", edit: "Arguments", yes: "Approve", proposes: "arguments" },
   gate: { title: "gate", edit: "Value to pass on", yes: "Approve", proposes: "input" },
-  question: { title: "question", edit: "Answer", yes: "Send answer", done: "Answered.", deed: "answered" },
+  question: {
+    title: "question", edit: "Answer", yes: "Send answer", done: "Answered.", deed: "answered",
+    ifEmpty: "Nothing was sent. Type an answer first.",
+  },
   unknown_outcome: {
     title: "unknown outcome", edit: "Result, if it took effect", yes: "It took effect", done: "Recorded.", deed: "recorded as done",
+    ifEmpty: "Nothing was sent. Type the call's result first, since the task goes on with it.",
   },
 };
 const DONE = { approve: "Approved.", reject: "Rejected.", retry: "It will run again." };
@@ -84,6 +88,10 @@ export function questionCard(question, { taskInput, isRemote, identity }) {
   /** Returns what became of the question, since the gateway's yes only means that the decision is stored. */
   async function send(decision) {
     const value = decision === "approve" ? editor.value() : undefined;
+    if (decision === "approve" && value === undefined && kind.ifEmpty) {
+      editor.focus();
+      throw new Error(kind.ifEmpty);
+    }
     const closing = async () => (await closingsOf([question.id]))[0];
     try {
       await post(`v1/approvals/${segment(question.id)}`, { decision, value, reason: reason.value });

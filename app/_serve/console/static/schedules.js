@@ -1,7 +1,7 @@
 // The team's schedules, with their next, last and skipped runs.
 
 import { get } from "./api.js";
-import { badge, h, render, table } from "./dom.js";
+import { badge, h, render, scrolling, table } from "./dom.js";
 import { moment, taskLink } from "./format.js";
 import { poll } from "./live.js";
 
@@ -24,8 +24,7 @@ export function schedulesTable(schedules) {
   // On a phone each row is a card, and its cells carry their own headings.
   const labelled = columns.map(([name, cell, classes]) =>
     [name, (each) => h("span", { "data-label": name }, cell(each)), classes]);
-  return h("div.schedules.scrolls", { tabindex: 0, role: "group", "aria-label": "Runs" },
-    table(labelled, schedules, (each) => each.name));
+  return h("div.schedules", null, scrolling("Runs", table(labelled, schedules, (each) => each.name)));
 }
 
 const next = ({ next_at: at, overdue_since: since }) =>

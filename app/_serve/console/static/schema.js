@@ -1,8 +1,24 @@
-// Reads from a JSON Schema what a form needs. Only the gateway validates.
+// Reads from a JSON Schema what a form needs. The gateway validates everything but `format`.
 
 import { isNumber, isObject, membersOf } from "./exact.js";
 
 const MAX_REFERENCES = 20;
+
+function isDate(text) {
+  const midnight = `${text}T00:00:00.000Z`;
+  return new Date(midnight).toJSON() === midnight;
+}
+
+const isTime = (text) => /^([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?$/i.test(text);
+const isDateTime = (text) => isDate(text.slice(0, 10)) && /[T ]/i.test(text.charAt(10)) && isTime(text.slice(11));
+
+/** A tool would refuse text in the wrong format only after its call had been approved. */
+export const FORMATS = new Map([
+  ["date", { example: "2030-01-31", fits: isDate }],
+  ["time", { example: "14:30:00", fits: isTime }],
+  ["date-time", { example: "2030-01-31T14:30:00Z", fits: isDateTime }],
+  ["uuid", { example: "123e4567-e89b-42d3-a456-426614174000", fits: (text) => /^[\da-f]{32}$/i.test(text.replaceAll("-", "")) }],
+]);
 
 export function typeOf(value) {
   if (value === undefined || value === null) return value === null ? "null" : undefined;

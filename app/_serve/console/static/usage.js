@@ -1,7 +1,7 @@
 // Tasks, failures, latency and spend over time, with the quotas and schedules that bear on them.
 
 import { get, url } from "./api.js";
-import { empty, facts, field, h, panel, render, table } from "./dom.js";
+import { empty, facts, field, h, panel, render, scrolling, table } from "./dom.js";
 import { cost, count, duration, knownCost, plural, tokens, tokensOrUnknown, unmasked } from "./format.js";
 import { poll } from "./live.js";
 import { periodName, plot, SCALES } from "./plot.js";
@@ -56,11 +56,19 @@ export function usagePage(page, { me, query, signal }) {
       !me.tenant && field("Tenant", h("input", { value: tenant, placeholder: "all", onchange: goToTenant }))),
     plots, quotas, schedules);
 
-  const refresh = poll(async () => {
+  function showBadTenant(error) {
+    if (error.status !== 400) throw error;
+    render(plots, h("p.problem", { role: "alert" }, error.message));
+  }
+
+  async function loadPlots() {
     const asked = { ...chosen };
     render(plots, drawn(await get("console/api/trends", asked, signal), asked));
-  }, 30, signal);
-  poll(async () => render(quotas, quotasPanel(await get("console/api/quotas", { tenant: chosen.tenant }, signal))), 30, signal);
+  }
+
+  const loadQuotas = async () => render(quotas, quotasPanel(await get("console/api/quotas", { tenant: chosen.tenant }, signal)));
+  const refresh = poll(() => loadPlots().catch(showBadTenant), 30, signal);
+  poll(() => loadQuotas().catch(showBadTenant), 30, signal);
   if (me.has_schedules && !chosen.tenant) {
     const load = () => get("console/api/schedules", {}, signal);
     poll(async () => render(schedules, panel("Schedules", schedulesTable(await load()))), 30, signal);
@@ -114,8 +122,6 @@ function seriesOf(measure, total, parts, { by }) {
 }
 
 const swatch = ({ colour }) => h("i.swatch", { "data-colour": String(colour) });
-
-const scrolling = (label, content) => h("div.scrolls", { tabindex: 0, role: "group", "aria-label": label }, content);
 
 function plotPanel(measure, { starts, step_seconds: step }, series, { range, by }) {
   const about = [`For each ${PERIODS[range]}.`, by && measure.ifSplit, measure.caveat].filter(Boolean).join(" ");
