@@ -41,7 +41,7 @@ SWEEP_SECONDS = 2.0
 JOURNALS_AT_ONCE = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """A task at one moment. Later refreshes do not change it, and nor may its users."""
 

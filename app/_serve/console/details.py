@@ -67,8 +67,11 @@ def _values(node: Node) -> dict[str, Json]:
     has_input = node.kind in ("task", "step", "assignment", "tool")
     has_output = (has_input or node.variant == "signal") and node.status == "completed"
     values = {"input": node.input} if has_input or node.input is not None else {}
-    if has_output or node.output is not None:
-        values["reply" if node.kind == "model" else "output"] = node.output
+    if node.kind == "model" and node.output:
+        # In JSON, a long text would be one line full of escapes.
+        values["reply"] = node.output if node.output["calls"] else node.output["text"]
+    elif has_output or node.output is not None:
+        values["output"] = node.output
     return values
 
 

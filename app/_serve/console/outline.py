@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -10,14 +11,28 @@ from callboard._operations.watched import Snapshot
 from callboard._serve.console.details import BRIEF_CHARACTERS, MAX_LISTED, files_of, own_details
 from callboard._serve.console.graph import graph, summary_box
 from callboard._serve.console.rows import Pages, items_on, rows
+from callboard._tasks.access import Access
 from callboard.contracts.status import Question
 from callboard.contracts.usage import Usage
 from callboard.observability.nodes import Node
 
 MAX_ROWS = 5000
 
+_latest = WeakKeyDictionary[Snapshot, tuple[object, dict[str, object]]]()
+"""Each snapshot's last outline, with what it was made for. It goes when the snapshot does."""
 
-def outline(task: Snapshot, pages: Pages, own_name: Callable[[str], str]) -> dict[str, object]:
+
+def outline(task: Snapshot, pages: Pages, access: Access) -> dict[str, object]:
+    """Making an outline visits every step, so a refresh that finds nothing new reuses the last."""
+    wanted = (pages, access.tenant)
+    made_for, view = _latest.get(task, (None, {}))
+    if made_for != wanted:
+        view = _outline(task, pages, access.own_name)
+        _latest[task] = wanted, view
+    return dict(view)
+
+
+def _outline(task: Snapshot, pages: Pages, own_name: Callable[[str], str]) -> dict[str, object]:
     root, result = task.root, task.status.full_result
     nodes = list(root.walk())
     listed = list(islice(rows(root, pages), MAX_ROWS + 1))
@@ -31,6 +46,7 @@ def outline(task: Snapshot, pages: Pages, own_name: Callable[[str], str]) -> dic
     asked = [each for each in result.waiting_for if not each.signal]
     in_doubt = sum(action.outcome in ("running", "unknown") for action in result.actions)
     is_at_rest = task.status.is_at_rest and task.agents_ended and not task.status.is_undoing
+    fork = task.record.opened.request.fork if task.record.opened else None
     return {
         "status": root.status,
         "is_final": is_at_rest and not (in_doubt or task.status.questions),
@@ -38,6 +54,7 @@ def outline(task: Snapshot, pages: Pages, own_name: Callable[[str], str]) -> dic
         "is_undoing": task.status.is_undoing,
         "flow": root.name,
         "about": own_details(root, own_name),
+        "fork_of": fork and own_name(fork.of),
         "trace_id": result.trace_id,
         "usage": sum(cut_off.values(), root.total),
         "error": root.failure,

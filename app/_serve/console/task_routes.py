@@ -43,7 +43,7 @@ async def task(
     if snapshot:
         firsts = {node: int(n) for node, _, n in (word.rpartition(":") for word in pages.split())}
         # Use a thread, since this event loop may be running the actors too.
-        view = await asyncio.to_thread(outline, snapshot, firsts, tasks.access.own_name)
+        view = await asyncio.to_thread(outline, snapshot, firsts, tasks.access)
         view["problems"] = await holdups(tasks, snapshot.record)
     view["may_steer"] = tasks.access.may(tasks.access.right_to_steer(status))
     view["cancel_pending"] = await handle.has_pending_cancel(status)

@@ -123,7 +123,7 @@ async def test_a_failure_is_traced_to_its_step_and_prompt_and_mended_in_a_fork(t
         await page.locator(".span[data-kind=model][data-state=completed]").click()
         await expect(details.get_by_label("Message 1, system")).to_have_text("B")
         await expect(details.get_by_label("Message 2, user")).to_have_text("Pay \\u202eme")
-        await expect(details.get_by_label("reply")).to_contain_text("Pay \\u202eme")
+        await expect(details.get_by_label("reply")).to_have_text("B(Pay \\u202eme)")
         await accessible(page)
         for name, key in [("Download the whole prompt", "messages"), ("Download record", "roster")]:
             async with page.expect_download() as download:
@@ -143,6 +143,8 @@ async def test_a_failure_is_traced_to_its_step_and_prompt_and_mended_in_a_fork(t
         await expect(page.locator("h1 .badge")).to_have_text("completed")
         await expect(details.get_by_label("output", exact=True)).to_contain_text('"price": 5.0')
         assert len(await gateway.client.tasks()) == 2
+        await page.locator(".facts").get_by_role("link", name="t", exact=True).click()
+        await expect(page.locator("h1 .badge")).to_have_text("failed")
         await page.goto("about:blank")
 
 

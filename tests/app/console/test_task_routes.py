@@ -1,10 +1,12 @@
 """What a task's page is served: from a record that is kept, and read on from where it stopped."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
 from callboard._operations import watched
+from callboard._serve.console import outline
 from callboard.observability.record import open_record, parse_record
 from callboard.observability.timeline import timeline
 from callboard.observability.verify import verify
@@ -147,3 +149,31 @@ async def test_prompts_records_and_forks_take_their_rights(tmp_path):
         assert [await fork(who) for who in ("alice", "boss", "auditor")] == [403] * 3
         assert await fork("operator", "nowhere") == 400
         assert [await fork("operator"), await fork("operator")] == [202, 200]
+
+
+async def test_a_retry_names_its_original_as_each_viewer_knows_it(tmp_path):
+    async with gateway_for(tmp_path, "x") as gateway:
+        gateway.bind("ann", "acme")
+        await gateway.run(id="t", tenant="acme")
+        await gateway.http("ann").post("/v1/tasks/t/retry")
+        await gateway.client.task("acme/t~retry1").result()
+
+        for viewer, original in [("operator", "acme/t"), ("ann", "t")]:
+            shown = await get(gateway, "task", viewer, id=f"{original}~retry1")
+            assert shown.json()["fork_of"] == original
+
+
+async def test_an_outline_is_made_again_only_for_a_change_or_another_page(tmp_path, monkeypatch):
+    drawing = Mock(wraps=outline.graph)
+    monkeypatch.setattr(outline, "graph", drawing)
+    async with gateway_for(tmp_path, [{"wait": "go"}]) as gateway:
+        await gateway.run(id="t")
+        assert [(await view(gateway))["status"] for _ in range(2)] == ["waiting"] * 2
+        assert drawing.call_count == 1
+        await view(gateway, pages="0:40")
+        assert drawing.call_count == 2
+
+        await gateway.app.state.tasks.task("t").signal("go")
+        await gateway.client.task("t").result()
+
+        assert (await view(gateway, pages="0:40"))["status"] == "completed"

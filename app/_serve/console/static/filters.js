@@ -2,7 +2,7 @@
 
 import { field, h } from "./dom.js";
 
-const STATES = ["running", "waiting", "completed", "failed", "cancelled"];
+const STATES = { running: "running or queued", waiting: "waiting", completed: "completed", failed: "failed", cancelled: "cancelled" };
 const AGES = { "1h": "In the last hour", "24h": "In the last day", "7d": "In the last 7 days", "30d": "In the last 30 days" };
 const RANGE = "range";
 export const FILTERS = ["status", "flow", "session", "tenant", "code", "since", "updated_from", "updated_to", "before"];
@@ -20,12 +20,12 @@ export function filterControls(me, filter, change) {
       // An address may name what is not offered, such as a flow that the team no longer has.
       Object.entries(chosen ? { ...options, [chosen]: options[chosen] ?? chosen } : options)
         .map(([value, text]) => h("option", { value, selected: value === chosen }, text)));
-  const oneOf = (name, values) =>
-    choice(filter[name], "Any", Object.fromEntries(values.map((value) => [value, value])), (value) => change({ [name]: value }));
+  const oneOf = (name, options) => choice(filter[name], "Any", options, (value) => change({ [name]: value }));
+  // Spaces can be part of a session's name. Around a tenant or a code, they came with the paste.
   const typed = (name, label) =>
     field(label, h("input", {
       type: "search", "aria-label": `Filter by ${label.toLowerCase()}`, value: filter[name],
-      onchange: ({ target }) => change({ [name]: target.value }),
+      onchange: ({ target }) => change({ [name]: name === "session" ? target.value : target.value.trim() }),
     }));
   const minute = (name, label, extraSeconds) =>
     field(label, h("input", {
@@ -43,7 +43,7 @@ export function filterControls(me, filter, change) {
 
   const controls = h("div.filters", { role: "search", "aria-label": "Filters" },
     field("Status", oneOf("status", STATES)),
-    field("Flow", oneOf("flow", me.flows)),
+    field("Flow", oneOf("flow", Object.fromEntries(me.flows.map((flow) => [flow, flow])))),
     typed("session", "Session"),
     !me.tenant && typed("tenant", "Tenant"),
     typed("code", "Error code"),

@@ -27,7 +27,8 @@ export function forkForm(task, node) {
   return h("details", { "data-key": key },
     h("summary", null, "Fork from this step"),
     h("form.stack", { onsubmit: send, "aria-label": "Fork" },
-      h("p.muted", null, "A new task keeps the steps before this one, and runs those after it again. This task stays as it is."),
+      h("p.muted", null, "A new task keeps the steps before this one, and runs those after it again. This task stays as it is. ",
+        "A person is asked before a ", h("code", null, "once"), " tool that has run is run again."),
       node.is_correctable && [
         field("Corrected output", h("textarea.mono", { name: "text", required: true, spellcheck: "false" }, output && !output.cut && output.text)),
         h("label.check", null, h("input", { type: "checkbox", name: "json", checked: output?.json }), "It is JSON"),

@@ -18,6 +18,9 @@ export async function findTasks(filter, limit, signal, onShort = () => {}) {
   }
 }
 
+export const NO_ROUTER = "Stored, and waiting for a router to take it up.";
+export const CANCEL_WARNING = "Calls that have an undo are undone. The rest stay done.";
+
 export const isUnfinished = (task) => task.status === "running" || task.status === "waiting";
 
 export const stateBadge = (task) => badge(task.queued ? "queued" : task.status);
@@ -32,7 +35,7 @@ export const sessionLink = (name, tenant) => url("#/session", { name, tenant });
 /** What an unfinished task waits for, if that is known. */
 export function awaited({ queued, behind, waiting_for: [question], wakes_at: waking }) {
   const now = Date.now() / 1000;
-  if (queued) return behind ? `Queued behind ${spelt(behind)}` : "Stored, and waiting for a router to take it up";
+  if (queued) return behind ? `Queued behind ${spelt(behind)}` : NO_ROUTER;
   if (question?.signal && question.expires_at) return `Waits for the signal ${question.signal} ${until(question.expires_at, now)}`;
   return question?.question ?? (waking ? `Sleeps ${until(waking, now)}` : "");
 }

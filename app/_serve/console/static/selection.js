@@ -3,7 +3,7 @@
 import { send, taskPath } from "./api.js";
 import { h, panel } from "./dom.js";
 import { count, plural } from "./format.js";
-import { isUnfinished, linkToTask, spelt } from "./listing.js";
+import { CANCEL_WARNING, isUnfinished, linkToTask, spelt } from "./listing.js";
 
 const ACTIONS = [
   {
@@ -17,7 +17,7 @@ const ACTIONS = [
   },
   {
     name: "Cancel",
-    warning: "Calls that have an undo are undone. The rest stay done.",
+    warning: CANCEL_WARNING,
     allows: (me, task) => isUnfinished(task) && (me.may.cancel_any || (me.may.cancel && task.submitter === me.identity)),
     async apply(id) {
       const { value: task } = await send(`${taskPath(id)}/cancel`, {});

@@ -7,7 +7,7 @@ import { files, save } from "./files.js";
 import { anyCalls, cost, count, duration, json, moment, plural, taskLink, unmasked, usageFacts, usd } from "./format.js";
 import { graph } from "./graph.js";
 import { inspector, loadingDetails } from "./inspector.js";
-import { sessionLink, spelt } from "./listing.js";
+import { CANCEL_WARNING, linkToTask, NO_ROUTER, sessionLink, spelt } from "./listing.js";
 import { follow, poll } from "./live.js";
 import { prose } from "./messages.js";
 import { ended, notices } from "./notices.js";
@@ -26,6 +26,7 @@ export function taskPage(page, { me, query, signal }) {
   const pages = new Map();
   let [task, selected, inspected, outcome, following] = [null, "task", null, {}, null];
   page.append(top, flow, h("div.columns", null, main, h("div.stack.side", null, streams, details)));
+  if (!id) return render(top, empty("This address names no task."));
   render(top, h("p.muted", { role: "status" }, "Reading the task's record…"));
 
   function select(node) {
@@ -51,7 +52,7 @@ export function taskPage(page, { me, query, signal }) {
   const reporting = (act) => () => act().then(() => report({}), (error) => report({ problem: error.message }));
   const buttons = {
     cancel: reporting(async () => {
-      if (confirm("Cancel this task? Calls that have an undo are undone. The rest stay done.")) await post(`${taskPath(id)}/cancel`, {});
+      if (confirm(`Cancel this task? ${CANCEL_WARNING}`)) await post(`${taskPath(id)}/cancel`, {});
     }),
     retry: reporting(async () => (location.hash = taskLink((await post(`${taskPath(id)}/retry`, {})).id))),
     download: reporting(async () => save(await (await request(url("console/api/record", { task: id }))).blob(), `${id}.record.json`)),
@@ -65,7 +66,7 @@ export function taskPage(page, { me, query, signal }) {
       task.may_steer && !ended(task) && earlySignalForm(id, report),
       outcome.said && !ended(task) && h("p.muted", { "data-key": "said", role: "status" }, outcome.said),
       outcome.problem && h("p.problem", { "data-key": "problem", role: "alert" }, outcome.problem));
-    if (!task.rows) return render(main, empty("Stored, and waiting for a router to take it up."));
+    if (!task.rows) return render(main, empty(NO_ROUTER));
     render(flow, task.graph && panel("Flow", graph(task.graph, task.summary, view)));
     render(main, degraded(task, view), panel("Timeline", waterfall(task, view)), actions(id, task), citations(task), usage(task));
   }
@@ -139,7 +140,7 @@ function heading(id, task, me, { cancel, retry, download }) {
   const trace = me.jaeger && task.trace_id && `${me.jaeger}/trace/${encodeURIComponent(task.trace_id)}`;
   return h("div", { "data-key": "heading" },
     h("div.heading", null,
-      h("h1", null, h("bdi.mono", null, unmasked(id)), h("span", { role: "status" }, badge(task.status))),
+      h("h1", null, h("bdi.mono.name", null, spelt(id)), h("span", { role: "status" }, badge(task.status))),
       trace && h("a.button", { href: trace, target: "_blank", rel: "noreferrer" }, "Open in Jaeger"),
       root && me.may.see_prompts &&
         h("button", { "data-key": "record", onclick: download, title: "All that is stored about it, signed" }, "Download record"),
@@ -149,6 +150,7 @@ function heading(id, task, me, { cancel, retry, download }) {
     root && facts([
       ["flow", task.flow],
       ["submitted", `${moment(root.start)} by ${task.about.submitter}`],
+      ["fork of", task.fork_of && linkToTask(task.fork_of)],
       ["tenant", task.about.tenant],
       ["priority", task.about.priority],
       ["budget", task.about.budget && limits(task.about.budget)],
@@ -156,7 +158,7 @@ function heading(id, task, me, { cancel, retry, download }) {
         h("a.name", { href: sessionLink(task.about.session, task.about.tenant) }, spelt(task.about.session))],
       ["if busy", task.about.if_busy],
       ["overtaken", task.about.overtaken && plural(task.about.overtaken, "time")],
-      ["queued behind", task.status === "queued" ? task.about.behind : null],
+      ["queued behind", task.status === "queued" && task.about.behind ? linkToTask(task.about.behind) : null],
       ["time", duration((root.end ?? task.now) - root.start)],
       ["model calls", task.usage.model_calls || !task.usage.unreported_calls ? count(task.usage.model_calls) : null],
       ...usageFacts(task.usage),
