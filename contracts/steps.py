@@ -371,6 +371,7 @@ KEY_ROLES = {
 """Each key's role, for reading a step whose kind is not known yet."""
 
 
+@cache
 def has_role(kind: str, *roles: Role) -> bool:
     """Whether `kind` is a kind of step that has a key with one of these roles."""
     return kind in SPECS and any(key.role in roles for key in keys_of(SPECS[kind]).values())
