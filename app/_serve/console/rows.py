@@ -38,6 +38,7 @@ def row(node: Node) -> dict[str, object]:
         "name": node.name[:200],
         "handed_by": worker.details.get("handed_by"),
         "degraded": bool(node.degraded),
+        "kept": "kept" in node.details,
         "takeovers": len(worker.takeovers),
     }
 

@@ -143,6 +143,7 @@ async def test_a_failure_is_traced_to_its_step_and_prompt_and_mended_in_a_fork(t
         await expect(page.locator("h1 .badge")).to_have_text("completed")
         await expect(details.get_by_label("output", exact=True)).to_contain_text('"price": 5.0')
         assert len(await gateway.client.tasks()) == 2
+        await expect(page.locator(".span", has_text="kept").first).to_contain_text("b agent")
         await page.locator(".facts").get_by_role("link", name="t", exact=True).click()
         await expect(page.locator("h1 .badge")).to_have_text("failed")
         await page.goto("about:blank")

@@ -24,6 +24,7 @@ export function waterfall({ rows, rows_cut, now }, view) {
       row.name !== kindOf(row) && kindOf(row),
       row.attempt > 0 && row.kind !== "assignment" && "retry",
       row.handed_by && `handed on by ${row.handed_by}`,
+      row.kept && "kept",
       row.takeovers > 0 && "taken over",
       row.degraded && "degraded",
       row.status !== "completed" && row.status,
