@@ -16,6 +16,7 @@ from benchmarks.servers import ROOT
 from benchmarks.sites import Bench, Row
 from benchmarks.tables import (
     chats,
+    console,
     kill,
     listings,
     long_work,
@@ -49,6 +50,8 @@ TABLES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "waking": long_work.waking,
     "calls": long_work.calls,
     "listings": listings.listings,
+    "console": console.console,
+    "console_map": console.console_map,
     "streams": memory.streams,
     "inputs": memory.inputs,
 }

@@ -17,6 +17,7 @@ flows:
   main: [doubler]
   wait: [{gate: blocking}]
   each: [{map: input, do: doubler, concurrency: 64}]
+  each_then_wait: [{map: input, do: doubler, concurrency: 64}, {wait: go}]
   ask: [capped]
   sleep: [{sleep: {until: input}}]
   nap: [{sleep: 1s}]

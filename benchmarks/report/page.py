@@ -33,6 +33,8 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "waking": tables.waking,
     "calls": tables.calls,
     "listings": tables.listings,
+    "console": tables.console,
+    "console_map": tables.console_map,
     "streams": tables.streams,
     "inputs": tables.inputs,
     "traffic": capacity.traffic,

@@ -237,6 +237,22 @@ def calls(results: Results) -> str:
     return table(["System", "Tool", "Calls", "CPU, s", "Wall time, s"], rows)
 
 
+def console(results: Results) -> str:
+    rows = _rows(results, "console")
+    sizes = [(system, row[size]) for system, _, row in rows for size in ("small", "large")]
+    header = [f"{system}, ms at {size['tasks']:,}" for system, size in sizes]
+    names = sizes[0][1]["ms"] if sizes else []
+    body = ([name, *(size["ms"][name] for _, size in sizes)] for name in names)
+    return table(["Request", *header], body)
+
+
+def console_map(results: Results) -> str:
+    header = ["System", "Items", "First open, s", "Refresh, ms", "After a new entry, ms"]
+    keys = ("items", "open_seconds", "refresh_ms", "changed_ms", "details_ms")
+    rows = ([system, *(row[key] for key in keys)] for system, row in _sizes(results, "console_map"))
+    return table([*header, "An item's details, ms"], rows)
+
+
 def streams(results: Results) -> str:
     rows = (
         [system, _UNREAD[case], row["streams"], row["mb"], row["peak_mb"]]

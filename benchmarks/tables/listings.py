@@ -30,11 +30,11 @@ def listings(bench: Bench) -> Iterator[Row]:
         start = time.time() - MONTH
         with bench.site(system) as site:
             for name, first, size in zip(("small", "large"), (0, sizes[0]), sizes, strict=True):
-                _job(site, "run_originals", overdue=name)
+                archive_job(site, "run_originals", overdue=name)
                 spread = {"start": start, "seconds_apart": MONTH / sizes[1]}
-                filled = _job(site, "fill", first=first, last=size, **spread)
+                filled = archive_job(site, "fill", first=first, last=size, **spread)
                 wait_for(lambda: _run(site, "health")[1]["overdue"])
-                query_ms = _job(site, "queries", repeats=3 * repeats)
+                query_ms = archive_job(site, "queries", repeats=3 * repeats)
                 # There are three originals, and an overdue task for each size so far.
                 seconds = _commands(site, name, size + 3 + len(figures) + 1, repeats)
                 figures[name] = filled | {"tasks": size, "seconds": seconds, "query_ms": query_ms}
@@ -44,7 +44,7 @@ def listings(bench: Bench) -> Iterator[Row]:
         yield Row(system, "copies", partial(measure, system))
 
 
-def _job(site: Site, job: str, **arguments: Any) -> Figures:
+def archive_job(site: Site, job: str, **arguments: Any) -> Figures:
     return site.output(site.command("", job, "benchmarks.archive", **arguments))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.meters import cpu_seconds, memory_mb
@@ -16,6 +17,7 @@ from benchmarks.servers import ROOT, running, wait_for
 from benchmarks.sites import Bench, Figures, Row, Site
 
 BUSES = ["callboard", "callboard:nats"]
+TEAM = ROOT / "benchmarks/memory.yaml"
 ACTORS = ("router", "synthesizer", "watchdog", "counter", "writer", "talker")
 ADDRESS_SPACE = 2 * 10**9
 SHAPES: dict[str, Callable[[int], str]] = {
@@ -27,13 +29,13 @@ SHAPES: dict[str, Callable[[int], str]] = {
 
 
 def _cli(site: Site, *arguments: str) -> list[str]:
-    return site.cli(*arguments, team=ROOT / "benchmarks/memory.yaml")
+    return site.cli(*arguments, team=TEAM)
 
 
 @contextmanager
 def _process(site: Site, *arguments: str, **options: Any) -> Iterator["subprocess.Popen[str]"]:
     command = ["prlimit", f"--as={ADDRESS_SPACE}"] if options.pop("limited", False) else []
-    command += _cli(site, *arguments)
+    command += site.cli(*arguments, team=options.pop("team", TEAM))
     with (
         open(site.folder / f"{arguments[0]}.log", "w") as log,
         running(command, cwd=site.folder, env=site.env, stderr=log, **options) as process,
@@ -78,11 +80,14 @@ class Gateway:
 
 
 @contextmanager
-def serving(site: Site, *, limited: bool = False) -> Iterator[Gateway]:
-    token = site.execute(_cli(site, "keys", "token", "operator")).stdout.strip()
+def serving(
+    site: Site, team: Path = TEAM, actors: tuple[str, ...] = ACTORS, *, limited: bool = False
+) -> Iterator[Gateway]:
+    token = site.execute(site.cli("keys", "token", "operator", team=team)).stdout.strip()
     with ExitStack() as stack:
-        commands = [("serve", "--port=0"), *[("actor", *ACTORS)] * bool(site.server.address)]
-        pids = [stack.enter_context(_process(site, *c, limited=limited)).pid for c in commands]
+        commands = [("serve", "--port=0"), *[("actor", *actors)] * bool(site.server.address)]
+        processes = [_process(site, *each, team=team, limited=limited) for each in commands]
+        pids = [stack.enter_context(process).pid for process in processes]
         log = site.folder / "serve.log"
         if not wait_for(lambda: "Serving on" in log.read_text()):
             raise RuntimeError(f"The gateway did not start:\n{log.read_text()[-1000:]}")

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(600), pytest.mark.xdist_group("benchmarks")]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900), pytest.mark.xdist_group("benchmarks")]
 
 ROOT = Path(__file__).parents[2]
 
