@@ -177,6 +177,9 @@ class ToolSpec(Spec):
     max_memory_mb: Count | None = None
     collection: str | None = Field(default=None, description="A name, or `task` for one per task.")
     notes: str | None = Field(default=None, description="A folder to load into the collection.")
+    rows: str | None = Field(default=None, description="A CSV or JSON Lines file to load into it.")
+    column: str | None = Field(default=None, description="The column of `rows` that is searched.")
+    search: Literal["meaning", "words", "both"] | None = None
     embeddings: EmbeddingsSpec | None = None
     mcp: list[str] | str | None = Field(default=None, description="A server's command, or its URL.")
     allow: Texts | None = Field(default=None, description="Which of the server's tools to offer.")

@@ -94,6 +94,9 @@ class ToolKeys(ToolSettings, total=False):
     max_memory_mb: int
     collection: str
     notes: str
+    rows: str
+    column: str
+    search: Literal["meaning", "words", "both"]
     embeddings: Keys
     mcp: Sequence[str] | str
     allow: Sequence[str]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from callboard._text import BadFileError, input_text
+from callboard.actors.text_files import BadFileError, input_text
 from callboard.actors.tools.media import media_type_of, storable
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError

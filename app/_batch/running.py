@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from callboard._batch.rows import Row
 from callboard._hosting.runs import Runs
 from callboard._tasks.retries import latest_retry
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
 from callboard.actors.input_guard import GUARD_ERRORS
+from callboard.actors.rows import Row
 from callboard.bus.concurrency import in_order
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.files import Files

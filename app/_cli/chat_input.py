@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from callboard._cli import terminal
-from callboard._text import MIB, BadFileError, input_text
+from callboard.actors.text_files import MIB, BadFileError, input_text
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.values import MAX_VALUE_BYTES
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from callboard import _words as words
-from callboard._cli import terminal
+from callboard._cli import gate_plot, terminal
 from callboard._cli.exits import FAILED, OK
 from callboard._cli.options import DEFAULTS, Flag, Shared, checked_encoding
 from callboard._cli.stopping import run_until_stopped
@@ -29,6 +29,7 @@ from callboard._evals.targets import (
     check_cases,
     flow_target,
     ignored_in_cases,
+    with_measures,
 )
 from callboard._tasks.service import TaskService
 from callboard.actors.definition import Definition
@@ -56,6 +57,8 @@ class EvalOptions:
     """How many runs at once. The default is 4, or 1 with a local model."""
     allow_actions: Flag = False
     """Really run the tools that are not `read`."""
+    gate: list[str] | None = None
+    """A number to try a gate on, such as classifier.score. The default is what the gates test."""
     save: Path | None = None
     """Write the report here as JSON, to use as a baseline."""
     baseline: Path | None = None
@@ -89,6 +92,7 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
         file, definition.env, options.input_column, checked_encoding(options.encoding)
     )
     cases, targets = suite.cases, _targets(definition, suite, options)
+    targets = with_measures(targets, cases, options.gate or [])
     check_cases(cases, targets, definition)
     for warning in (*suite.warnings, *ignored_in_cases(cases, targets, definition)):
         terminal.warn(str(warning))
@@ -119,7 +123,7 @@ def evaluate(file: Path, /, *, options: EvalOptions = NO_OPTIONS, shared: Shared
             repeats=options.repeats,
             runs=runs,
             regressed=None if baseline is None else regressions(runs, baseline),
-            notes=_notes(cases, runs),
+            notes=[*_notes(cases, runs), *_notes_on_gates(options.gate or [], runs)],
         )
 
     run_until_stopped(
@@ -222,6 +226,22 @@ def _notes(cases: Sequence[Case], runs: Sequence[TargetResults]) -> list[str]:
     return notes
 
 
+def _notes_on_gates(expressions: Sequence[str], runs: Sequence[TargetResults]) -> list[str]:
+    plotted = {curve.measure for run in runs for curve in run.summary.gates}
+    notes = [
+        f"--gate {each} is not plotted: it was a number in no run that a gate could have settled."
+        for each in expressions
+        if each not in plotted
+    ]
+    trials = (trial for run in runs for each in run.cases.values() for trial in each)
+    if ungraded := sum(trial.guess is None for trial in trials):
+        notes.append(
+            f"No best guess could be graded in {words.count(ungraded, 'run')}. Expect something of "
+            "a step before the gate, or go on past it with `person: approve`."
+        )
+    return notes
+
+
 def _print(report: EvalReport) -> None:
     for run in report.runs:
         failed = {name: [t for t in trials if not t.passed] for name, trials in run.cases.items()}
@@ -242,6 +262,12 @@ def _print(report: EvalReport) -> None:
     for row in rows:
         line = "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         terminal.out((line.rstrip(), "" if row[0] else "bold"))
+    for run in report.runs:
+        for curve in run.summary.gates:
+            terminal.out()
+            terminal.out((f"A gate on {curve.measure} ({run.target})", "bold"))
+            for line in gate_plot.lines_of(curve):
+                terminal.out(line)
     for note in report.notes:
         terminal.out((note, "yellow"))
     if report.regressed is not None:

@@ -12,7 +12,6 @@ from cyclopts import Group, Parameter
 
 from callboard import _words as words
 from callboard._batch.attachments import is_unreadable_text, read_attachment, with_attachments
-from callboard._batch.rows import Row, read_rows
 from callboard._batch.running import guarded_rows, row_ids, run_row
 from callboard._cli import terminal
 from callboard._cli.exits import exit_code
@@ -22,7 +21,8 @@ from callboard._cli.stopping import run_until_stopped
 from callboard._hosting.runs import Runs
 from callboard._tasks.service import TaskService
 from callboard._tasks.submissions import Submission
-from callboard._text import MIB, BadFileError, TooLargeError, read_input
+from callboard.actors.rows import Row, read_rows
+from callboard.actors.text_files import MIB, BadFileError, TooLargeError, read_input
 from callboard.bus.concurrency import in_order
 from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError, Failure

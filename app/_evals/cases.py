@@ -13,10 +13,10 @@ import msgspec
 from msgspec import UNSET, structs
 
 from callboard._batch.attachments import read_attachment, with_attachments
-from callboard._batch.rows import LINES_SUFFIXES, read_rows
 from callboard._tasks.handle import TaskHandle
 from callboard._teamfile.document import read_yaml
 from callboard._teamfile.problems import Finding, Problem, located, refusal
+from callboard.actors.rows import LINES_SUFFIXES, read_rows
 from callboard.actors.runtime.keys import write_whole
 from callboard.contracts.base import Json
 from callboard.contracts.encodings import decoded

@@ -1,12 +1,14 @@
 """Grades a run's result and record against its case. No I/O."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 
 import msgspec
 from msgspec import UNSET
 
 from callboard._evals.cases import Case
+from callboard._evals.gates import Measure
 from callboard.actors.expressions import evaluate
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
@@ -22,21 +24,66 @@ _YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
 
 def names_of(case: Case, result: Result, record: TaskRecord, steps: Collection[str]) -> Names:
     """Return the names that checks can use. A step has its last output, or null if it has none."""
-    names: dict[str, Json] = dict.fromkeys(steps)
-    labels = {}
-    for event in record.router_events():
-        if isinstance(event, t.StepStarted) and event.name in names:
-            labels[event.step] = event.name
-        elif (
-            isinstance(event, t.StepEnded) and event.status == "completed" and event.step in labels
-        ):
-            names[labels[event.step]] = event.output
-    return names | {
+    return {
+        **dict.fromkeys(steps),
+        **_outputs(record.router_events(), steps),
         "input": case.spec.input,
         "metadata": case.spec.metadata,
         "output": result.output,
         "result": msgspec.json.decode(msgspec.json.encode(result)),
     }
+
+
+def _outputs(events: Iterable[object], steps: Collection[str]) -> dict[str, Json]:
+    outputs, labels = {}, {}
+    for event in events:
+        if isinstance(event, t.StepStarted) and event.name in steps:
+            labels[event.step] = event.name
+        elif (
+            isinstance(event, t.StepEnded) and event.status == "completed" and event.step in labels
+        ):
+            outputs[labels[event.step]] = event.output
+    return outputs
+
+
+def names_at_gate(case: Case, record: TaskRecord, steps: Collection[str]) -> Names | None:
+    """Return the names as they stood at the first gate that did not let its input pass unchanged.
+
+    That input stands for the gate's output, and the task's. Steps that had not run are absent.
+    """
+    events = list(record.router_events())
+    ends = {e.step: e for e in events if isinstance(e, t.StepEnded) and e.status == "completed"}
+    for at, event in enumerate(events):
+        if isinstance(event, t.QuestionAsked) and _is_at_gate(event):
+            guess, end = event.question.input, ends.get(event.step)
+            if end is None or end.output != guess:
+                passed_on = t.StepEnded(event.step, "completed", guess)
+                given = {"input": case.spec.input, "metadata": case.spec.metadata, "output": guess}
+                return _outputs([*events[:at], passed_on], steps) | given
+    return None
+
+
+def guess_is_right(case: Case, at_gate: Names, names: Names) -> bool | None:
+    """Grade by the expectations and checks that could be tested at the gate. None if none could."""
+    verdicts = []
+    for path, expected in case.spec.expect.items():
+        actual = _at(".".join(_keys(path, names)), at_gate)
+        if _keys(path, names)[0] in at_gate and actual is not UNSET:
+            verdicts.append(_matches(actual, expected, case.from_cells))
+    for check in case.checks:
+        with suppress(CallboardError):
+            verdicts.append(bool(evaluate(check, at_gate)))
+    return all(verdicts) if verdicts else None
+
+
+def measured(measures: Iterable[Measure], names: Names) -> dict[str, float]:
+    """Return each measure's value, where that is a number."""
+    values = {}
+    for expression, _ in measures:
+        with suppress(CallboardError):
+            if type(value := evaluate(expression, names)) in (int, float):
+                values[expression] = value
+    return values
 
 
 def misses(case: Case, result: Result, names: Names) -> list[str]:
@@ -99,6 +146,17 @@ def needed_person(record: TaskRecord) -> bool:
     return any(
         isinstance(e, t.QuestionAsked) and not e.question.advisory for e in record.router_events()
     )
+
+
+def was_escalated(record: TaskRecord) -> bool:
+    return any(
+        isinstance(e, t.QuestionAsked) and not e.question.advisory and not _is_at_gate(e)
+        for e in record.router_events()
+    )
+
+
+def _is_at_gate(asked: t.QuestionAsked) -> bool:
+    return asked.purpose == "gate" and not asked.question.advisory
 
 
 def needed_fallback(record: TaskRecord) -> bool:

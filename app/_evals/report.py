@@ -1,8 +1,7 @@
-"""An eval's report: its data (also the JSON output and the baseline), statistics and rendering."""
+"""An eval's report: its data (also the JSON output and the baseline), summary and rendering."""
 
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
-from math import ceil, comb, sqrt
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -11,61 +10,14 @@ import msgspec
 from jinja2 import Environment, StrictUndefined
 
 from callboard import _words as words
-from callboard._text import BadFileError, read_utf8
+from callboard._evals.gates import GateCurve, Guess, Measure, curve_of, main_points
+from callboard._evals.statistics import Calibration, calibration, pass_power, percentile, wilson
+from callboard.actors.text_files import BadFileError, read_utf8
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.usage import Usage
 
-Z_95 = 1.959964
-BINS = 10
 MAX_BASELINE_MIB = 1024
-
-
-class Bin(Frozen, frozen=True):
-    count: int
-    confidence: float
-    accuracy: float
-
-
-class Calibration(Frozen, frozen=True):
-    count: int
-    ece: float
-    brier: float
-    bins: list[Bin]
-
-
-def wilson(successes: float, count: int) -> tuple[float, float]:
-    """Return the Wilson 95% score interval for a proportion."""
-    spread = Z_95 * sqrt(successes * (count - successes) / count + Z_95**2 / 4)
-    centre, scale = successes + Z_95**2 / 2, count + Z_95**2
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
-
-
-def pass_power(passes: Sequence[int], repeats: int, k: int) -> float:
-    """Estimate, without bias, the chance that k runs of a case all pass."""
-    return fmean(comb(passed, k) / comb(repeats, k) for passed in passes)
-
-
-def percentile(values: Sequence[float], percent: int) -> float:
-    """Return the nearest-rank percentile, which is always one of the values."""
-    return sorted(values)[max(1, ceil(percent * len(values) / 100)) - 1]
-
-
-def calibration(claims: Sequence[tuple[float, bool]]) -> Calibration | None:
-    """Measure calibration from pairs of a confidence and whether its answer was right."""
-    if not claims:
-        return None
-    groups: dict[int, list[tuple[float, bool]]] = {}
-    for claim in sorted(claims):
-        groups.setdefault(min(int(claim[0] * BINS), BINS - 1), []).append(claim)
-    bins = [
-        Bin(len(group), fmean(claimed for claimed, _ in group), fmean(right for _, right in group))
-        for group in groups.values()
-    ]
-    ece = sum(each.count * abs(each.confidence - each.accuracy) for each in bins) / len(claims)
-    return Calibration(
-        len(claims), ece, fmean((claimed - right) ** 2 for claimed, right in claims), bins
-    )
 
 
 class Trial(Frozen, frozen=True, kw_only=True, omit_defaults=False):
@@ -85,6 +37,12 @@ class Trial(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     model_judged: bool | None = None
     """The judge's verdict, if it was asked and gave one."""
     judge_usage: Usage = Usage()
+    guess: bool | None = None
+    """Whether the answer was right before any person changed it. None if that cannot be told."""
+    measures: dict[str, float] = {}
+    """The numbers that a gate could test, by their expressions."""
+    escalated: bool = False
+    """It needed a person other than at a gate, as for an approval or a fallback."""
 
 
 class Summary(Frozen, frozen=True, kw_only=True):
@@ -106,6 +64,11 @@ class Summary(Frozen, frozen=True, kw_only=True):
     model_judged_passed: int
     judge_usage: Usage
     stubbed: list[str]
+    settled_accuracy: float | None = None
+    """Of the runs that needed no person."""
+    guess_accuracy: float | None = None
+    """Of all runs, counting the best guess of each that stopped at a gate."""
+    gates: list[GateCurve] = []
 
 
 class TargetResults(Frozen, frozen=True):
@@ -132,12 +95,16 @@ class EvalReport(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     notes: list[str] = []
 
 
-def summarise(cases: Mapping[str, Sequence[Trial]], repeats: int) -> Summary:
+def summarise(
+    cases: Mapping[str, Sequence[Trial]], repeats: int, measures: Sequence[Measure]
+) -> Summary:
     trials = [trial for each in cases.values() for trial in each]
     passes = [sum(trial.passed for trial in each) for each in cases.values()]
     answers, at_once, finally_ = (sum(trial.schema[n] for trial in trials) for n in range(3))
     seconds = [trial.seconds for trial in trials]
     verdicts = [trial.model_judged for trial in trials if trial.model_judged is not None]
+    settled = [trial.passed for trial in trials if not trial.person]
+    curves = (curve_of(each, [_guess(t, each) for t in trials], repeats) for each in measures)
     return Summary(
         cases=len(cases),
         accuracy=sum(passes) / len(trials),
@@ -157,7 +124,16 @@ def summarise(cases: Mapping[str, Sequence[Trial]], repeats: int) -> Summary:
         model_judged_passed=sum(verdicts),
         judge_usage=sum((trial.judge_usage for trial in trials), Usage()),
         stubbed=sorted({name for trial in trials for name in trial.stubbed}),
+        settled_accuracy=fmean(settled) if settled else None,
+        guess_accuracy=fmean(bool(trial.guess) for trial in trials),
+        gates=list(filter(None, curves)),
     )
+
+
+def _guess(trial: Trial, measure: Measure) -> Guess:
+    value = trial.measures.get(measure.expression)
+    is_left_to_a_person = trial.guess is None or (trial.person and value is None)
+    return Guess(value, bool(trial.guess), trial.escalated or is_left_to_a_person)
 
 
 def read_baseline(
@@ -226,13 +202,21 @@ def _figures(summary: Summary, repeats: int) -> dict[str, str | None]:
         "Unreported calls": f"{used.unreported_calls:,}" if used.unreported_calls else None,
         "Latency": f"p50 {words.duration(s.p50_seconds)}, p95 {words.duration(s.p95_seconds)}",
         "Needed a person": f"{s.person:.1%}",
+        "Right, of the rest": _percent(s.settled_accuracy) if s.person else None,
+        "Right, by best guess": _percent(s.guess_accuracy) if s.person else None,
         "Needed a fallback": f"{s.fallback:.1%}",
         "Model-judged": f"{s.model_judged_passed:,} of {judged:,} passed" if judged else None,
         "The judge used": words.usage(s.judge_usage) if s.judge_usage != Usage() else None,
     }
 
 
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"
+
+
 def page_of(report: EvalReport) -> str:
     source = files("callboard._evals").joinpath("page.html").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
-    return template.render(report=report, table=table_of(report), brief=words.brief)
+    return template.render(
+        report=report, table=table_of(report), brief=words.brief, main_points=main_points
+    )

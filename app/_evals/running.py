@@ -322,6 +322,7 @@ async def _trial(sandbox: Sandbox, target: Target, case: Case, judges: dict[str,
         if not verdict:
             what = "The judge gave no verdict on" if verdict is None else "Model-judged no to"
             misses.append(f"{what} '{judge.question}': {answer[:300]}")
+    at_gate = grading.names_at_gate(case, record, target.step_names)
     return Trial(
         passed=not misses,
         misses=misses,
@@ -336,6 +337,9 @@ async def _trial(sandbox: Sandbox, target: Target, case: Case, judges: dict[str,
         stubbed=run.stubbed,
         model_judged=verdict,
         judge_usage=judge_usage,
+        guess=grading.guess_is_right(case, at_gate, names) if at_gate else not misses,
+        measures=grading.measured(target.measures, at_gate or names),
+        escalated=grading.was_escalated(record),
     )
 
 
@@ -377,4 +381,8 @@ class Scoresheet:
             if all(len(trials) == self.repeats for trials in by_target.values())
         }
         columns = {at: {name: each[at] for name, each in whole.items()} for at in self._labels}
-        return [TargetResults(at, summarise(c, self.repeats), c) for at, c in columns.items() if c]
+        return [
+            TargetResults(target.label, summarise(cases, self.repeats, target.measures), cases)
+            for target in self.targets
+            if (cases := columns[target.label])
+        ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from callboard._evals.cases import Case, CaseSpec, bad_eval
+from callboard._evals.gates import Measure, measures_in
 from callboard._hosting.deployment import Deployment
 from callboard._teamfile import compile_plans
 from callboard._teamfile.problems import Problem
@@ -27,6 +28,9 @@ class Target:
     is_guarded: bool = True
     """Whether the team's input guard applies. One agent's input is not the team's."""
 
+    measures: tuple[Measure, ...] = ()
+    """The numbers for which the report plots a gate."""
+
     @property
     def step_names(self) -> set[str]:
         return {step.name for step in self.plan.steps if step.name}
@@ -44,6 +48,33 @@ def agent_target(definition: Definition, agent: str) -> Target:
     alone = {"flows": {"main": AgentStepSpec(agent=agent)}, "screen": None}
     plans = compile_plans(replace(definition, spec=definition.spec.model_copy(update=alone)))
     return Target(f"agent {agent}", "main", plans["main"], is_guarded=False)
+
+
+def with_measures(
+    targets: Sequence[Target], cases: Sequence[Case], expressions: Sequence[str]
+) -> list[Target]:
+    """Give each target the measures that it has the names for.
+
+    Without `expressions`, those are what its gates test, and the graded outputs' `confidence`.
+    """
+
+    def can_use(target: Target, expression: str) -> bool:
+        return free_names(expression) <= {*GIVEN_NAMES, *target.step_names}
+
+    def chosen(target: Target) -> tuple[Measure, ...]:
+        graded = {path.partition(".")[0] for case in cases for path in case.spec.expect}
+        roots = [*sorted(filter(str.isidentifier, graded & target.step_names)), "output"]
+        found = [*measures_in(target.plan), *(Measure(f"{root}.confidence") for root in roots)]
+        wanted = map(Measure, expressions) if expressions else found
+        return tuple(dict.fromkeys(each for each in wanted if can_use(target, each.expression)))
+
+    for expression in expressions:
+        if not any(can_use(target, expression) for target in targets):
+            known = {*GIVEN_NAMES, *targets[0].step_names}
+            name = min(free_names(expression) - known)
+            cause = f"In --gate: {targets[0].label} has no step '{name}'."
+            raise CallboardError("usage", f"{cause} {suggestion(name, known)}")
+    return [replace(target, measures=chosen(target)) for target in targets]
 
 
 def check_cases(cases: Sequence[Case], targets: Sequence[Target], definition: Definition) -> None:

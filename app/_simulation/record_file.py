@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from callboard._text import BadFileError, TooLargeError, read_utf8
+from callboard.actors.text_files import BadFileError, TooLargeError, read_utf8
 from callboard.contracts.entries import SealedRecord
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.roster import Roster

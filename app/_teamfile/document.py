@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from callboard._teamfile.problems import Problem, refusal
-from callboard._text import MIB, BadFileError, read_utf8
+from callboard.actors.text_files import MIB, BadFileError, read_utf8
 from callboard.contracts.steps import Where
 
 MAX_DEPTH = 64

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from callboard._teamfile.problems import Finding
-from callboard._text import BadFileError, read_utf8
+from callboard.actors.text_files import BadFileError, read_utf8
 from callboard.contracts.team import InstructionsSpec, TeamSpec
 
 MAX_MIB = 1

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard import Agent, CallboardError, Context, Team, Tool
-from callboard._batch.rows import read_rows
 from callboard._cli import main
+from callboard.actors.rows import read_rows
 
 TEXTS = {
     "cp1252": "Zoë € ß",

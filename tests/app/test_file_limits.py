@@ -25,7 +25,7 @@ except CallboardError as error:
     print(error.message)
 """
 TEAM = "from callboard._teamfile import load; load(path.with_name('team.yaml'))"
-ROWS = "from callboard._batch.rows import read_rows; read_rows(path)"
+ROWS = "from callboard.actors.rows import read_rows; read_rows(path)"
 READERS = {
     "team.yaml": TEAM,
     ".env": TEAM,

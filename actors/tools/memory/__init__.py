@@ -1,1 +1,1 @@
-"""A knowledge base that agents search by meaning, and add to."""
+"""A knowledge base that agents search by meaning or by words, and add to."""

@@ -20,7 +20,7 @@ _HEADING = re.compile(r"#{1,6} .{1,150}$", re.MULTILINE)
 class Passage:
     text: str
     source: str | None = None
-    """A note's path. None for what an agent wrote."""
+    """The path of a note or of a file of rows. None for what an agent wrote."""
 
     @property
     def id(self) -> str:

@@ -59,6 +59,12 @@ class Store(ABC):
         with self._transaction() as run:
             return {id for (id,) in run(notes, [collection])}
 
+    def remembered(self, collection: str) -> tuple[Passage, ...]:
+        sql = "SELECT text FROM callboard_passages WHERE collection = ? AND source IS NULL"
+        with self._transaction() as run:
+            _check_format(run, collection)
+            return tuple(Passage(text) for (text,) in sorted(run(sql, [collection])))
+
     def add(
         self, collection: str, model: str, passages: list[Passage], vectors: list[Vector]
     ) -> None:

@@ -1,20 +1,26 @@
 """The built-ins `recall` and `remember`. The team file chooses the collection, never the model."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from callboard.actors.context import Context
 from callboard.actors.models.address import check_key_name
 from callboard.actors.team_source import TeamSource
 from callboard.actors.threads import in_thread
 from callboard.actors.tools.base import BoundTool, Issues, ToolKind, ToolSetup
-from callboard.actors.tools.memory.embeddings import Embedder, open_embedder
-from callboard.actors.tools.memory.notes import Passage, read_notes, split
+from callboard.actors.tools.memory.embeddings import open_embedder
+from callboard.actors.tools.memory.notes import Passage, read_notes
+from callboard.actors.tools.memory.search import ByWords, Fused, Memory, Search
 from callboard.actors.tools.memory.store import PostgresStore, SqliteStore, Store
+from callboard.actors.tools.memory.table import DEFAULT_COLUMN, Table, read_entries
 from callboard.actors.tools.postgres import PostgresAddress, is_postgres
 from callboard.actors.tools.python import bind_function
 from callboard.contracts.base import Json
+from callboard.contracts.encodings import encoding_fault
 from callboard.contracts.errors import ToolError
 from callboard.contracts.messages import Forget
 from callboard.contracts.team import ToolSpec
@@ -23,55 +29,10 @@ from callboard.contracts.values import key_of
 PER_TASK = "task"
 STORE_FILE = "memory.db"
 DEFAULT_RESULTS = 5
+DEFAULT_SEARCH = "meaning"
 MAX_QUERY_CHARACTERS = 2_000
 MAX_TEXT_CHARACTERS = 20_000
-_BATCH = 32
-
-
-@dataclass(frozen=True)
-class Memory:
-    store: Store
-    embedder: Embedder
-    team: str
-    collection: str
-
-    def collection_for(self, task_id: str, tenant: str | None = None) -> str:
-        return _name_of(self.team, self.collection, task_id, tenant)
-
-    async def exists(self, collection: str) -> bool:
-        return await in_thread(partial(self.store.exists, collection, self.embedder.name))
-
-    async def recall(self, context: Context, query: str, count: int) -> list[Json]:
-        own = self.collection_for(context.task_id, context.tenant)
-        shared = self.collection_for(context.task_id)
-        if not any([await self.exists(each) for each in {own, shared}]):
-            return []
-        (vector,) = await self.embedder.embed([query], query=True)
-        search = partial(self.store.nearest, own, shared, self.embedder.name, vector, count)
-        return [
-            {"text": passage.text, "source": passage.source, "score": round(score, 3)}
-            for passage, score in await in_thread(search)
-        ]
-
-    async def remember(self, collection: str, text: str) -> None:
-        await self.exists(collection)
-        passages = [Passage(each) for each in split(text)]
-        if new := await in_thread(partial(self.store.missing, collection, passages)):
-            await self._add(collection, new)
-
-    async def load(self, collection: str, notes: list[Passage]) -> None:
-        """Embed new notes, then remove old ones. An interrupted load keeps its finished batches."""
-        wanted = {passage.id: passage for passage in notes}
-        held = await in_thread(partial(self.store.note_ids, collection))
-        new = [passage for id, passage in wanted.items() if id not in held]
-        for start in range(0, len(new), _BATCH):
-            await self._add(collection, new[start : start + _BATCH])
-        if gone := held - wanted.keys():
-            await in_thread(partial(self.store.remove, collection, gone))
-
-    async def _add(self, collection: str, passages: list[Passage]) -> None:
-        vectors = await self.embedder.embed([passage.text for passage in passages])
-        await in_thread(partial(self.store.add, collection, self.embedder.name, passages, vectors))
+MAX_INDEXED_CHARACTERS = 10_000_000
 
 
 def _name_of(team: str, collection: str, task: str, tenant: str | None) -> str:
@@ -96,33 +57,68 @@ def _open_store(setup: ToolSetup) -> Store:
     return store
 
 
-def _notes_of(setup: ToolSetup) -> list[Passage]:
-    """The notes of every tool with this collection, so that no load removes another tool's."""
-    own = setup.spec
-    folders = {
-        spec.notes
-        for spec in setup.team.spec.tools.values()
-        if spec.notes and (spec.collection, spec.url or "") == (own.collection, own.url or "")
-    }
-    return [each for folder in sorted(folders) for each in read_notes(setup.team.base, folder)]
+def _tools_of_collection(setup: ToolSetup) -> list[ToolSpec]:
+    """Each tool loads the files of them all, so that no load removes another tool's passages."""
+    own = (setup.spec.collection, setup.spec.url or "")
+    tools = setup.team.spec.tools.values()
+    return [spec for spec in tools if (spec.collection, spec.url or "") == own]
 
 
-async def _open(setup: ToolSetup) -> Memory:
-    spec = setup.spec
-    assert spec.collection
-    for _, cause in _check(spec):
+def _read_files(setup: ToolSetup) -> tuple[list[Passage], Table]:
+    tools, base = _tools_of_collection(setup), setup.team.base
+    folders = sorted({spec.notes for spec in tools if spec.notes})
+    files = dict.fromkeys(
+        (spec.rows, spec.column or DEFAULT_COLUMN, spec.encoding) for spec in tools if spec.rows
+    )
+    table = Table(entry for file in files for entry in read_entries(base, *file))
+    notes = [each for folder in folders for each in read_notes(base, folder)]
+    return [*notes, *table.passages], table
+
+
+@contextmanager
+def _opening(setup: ToolSetup) -> Iterator[None]:
+    for _, cause in _check(setup.spec):
         raise setup.error(f"has a mistake in its settings. {cause}")
     try:
-        store = await in_thread(partial(_open_store, setup))
-        memory = Memory(store, await open_embedder(setup), setup.team.spec.team, spec.collection)
-        if spec.collection != PER_TASK:
-            collection = memory.collection_for("")
-            await memory.exists(collection)
-            if spec.notes:
-                await memory.load(collection, await in_thread(partial(_notes_of, setup)))
+        yield
     except OSError as error:
         raise setup.error(f"cannot open its collection. {error}") from None
+
+
+def _collection_of(setup: ToolSetup, task: str = "", tenant: str | None = None) -> str:
+    assert setup.spec.collection
+    return _name_of(setup.team.spec.team, setup.spec.collection, task, tenant)
+
+
+async def _open_memory(setup: ToolSetup, store: Store, loaded: list[Passage] | None) -> Memory:
+    memory = Memory(store, await open_embedder(setup))
+    if setup.spec.collection != PER_TASK:
+        await memory.exists(_collection_of(setup))
+        if loaded is not None:
+            await memory.load(_collection_of(setup), loaded)
     return memory
+
+
+def _open_words(setup: ToolSetup, store: Store, loaded: list[Passage]) -> ByWords:
+    setup.require("memory", "numpy")
+    if sum(len(passage.text) for passage in loaded) > MAX_INDEXED_CHARACTERS:
+        limit = f"{MAX_INDEXED_CHARACTERS:,} characters"
+        raise setup.error(f"can search only {limit} by words. Load less, or search by meaning.")
+    return ByWords(store, loaded)
+
+
+async def _open_search(setup: ToolSetup, by: str) -> tuple[Search, Table]:
+    store = await in_thread(partial(_open_store, setup))
+    has_rows = any(spec.rows for spec in _tools_of_collection(setup))
+    loaded, table = None, Table(())
+    if setup.spec.notes or has_rows or by != "meaning":
+        loaded, table = await in_thread(partial(_read_files, setup))
+    searches: list[Search] = []
+    if by != "words":
+        searches.append(await _open_memory(setup, store, loaded))
+    if by != "meaning":
+        searches.append(await in_thread(partial(_open_words, setup, store, loaded or [])))
+    return Fused(searches) if by == "both" else searches[0], table
 
 
 def _checked(text: str, what: str, limit: int) -> str:
@@ -132,26 +128,36 @@ def _checked(text: str, what: str, limit: int) -> str:
 
 
 async def _open_recall(setup: ToolSetup) -> list[BoundTool]:
-    spec, memory = setup.spec, await _open(setup)
+    spec = setup.spec
+    by, count = spec.search or DEFAULT_SEARCH, spec.max_results or DEFAULT_RESULTS
+    with _opening(setup):
+        search, table = await _open_search(setup, by)
 
     async def recall(query: str, context: Context) -> list[Json]:
-        return await memory.recall(
-            context,
+        matches = await search.nearest(
+            _collection_of(setup, context.task_id, context.tenant),
+            _collection_of(setup, context.task_id),
             _checked(query, "query", MAX_QUERY_CHARACTERS),
-            spec.max_results or DEFAULT_RESULTS,
+            count * table.most_passages,
         )
+        return list(islice(table.results(matches), count))
 
     scope = "what was remembered in this task" if spec.collection == PER_TASK else "stored notes"
-    about = f"Search {scope} by meaning. The closest passages come first, relevant or not."
+    how = "meaning and words" if by == "both" else by
+    about = f"Search {scope} by {how}. The closest passages come first, relevant or not."
     # Results are untrusted, because an agent may have remembered text from a web page.
     return [replace(bind_function(setup.name, recall, spec.description or about), untrusted=True)]
 
 
 async def _open_remember(setup: ToolSetup) -> list[BoundTool]:
-    spec, memory = setup.spec, await _open(setup)
+    spec = setup.spec
+    with _opening(setup):
+        store = await in_thread(partial(_open_store, setup))
+        loaded = (await in_thread(partial(_read_files, setup)))[0] if spec.notes else None
+        memory = await _open_memory(setup, store, loaded)
 
     async def remember(text: str, context: Context) -> str:
-        collection = memory.collection_for(context.task_id, context.tenant)
+        collection = _collection_of(setup, context.task_id, context.tenant)
         await memory.remember(collection, _checked(text, "text", MAX_TEXT_CHARACTERS))
         return "Remembered."
 
@@ -193,8 +199,11 @@ def _check(spec: ToolSpec) -> Issues:
             ("collection",),
             "A `collection` is a name in a-z, 0-9 and _, or `task` for one per task.",
         )
-    if spec.notes and spec.collection == PER_TASK:
-        yield ("notes",), "`notes` cannot be loaded into each task. Give the `collection` a name."
+    for key in ("notes", "rows"):
+        if getattr(spec, key) and spec.collection == PER_TASK:
+            yield (key,), f"`{key}` cannot be loaded into each task. Give the `collection` a name."
+    if spec.encoding is not None and (fault := encoding_fault(spec.encoding)):
+        yield ("encoding",), fault
     if model := spec.embeddings:
         yield from check_key_name(model.api_key_env, "embeddings")
         if model.name and model.local:
@@ -203,8 +212,17 @@ def _check(spec: ToolSpec) -> Issues:
             yield ("embeddings",), "`embeddings` at an endpoint needs the model's `name`."
 
 
+def _ignored(spec: ToolSpec) -> Issues:
+    for key in ("column", "encoding"):
+        if getattr(spec, key) and not spec.rows:
+            yield (key,), f"`{key}` is for a file of `rows`, and this tool has none. Remove it."
+    if spec.embeddings and spec.search == "words":
+        yield ("embeddings",), "A search by words uses no `embeddings`. Remove it."
+
+
 _OPTIONAL = ("url", "notes", "embeddings")
-RECALL = ToolKind("read", _open_recall, ("collection",), (*_OPTIONAL, "max_results"), _check)
+_RECALL_ONLY = ("rows", "column", "encoding", "search", "max_results")
+RECALL = ToolKind("read", _open_recall, ("collection",), _OPTIONAL + _RECALL_ONLY, _check, _ignored)
 REMEMBER = ToolKind(
     "idempotent", _open_remember, ("collection",), _OPTIONAL, _check, keeps=_keeps, forget=_forget
 )

@@ -15,7 +15,8 @@ from callboard.actors import tool_data
 from callboard.actors.context import Context
 from callboard.actors.definition import Definition
 from callboard.actors.toolbox import Toolbox
-from callboard.actors.tools.memory.notes import PASSAGE_CHARACTERS, split
+from callboard.actors.tools.memory.notes import PASSAGE_CHARACTERS, Passage, split
+from callboard.actors.tools.memory.search import fused
 from callboard.contracts.errors import CallboardError, ToolError
 from callboard.contracts.messages import Forget
 from callboard.contracts.team import TeamSpec
@@ -349,6 +350,8 @@ async def test_an_endpoint_s_failure_is_an_outage_unless_the_text_caused_it(
         ({"collection": "task/t1"}, "A `collection` is a name"),
         ({"collection": "task", "notes": "."}, "`notes` cannot be loaded"),
         ({"notes": "nowhere"}, "no folder of notes"),
+        ({"collection": "task", "rows": "a.csv"}, "`rows` cannot be loaded"),
+        ({"rows": "nowhere.csv"}, "nowhere.csv: This cannot be read"),
         ({"url": "memory.db"}, "only a postgresql"),
         ({"embeddings": {"name": "a", "local": "b"}}, "not both"),
         ({"embeddings": {"local": "BAAI/bge-smal-en-v1.5"}}, "Did you mean 'BAAI/bge-small"),
@@ -430,3 +433,141 @@ def test_passages_are_short_and_never_blank(parts):
 def test_splitting_loses_no_text(parts):
     text = "".join(parts)
     assert "".join("".join(split(text)).split()) == "".join(text.split())
+
+
+TICKETS = "Text;category\r\nred kettle; kitchen \r\nred lantern;garden\r\nred kettle;gift\r\n"
+
+
+@pytest.mark.parametrize("search", ["meaning", "words", "both"])
+async def test_each_row_comes_with_its_fields_even_if_another_has_its_text(library, search):
+    library.write("past.csv", TICKETS)
+
+    hits = await library.recall("red kettle", rows="past.csv", search=search)
+
+    first = {"text": "red kettle", "source": "past.csv", "score": 1.0}
+    assert hits[:2] == [first | {"fields": {"category": each}} for each in ("kitchen", "gift")]
+    assert hits[2]["fields"] == {"category": "garden"}
+    assert 0 < hits[2]["score"] < 1
+    assert await library.recall("red kettle", rows="past.csv", search=search, max_results=1) == [
+        hits[0]
+    ]
+
+
+async def test_rows_follow_their_file_and_only_new_texts_are_embedded(library, endpoint):
+    library.write("past.csv", TICKETS)
+    await library.recall(rows="past.csv")
+    library.write("past.csv", "text,category\nblue cup,kitchen\nred kettle,camping\n")
+    endpoint.texts.clear()
+
+    hits = await library.recall("kettle", rows="past.csv")
+
+    assert [hit["fields"]["category"] for hit in hits] == ["camping", "kitchen"]
+    assert endpoint.texts == ["blue cup", "kettle"]
+
+
+async def test_rows_notes_and_memories_share_a_collection_whichever_tool_names_them(lite):
+    lite.write("past.jsonl", '{"title": "red kettle", "price": 3, "tags": ["a"]}\n')
+    lite.write("notes/a.md", "kettle care")
+    others = {
+        "past": {"builtin": "recall", **lite.settings, "rows": "past.jsonl", "column": "title"},
+        "remember": lite.settings | {"notes": "notes"},
+    }
+    await lite.remember("kettle sold", others=others)
+
+    for search in ("meaning", "words"):
+        hits = await lite.recall("kettle", others=others, search=search)
+        assert {hit["source"]: hit.get("fields") for hit in hits} == {
+            "past.jsonl": {"price": 3, "tags": ["a"]},
+            "notes/a.md": None,
+            None: None,
+        }
+
+
+@pytest.mark.parametrize("search", ["meaning", "words"])
+async def test_a_long_row_is_found_by_its_end_and_appears_once(lite, search):
+    lite.write("past.csv", f"text,id\n{'kettle ' * 400}lantern,1\nkettle and a blue cup,2\n")
+    settings = {"rows": "past.csv", "search": search, "max_results": 2}
+
+    assert [hit["fields"]["id"] for hit in await lite.recall("kettle", **settings)] == ["1", "2"]
+    assert (await lite.texts("lantern", **settings))[0].endswith("kettle lantern")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "says"),
+    [
+        ("past.csv", "body,id\ncup,1\n", r"past.csv:2: There is no column 'text'.*`column`"),
+        ("past.csv", "text,id\ncup,1\n ,2\n", "past.csv:3: 'text' must be text"),
+        ("past.csv", "text,id\ncafé,1\n".encode("cp1252"), "past.csv:2: .*the tool's `encoding`"),
+        ("past.csv", f"text\n{'x' * 20_001}\n", "limit of 20,000 characters"),
+        ("past.csv", "text\n" + "x\n" * 100_001, "limit of 100,000 rows"),
+        ("past.jsonl", '{"text": 3}\n', "past.jsonl:1: 'text' must be text"),
+        ("past.jsonl", '"cup"\n', "past.jsonl:1: Each row must be an object"),
+    ],
+    ids=["column", "blank", "encoding", "long", "many", "number", "bare"],
+)
+async def test_a_row_that_cannot_be_used_is_named_and_nothing_is_lost(lite, name, content, says):
+    lite.write("good.csv", "text\nkettle\n")
+    await lite.recall(rows="good.csv")
+    lite.write(name, content)
+
+    with pytest.raises(CallboardError, match=says) as raised:
+        await lite.recall(rows=name)
+    assert raised.value.code == "bad_rows"
+    assert await lite.texts() == ["kettle"]
+
+
+async def test_rows_can_be_in_another_encoding(lite):
+    lite.write("past.csv", "text;id\ncafé; 1\n".encode("cp1252"))
+
+    assert await lite.texts(rows="past.csv", encoding="cp1252") == ["café"]
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("REFUNDED", ["the refund"]),
+        ("the pasword", ["the password", "the refund"]),
+        ("e-4012", ["error E4012"]),
+        ("退款", ["我要退款了"]),
+        ("zzz", []),
+        ("?!", []),
+    ],
+)
+async def test_a_search_by_words_forgives_spelling_and_embeds_nothing(lite, endpoint, query, found):
+    lite.write("past.csv", "text\nthe refund\nthe password\nerror E4012\n我要退款了\n...\n")
+
+    assert await lite.texts(query, rows="past.csv", search="words") == found
+    assert not endpoint.headers
+
+
+async def test_an_open_search_by_words_finds_new_memories_of_its_own_tenant_only(library):
+    toolbox = Toolbox(Definition(TeamSpec(**library.spec(search="words")), library.base, {}))
+    (tool,) = await toolbox.open("recall")
+
+    async def found(tenant):
+        hits = await tool.run({"query": "kettle"}, Context("t2", tenant=tenant))
+        return [hit["text"] for hit in hits]
+
+    assert await found("acme") == []
+    await library.remember("red kettle", tenant="acme")
+    assert [await found(each) for each in ("acme", "globex", None)] == [["red kettle"], [], []]
+    await tool_data.forget(
+        Definition(TeamSpec(**library.spec()), library.base, {}), Forget(tenant="acme")
+    )
+    assert await found("acme") == []
+    await toolbox.close()
+
+
+async def test_too_much_text_for_the_index_of_words_is_refused(lite):
+    lite.write("past.csv", "text\n" + "".join(f"{n:0800}\n" for n in range(12_501)))
+    with pytest.raises(CallboardError, match="only 10,000,000 characters by words"):
+        await lite.recall(rows="past.csv", search="words")
+
+
+def test_what_both_searches_find_comes_before_what_one_does():
+    a, b, c = map(Passage, "abc")
+    assert fused([[(a, 0.9), (b, 0.8)], [(c, 0.3), (b, 0.1)]]) == [
+        (b, pytest.approx(61 / 62)),
+        (a, 0.5),
+        (c, 0.5),
+    ]

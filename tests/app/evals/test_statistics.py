@@ -1,6 +1,6 @@
 from pytest import approx
 
-from callboard._evals.report import calibration, pass_power, percentile, wilson
+from callboard._evals.statistics import calibration, pass_power, percentile, wilson
 
 
 def test_the_interval_matches_published_values():

@@ -161,6 +161,16 @@ CASES = [
         entry("builtin: web_search, provider: brave, api_key_env: K"),
     ),
     (
+        "for a file of `rows`",
+        entry("builtin: recall, collection: c, column: body"),
+        entry("builtin: recall, collection: c, column: body, rows: past.csv"),
+    ),
+    (
+        "uses no `embeddings`",
+        entry("builtin: recall, collection: c, embeddings: {local: m}, search: words"),
+        entry("builtin: recall, collection: c, embeddings: {local: m}, search: both"),
+    ),
+    (
         "at most 20",
         entry("builtin: web_search, provider: brave, max_results: 21"),
         entry("builtin: web_search, provider: brave, max_results: 20"),

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from callboard import CallboardError
-from callboard._batch.rows import read_rows
+from callboard.actors.rows import read_rows
 
 CLEAN = [{"id": "1", "text": "Hello, world; again"}, {"id": "2", "text": 'Zoë said "no"\nand left'}]
 

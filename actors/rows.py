@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from callboard._text import MIB, BadFileError, read_input
+from callboard.actors.text_files import ENCODING_FLAG, MIB, BadFileError, read_input
 from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import check_parsed_size
@@ -40,23 +40,41 @@ class _OverLimitError(BadFileError):
 
 def read_rows(path: Path, encoding: str | None = None) -> list[Row]:
     """Read the file. A CSV row becomes an object of text cells. Errors give the line and cause."""
-    suffix = path.suffix.lower()
     try:
-        if suffix in _WORKBOOK_SUFFIXES:
-            raise BadFileError(None, "This is a workbook. Save the sheet as CSV UTF-8.")
-        lines = _lines(read_input(path, MAX_FILE_MIB, encoding))
-        if suffix == ".json" and (items := _json_list(lines)) is not None:
-            rows = items
-        else:
-            rows = _json_lines(lines) if suffix in LINES_SUFFIXES else _table(lines)
-        if not rows:
-            raise BadFileError(None, "This file has no rows of data. Add one.")
+        return _read(path, encoding, ENCODING_FLAG)
     except BadFileError as error:
         raise CallboardError("bad_batch", error.about(path)) from None
+
+
+def read_objects(path: Path, encoding: str | None, setting: str) -> list[Row]:
+    """Read rows that each have named fields, with no space around a cell. Raises BadFileError.
+
+    `setting` is how the user names an encoding.
+    """
+    rows = _read(path, encoding, setting)
+    if path.suffix.lower() not in LINES_SUFFIXES:
+        return [Row(line, {k: cell.strip() for k, cell in row.items()}) for line, row in rows]
+    for line, value in rows:
+        if not isinstance(value, dict):
+            raise BadFileError(line, 'Each row must be an object, such as {"text": "Hello"}.')
     return rows
 
 
-def _lines(text: str) -> list[str]:
+def _read(path: Path, encoding: str | None, setting: str) -> list[Row]:
+    suffix = path.suffix.lower()
+    if suffix in _WORKBOOK_SUFFIXES:
+        raise BadFileError(None, "This is a workbook. Save the sheet as CSV UTF-8.")
+    lines = _lines(read_input(path, MAX_FILE_MIB, encoding, setting), setting)
+    if suffix == ".json" and (items := _json_list(lines)) is not None:
+        rows = items
+    else:
+        rows = _json_lines(lines) if suffix in LINES_SUFFIXES else _table(lines)
+    if not rows:
+        raise BadFileError(None, "This file has no rows of data. Add one.")
+    return rows
+
+
+def _lines(text: str, setting: str) -> list[str]:
     if text.count("\n") > MAX_LINES:
         raise BadFileError(None, f"This file is over the limit of {MAX_LINES:,} lines. Split it.")
     lines = text.split("\n")
@@ -64,7 +82,7 @@ def _lines(text: str) -> list[str]:
         if len(line) > MAX_LINE_CHARACTERS:
             raise BadFileError(number, f"This line {_TOO_LONG}")
         if "\0" in line:
-            cause = "There is a NUL character here. Remove it, or give --encoding utf-16-le."
+            cause = f"There is a NUL character here. Remove it, or give {setting} utf-16-le."
             raise BadFileError(number, cause)
     return lines
 

@@ -8,6 +8,7 @@ from typing import BinaryIO
 from callboard.contracts.encodings import EXAMPLES, decoded
 
 MIB = 2**20
+ENCODING_FLAG = "--encoding"
 
 
 class BadFileError(Exception):
@@ -30,13 +31,15 @@ def read_utf8(path: Path, limit_mib: int) -> str:
     return _text(_read(path, limit_mib), None, "Save it with the encoding UTF-8.")
 
 
-def read_input(source: Path | BinaryIO, limit_mib: int, encoding: str | None) -> str:
-    """Read a file or stream to which --encoding applies. Raises BadFileError."""
-    return input_text(_read(source, limit_mib), encoding)
+def read_input(
+    source: Path | BinaryIO, limit_mib: int, encoding: str | None, setting: str = ENCODING_FLAG
+) -> str:
+    """Read a file or stream whose encoding the user names with `setting`. Raises BadFileError."""
+    return input_text(_read(source, limit_mib), encoding, setting)
 
 
-def input_text(data: bytes, encoding: str | None) -> str:
-    cure = f"Name its encoding with --encoding, such as {EXAMPLES}, or save it as UTF-8."
+def input_text(data: bytes, encoding: str | None, setting: str = ENCODING_FLAG) -> str:
+    cure = f"Name its encoding with {setting}, such as {EXAMPLES}, or save it as UTF-8."
     return _text(data, encoding, cure)
 
 
