@@ -19,7 +19,7 @@ class GateNode(Node[GateStep]):
         elif step.rate is not None and self._draw(turn) < step.rate:
             self._ask(turn, previous, f"Sampled, at a rate of {step.rate:g}.", blocking=False)
         elif not step.when and step.rate is None:
-            self._ask(turn, previous, "Everything passes this gate.", blocking=step.blocking)
+            self._ask(turn, previous, "This gate always needs a review.", blocking=step.blocking)
         else:
             turn.finish(self, self.input)
 
