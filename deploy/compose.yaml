@@ -1,4 +1,4 @@
-# The support example, with a container for each actor. See docs/deploy.md.
+# The support example, with a container for each actor. See docs/guides/deploy.md.
 name: callboard
 
 x-callboard: &callboard

@@ -1,4 +1,4 @@
-# docs/operations.md describes the metrics. These rules expect a scrape job named `callboard`.
+# See docs/guides/operations.md for the metrics. These rules expect a scrape job named `callboard`.
 groups:
   - name: callboard
     rules:

@@ -1,4 +1,4 @@
-// A client of callboard's wire format, version 1, which docs/wire.md describes.
+// A client of callboard's wire format, version 1, which docs/reference/wire.md describes.
 import { createHash, createPrivateKey, createPublicKey, randomBytes, sign, verify } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";

@@ -26,15 +26,18 @@ from support.servers import free_port
 
 BLOCKS = blocks()
 NOT_RUN_HERE = {
-    **{str(b): "test_python_guide.py runs the whole page" for b in blocks(ROOT / "docs/python.md")},
+    **{
+        str(b): "test_python_guide.py runs the whole page"
+        for b in blocks(ROOT / "docs/guides/python.md")
+    },
     **{
         str(b): "tests/frameworks/ runs it, under --full"
-        for b in blocks(ROOT / "docs/frameworks.md")
+        for b in blocks(ROOT / "docs/guides/frameworks.md")
         if b.file
     },
     "README.md#a-team": "test_transcripts.py saves it, and kills it",
-    "tutorial.md#a-second-agent-and-an-approval": "test_transcripts.py saves it, and kills it",
-    "tutorial.md#a-test": "test_transcripts.py runs pytest on it, under --full",
+    "first-team.md#a-second-agent-and-an-approval": "test_transcripts.py saves it, and kills it",
+    "first-team.md#a-test": "test_transcripts.py runs pytest on it, under --full",
     "wire.md#a-whole-client": "test_wire.py runs it against NATS",
 }
 NOT_CODE = {
@@ -217,7 +220,7 @@ def test_a_file_goes_in_and_another_comes_out(source, model):
     assert (heading.name, heading.data) == ("heading.txt", b"Invoice 17")
 
 
-@example("python-reference.md#the-client")
+@example("python-api.md#the-client")
 def test_the_client_approves_what_is_waiting(source, model):
     @tool(approval="human")
     def refund(order: str, cents: int):

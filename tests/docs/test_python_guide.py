@@ -15,7 +15,7 @@ from support.manual import ROOT, blocks, run
 from support.model_server import ModelServer, calls
 from support.processes import WAIT_SECONDS, Process, until, with_bytecode
 
-BLOCKS = blocks(ROOT / "docs/python.md")
+BLOCKS = blocks(ROOT / "docs/guides/python.md")
 REPLY = {"message": "Your money is on its way back.", "refunded": True}
 COMPLAINT = {"complaint": "Order 17 arrived broken."}
 ARGUMENTS = {

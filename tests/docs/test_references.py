@@ -35,7 +35,7 @@ def test_every_page_that_the_code_cites_exists():
         link.decode()
         for path in sources
         if path.is_file()
-        for link in re.findall(rb"(?<![\w/])docs/[\w-]+\.md(?:#[\w-]+)?", path.read_bytes())
+        for link in re.findall(rb"(?<![\w/])docs/[\w/-]+\.md(?:#[\w-]+)?", path.read_bytes())
     }
 
     assert cited
@@ -67,7 +67,7 @@ def test_the_architecture_names_every_package():
 
 
 def test_the_errors_page_has_every_code_and_no_other():
-    page = prose(ROOT / "docs/errors.md")
+    page = prose(ROOT / "docs/reference/errors.md")
     first_cells = re.findall(r"(?m)^(?:\| (`.*?) \||(`\w+`) is )", page)
     listed = re.findall(r"`(\w+)`", " ".join(map("".join, first_cells)))
 
@@ -76,7 +76,7 @@ def test_the_errors_page_has_every_code_and_no_other():
 
 def test_every_extra_is_explained():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    page = (ROOT / "docs/python-reference.md").read_text()
+    page = (ROOT / "docs/reference/python-api.md").read_text()
     section = page.partition("## Extras")[2].partition("\n## ")[0]
 
     assert [name for name in project["optional-dependencies"] if f"`{name}`" not in section] == []

@@ -71,7 +71,7 @@ def test_the_readmes_task_survives_kill_9_with_one_payment_and_no_repeated_call(
 @pytest.mark.full
 @pytest.mark.timeout(300)
 def test_the_tutorial_works_as_typed(tmp_path):
-    follow("docs/tutorial.md", tmp_path / "empty")
+    follow("docs/start/first-team.md", tmp_path / "empty")
 
     assert (tmp_path / "empty/shop/ledger.txt").read_text() == "paid 1999 for order 17\n"
 

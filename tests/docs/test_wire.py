@@ -1,4 +1,4 @@
-"""docs/wire.md is enough: the client printed there talks to real actors on a real NATS."""
+"""The client printed in docs/reference/wire.md talks to real actors on a real NATS."""
 
 import ast
 import asyncio
@@ -16,7 +16,7 @@ from nats.js.errors import NotFoundError
 from callboard import Team
 from callboard.contracts.values import key_of
 
-PAGE = (Path(__file__).parents[2] / "docs/wire.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/wire.md").read_text()
 [SOURCE] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 documented = {}
 exec(SOURCE, documented)

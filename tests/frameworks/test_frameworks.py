@@ -11,7 +11,7 @@ from support.processes import Site, with_bytecode
 from support.receiver import receiving
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(300)]
-GLUE = {b.file[:-9]: b.text for b in blocks(ROOT / "docs/frameworks.md") if b.file}
+GLUE = {b.file[:-9]: b.text for b in blocks(ROOT / "docs/guides/frameworks.md") if b.file}
 each_framework = pytest.mark.parametrize("framework", GLUE)
 BY_CHAT = {
     "agents": ("use_responses=True", "use_responses=False"),

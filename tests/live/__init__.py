@@ -1,1 +1,1 @@
-"""Checks a real endpoint through the public API. See docs/live.md."""
+"""Checks a real endpoint through the public API. See docs/guides/live.md."""

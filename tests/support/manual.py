@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from support.processes import until
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _FENCE_OR_HEADING = re.compile(r"^```(\w*)\n((?s:.*?))^```$|^#+ (.*)$", re.MULTILINE)
 
 

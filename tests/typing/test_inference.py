@@ -39,7 +39,7 @@ def test_mypy_infers_a_users_types(project):
 
 
 def test_mypy_accepts_the_python_guide(project):
-    page = blocks(ROOT / "docs/python.md")
+    page = blocks(ROOT / "docs/guides/python.md")
     examples = textwrap.indent("\n".join(each.text for each in page if not each.file), "    ")
     (project / "guide.py").write_text(f"async def guide() -> None:\n{examples}")
     (project / "service.py").write_text(next(b.text for b in page if b.file == "service.py"))

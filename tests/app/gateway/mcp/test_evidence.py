@@ -104,7 +104,7 @@ def with_token(app, token):
 
 def exclusions():
     """The manual's table: patterns of scenarios, or of `scenario:check`."""
-    table = (ROOT / "docs/mcp.md").read_text().partition("| Excluded |")[2]
+    table = (ROOT / "docs/reference/mcp.md").read_text().partition("| Excluded |")[2]
     cells = [row.split("|")[1] for row in table.splitlines()[2:] if row.startswith("|")]
     return [name for cell in cells for name in re.findall(r"`([^`]+)`", cell)]
 

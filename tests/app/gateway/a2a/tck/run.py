@@ -27,7 +27,7 @@ SKILL = re.compile(r"tck-(artifact-file-url|artifact-(?:file|text|data)|input-re
 HOP_BY_HOP = {"host", "connection", "content-length", "transfer-encoding"}
 OPTIONS = ["tests/compatibility", "--transport=jsonrpc,http_json", "-m", "must", "-q"]
 LEFT_OUT = "not grpc and not push and not TestMessageResponse"
-"""docs/a2a.md has the reasons. Tests of push name outside hosts, and listen on every interface."""
+"""See docs/reference/a2a.md. Tests of push name outside hosts, and listen on every interface."""
 
 
 def adapted(body):
