@@ -20,22 +20,19 @@ from callboard._evals.cases import read_suite
 from callboard._evals.targets import check_cases, flow_target
 from callboard.testing import Stage, approve, call, reject
 from support.cli import Cli
-from support.manual import PAGES, ROOT, blocks, prose, run
+from support.manual import PAGES, PYTHON_GUIDE, ROOT, blocks, prose, run
 from support.model_server import ModelServer, calls
 from support.servers import free_port
 
 BLOCKS = blocks()
 NOT_RUN_HERE = {
-    **{
-        str(b): "test_python_guide.py runs the whole page"
-        for b in blocks(ROOT / "docs/guides/python.md")
-    },
+    **{str(b): "test_python_guide.py runs the whole page" for b in blocks(*PYTHON_GUIDE)},
     **{
         str(b): "tests/frameworks/ runs it, under --full"
         for b in blocks(ROOT / "docs/guides/frameworks.md")
         if b.file
     },
-    "README.md#a-team": "test_transcripts.py saves it, and kills it",
+    "README.md#a-team-that-survives-kill--9": "test_transcripts.py saves it, and kills it",
     "first-team.md#a-second-agent-and-an-approval": "test_transcripts.py saves it, and kills it",
     "first-team.md#a-test": "test_transcripts.py runs pytest on it, under --full",
     "wire.md#a-whole-client": "test_wire.py runs it against NATS",
@@ -47,7 +44,7 @@ NOT_CODE = {
     "sql": "Advice for the reader's own PostgreSQL",
 }
 SHELLS = ("sh", "console")
-"""Only their `callboard` commands are parsed. test_transcripts.py runs two pages' `console`."""
+"""Only their `callboard` commands are parsed. test_transcripts.py types some pages' `console`."""
 
 VERDICT = {"verdict": "yes"}
 OUTPUTS = {
@@ -213,6 +210,23 @@ def cast():
     return {name: agent(name, output=schema(name)) for name in OUTPUTS}
 
 
+@example("README.md#callboard")
+def test_the_readmes_agent_answers_and_a_second_run_costs_nothing(
+    source, folder, monkeypatch, capsys
+):
+    def answer(request):
+        last = request["messages"][-1]
+        return last["content"] if last["role"] == "tool" else calls(("find_order", {"number": 17}))
+
+    with ModelServer(answer) as model:
+        monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+        run(source)
+        run(source)
+
+    assert capsys.readouterr().out == "Order 17 has shipped, and arrives on Friday.\n" * 2
+    assert (len(source.splitlines()), len(model.requests)) == (10, 2)
+
+
 @example("files.md#images-and-documents")
 def test_a_file_goes_in_and_another_comes_out(source, model):
     heading = run(source).heading
@@ -276,7 +290,7 @@ def test_a_session_shows_the_earlier_exchange(source, model):
     assert "My order is 17." in json.dumps(model.requests[1])
 
 
-@example("conversations.md#guards")
+@example("guards.md#guards")
 def test_the_output_guard_sends_a_promise_back(source, folder):
     stage = Stage(agent("clerk", guard={"output": run(source).no_promises}).team)
     stage.model("clerk", "We guarantee it.", "We will try.")
@@ -284,7 +298,7 @@ def test_the_output_guard_sends_a_promise_back(source, folder):
     assert stage.run("Will it come today?").output == "We will try."
 
 
-@example("conversations.md#on-the-teams-input")
+@example("guards.md#on-the-teams-input")
 def test_the_input_guard_masks_cards_at_any_depth(source, folder):
     guard = {"input": run(source).mask_cards}
     stage = Stage(Team("manual", agents=[Agent("echo", python=lambda value: value)], guard=guard))

@@ -11,11 +11,11 @@ from contextlib import closing, contextmanager
 import httpx2
 import pytest
 
-from support.manual import ROOT, blocks, run
+from support.manual import PYTHON_GUIDE, blocks, run
 from support.model_server import ModelServer, calls
 from support.processes import WAIT_SECONDS, Process, until, with_bytecode
 
-BLOCKS = blocks(ROOT / "docs/guides/python.md")
+BLOCKS = blocks(*PYTHON_GUIDE)
 REPLY = {"message": "Your money is on its way back.", "refunded": True}
 COMPLAINT = {"complaint": "Order 17 arrived broken."}
 ARGUMENTS = {

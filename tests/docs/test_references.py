@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from itertools import pairwise
 
 import pytest
 
@@ -16,6 +17,10 @@ def files(*folders):
     return [path for path in found if not {"__pycache__", "node_modules"} & set(path.parts)]
 
 
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
+
+
 def leads_somewhere(link, start):
     path, _, anchor = link.partition("#")
     target = start.parent / path if path else start
@@ -24,9 +29,7 @@ def leads_somewhere(link, start):
 
 @pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_relative_link_and_anchor_resolves(page):
-    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
-
-    assert [link for link in links if not leads_somewhere(link, page)] == []
+    assert [link for link in links(page) if not leads_somewhere(link, page)] == []
 
 
 def test_every_page_that_the_code_cites_exists():
@@ -42,18 +45,28 @@ def test_every_page_that_the_code_cites_exists():
     assert [link for link in cited if not leads_somewhere(link, ROOT / "README.md")] == []
 
 
-def test_the_readme_is_short_and_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    table = readme.partition("\n## Manual\n")[2]
+def test_the_readme_is_short():
+    assert len((ROOT / "README.md").read_text().splitlines()) <= 180
 
-    assert len(readme.splitlines()) <= 180
-    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in table] == []
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / link.partition("#")[0]).resolve() for link in links(index)}
+
+    assert {page.resolve() for page in PAGES[1:] if page != index} - listed == set()
+
+
+def test_each_first_page_ends_by_pointing_to_the_next():
+    path = ["install.md", "first-agent.md", "first-team.md", "production.md", "../guides/deploy.md"]
+
+    for page, following in pairwise(path):
+        assert f"]({following})" in prose(ROOT / "docs/start" / page).splitlines()[-1]
 
 
 @pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
 def test_the_files_that_a_newcomer_is_sent_to_exist(page):
     named = re.findall(r"`([\w/]+(?:\.py|\.txt|/))`", prose(ROOT / page))
-    paths = [*ROOT.iterdir(), *files(*FOLDERS, "tests")]
+    paths = [*ROOT.iterdir(), *files(*FOLDERS, "docs", "tests")]
 
     assert named
     assert [name for name in named if not any(path.match(name) for path in paths)] == []
@@ -76,7 +89,7 @@ def test_the_errors_page_has_every_code_and_no_other():
 
 def test_every_extra_is_explained():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    page = (ROOT / "docs/reference/python-api.md").read_text()
+    page = (ROOT / "docs/start/install.md").read_text()
     section = page.partition("## Extras")[2].partition("\n## ")[0]
 
     assert [name for name in project["optional-dependencies"] if f"`{name}`" not in section] == []

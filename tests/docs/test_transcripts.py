@@ -1,4 +1,4 @@
-"""The README and the tutorial are typed into bash, and print what the pages show."""
+"""The README and the first pages are typed into bash, and print what they show."""
 
 import json
 import os
@@ -30,8 +30,8 @@ def shop(request):
     return calls(("find_order", {"number": number}))
 
 
-def follow(page, folder):
-    """Saves the page's files and types its `console` blocks. Returns what the model was asked.
+def follow(folder, *pages):
+    """Saves the pages' files and types their `console` blocks. Returns what the model was asked.
 
     `sh` blocks are not typed: they install callboard, or run these tests.
     """
@@ -50,7 +50,7 @@ def follow(page, folder):
             "PATH": f"{Path(nats_binary()).parent}:{os.environ['PATH']}",
         }
         with Shell(folder, env) as shell:
-            for block in blocks(ROOT / page):
+            for block in blocks(*(ROOT / page for page in pages)):
                 if block.file:
                     shell.save(block.file, block.text)
                 elif block.language == "console":
@@ -62,7 +62,7 @@ def follow(page, folder):
 
 
 def test_the_readmes_task_survives_kill_9_with_one_payment_and_no_repeated_call(tmp_path):
-    asked = follow("README.md", tmp_path / "shop")
+    asked = follow(tmp_path / "shop", "README.md")
 
     assert (tmp_path / "shop/ledger.txt").read_text() == "paid 1999 for order 17\n"
     assert len(asked) == len(set(asked)) == 3
@@ -70,8 +70,8 @@ def test_the_readmes_task_survives_kill_9_with_one_payment_and_no_repeated_call(
 
 @pytest.mark.full
 @pytest.mark.timeout(300)
-def test_the_tutorial_works_as_typed(tmp_path):
-    follow("docs/start/first-team.md", tmp_path / "empty")
+def test_the_first_team_reaches_production_as_typed(tmp_path):
+    follow(tmp_path / "empty", "docs/start/first-team.md", "docs/start/production.md")
 
     assert (tmp_path / "empty/shop/ledger.txt").read_text() == "paid 1999 for order 17\n"
 

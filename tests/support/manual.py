@@ -17,6 +17,8 @@ from support.processes import until
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PYTHON_GUIDE = [ROOT / "docs/start/first-agent.md", ROOT / "docs/guides/python.md"]
+"""Each of these pages' examples builds on those before it."""
 _FENCE_OR_HEADING = re.compile(r"^```(\w*)\n((?s:.*?))^```$|^#+ (.*)$", re.MULTILINE)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.manual import blocks
+from support.manual import PYTHON_GUIDE, blocks
 
 pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[2]
@@ -39,7 +39,7 @@ def test_mypy_infers_a_users_types(project):
 
 
 def test_mypy_accepts_the_python_guide(project):
-    page = blocks(ROOT / "docs/guides/python.md")
+    page = blocks(*PYTHON_GUIDE)
     examples = textwrap.indent("\n".join(each.text for each in page if not each.file), "    ")
     (project / "guide.py").write_text(f"async def guide() -> None:\n{examples}")
     (project / "service.py").write_text(next(b.text for b in page if b.file == "service.py"))
