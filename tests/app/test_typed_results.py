@@ -270,7 +270,7 @@ def test_unwrap_raises_with_the_result_of_a_task_that_failed_or_waits():
 
 def test_the_keywords_that_type_checkers_see_are_the_real_ones():
     fields = {field.name for field in dataclasses.fields(Agent)}
-    assert fields == {"name", "output", "python", *AgentKeys.__annotations__}
+    assert fields == {"name", "output", "python", "a2a", *AgentKeys.__annotations__}
     for run in (Team.run, Team.run_sync):
         assert set(run.__kwdefaults__) == {"output", *RunOptions.__annotations__}
 
