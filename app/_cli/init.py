@@ -16,6 +16,7 @@ EXAMPLES = Path(str(importlib.resources.files("callboard._examples")))
 FIRST_TASKS = {
     "starter": "Where is order 17?",
     "support": "The bakery charged me twice for one breakfast.",
+    "triage": "The mirror was cracked when it came.",
     "concierge": "Where is order 18?",
     "returns": "I would like to send back the kettle of order 17.",
     "research": "Should our office replace its boiler with a heat pump?",
@@ -30,6 +31,7 @@ NEEDS = {
     "returns": "The task then waits for its parcel. To go on, see README.md.",
     "research": "This team searches through SEARXNG_URL, and has a second model: see README.md.",
     "newsroom": "This team needs the 'memory' extra: see README.md.",
+    "triage": "This team needs the 'memory' extra.",
     "risk": "This team needs the 'sql' extra.",
 }
 ENV_EXAMPLE = """\
@@ -70,7 +72,8 @@ def init(
     directory
         The folder to write it in, which is made if need be.
     example
-        Which team: starter, support, concierge, returns, research, newsroom, risk or panel.
+        Which team: starter, support, triage, concierge, returns, research, newsroom, risk or
+        panel.
     """
     if shared.in_python or shared.team.endswith(".py"):
         raise CallboardError("usage", "`init` writes YAML. Give --team a name such as team.yaml.")

@@ -95,13 +95,15 @@ class Sandbox:
             declared = {name for agent in definition.spec.agents.values() for name in agent.tools}
             undos = {name + UNDO_SUFFIX for name in declared if definition.tool_spec(name).undo}
             _check_tools(cases, offered | declared | undos)
+            needed = set(map(definition.needed_model_of, agents))
             for name in sorted({agent.model for agent in resolved if agent.model}):
                 model = Endpoint(
                     name, definition.spec.models[name], definition.env, definition.base
                 )
                 stack.push_async_callback(model.close)
                 try:
-                    await model.warm()
+                    if name in needed:  # Otherwise it loads if a function calls it.
+                        await model.warm()
                 except CallboardError as error:
                     raise definition.blame(error, "models", name) from None
                 self._models[name] = model

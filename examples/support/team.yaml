@@ -102,7 +102,7 @@ flows:
     - classifier
     - &review
       gate: blocking
-      when: classifier.confidence < 0.7
+      when: classifier.confidence < 0.7  # may catch nothing: see the plot of `callboard eval`
       question: "Is this right, for the ticket: {{ input }}"
       as: reviewed  # as the person corrected it
     - agent: librarian

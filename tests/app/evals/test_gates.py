@@ -7,6 +7,8 @@ from support.cli import Cli
 
 TEAM = """
 team: desk
+models:
+  default: {local: ./missing}  # No function calls it, so no eval may load it.
 agents:
   guesser: {python: desk.py:same}
   writer: {python: desk.py:same}
