@@ -9,7 +9,7 @@ from types import FunctionType, MethodType, SimpleNamespace, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from callboard.actors.context import Context
-from callboard.actors.tools.wrappers import layers_of
+from callboard.actors.tools.wrappers import cells_of, layers_of
 
 _LOCALS = "__callboard_locals__"
 """The attribute that keeps the local names which a function's annotations use."""
@@ -73,6 +73,9 @@ def _local(name: str, layers: list[Any]) -> dict[str, Any]:
     if type(function) is not FunctionType:
         return {}
     scopes = [inspect.getclosurevars(function).nonlocals]
+    # From Python 3.14, annotations without quotes have a closure of their own.
+    if type(annotate := getattr(function, "__annotate__", None)) is FunctionType:
+        scopes.append(dict(cells_of(annotate)))
     frame = inspect.currentframe()
     while frame := frame.f_back if frame else None:
         is_around = function.__qualname__.startswith(f"{frame.f_code.co_qualname}.<locals>.")

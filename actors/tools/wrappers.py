@@ -7,6 +7,7 @@ signature of its own, so of what it *holds* only `approval` and `untrusted` carr
 """
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial, partialmethod, singledispatchmethod
@@ -67,7 +68,7 @@ def _is_wrapped(body: FunctionType, name: str, inner: Any) -> bool:
 
 def _with_supplied(wrapper: Any, inner: Any) -> Any:
     """A partial, which is never called, stands for the arguments that the wrapper supplies."""
-    cells = _cells(wrapper) if type(wrapper) is FunctionType else ()
+    cells = cells_of(wrapper) if type(wrapper) is FunctionType else ()
     if name := next((name for name, each in cells if each is inner), None):
         positions, keywords = supplied_by(wrapper.__code__, name)
         if positions or keywords:
@@ -85,7 +86,7 @@ def _attribute(value: object, name: str) -> Any:
     return inspect.getattr_static(owner, name, None)
 
 
-def _cells(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def cells_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable has no value yet.
             yield name, cell.cell_contents
@@ -95,7 +96,7 @@ def _held_by(layer: Any) -> list[tuple[str, Any]]:
     """The values that a layer was given when it was made, by the names that it has for them."""
     if type(layer) is FunctionType:
         defaults = [*(layer.__defaults__ or ()), *(layer.__kwdefaults__ or {}).values()]
-        return [*_cells(layer), *(("", each) for each in defaults)]
+        return [*cells_of(layer), *(("", each) for each in defaults)]
     if issubclass(type(layer), partial):
         return [("", each) for each in (*layer.args, *layer.keywords.values())]
     if type(layer) is MethodType:  # Of its object's attributes, only those that it names.
@@ -142,7 +143,7 @@ def _used_by(layer: Any) -> Iterator[tuple[Any, bool]]:
         if callable(each):
             yield each, is_lambda
     if is_lambda:  # As in `lambda order: shop.refund(order)`.
-        for _, owner in (*_cells(layer), *_globals_of(layer)):
+        for _, owner in (*cells_of(layer), *_globals_of(layer)):
             members = (_attribute(owner, name) for name in layer.__code__.co_names)
             yield from ((each, True) for each in members if type(each) is FunctionType)
 
@@ -206,10 +207,23 @@ def _has_wrappers_name(layer: Any, inner: Any) -> bool:
 def signature_of(function: Any) -> Signature:
     """Like `inspect.signature`, which overlooks some layers. Raises ValueError or TypeError."""
     layers = layers_of(function)
-    signature = inspect.signature(layers.pop())
+    signature = read_signature(layers.pop())
     for layer in reversed(layers):
         signature = _through(layer, signature)
     return signature
+
+
+def read_signature(function: Any, *, follow_wrapped: bool = True) -> Signature:
+    """Call `inspect.signature`. If an annotation names what is undefined, all are given as text."""
+    read = partial(inspect.signature, function, follow_wrapped=follow_wrapped)
+    if sys.version_info >= (3, 14):  # Here, reading a signature evaluates its annotations.
+        from annotationlib import Format
+
+        try:
+            return read()
+        except NameError:
+            return read(annotation_format=Format.STRING)
+    return read()
 
 
 def _through(layer: Any, inner: Signature) -> Signature:
@@ -226,7 +240,7 @@ def _through(layer: Any, inner: Signature) -> Signature:
     if type(getattr(getattr(layer, "register", None), "__self__", None)) is singledispatchmethod:
         return _bound(inner, None) if next(iter(inner.parameters), "") in ("self", "cls") else inner
     if type(layer) is FunctionType and not _partialmethod_of(layer):
-        own = inspect.signature(layer, follow_wrapped=False)
+        own = read_signature(layer, follow_wrapped=False)
         # `functools.wraps` also gives the inner signature to a wrapper that supplies an argument.
         if not any(p.kind in VARIADIC for p in own.parameters.values()):
             needed = sum(p.default is p.empty for p in own.parameters.values())

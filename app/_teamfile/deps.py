@@ -9,6 +9,7 @@ from callboard._teamfile.problems import Finding
 from callboard.actors.definition import Definition
 from callboard.actors.tools.callee import Callee
 from callboard.actors.tools.imports import resolve
+from callboard.actors.tools.wrappers import read_signature
 from callboard.contracts.errors import CallboardError
 
 
@@ -29,7 +30,7 @@ def opener_of(definition: Definition) -> Callable[[], Any] | None:
             "manager that makes it, or pass the value to `run` or `start`.",
         )
     try:
-        inspect.signature(found).bind()
+        read_signature(found).bind()
     except TypeError as error:
         message = f"`deps` is called with no arguments, so it is {error}. Give that a default."
         raise CallboardError("bad_function", message) from None

@@ -31,7 +31,7 @@ def test_a_copy_of_an_actors_state_shares_a_large_value_and_a_users_copy_does_no
 
 
 @pytest.mark.parametrize(
-    "item", [{"a": 1}, [], [[1000]], 1000, 0.5, "ab", {"id": 1000, "name": "ab", "score": 0.5}]
+    "item", [{"a": 1}, [], [[9000]], 9000, 0.5, "ab", {"id": 9000, "name": "ab", "score": 0.5}]
 )
 def test_the_estimate_is_near_what_parsing_takes(item):
     data = msgspec.json.encode([item] * 20_000)

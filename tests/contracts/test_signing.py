@@ -59,7 +59,7 @@ def test_a_key_outside_the_roster_is_refused(name, code):
         b"[]",
         b'{"signer":"clerk"}',
         CLERK.seal("message", PAYLOAD)[:-1] + b',"unsigned":1}',
-        CLERK.seal("message", b"[" * 100_000 + b"]" * 100_000),
+        CLERK.seal("message", b"[" * 10**6 + b"]" * 10**6),
     ],
     ids=["empty", "not text", "a list", "incomplete", "an extra key", "too deep"],
 )
