@@ -74,6 +74,9 @@ class Environment(Protocol):
 
 
 class Simulation:
+    signed: SignedBus
+    """Made anew for each run, since each has an event loop of its own."""
+
     def __init__(
         self,
         deployment: Deployment,

@@ -43,6 +43,8 @@ ROLES_WITH: dict[Right, tuple[str, ...]] = {
 }
 TEAM_RIGHTS: tuple[Right, ...] = ("purge_all", "monitor")
 """These span tenants, so no bound identity has them."""
+HELD_BACK = ("input", "alternatives", "confidence")
+"""The fields of a gate's question that whoever only waits for the gate does not get."""
 
 
 class Access(NamedTuple):

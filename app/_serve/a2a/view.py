@@ -11,6 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from callboard import _words as words
 from callboard._serve.exposed import ExposedFlow
 from callboard._serve.paths import task_path
+from callboard._tasks.access import HELD_BACK
 from callboard._tasks.handle import TaskHandle
 from callboard._tasks.service import TaskService
 from callboard.contracts.base import Json
@@ -23,8 +24,6 @@ OUTPUT = "output"
 """The id of a task's one artifact."""
 INLINE_BYTES = 8 * 2**20
 """Once a response holds this much of files, the others are links."""
-_HELD_BACK = ("input", "alternatives", "confidence")
-"""A gate holds these back, so whoever only waits for it does not get them."""
 
 
 def context_of(status: Status) -> str:
@@ -138,7 +137,7 @@ class View:
 
     def _shown(self, question: Question) -> Json:
         fields = msgspec.to_builtins(question)
-        hidden = () if self._may("see_all") else _HELD_BACK
+        hidden = () if self._may("see_all") else HELD_BACK
         return {name: value for name, value in fields.items() if name not in hidden}
 
 

@@ -7,6 +7,7 @@ import msgspec
 from ag_ui import core as ui
 from msgspec import UNSET
 
+from callboard._tasks.access import HELD_BACK
 from callboard._tasks.service import Verdict
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.status import Question
@@ -15,8 +16,6 @@ _EDITS = {"tool": "editedArgs", "gate": "value", "unknown_outcome": "value"}
 """For each kind of question that is approved or not, the key of a value that may go with that."""
 _REASONS = {"question": "input_required", "signal": "callboard:signal"}
 _SHOWN = ("kind", "task", "step", "reason", "agent", "tool", "arguments", "signal")
-_FOR_DECIDERS = ("input", "alternatives", "confidence")
-"""A gate holds these back, so whoever waits for it does not get them."""
 
 
 class Decision(NamedTuple):
@@ -28,7 +27,7 @@ class Decision(NamedTuple):
 def interrupt_of(question: Question, call: str | None, *, may_decide: bool) -> ui.Interrupt:
     reason = _REASONS.get(question.kind, "confirmation")
     may_decide = may_decide and not question.signal
-    shown = _SHOWN + _FOR_DECIDERS if may_decide and not question.agent else _SHOWN
+    shown = _SHOWN + HELD_BACK if may_decide and not question.agent else _SHOWN
     facts = {name: value for name in shown if (value := getattr(question, name)) is not None}
     waits = "" if may_decide or question.signal else " This waits for someone who may decide."
     expiry = question.expires_at

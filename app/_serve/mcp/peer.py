@@ -21,10 +21,8 @@ _MISFITS = ("bad_decision", "bad_file", "not_json", "too_deep")
 
 
 class Answered(NamedTuple):
-    """What came of a form. With neither field set, its question is no longer open."""
+    """What came of a form. It is sent again only if the reply had a fault."""
 
-    is_passed: bool = False
-    """The person closed the form without deciding."""
     fault: str = ""
 
 
@@ -57,8 +55,6 @@ class Peer:
         try:
             if question and (decision := decision_of(question, reply)):
                 await self.tasks.decide(id, *decision)
-            elif question:
-                return Answered(is_passed=True)
         except CallboardError as error:
             if error.code in _MISFITS:
                 return Answered(fault=error.message)

@@ -81,7 +81,7 @@ def _channel(peer: Peer, context: Context) -> Channel:
                 form.message, form.requested_schema, context.request_id
             )
         except (MCPError, ValidationError):  # The client could not show it.
-            return Answered(is_passed=True)
+            return Answered()
         return await peer.answer(task, question.id, reply)
 
     return Channel(

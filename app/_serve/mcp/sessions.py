@@ -82,7 +82,7 @@ class Sessions:
         except (InvalidRequestState, msgspec.DecodeError):
             message = "This identity was sent no form with that id. Call the tool again."
             raise CallboardError("bad_request", message) from None
-        answered = Answered(is_passed=True)
+        answered = Answered()
         if isinstance(reply, types.JSONRPCResponse):
             try:
                 filled = _params(types.ElicitResult, reply.result)
