@@ -1,12 +1,13 @@
 """Usage: to_gguf.py HUB_NAME FILE
 
-Writes a SmolLM2 model as 8-bit GGUF, for llama.cpp. conda-forge's package has no converter.
+Writes SmolLM2 or SmolLM3 as 8-bit GGUF, for llama.cpp. conda-forge's package has no converter.
 """
 
 import json
 import os
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,12 @@ from numpy.typing import NDArray
 from callboard.actors.models.local.weights import fetch_weights
 
 Weights = NDArray[np.float32]
+
+# By a model's `model_type`: llama.cpp's names for its architecture, and for how it splits text.
+FAMILIES = {
+    "llama": (gguf.MODEL_ARCH.LLAMA, "smollm"),
+    "smollm3": (gguf.MODEL_ARCH.SMOLLM3, "llama-bpe"),
+}
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, Weights]]:
@@ -52,28 +59,34 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, splitter: str) -> None:
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-    ids = tokenizer["model"]["vocab"]
+    added = tokenizer["added_tokens"]
+    ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
     tokens = sorted(ids, key=ids.get)
-    control = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    types = {
+        token["content"]: gguf.TokenType["CONTROL" if token["special"] else "USER_DEFINED"]
+        for token in added
+    }
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(splitter)
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens]
-    )
+    writer.add_token_types([types.get(token, gguf.TokenType.NORMAL) for token in tokens])
     writer.add_add_bos_token(False)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 def convert(folder: Path, target: Path) -> None:
     config = json.loads((folder / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(target, "llama")
+    if config["model_type"] not in FAMILIES:
+        sys.exit(f"This is a {config['model_type']} model. Choose a SmolLM2 or SmolLM3.")
+    architecture, splitter = FAMILIES[config["model_type"]]
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
     add_shape(writer, config)
-    add_tokenizer(writer, folder)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, weights in read_tensors(folder / "model.safetensors"):
+    add_tokenizer(writer, folder, splitter)
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    shards = sorted(folder.glob("model*.safetensors"))
+    for name, weights in chain.from_iterable(map(read_tensors, shards)):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weights = pair_rows(weights, config["hidden_size"] // config["num_attention_heads"])
         kinds = gguf.GGMLQuantizationType
