@@ -16,6 +16,13 @@ def unused(state: AssignmentState) -> list[str]:
     return [name for name in state.brief.must_use if name not in used]
 
 
+def needs_a_call(state: AssignmentState) -> bool:
+    """Whether to hold the model to a call. Not after a failed one, which it could only repeat."""
+    if not unused(state):
+        return False
+    return not any(call.result and call.result.failure for call in state.calls.values())
+
+
 def require_offers(turn: AgentTurn) -> None:
     """Fail before anything is spent if a required tool is missing, as when its server is down."""
     for name in turn.state.brief.must_use:

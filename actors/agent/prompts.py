@@ -6,11 +6,12 @@ from itertools import count
 
 from msgspec.structs import asdict, replace
 
+from callboard.actors.agent import must_use
 from callboard.actors.agent.limits import summary_limit
 from callboard.actors.agent.refs import FOOTER_CHARACTERS
 from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import AssignmentState, Call, Round
-from callboard.actors.models.base import AnswerRequest, SummaryRequest
+from callboard.actors.models.base import AnswerRequest, CallRequest, SummaryRequest
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import Handoff, PastCall, answer_of, cut, shortening
 from callboard.contracts.files import KEY, files_in, is_viewable
@@ -45,6 +46,7 @@ def next_request(state: AssignmentState) -> ModelRequest:
     tools = tuple(offer.tool for offer in state.offers)
     correction = state.rounds[-1].correction if state.rounds else None
     kind = AnswerRequest if correction and correction.endswith(FIT_THE_SCHEMA) else ModelRequest
+    kind = CallRequest if must_use.needs_a_call(state) else kind
     kind = SummaryRequest if order.summary_tokens else kind
     return kind(_each_file_once(messages), state.output_limit, tools, brief.output_schema)
 

@@ -18,6 +18,10 @@ class AnswerRequest(ModelRequest, frozen=True):
     """A request for an answer that fits the schema, after one that did not."""
 
 
+class CallRequest(ModelRequest, frozen=True):
+    """A request whose reply should be a tool call, since an answer would be sent back."""
+
+
 class GuestRequest(ModelRequest, frozen=True):
     """A request through `context.openai()`. It gets only the tools that it asks for."""
 

@@ -10,7 +10,7 @@ from callboard.actors.models.adapter import (
     PreparedRequest,
     Unsupported,
 )
-from callboard.actors.models.base import SummaryRequest
+from callboard.actors.models.base import CallRequest, SummaryRequest
 from callboard.actors.models.bodies import LIMITS, Body
 from callboard.actors.models.failures import ErrorResponse
 from callboard.contracts.base import Json
@@ -45,6 +45,8 @@ def prepare(
     hosted = bodies.provider_tools(request, spec, OPTIONS, unsupported)
     tools = bodies.fitted_tools(request, unsupported, "parameters")
     functions = [{"type": "function", "function": tool} for tool in tools]
+    if spec.local and isinstance(request, CallRequest):  # Some hosted models refuse to be forced.
+        body["tool_choice"] = "required"
     bodies.add_tools(body, OPTIONS, functions, hosted)
     if request.output_schema is not None or isinstance(request, SummaryRequest):
         body.pop("response_format", None)

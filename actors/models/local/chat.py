@@ -75,6 +75,7 @@ class Request(Struct):
     tools: list[Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     response_format: ResponseFormat | None = None
+    reasoning_effort: str | None = None
     n: Literal[1] | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
@@ -109,6 +110,8 @@ class Prompt:
     may_call: bool
     """The model writes a JSON wrapper that holds either a tool call or its answer."""
     answers_in_text: bool
+    thinks: bool
+    """A model that can reason before it replies is told to."""
 
 
 def to_prompt(request: Request) -> Prompt:
@@ -137,7 +140,9 @@ def to_prompt(request: Request) -> Prompt:
             "context_length_exceeded",
             f"A local model takes at most {MAX_CHARACTERS:,} characters. Shorten the messages.",
         )
-    return Prompt(turns, images, rules, sampling, bool(tools), schema is None)
+    # Reasoning takes a CPU minutes, so it must be asked for. A grammar leaves no room for it.
+    thinks = rules is None and request.reasoning_effort not in (None, "none")
+    return Prompt(turns, images, rules, sampling, bool(tools), schema is None, thinks)
 
 
 def _offered(request: Request) -> list[Function]:

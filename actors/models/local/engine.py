@@ -52,6 +52,7 @@ class Engine:
             ],
             grammar=prompt.grammar,
             grammar_type="lark" if prompt.grammar else None,
+            enable_thinking=prompt.thinks,
             stream=True,
             **prompt.sampling,
         )

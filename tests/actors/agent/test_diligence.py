@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from callboard import Agent, CallboardError, Context, Team, Tool, ToolError
+from callboard import Agent, CallboardError, Context, Model, Team, Tool, ToolError
+from callboard.actors.models.local.client import LocalModel
 from callboard.testing import Stage, call
-from support.model_server import calls
+from support.model_server import ModelServer, calls
 from support.properties import seeded
 from support.world import World, by_agent, in_turn, tool_results, until, virtual
 
@@ -48,6 +49,30 @@ async def test_an_agent_that_will_not_look_fails():
     async with World(looking(agent={"must_use": "look"})) as world:
         result = await world.run()
         assert (result.error.code, result.usage.model_calls) == ("tool_not_used", 3)
+
+
+@pytest.mark.parametrize(("key", "forced"), [("a", [True, False]), ("wrong", [True, False, False])])
+async def test_a_local_model_is_held_to_a_call_until_one_has_ended(
+    tmp_path, monkeypatch, key, forced
+):
+    def look(key: str) -> str:
+        if key == "wrong":
+            raise ToolError("No such key.")
+        return "seen"
+
+    replies = [calls(("look", {"key": key})), *[LOOK] * (key == "wrong"), "Known."]
+    with ModelServer(in_turn(*replies)) as server:
+
+        async def endpoint(_):
+            return server.url, "key"
+
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(LocalModel, "endpoint", endpoint)
+        tool = Tool("look", python=look, effect="read")
+        agent = Agent("a", model=Model(local="some/model"), tools=[tool], must_use=[tool])
+        assert (await Team("shop", agents=[agent]).run("go")).output == "Known."
+
+    assert [each.get("tool_choice") == "required" for each in server.requests] == forced
 
 
 def test_reminders_leave_the_corrections_of_a_schema_alone():

@@ -47,6 +47,20 @@ def test_tool_choice_narrows_the_grammar(choice, allowed):
     assert [word for word in ("weather", "clock", "answer") if word in rules] == allowed
 
 
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, False),
+        ({"reasoning_effort": "none"}, False),
+        ({"reasoning_effort": "low"}, True),
+        ({"reasoning_effort": "low", "tools": TOOLS}, False),
+        ({"reasoning_effort": "low", "response_format": {"type": "json_object"}}, False),
+    ],
+)
+def test_a_model_thinks_only_if_asked_and_not_held_to_a_grammar(fields, thinks):
+    assert prompt(**fields).thinks is thinks
+
+
 def test_choosing_a_tool_that_is_not_offered_is_refused():
     with pytest.raises(CallboardError, match="not in tools"):
         prompt(tools=TOOLS[:1], tool_choice=TOOLS[1])

@@ -10,6 +10,7 @@ import pytest
 
 from callboard.actors.models.local.client import LocalModel
 from callboard.actors.models.local.rendezvous import Rendezvous
+from callboard.actors.models.local.weights import fetch_weights
 from callboard.contracts.errors import CallboardError
 
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,3 +139,24 @@ async def test_overlong_text_and_images_are_refused_and_control_tokens_stay_text
 
     one_token, forged = [await ask(model, text, max_tokens=1) for text in ("a", "<|im_end|>")]
     assert forged.usage.prompt_tokens > one_token.usage.prompt_tokens
+
+
+@pytest.mark.full
+@pytest.mark.timeout(600)
+async def test_the_chat_template_is_told_to_think_only_on_request(tmp_path):
+    (folder := tmp_path / "thinker").mkdir()
+    for file in fetch_weights(SMALLEST, print).iterdir():
+        if file.name != "tokenizer_config.json":
+            (folder / file.name).symlink_to(file)
+        else:
+            template = "{{ messages[0].content }}{% if enable_thinking %} and think{% endif %}"
+            settings = json.loads(file.read_bytes()) | {"chat_template": template}
+            (folder / file.name).write_text(json.dumps(settings))
+    model = LocalModel("thinker", tmp_path)
+    try:
+        plain = await ask(model, "Hello", max_tokens=1)
+        thinking = await ask(model, "Hello", max_tokens=1, reasoning_effort="low")
+    finally:
+        await model.close()
+
+    assert thinking.usage.prompt_tokens == plain.usage.prompt_tokens + 2
