@@ -45,6 +45,11 @@ class Outgoing(NamedTuple):
     sender: str
     topic: str
     data: bytes
+    may_be_early: bool = False
+    """Whether `commit` may deliver it before it is stored, so that its receiver can share the sync.
+
+    Its receiver must not act on it before a `commit` of its own, with it as the `cause`.
+    """
 
 
 class Latest(NamedTuple):
@@ -94,6 +99,8 @@ class Delivery(Struct, eq=False, gc=False):
     count: int
     data: bytes
     handle: str = ""
+    is_withdrawn: bool = False
+    """It was delivered early by a commit that has since failed, and must be ignored."""
 
 
 class Bus(ABC):
@@ -262,8 +269,12 @@ class Bus(ABC):
         messages: Sequence[Outgoing] = (),
         status: Latest | None = None,
         ack: Delivery | None = None,
+        cause: Delivery | None = None,
     ) -> int:
-        """Append, then `announce`. A backend with transactions does both in one."""
+        """Append, then `announce`. A backend with transactions does both in one.
+
+        Raise ConflictError also if `cause`, the delivery that led to this, has been withdrawn.
+        """
         position = await self.append(subject, after, data)
         await self.announce(messages, status, ack)
         return position

@@ -45,6 +45,7 @@ _LANES: dict[type, Lane] = {
     **dict.fromkeys((m.Cancel, m.Stop, m.Overdue, m.BreakerOpened, m.Forget), "control"),
     **dict.fromkeys((m.Submit, m.Assign, m.Alarm, Branches, CloseJoin), "work"),
 }
+_PLAIN_TURNS = (m.Assign, m.Loan, m.Grant, m.Answer, m.FromAgent, Branches, CloseJoin, Joined)
 
 
 def may_send(roster: Roster, message: m.AgentMessage) -> bool:
@@ -85,6 +86,11 @@ def lane_of(message: m.AgentMessage) -> Lane:
         # are kept apart from the short alarms that every task sets, in a lane that has no others.
         return "control"
     return _LANES.get(type(message.body), "resume")
+
+
+def is_plain_turn(message: m.AgentMessage) -> bool:
+    """Whether it gets a turn of its own, and nothing is done about it until that is stored."""
+    return isinstance(message.body, _PLAIN_TURNS)
 
 
 def topic_of(message: m.AgentMessage) -> str:

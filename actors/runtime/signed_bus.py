@@ -20,6 +20,7 @@ from callboard.contracts.packing import Preamble, checked_blob, encode, pack, re
 from callboard.contracts.roster import CLIENT_ROLES, PublicKey, Roster
 from callboard.contracts.routing import (
     dead_letters_subject,
+    is_plain_turn,
     journal_subject,
     lane_of,
     may_send,
@@ -293,7 +294,7 @@ class SignedBus:
 
 def addressed(message: AgentMessage, sealed: bytes) -> Outgoing:
     lane, topic = lane_of(message), topic_of(message)
-    return Outgoing(message.receiver, lane, message.sender, topic, sealed)
+    return Outgoing(message.receiver, lane, message.sender, topic, sealed, is_plain_turn(message))
 
 
 def _misaddressing(message: AgentMessage | Address, signer: str, receiver: str) -> str | None:

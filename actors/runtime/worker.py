@@ -160,6 +160,8 @@ class Worker:
 
     async def _accept(self, journal: Journal, lease: Lease, trigger: Trigger) -> bool:
         """Handle a delivery. Return False if the journal has changed and it must be retried."""
+        if lease.delivery.is_withdrawn:
+            return self._give_up(lease)
         claim = journal.claims.get(lease.owner.message)
         if claim is None:
             lease.checked_at = self._bus.now()
@@ -235,9 +237,9 @@ class Worker:
             trigger.mark_handled()
             return await self._finish(lease)
         try:
-            ack = lease.delivery if last else None
+            news = outbox.messages, outbox.status, lease.delivery if last else None
             position = await self._bus.commit(
-                journal.subject, journal.position, sealed, outbox.messages, outbox.status, ack
+                journal.subject, journal.position, sealed, *news, lease.delivery
             )
         except ConflictError:
             if journal.contested:

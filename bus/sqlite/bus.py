@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Self
 
@@ -118,15 +119,30 @@ class SqliteBus(Bus):
         messages: Sequence[Outgoing] = (),
         status: Latest | None = None,
         ack: Delivery | None = None,
+        cause: Delivery | None = None,
     ) -> int:
-        position = await self._db.write(self._commit, subject, after, data, messages, status, ack)
+        early = list(map(self._inboxes.deliver_early, messages))
+
+        def write() -> int:
+            # Two statements: as one, SQLite would copy the row through a temporary table.
+            execute, scoped = self._db.execute, self._scoped(subject)
+            [(last,)] = execute("SELECT max(id) FROM logs WHERE subject = ?", (scoped,))
+            if after not in (None, last or 0) or (cause and cause.is_withdrawn):
+                self._inboxes.early.withdraw(filter(None, early))
+                raise ConflictError(subject)
+            sql = "INSERT INTO logs (subject, data) VALUES (?, ?)"
+            position = execute(sql, (scoped, data)).lastrowid
+            self._announce(messages, status, ack, early)
+            return position or 0
+
+        position = await self._db.write(write)
         self._watchers.wake(subject, status and f"status.{status.topic}")
         return position
 
     async def announce(
         self, messages: Sequence[Outgoing], status: Latest | None, ack: Delivery | None
     ) -> None:
-        await self._db.write(self._announce, messages, status, ack)
+        await self._db.write(self._announce, messages, status, ack, ())
         self._watchers.wake(status and f"status.{status.topic}")
 
     async def read(self, subject: str, after: int = 0, limit: int = 2**62) -> list[Record]:
@@ -211,29 +227,15 @@ class SqliteBus(Bus):
     async def _execute(self, sql: str, parameters: Sequence[object]) -> None:
         await self._db.write(self._db.execute, sql, parameters)
 
-    def _commit(
+    def _announce(
         self,
-        subject: str,
-        after: int | None,
-        data: bytes,
         messages: Sequence[Outgoing],
         status: Latest | None,
         ack: Delivery | None,
-    ) -> int:
-        # Two statements: as one, SQLite would copy the row through a temporary table.
-        execute, scoped = self._db.execute, self._scoped(subject)
-        [(last,)] = execute("SELECT max(id) FROM logs WHERE subject = ?", (scoped,))
-        if after not in (None, last or 0):
-            raise ConflictError(subject)
-        row = execute("INSERT INTO logs (subject, data) VALUES (?, ?)", (scoped, data)).lastrowid
-        self._announce(messages, status, ack)
-        return row or 0
-
-    def _announce(
-        self, messages: Sequence[Outgoing], status: Latest | None, ack: Delivery | None
+        early: Sequence[Delivery | None],
     ) -> None:
-        for message in messages:
-            self._inboxes.insert(message)
+        for message, delivered in zip_longest(messages, early):
+            self._inboxes.insert(message, delivered)
         if status:
             self._put_status(status)
         if ack:

@@ -23,6 +23,10 @@ FORMAT_VERSION = 1
 APPLICATION_ID = 0x63627264
 QUICK_COMMIT_SECONDS = 0.001
 FEW_WRITES = 8
+PASSES_TO_A_TURN = 2
+"""How many passes of the event loop a delivery takes to reach its receiver's write."""
+MOST_PASSES = 8
+MOST_JOINED = 24
 _IDS_GIVEN = "SELECT total(seq) FROM sqlite_sequence"
 
 SCHEMA = f"""
@@ -179,6 +183,7 @@ class Database:
         self.ids_given = 0.0
         """How many ids the tables had given out at the last look. Infinite after a restore."""
         self._flusher: asyncio.Task[None] | None = None
+        self._passes_to_wait = 0
         self._disk = ThreadPoolExecutor(1, "callboard-commit")
         self._commit_seconds = 2 * QUICK_COMMIT_SECONDS
         """The moving average of the time that a small commit takes."""
@@ -202,6 +207,10 @@ class Database:
             # It serves every waiting writer, so it outlives this one. `close` waits for it.
             self._flusher = loop.create_task(self._flush())
         return done
+
+    def wait_for_receiver(self) -> None:
+        """Put the next transaction off for a moment, so that a write that is due can join it."""
+        self._passes_to_wait = PASSES_TO_A_TURN
 
     async def foreign_version(self) -> int:
         """Return a number that changes whenever another process commits."""
@@ -246,6 +255,12 @@ class Database:
     async def _flush(self) -> None:
         try:
             while self._waiting:
+                # Before the lock is taken, since users' code may block the loop meanwhile.
+                for _ in range(MOST_PASSES):
+                    if not self._passes_to_wait or len(self._waiting) > MOST_JOINED:
+                        break
+                    self._passes_to_wait -= 1
+                    await asyncio.sleep(0)
                 await self._transact()
                 # Let the writers that just resumed write again, and so share the next commit.
                 await asyncio.sleep(0)

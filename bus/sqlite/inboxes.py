@@ -11,6 +11,7 @@ from pathlib import Path
 
 from callboard.bus.base import BusError, Delivery, Outgoing
 from callboard.bus.sqlite.database import Database
+from callboard.bus.sqlite.early import EarlyDeliveries
 
 LEASE_SECONDS = 30.0
 """Long, because it only has to catch a process that is stuck: a dead one is noticed at once."""
@@ -77,7 +78,13 @@ class _Pull:
 
     @property
     def room(self) -> int:
-        return self.limit - len(self.claiming) if self.waiter and not self.waiter.done() else 0
+        is_waiting = self.waiter and not self.waiter.cancelled()
+        return self.limit - len(self.claiming) - len(self.claimed) if is_waiting else 0
+
+    def give(self, deliveries: list[Delivery]) -> None:
+        self.claimed += deliveries
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
 
 
 class Inboxes:
@@ -89,6 +96,7 @@ class Inboxes:
         self._changed: set[str] = set()
         self._claiming: set[_Pull] = set()
         self.held: set[Delivery] = set()
+        self.early = EarlyDeliveries(database.execute)
         self._wanted = wanted
         self._clock_offset = time.time() - time.monotonic()
         self._disturbed, self._seconds_back = False, 0.0
@@ -116,19 +124,39 @@ class Inboxes:
         taken, pull.claimed = pull.claimed[:limit], pull.claimed[limit:]
         return taken
 
-    def insert(self, message: Outgoing) -> None:
+    def deliver_early(self, message: Outgoing) -> Delivery | None:
+        """The caller's write must `insert` or withdraw the delivery that this returns."""
+        pull = self._idle_receiver(message) if message.may_be_early else None
+        if not (pull and (delivery := self.early.make(message))):
+            return None
+        pull.give([delivery])
+        self._db.wait_for_receiver()
+        return delivery
+
+    def insert(self, message: Outgoing, early: Delivery | None) -> None:
         """Add the message. If a receiver waits on an empty queue, lease it in the same write."""
-        actor, lane, _, topic, data = message
-        pull = self._pulls.get(queue := self.queue(actor, lane))
-        sql = "INSERT INTO inbox (queue, topic, data, due, count, holder) VALUES (?, ?, ?, ?, ?, ?)"
-        if pull and pull.drained and pull.room > 0 and self._wanted(actor, topic):
-            lease = (time.time() + LEASE_SECONDS, 1, self._holder.name)
-            row = self._db.execute(sql, (queue, topic, data, *lease)).lastrowid
+        actor, lane, _, topic, data, _ = message
+        queue = self.queue(actor, lane)
+        sql = (
+            "INSERT INTO inbox (id, queue, topic, data, due, count, holder) VALUES (?,?,?,?,?,?,?)"
+        )
+        lease = (time.time() + LEASE_SECONDS, 1, self._holder.name)
+        if early and not early.is_withdrawn:
+            self._db.execute(sql, (early.sequence, queue, topic, data, *lease))
+            self.early.note_written(early)
+            self.held.add(early)
+        elif pull := self._idle_receiver(message):
+            row = self._db.execute(sql, (None, queue, topic, data, *lease)).lastrowid
             pull.claiming.append(Delivery(actor, lane, row or 0, 1, data))
             self._claiming.add(pull)
         else:
-            self._db.execute(sql, (queue, topic, data, 0, 0, None))
+            self._db.execute(sql, (None, queue, topic, data, 0, 0, None))
             self._mark_changed([queue])
+
+    def _idle_receiver(self, message: Outgoing) -> _Pull | None:
+        pull = self._pulls.get(self.queue(message.actor, message.lane))
+        is_idle = pull and pull.drained and pull.room > 0
+        return pull if is_idle and self._wanted(message.actor, message.topic) else None
 
     def delete(self, delivery: Delivery) -> None:
         self._db.execute("DELETE FROM inbox WHERE id = ?", (delivery.sequence,))
@@ -200,6 +228,8 @@ class Inboxes:
     async def close(self) -> None:
         self._pulls.clear()
         try:
+            if self.early.unsynced:  # They must be in the table, to be released.
+                await self._db.write(lambda: None)
             self._leases_count()  # Notices a jump of the clock.
             await self._release(self._holder.name, time.time() + self._seconds_back + NEAR_SECONDS)
         finally:
@@ -239,17 +269,19 @@ class Inboxes:
                 pull.drained = len(rows) < room
                 self._claiming.add(pull)
         self._changed.clear()
+        self.early.reserve_ids()
 
     def _deliver_claimed(self, failure: BusError | None) -> None:
+        if failure:
+            self.held -= self.early.unsynced
+        self.early.end_transaction(has_failed=failure is not None)
         for pull in self._claiming:
             deliveries, pull.claiming = pull.claiming, []
             if failure:
                 pull.drained = False
             elif deliveries:
                 self.held.update(deliveries)
-                pull.claimed += deliveries
-                if pull.waiter and not pull.waiter.done():
-                    pull.waiter.set_result(None)
+                pull.give(deliveries)
         self._claiming.clear()
 
     def fail(self, failure: BusError) -> None:

@@ -98,18 +98,6 @@ async def test_a_damaged_journal_holds_up_its_own_task_and_no_other(tmp_path):
 
 
 @pytest.fixture
-async def connect(tmp_path):
-    async with AsyncExitStack() as stack:
-
-        async def connect():
-            bus = await open_bus(str(tmp_path / "store.db"), "team", "test", patient=True)
-            stack.push_async_callback(bus.close)
-            return bus
-
-        yield connect
-
-
-@pytest.fixture
 def jump(monkeypatch):
     wall = time.time
     return lambda seconds: monkeypatch.setattr(time, "time", lambda: wall() + seconds)

@@ -32,6 +32,7 @@ EXPIRY = "tests/app/erasure/test_retention_key.py"
 TRIPS = "tests/simulation/test_simulation.py::test_sleeps_signals_and_undos_keep_their_rules"
 REMOTES = "tests/simulation/test_simulation.py::test_remote_agents_keep_their_rules"
 REMOTE = "actors/agent/remote"
+EARLY = "tests/bus/test_early_delivery.py"
 UNDO = "tests/actors/router/test_undo.py"
 
 
@@ -115,6 +116,8 @@ MUTANTS = [
     Mutant("An unknown version is postponed", "contracts/packing.py", "_versions.decode(payload).version) > VERSION", "1) > VERSION"),
     Mutant("An unknown field is postponed", "actors/runtime/signed_bus.py", "raise TooNewError(preamble.version, unknown)", "pass"),
     Mutant("A journal of a later version is not damage", "actors/runtime/journal.py", "except (BusError, TooNewError):", "except BusError:"),
+    Mutant("Nothing follows from a message that was never stored", "bus/sqlite/bus.py", " or (cause and cause.is_withdrawn)", "", EARLY),
+    Mutant("A failed transaction withdraws its early messages", "bus/sqlite/early.py", "self.withdraw(list(self.unsynced))", "pass", EARLY),
     Mutant("What is new raises the version", "contracts/versions.py", "versions.add(mark.version)", "pass", "tests/release/test_formats.py"),
     Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass"),
     Mutant("An authentic bad message fails its step", "actors/runtime/inbox.py", "if error.address:", "if False:"),
