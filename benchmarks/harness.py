@@ -78,10 +78,11 @@ class Driver:
 
     async def storage(self) -> Figures:
         before, start = stored_bytes(self._setup.database), time.perf_counter()
+        cpu_before = time.process_time()
         await self._run()
-        seconds = time.perf_counter() - start
+        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_before
         grown = stored_bytes(self._setup.database) - before
-        return {"bytes": grown, "seconds": seconds, "runs": self._runs}
+        return {"bytes": grown, "seconds": seconds, "cpu_seconds": cpu, "runs": self._runs}
 
     async def begin(self, count: int) -> Figures:
         """Start runs, and wait to be killed."""

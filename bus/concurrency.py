@@ -62,7 +62,7 @@ async def all_of(*work: Coroutine[Any, Any, T]) -> list[T]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        await _cancel_and_wait(tasks)
+        await cancel_and_wait(tasks)
 
 
 async def wait_until_set(event: asyncio.Event, seconds: float | None) -> bool:
@@ -101,7 +101,7 @@ class Supervisor:
 
     async def stop(self) -> None:
         """Cancel every task, including any that is spawned meanwhile, and wait for them to end."""
-        await _cancel_and_wait(self._tasks)
+        await cancel_and_wait(self._tasks)
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         del self._tasks[task]
@@ -109,7 +109,7 @@ class Supervisor:
             self._on_failure(error)
 
 
-async def _cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
+async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
     """Cancel repeatedly, because a task may catch its first cancellation."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=CANCEL_AGAIN_SECONDS)

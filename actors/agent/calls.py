@@ -54,8 +54,8 @@ def make(
 def _as_first_spelled(turn: AgentTurn, name: str, arguments: Json) -> Json:
     """A model that repeats a failed action may write 5.0 for 5, or spell out a default."""
     for call in reversed(turn.state.calls.values()) if turn.state.brief.model else ():
-        offer = turn.state.offer_for(call) if call.made.name == name else None
-        if offer and offer.effect != "read" and call.grants and call.outcome != "done":
+        has_failed = call.grants and call.outcome != "done" and call.made.name == name
+        if has_failed and (offer := turn.state.offer_for(call)) and offer.effect != "read":
             fields = offer.tool.parameters.get("properties", {}).items()
             usual = {k: f["default"] for k, f in fields if isinstance(f, dict) and "default" in f}
             if isinstance(arguments, dict) and usual | arguments == usual | call.made.arguments:

@@ -177,7 +177,7 @@ class EffectRunner:
             return ModelFault("transient", _NOT_SENT)
         broadcast = Broadcast(self._presence, self._agent.name, job.task, job.step, job.effect)
         outcome: ModelReply | ModelFault | None = None
-        async with broadcast.running(), self._user_code.limited(job, effect.limit_seconds):
+        async with broadcast, self._user_code.limited(job, effect.limit_seconds):
             on_text = broadcast.add if effect.broadcast else lambda _: None
             try:
                 outcome = await self._model.complete(request, on_text)

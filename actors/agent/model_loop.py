@@ -16,13 +16,13 @@ from callboard.actors.agent.state import is_usable_summary
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.models.output import find_json, looks_like_tool_call
+from callboard.actors.models.repeated import ready_to_encode
 from callboard.actors.runtime.turn import Outcome
 from callboard.actors.tools.base import Shape
 from callboard.contracts.events import assignment as e
 from callboard.contracts.files import file_marks
 from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply
 from callboard.contracts.packing import encode
-from callboard.contracts.values import sha256
 
 MAX_CORRECTIONS = 2
 MAX_CALLS_PER_REPLY = 128
@@ -34,7 +34,7 @@ def call_model(turn: AgentTurn) -> None:
         return
     while True:
         request, shortened = next_request(state), state.result_characters
-        prompt = encode(request)
+        prompt = encode(replace(request, messages=ready_to_encode(request.messages)))
         covers = window.rounds_to_summarise(turn, len(prompt))
         if state.result_characters == shortened:
             break
@@ -50,7 +50,8 @@ def call_model(turn: AgentTurn) -> None:
         return
     name = turn.next_effect()
     purpose: e.CallPurpose = "summary" if covers else "answer"
-    turn.record(e.ModelRequested(name, sha256(prompt)[:32], len(prompt), reserved, purpose, covers))
+    digest = state.prompt_hasher.hexdigest(prompt)[:32]
+    turn.record(e.ModelRequested(name, digest, len(prompt), reserved, purpose, covers))
     checks = Checks() if covers else turn.agent.checks(state.order)
     if brief.model_name != turn.agent.model_name:
         request = for_another_model(request)

@@ -12,6 +12,7 @@ from callboard.actors.agent.refs import FOOTER_CHARACTERS
 from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.agent.state import AssignmentState, Call, Round
 from callboard.actors.models.base import AnswerRequest, CallRequest, SummaryRequest
+from callboard.actors.models.repeated import RepeatedMessage
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import Handoff, PastCall, answer_of, cut, shortening
 from callboard.contracts.files import KEY, files_in, is_viewable
@@ -41,7 +42,7 @@ def next_request(state: AssignmentState) -> ModelRequest:
         messages.append({"role": "assistant", "content": _notes(state)})
         messages.append({"role": "user", "content": "Carry on."})
     for round in state.rounds:
-        round.messages = round.messages or _messages_of(state, round)
+        round.messages = round.messages or list(map(RepeatedMessage, _messages_of(state, round)))
         messages += round.messages
     tools = tuple(offer.tool for offer in state.offers)
     correction = state.rounds[-1].correction if state.rounds else None

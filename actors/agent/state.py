@@ -7,6 +7,7 @@ from callboard.actors.agent.effects import Batch, Request
 from callboard.actors.agent.remote_state import ASK, RemoteState, operation_of
 from callboard.actors.agent.resolved import READ_REF
 from callboard.actors.context import RequestKind
+from callboard.actors.models.repeated import PromptHasher
 from callboard.contracts.base import Json
 from callboard.contracts.conversation import ActionOutcome, Exchange, Handoff, PastCall
 from callboard.contracts.errors import Failure
@@ -131,6 +132,7 @@ class AssignmentState:
     """The function's call that `measured` is of."""
 
     rounds: list[Round] = field(default_factory=list)
+    prompt_hasher: PromptHasher = field(default_factory=PromptHasher, compare=False, repr=False)
     steps: int = 0
     corrections: int = 0
     reminders: int = 0

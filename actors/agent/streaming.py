@@ -1,12 +1,12 @@
 """Passes a streamed reply on to listeners, a few tokens at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
+from functools import cached_property
 
 from callboard.actors.runtime.presence import Presence
 from callboard.bus.base import BusError
-from callboard.bus.concurrency import task_group, wait_until_set
+from callboard.bus.concurrency import cancel_and_wait, wait_until_set
 from callboard.contracts.signals import Text
 from callboard.contracts.values import key_of
 
@@ -24,21 +24,27 @@ class Broadcast:
         self._task, self._step, self._effect = task, step, effect
         self.text = ""
         self._sent = self._pieces = 0
-        self._sending = False
-        self._is_whole = asyncio.Event()
+        self._sender: asyncio.Task[None] | None = None
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Waits at the end, so that the text reaches listeners before the step's result does."""
-        async with task_group() as self._group:
-            yield
+    @cached_property
+    def _is_whole(self) -> asyncio.Event:
+        return asyncio.Event()
+
+    async def __aenter__(self) -> None:
+        """The block owns the task that sends. It is no task group, since most calls have none."""
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        """Wait, so that the text reaches listeners before the step's result does."""
+        if self._sender and failure:
+            await cancel_and_wait([self._sender])
+        elif self._sender:
             self._is_whole.set()
+            await self._sender
 
     def add(self, text: str) -> None:
         self.text += text
-        if not self._sending:
-            self._sending = True
-            self._group.create_task(self._send())
+        if not self._sender:
+            self._sender = asyncio.create_task(self._send())
 
     async def retract(self) -> None:
         """Tell listeners to drop the text of this call, which has failed."""
@@ -57,7 +63,7 @@ class Broadcast:
                 await asyncio.sleep(BATCH_SECONDS)
             else:
                 await wait_until_set(self._is_whole, BATCH_SECONDS)
-        self._sending = False
+        self._sender = None
 
     async def _signal(self, effect: str, offset: int, text: str) -> None:
         subject = f"text.{key_of(self._task)}.{self._agent}.{self._step}.{self._pieces % SUBJECTS}"

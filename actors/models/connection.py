@@ -86,7 +86,7 @@ class Connection:
             )
             response = await self._pool.send(request, stream=True)
             try:
-                if response.is_success:
+                if 200 <= response.status_code < 300:
                     return await _receive(address.adapter, response, stream, on_text)
                 said = await response.aread()
                 return read_error(response.status_code, said, response.headers, time.time())

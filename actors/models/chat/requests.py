@@ -13,6 +13,7 @@ from callboard.actors.models.adapter import (
 from callboard.actors.models.base import CallRequest, SummaryRequest
 from callboard.actors.models.bodies import LIMITS, Body
 from callboard.actors.models.failures import ErrorResponse
+from callboard.actors.models.repeated import RepeatedMessage
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelRequest
 from callboard.contracts.team import ModelSpec
@@ -76,6 +77,8 @@ def _limit_name(spec: ModelSpec, unsupported: Set[Unsupported]) -> str:
 
 
 def _message(message: Body, dropped: set[str]) -> Body:
+    if type(message) is RepeatedMessage and dropped.isdisjoint(message.fields):
+        return message
     kept = {key: value for key, value in message.items() if key not in dropped}
     if kept.get("tool_calls"):
         kept["tool_calls"] = [_message(call, dropped) for call in kept["tool_calls"]]
