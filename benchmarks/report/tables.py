@@ -1,6 +1,7 @@
 """The measurements, one Markdown table each."""
 
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 from benchmarks.report.markdown import NAMES, NOT_MEASURED, cell, table
 from benchmarks.results import Results
@@ -110,11 +111,13 @@ def kill(results: Results) -> str:
 
 
 def conversation(results: Results) -> str:
+    times = itemgetter("seconds", "cpu_seconds")
     rows = (
-        [system, row["calls"], row["result_bytes"] / 1000, row["bytes"] / 1000, row["seconds"]]
+        [system, row["calls"], row["result_bytes"] / 1000, row["bytes"] / 1000, *times(row)]
         for system, _, row in _rows(results, "conversation")
     )
-    return table(["System", "Tool calls", "Results, KB", "Stored, KB", "Seconds"], rows)
+    header = ["System", "Tool calls", "Results, KB", "Stored, KB", "Seconds", "Its own CPU, s"]
+    return table(header, rows)
 
 
 def in_flight(results: Results) -> str:

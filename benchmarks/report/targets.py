@@ -1,7 +1,7 @@
 """What callboard aims for, judged from the results."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -44,20 +44,24 @@ def _short(system: str) -> str:
 def _beside_peers(results: Results) -> Iterator[Target]:
     figure = partial(_figure, results)
 
-    def ratios(path: str, peer: str) -> list[float]:
-        return [figure(w, "callboard", w, path) / figure(w, peer, w, path) for w in WORKLOADS]
+    def ratios(path: str, peer: str, names: Sequence[str] = WORKLOADS) -> list[float]:
+        return [figure(w, "callboard", w, path) / figure(w, peer, w, path) for w in names]
 
     def ratio(name: str, system: str, peer: str, path: str) -> list[float]:
         return [figure(name, system, "chain5", path) / figure(name, peer, "chain5", path)]
 
-    each, rate = ", ".join(WORKLOADS), "at_64.runs_per_s"
-    for peer in ("langgraph", "dbos", "openai_agents", "pydantic_ai"):
-        reach = ("at least", 3) if peer == "langgraph" else ("over", 1)
+    each, rate, latency = ", ".join(WORKLOADS), "at_64.runs_per_s", "at_1.median_ms"
+    for name, bound in zip(WORKLOADS, (4, 2.5, 3), strict=True):
+        work = f"Runs/s at 64 against LangGraph: {name}"
+        yield Target(work, "at least", bound, "times", partial(ratios, rate, "langgraph", [name]))
+    for name, bound in zip(WORKLOADS, (0.65, 0.75, 1), strict=True):
+        work = f"Median latency at 1 against LangGraph: {name}"
+        yield Target(work, "at most", bound, "times", partial(ratios, latency, "langgraph", [name]))
+    for peer in ("dbos", "openai_agents", "pydantic_ai"):
         work = f"Runs/s at 64 against {_short(peer)}: {each}"
-        yield Target(work, *reach, "times", partial(ratios, rate, peer))
-    for peer in ("langgraph", "dbos"):
-        work = f"Median latency at 1 against {_short(peer)}: {each}"
-        yield Target(work, "under", 1, "times", partial(ratios, "at_1.median_ms", peer))
+        yield Target(work, "over", 1, "times", partial(ratios, rate, peer))
+    work = f"Median latency at 1 against DBOS: {each}"
+    yield Target(work, "under", 1, "times", partial(ratios, latency, "dbos"))
     on_nats = partial(ratio, "nats", "callboard:nats", "temporal", rate)
     yield Target("chain5 on NATS against Temporal's dev server", "at least", 5, "times", on_nats)
     start = partial(ratio, "start", "callboard", "sdk", "seconds")
@@ -93,6 +97,8 @@ def _at_scale(results: Results) -> Iterator[Target]:
     yield Target(work, "under", 600, "KB", lambda: [stored("short") / 1000])
     work = "Stored by 1,000 tool calls against 100"
     yield Target(work, "at most", 11, "times", lambda: [stored("long") / stored("short")])
+    cpu = partial(figure, "conversation", "callboard", "long", "cpu_seconds")
+    yield Target("CPU for a conversation of 1,000 tool calls", "under", 5, "s", lambda: [cpu()])
     work = "Time for an item of a `map` of 10,000 against 1,000"
     yield Target(work, "at most", 1.3, "times", partial(growth, "map", "function", "ms_per_item"))
     work = "100,000 waiting tasks against 10,000: memory, restart, `show`"
@@ -113,7 +119,7 @@ def _at_scale(results: Results) -> Iterator[Target]:
     )
     yield Target(
         "1,000 calls in flight, wall time against the SDK alone: SQLite, NATS",
-        *("at most", 1.5, "times"),
+        *("at most", 1.4, "times"),
         lambda: [flight(bus, "seconds") / flight("sdk", "seconds") for bus in buses],
     )
     yield Target("Four replicas against one: SQLite, NATS", "at least", 3.5, "times", replicas)
