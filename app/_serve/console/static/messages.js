@@ -24,4 +24,4 @@ export function prose(text) {
 }
 
 /** What to tell someone whose form could not be sent. */
-export const explain = (error) => (error instanceof SyntaxError ? `This is not JSON: ${error.message}` : error.message);
+export const explain = (error) => (error instanceof SyntaxError ? `This is not JSON: ${error.message}. Text needs double quotes.` : error.message);
