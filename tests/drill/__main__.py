@@ -26,12 +26,17 @@ def read_options():
     parser = argparse.ArgumentParser("scripts/drill", description="See docs/guarantees.md.")
     parser.add_argument("--tasks", type=count, default=1000, help="default: 1000")
     parser.add_argument("--faults", type=count, default=200, help="kills and stops; default: 200")
+    parser.add_argument("--partitions", type=int, help="on NATS; default: one for 25 faults")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: random")
     parser.add_argument("--bus", choices=["nats", "sqlite"], default="nats", help="default: nats")
     parser.add_argument("--oldest", action="store_true", help="use the oldest supported NATS")
     options = parser.parse_args()
     if options.oldest and options.bus != "nats":
         parser.error("--oldest chooses a nats-server, so it needs --bus nats")
+    if options.partitions is None:
+        options.partitions = options.faults // 25 if options.bus == "nats" else 0
+    if not 0 <= options.partitions <= (options.faults if options.bus == "nats" else 0):
+        parser.error("--partitions needs --bus nats, and a number from 0 to that of --faults")
     return options
 
 

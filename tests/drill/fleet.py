@@ -16,8 +16,8 @@ GROUPS = [SYSTEM] * 2 + [AGENTS] * 3
 
 
 class ActorProcess:
-    def __init__(self, name, actors, folder, bus):
-        self.name, self.pays = name, "clerk" in actors
+    def __init__(self, name, actors, folder, machine, bus):
+        self.name, self.machine, self.pays = name, machine, "clerk" in actors
         self.ready = self.killed = False
         self.stops = []
         self.stopped_at = None
@@ -62,8 +62,9 @@ class ActorProcess:
 
 
 class Fleet:
-    def __init__(self, folder, bus):
-        self._folder, self._bus = folder, bus
+    def __init__(self, folder, addresses):
+        """Each of GROUPS is a machine, with its own address of the bus."""
+        self._folder, self._addresses = folder, addresses
         self.processes = []
         self.exits = []
 
@@ -80,10 +81,11 @@ class Fleet:
     def working(self):
         return [process for process in self.processes if process.working]
 
-    async def keep_running(self, actors):
+    async def keep_running(self, machine):
+        actors = GROUPS[machine]
         while True:
             name = f"{'system' if actors == SYSTEM else 'agents'}-{len(self.processes)}"
-            process = ActorProcess(name, actors, self._folder, self._bus)
+            process = ActorProcess(name, actors, self._folder, machine, self._addresses[machine])
             self.processes.append(process)
             while process.alive:
                 process.ready = process.ready or '"Ready"' in process.log.read_text()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from drill.evidence import Evidence, StoredAnswer
 from drill.fleet import GROUPS, Fleet
+from drill.network import Network
 from drill.outside import (
     BUDGET,
     TICK_SECONDS,
@@ -38,18 +39,20 @@ from support.model_server import ModelServer
 
 FAULT_EVERY_SECONDS = 0.7
 TASKS_PER_TRIP = 4
+MACHINES = range(len(GROUPS))
 BACKLOG = 80
 """With this many tasks open, the drill slows down to the machine's pace."""
 PATIENCE_SECONDS = 120
 """After the storm, tasks are lost if none has ended for this long."""
 
 
-def drill(folder, *, tasks, faults, seed, bus, oldest, say):
+def drill(folder, *, tasks, faults, partitions, seed, bus, oldest, say):
     evidence = Evidence(BUDGET, quotas_for(tasks))
     with ExitStack() as stack:
         cluster, address = None, str(folder / "store.db")
+        network = stack.enter_context(Network()) if partitions else None
         if bus == "nats":
-            cluster = durable_cluster(folder, oldest=oldest)
+            cluster = durable_cluster(folder, network, oldest=oldest)
             for node in cluster.nodes:
                 stack.callback(node.kill)  # Even one that is interrupted while it starts.
             address = stack.enter_context(cluster).url
@@ -59,33 +62,38 @@ def drill(folder, *, tasks, faults, seed, bus, oldest, say):
         team = team_file(model.url, evidence.quotas)
         (folder / "team.yaml").write_text(json.dumps(team, indent=2))
         shutil.copy(Path(__file__).with_name("bank.py"), folder)
-        fleet = stack.enter_context(Fleet(folder, address))
-        run = Run(evidence, fleet, Ledger(folder / "ledger.jsonl"), cluster, seed, say)
-        asyncio.run(run.play(Team.load(folder / "team.yaml"), address, tasks, faults))
+        addresses = [_linked(network, cluster, n) if network else address for n in MACHINES]
+        fleet = stack.enter_context(Fleet(folder, addresses))
+        run = Run(evidence, fleet, Ledger(folder / "ledger.jsonl"), cluster, network, seed, say)
+        asyncio.run(run.play(Team.load(folder / "team.yaml"), address, tasks, faults, partitions))
     return evidence
 
 
+def _linked(network, cluster, machine):
+    return ",".join(f"nats://127.0.0.1:{network.link(n.port, machine)}" for n in cluster.nodes)
+
+
 class Run:
-    def __init__(self, evidence, fleet, ledger, cluster, seed, say):
+    def __init__(self, evidence, fleet, ledger, cluster, network, seed, say):
         self._evidence, self._fleet, self._ledger, self._say = evidence, fleet, ledger, say
         self._clustered = cluster is not None
         self._rng = random.Random(f"tasks {seed}")
         self._storm = Storm(
-            random.Random(f"faults {seed}"), fleet, ledger, cluster, evidence.faults
+            random.Random(f"faults {seed}"), fleet, ledger, cluster, network, evidence.faults
         )
         self._users = []
         self._endings = cycle(["failed", "completed", "cancelled"])
 
-    async def play(self, team, address, tasks, faults):
+    async def play(self, team, address, tasks, faults, partitions):
         fleet = self._fleet
         async with team.connect(address) as self._client:
             async with asyncio.TaskGroup() as self._group:
-                keepers = [self._group.create_task(fleet.keep_running(each)) for each in GROUPS]
+                keepers = [self._group.create_task(fleet.keep_running(each)) for each in MACHINES]
                 await until(lambda: len(fleet.working()) == len(GROUPS) or fleet.exits, 120)
                 if fleet.exits:
                     raise RuntimeError(f"An actor did not start. {fleet.exits[0]}")
                 ticking = self._group.create_task(self._follow_the_schedule())
-                await self._rage(tasks, faults)
+                await self._rage(tasks, faults, partitions)
                 ticking.cancel()
                 await self._let_settle()
                 for each in keepers + self._users:
@@ -100,9 +108,11 @@ class Run:
     def _open(self):
         return sum(not user.done() for user in self._users)
 
-    async def _rage(self, tasks, faults):
+    async def _rage(self, tasks, faults, partitions):
         leader_kills = _spread(max(1, faults // 25), faults, offset=0.25)
         cluster_kills = _spread(max(1, faults // 60), faults, offset=0.75)
+        cuts = _spread(partitions, faults, offset=0.5)
+        cutters = cycle([self._storm.cut_off_leader, self._storm.cut_off_actor])
         fed = 0
         async with asyncio.TaskGroup() as outages:
             for number in range(faults):
@@ -118,6 +128,8 @@ class Run:
                     outages.create_task(self._storm.kill_leader())
                 if self._clustered and number in cluster_kills:
                     outages.create_task(self._storm.kill_servers())
+                if number in cuts:
+                    outages.create_task(next(cutters)())
                 if number % 10 == 9:
                     self._say(f"{number + 1} faults, {fed} tasks, {self._open()} open")
 

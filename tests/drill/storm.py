@@ -1,4 +1,4 @@
-"""The faults: signals for actors, and deaths of servers."""
+"""The faults: signals for actors, deaths of servers, and partitions of the network."""
 
 import asyncio
 import json
@@ -10,12 +10,14 @@ LONG_STOP_SECONDS = 9
 """Longer than a lease on NATS."""
 LONGEST_STOP_SECONDS = 33
 """Longer than a stuck process's lease on SQLite."""
+PARTITION_SECONDS = 15
+"""Longer than an election or a lease, and about as long as a client trusts a silent server."""
 AIM_SECONDS = 4
 STREAMS = ("journal-router", "inbox-router", "journal-clerk", "inbox-clerk", "status")
 
 
-def durable_cluster(folder, *, oldest):
-    cluster = NatsCluster(folder, nats_binary(oldest=oldest))
+def durable_cluster(folder, network, *, oldest):
+    cluster = NatsCluster(folder, nats_binary(oldest=oldest), network and network.link)
     for node in cluster.nodes:
         store = json.dumps(str(node.directory / "store"))
         node.config += f"\njetstream {{ store_dir: {store}, sync_interval: always }}"
@@ -31,9 +33,9 @@ async def until(condition, seconds):
 
 
 class Storm:
-    def __init__(self, rng, fleet, ledger, cluster, counts):
+    def __init__(self, rng, fleet, ledger, cluster, network, counts):
         self._rng, self._fleet, self._ledger, self._cluster = rng, fleet, ledger, cluster
-        self._counts = counts
+        self._network, self._counts = network, counts
         self._one_outage = asyncio.Lock()
 
     async def strike_actor(self, number):
@@ -69,12 +71,39 @@ class Storm:
         return await until(culprit, AIM_SECONDS)
 
     async def kill_leader(self):
-        stream = f"callboard-drill-{self._rng.choice(STREAMS)}"
+        stream = self._busy_stream()
         async with self._one_outage, asyncio.timeout(240):
-            while not (leader := await asyncio.to_thread(self._leader_of, stream)):
-                await asyncio.sleep(0.2)
-            await self._take_down([leader], seconds=6)
+            await self._take_down([await self._leader(stream)], seconds=6)
             self._counts["Stream leaders killed"] += 1
+
+    async def cut_off_leader(self):
+        """Its clients stay with it, so for a while two servers think that they lead."""
+        stream = self._busy_stream()
+        async with self._one_outage, asyncio.timeout(240):
+            old = await self._leader(stream)
+            self._network.cut_off(old.directory.name)
+            await asyncio.sleep(PARTITION_SECONDS)
+            new = await asyncio.to_thread(self._leader_of, stream, old)
+            self._network.cut_off(None)
+            self._counts["Stream leaders cut off"] += 1
+            self._counts["Stream leaders cut off and replaced"] += new is not None
+
+    async def cut_off_actor(self):
+        """It goes on running, and can still pay and call the model."""
+        async with self._one_outage:
+            victim = await self._inside_tool("entered") or self._rng.choice(self._fleet.processes)
+            self._network.cut_off(victim.machine)
+            await asyncio.sleep(PARTITION_SECONDS)
+            self._network.cut_off(None)
+            self._counts["Actors cut off"] += 1
+
+    def _busy_stream(self):
+        return f"callboard-drill-{self._rng.choice(STREAMS)}"
+
+    async def _leader(self, stream):
+        while not (leader := await asyncio.to_thread(self._leader_of, stream)):
+            await asyncio.sleep(0.2)
+        return leader
 
     async def kill_servers(self):
         async with self._one_outage:
@@ -97,11 +126,11 @@ class Storm:
             self._counts["Clusters restarted because a node did not rejoin"] += 1
             await self._take_down(self._cluster.nodes, 1, tries - 1)
 
-    def _leader_of(self, stream):
+    def _leader_of(self, stream, other_than=None):
         for index, node in enumerate(self._cluster.nodes):
             for account in node.monitor("jsz?streams=true").get("account_details", []):
                 for each in account.get("stream_detail", []):
                     leader = each.get("cluster", {}).get("leader")
-                    if each["name"] == stream and leader == f"node{index}":
+                    if each["name"] == stream and leader == f"node{index}" and node != other_than:
                         return node
         return None

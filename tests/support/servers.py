@@ -145,20 +145,21 @@ class NatsServer(_Server):
 
 
 class NatsCluster:
-    """Three nats-servers in one JetStream cluster."""
+    """Three nats-servers in one JetStream cluster.
 
-    def __init__(self, directory, binary=None):
-        addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
-        routes = json.dumps([f"nats://{address}" for address in addresses])
-        self.nodes = [
-            NatsServer(
-                Path(directory) / f"node{index}",
-                binary=binary,
-                config=f"server_name: node{index}\n"
-                f'cluster {{ name: test, listen: "{address}", routes: {routes} }}',
-            )
-            for index, address in enumerate(addresses)
-        ]
+    `link(port, name, other_name)` gives the port by which one node is to reach another's.
+    """
+
+    def __init__(self, directory, binary=None, link=None):
+        ports, self.nodes = {f"node{index}": free_port() for index in range(3)}, []
+        for name, port in ports.items():
+            routes = [link(at, name, to) if link and to != name else at for to, at in ports.items()]
+            cluster = {"name": "test", "listen": f"127.0.0.1:{port}"}
+            cluster["routes"] = [f"nats://127.0.0.1:{at}" for at in routes]
+            if link:  # Or the nodes would tell each other, and clients, of a way round the links.
+                cluster |= {"advertise": f"127.0.0.1:{free_port()}", "no_advertise": True}
+            config = f"server_name: {name}\ncluster {json.dumps(cluster, indent=1)}"
+            self.nodes.append(NatsServer(Path(directory) / name, binary=binary, config=config))
         self.url = ",".join(node.url for node in self.nodes)
 
     def __enter__(self):
