@@ -29,6 +29,7 @@ WITHOUT_A_METHOD = {
     "up": "It supervises processes.",
     "actor": "Team.start(actors=...).",
     "serve": "It is a server.",
+    "mcp": "It is a server.",
     "show": "Task.result and Task.events, and Client.prompts.",
     "replay": "callboard.testing.replay, which needs no bus.",
     "eval": "It runs a copy of the team on a bus of its own.",

@@ -127,7 +127,7 @@ def test_a_lost_call_that_is_settled_later_is_paid_for():
 
     found = nodes(scribe)
     assert found["0-0-a0/e1"].status == "lost"
-    assert found["task"].total == Usage(3, 207, 23, None)
+    assert found["task"].total == Usage(3, 207, 23, None, partial_usd=0.5)
 
 
 @pytest.mark.parametrize(
