@@ -68,7 +68,10 @@ install_python() {
 }
 
 install_for_tests() {
-  install_python test --editable . --requirement pyproject.toml --all-extras --group dev
+  # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile its imports.
+  install_python test --compile-bytecode --editable . --requirement pyproject.toml --all-extras \
+    --group dev
+  (cd "$root" && "$venv/bin/python" -m compileall -qq app actors bus contracts observability) || true
 }
 
 # conda_program NAME VERSION PROGRAM: prints the path of a program from conda-forge.

@@ -237,7 +237,8 @@ class Worker:
             trigger.mark_handled()
             return await self._finish(lease)
         try:
-            news = outbox.messages, outbox.status, lease.delivery if last else None
+            ack = lease.delivery if last else None
+            news = outbox.messages, outbox.status, ack
             position = await self._bus.commit(
                 journal.subject, journal.position, sealed, *news, lease.delivery
             )

@@ -74,6 +74,7 @@ FILES = [
 ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "content", "cause"), FILES)
 def test_a_file_past_a_limit_is_refused_under_a_memory_cap(tmp_path, name, content, cause):
     (tmp_path / "team.yaml").touch()

@@ -191,6 +191,7 @@ def test_a_webhook_event_that_no_run_causes_is_refused(monkeypatch):
         surface(webhook_events)
 
 
+@pytest.mark.full
 def test_a_field_that_json_output_loses_is_named(breaks, monkeypatch):
     class Checked(msgspec.Struct, omit_defaults=True):
         id: str
@@ -212,6 +213,7 @@ def test_a_field_that_json_output_loses_is_named(breaks, monkeypatch):
     } <= breaks(partial(json_output, services=False))
 
 
+@pytest.mark.full
 def test_json_output_that_no_run_reaches_is_refused(monkeypatch):
     commands = [*entry.COMMANDS["Look"], ("history", "tasks:tasks", "A new command.")]
     monkeypatch.setitem(entry.COMMANDS, "Look", commands)

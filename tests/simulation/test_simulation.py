@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from support.marks import only_in_full
 from support.simulation import SCENARIOS, scenarios_of, simulate
 
 SITUATIONS = {
@@ -112,7 +113,7 @@ def play(seeds):
             simulate(seed, scenario)
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", [0, *only_in_full([20, 40])])
 def test_the_promises_hold_under_faults(first):
     play(range(first, first + 20))
 
@@ -144,6 +145,7 @@ def test_each_situation_comes_about(scenario):
     assert SITUATIONS[scenario] - seen == set()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_seed_always_runs_the_same_way(scenario):
     stories = [[simulate(seed, scenario).story() for seed in (1, 2, 3)] for _ in range(2)]

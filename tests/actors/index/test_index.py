@@ -24,6 +24,7 @@ from callboard.bus.simulated import Broker, Faults, SimulatedBus
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import Outage
 from callboard.contracts.status import ENDED
+from support.marks import only_in_full
 from support.statuses import START, History, status_of
 from support.world import virtual
 
@@ -116,7 +117,7 @@ async def purge_some(history, share):
             await history.purge(status)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, *only_in_full(range(1, 8))])
 @virtual
 async def test_answers_are_complete_while_builders_race_and_crash(seed):
     history = await simulated_history(0, seed, Faults(delay=0.3, crash=0.01, pause=0.01))
