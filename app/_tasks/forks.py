@@ -64,6 +64,7 @@ def _before(record: TaskRecord, kept: dict[str, Kept], name: str, output: Json) 
     if not named:
         hint = suggestion(name, {start.name for start in starts})
         raise CallboardError("unknown_step", f"No step {name!r} ran in that task. {hint}")
+    named = [start for start in named if start.parent] or named  # The first has the flow's name.
     if len(named) > 1:
         ids = ", ".join(start.step for start in named[:20])
         raise CallboardError("unknown_step", f"{name} ran {len(named)} times. Name one: {ids}.")

@@ -66,6 +66,16 @@ def test_every_option_is_a_keyword(name):
     assert options - parameters(*methods) == {"shared", *WITHOUT_A_KEYWORD.get(name, ())}
 
 
+@virtual
+async def test_a_fork_from_an_agent_is_not_confused_by_a_flow_of_its_name():
+    async with World(TEAM | {"flows": {"b": ["a", "b"]}}) as world:
+        await world.run(id="t", flow="b")
+
+        await world.result(await world.client.fork("t", from_="b"))
+
+        assert list(map(system, world.model.requests)) == ["A", "B", "B"]
+
+
 async def test_a_task_is_forked_exported_and_verified(bus, tmp_path):
     async with World(TEAM, bus=bus) as world:
         client = world.client
