@@ -48,6 +48,8 @@ def team_data(
             cure = " Write Agent(name, python=...)." * callable(agent)
             raise bad_team(here, f"`agents` takes Agent objects, and {agent!r} is not one.{cure}")
         found.agent(agent)
+    if "screen" in settings:
+        settings["screen"] = found.agent(settings["screen"])
     if not isinstance(flows, Mapping | None):
         raise bad_team(here, '`flows` maps names to steps. Write flows={"main": [...]}.')
     if (

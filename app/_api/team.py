@@ -36,7 +36,7 @@ class TeamSettings(TypedDict, total=False):
     bus: str
     deps: Callable[..., Any] | AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | str
     guard: Keys
-    screen: str
+    screen: Agent | str
     limits: Keys
     webhook: Keys
     retention: float | str

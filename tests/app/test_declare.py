@@ -58,6 +58,14 @@ def test_agents_are_found_wherever_they_are_named_and_share_equal_models(team):
     assert list(spec.models) == ["some_model_1_5", "some_model_1_5_2"]
 
 
+def test_a_screen_may_be_given_as_an_agent(team):
+    clerk, checker = (Agent(name, model="m", instructions=name) for name in ("clerk", "checker"))
+
+    spec = team(agents=[clerk], screen=checker).spec
+
+    assert (spec.screen, list(spec.agents)) == ("checker", ["clerk", "checker"])
+
+
 def test_python_steps_compile_as_the_files_do(team, tmp_path):
     (tmp_path / "team.yaml").write_text("""
         team: t
