@@ -27,13 +27,14 @@ FIRST_TASKS = {
 CHATS = ("concierge",)
 PREPARATIONS = {"risk": "python generate.py"}
 NEEDS = {
-    "concierge": "For its refunds, this team needs a model that takes images: see README.md.",
+    "concierge": "Photos go to a second model, which must take images: see README.md.",
     "returns": "The task then waits for its parcel. To go on, see README.md.",
     "research": "This team searches through SEARXNG_URL, and has a second model: see README.md.",
     "newsroom": "This team needs the 'memory' extra: see README.md.",
     "triage": "This team needs the 'memory' extra.",
     "risk": "This team needs the 'sql' extra.",
 }
+DOWNLOAD_GB = {"SmolLM2-1.7B-Instruct": 3.4, "SmolLM3-3B": 6.2, "SmolVLM-256M-Instruct": 0.5}
 ENV_EXAMPLE = """\
 # For a hosted model, copy this file to .env and fill in the key.
 MODEL=gpt-6-luna
@@ -118,8 +119,17 @@ def files_of(example: str) -> dict[str, bytes]:
     }
 
 
+def _team_text(example: str) -> str:
+    return (EXAMPLES / example / DEFAULT_TEAM).read_text(encoding="utf-8")
+
+
+def _download_gb(example: str) -> float:
+    team = _team_text(example)
+    return sum(size for model, size in DOWNLOAD_GB.items() if model in team)
+
+
 def _hosted_limits(example: str) -> dict[str, int]:
-    team = (EXAMPLES / example / DEFAULT_TEAM).read_text(encoding="utf-8")
+    team = _team_text(example)
     return {name: limit for name, limit in HOSTED_LIMITS.items() if f"${{{name}:" in team}
 
 
@@ -165,7 +175,8 @@ def _next_steps(directory: Path, example: str, shared: Shared) -> str:
             lines.append(f"If it is a reasoning model, first: export {' '.join(unset)}")
         return "\n".join(lines)
     lines.append("For a hosted model, first copy .env.example to .env and fill it in.")
-    download = "" if os.environ.get("LOCAL_MODEL") else ", after a first download of 3.4 GB"
+    size = f", after a first download of {_download_gb(example):.1f} GB"
+    download = "" if os.environ.get("LOCAL_MODEL") else size
     lines.append(f"Otherwise the model runs on this machine{download}.")
     if not importlib.util.find_spec("mistralrs"):
         lines.append(str(missing_extra("local", "That")))

@@ -17,4 +17,4 @@ cases:
     attach: kettle.png
     tools: {refund: Paid back 34.99.}
     person: approve
-    check: result.actions | length == 1
+    check: [result.actions | length == 1, "result.actions[0].arguments.number == 17"]

@@ -11,7 +11,10 @@ ORDERS: dict[int, dict[str, Any]] = {
     17: {"item": "kettle", "cents": 3499, "parcel": "PX-204"},
     18: {"item": "toaster", "cents": 2750, "parcel": "PX-311"},
 }
-PARCELS = {"PX-204": "delivered on Monday", "PX-311": "at the Leeds depot, due on Friday"}
+PARCELS = {
+    "PX-204": "with the customer since Monday",
+    "PX-311": "at the Leeds depot, due on Friday",
+}
 CARRIER_SECONDS = 1.0
 
 
@@ -22,17 +25,17 @@ def find_order(number: int) -> dict[str, Any]:
     return ORDERS[number] | {"refunded": (REFUNDS / f"{number}.txt").exists()}
 
 
-async def track_parcel(parcel: str, context: Context) -> str:
-    """Ask the carrier where a parcel is."""
-    if parcel not in PARCELS:
-        raise ToolError("The carrier has no such parcel. Get its code from find_order.")
+async def track_order(number: int, context: Context) -> str:
+    """Ask the carrier where an order is."""
+    order = find_order(number)
+    parcel = order["parcel"]
     context.progress(f"Asking the carrier about {parcel}")
     await asyncio.sleep(CARRIER_SECONDS)  # Stands for the carrier's slow service.
-    return PARCELS[parcel]
+    return f"The {order['item']} of order {number} is {PARCELS[parcel]}."
 
 
-def refund(number: int, photo: File, context: Context) -> str:
-    """Pay back a whole order, given the customer's photo of the damage."""
+def refund(number: int, photo: File, seen: str, context: Context) -> str:
+    """Pay back a whole order, given the customer's photo of the damage and what it shows."""
     # The amount comes from the order, so neither a customer nor a model can choose it.
     cents = find_order(number)["cents"]
     context.progress(f"Paying back {cents / 100:.2f}")
@@ -40,7 +43,7 @@ def refund(number: int, photo: File, context: Context) -> str:
     try:
         # Two conversations about one order are the ledger's to refuse.
         with (REFUNDS / f"{number}.txt").open("x", encoding="utf-8") as receipt:
-            receipt.write(f"{cents}\n")
+            receipt.write(f"{cents}\n{seen}\n")
     except FileExistsError:
         raise ToolError(f"Order {number} has already been refunded.") from None
     (REFUNDS / f"{number}.photo").write_bytes(photo.data)

@@ -5,7 +5,7 @@ models:
   default:
     name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
     api: ${MODEL_API:-}  # its protocol: chat, unless this says responses or messages
-    local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}  # otherwise this one, run here
+    local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM3-3B}  # otherwise this one, run here
     max_output_tokens: ${MAX_OUTPUT_TOKENS:-400${MODEL:+0}}  # ten times more if hosted
     options: {temperature: 0}
 
@@ -23,34 +23,39 @@ tools:
 agents:
   triage:
     instructions: |-
-      Sort the newsroom's job.
-      simple: a colleague's question about a fact or the house style
-      sensitive: anything to be published
-      unclear: the subject or the aim is not stated
+      Classify the user's message.
+      question: it asks for a fact or a rule, like "When is the market open?"
+      article: it asks for a text on a named subject, like "Write a piece on the fair."
+      vague: it does not say what it is about, like "Can you handle it?"
     output:
       type: object
       properties:
-        kind: {enum: [simple, sensitive, unclear]}
+        kind: {enum: [question, article, vague]}
       required: [kind]
       additionalProperties: false
 
   assistant:
-    instructions: Look the question up with recall, and answer it in one sentence.
+    instructions: First call recall with the question. Then answer it in one sentence.
     tools: [recall]
+    must_use: [recall]  # an answer that comes before this call is sent back
 
   planner:
-    instructions: List up to three questions that this article must answer.
+    instructions: Do not write the article. List up to three short questions that it must answer.
+    output:
+      type: object
+      properties:
+        questions: {type: array, items: {type: string}, minItems: 1, maxItems: 3}
+      required: [questions]
+      additionalProperties: false
 
   researcher:
-    instructions: >-
-      Look up the plan's questions with recall. Save your main finding with remember.
-      Then list the facts, each with its source.
-    tools: [recall, remember]
+    python: desk.py:researcher
+    tools: [recall]
 
   writer:
     instructions: >-
-      Write a short article from the facts alone. If there is a critique, fix your draft to meet it.
-    tools: [recall]
+      Write a news article of at most four sentences. Use only the facts given, with their figures.
+      If there is a critique, fix your draft to meet it.
     output:
       type: object
       properties:
@@ -61,9 +66,8 @@ agents:
 
   critic:
     instructions: >-
-      Say what the draft must fix, and score it from 0 to 10.
-      A claim that the facts do not support scores under 8.
-    tools: [recall]
+      Compare the draft with the facts. Say in one sentence whether they support it, and score it:
+      8 to 10 if they support all that it says, and 0 to 7 if it changes or invents a fact.
     output:
       type: object
       properties:
@@ -74,7 +78,7 @@ agents:
 
   publisher:
     python: desk.py:publisher
-    tools: [publish, notify]
+    tools: [publish, notify, remember]
 
 flows:
   main:
@@ -82,17 +86,17 @@ flows:
     - route: triage.kind
       input: "{{ input }}"
       cases:
-        simple: assistant
-        sensitive: {flow: pipeline}
-        unclear:
+        question: assistant
+        article: {flow: pipeline}
+        vague:
           - gate: blocking
-            question: This job is unclear. Approve it with a clearer brief as the value, or reject it.
+            question: This job is vague. Approve it with a clearer brief as the value, or reject it.
           - flow: pipeline
 
   pipeline:
     - planner
     - agent: researcher
-      input: {job: "{{ input }}", plan: "{{ planner }}"}
+      input: {job: "{{ input }}", questions: "{{ planner.questions }}"}
     - loop:
         - agent: writer
           input:

@@ -5,15 +5,16 @@ models:
   default:
     name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
     api: ${MODEL_API:-}  # its protocol: chat, unless this says responses or messages
-    local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}  # otherwise this one, run here
+    local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM3-3B}  # otherwise this one, run here
     max_output_tokens: ${MAX_OUTPUT_TOKENS:-400${MODEL:+0}}  # ten times more if hosted
     options: {temperature: 0}
 
 agents:
   security:
     instructions: >-
-      Review the proposed change for security alone. Give a one-sentence reason and a verdict.
-      If you are shown other reviews, answer them, and change your verdict only for a better reason.
+      Say in one short sentence whether the proposed change makes the service better or worse.
+      Approve it if better, and reject it if harmful. Say revise for a trade-off. If you are shown
+      other reviews, change your verdict only for a better reason. Your main concern is security.
     output: &review
       type: object
       properties:
@@ -24,14 +25,16 @@ agents:
 
   reliability:
     instructions: >-
-      Review the proposed change for reliability alone. Give a one-sentence reason and a verdict.
-      If you are shown other reviews, answer them, and change your verdict only for a better reason.
+      Say in one short sentence whether the proposed change makes the service better or worse.
+      Approve it if better, and reject it if harmful. Say revise for a trade-off. If you are shown
+      other reviews, change your verdict only for a better reason. Your main concern is reliability.
     output: *review
 
   cost:
     instructions: >-
-      Review the proposed change for cost alone. Give a one-sentence reason and a verdict.
-      If you are shown other reviews, answer them, and change your verdict only for a better reason.
+      Say in one short sentence whether the proposed change makes the service better or worse.
+      Approve it if better, and reject it if harmful. Say revise for a trade-off. If you are shown
+      other reviews, change your verdict only for a better reason. Your main concern is cost.
     output: *review
 
   comparer:

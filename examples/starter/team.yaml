@@ -5,7 +5,7 @@ models:
   default:
     name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
     api: ${MODEL_API:-}  # its protocol: chat, unless this says responses or messages
-    local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}  # otherwise this one, run here
+    local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM3-3B}  # otherwise this one, run here
     options: {temperature: 0}
 
 tools:

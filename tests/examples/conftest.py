@@ -9,7 +9,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def no_settings_of_the_developer(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("MODEL", "LOCAL_MODEL", "MAX_OUTPUT_", "OPENAI_", "CALLBOARD_")):
+        if name.startswith(("MODEL", "LOCAL_", "MAX_OUTPUT_", "OPENAI_", "CALLBOARD_")):
             monkeypatch.delenv(name)
 
 

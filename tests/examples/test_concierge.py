@@ -35,21 +35,14 @@ def last(messages):
     return messages[-1]["content"]
 
 
-def refund_with_the_photo(messages):
-    if messages[-1]["role"] == "tool":
-        return last(messages)
-    return call("refund", number=17, photo=json.loads(last(messages))["files"][0])
-
-
 @pytest.fixture
 def claim(stage):
-    return stage.model("triage", handoff("billing")).model("billing", refund_with_the_photo)
+    return stage.model("reader", lambda _: {"order": 17}).model("inspector", lambda _: "A crack.")
 
 
 def test_a_specialist_keeps_the_conversation_and_remembers_what_it_looked_up(stage):
-    looks = call("find_order", number=18), call("track_parcel", parcel="PX-311")
     stage.model("triage", handoff("delivery", "Order 18."))
-    stage.model("delivery", *looks, "On Friday.", "A toaster.")
+    stage.model("delivery", call("track_order", number=18), "On Friday.", "A toaster.")
 
     first = stage.run("Where is order 18?", session="ann")
     assert stage.run("What did I buy?", session="ann").output == "A toaster."
@@ -57,7 +50,7 @@ def test_a_specialist_keeps_the_conversation_and_remembers_what_it_looked_up(sta
     assert "toaster" in str(stage.prompts("delivery")[-1])
     events = [event for event in stage.events(first.id) if event.type in ("handoff", "tool.ended")]
     seen = [event.data.get("to") or event.data["tool"] for event in events]
-    assert seen == ["delivery", "find_order", "track_parcel"]
+    assert seen == ["delivery", "track_order"]
 
 
 def test_an_approved_refund_is_paid_once_and_keeps_its_photo(claim, folder):
@@ -66,7 +59,7 @@ def test_an_approved_refund_is_paid_once_and_keeps_its_photo(claim, folder):
     assert (folder / "refunds/17.photo").read_bytes() == PHOTO.data
 
     assert "already been refunded" in claim.run(WITH_PHOTO, session="ann").output
-    assert (folder / "refunds/17.txt").read_text() == "3499\n"
+    assert (folder / "refunds/17.txt").read_text() == "3499\nA crack.\n"
 
 
 @pytest.mark.parametrize("decisions", [[reject("Not ours.")], []], ids=["rejected", "timed out"])
@@ -82,7 +75,23 @@ def test_nobody_is_asked_about_a_refund_with_no_photo(stage):
     stage.model("triage", handoff("billing"))
     result = stage.model("billing", call("refund", number=17), "A photo, please.").run(CLAIM)
 
-    assert (result.output, result.actions) == ("A photo, please.", [])
+    assert result.output == "A photo, please."
+    assert [note.code for note in result.degraded] == ["not_allowed"]
+
+
+def test_a_photo_of_no_known_order_gets_a_question(stage):
+    result = stage.model("reader", {"order": None}).run(WITH_PHOTO | {"text": "Look."})
+
+    assert (result.output[:11], result.actions) == ("Which order", [])
+
+
+def test_only_the_inspector_is_shown_the_photo_and_the_reader_sees_earlier_turns(claim):
+    claim.model("triage", "A photo, please.").run("Order 17 is cracked.", session="ann")
+    claim.run(WITH_PHOTO | {"text": "Here it is."}, session="ann")
+
+    [read], [seen] = claim.prompts("reader"), claim.prompts("inspector")
+    assert read[-1] == {"role": "user", "content": "Order 17 is cracked.\nHere it is."}
+    assert [file.data for file in seen[-1]["files"]] == [PHOTO.data]
 
 
 def test_a_promise_goes_back_to_the_model(stage):
@@ -119,21 +128,19 @@ def shop_model(request):
     """Plays the README's conversation."""
     messages = request["messages"]
     said = [json.dumps(m["content"]) for m in messages if m["role"] == "user"][-1]
+    if "Describe this image" in said:
+        return "A cracked kettle."
+    if "response_format" in request:
+        return '{"order": 17}'
     agent = {"You are": "triage", "You ans": "delivery"}.get(messages[0]["content"][:7], "billing")
     wanted = "billing" if "kettle" in said else "delivery"
     if agent != wanted:
         return calls((f"transfer_to_{wanted}", {}))
     if messages[-1]["role"] == "tool":
-        if "parcel" in last(messages):
-            return calls(("track_parcel", {"parcel": json.loads(last(messages))["parcel"]}))
         return f"Your order: {last(messages)}"
     if agent == "delivery":
-        return calls(("find_order", {"number": 18}))
-    if "$file" not in said:
-        return "Please send a photo."
-    [text] = [part["text"] for part in last(messages) if "$file" in part.get("text", "")]
-    [photo] = json.loads(text)["files"]
-    return calls(("refund", {"number": 17, "photo": photo}))
+        return calls(("track_order", {"number": 18}))
+    return "Please send a photo."
 
 
 @pytest.fixture
@@ -156,7 +163,7 @@ def test_the_readmes_conversation(cli, folder):
         chat.expect("· task")
         [question] = cli("approvals", "--json").json
         cli("approve", question["id"])
-        chat.expect("│ Your order: Paid back 34.99.")
+        chat.expect("│ Paid back 34.99.")
         chat.answer("you>", "/quit")
         chat.expect("To carry on")
         assert chat.process.wait() == 0
@@ -170,4 +177,4 @@ def test_the_evals_run(cli):
     [run] = cli("eval", "evals.yaml", "--json").json["runs"]
 
     failed = [name for name, [trial] in run["cases"].items() if not trial["passed"]]
-    assert failed == ["the order is remembered"]  # This script never names the item.
+    assert failed == []

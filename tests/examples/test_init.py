@@ -104,3 +104,10 @@ def test_init_names_the_missing_extra(tmp_path, monkeypatch, capsys):
     main(["init", str(tmp_path)])
 
     assert "needs the 'local' extra" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("example", "size"), [("support", 3.4), ("risk", 6.2), ("concierge", 6.7)])
+def test_init_gives_the_size_of_the_examples_own_models(tmp_path, capsys, example, size):
+    main(["init", str(tmp_path), "--example", example])
+
+    assert f"a first download of {size} GB" in capsys.readouterr().out

@@ -12,7 +12,6 @@ from callboard._cli import main
 from support.model_server import ModelServer, calls
 
 JOB = "Write an article on the closure of the river bridge."
-FINDING = "The ferry replaces the bridge."
 DRAFTS = [{"headline": f"Bridge closes {n}", "body": f"Draft {n}."} for n in (1, 2, 3)]
 
 
@@ -21,7 +20,7 @@ def review(score):
 
 
 async def embeddings(http):
-    topics = ("bridge", "library", "headline", "ferry")
+    topics = ("bridge", "library", "headline")
     texts = (await http.json())["input"]
     vectors = [[0.1, *(float(topic in text) for topic in topics)] for text in texts]
     data = [{"index": n, "embedding": vector} for n, vector in enumerate(vectors)]
@@ -40,8 +39,7 @@ def newsroom(tmp_path, monkeypatch):
         heard = defaultdict(list)
         usual = {
             "triage": [{"kind": kind}],
-            "planner": ["When?"],
-            "researcher": ["It closes on 3 March."],
+            "planner": [{"questions": ["When?", "Why?"]}],
             "writer": DRAFTS,
             "critic": [review(9)],
         }
@@ -76,9 +74,9 @@ def sent(folder):
     ]
 
 
-async def test_a_simple_job_goes_to_one_agent(newsroom):
+async def test_a_question_goes_to_one_agent(newsroom):
     script = [calls(("recall", {"query": "headline"})), "Ten words."]
-    async with newsroom("simple", assistant=script) as (_, task, heard):
+    async with newsroom("question", assistant=script) as (_, task, heard):
         result = await task.result()
 
     assert (result.status, result.output) == ("completed", "Ten words.")
@@ -86,16 +84,18 @@ async def test_a_simple_job_goes_to_one_agent(newsroom):
     assert "at most 10 words" in heard["assistant"][1]
 
 
-async def test_a_sensitive_job_is_revised_and_published_only_once_approved(newsroom, tmp_path):
+async def test_an_article_is_revised_and_published_only_once_approved(newsroom, tmp_path):
     scripts = {
-        "researcher": [calls(("remember", {"text": FINDING})), "It closes on 3 March."],
-        "critic": [calls(("recall", {"query": "ferry"})), review(5), review(9)],
+        "triage": [{"kind": "article"}, {"kind": "question"}],
+        "assistant": [calls(("recall", {"query": "bridge"})), "It closes."],
+        "critic": [review(5), review(9)],
     }
-    async with newsroom("sensitive", **scripts) as (client, task, heard):
+    async with newsroom("article", **scripts) as (client, task, heard):
         [question] = (await task.result()).waiting_for
         assert sent(tmp_path) == []
         await client.approve(question.id)
         result = await task.result()
+        await (await client.submit("What did we say of the bridge?")).result()
 
     assert (result.status, result.degraded) == ("completed", [])
     assert sent(tmp_path) == [
@@ -104,11 +104,12 @@ async def test_a_sensitive_job_is_revised_and_published_only_once_approved(newsr
     ]
     _, revision = map(json.loads, heard["writer"])
     assert (revision["draft"], revision["critique"]) == (DRAFTS[0], review(5)["critique"])
-    assert FINDING in heard["critic"][1], "the knowledge base is shared"
+    assert [fact["source"] for fact in revision["facts"]] == ["notes/bridge.md"]
+    assert "Draft 2." in heard["assistant"][1], "what was published can be recalled"
 
 
-async def test_an_unclear_job_waits_for_a_persons_brief(newsroom):
-    async with newsroom("unclear") as (client, task, heard):
+async def test_a_vague_job_waits_for_a_persons_brief(newsroom):
+    async with newsroom("vague") as (client, task, heard):
         [question] = (await task.result()).waiting_for
         assert set(heard) == {"triage"}
         await client.approve(question.id, "Cover the library's hours.")
@@ -119,7 +120,7 @@ async def test_an_unclear_job_waits_for_a_persons_brief(newsroom):
 
 async def test_after_three_weak_drafts_a_person_can_go_on_with_the_best(newsroom, tmp_path):
     scores = [review(4), review(7), review(5)]
-    async with newsroom("sensitive", critic=scores) as (client, task, _):
+    async with newsroom("article", critic=scores) as (client, task, _):
         for _ in ("go on", "publish"):
             [question] = (await task.result()).waiting_for
             await client.approve(question.id)
@@ -128,14 +129,14 @@ async def test_after_three_weak_drafts_a_person_can_go_on_with_the_best(newsroom
     assert (tmp_path / result.output["path"]).read_text().endswith("Draft 2.\n")
 
 
-async def test_the_researcher_cannot_notify_and_a_rejection_sends_nothing(newsroom, tmp_path):
-    script = [calls(("notify", {"message": "The bridge is falling!"})), "It closes on 3 March."]
-    async with newsroom("sensitive", researcher=script) as (client, task, heard):
+async def test_the_writer_cannot_notify_and_a_rejection_sends_nothing(newsroom, tmp_path):
+    script = [calls(("notify", {"message": "The bridge is falling!"})), DRAFTS[0]]
+    async with newsroom("article", writer=script) as (client, task, heard):
         [question] = (await task.result()).waiting_for
         await client.reject(question.id, "Not yet.")
         result = await task.result()
 
-    assert "not_allowed" in heard["researcher"][1]
-    assert ("researcher", "not_allowed") in {(note.step, note.code) for note in result.degraded}
+    assert "not_allowed" in heard["writer"][1]
+    assert ("writer", "not_allowed") in {(note.step, note.code) for note in result.degraded}
     assert (result.status, result.error.code) == ("failed", "rejected")
     assert sent(tmp_path) == []

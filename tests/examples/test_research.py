@@ -1,26 +1,24 @@
+import json
+
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from callboard import Team
 from callboard._cli import main
-from support.model_server import ModelServer, calls
+from support.model_server import ModelServer
 
 HIT = {"title": "Heat pumps", "url": "https://example.org/pumps", "content": "They give 3.2 units."}
 
 
 def relay(request):
-    """Each agent uses its tools, and then repeats what they gave it."""
-    messages = request["messages"]
-    if messages[-1]["role"] == "tool":
-        return "\n".join(each["content"] for each in messages if each["role"] == "tool")
-    offered = {tool["function"]["name"] for tool in request["tools"]}
-    question = messages[-1]["content"]
-    if "searcher" in offered:
-        return calls(("searcher", {"task": question}), ("reader", {"task": question}))
-    if "web_search" in offered:
-        return calls(("web_search", {"query": question}))
-    return calls(("list_files", {}), ("read_file", {"path": "notes/heat_pump_quote.md"}))
+    """The helpers choose, and the coordinator repeats what it is given."""
+    system, given = (each["content"] for each in request["messages"])
+    if system.startswith("Write a web search"):
+        return json.dumps({"query": given})
+    if system.startswith("Choose"):
+        return json.dumps({"files": ["notes/heat_pump_quote.md", "notes/made_up.md"]})
+    return given
 
 
 @pytest.fixture
@@ -54,8 +52,8 @@ async def test_a_coordinator_on_one_model_merges_what_helpers_on_another_find(re
     assert (result.status, result.degraded) == ("completed", [])
     assert HIT["url"] in result.output
     assert "18,000" in result.output
-    used = {(each["tools"][0]["function"]["name"], each["model"]) for each in requests}
-    assert used == {("searcher", "large"), ("web_search", "small"), ("list_files", "small")}
+    assert "solar panels" not in result.output, "only the chosen notes are read"
+    assert [each["model"] for each in requests] == ["small", "small", "large"]
 
 
 async def test_when_search_is_down_a_known_query_gets_its_last_results(research):
@@ -69,4 +67,5 @@ async def test_when_search_is_down_a_known_query_gets_its_last_results(research)
     assert [note.code for note in known.degraded] == ["stale"]
     assert HIT["content"] not in other.output
     assert "18,000" in other.output, "the notes are still used"
+    assert "The web search failed" in other.output
     assert any("web_search" in note.message for note in other.degraded)
