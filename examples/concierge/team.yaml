@@ -28,7 +28,6 @@ tools:
 
 agents:
   triage:
-    description: Anything that is not about a delivery or a refund.
     instructions: >-
       You are the front desk of a kitchen shop, and cannot see orders. For where an order is, call
       transfer_to_delivery. For damage or a refund, call transfer_to_billing. Answer anything else
@@ -39,10 +38,10 @@ agents:
   delivery:
     description: Where an order is, and when it arrives.
     instructions: >-
-      You answer questions about deliveries. Call track_order, and tell the customer in one sentence
-      where the item is and when it is due. For damage or a refund, call transfer_to_billing.
+      Use track_order once, then answer the customer in one sentence.
+      For damage or a refund, use transfer_to_billing instead.
     tools: [track_order]
-    handoffs: [billing, triage]
+    handoffs: [billing]
 
   billing:
     description: Refunds for damaged goods.
@@ -51,7 +50,7 @@ agents:
       damage, and for the order's number if they have not given it. Promise nothing.
       For where an order is, call transfer_to_delivery.
     tools: [find_order]
-    handoffs: [delivery, triage]
+    handoffs: [delivery]
     guard: {output: checks.py:no_promises}  # so its text is shown only once it has passed
 
   claims:  # code, so that the photo reaches the refund unchanged

@@ -132,7 +132,7 @@ def shop_model(request):
         return "A cracked kettle."
     if "response_format" in request:
         return '{"order": 17}'
-    agent = {"You are": "triage", "You ans": "delivery"}.get(messages[0]["content"][:7], "billing")
+    agent = {"You are": "triage", "Use tra": "delivery"}.get(messages[0]["content"][:7], "billing")
     wanted = "billing" if "kettle" in said else "delivery"
     if agent != wanted:
         return calls((f"transfer_to_{wanted}", {}))
