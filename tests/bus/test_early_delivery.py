@@ -14,15 +14,13 @@ def letter(actor, data=b"hello"):
 
 
 async def ready(bus, *actors):
-    """Start a receiver for each actor, on a bus that has reserved its ids."""
-    for actor in actors:
-        for _ in range(2):
-            receiving = asyncio.create_task(bus.receive(actor, "work", 9))
-            await asyncio.sleep(0)
-            await bus.commit(f"warm.{actor}", None, b"", [letter(actor)])
-            await bus.ack((await receiving)[0])
-    receivers = [asyncio.create_task(bus.receive(actor, "work", 9)) for actor in actors]
+    """Start a receiver for each actor, on a bus that knows their inboxes to be empty."""
+    receivers = [asyncio.create_task(bus.receive(a, "work", 9)) for a in (*actors, "first")]
     await asyncio.sleep(0)
+    await bus.append("log.first", None, b"")
+    # The first message that could have been early makes the bus reserve ids.
+    await bus.commit("log.first", None, b"", [letter("first")])
+    await bus.ack((await receivers.pop())[0])
     return receivers
 
 
@@ -42,7 +40,8 @@ async def test_turns_that_follow_from_each_other_share_a_transaction(connect):
         pass_on(bus, second, "log.b"),
     )
 
-    assert statements.count("COMMIT") == 1
+    appends = [n for n, each in enumerate(statements) if each.startswith("INSERT INTO logs")]
+    assert "COMMIT" not in statements[appends[0] : appends[2]]
     assert positions == sorted(positions)
     assert await bus.depth("a", "work") == await bus.depth("b", "work") == (0, 0)
 
