@@ -1,4 +1,4 @@
-# See docs/guides/operations.md for the metrics. These rules expect a scrape job named `callboard`.
+# See docs/reference/telemetry.md for the metrics. These rules expect a scrape job named `callboard`.
 groups:
   - name: callboard
     rules:

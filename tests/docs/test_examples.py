@@ -261,14 +261,14 @@ def staged_step(source):
     return staged(Team("manual", flows={"main": [agents["classifier"], step]}))
 
 
-@example("flows.md#loop")
+@example("steps.md#loop")
 def test_the_loop_stops_at_a_good_score(source, folder):
     stage = staged_step(source).model("critic", {"score": 5}, {"score": 8})
 
     assert stage.run("Order 17 arrived broken.").output == {"score": 8}
 
 
-@example("flows.md#joins")
+@example("steps.md#joins")
 def test_the_join_gives_its_vote_to_the_merger(source, folder):
     stage = staged_step(source).model("legal", {"verdict": "no"})
 
@@ -276,7 +276,7 @@ def test_the_join_gives_its_vote_to_the_merger(source, folder):
     assert json.loads(stage.prompts("writer")[0][-1]["content"])["decision"] == VERDICT
 
 
-@example("flows.md#gates")
+@example("steps.md#gates")
 def test_the_gate_passes_a_rejection_to_its_else(source, folder):
     stage = staged_step(source).person(reject("Too curt."))
 
@@ -332,15 +332,6 @@ def test_the_tool_pays_with_its_key_and_refuses_too_much(source, folder):
 
     assert paid == [(1999, True)]
     assert "finance team" in result.degraded[0].message
-
-
-@example("testing.md#scripts")
-def test_the_test_passes(source, folder):
-    (folder / "team.yaml").write_text(
-        json.dumps(completed({"flows": {"main": ["clerk", "writer"]}}))
-    )
-
-    run(source).test_a_crash_does_not_pay_twice(Stage())
 
 
 @example("testing.md#conversations")

@@ -1,6 +1,6 @@
 """Random nested flows, and a plain interpreter that says what each one should give.
 
-The interpreter follows docs/guides/flows.md and shares no code with the router. Every agent and
+The interpreter follows docs/reference/steps.md and shares no code with the router. Every agent and
 every person's decision is a function of what it is given, so a step that gets the wrong input or
 sees the wrong name changes the flow's output.
 """
