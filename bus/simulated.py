@@ -78,6 +78,7 @@ class SimulatedBus(Bus):
         self.clock_error_seconds = 0.0
         """Change it to make this process's wall clock jump."""
         self._on_crash = on_crash
+        self._loop = asyncio.get_running_loop()
         self._paused_until = 0.0
         self._held: dict[Delivery, _Queued] = {}
         self._tasks = Supervisor()
@@ -88,7 +89,7 @@ class SimulatedBus(Bus):
         return self.monotonic() + self.clock_error_seconds
 
     def monotonic(self) -> float:
-        return self.broker.epoch + asyncio.get_running_loop().time()
+        return self.broker.epoch + self._loop.time()
 
     def kill(self) -> None:
         """Simulate a crash: no later operation of this process reaches the broker."""

@@ -15,6 +15,7 @@ from support.simulation.remotes import Remotes
 from support.simulation.scenario import ViolationError
 from support.simulation.schedules import Schedules
 from support.simulation.shares import Shares
+from support.simulation.shortcuts import remembered_signatures, remembered_tools
 from support.simulation.trips import Trips
 
 __all__ = ["SCENARIOS", "ViolationError", "scenarios_of", "simulate"]
@@ -46,7 +47,8 @@ def scenarios_of(seed):
 def simulate(seed, scenario):
     run = SCENARIOS[scenario](seed)
     try:
-        run.run()
+        with remembered_signatures(), remembered_tools():
+            run.run()
     except BaseException as error:
         again = f"scripts/simulate --seed {seed} --only {scenario}"
         error.add_note(f"Seed {seed} failed. Run it again with: {again}")
