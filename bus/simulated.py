@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ from callboard.bus.watchers import Watchers
 
 EPOCH = 1_800_000_000.0
 LEASE_SECONDS = 6.0
+EARLY_SECONDS = 0.001
+"""How long before a commit is stored its early messages arrive."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ class Broker(Watchers):
         self.blobs: dict[tuple[str, str], bytes] = {}
         self.signals: dict[str, tuple[float, bytes]] = {}
         self.positions = itertools.count(1)
+        self.delivers_early = False
+        """Whether a receiver in the sender's process gets a message first, as on SQLite."""
+        self.early_fates: Counter[str] = Counter()
 
     def strikes(self, chance: float) -> bool:
         return chance > 0 and self.random.random() < chance
@@ -81,6 +86,10 @@ class SimulatedBus(Bus):
         self._loop = asyncio.get_running_loop()
         self._paused_until = 0.0
         self._held: dict[Delivery, _Queued] = {}
+        self._idle: dict[tuple[str, str], list[Delivery]] = {}
+        """For each lane whose receiver is waiting, where to put an early delivery."""
+        self._unstored: dict[Delivery, asyncio.Event] = {}
+        """For each early delivery, an event that is set once it is stored or withdrawn."""
         self._tasks = Supervisor()
         with as_chore():
             self._tasks.spawn(self._renew())
@@ -144,7 +153,13 @@ class SimulatedBus(Bus):
                 if ready := [queued for queued in inbox.values() if queued.due <= now][:limit]:
                     return [self._lease(actor, lane, queued) for queued in ready]
                 soonest = min((queued.due for queued in inbox.values()), default=None)
-                await wait_until_set(changed, soonest and soonest - now + 0.001)
+                early = self._idle[actor, lane] = list[Delivery]()
+                try:
+                    await wait_until_set(changed, soonest and soonest - now + 0.001)
+                finally:
+                    self._idle.pop((actor, lane), None)
+                if early:
+                    return early
 
     def _lease(self, actor: str, lane: str, queued: _Queued) -> Delivery:
         queued.count += 1
@@ -206,6 +221,58 @@ class SimulatedBus(Bus):
         self.broker.wake(subject)
         await self.breathe()
         return record.position
+
+    async def commit(
+        self,
+        subject: str,
+        after: int,
+        data: bytes,
+        messages: Sequence[Outgoing] = (),
+        status: Latest | None = None,
+        ack: Delivery | None = None,
+        cause: Delivery | None = None,
+    ) -> int:
+        if not self.broker.delivers_early:
+            return await super().commit(subject, after, data, messages, status, ack, cause)
+        async with self._delivering_early(messages) as others:
+            if cause in self._unstored:
+                await self._unstored[cause].wait()
+            if cause and cause.is_withdrawn:
+                raise ConflictError(subject)
+            position = await self.append(subject, after, data)
+        await self.announce(others, status, ack)
+        return position
+
+    @asynccontextmanager
+    async def _delivering_early(self, messages: Sequence[Outgoing]) -> AsyncIterator[list[Outgoing]]:
+        """Deliver what can go early, and yield the rest. Store it only if the block succeeds."""
+        broker, ended = self.broker, asyncio.Event()
+        early: dict[Delivery, _Queued] = {}
+        others = []
+        for message in messages:
+            if message.may_be_early and (lane := (message.actor, message.lane)) in self._idle:
+                queued = _Queued(next(broker.positions), message.topic, message.data)
+                self._idle.pop(lane).append(delivery := self._lease(*lane, queued))
+                early[delivery], self._unstored[delivery] = queued, ended
+                broker.wake(lane)
+            else:
+                others.append(message)
+        is_stored = False
+        try:
+            await asyncio.sleep(EARLY_SECONDS if early else 0)
+            yield others
+            is_stored = True
+        finally:
+            ended.set()
+            for delivery, queued in early.items():
+                del self._unstored[delivery]
+                broker.early_fates["stored" if is_stored else "withdrawn"] += 1
+                if is_stored:
+                    broker.inboxes[delivery.actor, delivery.lane][queued.sequence] = queued
+                    broker.wake((delivery.actor, delivery.lane))
+                else:
+                    delivery.is_withdrawn = True
+                    self.drop(delivery)
 
     async def read(self, subject: str, after: int = 0, limit: int = 2**62) -> list[Record]:
         await self.breathe()

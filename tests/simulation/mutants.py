@@ -1,12 +1,15 @@
 """Removes each rule of the protocol in turn, from a copy of the source, and expects a test to fail."""
 # ruff: noqa: E501
 
+import argparse
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -14,7 +17,9 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).parents[2]
 CAUGHT, SURVIVED, TIMEOUT, ERROR = "caught", "NOT CAUGHT", "TIMED OUT", "COULD NOT RUN"
 WORKER, NATS = "actors/runtime/worker.py", "bus/nats/streams.py"
-RUNTIME = "tests/actors/runtime"
+OWNERSHIP = "tests/actors/runtime/test_ownership.py"
+VERSIONS, BAD = "tests/actors/runtime/test_versions.py", "tests/actors/runtime/test_bad_messages.py"
+INDEX = "tests/actors/index/test_index.py"
 BUDGET, ACTIONS = "tests/actors/router/test_budget.py", "tests/actors/router/test_actions.py"
 REPEATS, LEAVE = "tests/actors/router/test_repeats.py", "tests/actors/router/test_leave.py"
 VALIDATORS, GUESTS = (
@@ -29,6 +34,7 @@ ERASURE, PURGE = "actors/router/erasure", "tests/app/erasure/test_purge.py"
 STALE = "tests/app/erasure/test_stale_results.py"
 SCHEDULES = "tests/actors/router/test_schedules.py"
 EXPIRY = "tests/app/erasure/test_retention_key.py"
+SEEDS = "tests/simulation/test_simulation.py"
 TRIPS = "tests/simulation/test_simulation.py::test_sleeps_signals_and_undos_keep_their_rules"
 REMOTES = "tests/simulation/test_simulation.py::test_remote_agents_keep_their_rules"
 REMOTE = "actors/agent/remote"
@@ -41,7 +47,8 @@ class Mutant(NamedTuple):
     file: str
     old: str
     new: str
-    tests: str = RUNTIME
+    tests: str
+    """A file or a test. The narrower it is, the sooner the mutant is caught."""
 
 
 MUTANTS = [
@@ -95,32 +102,32 @@ MUTANTS = [
     Mutant("An undo that fails is listed", "actors/router/steps/undo.py", "        if ended.failure:\n", "        if False:\n", TRIPS),
     Mutant("A retry keeps no undone step", "app/_tasks/forks.py", "if event.step in undone:", "if False:", UNDO),
     Mutant("A retry uses no undone key", "actors/agent/turn.py", "while key in order.undone:", "while False:", UNDO),
-    Mutant("Ids derive from the position", "actors/runtime/outbox.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),"),
-    Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:"),
-    Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus"),
-    Mutant("After a lost reply, bytes are compared", NATS, "if unsure and winner[0].record.data == data:", "if False:", "tests/bus/test_nats.py"),
-    Mutant("Appends are conditional", WORKER, "journal.subject, journal.position, sealed", "journal.subject, None, sealed"),
-    Mutant("A redelivery resends what was said", WORKER, "announce(outbox.messages, outbox.status, None)", "announce([], outbox.status, None)"),
-    Mutant("A redelivery writes the status", WORKER, "announce(outbox.messages, outbox.status, None)", "announce(outbox.messages, None, None)"),
-    Mutant("A redelivery resumes open effects", WORKER, "        if not effects:", "        if True:"),
-    Mutant("A second copy is dropped", WORKER, "if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):", "if False:"),
-    Mutant("A superseded owner records what it holds", "actors/agent/agent.py", "    if outcome.effect in turn.state.lost:", "    if False:"),
-    Mutant("A superseded owner starts nothing", WORKER, "            if name in journal.open_effects:", "            if True:"),
-    Mutant("A process that was paused while it looked looks again", WORKER, "READS_AFTER_A_PAUSE = 5", "READS_AFTER_A_PAUSE = 1"),
-    Mutant("A superseded owner never acknowledges", WORKER, "        self._bus.drop(lease.delivery)\n", "        self._spawn(self._bus.ack(lease.delivery))\n"),
-    Mutant("No acknowledgement while an effect is open", WORKER, "ack = lease.delivery if last else None", "ack = lease.delivery"),
-    Mutant("Acknowledge last", "bus/base.py", "        writes = [self.send(m", "        if ack:\n            await self.ack(ack)\n        writes = [self.send(m"),
-    Mutant("Ignoring a message needs a fresh state", WORKER, "            if await journal.catch_up():\n                return False", "            pass"),
-    Mutant("Repeated crashes fail the step", "actors/agent/agent.py", "if crashes >= MAX_CRASHES:", "if False:"),
-    Mutant("Only takeovers without progress count", "actors/runtime/journal.py", "        elif entry.closes:", "        elif False:"),
-    Mutant("An unknown version is postponed", "contracts/packing.py", "_versions.decode(payload).version) > VERSION", "1) > VERSION"),
-    Mutant("An unknown field is postponed", "actors/runtime/signed_bus.py", "raise TooNewError(preamble.version, unknown)", "pass"),
-    Mutant("A journal of a later version is not damage", "actors/runtime/journal.py", "except (BusError, TooNewError):", "except BusError:"),
+    Mutant("Ids derive from the position", "actors/runtime/outbox.py", "id=message_id(entry, index),", "id=message_id(entry, index) + __import__('os').urandom(4).hex(),", OWNERSHIP),
+    Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:", OWNERSHIP),
+    Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus/test_conformance.py::test_of_racing_appends_exactly_one_wins_even_with_the_same_bytes"),
+    Mutant("After a lost reply, bytes are compared", NATS, "if unsure and winner[0].record.data == data:", "if False:", "tests/bus/test_nats.py::test_an_append_that_got_no_reply_is_stored_once_and_known_as_ours"),
+    Mutant("Appends are conditional", WORKER, "journal.subject, journal.position, sealed", "journal.subject, None, sealed", OWNERSHIP),
+    Mutant("A redelivery resends what was said", WORKER, "announce(outbox.messages, outbox.status, None)", "announce([], outbox.status, None)", OWNERSHIP),
+    Mutant("A redelivery writes the status", WORKER, "announce(outbox.messages, outbox.status, None)", "announce(outbox.messages, None, None)", OWNERSHIP),
+    Mutant("A redelivery resumes open effects", WORKER, "        if not effects:", "        if True:", OWNERSHIP),
+    Mutant("A second copy is dropped", WORKER, "if (claim.owner.lane, claim.owner.sequence) != (lease.owner.lane, lease.owner.sequence):", "if False:", OWNERSHIP),
+    Mutant("A superseded owner records what it holds", "actors/agent/agent.py", "    if outcome.effect in turn.state.lost:", "    if False:", OWNERSHIP),
+    Mutant("A superseded owner starts nothing", WORKER, "            if name in journal.open_effects:", "            if True:", OWNERSHIP),
+    Mutant("A process that was paused while it looked looks again", WORKER, "READS_AFTER_A_PAUSE = 5", "READS_AFTER_A_PAUSE = 1", OWNERSHIP),
+    Mutant("A superseded owner never acknowledges", WORKER, "        self._bus.drop(lease.delivery)\n", "        self._spawn(self._bus.ack(lease.delivery))\n", OWNERSHIP),
+    Mutant("No acknowledgement while an effect is open", WORKER, "ack = lease.delivery if last else None", "ack = lease.delivery", OWNERSHIP),
+    Mutant("Acknowledge last", "bus/base.py", "        writes = [self.send(m", "        if ack:\n            await self.ack(ack)\n        writes = [self.send(m", OWNERSHIP),
+    Mutant("Ignoring a message needs a fresh state", WORKER, "            if await journal.catch_up():\n                return False", "            pass", OWNERSHIP),
+    Mutant("Repeated crashes fail the step", "actors/agent/agent.py", "if crashes >= MAX_CRASHES:", "if False:", OWNERSHIP),
+    Mutant("Only takeovers without progress count", "actors/runtime/journal.py", "        elif entry.closes:", "        elif False:", OWNERSHIP),
+    Mutant("An unknown version is postponed", "contracts/packing.py", "_versions.decode(payload).version) > VERSION", "1) > VERSION", VERSIONS),
+    Mutant("An unknown field is postponed", "actors/runtime/signed_bus.py", "raise TooNewError(preamble.version, unknown)", "pass", VERSIONS),
+    Mutant("A journal of a later version is not damage", "actors/runtime/journal.py", "except (BusError, TooNewError):", "except BusError:", VERSIONS),
     Mutant("Nothing follows from a message that was never stored", "bus/sqlite/bus.py", " or (cause and cause.is_withdrawn)", "", EARLY),
     Mutant("A failed transaction withdraws its early messages", "bus/sqlite/early.py", "self.withdraw(list(self.unsynced))", "pass", EARLY),
     Mutant("What is new raises the version", "contracts/versions.py", "versions.add(mark.version)", "pass", "tests/release/test_formats.py"),
-    Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass"),
-    Mutant("An authentic bad message fails its step", "actors/runtime/inbox.py", "if error.address:", "if False:"),
+    Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass", BAD),
+    Mutant("An authentic bad message fails its step", "actors/runtime/inbox.py", "if error.address:", "if False:", BAD),
     Mutant("A `once` tool is never repeated", "actors/agent/calls.py", 'if call.grants and _offer(turn, call).effect == "once":', "if False:", ACTIONS),
     Mutant("The cost is reserved before each call", "actors/agent/model_loop.py", "not state.can_reserve(reserved, turn.now)", "state.holding.tokens <= 0", BUDGET),
     Mutant("A guest's calls cannot share a reservation", "actors/agent/guest_calls.py", "        total += reserved\n", "", "tests/actors/agent/test_guests.py"),
@@ -191,8 +198,8 @@ MUTANTS = [
     Mutant("A bound role holds for one tenant", "contracts/tenants.py", "each in (role, stored_role(role, tenant))", "each.startswith(role)", TENANTS),
     Mutant("A bound identity sees one tenant", "app/_tasks/access.py", "return self.tenant in (None, tenant)", "return True", "tests/app/gateway/test_tenants.py"),
     Mutant("A bound identity sums one tenant", "app/_operations/usage.py", "if line.tenant == own]", "]", "tests/app/gateway/test_tenants.py"),
-    Mutant("A changed status replaces its usage", "actors/index/rows.py", "replaced.append(before)", "pass", "tests/actors/index"),
-    Mutant("A tombstone keeps its task's usage", "actors/index/rows.py", "if _is_tombstone_of(row, before):", "if False:", "tests/actors/index"),
+    Mutant("A changed status replaces its usage", "actors/index/rows.py", "replaced.append(before)", "pass", INDEX),
+    Mutant("A tombstone keeps its task's usage", "actors/index/rows.py", "if _is_tombstone_of(row, before):", "if False:", INDEX),
     Mutant("Retries of one task share an id", "app/_tasks/retries.py", "tasks.fork(task.id, later.id)", "tasks.fork(task.id)", "tests/app/test_retry.py"),
     Mutant("A submission cannot raise the budget", "actors/router/lifecycle.py", "reduce(Amount.at_most, limits)", "limits[-1]", TENANTS),
     Mutant("A usd budget buys nothing unpriced", "actors/agent/model_calls.py", "    if _cannot_count_usd(turn):", "    if False:", TENANTS),
@@ -221,45 +228,82 @@ class Verdict(NamedTuple):
     where: str = ""
 
 
-def verdict_of(tests, env, timeout_seconds=30):
+def verdict_of(arguments, env, timeout_seconds=60):
     """Runs the tests until one does not pass. Only a failure in a test's own body is a catch."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        options = ["-xq", "--tb=short", f"--timeout={timeout_seconds}", f"--junitxml={report}"]
-        command = [sys.executable, "-m", "pytest", *options, tests]
+        options = ["-xq", "--tb=short", f"--timeout={timeout_seconds}", f"--basetemp={folder}/t"]
+        options += [f"--junitxml={report}", "-pno:cacheprovider"]
+        command = [sys.executable, "-m", "pytest", *options, *arguments]
         code = subprocess.run(command, cwd=ROOT, env=env, capture_output=True).returncode
         cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
     for case in cases:
         for fault in (*case.findall("failure"), *case.findall("error")):
-            if "from pytest-timeout" in f"{fault.get('message')} {fault.text}":
-                return Verdict(TIMEOUT, case.get("name"))
-            return Verdict(CAUGHT if fault.tag == "failure" else ERROR, case.get("name"))
+            text, test = f"{fault.get('message')} {fault.text}", id_of(case)
+            if "from pytest-timeout" in text:
+                return Verdict(TIMEOUT, test)
+            has_run = fault.tag == "failure" and "Nothing may be skipped" not in text
+            return Verdict(CAUGHT if has_run else ERROR, test)
     return Verdict(ERROR, f"pytest, which exited with {code}") if code else Verdict(SURVIVED)
 
 
-def verdict_on(mutant):
+def id_of(case):
+    return f"{case.get('classname').replace('.', '/')}.py::{case.get('name')}"
+
+
+@contextmanager
+def package_with(mutant):
+    """Yields an environment that imports a copy. The copy keeps the other files' bytecode."""
     with tempfile.TemporaryDirectory() as folder:
         package = Path(shutil.copytree(ROOT / "app", Path(folder, "callboard")))
         for name in ("actors", "bus", "contracts", "observability"):
             shutil.copytree(ROOT / name, package / name)
-        source = package / mutant.file.removeprefix("app/")
-        source.write_text(source.read_text().replace(mutant.old, mutant.new))
-        # The oldest server checks a dedupe id before the sequence, which makes one dangerous.
-        oldest = subprocess.check_output([ROOT / "scripts/nats-server", "oldest"], text=True)
-        env = os.environ | {"PYTHONPATH": folder, "NATS_SERVER": oldest.strip()}
-        if (own := verdict_of(mutant.tests, env)).outcome == CAUGHT:
+        if mutant:
+            source = package / mutant.file.removeprefix("app/")
+            source.write_text(source.read_text().replace(mutant.old, mutant.new))
+        yield os.environ | {"PYTHONPATH": folder}
+
+
+def verdict_on(mutant):
+    with package_with(mutant) as env:
+        if (own := verdict_of(["--full", mutant.tests], env)).outcome == CAUGHT:
             return own
-        simulated = verdict_of("tests/simulation", env)
+        simulated = verdict_of([SEEDS], env)
     return simulated if simulated.outcome == CAUGHT or own.outcome == SURVIVED else own
 
 
-if __name__ == "__main__":
-    counts = Counter()
-    for mutant in MUTANTS:
-        if len(sys.argv) > 1 and sys.argv[1].lower() not in mutant.rule.lower():
-            continue
-        outcome, where = verdict_on(mutant)
-        counts[outcome] += 1
-        print(f"{mutant.rule}: {outcome}{where and f' in {where}'}", flush=True)
+def are_sound(catches):
+    """A test that fails anyway, as for want of a program, has caught nothing."""
+    with package_with(None) as env:
+        outcome, where = verdict_of(["--full", *sorted(catches)], env)
+    if outcome == SURVIVED:
+        print(f"With no rule removed, all {len(catches)} of those tests pass.")
+    else:
+        print(f"The catches prove nothing: with no rule removed, {where} does not pass.")
+    return outcome == SURVIVED
+
+
+def run(mutants, jobs):
+    """Prints each verdict and the totals, and returns whether every mutant was caught."""
+    counts, catches = Counter(), set()
+    with ThreadPoolExecutor(jobs) as pool:
+        for mutant, (outcome, where) in zip(mutants, pool.map(verdict_on, mutants), strict=True):
+            counts[outcome] += 1
+            if outcome == CAUGHT:
+                catches.add(where)
+            print(f"{mutant.rule}: {outcome}{where and f' in {where}'}", flush=True)
     print(", ".join(f"{counts[each]} {each}" for each in (CAUGHT, SURVIVED, TIMEOUT, ERROR)))
-    sys.exit(counts.total() > counts[CAUGHT])
+    return bool(catches) and are_sound(catches) and counts[CAUGHT] == len(mutants)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/mutate", description=__doc__)
+    parser.add_argument("words", nargs="*", help="only the rules with any of these in their names")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    chosen = [m for m in MUTANTS if any(w.lower() in m.rule.lower() for w in args.words or [""])]
+    if not chosen:
+        parser.error("no rule has those words in its name. See tests/simulation/mutants.py")
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    sys.exit(not run(chosen, args.jobs))

@@ -136,6 +136,13 @@ def test_remote_agents_keep_their_rules(seed):
     simulate(seed, "remotes")
 
 
+def test_nothing_follows_from_an_early_message_that_is_withdrawn():
+    counts = [simulate(seed, "flows").counts() for seed in (166, 173, 194, 222)]
+
+    assert any(each["early deliveries stored"] for each in counts)
+    assert any(each["early deliveries withdrawn"] for each in counts)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("scenario", SITUATIONS)
 def test_each_situation_comes_about(scenario):
@@ -159,3 +166,5 @@ def test_each_mutant_still_removes_the_rule_that_it_names():
 
     for mutant in module["MUTANTS"]:
         assert (module["ROOT"] / mutant.file).read_text().count(mutant.old) == 1, mutant.rule
+        file, _, test = mutant.tests.partition("::")
+        assert f"def {test}" in (module["ROOT"] / file).read_text(), mutant.rule

@@ -46,6 +46,7 @@ def scenarios_of(seed):
 
 def simulate(seed, scenario):
     run = SCENARIOS[scenario](seed)
+    run.broker.delivers_early = seed % 7 == 5  # A draw would change the seeds that tests pin.
     try:
         with remembered_signatures(), remembered_tools():
             run.run()

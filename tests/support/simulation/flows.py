@@ -291,7 +291,8 @@ class Flows(Scenario):
 
     def counts(self):
         story = self.story()
-        return Counter(f"tasks {result.status}" for result in self.results.values()) + Counter(
+        ends = Counter(f"tasks {result.status}" for result in self.results.values())
+        return (super().counts() + ends) + Counter(
             {
                 "takeovers": story.count('takeover\\":true'),
                 "unknown outcomes": story.count('purpose\\":\\"unknown_outcome'),

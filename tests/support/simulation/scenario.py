@@ -64,6 +64,8 @@ class Scenario:
         # Replicas and traces are named at random, and their names are stored.
         with patch("secrets.token_hex", lambda size: names.randbytes(size).hex()):
             run_in_virtual_time(self.play())
+        for fate, count in self.broker.early_fates.items():
+            self.seen[f"early deliveries {fate}"] = count
         self.judge()
         if self.violations:
             raise ViolationError(self.violations)
