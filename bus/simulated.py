@@ -244,7 +244,9 @@ class SimulatedBus(Bus):
         return position
 
     @asynccontextmanager
-    async def _delivering_early(self, messages: Sequence[Outgoing]) -> AsyncIterator[list[Outgoing]]:
+    async def _delivering_early(
+        self, messages: Sequence[Outgoing]
+    ) -> AsyncIterator[list[Outgoing]]:
         """Deliver what can go early, and yield the rest. Store it only if the block succeeds."""
         broker, ended = self.broker, asyncio.Event()
         early: dict[Delivery, _Queued] = {}

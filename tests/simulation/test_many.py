@@ -14,7 +14,9 @@ SCRIPT = "import many; many.PROGRESS_SECONDS = 0; exit(many.run(range(7, 9007), 
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]
+)
 def test_a_stopped_run_gives_its_totals_and_the_seed_to_carry_on_from(send, number):
     with subprocess.Popen(
         [sys.executable, "-c", SCRIPT],
