@@ -13,7 +13,7 @@ from callboard.contracts.base import Json
 from callboard.contracts.errors import CallboardError, Failure
 from callboard.contracts.events import assignment as a
 from callboard.contracts.events import task as e
-from callboard.contracts.files import Files
+from callboard.contracts.files import Files, marks_for
 from callboard.contracts.messages import Fork, FromAgent, Kept, Submit
 from callboard.contracts.plan import ToolEffect, strictest
 from callboard.contracts.validated import marks_in
@@ -132,6 +132,10 @@ def _fork_of(record: TaskRecord, opened: e.TaskOpened, kept: dict[str, Kept], un
                 event.assignment.startswith(f"{step}-") for step in kept if event.citations
             )
             cited += event.citations if is_kept else ()
+        elif isinstance(event, e.SignalReceived):
+            marks |= marks_for(event.signal.files)
+        elif isinstance(event, e.QuestionClosed):
+            marks |= marks_for(event.files)
         elif isinstance(event, e.StepEnded) and event.step in kept:
             tainted |= untrusted
     gave_out_keys = any(effect != "read" for _, effect in started) or any(

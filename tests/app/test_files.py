@@ -220,6 +220,23 @@ async def test_a_session_and_a_fork_keep_their_own_copies(bus):
         assert await world.client.task("again").file(ref(forked.output)) == DOCUMENT
 
 
+@pytest.mark.parametrize("step", [{"wait": "go"}, {"gate": "blocking"}], ids=["signal", "gate"])
+@virtual
+async def test_a_fork_keeps_a_file_that_a_signal_or_a_person_gave(step):
+    def size(document: File) -> int:
+        return len(document.data)
+
+    async with World({"agents": {"a": {"python": size}}, "flows": {"main": [step, "a"]}}) as world:
+        id, client = (await world.run()).id, world.client
+        await (
+            client.signal(id, "go", DOCUMENT) if "wait" in step else client.approve(id, DOCUMENT)
+        )
+        assert (await client.task(id).result()).output == len(DOCUMENT.data)
+
+        forked = await world.result(await world.fork(id, "again", "a"))
+        assert (forked.error, forked.output) == (None, len(DOCUMENT.data))
+
+
 @pytest.mark.parametrize(
     ("data", "least", "most"),
     [
