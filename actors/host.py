@@ -3,7 +3,15 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Mapping,
+    Sequence,
+)
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
@@ -92,6 +100,8 @@ class Host:
     team_deps: Callable[[], object] | None = None
     """Beside `caller_of`: the deps that it gives to every run that has none of its own."""
     keeps_schedules: bool = False
+    expected: Collection[str] | None = None
+    """If only these agents will get work, the others' models are not loaded or checked."""
 
     def __post_init__(self) -> None:
         beat_seconds = min(HEARTBEAT_SECONDS, self.definition.spec.silence / 4)
@@ -110,6 +120,7 @@ class Host:
             for name, model in self.definition.spec.models.items()
         }
         self._default_model: OpenedOnUse | None = None
+        self._cold: dict[str, Callable[[], Awaitable[None]]] = {}
         self._tasks = Supervisor(self._fail)
         self._pulls: list[tuple[str, asyncio.Task[None]]] = []
         self._watchdog: Watchdog | None = None
@@ -164,6 +175,16 @@ class Host:
             async with asyncio.timeout(seconds):
                 while not self.failure.done() and (self.acting if only_actions else self.busy):
                     await asyncio.sleep(0.002)
+
+    async def warm_models(self, agents: Collection[str]) -> None:
+        """Load these agents' models, or raise if one cannot work, as with a missing key."""
+        for name in map(self.definition.needed_model_of, agents if self._cold else ()):
+            if name and (warm := self._cold.get(name)):
+                try:
+                    await warm()
+                except CallboardError as error:
+                    raise self.definition.blame(error, "models", name) from None
+                self._cold.pop(name, None)
 
     async def announce_hold(self, key: str) -> None:
         """Send a heartbeat at once, to show that this process holds a session's task."""
@@ -306,11 +327,9 @@ class Host:
             definition = self.definition
             endpoint = Endpoint(agent.model, agent.model_spec, definition.env, definition.base)
             stack.push_async_callback(endpoint.close)
-            try:
-                await endpoint.warm()
-            except CallboardError as error:
-                raise definition.blame(error, "models", agent.model) from None
-            self.models[agent.model] = endpoint
+            self.models[agent.model], self._cold[agent.model] = endpoint, endpoint.warm
+        if self.expected is None or agent.name in self.expected:
+            await self.warm_models([agent.name])
         return self.models.get(agent.model or "")
 
     def _on_abort(self, sealed: bytes) -> None:

@@ -158,7 +158,7 @@ class Team:
         if plan := deployment.plans.get(flow) if isinstance(flow, str) else None:
             self._require_deps(deps, plan.agents)
         held = submission.full_id(deployment.tenant())
-        async with self._shared.using(deployment, held, session, deps) as connection:
+        async with self._shared.using(deployment, held, flow, session, deps) as connection:
             task = await TaskService(deployment, connection).submit(submission)
             return await (typed_result(task, shape) if shape else task.result())
 

@@ -188,7 +188,9 @@ def run_batch(
     hold_all()
 
     async def do_all() -> None:
-        async with TaskService.over(team, team.start(runs=runs) if here else None) as tasks:
+        expected = team.agents_for(task.flow, task.session)
+        actors = team.start(runs=runs, expected=expected) if here else None
+        async with TaskService.over(team, actors) as tasks:
             if team.input_guard:
                 await name_guarded_rows(tasks)
             with _progress(len(rows), totals) as (advance, outages):

@@ -82,14 +82,16 @@ class _Runner:
             f"Nothing is lost. To carry on: {self._resume_command}" if self._resume_command else ""
         )
 
-    def _actors_for(self, id: str, session: str | None) -> AbstractAsyncContextManager[TaskService]:
-        return TaskService.over(self._team, self._team.start_for(id, session))
+    def _actors_for(
+        self, id: str, flow: str, session: str | None
+    ) -> AbstractAsyncContextManager[TaskService]:
+        return TaskService.over(self._team, self._team.start_for(id, flow, session))
 
     async def run(self, submission: Submission) -> Result:
         self._team.plan_of(submission.flow)  # Check the flow's name before a model is loaded.
         submission = submission._replace(id=task_id(submission.id))
         id = submission.full_id(self._team.tenant())
-        async with self._actors_for(id, submission.session) as tasks:
+        async with self._actors_for(id, submission.flow, submission.session) as tasks:
             return await self._follow(tasks, await tasks.submit(submission))
 
     async def resume(self, id: str) -> Result:
@@ -97,7 +99,7 @@ class _Runner:
             status = await tasks.task(id).full_status()
         if status.is_at_rest:
             return tasks.access.shown_result(status.full_result)
-        async with self._actors_for(status.task, status.session) as tasks:
+        async with self._actors_for(status.task, status.flow, status.session) as tasks:
             return await self._follow(tasks, tasks.task(id))
 
     async def resume_all(self) -> list[Result]:

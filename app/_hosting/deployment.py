@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import resource
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence, Set
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -97,6 +97,11 @@ class Deployment:
             raise CallboardError("unknown_flow", f"There is no flow {flow[:64]!r}. {hint}")
         return self.plans[flow]
 
+    def agents_for(self, flow: str, session: str | None) -> Set[str]:
+        """Return the agents that a run may need. In a session it may adopt any flow's task."""
+        plan = self.plans.get(flow) if isinstance(flow, str) and session is None else None
+        return (plan or self.definition.spec).agents.keys()
+
     @asynccontextmanager
     async def connect(self, identity: str | None = None) -> AsyncIterator[Connection]:
         """Connect to actors that run elsewhere."""
@@ -114,10 +119,12 @@ class Deployment:
         runs: Runs | None = None,
         opens_deps: bool = True,
         keeps_schedules: bool = True,
+        expected: Collection[str] | None = None,
     ) -> AsyncIterator[Connection]:
         """Run actors in this process: for every task, or only for those that `runs` holds.
 
-        With `opens_deps`, agents that are handed no `deps` get the team's own.
+        With `opens_deps`, agents that are handed no `deps` get the team's own. With `expected`,
+        only those agents' models are loaded at the start.
         """
         from callboard.actors.host import Host
 
@@ -137,6 +144,7 @@ class Deployment:
                 names,
                 deps,
                 keeps_schedules=keeps_schedules and not runs,
+                expected=expected,
             )
             if runs:
                 signed.bus.focus, host.caller_of = runs.wants, runs.caller_of
@@ -158,10 +166,15 @@ class Deployment:
                 await host.drain(DRAIN_SECONDS)
 
     @asynccontextmanager
-    async def start_for(self, task: str, session: str | None) -> AsyncIterator[Connection]:
+    async def start_for(
+        self, task: str, flow: str, session: str | None
+    ) -> AsyncIterator[Connection]:
         """Run actors here for one task, and for any abandoned task ahead of it in its session."""
         (runs := Runs()).hold(task)
-        async with self.start(runs=runs) as connection, runs.in_session(connection, task, session):
+        async with (
+            self.start(runs=runs, expected=self.agents_for(flow, session)) as connection,
+            runs.in_session(connection, task, session),
+        ):
             yield connection
 
     @asynccontextmanager

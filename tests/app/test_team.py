@@ -136,6 +136,31 @@ async def test_cancelling_the_await_leaves_the_task_alone(server, way):
     assert (await team.run("hi", id="t")).output == "C(hi)"
 
 
+async def test_a_run_needs_only_the_models_of_its_own_flow(server):
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    async def count(text: str) -> int:
+        began.set()
+        await may_end.wait()
+        return len(text)
+
+    keyless = Model("m", base_url=server.url, api_key_env="NO_SUCH_KEY")
+    clerk, counter = Agent("clerk", model=keyless), Agent("counter", python=count)
+    team = Team("shop", agents=[clerk, counter], flows={"main": clerk, "count": counter})
+
+    async def overlap():
+        await began.wait()
+        with pytest.raises(CallboardError, match="NO_SUCH_KEY"):
+            await team.run("hi")
+        may_end.set()
+
+    counted, _ = await asyncio.gather(team.run("hi", flow="count"), overlap())
+    assert (counted.output, server.requests) == (2, [])
+    # In a session, it may have to finish a task of any flow.
+    with pytest.raises(CallboardError, match="NO_SUCH_KEY"):
+        await team.run("hi", flow="count", session="s")
+
+
 async def test_a_missing_key_names_its_variable(server):
     with pytest.raises(CallboardError, match="NO_SUCH_KEY") as raised:
         await team_at(server.url, api_key_env="NO_SUCH_KEY").run("hi")
