@@ -17,6 +17,8 @@ from callboard._serve.console.responses import DATA_HEADERS, data_response
 from callboard._serve.errors import json_response
 from callboard.contracts.base import Frozen, Json
 from callboard.contracts.large import share
+from callboard.contracts.plan import Plan, WaitStep
+from callboard.contracts.team import TeamSpec
 
 router = APIRouter(prefix="/console/api", include_in_schema=False)
 
@@ -46,6 +48,9 @@ async def task(
         view = await asyncio.to_thread(outline, snapshot, firsts, tasks.access)
         view["problems"] = await holdups(tasks, snapshot.record)
     view["may_steer"] = tasks.access.may(tasks.access.right_to_steer(status))
+    opened = snapshot.record.opened if snapshot else None
+    plan = opened.plan if opened else tasks.deployment.plans.get(status.flow)
+    view["takes_signals"] = plan is None or _may_wait(plan, tasks.deployment.definition.spec)
     view["cancel_pending"] = await handle.has_pending_cancel(status)
     return data_response(view | {"now": tasks.now()})
 
@@ -74,6 +79,13 @@ async def fork(request: Request, caller: Caller, task: str) -> Response:
     new = await body_of(request, NewFork)
     forked = await caller.fork(task, new.id, new.step, share(new.output))
     return json_response({"id": forked.id}, 202 if forked.submission else 200, DATA_HEADERS)
+
+
+def _may_wait(plan: Plan, team: TeamSpec) -> bool:
+    """Any function agent may call `context.wait`. One that has left the team may have been one."""
+    return any(isinstance(step, WaitStep) for step in plan.steps) or any(
+        name not in team.agents or team.agents[name].python is not None for name in plan.agents
+    )
 
 
 async def _snapshot(request: Request, caller: Bearer, id: str) -> Snapshot | None:

@@ -83,7 +83,8 @@ async def test_an_undo_after_the_end_is_shown(tmp_path, page, let_it_pay):
 
 
 async def test_buttons_follow_rights_and_a_cancel_is_acknowledged_with_no_actors(tmp_path, page):
-    async with Gateway(tmp_path, {"agents": {"a": {}}}, actors=False) as gateway:
+    team = {"agents": {"a": {}}, "flows": {"main": [{"wait": "go"}, "a"], "plain": "a"}}
+    async with Gateway(tmp_path, team, actors=False) as gateway:
         gateway.bind("both", None, ["submit", "read"])
         await gateway.submit(id="t", by="alice")
         for identity, may in [("auditor", 0), ("both", 0), ("boss", 1), ("alice", 1)]:
@@ -101,6 +102,12 @@ async def test_buttons_follow_rights_and_a_cancel_is_acknowledged_with_no_actors
         await page.reload()
         await expect(page.get_by_text("The cancel is stored.")).to_be_visible()
         await expect(button(page, "Cancel task")).to_have_count(0)
+
+        await gateway.submit(id="no-wait", flow="plain", by="alice")
+        await page.evaluate("location.hash = location.hash.replace('id=t', 'id=no-wait')")
+        await expect(page.locator("h1")).to_contain_text("no-wait")
+        await expect(button(page, "Cancel task")).to_be_visible()
+        await expect(page.get_by_text("Send a signal early")).to_have_count(0)
         await page.goto("about:blank")
 
 

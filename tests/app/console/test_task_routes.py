@@ -35,6 +35,22 @@ async def view(gateway, id="t", **query):
     return reply.json()
 
 
+@pytest.mark.parametrize("is_opened", [False, True])
+async def test_only_a_flow_with_a_wait_or_a_function_takes_signals(tmp_path, is_opened):
+    (tmp_path / "code.py").write_text("def same(input):\n    return input\n")
+    agents = {"a": {"instructions": "a"}, "f": {"python": "code.py:same"}}
+    flows = {"main": "a", "waits": ["a", {"flow": "inner"}], "inner": {"wait": "go"}, "code": "f"}
+    async with Gateway(tmp_path, {"agents": agents, "flows": flows}, actors=is_opened) as gateway:
+        takes = {}
+        for flow in ("main", "waits", "code"):
+            task = await gateway.client.submit("go", id=flow, flow=flow)
+            if is_opened:
+                await task.result()
+            takes[flow] = (await view(gateway, flow))["takes_signals"]
+
+    assert takes == {"main": False, "waits": True, "code": True}
+
+
 async def test_a_refresh_reads_only_new_entries_and_gives_the_whole_records_tree(
     tmp_path, bus, monkeypatch
 ):

@@ -63,7 +63,7 @@ export function taskPage(page, { me, query, signal }) {
     const view = { selected, select, turnTo };
     render(top, heading(id, task, me, buttons), notices(id, task, me, view),
       signalNotices(id, task, ended(task), report),
-      task.may_steer && !ended(task) && earlySignalForm(id, report),
+      task.may_steer && task.takes_signals && !ended(task) && earlySignalForm(id, report),
       outcome.said && !ended(task) && h("p.muted", { "data-key": "said", role: "status" }, outcome.said),
       outcome.problem && h("p.problem", { "data-key": "problem", role: "alert" }, outcome.problem));
     if (!task.rows) return render(main, empty(NO_ROUTER));
