@@ -135,6 +135,11 @@ def parent_of(step: str) -> str | None:
     return None if step == m.TASK or step in _OTHER_JOURNALS else step.rpartition("-")[0] or m.TASK
 
 
+def own_journal(task: str) -> str | None:
+    """Return a name for people, if this is a reserved id and no task's."""
+    return task[1:] if task.startswith("\x1f") else None
+
+
 def session_task(session: str, tenant: str | None) -> str:
     """Return the reserved task id of a session's journal.
 

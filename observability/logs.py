@@ -16,6 +16,7 @@ from callboard.contracts.events import assignment as agent
 from callboard.contracts.events import quota
 from callboard.contracts.events import task as router
 from callboard.contracts.events.schedule import ScheduleAdvanced
+from callboard.contracts.routing import own_journal
 from callboard.contracts.schedules import SCHEDULE_PREFIX, in_utc
 from callboard.contracts.usage import NANO, Amount, Usage
 from callboard.contracts.values import one_line, suggestion
@@ -151,6 +152,8 @@ def _code(failure: Failure | None) -> str | None:
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
     fields = {name: getattr(record, name, None) for name in _CONTEXT}
+    if journal := own_journal(str(fields["task"])):
+        fields |= {"task": None, "journal": journal}
     fields |= getattr(record, "facts", {})
     return {name: value for name, value in fields.items() if value is not None}
 

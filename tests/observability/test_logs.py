@@ -5,6 +5,9 @@ import pytest
 
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.events.task import BudgetWarned, TaskEnded
+from callboard.contracts.quotas import QUOTA_PREFIX
+from callboard.contracts.routing import session_task
+from callboard.contracts.schedules import SCHEDULE_PREFIX
 from callboard.contracts.usage import Amount
 from callboard.observability.logs import configure_logs, log_entry
 from callboard.observability.record import open_record
@@ -67,6 +70,22 @@ def test_a_task_id_cannot_forge_a_line_or_drive_the_terminal(format, capsys):
     log_entry(Scribe("a\nERROR\x1b[2J\x9b%s").write(ROUTER, TaskEnded("failed")), TRACE_ID)
 
     assert capsys.readouterr().err.removesuffix("\n").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("id", "name"),
+    [
+        (f"{SCHEDULE_PREFIX}nightly", "schedule nightly"),
+        (f"{QUOTA_PREFIX}team day 2027-01-15T00", "quota team day 2027-01-15T00"),
+        (session_task("chat", None), "session chat"),
+    ],
+)
+def test_a_journal_that_is_no_tasks_is_named_in_plain_words(id, name, capsys):
+    configure_logs("json")
+    logging.getLogger("callboard.runtime").warning("Something", extra={"task": id})
+
+    line = json.loads(capsys.readouterr().err)
+    assert (line.get("task"), line["journal"]) == (None, name)
 
 
 def test_a_mistyped_level_gets_the_nearest_one(monkeypatch):
