@@ -3,12 +3,13 @@
 import json
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+
+from support.processes import run_with_children
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900), pytest.mark.xdist_group("benchmarks")]
 
@@ -17,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 def benchmark(*arguments):
     command = [sys.executable, "-m", "benchmarks", *arguments]
-    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    ran = run_with_children(command, cwd=ROOT)
     assert ran.returncode == 0, ran.stderr
 
 

@@ -39,6 +39,18 @@ def is_alive(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
+def run_with_children(command, **options):
+    """Like `subprocess.run`, but whatever ends the wait also ends the command's descendants."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, process_group=0, **pipes, **options) as process:
+        try:
+            out, err = process.communicate()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
 class Process:
     def __init__(self, command, folder, env):
         stem = folder / f"process-{uuid.uuid4().hex[:8]}"
