@@ -165,6 +165,14 @@ def as_text(value: Json) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
+def json_in(text: str) -> Json:
+    """Return what the text says as JSON, or else the text."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return text
+
+
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 

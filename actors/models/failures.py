@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Literal, TypeAlias
 
-import msgspec
-
 from callboard.contracts.base import Json
 from callboard.contracts.models import ModelReply
+from callboard.contracts.values import json_in
 
 _LONGEST_TEXT = 8000
 _DEEPEST = 8
@@ -55,7 +54,7 @@ CallFailure: TypeAlias = ErrorResponse | TransportFailure
 def read_error(status: int, body: Json, headers: Mapping[str, str], now: float) -> ErrorResponse:
     """`body` is raw or decoded, `headers` has lower-case names, and `now` is Unix time."""
     if isinstance(body, bytes):
-        body = _decoded(body.decode(errors="replace"))
+        body = json_in(body.decode(errors="replace"))
     leaves = list(_leaves(body, "", "", 0))
 
     def values_of(keys: set[str]) -> list[str]:
@@ -82,19 +81,12 @@ def read_error(status: int, body: Json, headers: Mapping[str, str], now: float) 
     )
 
 
-def _decoded(text: str) -> Json:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return text
-
-
 def _leaves(value: Json, owner: str, key: str, depth: int) -> Iterator[tuple[str, str, Json]]:
     """Each plain value, with its key and the key of the object that holds it."""
     if depth > _DEEPEST or key in _ECHO_KEYS:
         return
     if key == "raw" and isinstance(value, str):
-        value = _decoded(value)  # A gateway passes on its upstream's error as text.
+        value = json_in(value)  # A gateway passes on its upstream's error as text.
     if key == "loc" and isinstance(value, list):
         yield owner, key, repr(".".join(map(str, value)))
     elif isinstance(value, dict):

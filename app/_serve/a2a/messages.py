@@ -9,7 +9,7 @@ from a2a import types as a2a
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 from msgspec import UNSET, UnsetType
 
-from callboard._serve.a2a.request import Content, Options, arguments_of, converted, json_in
+from callboard._serve.a2a.request import Content, Options, arguments_of, converted
 from callboard._serve.a2a.view import context_of, questions_of
 from callboard._serve.auth import Bearer
 from callboard._serve.exposed import ExposedFlow
@@ -21,7 +21,7 @@ from callboard.contracts.decisions import objection
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import Body, Decide, SendSignal
 from callboard.contracts.status import ENDED, Question, Status
-from callboard.contracts.values import digest, key_of
+from callboard.contracts.values import digest, json_in, key_of
 
 HOW_TO_DECIDE = 'Send a data part such as {"decision": "approve", "question": ID}.'
 

@@ -17,7 +17,7 @@ from callboard.contracts.conversation import IfBusy
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import File
 from callboard.contracts.messages import Priority
-from callboard.contracts.values import as_text
+from callboard.contracts.values import as_text, json_in
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -117,14 +117,6 @@ def _from_text(text: str, flow: ExposedFlow) -> Json:
     if flow.is_wrapped and flow.input_schema["properties"][INPUT].get("type") == "string":
         return text
     return json_in(text)
-
-
-def json_in(text: str) -> Json:
-    """Return what the text says as JSON, or else the text."""
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return text
 
 
 def _wants_data(flow: ExposedFlow) -> Exception:
