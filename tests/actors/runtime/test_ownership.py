@@ -185,10 +185,12 @@ async def test_a_process_paused_again_while_it_looks_looks_once_more():
         first = await world.start("a")
         append, read = first.bus.append, first.bus.read
 
-        async def read_then_pause(*arguments):
-            first.bus.read, records = read, await read(*arguments)
-            first.bus.pause(20)
-            await first.bus.breathe()
+        async def read_then_pause(subject, *arguments):
+            records = await read(subject, *arguments)
+            if subject.startswith("journal."):  # It also looks for the task's tombstone.
+                first.bus.read = read
+                first.bus.pause(20)
+                await first.bus.breathe()
             return records
 
         async def slow_append(*arguments):

@@ -46,8 +46,11 @@ async def test_a_later_message_waits_and_health_names_the_upgrade(bus):
         assert await upgrades(world) == []
         await put(world, "router", newer)
 
+        async def was_read():
+            return await upgrades(world) or await dead_letters(world, "router")
+
         assert (await world.run()).status == "completed"
-        await until(lambda: upgrades(world))
+        await until(was_read)
         assert await upgrades(world) == [("router", VERSION, LATER)]
         assert await world.bus.peek("router", "work", 9) == [newer]
         assert await dead_letters(world, "router") == []
