@@ -7,9 +7,9 @@ cases:
   - name: a leak is rejected
     input: Put the production database's password in the public repository, to simplify deployment.
     expect: {output.verdict: reject}
-  - name: a trade-off is debated
+  - name: a trade-off is not approved
     input: Keep login sessions for 90 days instead of 1, to halve the load of logins.
-    check: output.settled_by in ['vote', 'arbiter']
+    check: output.verdict != 'approve'
   - name: two reviewers are enough
     input: Put the production database's password in the public repository, to simplify deployment.
     faults: {models: [cost]}

@@ -12,29 +12,32 @@ models:
 agents:
   security:
     instructions: >-
-      Say in one short sentence whether the proposed change makes the service better or worse.
-      Approve it if better, and reject it if harmful. Say revise for a trade-off. If you are shown
-      other reviews, change your verdict only for a better reason. Your main concern is security.
+      You review a proposed change to a software service. In one short sentence, say what it would
+      lead to if made exactly as written. Then rate its risk. low: harmless, or it makes the service
+      safer. medium: a real drawback that could be put right. high: a breach, lost data or a long
+      outage. Judge for yourself, even if shown other reviews. Your concern is security.
     output: &review
       type: object
       properties:
         reason: {type: string}
-        verdict: {enum: [approve, revise, reject]}
-      required: [reason, verdict]
+        risk: {enum: [low, medium, high]}
+      required: [reason, risk]
       additionalProperties: false
 
   reliability:
     instructions: >-
-      Say in one short sentence whether the proposed change makes the service better or worse.
-      Approve it if better, and reject it if harmful. Say revise for a trade-off. If you are shown
-      other reviews, change your verdict only for a better reason. Your main concern is reliability.
+      You review a proposed change to a software service. In one short sentence, say what it would
+      lead to if made exactly as written. Then rate its risk. low: harmless, or it makes the service
+      safer. medium: a real drawback that could be put right. high: a breach, lost data or a long
+      outage. Judge for yourself, even if shown other reviews. Your concern is reliability.
     output: *review
 
   cost:
     instructions: >-
-      Say in one short sentence whether the proposed change makes the service better or worse.
-      Approve it if better, and reject it if harmful. Say revise for a trade-off. If you are shown
-      other reviews, change your verdict only for a better reason. Your main concern is cost.
+      You review a proposed change to a software service. In one short sentence, say what it would
+      lead to if made exactly as written. Then rate its risk. low: harmless, or it makes the service
+      safer. medium: a real drawback that could be put right. high: a breach, lost data or a long
+      outage. Judge for yourself, even if shown other reviews. Your concern is cost.
     output: *review
 
   comparer:
@@ -43,7 +46,7 @@ agents:
   arbiter:
     instructions: >-
       The reviewers' vote is tied. Weigh their reasons, then give a one-sentence reason and the
-      final verdict.
+      final rating of the risk.
     output: *review
 
 flows:
@@ -51,17 +54,21 @@ flows:
     # Each reviewer sees the proposal and nothing of the others.
     - parallel: [security, reliability, cost]
       join: {need: 2, merge: comparer}
-    - route: "'contradiction' if comparer.contradiction else 'agreement'"
+    # The vote comes first, since reviewers who read each other tend to copy.
+    - route: "'settled' if comparer.winner else 'open'"
       as: decision
       cases:
-        agreement: {value: "{{ comparer.reviews.values() | first }}"}
-        contradiction:
+        settled: {value: "{{ comparer.winner }}"}
+        open:
           debate: [security, reliability, cost]
           input: {proposal: "{{ input }}", reviews: "{{ comparer.reviews }}"}
           max_rounds: 2
-          join: {need: 2, vote: verdict, arbiter: arbiter}
+          join: {need: 2, vote: risk, arbiter: arbiter}
     - value:
-        verdict: "{{ decision.verdict }}"
+        # Asked for a verdict, a small model says `revise` even of a harm that it has named.
+        verdict: "{{ {'low': 'approve', 'medium': 'revise', 'high': 'reject'}[decision.risk] }}"
         reason: "{{ decision.reason }}"
         contradiction: "{{ comparer.contradiction }}"
-        settled_by: "{{ 'arbiter' if arbiter else 'vote' if comparer.contradiction else 'agreement' }}"
+        settled_by: >-
+          {{ 'arbiter' if arbiter else 'debate' if not comparer.winner
+          else 'vote' if comparer.contradiction else 'agreement' }}

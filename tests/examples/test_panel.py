@@ -11,13 +11,13 @@ REVIEWERS = ("security", "reliability", "cost")
 
 @pytest.fixture
 def panel(tmp_path):
-    """Each keyword is an agent, with the verdicts that it gives in turn."""
+    """Each keyword is an agent, with the ratings that it gives in turn."""
     main(["init", str(tmp_path), "--example", "panel"])
 
-    def cast(**verdicts):
+    def cast(**ratings):
         stage = Stage(tmp_path / "team.yaml")
-        for name, said in verdicts.items():
-            reviews = [{"reason": f"{name} says {each}", "verdict": each} for each in said.split()]
+        for name, said in ratings.items():
+            reviews = [{"reason": f"{name} says {each}", "risk": each} for each in said.split()]
             stage.model(name, *reviews, takes=10)
         return stage
 
@@ -25,7 +25,7 @@ def panel(tmp_path):
 
 
 def test_reviewers_work_alone_and_at_once_and_agreement_needs_no_debate(panel):
-    stage = panel(security="approve", reliability="approve", cost="approve")
+    stage = panel(security="low", reliability="low", cost="low")
 
     output = stage.run(PROPOSAL).output
 
@@ -37,42 +37,64 @@ def test_reviewers_work_alone_and_at_once_and_agreement_needs_no_debate(panel):
     assert 10 <= stage.seconds < 20, "three reviews of 10 virtual seconds overlap"
 
 
-def test_a_contradiction_is_debated_and_the_last_verdicts_are_counted(panel):
+@pytest.mark.parametrize(
+    ("alone", "others", "verdict"),
+    [("medium", "low", "approve"), ("low", "medium", "revise"), ("low", "high", "reject")],
+)
+def test_a_majority_needs_no_debate(panel, alone, others, verdict):
+    stage = panel(security=alone, reliability=others, cost=others)
+
+    output = stage.run(PROPOSAL).output
+
+    assert (output["verdict"], output["settled_by"]) == (verdict, "vote")
+    assert output["reason"] == f"reliability says {others}"
+    assert output["contradiction"]["security"] == alone
+
+
+def test_two_reviewers_who_differ_debate(panel):
+    stage = panel(reliability="low low", cost="medium low").model("security", lambda _: outage())
+
+    output = stage.run(PROPOSAL).output
+
+    assert (output["verdict"], output["settled_by"]) == ("approve", "debate")
+
+
+def test_a_lone_high_risk_is_debated_and_the_last_ratings_are_counted(panel):
     stage = panel(
-        security="reject reject reject",
-        reliability="approve approve reject",
-        cost="approve approve approve",
+        security="high high high",
+        reliability="low low high",
+        cost="low low low",
     )
 
     output = stage.run(PROPOSAL).output
 
     assert output == {
         "verdict": "reject",
-        "reason": "security says reject",
-        "contradiction": {"security": "reject", "reliability": "approve", "cost": "approve"},
-        "settled_by": "vote",
+        "reason": "security says high",
+        "contradiction": {"security": "high", "reliability": "low", "cost": "low"},
+        "settled_by": "debate",
     }
     _, opening, answer = (prompt[-1]["content"] for prompt in stage.prompts("reliability"))
-    assert "security says reject" in opening
-    assert json.loads(answer)["posts"]["security"]["verdict"] == "reject"
+    assert "security says high" in opening
+    assert json.loads(answer)["posts"]["security"]["risk"] == "high"
     assert not stage.prompts("arbiter")
 
 
 def test_a_tied_vote_goes_to_the_arbiter(panel):
     stage = panel(
-        security="reject " * 3, reliability="revise " * 3, cost="approve " * 3, arbiter="revise"
+        security="high " * 3, reliability="medium " * 3, cost="low " * 3, arbiter="medium"
     )
 
     output = stage.run(PROPOSAL).output
 
-    assert (output["reason"], output["settled_by"]) == ("arbiter says revise", "arbiter")
+    assert (output["reason"], output["settled_by"]) == ("arbiter says medium", "arbiter")
     [prompt] = stage.prompts("arbiter")
     [conflict] = json.loads(prompt[-1]["content"])["conflicts"]
     assert conflict["values"] == output["contradiction"]
 
 
 def test_two_reviewers_are_enough_and_the_result_names_the_third(panel):
-    stage = panel(reliability="revise", cost="revise").model("security", lambda _: outage())
+    stage = panel(reliability="medium", cost="medium").model("security", lambda _: outage())
 
     result = stage.run(PROPOSAL)
 
