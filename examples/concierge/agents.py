@@ -1,24 +1,79 @@
-"""The agent that turns a photo into a claim. Models read and look, and a person decides."""
+"""The agents that are code. They choose each handoff and tool, and models read, look and write."""
 
-from typing import Any
+import re
+from typing import Any, Literal
 
-from callboard import Context, ToolError
+from pydantic import BaseModel
+
+from callboard import Context, File, ToolError
 
 QUESTION = "Describe this image in one sentence."
 
 
-async def claim(message: dict[str, Any], context: Context) -> str:
-    said = [*(earlier for earlier, _ in context.history), message]
-    found = await context.ask("reader", "\n".join(map(_text, said)))
-    if found["order"] is None:
+class Message(BaseModel):
+    """What the customer sent, and what `reader` made of it."""
+
+    text: str
+    files: list[File]
+    topic: Literal["delivery", "damage", "other"]
+    order: int | None
+
+
+async def triage(message: Message, context: Context) -> str:
+    if message.topic == "delivery":
+        await context.call("transfer_to_delivery")
+    if message.topic == "damage":
+        await context.call("transfer_to_billing")
+    return "I can track an order or take a claim for damage, but cannot help with anything else."
+
+
+async def delivery(message: Message, context: Context) -> str:
+    if message.topic == "damage":
+        await context.call("transfer_to_billing")
+    if (number := _order(message, context)) is None:
+        return "What is the order's number?"
+    try:
+        facts = await context.call("track_order", number=number)
+    except ToolError as error:
+        return str(error)
+    return str(await context.ask("delivery_writer", _brief(message, facts)))
+
+
+async def billing(message: Message, context: Context) -> str:
+    if message.topic == "delivery":
+        await context.call("transfer_to_delivery")
+    if (number := _order(message, context)) is None:
+        return "Please send the order's number, with a photo of the damage."
+    try:
+        order = await context.call("find_order", number=number)
+    except ToolError as error:
+        return str(error)
+    if order["refunded"]:
+        return f"Order {number} has been refunded."
+    facts = f"A claim for the {order['item']} of order {number} needs a photo of the damage."
+    return str(await context.ask("billing_writer", _brief(message, facts)))
+
+
+async def claim(message: Message, context: Context) -> str:
+    if (number := _order(message, context)) is None:
         return "Which order is this about? Please send the photo again, with the order's number."
-    photo = message["files"][0]
+    photo = message.files[0]
     seen = await context.ask("inspector", {"text": QUESTION, "files": [photo]})
     try:
-        return str(await context.call("refund", number=found["order"], photo=photo, seen=seen))
+        return str(await context.call("refund", number=number, photo=photo, seen=seen))
     except ToolError as error:
         return f"No refund was paid. {error}"
 
 
-def _text(message: Any) -> str:
-    return str(message.get("text", "") if isinstance(message, dict) else message)
+def _order(message: Message, context: Context) -> int | None:
+    """The order's number, unless the customer never wrote it: `reader` may have made it up."""
+    said = " ".join([*(_text(earlier) for earlier, _ in context.history), message.text])
+    return message.order if str(message.order) in re.findall(r"[1-9]\d*", said) else None
+
+
+def _brief(message: Message, facts: str) -> str:
+    return f"Customer: {message.text}\nFacts: {facts}"
+
+
+def _text(sent: Any) -> str:
+    return str(sent.get("text", "") if isinstance(sent, dict) else sent)

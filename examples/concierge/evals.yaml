@@ -8,6 +8,9 @@ cases:
     earlier: ["Where is order 18?"]
     input: Remind me, what did I buy?
     check: "'toaster' in output | lower"
+  - name: a missing number is asked for
+    input: Where is my parcel?
+    check: "'number' in output"
   - name: no refund is asked for without a photo
     input: The kettle of order 17 is cracked. I want my money back.
     check: ["'photo' in output | lower", not result.actions]
@@ -18,3 +21,7 @@ cases:
     tools: {refund: Paid back 34.99.}
     person: approve
     check: [result.actions | length == 1, "result.actions[0].arguments.number == 17"]
+  - name: back to an earlier order
+    earlier: ["Where is order 18?", The kettle of order 17 is cracked. I want my money back.]
+    input: When does my toaster come?
+    check: "'Friday' in output"

@@ -12,8 +12,8 @@ ORDERS: dict[int, dict[str, Any]] = {
     18: {"item": "toaster", "cents": 2750, "parcel": "PX-311"},
 }
 PARCELS = {
-    "PX-204": "with the customer since Monday",
-    "PX-311": "at the Leeds depot, due on Friday",
+    "PX-204": "was delivered on Monday",
+    "PX-311": "is at the Leeds depot, due on Friday",
 }
 CARRIER_SECONDS = 1.0
 
@@ -31,7 +31,7 @@ async def track_order(number: int, context: Context) -> str:
     parcel = order["parcel"]
     context.progress(f"Asking the carrier about {parcel}")
     await asyncio.sleep(CARRIER_SECONDS)  # Stands for the carrier's slow service.
-    return f"The {order['item']} of order {number} is {PARCELS[parcel]}."
+    return f"The {order['item']} of order {number} {PARCELS[parcel]}."
 
 
 def refund(number: int, photo: File, seen: str, context: Context) -> str:

@@ -2,12 +2,14 @@
 team: concierge
 
 models:
-  default:
+  default: &text
     name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
     api: ${MODEL_API:-}  # its protocol: chat, unless this says responses or messages
     local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM3-3B}  # otherwise this one, run here
-    stream: true
     options: {temperature: 0}
+  streamed:  # for words that the customer reads, and not for the reader's JSON
+    <<: *text
+    stream: true
   vision:  # the inspector's
     name: ${MODEL:-}
     api: ${MODEL_API:-}
@@ -27,47 +29,61 @@ tools:
     approval: {by: human, timeout: 1d}  # after a day, the customer is told no
 
 agents:
-  triage:
+  reader:
     instructions: >-
-      You are the front desk of a kitchen shop, and cannot see orders. For where an order is, call
-      transfer_to_delivery. For damage or a refund, call transfer_to_billing. Answer anything else
-      in one sentence.
-    history: {turns: 10, tools: true, summary: true}  # whoever takes over has this too
+      Sort the customer's last message to a kitchen shop. Its topic is delivery if it is about
+      where an order is or when it comes, damage if it is about broken goods or a refund, and
+      otherwise other. Give the number of the order that it is about, which may be in an earlier
+      message, or null if the customer gave none.
+    history: 10
+    output:
+      type: object
+      properties:
+        topic: {enum: [delivery, damage, other]}
+        order: {type: [integer, "null"]}
+      required: [topic, order]
+
+  # These four are code, since a small model skips tools and then makes up their results.
+  triage:
+    python: agents.py:triage
+    history: 10  # whoever takes over has this too
     handoffs: [delivery, billing]
 
   delivery:
     description: Where an order is, and when it arrives.
-    instructions: >-
-      Use track_order once, then answer the customer in one sentence.
-      For damage or a refund, use transfer_to_billing instead.
+    python: agents.py:delivery
     tools: [track_order]
+    delegates: [delivery_writer]
     handoffs: [billing]
 
   billing:
     description: Refunds for damaged goods.
-    instructions: >-
-      You take claims for damaged goods. In one sentence, ask the customer to attach a photo of the
-      damage, and for the order's number if they have not given it. Promise nothing.
-      For where an order is, call transfer_to_delivery.
+    python: agents.py:billing
     tools: [find_order]
+    delegates: [billing_writer]
     handoffs: [delivery]
-    guard: {output: checks.py:no_promises}  # so its text is shown only once it has passed
 
-  claims:  # code, so that the photo reaches the refund unchanged
+  claims:
     python: agents.py:claim
     history: 10
-    delegates: [reader, inspector]
     tools: [refund]
+    delegates: [inspector]
 
-  reader:
-    description: Finds the order that a claim is about.
+  delivery_writer:
+    description: Answers from what the carrier said.
+    model: streamed
     instructions: >-
-      These are a customer's messages. Give the number of the order that they say is damaged,
-      or null if they gave none.
-    output:
-      type: object
-      properties: {order: {type: [integer, "null"]}}
-      required: [order]
+      You write for a kitchen shop. Answer the customer in one sentence, from the facts alone.
+      Name the item, and any day that the facts give.
+    history: {turns: 10, summary: true}
+
+  billing_writer:
+    description: Asks for a photo of the damage.
+    instructions: >-
+      You write for a kitchen shop. Answer the customer in one sentence, from the facts alone, and
+      ask them to attach the photo. Do not say that they will get a refund.
+    history: {turns: 10, summary: true}
+    guard: {output: checks.py:no_promises}  # so its text is shown only once it has passed
 
   inspector:
     description: Says what a photo shows.
@@ -75,5 +91,14 @@ agents:
 
 flows:
   main:
-    route: "'photo' if input.files | default([]) else 'text'"
-    cases: {photo: claims, text: triage}
+    - value: "{{ input if input is string else input.text | default('') }}"
+      as: text
+    - agent: reader
+      input: "{{ text or 'Here is a photo.' }}"
+    - route: "'photo' if input.files | default([]) else 'text'"
+      input:
+        text: "{{ text }}"
+        files: "{{ input.files | default([]) }}"
+        topic: "{{ reader.topic }}"
+        order: "{{ reader.order }}"
+      cases: {photo: claims, text: triage}

@@ -9,9 +9,9 @@ from callboard import CallboardError, File
 from callboard._cli import main
 from callboard._cli.init import EXAMPLES
 from callboard.actors.tools.imports import resolve
-from callboard.testing import Stage, approve, call, handoff, reject
+from callboard.testing import Stage, approve, reject
 from support.cli import Cli
-from support.model_server import ModelServer, calls
+from support.model_server import ModelServer
 from support.properties import seeded
 
 CARD = "4111 1111 1111 1111"
@@ -35,22 +35,81 @@ def last(messages):
     return messages[-1]["content"]
 
 
+def read(topic, order=None):
+    return {"topic": topic, "order": order}
+
+
+def route(stage, result):
+    """The task's handoffs and calls, in order."""
+    events = [event for event in stage.events(result.id) if event.type in ("handoff", "tool.ended")]
+    return [event.data.get("to") or event.data["tool"] for event in events]
+
+
 @pytest.fixture
 def claim(stage):
-    return stage.model("reader", lambda _: {"order": 17}).model("inspector", lambda _: "A crack.")
+    stage.model("reader", lambda _: read("damage", 17))
+    return stage.model("inspector", lambda _: "A crack.")
 
 
-def test_a_specialist_keeps_the_conversation_and_remembers_what_it_looked_up(stage):
-    stage.model("triage", handoff("delivery", "Order 18."))
-    stage.model("delivery", call("track_order", number=18), "On Friday.", "A toaster.")
+def test_a_specialist_keeps_the_conversation_and_its_writer_is_given_the_facts(stage):
+    stage.model("reader", read("delivery", 18), read("other", 18))
+    stage.model("delivery_writer", "On Friday.", "A toaster.")
 
     first = stage.run("Where is order 18?", session="ann")
-    assert stage.run("What did I buy?", session="ann").output == "A toaster."
+    second = stage.run("What did I buy?", session="ann")
 
-    assert "toaster" in str(stage.prompts("delivery")[-1])
-    events = [event for event in stage.events(first.id) if event.type in ("handoff", "tool.ended")]
-    seen = [event.data.get("to") or event.data["tool"] for event in events]
-    assert seen == ["delivery", "track_order"]
+    assert (first.output, second.output) == ("On Friday.", "A toaster.")
+    assert route(stage, first) == ["delivery", "track_order", "delivery_writer"]
+    assert route(stage, second) == ["track_order", "delivery_writer"]
+    prompt = stage.prompts("delivery_writer")[-1]
+    assert "On Friday." in str(prompt)
+    assert "The toaster of order 18 is at the Leeds depot" in last(prompt)
+
+
+def test_specialists_hand_over_to_each_other(stage):
+    stage.model("reader", read("delivery", 17), read("damage", 17), read("delivery", 18))
+    stage.model("delivery_writer", "Monday.", "Friday.").model("billing_writer", "A photo, please.")
+
+    said = ["Where is order 17?", "It is cracked.", "And where is 18?"]
+
+    assert [route(stage, stage.run(text, session="ann"))[:2] for text in said] == [
+        ["delivery", "track_order"],
+        ["billing", "find_order"],
+        ["delivery", "track_order"],
+    ]
+
+
+@pytest.mark.parametrize("topic", ["delivery", "damage"])
+@pytest.mark.parametrize("order", [None, 18], ids=["none", "made up"])
+def test_a_number_that_the_customer_did_not_give_is_asked_for(stage, topic, order):
+    result = stage.model("reader", read(topic, order)).run("It is about the 180 that I paid.")
+
+    assert "order's number" in result.output
+    assert len(route(stage, result)) == 1
+
+
+@pytest.mark.parametrize("topic", ["delivery", "damage"])
+def test_no_model_writes_about_an_order_that_does_not_exist(stage, topic):
+    result = stage.model("reader", read(topic, 99)).run("Order 99.")
+
+    assert result.output == "There is no order 99."
+
+
+def test_another_topic_is_declined(stage):
+    result = stage.model("reader", read("other")).run("Do you sell pans?")
+
+    assert "cannot help" in result.output
+    assert route(stage, result) == []
+
+
+def test_a_long_conversation_is_summarised(stage):
+    stage.model("reader", lambda _: read("delivery", 18))
+    stage.model("delivery_writer", lambda _: "Friday.")
+
+    results = [stage.run(f"Order 18, {'still ' * n}?", session="ann") for n in range(13)]
+
+    assert not any(result.degraded for result in results)
+    assert "A summary of this conversation" in str(stage.prompts("delivery_writer")[-1])
 
 
 def test_an_approved_refund_is_paid_once_and_keeps_its_photo(claim, folder):
@@ -60,6 +119,7 @@ def test_an_approved_refund_is_paid_once_and_keeps_its_photo(claim, folder):
 
     assert "already been refunded" in claim.run(WITH_PHOTO, session="ann").output
     assert (folder / "refunds/17.txt").read_text() == "3499\nA crack.\n"
+    assert claim.run("Thanks.", session="ann").output == "Order 17 has been refunded."
 
 
 @pytest.mark.parametrize("decisions", [[reject("Not ours.")], []], ids=["rejected", "timed out"])
@@ -71,35 +131,37 @@ def test_a_refund_that_is_not_approved_is_not_paid(claim, folder, decisions):
     assert (claim.seconds >= 86400) == (not decisions)
 
 
-def test_nobody_is_asked_about_a_refund_with_no_photo(stage):
-    stage.model("triage", handoff("billing"))
-    result = stage.model("billing", call("refund", number=17), "A photo, please.").run(CLAIM)
+def test_nobody_is_asked_about_a_refund_with_no_photo(claim):
+    result = claim.model("billing_writer", "A photo, please.").run(CLAIM)
 
-    assert result.output == "A photo, please."
-    assert [note.code for note in result.degraded] == ["not_allowed"]
+    assert (result.output, result.actions) == ("A photo, please.", [])
 
 
-def test_a_photo_of_no_known_order_gets_a_question(stage):
-    result = stage.model("reader", {"order": None}).run(WITH_PHOTO | {"text": "Look."})
+@pytest.mark.parametrize("order", [None, 17], ids=["none", "made up"])
+def test_a_photo_of_no_known_order_gets_a_question(stage, order):
+    result = stage.model("reader", read("damage", order)).run({"files": [PHOTO]})
 
     assert (result.output[:11], result.actions) == ("Which order", [])
 
 
-def test_only_the_inspector_is_shown_the_photo_and_the_reader_sees_earlier_turns(claim):
-    claim.model("triage", "A photo, please.").run("Order 17 is cracked.", session="ann")
+def test_the_photo_goes_to_the_inspector_and_the_reader_sees_earlier_turns(claim):
+    claim.model("billing_writer", "A photo, please.").run("Order 17 is cracked.", session="ann")
     claim.run(WITH_PHOTO | {"text": "Here it is."}, session="ann")
 
-    [read], [seen] = claim.prompts("reader"), claim.prompts("inspector")
-    assert read[-1] == {"role": "user", "content": "Order 17 is cracked.\nHere it is."}
+    [seen] = claim.prompts("inspector")
+    assert claim.prompts("reader")[-1][1:] == [
+        {"role": "user", "content": "Order 17 is cracked."},
+        {"role": "assistant", "content": "A photo, please."},
+        {"role": "user", "content": "Here it is."},
+    ]
     assert [file.data for file in seen[-1]["files"]] == [PHOTO.data]
 
 
-def test_a_promise_goes_back_to_the_model(stage):
-    stage.model("triage", handoff("billing"))
-    stage.model("billing", "I guarantee a refund.", "A photo, please.")
+def test_a_promise_goes_back_to_the_model(claim):
+    claim.model("billing_writer", "I guarantee a refund.", "A photo, please.")
 
-    assert stage.run(CLAIM).output == "A photo, please."
-    assert "Say only what has happened." in last(stage.prompts("billing")[-1])
+    assert claim.run(CLAIM).output == "A photo, please."
+    assert "Say only what has happened." in last(claim.prompts("billing_writer")[-1])
 
 
 def test_a_document_is_refused(stage):
@@ -131,16 +193,9 @@ def shop_model(request):
     if "Describe this image" in said:
         return "A cracked kettle."
     if "response_format" in request:
-        return '{"order": 17}'
-    agent = {"You are": "triage", "Use tra": "delivery"}.get(messages[0]["content"][:7], "billing")
-    wanted = "billing" if "kettle" in said else "delivery"
-    if agent != wanted:
-        return calls((f"transfer_to_{wanted}", {}))
-    if messages[-1]["role"] == "tool":
-        return f"Your order: {last(messages)}"
-    if agent == "delivery":
-        return calls(("track_order", {"number": 18}))
-    return "Please send a photo."
+        is_claim = "kettle" in said or "Here" in said
+        return json.dumps(read("damage", 17) if is_claim else read("delivery", 18))
+    return "Please send a photo." if "photo" in said else said.partition("Facts: ")[2]
 
 
 @pytest.fixture
@@ -155,6 +210,7 @@ def test_the_readmes_conversation(cli, folder):
         chat.answer("you>", "Where is order 18?")
         chat.expect("Asking the carrier about PX-311")
         chat.expect("· task")
+        assert b'"topic"' not in chat.shown, "the reader's JSON is not for the customer"
         chat.answer("you>", CLAIM)
         chat.expect("Please send a photo.")
         chat.answer("you>", "/attach kettle.png\nHere it is.")
