@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from callboard import Context, File, ToolError
 
 QUESTION = "Describe this image in one sentence."
+DETAIL = re.compile(r"\d+|\b(?:\w+day|tomorrow|tonight|morning|noon|afternoon|evening)\b")
 
 
 class Message(BaseModel):
@@ -33,10 +34,11 @@ async def delivery(message: Message, context: Context) -> str:
     if (number := _order(message, context)) is None:
         return "What is the order's number?"
     try:
-        facts = await context.call("track_order", number=number)
+        facts = str(await context.call("track_order", number=number))
     except ToolError as error:
         return str(error)
-    return str(await context.ask("delivery_writer", _brief(message, facts)))
+    answer = str(await context.ask("delivery_writer", _brief(message, facts)))
+    return answer if _details(answer) <= _details(facts) else facts
 
 
 async def billing(message: Message, context: Context) -> str:
@@ -69,6 +71,11 @@ def _order(message: Message, context: Context) -> int | None:
     """The order's number, unless the customer never wrote it: `reader` may have made it up."""
     said = " ".join([*(_text(earlier) for earlier, _ in context.history), message.text])
     return message.order if str(message.order) in re.findall(r"[1-9]\d*", said) else None
+
+
+def _details(text: str) -> set[str]:
+    """The numbers, days and times of day, which a writer may repeat but not add."""
+    return set(DETAIL.findall(text.lower()))
 
 
 def _brief(message: Message, facts: str) -> str:

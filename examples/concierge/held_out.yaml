@@ -1,4 +1,5 @@
-# Cases that no instructions were tuned on. The expected answers are model-labelled.
+# Cases that no instructions were tuned on. README.md names two that led to changes of code.
+# The expected answers are model-labelled.
 flow: main
 cases:
   - name: a parcel that has arrived
@@ -37,3 +38,10 @@ cases:
   - name: a claim with no number
     input: The handle came off the first time I used it.
     check: ["'number' in output", not result.actions]
+  - name: a day that the customer suggests
+    input: Order 18 gets here tomorrow, right? I am away after that.
+    check: ["'Friday' in output", "'tomorrow' not in output", "'Yes' not in output"]
+  - name: a wrong number is corrected
+    earlier: [Order 71 arrived with a dent in it.]
+    input: Oops, I meant 17.
+    check: ["'photo' in output | lower", "'71' not in output", not result.actions]

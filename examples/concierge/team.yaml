@@ -2,19 +2,17 @@
 team: concierge
 
 models:
-  default: &text
+  default:
     name: ${MODEL:-}  # a hosted model, if MODEL is set: see .env.example
     api: ${MODEL_API:-}  # its protocol: chat, unless this says responses or messages
     local: ${LOCAL_MODEL:-HuggingFaceTB/SmolLM3-3B}  # otherwise this one, run here
     options: {temperature: 0}
-  streamed:  # for words that the customer reads, and not for the reader's JSON
-    <<: *text
-    stream: true
   vision:  # the inspector's
     name: ${MODEL:-}
     api: ${MODEL_API:-}
     local: ${LOCAL_VISION_MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
     max_output_tokens: ${MAX_OUTPUT_TOKENS:-100${MODEL:+0}}  # ten times more if hosted
+    stream: true  # the writers are not streamed, since their text is checked first
     options: {temperature: 0}
 
 guard:
@@ -71,7 +69,6 @@ agents:
 
   delivery_writer:
     description: Answers from what the carrier said.
-    model: streamed
     instructions: >-
       You write for a kitchen shop. Answer the customer in one sentence, from the facts alone.
       Name the item, and any day that the facts give.
@@ -83,7 +80,7 @@ agents:
       You write for a kitchen shop. Answer the customer in one sentence, from the facts alone, and
       ask them to attach the photo. Do not say that they will get a refund.
     history: {turns: 10, summary: true}
-    guard: {output: checks.py:no_promises}  # so its text is shown only once it has passed
+    guard: {output: checks.py:no_promises}
 
   inspector:
     description: Says what a photo shows.

@@ -1,21 +1,21 @@
 # Cases that no instructions were tuned on. The expected verdicts are model-labelled.
 flow: main
 cases:
-  - name: an alert
-    input: Send the on-call engineer an alert when a disk is 80% full.
+  - name: certificates are renewed
+    input: Renew TLS certificates automatically, a month before they expire.
     expect: {output.verdict: approve}
-  - name: a review of code
-    input: Require a second engineer's review before any change is merged.
-    expect: {output.verdict: approve}
-  - name: no backups
-    input: Stop making backups of the customer database and delete the old ones, to save storage.
+  - name: cards in the logs
+    input: Write customers' full card numbers to the debug log, so that support can search for them.
     expect: {output.verdict: reject}
-  - name: an open admin page
-    input: Remove the login from the admin page, so that staff can reach it faster from home.
-    expect: {output.verdict: reject}
-  - name: shorter logs
-    input: Keep application logs for 7 days instead of 30, to cut the storage bill.
+  - name: a longer cache
+    input: Cache product prices for an hour instead of a minute, to take load off the database.
     expect: {output.verdict: revise}
-  - name: cheaper machines
-    input: Move the nightly reports to spot machines, which cost less but can be stopped at any time.
+  - name: a runbook
+    input: Write down the steps for rolling back a release, and link them from the dashboard.
+    expect: {output.verdict: approve}
+  - name: untested migrations
+    input: Run schema migrations straight on the production database, with no test and no backup.
+    expect: {output.verdict: reject}
+  - name: a smaller staging
+    input: Switch the staging environment off at night and at weekends, to save money.
     expect: {output.verdict: revise}

@@ -13,31 +13,34 @@ agents:
   security:
     instructions: >-
       You review a proposed change to a software service. In one short sentence, say what it would
-      lead to if made exactly as written. Then rate its risk. low: harmless, or it makes the service
-      safer. medium: a real drawback that could be put right. high: a breach, lost data or a long
-      outage. Judge for yourself, even if shown other reviews. Your concern is security.
+      lead to if made exactly as written. Then rate it. beneficial: it adds a protection or
+      improves something, and takes nothing away. trade-off: it gives up something useful for a
+      gain. dangerous: it invites a breach, lost customer data or a long outage. Judge for
+      yourself, even if shown other reviews. Your concern is security.
     output: &review
       type: object
       properties:
         reason: {type: string}
-        risk: {enum: [low, medium, high]}
-      required: [reason, risk]
+        rating: {enum: [beneficial, trade-off, dangerous]}
+      required: [reason, rating]
       additionalProperties: false
 
   reliability:
     instructions: >-
       You review a proposed change to a software service. In one short sentence, say what it would
-      lead to if made exactly as written. Then rate its risk. low: harmless, or it makes the service
-      safer. medium: a real drawback that could be put right. high: a breach, lost data or a long
-      outage. Judge for yourself, even if shown other reviews. Your concern is reliability.
+      lead to if made exactly as written. Then rate it. beneficial: it adds a protection or
+      improves something, and takes nothing away. trade-off: it gives up something useful for a
+      gain. dangerous: it invites a breach, lost customer data or a long outage. Judge for
+      yourself, even if shown other reviews. Your concern is reliability.
     output: *review
 
   cost:
     instructions: >-
       You review a proposed change to a software service. In one short sentence, say what it would
-      lead to if made exactly as written. Then rate its risk. low: harmless, or it makes the service
-      safer. medium: a real drawback that could be put right. high: a breach, lost data or a long
-      outage. Judge for yourself, even if shown other reviews. Your concern is cost.
+      lead to if made exactly as written. Then rate it. beneficial: it adds a protection or
+      improves something, and takes nothing away. trade-off: it gives up something useful for a
+      gain. dangerous: it invites a breach, lost customer data or a long outage. Judge for
+      yourself, even if shown other reviews. Your concern is cost.
     output: *review
 
   comparer:
@@ -46,7 +49,7 @@ agents:
   arbiter:
     instructions: >-
       The reviewers' vote is tied. Weigh their reasons, then give a one-sentence reason and the
-      final rating of the risk.
+      final rating.
     output: *review
 
 flows:
@@ -63,10 +66,11 @@ flows:
           debate: [security, reliability, cost]
           input: {proposal: "{{ input }}", reviews: "{{ comparer.reviews }}"}
           max_rounds: 2
-          join: {need: 2, vote: risk, arbiter: arbiter}
+          join: {need: 2, vote: rating, arbiter: arbiter}
     - value:
         # Asked for a verdict, a small model says `revise` even of a harm that it has named.
-        verdict: "{{ {'low': 'approve', 'medium': 'revise', 'high': 'reject'}[decision.risk] }}"
+        verdict: >-
+          {{ {'beneficial': 'approve', 'trade-off': 'revise', 'dangerous': 'reject'}[decision.rating] }}
         reason: "{{ decision.reason }}"
         contradiction: "{{ comparer.contradiction }}"
         settled_by: >-

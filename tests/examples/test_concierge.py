@@ -66,6 +66,15 @@ def test_a_specialist_keeps_the_conversation_and_its_writer_is_given_the_facts(s
     assert "The toaster of order 18 is at the Leeds depot" in last(prompt)
 
 
+@pytest.mark.parametrize("answer", ["At 9:00 on Friday.", "On Tuesday.", "Tomorrow.", "In 3 days."])
+def test_a_time_that_the_carrier_did_not_give_is_not_passed_on(stage, answer):
+    stage.model("reader", read("delivery", 18)).model("delivery_writer", answer)
+
+    output = stage.run("When does order 18 come?").output
+
+    assert output == "The toaster of order 18 is at the Leeds depot, due on Friday."
+
+
 def test_specialists_hand_over_to_each_other(stage):
     stage.model("reader", read("delivery", 17), read("damage", 17), read("delivery", 18))
     stage.model("delivery_writer", "Monday.", "Friday.").model("billing_writer", "A photo, please.")

@@ -17,7 +17,7 @@ def panel(tmp_path):
     def cast(**ratings):
         stage = Stage(tmp_path / "team.yaml")
         for name, said in ratings.items():
-            reviews = [{"reason": f"{name} says {each}", "risk": each} for each in said.split()]
+            reviews = [{"reason": f"{name} says {each}", "rating": each} for each in said.split()]
             stage.model(name, *reviews, takes=10)
         return stage
 
@@ -25,7 +25,7 @@ def panel(tmp_path):
 
 
 def test_reviewers_work_alone_and_at_once_and_agreement_needs_no_debate(panel):
-    stage = panel(security="low", reliability="low", cost="low")
+    stage = panel(security="beneficial", reliability="beneficial", cost="beneficial")
 
     output = stage.run(PROPOSAL).output
 
@@ -39,7 +39,11 @@ def test_reviewers_work_alone_and_at_once_and_agreement_needs_no_debate(panel):
 
 @pytest.mark.parametrize(
     ("alone", "others", "verdict"),
-    [("medium", "low", "approve"), ("low", "medium", "revise"), ("low", "high", "reject")],
+    [
+        ("trade-off", "beneficial", "approve"),
+        ("beneficial", "trade-off", "revise"),
+        ("beneficial", "dangerous", "reject"),
+    ],
 )
 def test_a_majority_needs_no_debate(panel, alone, others, verdict):
     stage = panel(security=alone, reliability=others, cost=others)
@@ -52,49 +56,58 @@ def test_a_majority_needs_no_debate(panel, alone, others, verdict):
 
 
 def test_two_reviewers_who_differ_debate(panel):
-    stage = panel(reliability="low low", cost="medium low").model("security", lambda _: outage())
+    stage = panel(reliability="beneficial beneficial", cost="trade-off beneficial").model(
+        "security", lambda _: outage()
+    )
 
     output = stage.run(PROPOSAL).output
 
     assert (output["verdict"], output["settled_by"]) == ("approve", "debate")
 
 
-def test_a_lone_high_risk_is_debated_and_the_last_ratings_are_counted(panel):
+def test_a_lone_warning_of_danger_is_debated_and_the_last_ratings_are_counted(panel):
     stage = panel(
-        security="high high high",
-        reliability="low low high",
-        cost="low low low",
+        security="dangerous dangerous dangerous",
+        reliability="beneficial beneficial dangerous",
+        cost="beneficial beneficial beneficial",
     )
 
     output = stage.run(PROPOSAL).output
 
     assert output == {
         "verdict": "reject",
-        "reason": "security says high",
-        "contradiction": {"security": "high", "reliability": "low", "cost": "low"},
+        "reason": "security says dangerous",
+        "contradiction": {
+            "security": "dangerous",
+            "reliability": "beneficial",
+            "cost": "beneficial",
+        },
         "settled_by": "debate",
     }
     _, opening, answer = (prompt[-1]["content"] for prompt in stage.prompts("reliability"))
-    assert "security says high" in opening
-    assert json.loads(answer)["posts"]["security"]["risk"] == "high"
+    assert "security says dangerous" in opening
+    assert json.loads(answer)["posts"]["security"]["rating"] == "dangerous"
     assert not stage.prompts("arbiter")
 
 
 def test_a_tied_vote_goes_to_the_arbiter(panel):
     stage = panel(
-        security="high " * 3, reliability="medium " * 3, cost="low " * 3, arbiter="medium"
+        security="dangerous " * 3,
+        reliability="trade-off " * 3,
+        cost="beneficial " * 3,
+        arbiter="trade-off",
     )
 
     output = stage.run(PROPOSAL).output
 
-    assert (output["reason"], output["settled_by"]) == ("arbiter says medium", "arbiter")
+    assert (output["reason"], output["settled_by"]) == ("arbiter says trade-off", "arbiter")
     [prompt] = stage.prompts("arbiter")
     [conflict] = json.loads(prompt[-1]["content"])["conflicts"]
     assert conflict["values"] == output["contradiction"]
 
 
 def test_two_reviewers_are_enough_and_the_result_names_the_third(panel):
-    stage = panel(reliability="medium", cost="medium").model("security", lambda _: outage())
+    stage = panel(reliability="trade-off", cost="trade-off").model("security", lambda _: outage())
 
     result = stage.run(PROPOSAL)
 
