@@ -37,6 +37,18 @@ def test_an_hourly_schedule_stays_an_hour_apart_when_the_clocks_change(day):
     assert due("15 * * * *", f"2027-{day}T00:00Z", 3) == [f"{day}T0{n}:15:00" for n in range(3)]
 
 
+@pytest.mark.parametrize(
+    ("cron", "after", "expected"),
+    [
+        ("*/20 0 * * *", "2027-04-03T14:00Z", "04-04T13:30:00"),
+        ("0 */12 * * *", "2027-04-03T14:00Z", "04-04T01:30:00"),
+        ("45 * * * *", "2027-10-02T15:16Z", "10-02T15:45:00"),
+    ],
+)
+def test_no_time_is_missed_when_the_clocks_change_by_half_an_hour(cron, after, expected):
+    assert due(cron, after, 1, "Australia/Lord_Howe") == [expected]
+
+
 def test_seconds_come_first():
     found = due("*/20 5 * * * *", "2027-01-01T00:05:20Z", 2, "UTC")
 
