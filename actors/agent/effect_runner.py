@@ -28,6 +28,7 @@ from callboard.actors.agent.effects import (
 from callboard.actors.agent.function_runner import FunctionRunner
 from callboard.actors.agent.model_queue import ModelQueue
 from callboard.actors.agent.progress import Notes
+from callboard.actors.agent.prompts import files_by_position
 from callboard.actors.agent.refs import TaskRefs
 from callboard.actors.agent.resolved import READ_REF, ResolvedAgent
 from callboard.actors.agent.stale import StaleResults
@@ -191,11 +192,10 @@ class EffectRunner:
 
     async def _with_file_data(self, task: str, request: ModelRequest) -> ModelRequest:
         messages = list(request.messages)
-        for at, message in enumerate(messages):
-            if files := message.get("files"):
-                blobs = [await self._signed.get_blob(task, blob_of(file["ref"])) for file in files]
-                loaded = [file | json.decode(blob) for file, blob in zip(files, blobs, strict=True)]
-                messages[at] = message | {"files": loaded}
+        for at, files in files_by_position(request.messages):
+            blobs = [await self._signed.get_blob(task, blob_of(file["ref"])) for file in files]
+            loaded = [file | json.decode(blob) for file, blob in zip(files, blobs, strict=True)]
+            messages[at] = messages[at] | {"files": loaded}
         return structs.replace(request, messages=messages)
 
     def _context(

@@ -16,13 +16,11 @@ from callboard.actors.agent.state import is_usable_summary
 from callboard.actors.agent.turn import AgentTurn
 from callboard.actors.agent.validation import Checked, Checks
 from callboard.actors.models.output import find_json, looks_like_tool_call
-from callboard.actors.models.repeated import ready_to_encode
 from callboard.actors.runtime.turn import Outcome
 from callboard.actors.tools.base import Shape
 from callboard.contracts.events import assignment as e
 from callboard.contracts.files import file_marks
 from callboard.contracts.models import FAULT_CODES, ModelFault, ModelReply
-from callboard.contracts.packing import encode
 
 MAX_CORRECTIONS = 2
 MAX_CALLS_PER_REPLY = 128
@@ -34,24 +32,21 @@ def call_model(turn: AgentTurn) -> None:
         return
     while True:
         request, shortened = next_request(state), state.result_characters
-        prompt = encode(replace(request, messages=ready_to_encode(request.messages)))
-        covers = window.rounds_to_summarise(turn, len(prompt))
+        digest, size = state.prompt_hasher.measure(request)
+        covers = window.rounds_to_summarise(turn, size)
         if state.result_characters == shortened:
             break
     if state.halted:
         return
     if covers:
-        prompt = encode(request := summary_request(state, covers))
-    reserved = model_calls.most_cost(
-        state, request, len(prompt), (0, 0) if covers else state.measured
-    )
+        digest, size = state.prompt_hasher.measure(request := summary_request(state, covers))
+    reserved = model_calls.most_cost(state, request, size, (0, 0) if covers else state.measured)
     if state.order.budget and not state.can_reserve(reserved, turn.now):
         model_calls.borrow(turn, reserved)
         return
     name = turn.next_effect()
     purpose: e.CallPurpose = "summary" if covers else "answer"
-    digest = state.prompt_hasher.hexdigest(prompt)[:32]
-    turn.record(e.ModelRequested(name, digest, len(prompt), reserved, purpose, covers))
+    turn.record(e.ModelRequested(name, digest[:32], size, reserved, purpose, covers))
     checks = Checks() if covers else turn.agent.checks(state.order)
     if brief.model_name != turn.agent.model_name:
         request = for_another_model(request)

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, repeat
+from operator import itemgetter
 
 from msgspec.structs import asdict, replace
 
@@ -71,13 +72,17 @@ def _attached(state: AssignmentState, source: str, files: Sequence[Json]) -> lis
     return [] if left_out else [file for file in files if is_viewable(file["media_type"])]
 
 
+def files_by_position(messages: list[Message]) -> Iterator[tuple[int, Json]]:
+    """It takes no step in Python for a message without files, of which there may be thousands."""
+    return filter(itemgetter(1), enumerate(map(dict.get, messages, repeat("files"))))
+
+
 def _each_file_once(messages: list[Message]) -> list[Message]:
     seen: set[str] = set()
-    for at, message in enumerate(messages):
-        if files := message.get("files"):
-            new = [file for file in files if file["ref"] not in seen]
-            messages[at] = _from_user(message["content"], new)
-            seen.update(file["ref"] for file in files)
+    for at, files in files_by_position(messages):
+        new = [file for file in files if file["ref"] not in seen]
+        messages[at] = _from_user(messages[at]["content"], new)
+        seen.update(file["ref"] for file in files)
     return messages
 
 

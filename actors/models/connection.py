@@ -1,5 +1,6 @@
 """HTTP and server-sent events for every protocol. Importing the openai SDK takes about a second."""
 
+import ssl
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
@@ -59,12 +60,17 @@ class Connection:
     """
 
     def __init__(self, address: Address) -> None:
+        url = urlsplit(address.base_url)
+        is_local = url.hostname in _LOOPBACK
+        # Loading the trusted certificates is slow, and a local server without TLS needs none.
+        trusts_nobody = is_local and url.scheme == "http"
         self._pool = openai.DefaultAioHttpClient(
             limits=httpx2.Limits(max_connections=0, keepalive_expiry=_KEEP_ALIVE_SECONDS),
             headers=_HEADERS,
             cookies=_NoCookies(),
             follow_redirects=False,
-            trust_env=urlsplit(address.base_url).hostname not in _LOOPBACK,
+            trust_env=not is_local,
+            verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if trusts_nobody else True,
         )
         self._target = lru_cache(8)(self._parse_target)
 
@@ -81,9 +87,11 @@ class Connection:
         """Send one request. Cancelling closes its connection."""
         try:
             url, headers = self._target(address.url, *address.headers.items())
+            # Given `content`, it would work out Host and Content-Length, which aiohttp does too.
             request = httpx2.Request(
-                "POST", url, headers=headers, content=body, extensions=_EXTENSIONS
+                "POST", url, headers=headers, stream=httpx2.ByteStream(body), extensions=_EXTENSIONS
             )
+            request.read()
             response = await self._pool.send(request, stream=True)
             try:
                 if 200 <= response.status_code < 300:

@@ -25,7 +25,6 @@ from callboard.actors.models.local.client import LocalModel
 from callboard.actors.models.prices import Bill, biller
 from callboard.actors.models.protocols import ADAPTERS
 from callboard.actors.models.rejections import describe
-from callboard.actors.models.repeated import ready_to_encode
 from callboard.actors.threads import in_thread
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.files import is_text
@@ -184,10 +183,7 @@ async def _exchange(
     on_text: Callable[[str], None],
 ) -> ModelReply | CallFailure:
     try:
-        ready = (
-            {"messages": ready_to_encode(sent.body["messages"])} if "messages" in sent.body else {}
-        )
-        body = msgspec.json.encode(sent.body | ready)
+        body = msgspec.json.encode(sent.body)
     except (TypeError, ValueError, RecursionError) as error:
         return TransportFailure("unsendable", str(error))
     stream = "stream" in sent.body

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Set
 
+from msgspec import json
+
 from callboard.actors.models import bodies, rejections
 from callboard.actors.models.adapter import (
     NEEDS_RESPONSES,
@@ -65,7 +67,12 @@ def prepare(
         body["response_format"] = {"type": "json_schema", "json_schema": described}
     dropped = {"sealed", "files", *(each.name for each in unsupported if each.kind == "field")}
     messages = bodies.with_instruction(request.messages, format.instruction)
-    body["messages"] = [_message(each, dropped) for each in messages]
+    body["messages"] = [
+        each.encoded
+        if type(each) is RepeatedMessage and dropped.isdisjoint(each.fields)
+        else _message(each, dropped)
+        for each in messages
+    ]
     return PreparedRequest(body, limit_name, format, hosted)
 
 
@@ -77,8 +84,6 @@ def _limit_name(spec: ModelSpec, unsupported: Set[Unsupported]) -> str:
 
 
 def _message(message: Body, dropped: set[str]) -> Body:
-    if type(message) is RepeatedMessage and dropped.isdisjoint(message.fields):
-        return message
     kept = {key: value for key, value in message.items() if key not in dropped}
     if kept.get("tool_calls"):
         kept["tool_calls"] = [_message(call, dropped) for call in kept["tool_calls"]]
@@ -101,7 +106,7 @@ def unsupported_in(error: ErrorResponse, sent: PreparedRequest) -> Unsupported |
     if _POINTS_TO_RESPONSES.search(error.text):
         return NEEDS_RESPONSES
     fields: set[str] = set()
-    for message in sent.body["messages"]:
+    for message in json.decode(json.encode(sent.body["messages"])):  # Some are encoded already.
         fields |= message.keys() - MESSAGE_FIELDS
         for call in message.get("tool_calls") or ():
             fields |= call.keys() - CALL_FIELDS
