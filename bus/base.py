@@ -111,6 +111,8 @@ class Bus(ABC):
     has_exported_permissions = False
     """If True, asking about an actor that has left the team is refused, and logged as a fault."""
 
+    commits_several = False
+    """If True, `commit` can append several records, of which it stores all or none."""
     spans_machines = False
     """If True, the actors may not share this process's disk."""
     keeps_replaced_statuses = False
@@ -270,11 +272,15 @@ class Bus(ABC):
         status: Latest | None = None,
         ack: Delivery | None = None,
         cause: Delivery | None = None,
+        more: Sequence[tuple[bytes, Delivery]] = (),
     ) -> int:
         """Append, then `announce`. A backend with transactions does both in one.
 
         Raise ConflictError also if `cause`, the delivery that led to this, has been withdrawn.
+        `more` is for a backend that `commits_several`: further records, each with its own cause,
+        which is acknowledged. The position is then that of the last.
         """
+        assert not more
         position = await self.append(subject, after, data)
         await self.announce(messages, status, ack)
         return position

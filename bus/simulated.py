@@ -67,7 +67,9 @@ class Broker(Watchers):
         self.signals: dict[str, tuple[float, bytes]] = {}
         self.positions = itertools.count(1)
         self.delivers_early = False
-        """Whether a receiver in the sender's process gets a message first, as on SQLite."""
+        """Whether, as on SQLite, a receiver in the sender's process gets a message first, and a
+        commit can hold several turns."""
+        self.shared_commits = 0
         self.early_fates: Counter[str] = Counter()
 
     def strikes(self, chance: float) -> bool:
@@ -82,6 +84,7 @@ class SimulatedBus(Bus):
         self.dead = False
         self.clock_error_seconds = 0.0
         """Change it to make this process's wall clock jump."""
+        self.commits_several = broker.delivers_early
         self._on_crash = on_crash
         self._loop = asyncio.get_running_loop()
         self._paused_until = 0.0
@@ -213,14 +216,18 @@ class SimulatedBus(Bus):
         return Depth(ready, len(inbox) - ready)
 
     async def append(self, subject: str, after: int | None, data: bytes) -> int:
+        return await self._append(subject, after, data)
+
+    async def _append(self, subject: str, after: int | None, *records: bytes) -> int:
         await self.breathe()
         log = self.broker.logs[subject]
         if after is not None and after != (log[-1].position if log else 0):
             raise ConflictError(subject)
-        log.append(record := Record(next(self.broker.positions), data))
+        log += [Record(next(self.broker.positions), data) for data in records]
+        position = log[-1].position
         self.broker.wake(subject)
         await self.breathe()
-        return record.position
+        return position
 
     async def commit(
         self,
@@ -231,16 +238,21 @@ class SimulatedBus(Bus):
         status: Latest | None = None,
         ack: Delivery | None = None,
         cause: Delivery | None = None,
+        more: Sequence[tuple[bytes, Delivery]] = (),
     ) -> int:
         if not self.broker.delivers_early:
             return await super().commit(subject, after, data, messages, status, ack, cause)
         async with self._delivering_early(messages) as others:
-            if cause in self._unstored:
-                await self._unstored[cause].wait()
-            if cause and cause.is_withdrawn:
-                raise ConflictError(subject)
-            position = await self.append(subject, after, data)
+            for each in filter(None, (cause, *(delivery for _, delivery in more))):
+                if each in self._unstored:
+                    await self._unstored[each].wait()
+                if each.is_withdrawn:
+                    raise ConflictError(subject)
+            position = await self._append(subject, after, data, *(record for record, _ in more))
+        self.broker.shared_commits += bool(more)
         await self.announce(others, status, ack)
+        for _, delivery in more:
+            await self.ack(delivery)
         return position
 
     @asynccontextmanager

@@ -24,6 +24,7 @@ from callboard.observability.nodes import nonzero_parts
 
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _CONTEXT = ("task", "trace_id", "actor", "step")
+_WARNINGS = {router.BudgetWarned, quota.QuotaWarned, ScheduleAdvanced}
 _Line = tuple[str, dict[str, object]]
 _log = logging.getLogger("callboard.journal")
 
@@ -52,6 +53,8 @@ def log_entry(entry: Entry, trace_id: str) -> None:
         taken: _Line = "Took over interrupted work", {"effects": len(entry.closes)}
         _write(logging.WARNING, taken, entry, trace_id)
     informing = _log.isEnabledFor(logging.INFO)
+    if not informing and _WARNINGS.isdisjoint(map(type, entry.events)):
+        return
     for event in entry.events:
         if type(event) is router.BudgetWarned:
             _write(logging.WARNING, _budget_line(event), entry, trace_id)

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from callboard.actors.runtime.batching import Batcher
+from callboard.actors.runtime.lease import Lease, Trigger
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Behaviour, Input
 from callboard.bus.base import BusError, Record
@@ -39,7 +40,7 @@ class Claim(Struct, gc=False):
     owner: Owner
     trace_id: str
     since: int
-    """The log's position before the first entry written for it."""
+    """The log's position before the first commit that was written for it."""
 
 
 class Journal:
@@ -50,6 +51,8 @@ class Journal:
         self.actor, self.task, self.instance = actor, task, instance
         self.subject = journal_subject(actor, task, instance)
         self.lock = asyncio.Lock()
+        self.waiting: dict[Lease, Trigger] = {}
+        """The messages that wait for the lock, in order."""
         self.users, self._used = 0, 0.0
         self.batcher = Batcher(self.lock) if behaviour.takes_batches else None
         self._signed = signed

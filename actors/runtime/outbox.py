@@ -1,11 +1,14 @@
 """Seals a turn's entry, with the messages and the status that follow from it."""
 
+from typing import Any
+
 from msgspec import Struct, structs
 
 from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.late_writes import take_back, was_purged_meanwhile
 from callboard.actors.runtime.priority import LaneChooser
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.runtime.turn import Turn
 from callboard.bus.base import Latest, Outgoing
 from callboard.contracts.entries import Entry, message_id, span_id
 from callboard.contracts.messages import AgentMessage, Head
@@ -22,11 +25,21 @@ class Outbox(Struct):
     blobs: dict[str, dict[str, bytes]] = {}
     """By task, since a message to or from a session stores its blobs with its receiver."""
     messages: list[Outgoing] = []
+    copies: list[tuple[str, str]] = []
+    status_changed: bool = False
     status: Latest | None = None
 
-    def seal_entry(self, entry: Entry) -> tuple[bytes, Head]:
-        sealed = self.signed.seal(entry.actor, "entry", entry, self.blobs_of(entry.task))
-        return sealed, Head(entry.seq, sha256(sealed))
+    def add_turn(self, turn: Turn[Any], entry: Entry, trace_id: str) -> tuple[bytes, Head]:
+        """Add all that follows from the turn but its status, and return its sealed entry."""
+        blobs = self.blobs_of(entry.task)
+        blobs |= turn.blobs
+        self.copies += turn.copies
+        self.status_changed |= turn.status_changed
+        sealed = self.signed.seal(entry.actor, "entry", entry, blobs)
+        head = Head(entry.seq, sha256(sealed))
+        if entry.said:
+            self.add_messages(entry, head, trace_id)
+        return sealed, head
 
     def add_messages(self, entry: Entry, head: Head, incoming_trace_id: str) -> None:
         rules, state = self.journal.behaviour, self.journal.state
@@ -67,9 +80,9 @@ class Outbox(Struct):
     def blobs_of(self, task: str) -> dict[str, bytes]:
         return self.blobs.setdefault(task, {})
 
-    async def copy_blobs(self, copies: list[tuple[str, str]]) -> None:
+    async def copy_blobs(self) -> None:
         """A blob that is missing is skipped. It fails only a step that comes to need it."""
-        for name, task in copies:
+        for name, task in self.copies:
             if data := await self.signed.bus.get_blob(key_of(self.journal.task), name):
                 self.blobs_of(task)[name] = data
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from typing import TypeVar
 
@@ -76,7 +77,7 @@ class SignedBus:
         self.bus = bus
         self.keys = keys
         self.has_retention = False
-        self._own_seals: FIFOCache[str, Roster] = FIFOCache(REMEMBERED_SEALS)
+        self._own_seals: OrderedDict[str, Roster] = OrderedDict()
         """What this process has sealed and need not verify, with the roster at that time."""
         self._named_damage: FIFOCache[str, None] = FIFOCache(REMEMBERED_DAMAGE)
         self._has_read_large = False
@@ -96,6 +97,8 @@ class SignedBus:
         sealed = self.keys.signer(signer).seal(purpose, payload)
         if purpose != "entry":
             self._own_seals[purpose + sha256(sealed)] = self.keys.roster
+            if len(self._own_seals) > REMEMBERED_SEALS:
+                self._own_seals.popitem(last=False)
         return sealed
 
     def outgoing(self, message: AgentMessage, blobs: dict[str, bytes]) -> Outgoing:

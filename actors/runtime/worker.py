@@ -8,13 +8,14 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from callboard.actors.runtime.batching import Batch
 from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
+from callboard.actors.runtime.deciding import Decided, decide, decide_waiting
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
 from callboard.actors.runtime.late_writes import take_back, was_purged_meanwhile
+from callboard.actors.runtime.lease import Lease, Trigger
 from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.presence import Presence
 from callboard.actors.runtime.priority import LaneChooser
@@ -22,7 +23,6 @@ from callboard.actors.runtime.signed_bus import Address, SignedBus
 from callboard.actors.runtime.turn import (
     Behaviour,
     Broken,
-    Input,
     Interrupted,
     Job,
     Outcome,
@@ -42,38 +42,6 @@ SLOW_APPEND_SECONDS = 1.0
 READS_AFTER_A_PAUSE = 5
 DAMAGED_RETRY_SECONDS = 30.0
 log = logging.getLogger("callboard.runtime")
-
-
-class Lease(Struct):
-    """A delivery that this process is handling."""
-
-    delivery: Delivery
-    owner: Owner
-    caller: Caller
-    done: bool = False
-    """Whether it has been acknowledged, postponed or given up."""
-    waiter: asyncio.Future[None] | None = None
-    checked_at: float = 0
-    """When its task was last looked up among the tombstones, or found to need no look."""
-
-    def end(self) -> None:
-        self.done = True
-        if self.waiter and not self.waiter.done():
-            self.waiter.set_result(None)
-
-
-class Trigger(Struct, frozen=True, gc=False):
-    """The input of a turn, with the fields by which its entry records that input."""
-
-    input: Input
-    heard: Heard | None = None
-    closes: tuple[str, ...] = ()
-    takeover: bool = False
-    batch: Batch | None = None
-
-    def mark_handled(self) -> None:
-        if self.batch:
-            self.batch.is_handled = True
 
 
 class Worker:
@@ -96,6 +64,7 @@ class Worker:
         self._spawn = spawn
         self._observe = observe
         self._performer, self._caller_of = performer, caller_of
+        self._shares_commits = signed.bus.commits_several and performer is None
         self._journals = JournalCache(
             lambda task, at: Journal(signed, behaviour_of(at), name, task, at)
         )
@@ -132,8 +101,11 @@ class Worker:
         try:
             # A redelivery goes alone, since it may have to send its entry's messages again.
             if not (journal.batcher and delivery.count == 1 and isinstance(about, AgentMessage)):
+                journal.waiting[lease] = trigger
                 async with journal.lock:
-                    await self._accept_in_lock(journal, lease, trigger)
+                    journal.waiting.pop(lease, None)
+                    if not lease.done:  # Or else its turn has followed another's.
+                        await self._accept_in_lock(journal, lease, trigger)
             elif await journal.batcher.join(about):
                 await self._finish(lease)
             else:
@@ -147,6 +119,7 @@ class Worker:
         except (JournalError, TooNewError) as error:
             await self._postpone(journal, lease, error)
         finally:
+            journal.waiting.pop(lease, None)
             if self._leases.get((journal, about.id)) is lease:
                 del self._leases[journal, about.id]
             self._journals.release(journal)
@@ -207,41 +180,45 @@ class Worker:
         return await self._take_turn(journal, lease, trigger)
 
     async def _take_turn(self, journal: Journal, lease: Lease, trigger: Trigger) -> bool:
-        message = lease.owner.message
-        trace_id = trigger.heard.trace_id if trigger.heard else journal.claims[message].trace_id
+        outbox, breakers = Outbox(self._signed, self._lanes, journal), self._presence.breakers
+        followers: list[Decided] = []
+        shares = False
         try:
-            turn = self._decide(journal, trigger)
-            if decided := bool(turn.events or turn.said or trigger.closes):
-                entry = self._entry(journal, lease, trigger, turn)
-                outbox = Outbox(self._signed, self._lanes, journal, {journal.task: turn.blobs})
-                sealed, head = outbox.seal_entry(entry)
-                outbox.add_messages(entry, head, trace_id)
-                if turn.status_changed:
-                    outbox.add_status(head, turn.now)
+            if own := decide(outbox, breakers, lease, trigger, journal.head):
+                if shares := bool(self._shares_commits and journal.waiting and journal.head.seq):
+                    followers = decide_waiting(outbox, breakers, own)
+                final = followers[-1] if followers else own
+                if outbox.status_changed:
+                    outbox.add_status(final.head, final.turn.now)
         except Exception as error:
-            return await self._fail_step(journal, lease, trigger, error)
-        if not decided:
+            if not shares:
+                return await self._fail_step(journal, lease, trigger, error)
+            journal.waiting.clear()  # Each goes alone, which shows whose step must fail.
+            await journal.rewind()
+            return False
+        if not own:
             # Without an append there is no conflict to reveal a stale state, so read instead.
             if await journal.catch_up():
                 return False
             trigger.mark_handled()
             return await self._finish(lease) if trigger.heard else True
-        owns = not lease.done
+        message, turn, owns = lease.owner.message, own.turn, not lease.done
         last = owns and not turn.effects and len(journal.effects_of(message)) == len(trigger.closes)
-        await outbox.copy_blobs(turn.copies)
-        if journal.behaviour.is_erasable and outbox.has_blobs and await journal.is_behind():
-            await journal.rewind()  # The blobs may be of an exchange that has been erased.
-            return False
-        if not await outbox.put_blobs_unless_purged():
-            await journal.rewind()
-            trigger.mark_handled()
-            return await self._finish(lease)
+        if outbox.copies:
+            await outbox.copy_blobs()
+        if outbox.has_blobs:
+            if journal.behaviour.is_erasable and await journal.is_behind():
+                await journal.rewind()  # The blobs may be of an exchange that has been erased.
+                return False
+            if not await outbox.put_blobs_unless_purged():
+                await journal.rewind()
+                trigger.mark_handled()
+                return await self._finish(lease)
         try:
             ack = lease.delivery if last else None
-            news = outbox.messages, outbox.status, ack
-            position = await self._bus.commit(
-                journal.subject, journal.position, sealed, *news, lease.delivery
-            )
+            more = [(each.sealed, each.lease.delivery) for each in followers] if shares else ()
+            news = outbox.messages, outbox.status, ack, lease.delivery, more
+            position = await self._bus.commit(journal.subject, journal.position, own.sealed, *news)
         except ConflictError:
             if journal.contested:
                 await asyncio.sleep(random.random() / 200)
@@ -249,15 +226,16 @@ class Worker:
             return False
         # A purge empties the journal, so a first entry does not conflict with it.
         signed, task = self._signed, journal.task
-        if entry.seq == 1 and await was_purged_meanwhile(signed, task, lease.checked_at):
+        if own.entry.seq == 1 and await was_purged_meanwhile(signed, task, lease.checked_at):
             await take_back(signed, journal, task, position)
             await journal.rewind()
             return await self._finish(lease)
-        journal.advance(entry, head, position)
         trigger.mark_handled()
-        self._observe(entry, trace_id)
-        for seen in turn.observed:
-            self._presence.breakers.record(self.name, journal.task, seen)
+        for each in (own, *followers):
+            self._note_stored(journal, each, position if each is final else journal.position)
+        for each in followers:
+            journal.waiting.pop(each.lease, None)
+            each.lease.end()
         if last:
             lease.end()
         elif owns:
@@ -266,40 +244,11 @@ class Worker:
             await self._start_effects(self._performer, journal, lease, turn)
         return True
 
-    def _decide(self, journal: Journal, trigger: Trigger) -> Turn[Any]:
-        turn = journal.behaviour.new_turn(
-            journal.state,
-            journal.behaviour.evolve,
-            journal.task,
-            journal.instance,
-            journal.head.seq + 1,
-            self._bus.now(),
-            self._signed.keys.roster.roles,
-            self._presence.breakers,
-        )
-        journal.behaviour.decide(turn, trigger.input)
-        for message in trigger.batch.others if trigger.batch else ():
-            journal.behaviour.decide(turn, message)
-        return turn
-
-    def _entry(self, journal: Journal, lease: Lease, trigger: Trigger, turn: Turn[Any]) -> Entry:
-        return Entry(
-            task=journal.task,
-            actor=self.name,
-            instance=journal.instance,
-            seq=turn.seq,
-            previous=journal.head.hash,
-            time=turn.now,
-            owner=lease.owner,
-            heard=trigger.heard,
-            takeover=trigger.takeover,
-            events=tuple(turn.events),
-            said=tuple(turn.said),
-            opens=tuple(turn.effects),
-            closes=trigger.closes,
-            refs=(*turn.blobs, *turn.uses),
-            replay_from=journal.replay_from,
-        )
+    def _note_stored(self, journal: Journal, decided: Decided, position: int) -> None:
+        journal.advance(decided.entry, decided.head, position)
+        self._observe(decided.entry, decided.trace_id)
+        for seen in decided.turn.observed:
+            self._presence.breakers.record(self.name, journal.task, seen)
 
     async def _start_effects(
         self, performer: Performer, journal: Journal, lease: Lease, turn: Turn[Any]

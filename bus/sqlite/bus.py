@@ -34,6 +34,7 @@ DUE_CHECK_SECONDS = 0.1
 
 class SqliteBus(Bus):
     indexes_every_label = True
+    commits_several = True
 
     def __init__(self, database: Database, team: str) -> None:
         self._db = database
@@ -120,6 +121,7 @@ class SqliteBus(Bus):
         status: Latest | None = None,
         ack: Delivery | None = None,
         cause: Delivery | None = None,
+        more: Sequence[tuple[bytes, Delivery]] = (),
     ) -> int:
         early = list(map(self._inboxes.deliver_early, messages))
 
@@ -127,11 +129,17 @@ class SqliteBus(Bus):
             # Two statements: as one, SQLite would copy the row through a temporary table.
             execute, scoped = self._db.execute, self._scoped(subject)
             [(last,)] = execute("SELECT max(id) FROM logs WHERE subject = ?", (scoped,))
-            if after not in (None, last or 0) or (cause and cause.is_withdrawn):
+            lacks_cause = cause and cause.is_withdrawn
+            for _, delivery in more:
+                lacks_cause = lacks_cause or delivery.is_withdrawn
+            if after not in (None, last or 0) or lacks_cause:
                 self._inboxes.early.withdraw(filter(None, early))
                 raise ConflictError(subject)
             sql = "INSERT INTO logs (subject, data) VALUES (?, ?)"
             position = execute(sql, (scoped, data)).lastrowid
+            for record, delivery in more:
+                position = execute(sql, (scoped, record)).lastrowid
+                self._inboxes.delete(delivery)
             self._announce(messages, status, ack, early)
             return position or 0
 

@@ -97,12 +97,14 @@ async def test_a_flow_whose_every_turn_first_loses_a_race_calls_each_model_once(
 ):
     commit, lost, causes = SqliteBus.commit, set(), []
 
-    async def lose_once(bus, subject, after, data, messages=(), status=None, ack=None, cause=None):
+    async def lose_once(
+        bus, subject, after, data, messages=(), status=None, ack=None, cause=None, more=()
+    ):
         causes.append(cause)
         if cause and messages and (subject, after) not in lost:
             lost.add((subject, after))
             after = -1
-        return await commit(bus, subject, after, data, messages, status, ack, cause)
+        return await commit(bus, subject, after, data, messages, status, ack, cause, more)
 
     monkeypatch.setattr(SqliteBus, "commit", lose_once)
     agents = {name: {"instructions": name} for name in "abcd"}

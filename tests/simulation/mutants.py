@@ -39,6 +39,7 @@ TRIPS = "tests/simulation/test_simulation.py::test_sleeps_signals_and_undos_keep
 REMOTES = "tests/simulation/test_simulation.py::test_remote_agents_keep_their_rules"
 REMOTE = "actors/agent/remote"
 EARLY = "tests/bus/test_early_delivery.py"
+SHARED = "tests/actors/runtime/test_shared_commits.py"
 UNDO = "tests/actors/router/test_undo.py"
 
 
@@ -106,7 +107,7 @@ MUTANTS = [
     Mutant("Duplicates are known from the journal", WORKER, "        if claim is None:", "        if True:", OWNERSHIP),
     Mutant("Appends carry no dedupe id", NATS, '"Nats-Expected-Last-Subject-Sequence": str(after)', '"Nats-Msg-Id": f"{subject}{after}{hash(data)}", "Nats-Expected-Last-Subject-Sequence": str(after)', "tests/bus/test_conformance.py::test_of_racing_appends_exactly_one_wins_even_with_the_same_bytes"),
     Mutant("After a lost reply, bytes are compared", NATS, "if unsure and winner[0].record.data == data:", "if False:", "tests/bus/test_nats.py::test_an_append_that_got_no_reply_is_stored_once_and_known_as_ours"),
-    Mutant("Appends are conditional", WORKER, "journal.subject, journal.position, sealed", "journal.subject, None, sealed", OWNERSHIP),
+    Mutant("Appends are conditional", WORKER, "journal.subject, journal.position, own", "journal.subject, None, own", OWNERSHIP),
     Mutant("A redelivery resends what was said", WORKER, "announce(outbox.messages, outbox.status, None)", "announce([], outbox.status, None)", OWNERSHIP),
     Mutant("A redelivery writes the status", WORKER, "announce(outbox.messages, outbox.status, None)", "announce(outbox.messages, None, None)", OWNERSHIP),
     Mutant("A redelivery resumes open effects", WORKER, "        if not effects:", "        if True:", OWNERSHIP),
@@ -123,7 +124,11 @@ MUTANTS = [
     Mutant("An unknown version is postponed", "contracts/packing.py", "_versions.decode(payload).version) > VERSION", "1) > VERSION", VERSIONS),
     Mutant("An unknown field is postponed", "actors/runtime/signed_bus.py", "raise TooNewError(preamble.version, unknown)", "pass", VERSIONS),
     Mutant("A journal of a later version is not damage", "actors/runtime/journal.py", "except (BusError, TooNewError):", "except BusError:", VERSIONS),
-    Mutant("Nothing follows from a message that was never stored", "bus/sqlite/bus.py", " or (cause and cause.is_withdrawn)", "", EARLY),
+    Mutant("Nothing follows from a message that was never stored", "bus/sqlite/bus.py", "lacks_cause = cause and cause.is_withdrawn", "lacks_cause = False", EARLY),
+    Mutant("Nothing follows in a shared commit from a message that was never stored", "bus/sqlite/bus.py", "lacks_cause or delivery.is_withdrawn", "lacks_cause", SHARED),
+    Mutant("A shared commit takes no message twice", "actors/runtime/deciding.py", " or lease.owner.message in taken", "", SHARED),
+    Mutant("A shared commit takes no message that its journal has", "actors/runtime/deciding.py", "        and message.id not in journal.claims\n", "", SHARED),
+    Mutant("A shared commit blames no other step for a fault", WORKER, "            if not shares:", "            if True:", SHARED),
     Mutant("A failed transaction withdraws its early messages", "bus/sqlite/early.py", "self.withdraw(list(self.unsynced))", "pass", EARLY),
     Mutant("What is new raises the version", "contracts/versions.py", "versions.add(mark.version)", "pass", "tests/release/test_formats.py"),
     Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass", BAD),

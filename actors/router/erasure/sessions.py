@@ -173,10 +173,9 @@ class SessionEraser:
             restates=True,
         )
         outbox = Outbox(self._signed, LaneChooser(breakers, self._bus.monotonic), journal)
-        sealed, head = outbox.seal_entry(entry)
-        outbox.add_messages(entry, head, digest(self.task))
+        sealed, head = outbox.add_turn(turn, entry, digest(self.task))
         outbox.add_status(head, now)
-        await outbox.copy_blobs(turn.copies)
+        await outbox.copy_blobs()
         await outbox.put_blobs()
         position = await self._bus.commit(
             self._subject, journal.position, sealed, outbox.messages, outbox.status
