@@ -252,7 +252,8 @@ class SignedBus:
         envelope = read_envelope(sealed)
         self.keys.refresh()
         # Under a changed roster, the key that we signed with may have been revoked.
-        if self._own_seals.get(purpose + sha256(sealed)) is self.keys.roster:
+        sealed_under = purpose != "entry" and self._own_seals.get(purpose + sha256(sealed))
+        if sealed_under is self.keys.roster:
             return envelope, None
         try:
             return envelope, signing_key(self.keys.roster, self.keys.team, purpose, envelope)

@@ -141,6 +141,7 @@ def test_nothing_follows_from_an_early_message_that_is_withdrawn():
 
     assert any(each["early deliveries stored"] for each in counts)
     assert any(each["early deliveries withdrawn"] for each in counts)
+    assert any(each["commits of several turns"] for each in counts)
 
 
 @pytest.mark.full

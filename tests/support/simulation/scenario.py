@@ -66,6 +66,8 @@ class Scenario:
             run_in_virtual_time(self.play())
         for fate, count in self.broker.early_fates.items():
             self.seen[f"early deliveries {fate}"] = count
+        if self.broker.shared_commits:
+            self.seen["commits of several turns"] = self.broker.shared_commits
         self.judge()
         if self.violations:
             raise ViolationError(self.violations)
