@@ -13,11 +13,9 @@ A field counts only when it differs from its default. tests/release/test_formats
 addition that has no mark.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from operator import attrgetter
-from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -71,9 +69,9 @@ def stamped(value: V) -> V:
     parts: list[Any] = [value]
     for part in parts:  # The list grows as nested parts are found.
         if stamp := _stamp_of(part.__class__):
-            version, marked, nested, read_marked, defaults = stamp
+            version, marked, nested = stamp
             versions.add(version)
-            for name, default, mark in marked if read_marked(part) != defaults else ():
+            for name, default, mark in marked:
                 if (inner := getattr(part, name)) == default:
                     continue
                 if mark is IGNORABLE:
@@ -139,9 +137,6 @@ class _Stamp(NamedTuple):
     """Each mark, with its field's name and default."""
     nested: list[tuple[str, object]]
     """The name and default of each field that may hold a type with marks of its own."""
-    read_marked: Callable[[object], object]
-    defaults: object
-    """What `read_marked` gives if every marked field has its default, as is usual."""
 
 
 @cache
@@ -149,15 +144,11 @@ def _stamp_of(kind: type) -> _Stamp | None:
     """Return None for a type that cannot affect the version."""
     if not issubclass(kind, Frozen):
         return None
-    version, marked, nested = kind.__format_version__, list[tuple[str, object, Since]](), []
+    stamp = _Stamp(kind.__format_version__, [], [])
     for field in fields(kind):
         factory = field.default_factory
         default = field.default if factory is msgspec.NODEFAULT else factory()
-        marked.extend((field.name, default, mark) for mark in marks_of(kind, field.name))
+        stamp.marked.extend((field.name, default, mark) for mark in marks_of(kind, field.name))
         if any(map(_stamp_of, _structs_in(field.type))):
-            nested.append((field.name, default))
-    if not (version > FIRST_VERSION or marked or nested):
-        return None
-    defaults = {name: default for name, default, _ in marked} or {"__format_version__": version}
-    read_marked = attrgetter(*defaults)
-    return _Stamp(version, marked, nested, read_marked, read_marked(SimpleNamespace(**defaults)))
+            stamp.nested.append((field.name, default))
+    return stamp if stamp.version > FIRST_VERSION or stamp.marked or stamp.nested else None
