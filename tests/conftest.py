@@ -1,16 +1,31 @@
+import gc
+
 import pytest
 
 from support.servers import NatsServer
+
+FIRST = ("tests/processes/", "tests/release/")
+"""These wait out real leases and pauses. Run last, they would leave the other workers idle."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
 
 
+def pytest_sessionstart():
+    gc.set_threshold(100_000, *gc.get_threshold()[1:])  # as the `callboard` command does
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking every test and library again and again."""
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
 
 
 def _refuse_skip(config, report):

@@ -13,7 +13,7 @@ import pytest
 
 from support.manual import PYTHON_GUIDE, blocks, run
 from support.model_server import ModelServer, calls
-from support.processes import WAIT_SECONDS, Process, until, with_bytecode
+from support.processes import WAIT_SECONDS, Process, until
 
 BLOCKS = blocks(*PYTHON_GUIDE)
 REPLY = {"message": "Your money is on its way back.", "refunded": True}
@@ -70,7 +70,7 @@ def test_the_examples_run_one_after_another(model, capsys):
 
 @contextmanager
 def serving(folder):
-    env = with_bytecode(os.environ | {"DATABASE_URL": "sqlite:///shop.db"})
+    env = os.environ | {"DATABASE_URL": "sqlite:///shop.db"}
     command = [sys.executable, "-m", "uvicorn", "service:app", "--host", "127.0.0.1", "--port", "0"]
     uvicorn = Process(command, folder, env)
 

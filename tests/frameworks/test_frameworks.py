@@ -7,7 +7,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from support.manual import ROOT, blocks
 from support.model_server import HANG, ModelServer, calls
-from support.processes import Site, with_bytecode
+from support.processes import Site
 from support.receiver import receiving
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(300)]
@@ -78,8 +78,7 @@ def server():
 @pytest.fixture
 def site(tmp_path, server):
     with Site(tmp_path / "team", server.url) as made:
-        env = with_bytecode(made.env)
-        made.env = {k: v for k, v in env.items() if not k.startswith(("OPENAI", "LANG"))}
+        made.env = {k: v for k, v in made.env.items() if not k.startswith(("OPENAI", "LANG"))}
         yield made
 
 

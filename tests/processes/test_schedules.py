@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from support.cli import Cli
-from support.processes import until, with_bytecode
+from support.processes import until
 
 AGENT = """
 from callboard import Context
@@ -31,7 +31,7 @@ def test_each_second_starts_one_task_through_kills_and_an_outage(site, bus):
     (site.folder / "note.py").write_text(AGENT)
     schedules = {"beat": {"cron": "* * * * * *", "missed": "all"}}
     site.write({"note": {"python": "note.py:note"}}, schedules=schedules, bus=bus)
-    site.env, cli = with_bytecode(site.env), Cli(site.folder)
+    cli = Cli(site.folder)
 
     def done():
         tasks = cli("tasks", "--status", "completed", "--limit", "1000", "--json").json

@@ -11,6 +11,7 @@ is a replica. With `actors=False` it only connects.
 """
 
 import json
+import ssl
 import uuid
 from contextlib import AsyncExitStack, suppress
 
@@ -24,6 +25,8 @@ from callboard.contracts.roster import CLIENT_ROLES
 from support.model_server import ModelServer, echo
 
 ROLES = {"alice": ["submit"], "bob": ["submit"], "boss": ["approve"], "auditor": ["read"]}
+NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""For a client of plain HTTP, which would otherwise spend 30 ms loading root certificates."""
 
 
 class _LeftError(Exception):
@@ -85,7 +88,7 @@ class Gateway:
         if identity not in self._clients:
             headers = {"Authorization": f"Bearer {self.tokens[identity]}"} if identity else {}
             client = httpx2.AsyncClient(
-                base_url=self.url, headers=headers, timeout=60, trust_env=False
+                base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=NO_ROOTS
             )
             self._stack.push_async_callback(client.aclose)
             self._clients[identity] = client

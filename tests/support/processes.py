@@ -4,16 +4,18 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
 from callboard import Team
+from support.forks import Fork
 
 WAIT_SECONDS = 90
 SYSTEM = ("router", "synthesizer", "watchdog")
+MAIN = "from callboard._cli import main\nraise SystemExit(main())"
+"""The `callboard` command, as a program's text."""
 
 
 def until(condition, what="the condition"):
@@ -22,15 +24,6 @@ def until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.02)
     return found
-
-
-def with_bytecode(env):
-    """Where Python is told to keep no bytecode, a process spends most of its start compiling."""
-    if "PYTHONDONTWRITEBYTECODE" not in env:
-        return env
-    cache = Path(__file__).parents[2] / ".tools/bytecode"
-    kept = {name: value for name, value in env.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    return kept | {"PYTHONPYCACHEPREFIX": str(cache)}
 
 
 def is_alive(pid):
@@ -52,19 +45,18 @@ def run_with_children(command, **options):
 
 
 class Process:
+    """A command in a session of its own, with its output in files."""
+
     def __init__(self, command, folder, env):
         stem = folder / f"process-{uuid.uuid4().hex[:8]}"
         self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
-        with self._out.open("w") as out, self._err.open("w") as err:
-            self.popen = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
+        with open(os.devnull) as none, self._out.open("w") as out, self._err.open("w") as err:
+            self.popen = self._start(
+                command, cwd=folder, env=env, stdin=none, stdout=out, stderr=err
             )
+
+    def _start(self, command, **options):
+        return subprocess.Popen(command, start_new_session=True, **options)
 
     @property
     def stdout(self):
@@ -110,6 +102,13 @@ class Process:
         return json.loads(self.stdout)
 
 
+class PythonProcess(Process):
+    """Its command is a Python program's text and then its arguments. It is forked, to save time."""
+
+    def _start(self, command, **options):
+        return Fork(command[0], command[1:], **options)
+
+
 class Site:
     """A new folder. The team's name is new too, so that tests can share a nats-server."""
 
@@ -136,7 +135,7 @@ class Site:
                 for pid in children.values():
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
-            print(process.popen.args[3:], process.stderr[-3000:], sep="\n")
+            print(process.popen.args, process.stderr[-3000:], sep="\n")
 
     def write(self, agents, flow=None, **settings):
         """`agents` maps names to their keys. Each one's instructions are its name by default."""
@@ -158,9 +157,8 @@ class Site:
 
     def start(self, *arguments, prelude=""):
         """Runs `callboard` with these arguments. `prelude` is Python to run in it first."""
-        program = f"{prelude}\nfrom callboard._cli import main\nraise SystemExit(main())"
-        command = [sys.executable, "-c", program, *arguments]
-        self._processes.append(Process(command, self.folder, self.env))
+        command = [f"{prelude}\n{MAIN}", *arguments]
+        self._processes.append(PythonProcess(command, self.folder, self.env))
         return self._processes[-1]
 
     def actors(self, *groups):

@@ -7,13 +7,14 @@ with MixedSite(folder, model.url, bus) as site:
 
 import functools
 import json
-import select
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 from support.cli import Ran
-from support.processes import WAIT_SECONDS, Process, Site, with_bytecode
+from support.forks import Fork
+from support.processes import WAIT_SECONDS, Process, PythonProcess, Site
 from support.servers import ROOT
 
 _LISTED = (ROOT / "tests/release/releases.txt").read_text().splitlines()
@@ -32,34 +33,41 @@ def installed(release) -> Path:
 
 
 def _launcher(version, *arguments):
+    """A program's text, and its arguments."""
     packages = "" if version == TODAY else installed(version)
-    # -P, or the modules beside the launcher would stand in for libraries of the same name.
-    command = [sys.executable, "-P", Path(__file__).with_name("launch.py"), packages, *arguments]
-    return list(map(str, command))
+    return [Path(__file__).with_name("launch.py").read_text(), packages, *arguments]
 
 
 class CommandLine:
     """One version's `callboard` command. One process runs all that it is called with."""
 
     def __init__(self, version, folder, env):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._popen = subprocess.Popen(_launcher(version, "client"), cwd=folder, env=env, **pipes)
+        program, *arguments = _launcher(version, "client")
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            streams = {"stdin": theirs, "stdout": theirs, "stderr": sys.__stderr__}
+            self._fork = Fork(program, arguments, cwd=folder, env=env, **streams)
+            ours.settimeout(WAIT_SECONDS)
+            self._line = ours.makefile("rw")
         self._version = version
 
     def __call__(self, *arguments, code=0) -> Ran:
         """`code` is the exit code that it must have, or None for any."""
         what = f"`callboard {' '.join(arguments)}` of {self._version}"
-        print(json.dumps(arguments), file=self._popen.stdin, flush=True)
-        assert select.select([self._popen.stdout], [], [], WAIT_SECONDS)[0], f"{what} hangs."
-        answer = self._popen.stdout.readline()
+        print(json.dumps(arguments), file=self._line, flush=True)
+        try:
+            answer = self._line.readline()
+        except TimeoutError:
+            raise AssertionError(f"{what} hangs.") from None
         assert answer, f"{what} crashed."
         ran = Ran(*json.loads(answer))
         assert code in (None, ran.code), f"{what} exited with {ran.code}:\n{ran.out}{ran.err}"
         return ran
 
     def close(self):
-        with self._popen:
-            self._popen.kill()
+        self._fork.kill()
+        self._fork.wait()
+        self._line.close()
 
 
 class MixedSite(Site):
@@ -70,7 +78,6 @@ class MixedSite(Site):
 
     def __init__(self, folder, model_url, bus):
         super().__init__(folder, model_url)
-        self.env = with_bytecode(self.env)
         self.env |= {"TEAM": self.name, "MODEL_URL": model_url, "CALLBOARD_BUS": bus}
         self._clients = {}
 
@@ -100,5 +107,5 @@ class MixedSite(Site):
         return processes
 
     def _launch(self, version, *arguments):
-        self._processes.append(Process(_launcher(version, *arguments), self.folder, self.env))
+        self._processes.append(PythonProcess(_launcher(version, *arguments), self.folder, self.env))
         return self._processes[-1]

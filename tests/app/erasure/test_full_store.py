@@ -1,16 +1,16 @@
 """A purge needs room for its tombstones, and makes it."""
 
-import resource
+import os
 import secrets
-import subprocess
-import sys
 
 import pytest
 
-from support.cli import COMMAND, Cli, finish
+from support.cli import Cli, Ran
+from support.processes import MAIN, PythonProcess
 from support.servers import NatsServer
 
 LIMIT = 2**20
+LIMIT_FILES = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({LIMIT}, {LIMIT}))"
 TEAM = """
 team: shop
 agents:
@@ -35,16 +35,14 @@ except CallboardError as error:
 @pytest.fixture(params=["sqlite", "nats"])
 def run(request, tmp_path):
     """Runs a program against a store that can hold LIMIT bytes."""
+    prelude = LIMIT_FILES if request.param == "sqlite" else ""
 
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (LIMIT, LIMIT))
-
-    limit = limit_files if request.param == "sqlite" else None
-
-    def run(*command):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, cwd=tmp_path, preexec_fn=limit, **pipes) as process:
-            return finish(process)
+    def run(program, *arguments):
+        process = PythonProcess([f"{prelude}\n{program}", *arguments], tmp_path, os.environ)
+        try:
+            return Ran(process.wait(), process.stdout, process.stderr)
+        finally:
+            process.kill()
 
     cli = Cli(tmp_path)
     cli.write("same.py", "def same(input):\n    return input\n")
@@ -66,14 +64,14 @@ def run(request, tmp_path):
     ],
 )
 def test_purge_frees_a_full_store(run, size, chosen):
-    filled = run(sys.executable, "-c", FILL, str(size))
+    filled = run(FILL, str(size))
     assert filled.out.strip() == "store_full", filled.err
 
-    purged = run(COMMAND, "purge", chosen, "--json")
+    purged = run(MAIN, "purge", chosen, "--json")
 
     assert purged.code in (0, 1) and purged.json["tasks"], purged
-    assert run(COMMAND, "purge", "--older-than=0").code == 0
-    assert run(COMMAND, "resume").code == 0
+    assert run(MAIN, "purge", "--older-than=0").code == 0
+    assert run(MAIN, "resume").code == 0
     text = secrets.token_hex(size // 2)
-    assert run(COMMAND, "run", text, "--json").json["output"] == text
-    assert run(COMMAND, "verify").code == 0
+    assert run(MAIN, "run", text, "--json").json["output"] == text
+    assert run(MAIN, "verify").code == 0

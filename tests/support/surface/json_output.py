@@ -16,10 +16,10 @@ from unittest import mock
 
 from callboard._cli import terminal
 from callboard.contracts.files import File, Files
-from support.cli import COMMAND, Cli
+from support.cli import Cli
 from support.error_codes import source_trees
 from support.model_server import echo
-from support.processes import Process, until, with_bytecode
+from support.processes import MAIN, Process, PythonProcess, until
 from support.receiver import receiving
 from support.servers import NatsServer
 from support.surface.commands import command_functions
@@ -192,9 +192,9 @@ def _keys(run):
 
 def _start(cli: Cli, name: str, stack: ExitStack) -> Process:
     """With keys and a store of its own, so that it takes none of the other commands' work."""
-    command = [COMMAND, name, *_SERVICES[name][0], "--json"]
+    command = [MAIN, name, *_SERVICES[name][0], "--json"]
     env = os.environ | {"CALLBOARD_HOME": str(cli.folder / f"home-{name}")}
-    process = Process(command, cli.folder, with_bytecode(env))
+    process = PythonProcess(command, cli.folder, env)
     stack.callback(process.kill)
     return process
 

@@ -1,6 +1,5 @@
 """Tokens, roles, tenants, limits, guards and origins hold at /mcp as on every other route."""
 
-import os
 import subprocess
 import sys
 
@@ -21,7 +20,6 @@ from support.mcp_clients import (
     task_in,
     words_of,
 )
-from support.processes import with_bytecode
 
 PING = {"id": 1, "method": "ping"}
 PAGE = "https://app.example"
@@ -41,7 +39,7 @@ async def test_it_takes_a_token_and_a_team_that_exposes_something(tmp_path):
 def test_a_gateway_starts_without_the_sdk():
     program = "import sys, callboard._serve.app; sys.exit('mcp_types' in sys.modules)"
 
-    subprocess.run([sys.executable, "-c", program], env=with_bytecode(os.environ), check=True)
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 async def test_a_caller_reaches_only_the_exposed_tasks_that_its_roles_cover(tmp_path, revision):

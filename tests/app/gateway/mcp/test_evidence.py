@@ -15,7 +15,6 @@ from support.files import png
 from support.gateway import Gateway
 from support.manual import ROOT
 from support.mcp_clients import REVISIONS, bank, paid
-from support.processes import with_bytecode
 
 pytestmark = pytest.mark.full
 FIXTURES = f"""
@@ -85,7 +84,7 @@ async def node(*arguments, input=""):
         subprocess.run,
         [tools / "node", *arguments],
         input=input,
-        env=with_bytecode(os.environ) | {"NODE_PATH": str(tools / "node_modules")},
+        env=os.environ | {"NODE_PATH": str(tools / "node_modules")},
         capture_output=True,
         text=True,
         timeout=110,

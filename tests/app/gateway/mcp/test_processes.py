@@ -30,9 +30,8 @@ from support.mcp_clients import (
     release,
     task_in,
 )
-from support.processes import with_bytecode
 
-ENV = with_bytecode(dict(os.environ))
+ENV = dict(os.environ)
 META = {
     "io.modelcontextprotocol/protocolVersion": CURRENT,
     "io.modelcontextprotocol/clientCapabilities": {},
@@ -73,7 +72,7 @@ async def test_a_client_is_asked_and_cancels_over_stdio(cli, revision):
 
 
 async def test_stdout_has_only_the_protocol_and_closing_stdin_cancels_nothing(cli):
-    with cli.spawn("mcp", stdin=subprocess.PIPE, env=ENV) as process:
+    with cli.spawn("mcp", stdin=subprocess.PIPE) as process:
         print("not JSON", file=process.stdin)
         send(process, "noise")
         first = json.loads(process.stdout.readline())
@@ -112,7 +111,7 @@ async def test_it_can_leave_the_work_to_other_actors_and_stops_on_a_signal(tmp_p
 
 def test_a_missing_extra_and_a_team_with_nothing_exposed_are_explained(cli, monkeypatch):
     write_team(cli.folder, TEAM | {"expose": {}}, "http://127.0.0.1:1/v1")
-    bare = cli.process("mcp", env=ENV)
+    bare = cli.process("mcp")
     monkeypatch.setattr("callboard._cli.mcp.find_spec", lambda _: None)
 
     assert (bare.code, bare.out) == (2, "") and "under `expose`" in bare.err
@@ -121,7 +120,7 @@ def test_a_missing_extra_and_a_team_with_nothing_exposed_are_explained(cli, monk
 
 @asynccontextmanager
 async def serving(cli, token):
-    with cli.spawn("serve", "--port", 0, env=ENV) as process:
+    with cli.spawn("serve", "--port", 0) as process:
         url = re.search(r"http://[\d.:]+\d", next(x for x in process.stderr if "Serving" in x))[0]
         headers = {"Authorization": f"Bearer {token}"}
         options = {"headers": headers, "timeout": 90, "trust_env": False}
