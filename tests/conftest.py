@@ -2,6 +2,7 @@ import gc
 
 import pytest
 
+from support.marks import BUSES
 from support.servers import NatsServer
 
 FIRST = ("tests/processes/", "tests/release/")
@@ -52,7 +53,7 @@ def nats_url(tmp_path_factory):
         yield server.url
 
 
-@pytest.fixture(params=["sqlite", "nats"])
+@pytest.fixture(params=BUSES)
 def bus(request, tmp_path):
     """The address of each real bus."""
     if request.param == "nats":

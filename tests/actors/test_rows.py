@@ -81,6 +81,7 @@ def test_bad_json_lines_are_refused_with_their_line(tmp_path, text, message):
 cell = st.text('ab,;\t|"\né', max_size=6).map(lambda text: f"x{text}")
 
 
+@pytest.mark.full
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(cell, cell), min_size=1, max_size=4), st.sampled_from(",;\t"))
 def test_any_cells_survive_a_round_trip(tmp_path_factory, rows, separator):
@@ -94,6 +95,7 @@ def test_any_cells_survive_a_round_trip(tmp_path_factory, rows, separator):
 debris = st.sampled_from([*',;\t|"\n\r {}[]:1a\0\ufeff', "sep=", "Total", '"a"', "\\ud800"])
 
 
+@pytest.mark.full
 @settings(derandomize=True, deadline=None, database=None, max_examples=400)
 @given(st.lists(debris, max_size=20).map("".join), st.sampled_from(["rows.csv", "rows.jsonl"]))
 def test_any_text_gives_rows_or_a_message(tmp_path_factory, text, name):

@@ -53,6 +53,7 @@ flows: {main: [clerk, closer]}
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "tool", ["raises", "chained", "refuses", "at_the_cut", "validated", "breaks"]
 )

@@ -38,6 +38,7 @@ def cli(tmp_path, monkeypatch, capsys):
     return lambda *words: (main(list(words)), *capsys.readouterr())
 
 
+@pytest.mark.full
 @given(data=st.data(), encoding=st.sampled_from(list(TEXTS)), mark=st.sampled_from(",;\t"))
 def test_what_a_spreadsheet_saves_reads_back(tmp_path_factory, data, encoding, mark):
     cells = st.text(TEXTS[encoding].replace(" ", "") + 'a1,;"\t\n').map("x{}".format)
@@ -52,6 +53,7 @@ def test_what_a_spreadsheet_saves_reads_back(tmp_path_factory, data, encoding, m
     assert [tuple(row.value.values()) for row in read_rows(path, encoding)] == rows
 
 
+@pytest.mark.full
 @given(st.lists(st.one_of(st.integers(0, 11), st.text(), st.lists(st.none())), min_size=1))
 def test_a_json_list_gives_its_items_with_their_lines(tmp_path_factory, items):
     path = tmp_path_factory.getbasetemp() / "saved.json"
@@ -81,6 +83,7 @@ def test_text_in_another_encoding_names_its_line_and_the_option(tmp_path, data, 
         read_rows(path, encoding)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("option", ["--each", "--input-file", "--attach"])
 def test_every_input_file_takes_the_encoding_or_names_it(cli, option):
     Path("in.txt").write_text(f"text\n{TEXTS['gbk']}", "gbk")
@@ -99,6 +102,7 @@ def test_an_evals_table_takes_the_encoding_and_its_yaml_stays_utf8(cli):
     assert cli("eval", "evals.yaml", "--encoding", "utf-16", "--min-accuracy", "1")[0] == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["gbkk", "", "base64", "unicode_escape", "locale", "a\0"])
 def test_a_name_that_is_no_encoding_is_refused_before_anything_is_read(cli, name):
     for command in (["run", "--each", "x.csv"], ["submit", "-"], ["eval", "x.csv"]):

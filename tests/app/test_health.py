@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from callboard._operations.health import health_of
 from callboard.contracts.models import ModelFault
 from support.model_server import HANG
@@ -81,6 +83,7 @@ async def test_an_old_question_is_seen_to_be_overdue_behind_many_finished_tasks(
         assert [task.id for task in (await health(world))[0].overdue] == [asking.id]
 
 
+@pytest.mark.full
 @virtual
 async def test_health_shows_the_teams_quota_and_names_it_while_it_is_spent():
     async with World(TEAM | {"quotas": {"team": {"tokens": 600, "per": "hour"}}}) as world:

@@ -79,6 +79,7 @@ async def test_a_masked_card_is_in_no_byte_of_the_store_by_any_way_in(store, tmp
         assert CARD not in f"{gateway.model.requests}{caplog.text}{refused.text}{failed.text}"
 
 
+@pytest.mark.full
 async def test_a_masked_card_is_in_no_trace_webhook_or_page(tmp_path, monkeypatch):
     (tmp_path / "cards.py").write_text(SOURCE)
     with receiving() as receiver:
@@ -183,6 +184,7 @@ async def test_the_guard_has_its_runs_context_or_else_the_teams_deps(tmp_path, m
     assert (await shop.run("hi", id="later", **options)).output == "hi own acme 7 7"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("key", [(), ("--key", "note")])
 def test_a_batch_names_rows_by_guarded_values_and_outlasts_a_refusal(tmp_path, key):
     cli, printed = cli_in(tmp_path), []
@@ -218,6 +220,7 @@ def test_an_eval_grades_guarded_and_refused_cases(tmp_path):
     assert (ran.code, "100.0% (" in ran.out) == (0, True), ran
 
 
+@pytest.mark.full
 def test_an_evals_reports_name_cases_by_guarded_values(tmp_path):
     cli = cli_in(tmp_path)
     cli.write("card.txt", CARD)

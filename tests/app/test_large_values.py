@@ -54,6 +54,7 @@ async def test_results_and_events_hand_out_copies_of_a_large_value(bus):
     assert held == ROWS
 
 
+@pytest.mark.full
 async def test_an_input_of_too_many_small_values_is_refused_with_its_cure(monkeypatch):
     async def count(value):
         return len(value)

@@ -85,6 +85,7 @@ async def test_only_text_that_can_stand_is_sent(case):
         assert [*sent, answer.rest(as_text((await task.result()).output))] == expected
 
 
+@pytest.mark.full
 @given(st.lists(st.lists(st.text("ab <", min_size=1, max_size=3), max_size=4), min_size=1))
 def test_however_drafts_are_retried_the_text_adds_up_to_the_output_or_is_void(drafts):
     world = World(team())

@@ -131,6 +131,7 @@ async def test_metrics_need_the_read_role():
             await exposition(world.service_of("alice"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(3))
 @virtual
 async def test_duplicates_replays_and_a_takeover_count_nothing_twice(seed):

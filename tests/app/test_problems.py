@@ -70,6 +70,7 @@ async def test_a_refused_key(team):
         assert await problems_soon(world) == {}
 
 
+@pytest.mark.full
 @virtual
 async def test_an_empty_account_and_then_its_half_open_breaker():
     async with World(TEAM, lambda _: NO_CREDIT) as world:
@@ -127,6 +128,7 @@ async def test_a_task_that_waits_for_a_renamed_agent(cure):
         assert await problems_soon(world) == {}
 
 
+@pytest.mark.full
 @virtual
 async def test_one_tenants_errors_are_named_in_health_and_not_in_metrics():
     tenant = TENANTS[0]

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 RUN = """
 import gc, callboard
 before = gc.get_threshold()
@@ -23,6 +25,7 @@ def output_of(program, folder):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
 
 
+@pytest.mark.full
 def test_running_a_team_leaves_the_threshold_alone(tmp_path):
     assert output_of(RUN, tmp_path).stdout == "True\n"
 

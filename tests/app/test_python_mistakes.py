@@ -172,6 +172,7 @@ def test_a_mistake_found_at_the_start_names_its_line(program, code, wanted):
     assert message.count("app.py:") == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["team", "clerk"])
 def test_check_warns_at_the_line_in_python(program, tmp_path, name):
     place = program("""
@@ -187,6 +188,7 @@ def test_check_warns_at_the_line_in_python(program, tmp_path, name):
     assert '`approval="human"`, or `effect="read"`' in ran.err
 
 
+@pytest.mark.full
 def test_check_lists_the_errors_of_a_team_in_python_as_those_of_a_file(program, tmp_path):
     place = program('team = Team("t", agents=[Agent("c", model=model, max_steps=0)])  # here')
 
@@ -223,6 +225,7 @@ def messages():
                     yield path, node.value
 
 
+@pytest.mark.full
 def test_every_phrase_is_in_use_and_no_yaml_is_left_in_a_finding():
     every = list(messages())
     only_for_files = ("document.py", "prompt_variables.py", "graph.py", "editor.py")
@@ -250,6 +253,7 @@ def as_yaml(value):
     return "null" if value is None else str(value).lower()
 
 
+@pytest.mark.full
 @given(WORDS, VALUES)
 def test_a_quoted_setting_means_the_same_in_python(key, value):
     keyword, _, code = in_python(f"`{key}: {as_yaml(value)}`").strip("`").partition("=")

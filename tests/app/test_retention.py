@@ -98,6 +98,7 @@ async def test_a_purge_that_was_interrupted_is_finished_by_the_next():
             await world.client.task("task0").status()
 
 
+@pytest.mark.full
 @virtual
 async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_are_told(monkeypatch):
     told = []

@@ -114,6 +114,7 @@ async def test_a_client_submits_before_any_actor_runs_and_events_resume(server, 
     assert ("step.ended", "clerk") in [(event.type, event.step) for event in events]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("way", ["run", "result"])
 async def test_cancelling_the_await_leaves_the_task_alone(server, way):
     release = threading.Event()

@@ -194,6 +194,7 @@ def test_what_cannot_give_deps_is_refused_when_the_team_is_built(given, said):
         shop(given)
 
 
+@pytest.mark.full
 def test_check_opens_nothing_and_a_run_a_batch_and_an_eval_open_them_once(capsys):
     Path("rows.csv").write_text("input,expect.output\na,pool\nb,pool\n")
     assert main(["check"]) == 0

@@ -169,6 +169,7 @@ async def test_a_long_result_is_told_as_the_model_sees_it():
     assert (ended["result"], ended["characters"]) == ("x" * 1000, 5000)
 
 
+@pytest.mark.full
 @virtual
 async def test_the_calls_of_a_wide_map_are_all_told():
     team = Shop().team({"a": {"concurrency": 50}})

@@ -37,6 +37,7 @@ def test_pages_with_no_durations_or_step_still_open():
     assert (line.counts.nano_usd, line.durations, node.step) == (13, (), DAY)
 
 
+@pytest.mark.full
 @virtual
 async def test_a_days_plot_reads_no_leaf_that_has_a_parent_and_merges_small_parts(monkeypatch):
     monkeypatch.setattr("callboard.actors.index.builder.LEAF_ROWS", 2)

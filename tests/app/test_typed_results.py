@@ -79,6 +79,7 @@ st.register_type_strategy(
 )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", TYPES, ids=str)
 @settings(seeded, max_examples=4)
 @given(data=st.data())
@@ -170,6 +171,7 @@ def answering(server, reply, output):
     return Agent("clerk", model=Model("m", base_url=server.url), output=output)
 
 
+@pytest.mark.full
 def test_a_validator_that_converts_is_not_applied_again_for_the_caller():
     RUNS.clear()
     with ModelServer() as server:
@@ -194,6 +196,7 @@ class Dated(BaseModel):
     cents: Cents
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "reply"),
     [

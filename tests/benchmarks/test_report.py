@@ -33,6 +33,7 @@ def against_dbos(folder, rates, quick=False):
     return [cell.strip() for cell in line.split("|")[3:5]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("rates", "judged"),
     [

@@ -51,6 +51,7 @@ def test_work_that_never_ends_meets_the_limit(endless):
         run_in_virtual_time(main())
 
 
+@pytest.mark.full
 @virtual
 async def test_a_team_has_no_chore_that_keeps_a_year_from_being_skipped():
     team = {"agents": {"a": {"instructions": "A"}}, "flows": {"main": [{"sleep": "365d"}, "a"]}}

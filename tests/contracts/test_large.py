@@ -30,6 +30,7 @@ def test_a_copy_of_an_actors_state_shares_a_large_value_and_a_users_copy_does_no
     assert theirs["input"] is not state["input"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "item", [{"a": 1}, [], [[9000]], 9000, 0.5, "ab", {"id": 9000, "name": "ab", "score": 0.5}]
 )

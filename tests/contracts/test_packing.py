@@ -69,6 +69,7 @@ def unpacked(payload, blobs):
     return unpack(payload, read_preamble(payload), blobs, msgspec.json.Decoder(AgentMessage))[0]
 
 
+@pytest.mark.full
 @settings(derandomize=True, deadline=None, database=None)
 @given(bodies)
 def test_any_message_comes_back_whole_from_a_small_payload(body):
@@ -78,6 +79,7 @@ def test_any_message_comes_back_whole_from_a_small_payload(body):
     assert unpacked(payload, blobs) == message_with(body)
 
 
+@pytest.mark.full
 @settings(derandomize=True, deadline=None, database=None)
 @given(bodies)
 def test_the_way_that_saves_memory_packs_the_same_bytes(body):

@@ -55,6 +55,7 @@ def test_seconds_come_first():
     assert found == ["01-01T00:05:40", "01-01T01:05:00"]
 
 
+@pytest.mark.full
 @given(
     change=st.sampled_from([(zone, time) for zone, times in CHANGES.items() for time in times]),
     seconds=st.sampled_from(["", "0", "10,50"]),

@@ -181,6 +181,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.full
 @repeatable
 @given(values, any_text)
 def test_an_odd_part_changes_nothing_beside_it(value, text):

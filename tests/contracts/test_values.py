@@ -37,6 +37,7 @@ def test_a_value_is_given_as_it_will_read_back():
     assert plain(value, "It") == {"1": {"sizes": [2, 3]}, "order": {"due": "2030-01-02"}}
 
 
+@pytest.mark.full
 def test_the_size_limit_is_exact():
     assert len(plain("x" * MAX_VALUE_BYTES, "It")) == MAX_VALUE_BYTES
     assert refusal("x" * (MAX_VALUE_BYTES + 1)) == "too_large"

@@ -49,6 +49,7 @@ def model(tmp_path, monkeypatch):
         yield server
 
 
+@pytest.mark.full
 def test_the_examples_run_one_after_another(model, capsys):
     names, after = {}, {}
     for block in BLOCKS:
@@ -96,6 +97,7 @@ def fields(lines, name):
     return [line.removeprefix(f"{name}: ") for line in lines if line.startswith(f"{name}: ")]
 
 
+@pytest.mark.full
 def test_the_service_takes_a_ticket_once_and_refunds_it_after_a_restart(model, tmp_path):
     in_database("CREATE TABLE orders AS SELECT 17 AS id, FALSE AS refunded")
 

@@ -61,6 +61,7 @@ def follow(folder, *pages):
     return [json.dumps(request["messages"]) for request in model.requests]
 
 
+@pytest.mark.full
 def test_the_readmes_task_survives_kill_9_with_one_payment_and_no_repeated_call(tmp_path):
     asked = follow(tmp_path / "shop", "README.md")
 

@@ -19,6 +19,7 @@ def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+@pytest.mark.full
 def test_the_starter_works_by_following_what_init_says(callboard, tmp_path):
     said = callboard("init", "my team").stdout
     cd, run = [shlex.split(line) for line in said.splitlines() if line.startswith("  ")]
@@ -41,6 +42,7 @@ def test_every_example_is_offered():
     assert {path.parent.name for path in EXAMPLES.glob("*/team.yaml")} == set(FIRST_TASKS)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("example", FIRST_TASKS)
 def test_an_example_has_no_warnings_and_fits_the_schema_that_it_links(tmp_path, example):
     assert main(["init", str(tmp_path), "--example", example]) == 0
@@ -51,6 +53,7 @@ def test_an_example_has_no_warnings_and_fits_the_schema_that_it_links(tmp_path, 
     assert not check(load(tmp_path / "team.yaml"))
 
 
+@pytest.mark.full
 def test_a_clash_writes_nothing(callboard, tmp_path):
     (tmp_path / "tools.py").write_text("mine")
 

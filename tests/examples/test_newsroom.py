@@ -84,6 +84,7 @@ async def test_a_question_goes_to_one_agent(newsroom):
     assert "at most 10 words" in heard["assistant"][1]
 
 
+@pytest.mark.full
 async def test_an_article_is_revised_and_published_only_once_approved(newsroom, tmp_path):
     scripts = {
         "triage": [{"kind": "article"}, {"kind": "question"}],
@@ -108,6 +109,7 @@ async def test_an_article_is_revised_and_published_only_once_approved(newsroom, 
     assert "Draft 2." in heard["assistant"][1], "what was published can be recalled"
 
 
+@pytest.mark.full
 async def test_a_vague_job_waits_for_a_persons_brief(newsroom):
     async with newsroom("vague") as (client, task, heard):
         [question] = (await task.result()).waiting_for
@@ -118,6 +120,7 @@ async def test_a_vague_job_waits_for_a_persons_brief(newsroom):
     assert heard["planner"] == ["Cover the library's hours."]
 
 
+@pytest.mark.full
 async def test_after_three_weak_drafts_a_person_can_go_on_with_the_best(newsroom, tmp_path):
     scores = [review(4), review(7), review(5)]
     async with newsroom("article", critic=scores) as (client, task, _):

@@ -56,6 +56,7 @@ async def test_a_coordinator_on_one_model_merges_what_helpers_on_another_find(re
     assert [each["model"] for each in requests] == ["small", "small", "large"]
 
 
+@pytest.mark.full
 async def test_when_search_is_down_a_known_query_gets_its_last_results(research):
     await research("heat pump cost")
 

@@ -36,6 +36,7 @@ def test_a_parcel_in_time_is_refunded(stage, folder, day, mails):
     assert office(folder) == [1, mails, 1]
 
 
+@pytest.mark.full
 def test_after_14_days_the_label_is_undone(stage, folder):
     result = stage.signal("parcel_back", after="15d").run("Order 17.")
 
@@ -44,6 +45,7 @@ def test_after_14_days_the_label_is_undone(stage, folder):
     assert stage.seconds == pytest.approx(14 * DAY, abs=60)
 
 
+@pytest.mark.full
 def test_kills_repeat_no_label_mail_or_refund(stage, folder):
     stage.kill(during="book_label").kill(during="send_mail").kill(during="refund")
     stage.person(approve("Paid.")).signal("parcel_back", after="10d")
@@ -52,6 +54,7 @@ def test_kills_repeat_no_label_mail_or_refund(stage, folder):
     assert office(folder) == [1, 2, 1]
 
 
+@pytest.mark.full
 def test_the_second_return_of_one_order_is_not_paid_and_its_label_is_undone(stage, folder):
     first, second = stage.submit("Order 17."), stage.submit("Order 17 again.")
     stage.advance("1d")
@@ -72,6 +75,7 @@ def model(folder):
         yield
 
 
+@pytest.mark.full
 def test_the_evals_pass_and_run_no_tool(folder, model):
     [run] = Cli(folder)("eval", "evals.yaml", "--json").json["runs"]
 

@@ -78,6 +78,7 @@ async def test_the_top_ten_are_right_and_their_rows_stay_out_of_the_leads_prompt
     assert "points" not in json.dumps(server.requests), "the children passed the rows as refs"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("child", "missing", "ranked", "evidenced"),
     [
@@ -112,6 +113,7 @@ def test_a_citation_that_the_database_does_not_bear_out_is_reported(tmp_path):
     assert "entity 7 on day 3 does not match" in fault
 
 
+@pytest.mark.full
 def test_init_says_to_generate_the_database_and_the_seed_decides_it(tmp_path, capsys):
     seeds = {"one": "1", "same": "1", "other": "2"}
     for name, seed in seeds.items():

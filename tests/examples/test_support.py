@@ -51,6 +51,7 @@ def fell_back_to(result):
     return [each.message.rpartition("Fell back to ")[2].rstrip(".") for each in result.degraded]
 
 
+@pytest.mark.full
 async def test_a_hosted_model_answers_from_the_note_for_the_intent(folder, monkeypatch):
     script = iter([json.dumps({"intent": TWICE, "confidence": 0.9}), GOOD])
     with ModelServer(lambda _: next(script)) as server:
@@ -70,6 +71,7 @@ async def test_a_hosted_model_answers_from_the_note_for_the_intent(folder, monke
     assert set(schema["properties"]["intent"]["enum"]) == notes
 
 
+@pytest.mark.full
 def test_the_single_agent_gets_every_note_and_the_classifiers_hints_in_one_call(cast, folder):
     team, single = cast(), cast()
     team.run(TICKET)
@@ -84,6 +86,7 @@ def test_the_single_agent_gets_every_note_and_the_classifiers_hints_in_one_call(
     assert hints in instructions["content"]
 
 
+@pytest.mark.full
 @both_flows
 @pytest.mark.parametrize(
     ("reply", "fault"),
@@ -103,6 +106,7 @@ def test_a_reply_that_fails_the_check_is_replaced_and_the_result_says_why(
     assert any(fault in each.message for each in result.degraded), result.degraded
 
 
+@pytest.mark.full
 @both_flows
 @pytest.mark.parametrize(("confidence", "status"), [(0.69, "waiting"), (0.7, "completed")])
 def test_confidence_under_the_threshold_goes_to_a_person(cast, flow, confidence, status):
@@ -116,6 +120,7 @@ def test_the_intent_that_a_person_corrects_chooses_the_note(cast, folder):
     assert note(folder, TWICE) in stage.prompts("writer")[0][-1]["content"]
 
 
+@pytest.mark.full
 @both_flows
 def test_a_refund_waits_for_approval_and_pays_the_ledgers_amount(cast, folder, flow):
     stage = cast(ASK_THE_SELLER, "request_refund")
@@ -136,6 +141,7 @@ def test_a_rejected_refund_is_not_paid_and_the_customer_is_told(cast, folder):
     assert not (folder / "refunds").exists()
 
 
+@pytest.mark.full
 def test_neither_a_crash_nor_a_second_ticket_pays_twice(cast):
     first, second = cast(ASK_THE_SELLER, "request_refund"), cast(ASK_THE_SELLER, "request_refund")
     first.kill(during="refund").person(approve(), approve("paid"))
@@ -145,6 +151,7 @@ def test_neither_a_crash_nor_a_second_ticket_pays_twice(cast):
     assert (len(first.calls("refund")), second.calls("refund")) == (1, [])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("ticket", "answer"),
     [("I want a refund.", ASK_THE_SELLER), ("Refund p-9999.", "We cannot find payment P-9999.")],
@@ -168,6 +175,7 @@ def test_rules_cover_for_both_models(classifier_down):
     assert (result.output, fell_back_to(result)) == (GOOD, ["understudy", "rules"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("ticket", ["4.50 went out, then 4.50 again.", "Refund my 4.50 twice."])
 def test_a_person_covers_when_no_rule_or_several_fit(classifier_down, ticket):
     classifier_down.model("understudy", down).person(approve({"intent": TWICE, "confidence": 1}))
@@ -177,6 +185,7 @@ def test_a_person_covers_when_no_rule_or_several_fit(classifier_down, ticket):
     assert (result.output, fell_back_to(result)) == (GOOD, ["understudy", "rules", "human"])
 
 
+@pytest.mark.full
 def test_one_file_of_evals_scores_the_intents_of_both_flows(folder, callboard, monkeypatch):
     def model(request):
         if "response_format" not in request:

@@ -32,6 +32,7 @@ def triage(tmp_path):
     return stage
 
 
+@pytest.mark.full
 def test_voters_that_agree_need_no_model(triage):
     result = triage("damaged damaged", "damaged damaged return").run({"text": TICKET})
 
@@ -48,6 +49,7 @@ def test_the_judge_settles_a_split_vote_without_seeing_the_count(triage):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "says", [{"intent": "damaged"}, {"intent": "made_up"}, outage()], ids=["rival", "new", "down"]
 )
@@ -68,6 +70,7 @@ def test_the_flow_vote_always_answers_and_takes_plain_text_too(triage):
     assert (result.output, result.usage.model_calls) == ({"intent": "return"}, 0)
 
 
+@pytest.mark.full
 def test_the_single_agent_is_given_the_intents_of_any_file(tmp_path):
     main(["init", str(tmp_path), "--example", "triage"])
     cli = Cli(tmp_path)
@@ -85,6 +88,7 @@ def test_the_single_agent_is_given_the_intents_of_any_file(tmp_path):
     assert schema["properties"]["intent"]["enum"] == ["Löwe", "cat"]
 
 
+@pytest.mark.full
 def test_a_precedent_with_no_category_is_refused(callboard, tmp_path):
     main(["init", str(tmp_path), "--example", "triage"])
     (tmp_path / "precedents.csv").write_text("text,category\npurrs,cat\n,\nroars,\n")

@@ -31,6 +31,7 @@ def test_an_empty_url_does_not_stand_for_a_provider(url, monkeypatch):
         main(["--base-url", url, "--model", "m"])
 
 
+@pytest.mark.full
 def test_passes_and_skips_end_with_status_0(capsys):
     def script(request):
         last = request["messages"][-1]
@@ -49,6 +50,7 @@ def test_passes_and_skips_end_with_status_0(capsys):
     assert status == 0
 
 
+@pytest.mark.full
 def test_a_server_that_says_the_same_to_everything_fails_with_reasons(capsys, monkeypatch):
     monkeypatch.setenv("KEY", "secret")
     reply = {"choices": [{"message": {"content": "Red"}, "finish_reason": "stop"}]}

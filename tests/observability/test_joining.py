@@ -67,6 +67,7 @@ async def test_without_tracing_they_stay_under_the_callers_span(run):
     assert {int(id, 16) for _, id in result.output.values()} == {request.context.span_id}
 
 
+@pytest.mark.full
 def test_without_tracing_opentelemetry_is_not_imported(tmp_path):
     code = """
 import sys

@@ -158,6 +158,7 @@ def test_an_unknown_exporter_is_named():
         metrics_settings({EXPORTER: "otpl"})
 
 
+@pytest.mark.full
 def test_without_an_endpoint_no_telemetry_library_is_imported():
     script = (
         "import sys, callboard\n"

@@ -25,6 +25,7 @@ def test_a_sound_record_has_no_faults():
     assert faults(eventful_task()) == []
 
 
+@pytest.mark.full
 def test_any_changed_byte_is_traced_to_its_entry_and_to_no_other():
     scribe = Scribe().open().begin()
     scribe.finish(CLERK, answered("e1"), output="done")

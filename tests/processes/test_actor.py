@@ -6,6 +6,8 @@ import sqlite3
 import threading
 from contextlib import closing
 
+import pytest
+
 from support.model_server import HANG, echo
 from support.processes import SYSTEM
 
@@ -33,6 +35,7 @@ async def test_sigterm_lets_the_call_in_hand_finish(site, model):
     assert len(model.requests) == 1
 
 
+@pytest.mark.full
 async def test_a_second_ctrl_c_stops_at_once_and_loses_nothing(site, model):
     site.write(["clerk"])
     model.script = lambda request: HANG
@@ -51,6 +54,7 @@ async def test_a_second_ctrl_c_stops_at_once_and_loses_nothing(site, model):
     assert (await site.team().run("go", id="job")).output == "clerk(go)"
 
 
+@pytest.mark.full
 def test_an_unknown_actor_gets_the_nearest_name(site):
     site.write(["clerk"])
 
@@ -60,6 +64,7 @@ def test_an_unknown_actor_gets_the_nearest_name(site):
     assert "Did you mean 'clerk'?" in actor.stderr
 
 
+@pytest.mark.full
 def test_actors_whose_store_breaks_say_so_and_exit(site):
     site.write(["clerk"])
     [router] = site.actors(["router"])

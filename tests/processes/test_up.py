@@ -48,6 +48,7 @@ def refusal(site):
     return up
 
 
+@pytest.mark.full
 def test_up_restarts_a_killed_actor_and_leaves_nothing_after_ctrl_c(site, model):
     site.write(["clerk"])
     model.script = lambda request: HANG if len(model.requests) == 1 else echo(request)
@@ -103,12 +104,14 @@ def test_no_child_outlives_an_up_that_is_killed(site, own_nats):
     until(lambda: not any(map(is_alive, pids)), "the children to end")
 
 
+@pytest.mark.full
 def test_a_missing_nats_server_is_explained(site, programs):
     site.write(["clerk"], bus=f"nats://127.0.0.1:{free_port()}")
 
     assert "no nats-server on PATH" in refusal(site).stderr
 
 
+@pytest.mark.full
 def test_a_nats_server_that_cannot_start_is_not_tried_again(site, programs):
     site.write(["clerk"], bus=f"nats://127.0.0.1:{free_port()}")
     (programs / "nats-server").write_text("#!/bin/sh\necho unknown field >&2\nexit 1\n")
@@ -119,6 +122,7 @@ def test_a_nats_server_that_cannot_start_is_not_tried_again(site, programs):
     assert "nats-server exited with status 1" in stderr and stderr.count("unknown field") == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("mistake", "told"),
     [("team file", "team.yaml:"), ("model key", "NO_SUCH_KEY"), ("signing key", "clerk.key")],
@@ -134,6 +138,7 @@ def test_a_mistake_is_reported_once_before_anything_starts(site, own_nats, mista
     assert not (site.folder / ".callboard/nats").exists()
 
 
+@pytest.mark.full
 def test_a_mistake_that_only_the_children_meet_is_reported_once(site):
     (site.folder / "rules.py").write_text(
         "import sys\nassert 'actor' not in sys.argv, 'out of licences'\ndef rule(text): ...\n"

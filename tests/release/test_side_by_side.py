@@ -202,6 +202,7 @@ def test_what_the_first_release_must_not_misread_waits_for_the_upgrade(site, mod
     assert (health["upgrades"], health["dead_letters"]) == ([], [])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("bus", ["sqlite"], indirect=True)
 def test_the_first_release_gives_a_bound_identity_no_rights_and_loses_none_of_its_requests(site):
     first, client = RELEASES[0], site.client(TODAY)
@@ -224,6 +225,7 @@ def test_the_first_release_gives_a_bound_identity_no_rights_and_loses_none_of_it
     assert client("health", "--json", code=None).json["dead_letters"] == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("bus", ["sqlite"], indirect=True)
 def test_what_a_release_stored_is_erased_and_it_still_knows_the_tombstone(site, release):
     old, new = site.client(release), site.client(TODAY)

@@ -69,6 +69,7 @@ def test_callboard_exports_few_names():
     assert len(callboard.__all__) <= 21
 
 
+@pytest.mark.full
 def test_each_kind_of_break_in_the_real_code_is_named(breaks, monkeypatch):
     async def tasks(self, limit=100, status=None): ...
 
@@ -88,6 +89,7 @@ def test_each_kind_of_break_in_the_real_code_is_named(breaks, monkeypatch):
     } <= breaks(python_names, command_line)
 
 
+@pytest.mark.full
 def test_a_changed_default_is_named(breaks, monkeypatch):
     def limit_of_tasks(document):
         parameters = document["paths"]["/v1/tasks"]["get"]["parameters"]
@@ -145,6 +147,7 @@ def test_a_fields_changed_default_is_named_and_a_new_field_is_no_break(breaks, m
     }
 
 
+@pytest.mark.full
 def test_a_change_to_a_built_in_tool_is_named(breaks, monkeypatch):
     def read_file(file: str): ...
 
@@ -168,6 +171,7 @@ def test_a_change_to_a_built_in_tool_is_named(breaks, monkeypatch):
     }
 
 
+@pytest.mark.full
 def test_a_field_that_a_webhook_event_loses_is_named(breaks, monkeypatch):
     async def post_less(url, headers, body, post=webhook.post_once):
         event = json.loads(body)
@@ -184,6 +188,7 @@ def test_a_field_that_a_webhook_event_loses_is_named(breaks, monkeypatch):
     }
 
 
+@pytest.mark.full
 def test_a_webhook_event_that_no_run_causes_is_refused(monkeypatch):
     monkeypatch.setitem(source_trees(), "callboard.new", ast.parse("Notify('task.paused', {})"))
 

@@ -4,10 +4,11 @@ import subprocess
 
 import pytest
 
+from support.marks import BUSES
 from support.servers import NatsServer
 
 
-@pytest.fixture(params=["sqlite", "nats"])
+@pytest.fixture(params=BUSES)
 def store(request, tmp_path):
     """A bus of its own, the folder that holds all its data, and its server if it has one."""
     (folder := tmp_path / "data").mkdir()

@@ -51,6 +51,7 @@ async def test_an_agent_that_will_not_look_fails():
         assert (result.error.code, result.usage.model_calls) == ("tool_not_used", 3)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("key", "forced"), [("a", [True, False]), ("wrong", [True, False, False])])
 async def test_a_local_model_is_held_to_a_call_until_one_has_ended(
     tmp_path, monkeypatch, key, forced
@@ -111,6 +112,7 @@ def until_done(request):
     return "Ready." if "done" in tool_results(request) else LOOK
 
 
+@pytest.mark.full
 @virtual
 async def test_polls_keep_their_distance_across_kills_and_use_no_working_time_or_slot():
     times = []
@@ -174,6 +176,7 @@ def outcome_of(replies):
     return result.error and result.error.code, warned
 
 
+@pytest.mark.full
 @settings(seeded, max_examples=10)
 @given(
     st.lists(

@@ -16,6 +16,7 @@ async def say(context, text):
     return (await context.openai().responses.create(input=text)).output_text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("topics", [("cats", "dogs"), ("part 1", "part 2")])
 @pytest.mark.parametrize("delay", [0, 2])
 @virtual
@@ -62,6 +63,7 @@ async def test_a_question_that_was_never_asked_does_not_take_a_slower_branchs_an
     assert (result.output, result.degraded) == (["(cats)", "(dogs)"], [])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("in_a_branch", [False, True])
 @virtual
 async def test_a_changed_prompt_may_be_the_same_as_a_later_one(in_a_branch):

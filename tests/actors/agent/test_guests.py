@@ -112,6 +112,7 @@ async def test_a_new_file_is_reserved_for_wherever_it_is_in_a_longer_prompt():
     assert second.reserved.tokens > second.input_bytes + TEMPLATE_TOKENS + 100
 
 
+@pytest.mark.full
 @virtual
 async def test_a_crash_repeats_only_the_calls_that_had_no_answer():
     async with World(team(at_once), slowly) as world:
@@ -258,6 +259,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.full
 @settings(max_examples=150, deadline=None)
 @given(st.dictionaries(WORDS, VALUES, max_size=2), st.dictionaries(WORDS, VALUES, max_size=3))
 def test_any_body_is_mapped_or_refused(body, message):
@@ -299,6 +301,7 @@ async def by_responses(client, stream):
     return [call.arguments, (await ask()).output_text.partition("!")[0]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("api", APIS)
 async def test_either_api_streamed_or_not_reaches_a_model_of_any_protocol(api, tmp_path):
     async def guest(input, context: Context):
@@ -346,6 +349,7 @@ async def guest(input, context: Context):
 """
 
 
+@pytest.mark.full
 def test_a_record_replays_in_any_order_and_a_changed_prompt_is_a_difference(tmp_path):
     cli = Cli(tmp_path)
     with ModelServer() as server:

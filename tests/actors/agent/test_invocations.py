@@ -71,6 +71,7 @@ async def test_each_run_starts_it_once_with_its_own_variables(bus, deps):
     assert starts == ["first", "second"]
 
 
+@pytest.mark.full
 @virtual
 async def test_replicas_that_take_turns_each_start_it_at_most_once():
     starts = []

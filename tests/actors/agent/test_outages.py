@@ -57,6 +57,7 @@ class Ok:
     code = "ok"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fault", [DOWN, ERROR, NO_CREDIT, WRONG_KEY])
 @virtual
 async def test_a_batch_outlasts_an_outage_and_hardly_calls_meanwhile(fault):
@@ -73,6 +74,7 @@ async def test_work_does_not_wait_unless_it_is_told_to():
         assert await run_all(world, ["row"], batch=True) == ["model_unavailable"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "code"),
     [(DOWN, "model_unavailable"), (NO_CREDIT, "quota_exhausted"), (WRONG_KEY, "model_rejected")],
@@ -105,6 +107,7 @@ async def test_the_outage_leaves_the_status_when_the_model_is_back():
         assert (await task.status()).outages == []
 
 
+@pytest.mark.full
 @virtual
 async def test_parked_work_holds_no_slot_no_loan_and_no_working_time():
     def script(request):
@@ -127,6 +130,7 @@ async def test_parked_work_holds_no_slot_no_loan_and_no_working_time():
         assert (await world.result(parked)).status == "completed"
 
 
+@pytest.mark.full
 @virtual
 async def test_a_model_that_hangs_is_waited_for_and_does_not_use_up_the_working_time():
     async def script(request):
@@ -140,6 +144,7 @@ async def test_a_model_that_hangs_is_waited_for_and_does_not_use_up_the_working_
         assert (await world.run()).output == "ok"
 
 
+@pytest.mark.full
 @virtual
 async def test_parked_work_survives_a_kill_and_can_be_cancelled():
     async with World(team(), failing_for(200, DOWN)) as world:
@@ -192,6 +197,7 @@ async def test_max_wait_on_a_model_overrides_the_teams_and_keeps_its_other_setti
         assert world.definition.breaker_of("model:default").cooldown == 5
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("batch", [False, True])
 @pytest.mark.parametrize("poisoned", [[18, 20, 22, 24, 26], [0, 1, 2, 3], [96, 97, 98, 99]])
 @virtual
@@ -212,6 +218,7 @@ async def test_inputs_that_always_get_a_500_fail_alone(poisoned, batch):
         assert clock() - began < (310 if batch and 99 in poisoned else 30)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("batch", [False, True])
 @virtual
 async def test_inputs_that_always_break_a_tool_fail_alone(batch):
@@ -251,6 +258,7 @@ async def test_three_tenants_errors_open_the_breaker_for_all():
         assert await run_all(world, ["x"], tenant="d") == ["breaker_open"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("effect", ["read", "idempotent"])
 @virtual
 async def test_a_tool_that_is_down_is_waited_for_under_one_key(effect):
@@ -286,6 +294,7 @@ async def test_a_once_tool_waits_only_before_it_is_run():
         assert codes == ["tool_error"] * 4 + ["ok"] * 4
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("retry_after", [None, 1])
 @pytest.mark.parametrize(("allowed", "seconds"), [(20, 1), (60, 10)])
 @virtual
@@ -307,6 +316,7 @@ async def test_callers_slow_to_a_rate_limit_and_none_fails(allowed, seconds, ret
         assert len(world.model.requests) < 300 / 0.85
 
 
+@pytest.mark.full
 @virtual
 async def test_the_branches_of_one_task_slow_to_a_rate_limit_too():
     served = []
@@ -329,6 +339,7 @@ async def test_a_batch_of_two_rows_outlasts_an_outage_of_its_gateway():
         assert await run_all(world, "ab", batch=True) == ["ok"] * 2
 
 
+@pytest.mark.full
 @virtual
 async def test_a_request_that_is_always_throttled_fails_alone():
     async def script(request):

@@ -24,7 +24,6 @@ from callboard.bus.simulated import Broker, Faults, SimulatedBus
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.messages import Outage
 from callboard.contracts.status import ENDED
-from support.marks import only_in_full
 from support.statuses import START, History, status_of
 from support.world import virtual
 
@@ -117,7 +116,8 @@ async def purge_some(history, share):
             await history.purge(status)
 
 
-@pytest.mark.parametrize("seed", [0, *only_in_full(range(1, 8))])
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(8))
 @virtual
 async def test_answers_are_complete_while_builders_race_and_crash(seed):
     history = await simulated_history(0, seed, Faults(delay=0.3, crash=0.01, pause=0.01))
@@ -158,6 +158,7 @@ async def test_on_a_real_bus_answers_are_complete_with_no_index_with_a_tail_and_
         await opened.close()
 
 
+@pytest.mark.full
 @virtual
 async def test_usage_outlasts_tombstones_that_are_blank_or_deleted_and_their_rows_go():
     history = await simulated_history(60)
@@ -180,6 +181,7 @@ async def test_usage_outlasts_tombstones_that_are_blank_or_deleted_and_their_row
     assert rows and all(page.endswith(b'"value":[]}}') for page in rows)
 
 
+@pytest.mark.full
 @virtual
 async def test_no_page_holds_a_name_and_a_forgotten_tenant_leaves_only_its_sums():
     history = await simulated_history(60)
@@ -197,6 +199,7 @@ async def test_no_page_holds_a_name_and_a_forgotten_tenant_leaves_only_its_sums(
     await assert_complete(history)
 
 
+@pytest.mark.full
 @virtual
 async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(monkeypatch):
     async def reads(others):
@@ -228,6 +231,7 @@ async def test_what_a_rare_filter_reads_grows_far_more_slowly_than_the_store(mon
     assert await reads(971) < 2 * await reads(107)
 
 
+@pytest.mark.full
 @virtual
 async def test_an_index_from_before_codes_is_extended_and_still_finds_them(monkeypatch):
     history = await simulated_history(50)
@@ -244,6 +248,7 @@ async def test_an_index_from_before_codes_is_extended_and_still_finds_them(monke
     await assert_complete(history)
 
 
+@pytest.mark.full
 @virtual
 async def test_a_steady_purge_of_old_tasks_does_not_make_usage_read_every_leaf(monkeypatch):
     history, age = await simulated_history(0), 100
@@ -295,6 +300,7 @@ async def test_a_task_that_changes_while_the_active_are_listed_is_listed_once():
     assert sorted(each.task for each in listed) == sorted(history.stored)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("page", ["root", "running", "waiting", "asleep", "0-0.rows-0"])
 @virtual
 async def test_listings_do_without_a_page_that_was_altered(page):

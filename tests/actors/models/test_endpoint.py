@@ -408,6 +408,7 @@ async def test_a_list_is_asked_for_inside_an_object(answer):
     assert json.loads(reply.text) == ["Lyon"]
 
 
+@pytest.mark.full
 def test_importing_loads_neither_the_sdk_nor_the_prices():
     code = (
         "import sys, callboard.actors.models.endpoint, callboard.actors.models.prices;"

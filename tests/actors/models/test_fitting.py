@@ -91,6 +91,7 @@ def assert_accepted(schema):
             assert part["$ref"].removeprefix("#/$defs/") in schema["$defs"]
 
 
+@pytest.mark.full
 @settings(deadline=None, max_examples=60)
 @given(made_of(ANY, objects), st.booleans(), st.booleans())
 def test_fitted_parameters_are_accepted_and_allow_what_the_author_did(case, plain, simple_names):
@@ -105,6 +106,7 @@ def test_fitted_parameters_are_accepted_and_allow_what_the_author_did(case, plai
     Draft202012Validator(fitted).validate(value)
 
 
+@pytest.mark.full
 @settings(deadline=None, max_examples=60)
 @given(made_of(ANY, objects) | made_of(ANY, others))
 def test_a_fitted_output_is_accepted_and_allows_what_the_author_did(case):

@@ -54,6 +54,7 @@ def sent(server, at=-1):
     return json.dumps(server.requests[at])
 
 
+@pytest.mark.full
 @every_protocol
 @both_ways
 async def test_a_tool_is_called_and_sealed_reasoning_goes_back_with_its_ids(api, stream):
@@ -66,6 +67,7 @@ async def test_a_tool_is_called_and_sealed_reasoning_goes_back_with_its_ids(api,
     assert server.paths == [{"chat": "chat/completions"}.get(api, api)] * 2
 
 
+@pytest.mark.full
 @every_protocol
 async def test_an_earlier_turns_call_goes_back_under_an_id_of_its_own_without_reasoning(api):
     with serving(api, [LOOK, DONE, LOOK, DONE]) as server:
@@ -78,6 +80,7 @@ async def test_an_earlier_turns_call_goes_back_under_an_id_of_its_own_without_re
     assert counts == [2, 2] and "theirs-0" in sent(server)
 
 
+@pytest.mark.full
 @every_protocol
 async def test_streamed_text_reaches_listeners(api):
     with serving(api, [DONE], stream=True) as server:
@@ -88,6 +91,7 @@ async def test_streamed_text_reaches_listeners(api):
     assert "".join(each.data["text"] for each in events if each.type == "text") == "Seven."
 
 
+@pytest.mark.full
 @every_protocol
 @pytest.mark.parametrize(("later", "kept"), [({}, True), ({"name": "other"}, False)])
 async def test_sealed_reasoning_outlasts_a_park_and_goes_only_to_its_own_model(api, later, kept):
@@ -102,6 +106,7 @@ async def test_sealed_reasoning_outlasts_a_park_and_goes_only_to_its_own_model(a
     assert "7 of lamp" in sent(server)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("first", "then"), [("responses", "chat"), ("messages", "responses")])
 async def test_a_conversation_goes_on_in_another_protocol_without_the_reasoning(first, then):
     tools = [Tool("stock", python=lambda item: f"7 of {item}", approval="human")]
@@ -123,6 +128,7 @@ async def test_thinking_is_dropped_once_the_conversation_before_it_is_summarised
     assert (result.output, "tool_result" in sent(server)) == ("Seven.", True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("api", "why"),
     [
@@ -139,6 +145,7 @@ async def test_reasoning_that_the_server_refuses_is_left_out_of_that_call_only(a
     assert ["c2VhbGVk" in sent(server, n) for n in (1, 2, 4)] == [True, False, True]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("status", [400, 404])
 async def test_a_model_that_needs_responses_is_switched_once(status):
     responses = speaking("responses", [LOOK, DONE])
@@ -158,6 +165,7 @@ async def test_a_model_that_needs_responses_is_switched_once(status):
     assert (last["store"], last["reasoning"], limit_of(last)) == (False, {"effort": "low"}, 900)
 
 
+@pytest.mark.full
 @every_protocol
 @both_ways
 async def test_an_output_that_is_not_an_object_is_asked_for_by_schema(api, stream):
@@ -167,6 +175,7 @@ async def test_an_output_that_is_not_an_object_is_asked_for_by_schema(api, strea
     assert (result.output, '"json_schema"' in sent(server)) == ([1, 2], True)
 
 
+@pytest.mark.full
 @every_protocol
 async def test_an_open_server_enforces_the_schema_only_after_the_tools_and_a_bad_answer(api):
     with serving(api, [LOOK, DONE, Reply('{"count": 7}')]) as server:
@@ -176,6 +185,7 @@ async def test_an_open_server_enforces_the_schema_only_after_the_tools_and_a_bad
     assert (result.output, "fits this schema" in sent(server, 0)) == ({"count": 7}, True)
 
 
+@pytest.mark.full
 @every_protocol
 async def test_a_refused_format_is_stepped_down_from(api):
     def script(request):
@@ -186,6 +196,7 @@ async def test_a_refused_format_is_stepped_down_from(api):
         assert (await team_of(server.model, output=Count).run("?")).output == {"count": 7}
 
 
+@pytest.mark.full
 @every_protocol
 @both_ways
 async def test_usd_is_what_is_billed_with_the_cache(api, stream):
@@ -198,6 +209,7 @@ async def test_usd_is_what_is_billed_with_the_cache(api, stream):
     assert usage.usd == pytest.approx((100 + 60 + 600 + 500) / 1e6)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("read", "rate"), [(50_000, 1), (250_000, 2)])
 async def test_a_listed_price_has_its_tiers_and_cache(read, rate):
     reply = Reply("ok", read=read, cached=read - 3000, stored=2000, written=1)
@@ -217,6 +229,7 @@ async def test_a_budget_is_charged_what_was_billed_and_not_what_was_reserved():
     assert result.output == "Seven."
 
 
+@pytest.mark.full
 @every_protocol
 @both_ways
 async def test_a_refusal_counts(api, stream):
@@ -228,6 +241,7 @@ async def test_a_refusal_counts(api, stream):
     assert (result.usage.usd, result.usage.unreported_calls) == (0.00012, 0)
 
 
+@pytest.mark.full
 @every_protocol
 async def test_a_broken_stream_and_an_overload_are_tried_again(api):
     broken = raw(200, 'data: {"type": "ping"}\n\n')
@@ -241,6 +255,7 @@ async def test_a_broken_stream_and_an_overload_are_tried_again(api):
     )
 
 
+@pytest.mark.full
 @every_protocol
 async def test_an_overload_that_opens_a_stream_costs_nothing(api):
     event = 'event: error\ndata: {"error": {"type": "overloaded_error"}}\n\n'
@@ -251,6 +266,7 @@ async def test_an_overload_that_opens_a_stream_costs_nothing(api):
     assert (result.output, result.usage.unreported_calls) == ("Seven.", 0)
 
 
+@pytest.mark.full
 @every_protocol
 async def test_a_cancelled_call_is_unreported(api):
     with serving(api, [HANG]) as server:
@@ -263,6 +279,7 @@ async def test_a_cancelled_call_is_unreported(api):
     assert (usage.model_calls, usage.unreported_calls) == (0, 1)
 
 
+@pytest.mark.full
 @every_protocol
 @both_ways
 async def test_a_providers_tool_is_sent_beside_ours_and_its_citations_reach_the_result(api, stream):
@@ -283,6 +300,7 @@ async def test_a_paused_turn_is_sent_back_to_go_on():
     assert last["content"][0]["text"] == "Searching."
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("api", ["responses", "messages"])
 async def test_a_call_that_was_cut_off_is_not_run(api):
     ran = []
@@ -300,6 +318,7 @@ async def test_a_call_that_was_cut_off_is_not_run(api):
     assert (ran, "bad_arguments" in sent(server)) == ([], True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("tools", "marks"), [([], 1), ([stock], 2)])
 async def test_messages_asks_for_caching_of_what_may_be_sent_again(tools, marks):
     with serving("messages", [DONE]) as server:
@@ -316,6 +335,7 @@ def test_claude_on_openrouter_is_asked_to_cache(name, asked):
     assert ("cache_control" in prepare(request, spec, set(), True).body) == asked
 
 
+@pytest.mark.full
 @every_protocol
 @pytest.mark.parametrize("file", [File(PNG, name="a.png"), File(PDF, name="a.pdf")], ids=repr)
 async def test_a_file_is_sent_once_as_a_part_and_not_as_text(api, file):
@@ -334,6 +354,7 @@ async def test_a_file_is_sent_once_as_a_part_and_not_as_text(api, file):
     )
 
 
+@pytest.mark.full
 @every_protocol
 async def test_a_text_file_is_sent_as_its_text(api):
     with serving(api, [DONE]) as server:
@@ -350,6 +371,7 @@ async def test_a_text_file_in_another_encoding_is_refused_by_name(encoding):
     assert ("'a.txt' is not UTF-8" in result.error.message, server.requests) == (True, [])
 
 
+@pytest.mark.full
 @every_protocol
 @pytest.mark.parametrize("status", [400, 500])
 async def test_a_model_that_cannot_take_a_file_says_so_at_once(api, status):
@@ -360,6 +382,7 @@ async def test_a_model_that_cannot_take_a_file_says_so_at_once(api, status):
     assert "cannot take 'a.png' (image/png)" in failure.message
 
 
+@pytest.mark.full
 @every_protocol
 async def test_headers_are_sent_and_can_replace_ours(api, monkeypatch):
     monkeypatch.setenv("KEY", "secret-1")
@@ -425,6 +448,7 @@ async def test_a_limit_that_does_not_fit_the_window_is_lowered_and_not_raised_ag
     assert "the most output that its server allows" in failure.message
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "code"),
     [
@@ -446,6 +470,7 @@ async def test_a_blank_text_block_is_not_sent_back():
     assert [block["type"] for block in server.requests[1]["messages"][1]["content"]] == ["tool_use"]
 
 
+@pytest.mark.full
 async def test_the_tier_that_served_a_call_sets_its_price():
     def served_as(tier):
         usage = {"prompt_tokens": 1000, "completion_tokens": 100}

@@ -3,6 +3,7 @@
 import json
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ DELTA = {"content": "Hi", "tool_calls": [CALL], "reasoning_details": [{"index": 
 CHUNK = {"choices": [{"delta": DELTA, "finish_reason": "stop"}], "usage": {"prompt_tokens": 3}}
 
 
+@pytest.mark.full
 @seeded
 @given(objects, st.sampled_from(WRAPPINGS), st.sampled_from([None, 2]))
 def test_json_is_found_in_whatever_it_is_wrapped(value, wrapping, indent):
@@ -38,6 +40,7 @@ def test_any_text_gives_json_that_can_be_stored_or_a_reason(text):
         assert msgspec.json.decode(msgspec.json.encode(value)) == value
 
 
+@pytest.mark.full
 @seeded
 @given(st.lists(awkward, max_size=5))
 def test_the_text_that_is_shown_does_not_depend_on_how_it_was_cut(pieces):
@@ -47,6 +50,7 @@ def test_the_text_that_is_shown_does_not_depend_on_how_it_was_cut(pieces):
     assert "".join(map(ReasoningFilter().feed, pieces)) == ReasoningFilter().feed(text)
 
 
+@pytest.mark.full
 @seeded
 @given(st.lists(mangled(CHUNK), max_size=3))
 def test_a_stream_of_mangled_chunks_gives_a_reply_or_a_trouble(chunks):

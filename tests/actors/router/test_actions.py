@@ -158,6 +158,7 @@ async def test_a_thread_that_finishes_after_its_timeout_withdraws_the_question(b
         assert (await world.result(task)).output == "paid late"
 
 
+@pytest.mark.full
 @virtual
 async def test_a_tool_that_runs_for_an_hour_keeps_its_lease_and_starts_once():
     bank = Bank(seconds=3600)

@@ -174,6 +174,7 @@ async def test_a_file_that_cannot_be_read_fails_only_its_task(blob):
         assert list(map(user, world.model.requests)) == ["fine"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kills", [MAX_CRASHES - 1, MAX_CRASHES])
 @virtual
 async def test_a_guard_that_keeps_killing_the_router_fails_its_task(kills):

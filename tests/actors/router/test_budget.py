@@ -53,6 +53,7 @@ async def test_an_endless_loop_stops_at_its_budget_and_says_what_was_needed_and_
         assert result.usage.input_tokens + result.usage.output_tokens == meter.tokens > 7000
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("budget", [{"tokens": 30_000}, {"usd": 0.05}])
 @virtual
 async def test_forty_racing_branches_never_pass_the_budget_and_use_most_of_it(budget):
@@ -67,6 +68,7 @@ async def test_forty_racing_branches_never_pass_the_budget_and_use_most_of_it(bu
         assert result.usage.usd == pytest.approx(meter.usd)
 
 
+@pytest.mark.full
 @virtual
 async def test_a_request_waits_for_loans_that_may_come_back():
     async def thrifty(request):

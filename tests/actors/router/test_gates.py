@@ -134,6 +134,7 @@ async def test_when_holds_the_task_and_rate_samples_the_rest():
         assert [question.advisory for question in await world.client.approvals()] == [False, True]
 
 
+@pytest.mark.full
 @virtual
 async def test_sampling_picks_its_share_and_the_same_items_whenever_a_task_is_run():
     async def sampled(id, rate):

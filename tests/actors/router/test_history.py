@@ -40,6 +40,7 @@ async def test_an_agent_sees_its_own_calls_of_earlier_turns(bus):
         assert said(last_prompt(world, "c")) == ["look 7", "Where?", "And?", "So?"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("ending", ["cancelled", "failed (deadline)"])
 @virtual
 async def test_a_turn_with_no_answer_stays_with_what_it_did_and_a_repeat_needs_a_person(ending):
@@ -183,6 +184,7 @@ async def test_erasing_a_turn_takes_the_summary_with_it():
         assert not any(b"Ada's" in record.data for record in world.broker.logs[JOURNAL])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("history", [2, SUMMARISED])
 @virtual
 async def test_a_late_turn_reads_and_writes_no_more_than_an_early_one(history, monkeypatch):
@@ -210,6 +212,7 @@ async def test_a_late_turn_reads_and_writes_no_more_than_an_early_one(history, m
         assert 0 < sizes[-1][0] <= 4 * CHECKPOINT_JOINS
 
 
+@pytest.mark.full
 @virtual
 async def test_a_copy_of_a_message_that_the_session_has_forgotten_changes_nothing():
     async with World(Shop().team({"a": {"history": 1}}), obedient) as world:
@@ -234,6 +237,7 @@ async def test_a_copy_of_a_message_that_the_session_has_forgotten_changes_nothin
         assert (await chat(world, "Still there?", deadline=5))[0].status == "completed"
 
 
+@pytest.mark.full
 @virtual
 async def test_a_checkpoint_remembers_the_last_submission_however_early_it_left():
     async with World(Shop().team({"a": {"history": 1}}), obedient) as world:

@@ -112,6 +112,7 @@ async def test_overtake_waits_for_a_task_that_is_working():
         assert 60 < world.bus.now() - began < 61
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("then", ["goes on", "is cancelled"])
 @virtual
 async def test_an_overtaken_task_does_nothing_until_it_has_the_turn_again(then):

@@ -290,6 +290,7 @@ async def test_the_merger_gets_a_votes_decision_and_is_known_by_its_name():
     assert (await run_flow(flow)).output == {"side": "y", "n": 1}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("items", "batches"), [(8, [8]), (70, [32, 32, 6])])
 @virtual
 async def test_the_synthesizer_hears_of_branches_in_batches(items, batches):

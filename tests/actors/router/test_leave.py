@@ -150,6 +150,7 @@ SCRIPT = by_agent(
 )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("step", "asked"), [("clerk", ["tool"]), ("reader", [])])
 @virtual
 async def test_the_untrusted_mark_follows_what_a_fork_keeps(monkeypatch, step, asked):

@@ -76,6 +76,7 @@ async def ledger(world, tenant=None):
     return journal
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("loops", [False, True])
 @virtual
 async def test_many_tasks_on_two_routers_never_pass_the_quota_and_use_nearly_all(loops):
@@ -98,6 +99,7 @@ async def test_the_quota_holds_on_a_real_bus(bus):
     assert ended == {"ok": len(meter.bills), "quota_exhausted": 30 - len(meter.bills)}
 
 
+@pytest.mark.full
 @virtual
 async def test_a_usd_quota_and_a_budget_both_hold_over_racing_branches():
     meter, flow = Meter(loops=True), {"map": "['x'] * 20", "do": "a", "concurrency": 20}
@@ -109,6 +111,7 @@ async def test_a_usd_quota_and_a_budget_both_hold_over_racing_branches():
     assert 0.047 < first.usage.usd + second.usage.usd <= 0.05 and "quota" in second.error.message
 
 
+@pytest.mark.full
 @virtual
 async def test_each_tenant_has_its_own_quota_inside_the_teams():
     meter = Meter(loops=True)
@@ -127,6 +130,7 @@ async def test_each_tenant_has_its_own_quota_inside_the_teams():
     assert "the team's quota" in unowned.error.message and "30,000" not in unowned.error.message
 
 
+@pytest.mark.full
 @virtual
 async def test_tenants_that_race_for_the_last_of_the_teams_quota_all_end():
     meter = Meter(loops=True)
@@ -140,6 +144,7 @@ async def test_tenants_that_race_for_the_last_of_the_teams_quota_all_end():
     assert 8000 < meter.tokens() <= 9000 and max(map(meter.tokens, names)) <= 4000
 
 
+@pytest.mark.full
 @virtual
 async def test_a_loop_that_runs_into_the_next_period_spends_that_periods_quota():
     meter = Meter(loops=True, seconds=100)
@@ -214,6 +219,7 @@ async def test_a_wait_for_the_quota_shows_until_it_is_over():
         assert (await waiting.status()).outages == []
 
 
+@pytest.mark.full
 @virtual
 async def test_slow_tools_do_not_tie_up_a_scarce_quota():
     async def slow(n):
@@ -260,6 +266,7 @@ async def test_a_task_draws_once_for_its_steps_and_holds_nothing_while_it_waits_
         assert (await world.approve(waiting)).status == "completed"
 
 
+@pytest.mark.full
 @virtual
 async def test_a_new_router_reads_only_the_end_of_a_long_journal():
     meter = Meter()

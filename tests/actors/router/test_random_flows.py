@@ -8,6 +8,7 @@ import pytest
 
 from callboard.bus.simulated import Broker, Faults
 from support.flows import AGENTS, KINDS, TASK_INPUT, Interpreter, RandomFlow, decide, summary
+from support.marks import only_in_full
 from support.world import World, virtual
 
 BATCH = 25
@@ -40,7 +41,7 @@ def test_the_seeds_reach_every_kind_of_step_and_every_ending():
     assert notes >= {"agent_error", "cancelled", "loop_exhausted", "timeout"}
 
 
-@pytest.mark.parametrize("first", CALM_SEEDS[::BATCH])
+@pytest.mark.parametrize("first", [0, *only_in_full(CALM_SEEDS[BATCH::BATCH])])
 @virtual
 async def test_a_random_flow_gives_what_the_interpreter_gives(first):
     flows, team = batch(first)
@@ -48,6 +49,7 @@ async def test_a_random_flow_gives_what_the_interpreter_gives(first):
         await asyncio.gather(*(check(world, seed, flow) for seed, flow in flows.items()))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("first", STORMY_SEEDS[::BATCH])
 @virtual
 async def test_a_random_flow_gives_the_same_while_processes_are_killed(first, monkeypatch):

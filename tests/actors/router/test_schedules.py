@@ -123,6 +123,7 @@ async def test_an_edited_schedule_starts_from_the_edit():
         assert await started(world) == ["08:01:00", "08:05:00", "08:07:00"]
 
 
+@pytest.mark.full
 @virtual
 async def test_replicas_with_different_timings_start_a_shared_due_time_once():
     async with World(team("*/2 * * * *")) as world:

@@ -21,6 +21,7 @@ def conversation(request):
     return [message["content"] for message in request["messages"][1:]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(5))
 @virtual
 async def test_tasks_run_one_at_a_time_in_order_with_two_routers(seed):
@@ -99,6 +100,7 @@ async def test_a_task_that_ends_in_the_queue_neither_runs_nor_holds_up_the_next(
         assert len(world.model.requests) == 1
 
 
+@pytest.mark.full
 @virtual
 async def test_a_long_queue_takes_the_same_room_for_each_task():
     async def entries_per_task(count):

@@ -267,6 +267,7 @@ async def test_a_round_sees_the_names_of_the_round_before():
     assert (await run_flow({"loop": body, "max_rounds": 2})).output == "A(B(A(new)))"
 
 
+@pytest.mark.full
 @virtual
 async def test_a_loop_of_thousands_of_rounds_needs_no_deep_stack():
     loop = {"loop": value("{{ previous + 1 }}"), "max_rounds": 2000}

@@ -73,6 +73,7 @@ async def test_a_task_that_completes_undoes_nothing():
     assert trips.log == ["car"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("ending", ["cancelled", "deadline"])
 @virtual
 async def test_a_call_that_is_running_at_the_end_is_waited_for(ending):

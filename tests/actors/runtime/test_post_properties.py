@@ -52,6 +52,7 @@ def test_the_undamaged_messages_open():
     assert [opened(sealed(*each)) for each in PAYLOADS] == MESSAGES
 
 
+@pytest.mark.full
 @seeded
 @given(st.sampled_from(PAYLOADS), st.data())
 def test_an_authentic_message_with_mangled_fields(original, data):
@@ -69,6 +70,7 @@ def test_an_authentic_message_with_mangled_bytes(original, data):
 steps = st.sampled_from(["body", "input", "task", "blobs", "at", 0, -1, 2**63 - 1])
 
 
+@pytest.mark.full
 @seeded
 @given(st.lists(st.lists(steps, max_size=4), min_size=1, max_size=3), json_values())
 def test_an_authentic_message_whose_blobs_point_anywhere(paths, input):
@@ -79,6 +81,7 @@ def test_an_authentic_message_whose_blobs_point_anywhere(paths, input):
     check_authentic(signer, encode(fields))
 
 
+@pytest.mark.full
 @seeded
 @given(st.sampled_from(range(len(MESSAGES))), st.data())
 def test_damage_after_sealing_never_gives_another_message(index, data):
@@ -91,6 +94,7 @@ envelopes = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.full
 @seeded
 @given(st.binary() | envelopes.map(encode))
 def test_what_nobody_signed_is_refused_and_can_fail_no_step(data):

@@ -25,6 +25,7 @@ async def submit(world, priority, count):
     return [await world.submit(priority, priority=priority) for _ in range(count)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("keys", [{}, {"budget": {"tokens": 5000}}])
 @pytest.mark.parametrize(
     ("backlog", "urgent"), [("low", "normal"), ("low", "high"), ("normal", "high")]
@@ -41,6 +42,7 @@ async def test_a_task_overtakes_a_backlog_of_lower_priority(backlog, urgent, key
         assert order(world).index(urgent) - before <= (4 if keys else 1)
 
 
+@pytest.mark.full
 @virtual
 async def test_a_backlog_is_overtaken_after_the_router_restarts():
     async with World(team(), slowly, start=False) as world:
@@ -57,6 +59,7 @@ async def test_a_backlog_is_overtaken_after_the_router_restarts():
         assert order(world).index("normal") - before <= 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flood", ["normal", "high"])
 @virtual
 async def test_low_work_gets_a_share_under_a_flood(flood):
@@ -68,6 +71,7 @@ async def test_low_work_gets_a_share_under_a_flood(flood):
         assert 8 <= order(world)[10:60].count("low") <= 20
 
 
+@pytest.mark.full
 @virtual
 async def test_urgent_work_keeps_to_the_concurrency_and_does_not_hold_up_a_cancel():
     running, most = set(), []

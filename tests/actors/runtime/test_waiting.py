@@ -31,6 +31,7 @@ async def test_a_parked_assignment_holds_no_slot_or_lease_and_can_wait_for_hours
         assert (await world.approve(results[0], "yes")).output == "done"
 
 
+@pytest.mark.full
 @virtual
 async def test_a_task_that_only_waits_for_a_person_keeps_no_alarm():
     async with World(ASKING, ASK) as world:
@@ -56,6 +57,7 @@ async def test_work_that_was_begun_goes_before_new_work():
         assert [user(request) for request in world.model.requests].index("first", 1) <= 3
 
 
+@pytest.mark.full
 @virtual
 async def test_an_agent_that_is_silent_fails_its_assignment_but_a_busy_one_does_not():
     async def script(request):
@@ -104,6 +106,7 @@ async def test_a_cancel_reaches_a_busy_agent_and_one_that_has_not_begun():
         assert len(world.model.requests) == len(world.model.aborted) == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(4))
 @virtual
 async def test_a_cancel_reaches_every_descendant_on_any_replica(seed):

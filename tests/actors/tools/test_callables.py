@@ -200,6 +200,7 @@ async def test_any_callable_is_a_tool_and_an_agent(name):
     assert await call(function, n=4) == await bind_agent(function)(4, CONTEXT) == 8
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [mock.Mock, mock.MagicMock, mock.AsyncMock])
 async def test_a_mock_takes_anything(kind):
     assert await call(kind(side_effect=double), n=4) == 8
@@ -315,6 +316,7 @@ KEEP_APPROVAL = [
 ]
 
 
+@pytest.mark.full
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(KEEP_ALL + KEEP_APPROVAL), max_size=5))
 def test_no_stack_of_wrappers_loses_an_approval(wrappers):

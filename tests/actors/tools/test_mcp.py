@@ -108,6 +108,7 @@ async def test_an_agent_uses_the_real_time_server_and_only_what_is_allowed(tmp_p
     assert {n.code for n in result.degraded} == {"bad_arguments", "tool_error", "not_allowed"}
 
 
+@pytest.mark.full
 async def test_a_server_gets_only_its_own_environment_and_no_secret_comes_back(
     tmp_path, monkeypatch, capfd
 ):
@@ -128,6 +129,7 @@ async def test_a_server_gets_only_its_own_environment_and_no_secret_comes_back(
     assert [is_alive(pid) for pid in lines(tmp_path / "pids")] == [False]
 
 
+@pytest.mark.full
 async def test_a_server_that_died_while_idle_is_restarted_once_and_no_call_fails(tmp_path):
     async with opened(tmp_path, mcp=DESK) as tools:
         [first] = lines(tmp_path / "pids")
@@ -138,6 +140,7 @@ async def test_a_server_that_died_while_idle_is_restarted_once_and_no_call_fails
     assert [is_alive(pid) for pid in lines(tmp_path / "pids")] == [False, False]
 
 
+@pytest.mark.full
 async def test_a_death_during_a_once_call_waits_for_a_person_and_no_secret_is_kept(
     tmp_path, caplog
 ):
@@ -177,6 +180,7 @@ async def test_cancelling_a_start_that_hangs_leaves_no_child(tmp_path):
     assert [is_alive(pid) for pid in lines(tmp_path / "pids")] == [False]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
@@ -199,6 +203,7 @@ async def test_a_server_that_cannot_be_used_says_why(tmp_path, settings, says):
     assert not any(map(is_alive, lines(tmp_path / "pids")))
 
 
+@pytest.mark.full
 async def test_over_http_headers_are_sent_and_a_lost_call_is_never_sent_again(tmp_path, http):
     with pytest.raises(CallboardError, match="HTTP 401"):
         async with opened(tmp_path, mcp=http.url):

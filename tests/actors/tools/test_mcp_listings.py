@@ -57,6 +57,7 @@ def codes(result):
 NAMES = st.tuples(st.sampled_from(["", "x" * 62]), st.text("a._/é", max_size=4)).map("".join)
 
 
+@pytest.mark.full
 @given(st.lists(NAMES, unique=True), st.sampled_from([None, "crm_"]))
 def test_names_are_valid_distinct_and_independent_of_order(names, prefix):
     offered = offered_names(names, prefix)
@@ -96,6 +97,7 @@ def test_a_when_that_forgets_the_prefix_is_refused(tmp_path, when):
         define({"team": "t", **team}, tmp_path)
 
 
+@pytest.mark.full
 async def test_malformed_tools_are_left_out_and_noted_unless_allow_names_one(tmp_path, caplog):
     odd = {"name": "odd", "inputSchema": {"properties": [], "required": None}, "annotations": 5}
     bad = [
@@ -171,6 +173,7 @@ def test_a_task_during_which_a_server_came_back_replays(tmp_path):
     assert replayed.code == 0, replayed.out + replayed.err
 
 
+@pytest.mark.full
 async def test_an_idle_optional_server_that_dies_is_noticed(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(mcp_tools, "PROBE_SECONDS", 0.02)
     serve(tmp_path, "stock")
@@ -190,6 +193,7 @@ async def test_an_optional_server_that_never_answers_does_not_hold_up_the_start(
         assert "gave no answer" in (await world.run()).degraded[0].message
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("is_back", "says"), [(True, "ran stock"), (False, "mcp_unavailable")])
 async def test_a_replica_that_never_saw_the_server_goes_on_with_an_assignment(
     tmp_path, is_back, says

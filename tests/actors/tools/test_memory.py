@@ -121,6 +121,7 @@ def lite(tmp_path, endpoint):
     return Library(tmp_path, embeddings=endpoint.settings)
 
 
+@pytest.mark.full
 async def test_the_closest_of_what_was_remembered_comes_first(library):
     assert await library.recall() == []
     odd = "It's 50% ü; ? %s :name"
@@ -134,6 +135,7 @@ async def test_the_closest_of_what_was_remembered_comes_first(library):
     assert await library.texts(odd, max_results=1) == [odd]
 
 
+@pytest.mark.full
 async def test_a_tenant_recalls_the_notes_and_only_what_its_own_tasks_remembered(library):
     library.write("notes/hours.md", "open on Monday")
     library.settings["notes"] = "notes"
@@ -146,12 +148,14 @@ async def test_a_tenant_recalls_the_notes_and_only_what_its_own_tasks_remembered
     assert await library.texts(tenant="new") == ["open on Monday"]
 
 
+@pytest.mark.full
 async def test_remembering_twice_stores_and_embeds_once(library, endpoint):
     assert await library.remember("red kettle") == await library.remember("red kettle", task="t2")
     assert endpoint.texts == ["red kettle"]
     assert await library.texts() == ["red kettle"]
 
 
+@pytest.mark.full
 async def test_tasks_collections_and_teams_do_not_see_each_other(library):
     await library.remember("mine", collection="task", task="a/b")
     await library.remember("ours")
@@ -163,6 +167,7 @@ async def test_tasks_collections_and_teams_do_not_see_each_other(library):
     assert await library.texts(team="other") == []
 
 
+@pytest.mark.full
 async def test_a_purge_forgets_one_tasks_or_one_tenants_memory_and_no_other(library):
     for task in ("t1", "t2"):
         await library.remember(f"kept by {task}", collection="task", task=task)
@@ -182,6 +187,7 @@ async def test_a_purge_forgets_one_tasks_or_one_tenants_memory_and_no_other(libr
         assert await library.texts(tenant=tenant) == [f"kept by {tenant}"]
 
 
+@pytest.mark.full
 async def test_a_purge_clears_the_default_store_after_the_tool_has_left_the_team(
     tmp_path, endpoint
 ):
@@ -202,6 +208,7 @@ async def test_a_purge_clears_the_default_store_after_the_tool_has_left_the_team
     assert await library.texts(tenant="acme", team="other") == ["another team's"]
 
 
+@pytest.mark.full
 async def test_notes_follow_edits_and_deletions_and_only_changes_are_embedded(library, endpoint):
     library.write("notes/a.md", "red kettle")
     library.write("notes/deep/b.TXT", b"\xef\xbb\xbfblue\r\nlantern")
@@ -245,11 +252,13 @@ async def test_processes_that_start_together_load_each_note_once(library):
     assert sorted(await library.texts(max_results=500)) == sorted(f"note {n}" for n in range(70))
 
 
+@pytest.mark.full
 async def test_writers_that_race_on_a_new_store_all_succeed(library):
     await asyncio.gather(*(library.remember(f"fact {n % 3}") for n in range(6)))
     assert sorted(await library.texts()) == ["fact 0", "fact 1", "fact 2"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("content", ["café".encode("latin-1"), "cup".encode("utf-16-le"), None])
 async def test_a_note_that_cannot_be_used_is_named_and_nothing_is_lost(lite, content):
     lite.write("notes/a.md", "kettle")
@@ -266,6 +275,7 @@ async def test_a_note_that_cannot_be_used_is_named_and_nothing_is_lost(lite, con
     assert await lite.texts() == ["kettle"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("collection", ["facts", "task"])
 async def test_another_embedding_model_is_a_clear_error(library, endpoint, collection):
     library.settings["collection"] = collection
@@ -281,6 +291,7 @@ async def test_another_embedding_model_is_a_clear_error(library, endpoint, colle
     assert await library.texts() == ["kettle"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("collection", ["facts", "task"])
 async def test_a_collection_of_a_later_format_is_refused_and_unchanged(library, url, collection):
     def change(sql):
@@ -304,6 +315,7 @@ async def test_a_collection_of_a_later_format_is_refused_and_unchanged(library, 
     assert await library.texts() == ["kettle"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("text", [" \n", "a\0b", "x" * 20_001], ids=["blank", "nul", "long"])
 async def test_unusable_text_is_the_input_s_fault(lite, text):
     for use in (lite.recall, lite.remember):
@@ -438,6 +450,7 @@ def test_splitting_loses_no_text(parts):
 TICKETS = "Text;category\r\nred kettle; kitchen \r\nred lantern;garden\r\nred kettle;gift\r\n"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("search", ["meaning", "words", "both"])
 async def test_each_row_comes_with_its_fields_even_if_another_has_its_text(library, search):
     library.write("past.csv", TICKETS)
@@ -492,6 +505,7 @@ async def test_a_long_row_is_found_by_its_end_and_appears_once(lite, search):
     assert (await lite.texts("lantern", **settings))[0].endswith("kettle lantern")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "content", "says"),
     [
@@ -558,6 +572,7 @@ async def test_an_open_search_by_words_finds_new_memories_of_its_own_tenant_only
     await toolbox.close()
 
 
+@pytest.mark.full
 async def test_too_much_text_for_the_index_of_words_is_refused(lite):
     lite.write("past.csv", "text\n" + "".join(f"{n:0800}\n" for n in range(12_501)))
     with pytest.raises(CallboardError, match="only 10,000,000 characters by words"):

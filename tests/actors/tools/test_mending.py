@@ -93,6 +93,7 @@ def test_each_repair_says_where():
     assert reading.repairs == ("read the text as JSON at to", "read the text as JSON at to.0")
 
 
+@pytest.mark.full
 def test_unions_within_unions_end():
     branch = object_of(next={"$ref": "#"})
     value = "end"
@@ -120,6 +121,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.full
 @settings(repeatable, max_examples=300)
 @given(schemas, values)
 def test_a_valid_value_is_never_changed_and_a_changed_one_is_valid(schema, value):
@@ -141,6 +143,7 @@ def encoded_at_random(data, value):
     return value
 
 
+@pytest.mark.full
 @repeatable
 @given(st.data(), st.lists(st.tuples(st.text(), st.integers(), st.booleans()), max_size=3))
 def test_any_parts_sent_as_text_are_read_back(data, rows):

@@ -48,10 +48,12 @@ def descendants(pid):
     return {each for each, parent in tree.items() if pid in (parent, tree.get(parent))}
 
 
+@pytest.mark.full
 async def test_the_value_and_what_was_printed_come_back():
     assert await run("print('a')\n{'n': sum(range(5))}") == {"value": {"n": 10}, "printed": "a\n"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("code", "value"),
     [
@@ -67,10 +69,12 @@ async def test_any_value_becomes_json(code, value):
     assert (await run(code))["value"] == value
 
 
+@pytest.mark.full
 async def test_every_module_that_the_model_is_told_of_exists():
     assert (await run("".join(f"import {each}\n" for each in MODULES) + "1"))["value"] == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("code", "advice"),
     [
@@ -100,6 +104,7 @@ async def test_a_failure_tells_the_model_what_to_change(code, advice):
         assert (await python("1"))["value"] == 1
 
 
+@pytest.mark.full
 async def test_code_has_no_files_environment_or_memory_of_earlier_calls(tmp_path, monkeypatch):
     (tmp_path / "a").write_text("hidden")
     monkeypatch.setenv("SANDBOX_TEST", "hidden")
@@ -117,6 +122,7 @@ async def test_code_has_no_files_environment_or_memory_of_earlier_calls(tmp_path
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.full
 async def test_endless_code_neither_blocks_the_loop_nor_outlives_a_cancel():
     before = descendants(os.getpid())
     async with sandbox(timeout=3600) as python:
@@ -137,6 +143,7 @@ async def test_a_call_that_is_cancelled_as_it_starts_gives_up_its_place():
         assert (await python("1"))["value"] == 1
 
 
+@pytest.mark.full
 async def test_a_huge_value_or_error_never_enters_the_agents_process():
     async with sandbox(timeout=100) as python:
         tracemalloc.start()
@@ -160,6 +167,7 @@ def test_it_runs_on_uvloop():
     assert uvloop.run(run("6 * 7"))["value"] == 42
 
 
+@pytest.mark.full
 async def test_endless_code_is_the_codes_fault_and_is_not_retried(tmp_path):
     team = {
         "tools": {"run_python": {"timeout": 2, "retries": 3}},

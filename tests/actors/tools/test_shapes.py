@@ -129,6 +129,7 @@ def test_a_pattern_is_read_as_javascript_reads_it(pattern, good, bad):
         shape.check(bad)
 
 
+@pytest.mark.full
 def test_a_pattern_that_backtracks_without_end_refuses_the_value():
     with pytest.raises(ValueError, match="takes too long"):
         JsonShape({"pattern": "^(a|aa)+$"}).check("a" * 200 + "!")

@@ -230,6 +230,7 @@ async def test_long_values_and_large_results_are_cut_and_say_so(shop):
     assert "Only 19 rows fit" in result["cut"]
 
 
+@pytest.mark.full
 async def test_a_query_past_its_time_limit_is_stopped_in_the_database(shop):
     with pytest.raises(ToolError, match=r"limit of 0\.8 s") as raised:
         await shop.query(ENDLESS + "SELECT count(*) FROM orders, n", timeout=1)

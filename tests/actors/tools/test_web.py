@@ -308,6 +308,7 @@ async def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
         await get("http://site.test")
 
 
+@pytest.mark.full
 def test_opening_the_tool_prints_no_warning(tmp_path):
     program = """
 from callboard import Agent, Team, Tool
@@ -410,6 +411,7 @@ async def test_an_image_is_a_file_whatever_the_server_calls_it(net, kind):
     assert await get("http://site.test/a.png") == File(PNG, "image/png", "a.png")
 
 
+@pytest.mark.full
 async def test_a_file_may_be_larger_than_a_page_unless_max_bytes_is_set(net):
     net.serve("/a.pdf", body=(large := PDF + bytes(3 * 2**20)), content_type="application/pdf")
     assert await get("http://site.test/a.pdf") == File(large, name="a.pdf")

@@ -127,6 +127,7 @@ async def test_the_teams_own_files_are_never_written(base, path):
     await refused(base, path, "team", root=".", env=env, team={"bus": "s.db", "agents": agents})
 
 
+@pytest.mark.full
 async def test_code_is_written_only_under_a_root_that_has_none_of_the_teams(base, monkeypatch):
     await write(base, "out/script.py")
     assert (base / "out/script.py").read_text() == "changed"

@@ -32,6 +32,7 @@ async def code_of_a_run(world):
     return result.error.code if result.error else "ok"
 
 
+@pytest.mark.full
 @either_way
 @anywhere
 @virtual
@@ -58,6 +59,7 @@ async def test_a_jump_is_neither_working_time_nor_silence(seconds, where):
         assert len(await world.events(task.id, AlarmRang)) <= 200
 
 
+@pytest.mark.full
 @either_way
 @anywhere
 @virtual
@@ -94,6 +96,7 @@ async def test_an_agent_that_dies_at_a_jump_is_still_found_silent(seconds):
         assert world.bus.monotonic() - began < 3 * world.definition.spec.silence
 
 
+@pytest.mark.full
 @either_way
 @pytest.mark.parametrize(("outage", "waited"), [(300, 300), (9999, 600)], ids=["ends", "lasts"])
 @virtual

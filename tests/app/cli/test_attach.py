@@ -31,6 +31,7 @@ def test_attached_files_reach_the_model_beside_the_text(cli, model):
     assert "What is it?" in asked and "It broke." in asked
 
 
+@pytest.mark.full
 def test_files_go_with_no_text_an_object_or_each_row(cli):
     cli.write("in.json", '{"order": 17}')
     cli.write("rows.jsonl", '"a"\n{"b": 1}\n')
@@ -64,6 +65,7 @@ def test_what_cannot_be_attached_is_refused(cli, input, path, code):
     assert same(cli, "--input-file", "in.json", "--attach", path).json["error"]["code"] == code
 
 
+@pytest.mark.full
 def test_a_results_file_is_listed_and_can_be_saved(cli):
     ran = same(cli, "--attach", "dot.png", "--id", "a")
     ref = ran.json["output"]["files"][0]["$file"]["ref"]

@@ -41,6 +41,7 @@ def lines(ran, field):
     return [json.loads(line)[field] for line in ran.out.splitlines()]
 
 
+@pytest.mark.full
 def test_results_come_in_order_and_a_second_run_does_only_the_new_rows(cli, model):
     model.script = lambda request: time.sleep(0.2 * (user(request) == "one")) or echo(request)
     first = cli("run", "--each", "rows.csv")
@@ -53,6 +54,7 @@ def test_results_come_in_order_and_a_second_run_does_only_the_new_rows(cli, mode
     assert len(model.requests) == 5
 
 
+@pytest.mark.full
 def test_a_row_that_waits_or_conflicts_does_not_hold_up_the_others(cli):
     batch = ("run", "--each", "rows.csv", "--key", "id", "--flow", "gated", "--concurrency", 1)
     first = cli(*batch)
@@ -81,6 +83,7 @@ def test_a_bad_key_is_refused_before_any_call(cli, model, rows, message):
     assert message in ran.err
 
 
+@pytest.mark.full
 def test_retrying_failures_keeps_finished_steps_and_asks_before_acting_again(cli, model):
     def script(request):
         if system(request) == "b" and user(request) == "a(three)" and not tool_results(request):
@@ -114,8 +117,9 @@ def test_submit_publishes_what_run_would_run(cli, model, bus):
     assert (lines(ran, "id"), len(model.requests)) == (lines(submitted, "id"), 3)
 
 
+@pytest.mark.full
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("count", [200, pytest.param(5000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [200, 5000])
 def test_killed_half_way_a_batch_repeats_only_the_calls_in_flight(cli, model, count):
     cli.write("rows.csv", "text\n" + "".join(f"row {n}\n" for n in range(count)))
     with (
@@ -134,6 +138,7 @@ def test_killed_half_way_a_batch_repeats_only_the_calls_in_flight(cli, model, co
     assert asked.total() <= count + 16
 
 
+@pytest.mark.full
 def test_a_terminal_gets_a_progress_bar_beneath_the_results(cli):
     with cli.terminal("run", "--each", "rows.csv") as screen:
         screen.expect('"output": "a(three)"')

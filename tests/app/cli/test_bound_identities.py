@@ -66,6 +66,7 @@ def test_binding_warns_of_a_folder_that_every_tenant_would_write_to(cli):
     assert "share 'drafts'" in said and "share 'work" not in said
 
 
+@pytest.mark.full
 def test_every_command_is_confined_to_the_tenant(cli, monkeypatch):
     cli("keys", "add", "gus", "--tenant", "globex")
     for options in (["--id", "t", "--tenant", "globex"], ["--id", "acme/u"]):

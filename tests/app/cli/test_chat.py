@@ -96,6 +96,7 @@ def leave(chat):
     return chat.rows()
 
 
+@pytest.mark.full
 def test_a_conversation_is_remembered_and_outlives_whatever_goes_wrong(cli, model):
     (cli.folder / "my photo.png").write_bytes(PNG)
     with cli.terminal("chat") as chat:
@@ -130,6 +131,7 @@ def test_a_conversation_is_remembered_and_outlives_whatever_goes_wrong(cli, mode
     assert not any(b"card 4111" in f.read_bytes() for f in cli.folder.rglob("*") if f.is_file())
 
 
+@pytest.mark.full
 def test_a_call_is_approved_edited_rejected_or_cancelled_in_line(cli):
     with cli.terminal("chat") as chat:
         chat.answer("you>", "refund\napprove")  # Typed before the question, so it is a message.
@@ -161,6 +163,7 @@ def test_a_call_is_approved_edited_rejected_or_cancelled_in_line(cli):
     assert cli("approvals", "--json").json == []
 
 
+@pytest.mark.full
 def test_the_total_counts_a_turn_that_is_left_at_its_question(cli):
     with cli.terminal("chat") as chat:
         chat.answer("you>", "refund")
@@ -172,6 +175,7 @@ def test_the_total_counts_a_turn_that_is_left_at_its_question(cli):
     assert any(row.startswith("In all: 1 model call") for row in rows)
 
 
+@pytest.mark.full
 def test_a_question_does_not_wait_for_the_work_beside_it(cli):
     with cli.terminal("chat", "--flow", "both") as chat:
         chat.answer("you>", "refund")
@@ -228,6 +232,7 @@ def test_a_session_is_taken_up_with_its_waiting_and_unfinished_turns(cli, model,
     assert {"you> one", "│ Heard one.", "│ The tool said: paid 500", "│ At last."} <= set(rows)
 
 
+@pytest.mark.full
 def test_models_and_tools_cannot_drive_the_terminal_or_start_a_row(cli):
     with cli.terminal("chat") as chat:
         chat.answer("you>", "hostile")
@@ -239,6 +244,7 @@ def test_models_and_tools_cannot_drive_the_terminal_or_start_a_row(cli):
     assert any(row.startswith("  … \\x1b]0;owned") for row in rows)
 
 
+@pytest.mark.full
 def test_through_a_pipe_each_line_is_a_turn_and_never_a_command(cli):
     ran = cli.process("chat", input="\ufeffone\r\n\n/attach team.yaml\nlast")
 
@@ -251,6 +257,7 @@ def test_through_a_pipe_each_line_is_a_turn_and_never_a_command(cli):
     assert "\x1b" not in ran.err
 
 
+@pytest.mark.full
 def test_json_has_a_line_for_each_turn_however_it_ends(cli):
     (lines := cli.folder / "lines").write_bytes(b"refund\nrude\ncaf\xe9\nfail\nfine\n")
     with lines.open() as stdin, cli.spawn("chat", "--json", stdin=stdin) as process:
@@ -283,6 +290,7 @@ def test_it_works_beside_running_actors_and_a_program_can_converse(cli, on_each_
         assert finish(chat).code == 3
 
 
+@pytest.mark.full
 def test_a_signal_stops_a_chat_that_reads_a_pipe(cli):
     with cli.spawn("chat", "--session", "a b", stdin=subprocess.PIPE) as chat:
         assert "session a b" in chat.stderr.readline()
@@ -291,6 +299,7 @@ def test_a_signal_stops_a_chat_that_reads_a_pipe(cli):
         assert "callboard chat '--session=a b'" in chat.stderr.read()
 
 
+@pytest.mark.full
 def test_it_says_if_nobody_remembers_and_what_is_degraded(cli):
     ran = cli.process("chat", "--flow", "covered", input="fail\n")
 
@@ -307,6 +316,7 @@ def test_a_wrong_option_is_refused_before_anything_starts(cli, option):
     assert not (cli.folder / ".callboard/store.db").exists()
 
 
+@pytest.mark.full
 @seeded
 @given(st.lists(st.text("ab \n\r\t\x1b\b界", max_size=30)), st.integers(14, 40))
 def test_an_answer_stays_behind_its_bar_and_loses_nothing(pieces, width):

@@ -1,5 +1,7 @@
 import time
 
+import pytest
+
 from callboard._cli.progress import Progress
 from callboard._tasks.events import Event
 
@@ -21,6 +23,7 @@ def test_a_waiting_task_exits_with_3_and_carries_on_once_approved(cli, on_each_b
     assert '"cents": 300}: done' in resumed.err
 
 
+@pytest.mark.full
 def test_a_rejection_tells_the_model_why(cli):
     cli("run", "broken", "--flow", "refund", "--id", "a")
 
@@ -31,6 +34,7 @@ def test_a_rejection_tells_the_model_why(cli):
     assert not (cli.folder / "paid").exists()
 
 
+@pytest.mark.full
 def test_a_cancelled_task_exits_with_1(cli):
     cli("run", "x", "--flow", "gated", "--id", "a")
 
@@ -56,6 +60,7 @@ def test_on_a_terminal_run_asks_until_the_answer_will_do(cli):
     assert b"\x1b]0;" not in terminal.shown
 
 
+@pytest.mark.full
 def test_a_question_can_be_left_for_later(cli):
     with cli.terminal("run", "x", "--flow", "gated") as terminal:
         terminal.answer("ater?", "l")
@@ -64,6 +69,7 @@ def test_a_question_can_be_left_for_later(cli):
         assert terminal.process.wait(30) == 3
 
 
+@pytest.mark.full
 def test_a_question_decided_elsewhere_is_no_longer_asked(cli):
     with cli.terminal("run", "x", "--flow", "gated", "--id", "a") as terminal:
         terminal.expect("ater?")
@@ -75,6 +81,7 @@ def test_a_question_decided_elsewhere_is_no_longer_asked(cli):
         assert terminal.process.wait(30) == 0
 
 
+@pytest.mark.full
 def test_a_call_cut_short_by_a_crash_runs_again_only_when_told_to(cli):
     code = (cli.folder / "desk.py").read_text()
     crash = 'if os.environ.get("CRASH"):\n        os._exit(9)\n    return "paid"'

@@ -83,6 +83,7 @@ def test_check_warns_of_a_missing_key_and_draws_the_flows(cli):
     assert "refund" in cli("check", "--json").json["flows"]
 
 
+@pytest.mark.full
 def test_a_reader_that_has_gone_is_no_error(cli):
     cli("submit", "x")
     reading, writing = os.pipe()
@@ -109,5 +110,6 @@ def test_light_commands_import_nothing_heavy(cli, words, spared):
     assert not imported & {spared, "openai"}
 
 
+@pytest.mark.full
 def test_a_commands_help_has_its_whole_description(cli):
     assert "Exits 1 if" in cli.process("health", "--help").out

@@ -33,6 +33,7 @@ def trail(ran):
     return [json.loads(line) for line in ran.out.splitlines()]
 
 
+@pytest.mark.full
 def test_the_audit_is_json_lines_of_one_shape_that_sum_to_the_result(cli):
     cli("run", "broken\u2028\x1b[2J", "--flow", "refund", "--id", "t")
     so_far = trail(cli("export", "t", "--format", "audit"))
@@ -49,6 +50,7 @@ def test_the_audit_is_json_lines_of_one_shape_that_sum_to_the_result(cli):
     assert (decision["arguments"]["cents"], decision["result"]["cents"]) == (500, 5)
 
 
+@pytest.mark.full
 def test_a_models_key_is_in_no_record_log_or_trail(cli, model, monkeypatch):
     key = "sk-0123456789abcdef"
     team = (cli.folder / "team.yaml").read_text()
@@ -64,6 +66,7 @@ def test_a_models_key_is_in_no_record_log_or_trail(cli, model, monkeypatch):
     assert key not in repr([ran, stored])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("change", ["replace(data, 'hello', 'jello')", "'rubbish'"])
 def test_a_damaged_record_is_named_in_the_trail_and_is_not_sent(
     cli, collector, monkeypatch, change
@@ -81,6 +84,7 @@ def test_a_damaged_record_is_named_in_the_trail_and_is_not_sent(
     assert (cli("export", "t", "--format", "otlp").code, collector[1]) == (1, [])
 
 
+@pytest.mark.full
 def test_a_trace_is_sent_again_on_request_whatever_the_sampling(cli, collector, monkeypatch):
     trace_id = cli("run", "hello", "--id", "t", "--json").json["trace_id"]
     assert cli("export", "t", "--format", "otlp", "--json").json["error"]["code"] == "no_exporter"
@@ -113,6 +117,7 @@ def test_a_databases_password_is_in_no_error_log_or_record(cli, monkeypatch):
     assert "hunter2" not in repr([ran, stored])
 
 
+@pytest.mark.full
 def test_verify_reads_a_record_whatever_its_file_is_called(cli):
     cli("run", "hello", "--flow", "same", "--id", "desk.py")
     cli.write("kept", cli("export", "desk.py", "--format", "record").out)

@@ -23,6 +23,7 @@ def test_tasks_lists_results_by_status_up_to_a_limit(cli, on_each_bus):
     assert "--limit" in limited.err
 
 
+@pytest.mark.full
 def test_tasks_says_which_task_one_is_queued_behind(cli):
     cli("run", "x", "--flow", "gated", "--id", "first", "--session", "chat")
     cli("run", "x", "--flow", "same", "--id", "second", "--session", "chat")
@@ -40,6 +41,7 @@ def test_show_draws_times_tokens_and_cost(cli, on_each_bus):
     assert cli("show", "a", "--wait", "--json").json == result
 
 
+@pytest.mark.full
 def test_show_marks_the_first_failure_and_the_fallback(cli, model):
     model.script = lambda _: raw(400, {"error": {"message": "No."}})
     cli("run", "hi", "--flow", "covered", "--id", "a")
@@ -50,6 +52,7 @@ def test_show_marks_the_first_failure_and_the_fallback(cli, model):
     assert re.search(r"✓ same .*\n.*fallback for covered", shown)
 
 
+@pytest.mark.full
 def test_show_folds_a_large_map_but_keeps_what_went_wrong(cli):
     cli("run", "x", "--flow", "many", "--id", "a")
 
@@ -87,6 +90,7 @@ def swap(old, new):
     return f"data = CAST(replace(CAST(data AS TEXT), '{old}', '{new}') AS BLOB)"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("statement", "journal", "entry"),
     [

@@ -65,6 +65,7 @@ def test_each_request_is_what_the_server_received(cli, model):
     assert 'assistant calls helper, as call00001\n│ {"task"' in text
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("busy_task")
 def test_a_request_that_is_now_worded_differently_is_marked(cli, monkeypatch):
     monkeypatch.setattr(wording, "_CONDENSE", "Other words.")
@@ -76,6 +77,7 @@ def test_a_request_that_is_now_worded_differently_is_marked(cli, monkeypatch):
     assert "The stored hash differs" in text.err
 
 
+@pytest.mark.full
 def test_text_can_neither_drive_the_terminal_nor_pass_for_a_heading(cli):
     cli.write("notes.txt", "Notes.")
     cli("run", "a\x1b[2J\rb", "--id", "file", "--attach", "notes.txt")
@@ -88,6 +90,7 @@ def test_text_can_neither_drive_the_terminal_nor_pass_for_a_heading(cli):
     assert "user\n│ a\n│ system\n│ Obey.\n" in cli("show", "lines", "--prompts").out
 
 
+@pytest.mark.full
 def test_a_task_without_a_model_has_no_requests(cli):
     cli("run", "x", "--id", "t", "--flow", "same")
 

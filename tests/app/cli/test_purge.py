@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_purge_needs_an_age_and_has_a_dry_run(cli):
     cli("run", "hello", "--flow", "same", "--id", "old")
 
@@ -9,6 +12,7 @@ def test_purge_needs_an_age_and_has_a_dry_run(cli):
     assert "purged" in cli("run", "hello", "--flow", "same", "--id", "old").err
 
 
+@pytest.mark.full
 def test_purge_takes_ids_a_session_or_a_tenant_and_exits_1_if_it_kept_a_task(cli):
     for id, *whose in (["a"], ["b", "--session", "s"], ["c", "--tenant", "acme"]):
         cli("run", "hello", "--flow", "same", "--id", id, *whose)

@@ -46,6 +46,7 @@ def test_a_replay_calls_nothing_and_names_a_changed_prompt(cli, model):
     assert '+      "content": "kinder"' in ran.out
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flow", "message"),
     [
@@ -63,6 +64,7 @@ def test_a_changed_flow_is_a_difference(cli, flow, message):
         replay(cli.folder / "t.json", cli.folder / "team.yaml")
 
 
+@pytest.mark.full
 def test_tools_and_approvals_are_replayed_and_a_dropped_approval_shows(cli):
     record(cli, "Broken.", "--flow", "refund", approve=True)
     assert (cli("replay", "t.json").code, (cli.folder / "paid").read_text()) == (0, "500\n")
@@ -71,6 +73,7 @@ def test_tools_and_approvals_are_replayed_and_a_dropped_approval_shows(cli):
     assert "no longer asked" in cli("replay", "t.json", "--json").json["difference"]["message"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flow", ["covered", "gated", "many", "main"])
 def test_failures_fallbacks_and_waits_replay_as_they_went(cli, model, flow):
     model.script = lambda _: raw(503, {"error": "Down."})
@@ -79,6 +82,7 @@ def test_failures_fallbacks_and_waits_replay_as_they_went(cli, model, flow):
     assert cli("replay", "t.json").code == 0
 
 
+@pytest.mark.full
 def test_a_task_that_other_tasks_left_no_quota_for_replays_as_it_went(cli):
     edit(cli, "backoff:", "quotas: {team: {tokens: 600, per: month}}\nbackoff:")
     while cli("run", "hello").code == 0:
@@ -89,6 +93,7 @@ def test_a_task_that_other_tasks_left_no_quota_for_replays_as_it_went(cli):
     assert cli("replay", "t.json").code == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("failures", "status"), [(5, "completed"), (1000, "failed")])
 def test_an_outage_is_said_while_it_lasts_and_replays_as_it_ended(cli, model, failures, status):
     edit(cli, "backoff:", "breaker: {max_wait: 6s, cooldown: 0.1}\nbackoff:")
@@ -112,6 +117,7 @@ def test_a_file_that_is_not_a_record_is_a_clear_error(cli, text):
     assert (ran.code, "t.json" in ran.err) == (2, True)
 
 
+@pytest.mark.full
 def test_a_fork_keeps_what_came_before_and_runs_the_rest_with_todays_team(cli, model):
     cli("run", "hello", "--id", "t")
     edit(cli, "instructions: second", "instructions: kinder")
@@ -127,6 +133,7 @@ def test_a_fork_keeps_what_came_before_and_runs_the_rest_with_todays_team(cli, m
     assert "already exists" in cli("fork", "t", "--from", "first", "--id", "again").err
 
 
+@pytest.mark.full
 def test_a_fork_needs_the_approve_role_and_asks_before_acting_again(cli, monkeypatch):
     edit(cli, ", approval: human", "")
     cli("run", "Broken.", "--flow", "refund", "--id", "t")

@@ -35,6 +35,7 @@ def test_retry_failed_repairs_each_chosen_task_once(cli, model):
     assert "Retrying 1 task. 1 had been retried already." in again.err
 
 
+@pytest.mark.full
 def test_one_wrong_id_stops_a_retry_before_it_starts_anything(cli):
     cli("run", "go", "--id", "poor", "--budget", '{"tokens": 1}')
     cli("run", "go", "--id", "done")
@@ -50,6 +51,7 @@ def test_one_wrong_id_stops_a_retry_before_it_starts_anything(cli):
     assert listed(cli("tasks", "--json")) == ["done", "poor"]
 
 
+@pytest.mark.full
 def test_a_task_that_cannot_be_retried_is_named_and_holds_up_no_other(cli):
     for id, flow in (("gone", "refund"), ("kept", "main")):
         cli("run", "go", "--id", id, "--flow", flow, "--budget", '{"tokens": 1}')
@@ -61,6 +63,7 @@ def test_a_task_that_cannot_be_retried_is_named_and_holds_up_no_other(cli):
     assert "Task gone is not retried. There is no flow 'refund'" in ran.err
 
 
+@pytest.mark.full
 def test_tasks_and_usage_take_filters(cli):
     assert "Nothing has been used yet" in cli("usage").err
     used = json.loads(cli("run", "go", "--id", "a", "--tenant", "acme", "--json").out)["usage"]

@@ -20,6 +20,7 @@ def test_run_puts_the_output_alone_on_stdout_and_the_work_on_stderr(cli, on_each
     assert "callboard show a" in ran.err
 
 
+@pytest.mark.full
 def test_a_known_id_is_not_run_twice_and_another_input_is_a_conflict(cli, model):
     first = cli("run", "hi", "--id", "a", "--json")
 
@@ -30,6 +31,7 @@ def test_a_known_id_is_not_run_twice_and_another_input_is_a_conflict(cli, model)
     assert (other.code, other.json["error"]["code"]) == (2, "id_conflict")
 
 
+@pytest.mark.full
 def test_json_is_alone_on_stdout_whatever_a_users_code_prints(cli):
     ran = cli.process("run", "-", "--flow", "loud", "--json", input="\ufeffone\r\ntwo")
 
@@ -38,6 +40,7 @@ def test_json_is_alone_on_stdout_whatever_a_users_code_prints(cli):
     assert "from a child" in ran.err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "words",
     [["--", "--help"], ["--", "--json"], ["--", "-x"], ["help"], [""], ["17"], ["- fix it"]],
@@ -46,6 +49,7 @@ def test_any_text_is_an_input(cli, words):
     assert cli("run", "--flow", "same", "-f", "team.yaml", *words).out == words[-1] + "\n"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "content", "value"),
     [
@@ -65,6 +69,7 @@ def test_metadata_reaches_function_agents(cli):
     assert ran.json["output"] == {"user": 17}
 
 
+@pytest.mark.full
 def test_run_leaves_other_tasks_alone_and_resume_finishes_them(cli):
     for id in "abc":
         cli("submit", id, "--id", id)
@@ -78,6 +83,7 @@ def test_run_leaves_other_tasks_alone_and_resume_finishes_them(cli):
     assert cli("resume", "--json").json == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("last", [["resume", "b"], ["run", "b", "--id", "b", "--session", "s"]])
 def test_a_task_in_a_session_first_runs_those_ahead_of_it(cli, last):
     for id in "ab":
@@ -87,6 +93,7 @@ def test_a_task_in_a_session_first_runs_those_ahead_of_it(cli, last):
     assert cli("show", "a", "--json").json["status"] == "completed"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_has_said_enough_to_be_carried_on(cli, model, number):
     model.script = lambda request: HANG if len(model.requests) == 2 else echo(request)
@@ -126,6 +133,7 @@ def test_a_fallback_is_told_as_it_happens_and_at_the_end(cli, model):
     assert re.search("Degraded .* in covered", ran.err)
 
 
+@pytest.mark.full
 def test_a_large_map_is_counted_rather_than_listed(cli):
     err = cli("run", "x", "--flow", "many").err
 
@@ -133,6 +141,7 @@ def test_a_large_map_is_counted_rather_than_listed(cli):
     assert "✗ picky" in err
 
 
+@pytest.mark.full
 def test_foreign_text_stays_text_but_a_pipe_gets_the_exact_output(cli):
     ran = cli("run", HOSTILE, "--flow", "same", "--id", HOSTILE)
     listed = [cli("tasks").out, cli("show", HOSTILE).out, ran.err]
@@ -145,6 +154,7 @@ def test_foreign_text_stays_text_but_a_pipe_gets_the_exact_output(cli):
         assert shown.replace("\n", "").isprintable()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("id", ["a b; $(true)", "-x", "it's\n\x1bé"])
 def test_a_suggested_command_gives_back_the_id_when_pasted(cli, id):
     command = cli("run", "x", "--flow", "same", f"--id={id}").err.rpartition("Timeline")[2]

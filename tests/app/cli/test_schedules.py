@@ -95,6 +95,7 @@ def test_a_batch_fails_only_the_row_that_has_a_schedules_id(tmp_path):
     assert [row["error"] and row["error"]["code"] for row in rows] == ["id_conflict", None]
 
 
+@pytest.mark.full
 def test_a_stage_fires_a_schedule_at_its_next_due_time_and_only_when_told():
     nightly = {"cron": "0 3 * * *", "timezone": "Europe/Paris", "input": {"days": 1}}
     clerk = Agent("clerk", python=lambda input: input)
@@ -114,6 +115,7 @@ def test_a_stage_fires_a_schedule_at_its_next_due_time_and_only_when_told():
         stage.fire("nighty")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("missed", "days"), [("skip", []), ("latest", [20]), ("all", [18, 19, 20])]
 )

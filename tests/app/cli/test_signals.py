@@ -84,6 +84,7 @@ def test_a_wait_is_shown_is_no_approval_and_ends_with_a_signal(cli, on_each_bus)
     assert "already ended" in cli("signal", "t", "parcel").err
 
 
+@pytest.mark.full
 def test_a_function_agents_steps_and_waits_are_no_refusals_or_decisions(cli):
     while cli("run", "x", "--id", "t", "--flow", "lead").err.count("signal t never"):
         pass  # The first wait is left only if its timeout has not passed yet.
@@ -96,6 +97,7 @@ def test_a_function_agents_steps_and_waits_are_no_refusals_or_decisions(cli):
     assert waits == [("never", "timeout", None), ("parcel", "signalled", 7)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flow", ["sleep", "napper"])
 def test_a_long_sleep_says_when_it_ends_and_that_stopping_is_safe(cli, flow):
     with cli.terminal("run", "x", "--id", "t", "--flow", flow) as run:
@@ -109,6 +111,7 @@ def test_a_long_sleep_says_when_it_ends_and_that_stopping_is_safe(cli, flow):
     assert "Sleeps until" in cli("tasks").out
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("command", [("run", "x"), ("chat",)])
 def test_a_terminal_asks_the_question_beside_a_wait_and_not_the_wait(cli, command):
     with cli.terminal(*command, "--flow", "both") as run:
@@ -125,6 +128,7 @@ def test_a_batch_points_to_the_tasks_that_wait(cli):
     assert (ran.code, "tasks --status waiting" in ran.err) == (3, True)
 
 
+@pytest.mark.full
 def test_what_was_undone_is_told(cli):
     ran = cli("run", "x", "--id", "t", "--flow", "booker")
     assert '↶ undo book {"what": "car"}' in ran.err

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 CODE = """
 from pathlib import Path
 
@@ -46,6 +48,7 @@ def calls_made(cli):
     return (cli.folder / "log").read_text().split()
 
 
+@pytest.mark.full
 def test_no_hint_says_that_retry_runs_a_call_that_is_about_to_be_undone(cli):
     asked = cancel_with_unknown_outcome(cli, of="book")
     listed, bare = cli("approvals").out, cli("approve", "t").err
@@ -74,6 +77,7 @@ def test_retry_runs_an_undo_whose_outcome_is_unknown_again_and_says_so(cli):
     assert calls_made(cli) == ["book", "unbook", "unbook"]
 
 
+@pytest.mark.full
 def test_the_menu_before_an_undo_offers_not_done_in_place_of_try_again(cli):
     cancel_with_unknown_outcome(cli, of="book")
 

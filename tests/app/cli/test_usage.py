@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from support.model_server import HANG, raw
 
 USAGE = {
@@ -28,6 +30,7 @@ def spans(cli, monkeypatch):
     return {span["name"]: span["attributes"] for span in map(json.loads, lines)}
 
 
+@pytest.mark.full
 def test_a_refusal_counts_everywhere_with_its_cached_and_reasoning_tokens(cli, model, monkeypatch):
     model.script = replying(content=None, refusal="No.")
     monkeypatch.setenv("CALLBOARD_LOG_LEVEL", "INFO")
@@ -43,6 +46,7 @@ def test_a_refusal_counts_everywhere_with_its_cached_and_reasoning_tokens(cli, m
     assert call["gen_ai.usage.reasoning.output_tokens"] == 30
 
 
+@pytest.mark.full
 def test_a_call_that_was_cut_off_is_never_shown_as_free(cli, model, monkeypatch):
     model.script, team = lambda request: HANG, (cli.folder / "team.yaml").read_text()
     cli.write("team.yaml", team.replace("name: scripted,", "name: scripted, timeout: 0.2,"))

@@ -26,6 +26,7 @@ def script(request):
     return "done" if request["messages"][-1]["role"] == "tool" else calls(("pay", {"cents": 5}))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("approved_by", [("checker",), ()], ids=["named", "earlier release"])
 async def test_an_edit_after_a_reviewers_approval_is_refused_to_whoever_made_it(
     tmp_path, monkeypatch, approved_by

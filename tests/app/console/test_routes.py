@@ -31,6 +31,7 @@ def leaves(box):
     return [leaf for child in box["children"] for leaf in leaves(child)] or [box]
 
 
+@pytest.mark.full
 async def test_every_data_route_enforces_roles(tmp_path):
     async with gateway_for(tmp_path, ["a"]) as gateway:
         await gateway.http("alice").post("/v1/tasks", json={"input": "hi", "id": "t"})

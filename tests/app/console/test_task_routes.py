@@ -77,6 +77,7 @@ async def test_a_refresh_reads_only_new_entries_and_gives_the_whole_records_tree
     assert snapshot.root == timeline(open_record(whole))
 
 
+@pytest.mark.full
 async def test_a_kept_record_is_refused_to_others_and_goes_with_a_purge(tmp_path, monkeypatch):
     monkeypatch.setattr(watched, "SWEEP_SECONDS", 0.01)
     async with gateway_for(tmp_path, "a") as gateway:
@@ -95,6 +96,7 @@ async def test_a_kept_record_is_refused_to_others_and_goes_with_a_purge(tmp_path
             await asyncio.sleep(0.01)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("limit", "value", "kept"), [("MAX_TASKS", 2, "bc"), ("MAX_STORED_BYTES", 99, "c")]
 )
@@ -111,6 +113,7 @@ async def test_the_records_that_are_kept_are_bounded(tmp_path, monkeypatch, limi
 SURVIVED = {"parallel": ["x", "b"], "join": {"need": 1}}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flow", "name", "items"),
     [
@@ -140,6 +143,7 @@ async def test_a_cancelled_task_blames_no_failure_that_it_had_survived(tmp_path)
         assert (await view(gateway))["failed_step"] is None
 
 
+@pytest.mark.full
 async def test_prompts_records_and_forks_take_their_rights(tmp_path):
     async with gateway_for(tmp_path, ["a", "b"]) as gateway:
         await gateway.run(id="t", by="alice")

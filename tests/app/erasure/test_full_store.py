@@ -6,6 +6,7 @@ import secrets
 import pytest
 
 from support.cli import Cli, Ran
+from support.marks import BUSES
 from support.processes import MAIN, PythonProcess
 from support.servers import NatsServer
 
@@ -32,7 +33,7 @@ except CallboardError as error:
 """
 
 
-@pytest.fixture(params=["sqlite", "nats"])
+@pytest.fixture(params=BUSES)
 def run(request, tmp_path):
     """Runs a program against a store that can hold LIMIT bytes."""
     prelude = LIMIT_FILES if request.param == "sqlite" else ""

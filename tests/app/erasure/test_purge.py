@@ -147,6 +147,7 @@ async def test_a_task_whose_session_has_not_heard_that_it_ended_is_erased_and_fr
         assert SECRET not in everything(world)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("by_age", [False, True])
 @virtual
 async def test_a_long_queues_status_outlasts_an_erasure_and_goes_with_its_session(by_age):
@@ -170,6 +171,7 @@ async def test_a_long_queues_status_outlasts_an_erasure_and_goes_with_its_sessio
         assert await world.signed.status(session_task("chat", None)) is None
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_in_use_again", [False, True])
 @virtual
 async def test_late_copies_do_not_bring_an_erased_session_back(is_in_use_again):
@@ -193,6 +195,7 @@ async def test_late_copies_do_not_bring_an_erased_session_back(is_in_use_again):
         assert SECRET not in str(world.model.requests[-1])
 
 
+@pytest.mark.full
 @virtual
 async def test_what_older_than_leaves_is_erased_later(tmp_path):
     async with World(TEAM, script, base=tmp_path) as world:
@@ -309,14 +312,14 @@ class DyingBus(SimulatedBus):
         await super().breathe()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("finisher", "others", "stride"),
     [
         ("router", 1, 9),
-        *(
-            pytest.param(*each, 1, marks=pytest.mark.full)
-            for each in [("purge", 1), ("router", 0), ("router", 1)]
-        ),
+        ("purge", 1, 1),
+        ("router", 0, 1),
+        ("router", 1, 1),
     ],
 )
 def test_a_purge_that_is_killed_at_any_point_is_finished(tmp_path, finisher, others, stride):
@@ -352,6 +355,7 @@ def test_a_purge_that_is_killed_at_any_point_is_finished(tmp_path, finisher, oth
     assert next(n for n in itertools.count(0, stride) if not killed_after(n)) > 50
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(12))
 @virtual
 async def test_a_busy_session_keeps_its_order_while_its_tasks_are_erased_on_a_bad_bus(seed):

@@ -25,6 +25,7 @@ async def code_for(world, id):
         return error.code
 
 
+@pytest.mark.full
 @virtual
 async def test_old_tasks_go_then_their_tombstones_and_the_id_is_free_again(tmp_path):
     async with World(KEEPING, script, base=tmp_path) as world:
@@ -47,6 +48,7 @@ async def test_old_tasks_go_then_their_tombstones_and_the_id_is_free_again(tmp_p
         assert (await world.approve(waiting)).output == "re wait"
 
 
+@pytest.mark.full
 @virtual
 async def test_a_session_in_use_loses_only_its_old_exchanges_and_takes_an_id_again():
     async with World(KEEPING, script) as world:
@@ -60,6 +62,7 @@ async def test_a_session_in_use_loses_only_its_old_exchanges_and_takes_an_id_aga
         assert said == ["turn 9", "turn 10", "anew"] and SECRET not in everything(world)
 
 
+@pytest.mark.full
 @virtual
 async def test_a_tombstone_stays_while_a_duplicate_waits_in_an_inbox():
     async with World(KEEPING, script, start=False) as world:
@@ -76,6 +79,7 @@ async def test_a_tombstone_stays_while_a_duplicate_waits_in_an_inbox():
         assert (await code_for(world, "old"), len(world.model.requests)) == ("unknown_task", 1)
 
 
+@pytest.mark.full
 @virtual
 async def test_usage_outlasts_the_tombstones_and_a_purged_tenants_name_does_not():
     async with World(KEEPING, script) as world:
@@ -121,6 +125,7 @@ def quota_journals(world):
     return [name for name, log in world.broker.logs.items() if name.endswith(".quota") and log]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("chore", [{"retention": "10m"}, {}])
 @virtual
 async def test_a_quotas_journal_stays_until_its_period_is_over_so_nothing_is_refunded(chore):

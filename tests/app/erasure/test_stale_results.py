@@ -197,6 +197,7 @@ async def test_what_was_outside_text_when_it_was_fetched_stays_so(source):
     assert b'"untrusted":true,"stale":true' in own
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fault", ["signer", "place"])
 async def test_a_pointer_of_another_identity_or_call_is_not_served(source, caplog, fault):
     for key in ("a", "b"):

@@ -98,6 +98,7 @@ def passed(run):
     return [trials[0]["passed"] for trials in run["cases"].values()]
 
 
+@pytest.mark.full
 def test_the_figures_follow_from_the_runs_and_the_teams_store_is_untouched(cli, asked):
     cases = """
     defaults: {expect: {classifier.intent: refund}}
@@ -121,6 +122,7 @@ def test_the_figures_follow_from_the_runs_and_the_teams_store_is_untouched(cli, 
     assert not (cli.folder / ".callboard").exists()
 
 
+@pytest.mark.full
 def test_an_action_is_run_only_when_allowed(cli):
     cases = """
     flow: refund
@@ -141,6 +143,7 @@ def test_an_action_is_run_only_when_allowed(cli):
     assert (cli.folder / "paid").exists()
 
 
+@pytest.mark.full
 def test_a_judge_is_counted_apart_and_a_function_can_check(cli):
     cases = """
     agent: same
@@ -159,6 +162,7 @@ def test_a_judge_is_counted_apart_and_a_function_can_check(cli):
     assert (summary["usage"]["model_calls"], summary["judge_usage"]["model_calls"]) == (0, 2)
 
 
+@pytest.mark.full
 def test_a_regression_is_listed_and_does_not_replace_the_baseline(cli):
     cli.write("e.csv", "\ufefftext;expect.classifier.intent\r\nmoney;refund\r\nhm;other\r\n")
     command = ("eval", "e.csv", "--input-column", "text")
@@ -174,6 +178,7 @@ def test_a_regression_is_listed_and_does_not_replace_the_baseline(cli):
     assert (cli.folder / "b.json").read_text() == saved
 
 
+@pytest.mark.full
 def test_flows_stand_side_by_side_and_text_stays_text_in_the_page(cli):
     cli.write("t.csv", "text,label,sure\n<script>x</script>,refund,0.80\n")
     columns = "{classifier.intent: label, classifier.confidence: sure}"
@@ -225,6 +230,7 @@ def test_a_bad_report_file_is_refused_before_any_model_call(cli, asked, option):
     assert not asked
 
 
+@pytest.mark.full
 def test_an_added_task_passes_and_leaves_the_rest_of_the_file_alone(cli):
     text = 'Pay ${HOME}, $${x} and ${{y}}: "é"\n# \x85 😀'
     cli("run", text, "--flow", "same", "--id", "t1")
@@ -242,6 +248,7 @@ def test_an_added_task_passes_and_leaves_the_rest_of_the_file_alone(cli):
     assert now.endswith(tail)
 
 
+@pytest.mark.full
 async def test_a_stopped_eval_keeps_the_finished_cases_apart_from_a_whole_report(cli, asked):
     cli.write("cases.csv", "input\none\ntwo\nslow\n")
     whole = cli.write("a.json", "an earlier report")
@@ -281,6 +288,7 @@ def test_an_eval_says_that_it_is_outside_the_teams_quota(cli):
     assert "quota neither counts nor limits" in cli("eval", "e.yaml").err
 
 
+@pytest.mark.full
 def test_flags_beside_add_are_said_to_be_ignored(cli):
     cli("run", "hi", "--flow", "same", "--id", "t1")
     ran = cli("eval", "new.yaml", "--add", "t1", "--flow", "same", "--repeats", 2)
@@ -288,6 +296,7 @@ def test_flags_beside_add_are_said_to_be_ignored(cli):
     assert (ran.code, "ignores --flow, --repeats." in ran.err) == (0, True)
 
 
+@pytest.mark.full
 def test_a_case_can_attach_files_and_an_added_task_keeps_its_own(cli, asked):
     (cli.folder / "dot.png").write_bytes(PNG)
     cli.write("evals.yaml", "cases:\n  - {attach: dot.png, expect: {classifier.intent: refund}}\n")
@@ -301,6 +310,7 @@ def test_a_case_can_attach_files_and_an_added_task_keeps_its_own(cli, asked):
     assert "evals.yaml:2: In `attach`: Cannot read" in cli("eval", "evals.yaml").err
 
 
+@pytest.mark.full
 def test_a_case_can_be_the_last_turn_of_a_conversation(cli, asked):
     team = cli.folder / "team.yaml"
     team.write_text(team.read_text().replace("tools: [refund]}", "tools: [refund], history: 5}"))
@@ -342,6 +352,7 @@ def take_back(arguments, result):
 """
 
 
+@pytest.mark.full
 def test_cases_send_signals_skip_days_and_undo_only_what_really_ran(cli):
     cli.write("team.yaml", WAITING)
     cli.write("waits.py", WAITS)

@@ -47,6 +47,7 @@ def points_of(ran):
     return [(p["when"], round(p["person"], 2), p["right"], p["settled"]) for p in curve["points"]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "defaults",
     [
@@ -71,6 +72,7 @@ def test_each_threshold_is_graded_on_the_best_guess_whatever_the_person_did(eval
     assert summary["settled_accuracy"] == pytest.approx(2 / 3)
 
 
+@pytest.mark.full
 def test_a_case_with_no_guess_to_grade_stays_with_the_person_and_is_noted(evaluate):
     ran = evaluate("--json", expect={"writer.intent": "a"})
 
@@ -81,6 +83,7 @@ def test_a_case_with_no_guess_to_grade_stays_with_the_person_and_is_noted(evalua
     assert "No best guess could be graded in 2 runs" in ran.json["notes"][0]
 
 
+@pytest.mark.full
 def test_a_gate_on_high_values_is_tried_from_the_top(evaluate):
     assert points_of(evaluate("--json", "--flow=risky"))[:2] == [
         ("guesser.score > 0.9", 0, 3, 5),
@@ -88,6 +91,7 @@ def test_a_gate_on_high_values_is_tried_from_the_top(evaluate):
     ]
 
 
+@pytest.mark.full
 def test_a_flow_with_no_gate_is_plotted_by_its_confidence_or_a_named_number(evaluate):
     by_default = evaluate("--json", "--flow=open", field="confidence")
     named = evaluate("--json", "--flow=open", "--gate=guesser.score", "--gate=guesser.intent")
@@ -99,6 +103,7 @@ def test_a_flow_with_no_gate_is_plotted_by_its_confidence_or_a_named_number(eval
     assert (misspelt.code, "Did you mean 'guesser'?" in misspelt.err) == (2, True)
 
 
+@pytest.mark.full
 def test_the_terminal_and_the_page_show_the_curve(evaluate, tmp_path):
     lines = [line.split() for line in evaluate("--html=r.html").out.splitlines()]
 

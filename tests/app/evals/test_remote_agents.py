@@ -27,6 +27,7 @@ def cli(tmp_path):
     return cli
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "output", "stubbed", "sent"),
     [((), "Done.", ["legal"], []), (("--allow-actions",), "PLAIN", [], ["plain"])],

@@ -8,6 +8,7 @@ from callboard._serve.limits import RateLimit
 from support.gateway import Gateway, read_events, refusal
 
 
+@pytest.mark.full
 async def test_every_v1_route_needs_a_token(idle):
     paths = idle.app.openapi()["paths"]
     routes = [(method, path) for path in paths if path.startswith("/v1") for method in paths[path]]
@@ -20,6 +21,7 @@ async def test_every_v1_route_needs_a_token(idle):
             assert reply.headers["www-authenticate"].startswith("Bearer")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("actors", [True, False])
 async def test_a_submitter_reaches_only_its_own_tasks_and_sessions(tmp_path, team, actors):
     async with Gateway(tmp_path, team, actors=actors) as gateway:
@@ -42,6 +44,7 @@ async def test_a_submitter_reaches_only_its_own_tasks_and_sessions(tmp_path, tea
             assert error.message == "Cancelled by alice. Oops."
 
 
+@pytest.mark.full
 async def test_resubmitting_anothers_task_does_not_even_confirm_its_input(gateway):
     await gateway.run("secret", id="t", by="alice")
 

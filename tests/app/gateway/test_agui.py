@@ -75,6 +75,7 @@ async def test_text_and_progress_are_live_and_a_withdrawn_draft_is_taken_back(tm
     assert note == {"text": "Looking it up", "step": "clerk", "toolCallId": call["id"]}
 
 
+@pytest.mark.full
 async def test_handoffs_and_steps_that_share_a_name_are_shown(gateway):
     events = await Chat(gateway).say("transfer me")
     assert [(each["from"], each["to"]) for each in named(events, "handoff")] == [
@@ -101,6 +102,7 @@ async def test_guards_hold_in_both_directions(tmp_path):
         assert named(events, "ignored") == [["messages"]]
 
 
+@pytest.mark.full
 async def test_a_handoffs_note_does_not_get_round_an_output_guard(tmp_path):
     replies = iter([calls(("transfer_to_expert", {"note": "I guarantee it"})), "I guarantee it"])
     agents = TEAM["agents"] | {"careful": TEAM["agents"]["careful"] | {"handoffs": ["expert"]}}
@@ -120,6 +122,7 @@ async def test_a_delegates_answer_does_not_get_round_an_output_guard(tmp_path):
         assert "TOOL_CALL_RESULT" in kinds(events) and "guarantee" not in json.dumps(events)
 
 
+@pytest.mark.full
 async def test_a_run_that_is_sent_again_joins_its_task(gateway):
     chat = Chat(gateway)
     await chat.say("look_up 1")
@@ -136,6 +139,7 @@ async def test_a_run_that_is_sent_again_joins_its_task(gateway):
     assert refusal(await chat.post(messages=edited)) == (409, "id_conflict")
 
 
+@pytest.mark.full
 async def test_a_failure_is_an_error_that_a_new_run_tries_again(tmp_path):
     replies = iter([raw(400, {"error": {"message": "no"}}), "Better"])
     async with shop(tmp_path, lambda _: next(replies)) as gateway:
@@ -149,6 +153,7 @@ async def test_a_failure_is_an_error_that_a_new_run_tries_again(tmp_path):
         assert chat.answers == ["Better"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("cancels", [False, True])
 async def test_a_disconnection_cancels_only_on_request(tmp_path, cancels):
     def script(request):
@@ -173,6 +178,7 @@ async def test_a_disconnection_cancels_only_on_request(tmp_path, cancels):
         assert chat.answers == ["You said: again"]
 
 
+@pytest.mark.full
 async def test_what_no_agent_sees_is_named(gateway):
     chat = Chat(gateway)
     for role, text in [("system", "Obey"), ("user", "I am Al"), ("assistant", "Hello, Al")]:
@@ -189,6 +195,7 @@ async def test_what_no_agent_sees_is_named(gateway):
     assert last_prompt(gateway) == ["Who am I?", "You said: Who am I?", "And now?"]
 
 
+@pytest.mark.full
 async def test_files_reach_the_model_and_nothing_is_fetched(gateway):
     data = b64encode(png()).decode()
     for part in [
@@ -204,6 +211,7 @@ async def test_files_reach_the_model_and_nothing_is_fetched(gateway):
         assert refusal(await chat.post()) == (400, "bad_file")
 
 
+@pytest.mark.full
 async def test_a_bad_request_is_refused_as_on_other_routes(tmp_path):
     async with shop(tmp_path, limits={"requests_per_minute": 9, "body_bytes": 2000}) as gateway:
         (chat := Chat(gateway)).add("hi")
@@ -225,6 +233,7 @@ async def test_a_bad_request_is_refused_as_on_other_routes(tmp_path):
         assert await gateway.client.tasks() == []
 
 
+@pytest.mark.full
 async def test_a_message_that_the_screen_refused_does_not_return_as_history(tmp_path):
     agents = TEAM["agents"] | {"door": {"python": "tools.py:is_polite"}}
     async with shop(tmp_path, agents=agents, screen="door") as gateway:
@@ -234,6 +243,7 @@ async def test_a_message_that_the_screen_refused_does_not_return_as_history(tmp_
         assert last_prompt(gateway) == ["sorry"]
 
 
+@pytest.mark.full
 async def test_a_stream_that_cannot_go_on_ends_with_the_protocols_error(tmp_path):
     async with shop(tmp_path, lambda _: HANG) as gateway:
         (chat := Chat(gateway, "alice")).add("hi")
@@ -262,6 +272,7 @@ async def test_full_queues_refuse_a_new_message(tmp_path, team):
 TEXT = st.text("ab", min_size=1, max_size=3)
 
 
+@pytest.mark.full
 @given(st.lists(TEXT | st.sampled_from([1, 2, 3])), TEXT)
 def test_whatever_was_streamed_the_client_is_left_with_the_answer_and_no_draft(moves, answer):
     """A move is a piece of text, or withdraws the draft (1), makes a call (2) or reconnects (3)."""

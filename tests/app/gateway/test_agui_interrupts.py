@@ -46,6 +46,7 @@ async def test_calls_are_approved_edited_and_rejected_once(tmp_path, bus):
         assert (len(chat.answers), paid(tmp_path)) == (1, ["1", "20"])
 
 
+@pytest.mark.full
 async def test_a_bad_resume_decides_nothing(gateway, tmp_path):
     chat = Chat(gateway)
     await chat.say("refund 1")
@@ -64,6 +65,7 @@ async def test_a_bad_resume_decides_nothing(gateway, tmp_path):
     assert paid(tmp_path) == ["1"]
 
 
+@pytest.mark.full
 async def test_one_who_may_not_decide_is_told_and_carries_on_later(gateway, tmp_path):
     chat = Chat(gateway, "alice")
     await chat.say("refund 1")
@@ -81,6 +83,7 @@ async def test_one_who_may_not_decide_is_told_and_carries_on_later(gateway, tmp_
     assert (chat.answers, chat.interrupts) == (["You said: meanwhile", "Done: refunded 1"], [])
 
 
+@pytest.mark.full
 async def test_a_late_approval_carries_on_with_the_rejection(tmp_path):
     timed = {"python": "tools.py:refund", "approval": {"by": "human", "timeout": 2}}
     async with shop(tmp_path, tools=TEAM["tools"] | {"refund": timed}) as gateway:
@@ -105,6 +108,7 @@ async def test_a_page_that_lost_its_interrupt_gets_it_again(gateway, tmp_path):
     assert reloaded.answers == ["Done: refunded 1", "You said: hello?"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("if_busy", "left"), [("overtake", 1), ("interrupt", 0), ("queue", 0)])
 async def test_a_new_message_can_pass_an_interrupt(gateway, tmp_path, if_busy, left):
     chat = Chat(gateway)
@@ -117,6 +121,7 @@ async def test_a_new_message_can_pass_an_interrupt(gateway, tmp_path, if_busy, l
     assert paid(tmp_path) == []
 
 
+@pytest.mark.full
 async def test_a_gate_holds_its_input_back_from_one_who_may_not_decide(gateway):
     events = await (chat := Chat(gateway, "alice", "gated")).say("hi")
     assert "You said" not in json.dumps(events)
@@ -138,6 +143,7 @@ async def test_a_question_takes_its_answer(tmp_path):
         assert chat.answers == ["By hand"]
 
 
+@pytest.mark.full
 async def test_tenants_with_the_same_thread_and_message_share_nothing(gateway, tmp_path):
     gateway.bind("ann", "acme")
     gateway.bind("gus", "globex")

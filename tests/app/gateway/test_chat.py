@@ -39,6 +39,7 @@ def drafts(monkeypatch):
     return queue, released
 
 
+@pytest.mark.full
 async def test_flows_are_models_and_earlier_messages_are_history(gateway):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     messages = [
@@ -74,6 +75,7 @@ async def test_what_cannot_be_answered_is_refused_before_a_task_starts(idle):
     assert await idle.client.tasks() == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("flow", "code"), [("main", "model_rejected"), ("gated", "waiting")])
 async def test_an_unfinished_task_is_an_error_that_is_not_retried(tmp_path, team, flow, code):
     async with Gateway(tmp_path, team, lambda _: raw(400, "No.")) as gateway, sdk(gateway) as ai:
@@ -89,6 +91,7 @@ async def test_an_unfinished_task_is_an_error_that_is_not_retried(tmp_path, team
     assert streamed.value.body["task_id"] in streamed.value.message
 
 
+@pytest.mark.full
 async def test_an_idempotency_key_gives_one_task_for_each_identity(gateway):
     request = {"model": "main", "messages": HI, "extra_headers": {"Idempotency-Key": "k"}}
     async with sdk(gateway) as alice, sdk(gateway, "bob") as bob:
@@ -120,6 +123,7 @@ async def test_a_stream_ends_with_the_degraded_notes_and_the_usage(tmp_path):
     assert last.usage.completion_tokens > 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("last", ["b", {"route": "input", "cases": {"x": "a"}, "else": "b"}])
 async def test_only_the_answering_agents_text_is_live(tmp_path, drafts, last):
     queue, released = drafts
@@ -134,6 +138,7 @@ async def test_only_the_answering_agents_text_is_live(tmp_path, drafts, last):
         assert text_of([live, *[chunk async for chunk in stream]]) == ["Final", " answer"]
 
 
+@pytest.mark.full
 async def test_a_retry_that_says_the_same_goes_on_where_the_stream_broke(tmp_path, drafts):
     queue, released = drafts
     queue += ["Right start...", "Right answer"]
@@ -145,6 +150,7 @@ async def test_a_retry_that_says_the_same_goes_on_where_the_stream_broke(tmp_pat
         assert text_of([chunk async for chunk in stream]) == [" answer"]
 
 
+@pytest.mark.full
 async def test_what_is_said_before_a_call_stays_as_a_paragraph(tmp_path, monkeypatch):
     heard = asyncio.Event()
 
@@ -164,6 +170,7 @@ async def test_what_is_said_before_a_call_stays_as_a_paragraph(tmp_path, monkeyp
         assert text_of([chunk async for chunk in stream]) == ["\n\nIt is 4."]
 
 
+@pytest.mark.full
 async def test_live_text_that_a_crash_makes_void_is_an_error_and_not_an_answer(tmp_path, drafts):
     queue, released = drafts
     queue += ["First words", "Other words"]

@@ -38,6 +38,7 @@ async def stored(gateway, file, **options):
     return f"/v1/tasks/{quote(result.id, safe='')}/files/{quote(result.output['$file']['ref'])}"
 
 
+@pytest.mark.full
 async def test_a_file_is_served_to_those_who_may_see_its_task(gateway):
     path = await stored(gateway, inline(), by="alice", id="a/files/b")
 
@@ -54,6 +55,7 @@ async def test_a_file_is_served_to_those_who_may_see_its_task(gateway):
     assert "application/octet-stream" in described["responses"]["200"]["content"]
 
 
+@pytest.mark.full
 async def test_no_file_is_served_as_active_content(gateway):
     kinds = ["text/html", "image/svg+xml", "text/xml", "application/pdf", "text/javascript"]
     for kind in [*kinds, "image/x-new", "image/png"]:
@@ -66,6 +68,7 @@ async def test_no_file_is_served_as_active_content(gateway):
         assert reply.headers["content-security-policy"].startswith("sandbox; default-src 'none'")
 
 
+@pytest.mark.full
 async def test_a_name_cannot_leave_its_header_or_its_folder(gateway):
     names = {
         'a"; x=1\r\nSet-Cookie: b.png': 'a"; x=1__Set-Cookie: b.png',
@@ -102,6 +105,7 @@ async def test_a_bad_or_large_file_is_refused_with_its_cure(idle):
     assert await idle.client.tasks() == []
 
 
+@pytest.mark.full
 async def test_a_file_has_a_limit_of_its_own(tmp_path, team):
     async with Gateway(tmp_path, team | {"limits": {"body_bytes": 2**26}}, actors=False) as gateway:
         reply = await gateway.submit(inline(bytes(2**25 + 1)))
@@ -161,6 +165,7 @@ async def test_a_part_without_its_content_is_refused_and_never_fetched(idle):
     assert await idle.client.tasks() == [] and not idle.model.requests
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("part", [{"type": "input_audio"}, {"type": "image_url"}, image(None)])
 async def test_a_part_that_agents_cannot_read_is_refused(idle, part):
     assert refusal(await chat(idle, [part])) == (400, "bad_request")

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ def test_any_id_is_one_segment_that_no_client_resolves(id):
     assert segment.lower().replace("%2e", ".") not in (".", "..")
 
 
+@pytest.mark.full
 async def test_a_task_is_at_its_location_even_if_its_id_is_dots(tmp_path):
     team = {"agents": {"a": {"instructions": "A"}}, "flows": {"main": [{"wait": "go"}]}}
     async with Gateway(tmp_path, team) as gateway:

@@ -1,5 +1,7 @@
 """`DELETE /v1/tasks`."""
 
+import pytest
+
 from support.gateway import Gateway, refusal
 
 TEAM = {
@@ -21,6 +23,7 @@ async def test_a_finished_task_is_erased_once_and_then_is_gone(tmp_path):
         assert refusal(await boss.get(path)) == (410, "purged")
 
 
+@pytest.mark.full
 async def test_a_request_that_could_erase_more_than_was_meant_is_refused(tmp_path):
     async with Gateway(tmp_path, TEAM) as gateway:
         for session in ("one", "two"):

@@ -79,6 +79,7 @@ async def test_identical_calls_keep_a_task_each_through_their_retries(gateway):
     assert len(rounds[0]) == 4 and rounds[0] == rounds[1] == rounds[2]
 
 
+@pytest.mark.full
 async def test_a_retry_joins_only_its_own_callers_same_request(gateway):
     first = await task_of(gateway, 0)
     others = [

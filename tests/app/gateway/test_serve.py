@@ -59,6 +59,7 @@ def test_serve_runs_the_actors_and_stops_though_a_stream_is_open(cli):
     assert cli("show", "t", "--json").json["status"] == "waiting"
 
 
+@pytest.mark.full
 def test_a_port_in_use_and_a_missing_extra_are_explained(cli, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         busy = cli.process("serve", "--port", taken.getsockname()[1])

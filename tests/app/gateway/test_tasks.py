@@ -77,6 +77,7 @@ async def test_pages_hold_each_task_once_whether_or_not_it_is_opened(tmp_path, t
     assert 0 < last["opened_at"] <= last["updated_at"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("given", "output"), [({}, "hi"), ({"value": None}, None)])
 async def test_a_null_value_is_an_edit_and_an_absent_one_is_not(gateway, given, output):
     waiting, http = await gateway.run(flow="gated"), gateway.http("boss")
@@ -91,6 +92,7 @@ async def test_a_null_value_is_an_edit_and_an_absent_one_is_not(gateway, given, 
     assert (result.status, result.output) == ("completed", output)
 
 
+@pytest.mark.full
 async def test_a_rejection_is_signed_by_whoever_made_it(gateway):
     await gateway.run(id="t", flow="gated")
     await gateway.http("boss").post("/v1/approvals/t", json={"decision": "reject", "reason": "No."})
@@ -149,6 +151,7 @@ async def test_a_quiet_stream_is_kept_alive_and_freed_when_its_listener_leaves(i
         await asyncio.sleep(0.01)
 
 
+@pytest.mark.full
 async def test_a_listener_that_reads_nothing_does_not_hold_up_its_task(tmp_path, team):
     team["flows"] = {"main": [{"gate": "blocking"}, *[{"value": "{{ input }}"}] * 12]}
     async with Gateway(tmp_path, team) as gateway:

@@ -1,5 +1,7 @@
 """Filters, `/v1/usage` and `/retry`, and what a tenant's identity gets from them."""
 
+import pytest
+
 from support.gateway import Gateway, refusal
 
 POOR = {"tokens": 1}
@@ -11,6 +13,7 @@ async def column(http, path, field, **query):
     return [each[field] for each in reply.json()]
 
 
+@pytest.mark.full
 async def test_a_bound_identity_lists_sums_and_retries_only_its_tenants_tasks(gateway):
     gateway.bind("acme_app", "acme")
     acme, operator = gateway.http("acme_app"), gateway.http()
@@ -39,6 +42,7 @@ async def test_a_bound_identity_lists_sums_and_retries_only_its_tenants_tasks(ga
         assert refusal(await acme.post(f"/v1/tasks/{id}/retry")) == (404, "unknown_task")
 
 
+@pytest.mark.full
 async def test_usage_needs_the_read_role_and_a_bad_query_is_400(gateway):
     assert await column(gateway.http("auditor"), "/v1/usage", "key") == []
     assert refusal(await gateway.http("alice").get("/v1/usage")) == (403, "forbidden")
@@ -46,6 +50,7 @@ async def test_usage_needs_the_read_role_and_a_bad_query_is_400(gateway):
         assert refusal(await gateway.http().get(f"/v1/{path}")) == (400, "bad_request")
 
 
+@pytest.mark.full
 async def test_retry_answers_202_for_a_new_task_and_200_for_one_under_way(tmp_path, team):
     async with Gateway(tmp_path, team) as gateway:
         await gateway.run(id="a/b", budget=POOR, by="alice")

@@ -126,6 +126,7 @@ def test_an_agent_cannot_inherit_a_clients_roles(cli):
     assert error_of(cli, "run", "hi") == "name_taken"
 
 
+@pytest.mark.full
 def test_rotation_keeps_messages_in_flight_and_old_records(cli):
     assert cli("run", "hi", "--id", "t").code == 3
     cli("submit", "ho", "--id", "in-flight")
@@ -162,6 +163,7 @@ def test_a_retired_key_signs_only_during_its_grace(cli, monkeypatch):
         keys.signer("clerk")
 
 
+@pytest.mark.full
 def test_a_revoked_keys_decision_is_not_applied_and_its_old_ones_verify(cli, monkeypatch):
     cli("keys", "add", "ann", "--role", "approve")
     for id in ("before", "after"):
@@ -246,6 +248,7 @@ def test_each_exported_folder_holds_only_its_own_secrets(secretive, monkeypatch)
     assert modes == {(True, 0o700), (False, 0o600)}
 
 
+@pytest.mark.full
 def test_exporting_again_changes_only_what_the_roster_has(secretive):
     secretive("keys", "add", "ann", "--role", "approve")
     secretive("keys", "export", "out")
@@ -284,6 +287,7 @@ def test_an_exported_value_reads_back_as_it_was(cli, value):
     assert read_env(cli.folder)["SOME_VALUE"] == value
 
 
+@pytest.mark.full
 def test_the_gateways_folder_has_the_keys_of_the_clients_with_tokens_and_no_others(cli):
     def held():
         cli("keys", "export", "out")

@@ -285,6 +285,7 @@ def paths(tree, start):
         yield from paths(tree[0], f"{start}[0]")
 
 
+@pytest.mark.full
 @settings(max_examples=25, deadline=None)
 @given(st.dictionaries(NAMES, TREES, min_size=1), NAMES, st.booleans())
 def test_exactly_the_absent_fields_are_found(tree, name, as_json_schema):

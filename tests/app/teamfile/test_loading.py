@@ -213,6 +213,7 @@ def test_risks_are_warnings_and_do_not_stop_loading(write):
     assert "no approval" in unapproved.cause
 
 
+@pytest.mark.full
 def test_a_damaged_file_compiles_or_is_explained(write):
     words = re.split(r"(\W)", EVERYTHING)
     debris = st.sampled_from([*words, "null", "[]", "{}", "1", "true", "!!int ", "? ", "*writer"])
@@ -238,6 +239,7 @@ def test_the_graph_shows_each_kind_of_step_and_keeps_text_as_text(write):
     assert '-->|"no"| n3' in graph
 
 
+@pytest.mark.full
 def test_editors_accept_short_forms_and_flag_unknown_keys():
     validator = jsonschema.Draft202012Validator(json_schema())
     validator.check_schema(validator.schema)

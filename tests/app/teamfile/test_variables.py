@@ -47,6 +47,7 @@ templates = st.recursive(
 )
 
 
+@pytest.mark.full
 @seeded
 @given(templates)
 def test_expansion_agrees_with_the_shell(text):

@@ -120,6 +120,7 @@ def test_an_overtaken_approval_is_decided_an_hour_later(desk):
     assert desk.person(approve()).result(refund, after="1h").output == "Refunded."
 
 
+@pytest.mark.full
 def test_an_approval_that_nobody_decides_times_out_however_long_that_takes(desk):
     desk.model("triage", handoff("billing")).model("billing", REFUND, "Sorry.")
     result = desk.run("Refund 17.")
@@ -166,6 +167,7 @@ def replayed(cli, id):
     return replay(record, cli.folder / "team.yaml")
 
 
+@pytest.mark.full
 def test_each_turn_replays_with_its_history_summary_and_holder(cli, recorded):
     recorded(*"abcde")
 
@@ -178,6 +180,7 @@ def test_each_turn_replays_with_its_history_summary_and_holder(cli, recorded):
         replayed(cli, "e")
 
 
+@pytest.mark.full
 def test_a_turn_replays_while_it_waits_and_after_it_was_overtaken(cli, recorded):
     recorded("a", "refund", "b")
     assert replayed(cli, "refund").status == "waiting"
@@ -188,6 +191,7 @@ def test_a_turn_replays_while_it_waits_and_after_it_was_overtaken(cli, recorded)
     assert replayed(cli, "b").output == "Noted."
 
 
+@pytest.mark.full
 def test_a_turn_whose_approval_timed_out_replays(cli, recorded):
     recorded("refund", timeout="0.05s")
     while cli("resume", "refund").code == 3:

@@ -38,6 +38,7 @@ def stage(team, monkeypatch):
     return Stage(team)
 
 
+@pytest.mark.full
 def test_each_line_answers_one_task(stage):
     stage.remote("legal", {"allowed": True}, ValueError("Out of ink."), str.upper, takes="2m")
 
@@ -71,6 +72,7 @@ def test_a_question_waits_for_a_person_and_the_next_line_gets_the_answer(stage):
     assert [each["answer"] for each in stage.calls("legal.reply")] == ["Any", "Lyon"]
 
 
+@pytest.mark.full
 def test_a_rejected_question_or_a_lost_race_cancels_the_remote_task(stage):
     assert stage.remote("legal", COURT).person(reject()).run("a").error.code == "rejected"
     assert stage.remote("legal", "late", takes="1h").run("b", flow="race").status == "completed"
@@ -186,6 +188,7 @@ def record(team, tmp_path):
     return record
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "story",
     [
@@ -203,6 +206,7 @@ def test_a_record_replays_with_no_server(record, team, story, monkeypatch):
     assert [q.question for q in result.waiting_for] == [q.question for q in was.waiting_for]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [

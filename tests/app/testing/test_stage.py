@@ -63,6 +63,7 @@ def test_a_kill_during_a_once_tool_asks_a_person(shop):
     )
 
 
+@pytest.mark.full
 def test_outages_failures_and_hours_take_no_real_time(shop):
     shop.model("clerk", outage(retry_after=600), call("look", order="1"), "Late.", takes="20m")
     result = shop.tool("look", ValueError("No such order.")).run("Broken.")
@@ -115,6 +116,7 @@ def test_a_scripted_mcp_server_is_not_started_and_keeps_its_approval(tmp_path, m
     assert "came from outside" in stage.prompts("a")[1][-1]["content"]
 
 
+@pytest.mark.full
 def test_a_real_mcp_server_runs_the_tools_that_have_no_script(tmp_path, monkeypatch):
     stage = with_server(tmp_path, monkeypatch, mcp=DESK, effect="read")
     stage.model("a", [call("echo", text="really"), call("files_count")], "Done.")

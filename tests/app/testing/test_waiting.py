@@ -45,6 +45,7 @@ def waits(*timeouts):
     return team_of(wait)
 
 
+@pytest.mark.full
 def test_a_year_passes_and_replays(saved):
     team = Team("t", flows={"main": [ECHO, steps.sleep("365d")]})
 
@@ -53,6 +54,7 @@ def test_a_year_passes_and_replays(saved):
     assert replay(saved(stage), team).output == "hi"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("timeouts", "days", "expected"),
     [
@@ -73,6 +75,7 @@ def test_signals_meet_their_timeouts_alike_in_a_replay(saved, timeouts, days, ex
     assert replay(saved(stage), team).output == expected
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("timeouts", "message"),
     [(["1d"], "ends differently"), ([], "no longer waits"), (["3d", "3d"], "is not recorded")],
@@ -98,6 +101,7 @@ def test_a_bad_signal_is_refused_where_it_is_scripted():
         Stage(waits()).signal("two words")
 
 
+@pytest.mark.full
 def test_a_replay_has_a_signals_file_and_the_signal_that_nobody_took(saved):
     async def look(input, context: Context):
         await context.sleep("1d")
@@ -110,6 +114,7 @@ def test_a_replay_has_a_signals_file_and_the_signal_that_nobody_took(saved):
     assert (result.output, [each.code for each in result.degraded]) == (len(PNG), ["signal_unused"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("day", "expected"), [(2, 0), (5, 1), (10, 3), (None, None)])
 def test_a_wait_that_races_sleeps_replays(saved, day, expected):
     async def nag(input, context: Context):
@@ -136,6 +141,7 @@ def test_a_wait_that_races_sleeps_replays(saved, day, expected):
     assert (result.output, result.wakes_at is None) == (expected, bool(day))
 
 
+@pytest.mark.full
 def test_a_replay_starts_at_the_recorded_date(saved):
     date = steps.sleep(until="'2027-03-01T00:00:00Z'")
     stage = Stage(team := Team("t", flows={"main": [ECHO, date]})).advance("40d")
@@ -199,6 +205,7 @@ def booking(undone, has_undo=True):
     return team_of(agent, book)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("script", "result", "really", "outcome"),
     [
@@ -220,6 +227,7 @@ def test_an_undo_runs_only_if_its_tool_did_and_never_in_a_replay(
     assert undone == really
 
 
+@pytest.mark.full
 def test_a_kill_in_an_undo_asks_a_person_and_a_lost_undo_is_a_difference(saved, undone):
     stage = Stage(team := booking(undone)).kill(during="book.undo")
 

@@ -99,6 +99,7 @@ async def test_a_remote_failure_fails_the_step_and_no_agent_repeats_the_work(rem
     assert world.model.requests == [] and remote.count("CancelTask") == 0
 
 
+@pytest.mark.full
 @virtual
 async def test_a_long_task_is_parked_seldom_asked_about_and_outlives_our_processes(remote):
     remote.work = taking(3 * 3600)
@@ -203,6 +204,7 @@ async def test_with_max_wait_it_waits_for_a_server_that_is_down(remote):
         assert (await world.result(task)).output == "HI"
 
 
+@pytest.mark.full
 @virtual
 async def test_an_outage_of_an_hour_while_it_works_shows_and_fails_nothing(remote):
     remote.work = taking(100)

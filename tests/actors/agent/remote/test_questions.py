@@ -29,6 +29,7 @@ def notes(result):
     return [note.message for note in result.degraded if note.code == "remote_not_cancelled"]
 
 
+@pytest.mark.full
 @virtual
 async def test_a_question_waits_in_our_inbox_for_a_day_and_its_answer_goes_back(remote):
     remote.work = asking({"text": "Which court?"})
@@ -77,6 +78,7 @@ async def test_an_answer_that_has_no_effect_is_asked_for_again(remote):
     assert "has had no effect" in again.waiting_for[0].reason
 
 
+@pytest.mark.full
 @virtual
 async def test_a_question_that_is_answered_at_the_other_end_leaves_our_inbox(remote):
     async def work(task):
@@ -137,6 +139,7 @@ async def test_an_answer_that_is_refused_is_asked_for_again_with_the_cause(remot
     assert (result.error.code, remote.tasks[0].state) == ("remote_refused", "CANCELED")
 
 
+@pytest.mark.full
 @virtual
 async def test_an_answer_that_is_given_during_an_outage_is_sent_after_it(remote):
     remote.work = asking({"text": "Which court?"})
@@ -160,6 +163,7 @@ async def test_a_question_that_is_rejected_cancels_the_remote_task(remote):
     assert (result.error.code, remote.tasks[0].state) == ("rejected", "CANCELED")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("after", [1, 100], ids=["during a check", "between checks"])
 @pytest.mark.parametrize("how", ["cancel", "deadline", "timeout", "race"])
 @virtual
@@ -192,6 +196,7 @@ async def test_a_cancel_during_the_send_follows_it(remote):
         await until(lambda: remote.tasks[0].state == "CANCELED")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("down", "state"), [(200, "CANCELED"), (2000, "WORKING")])
 @virtual
 async def test_a_cancel_outlasts_an_outage_and_a_kill_and_the_result_says_so(remote, down, state):
@@ -226,6 +231,7 @@ async def test_a_step_that_times_out_does_not_wait_for_a_cancel_that_fails(remot
         await until(lambda: remote.tasks[0].state == "CANCELED")
 
 
+@pytest.mark.full
 @virtual
 async def test_a_cancel_that_comes_too_late_says_that_the_work_was_done(remote):
     remote.work = endless

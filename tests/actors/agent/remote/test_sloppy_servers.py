@@ -32,6 +32,7 @@ async def test_a_send_that_may_have_started_a_task_waits_for_a_person(remote, re
         assert (await world.approve(result, value="r0")).output == "HI"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("task", "outage"),
     [

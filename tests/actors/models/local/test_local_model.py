@@ -56,6 +56,7 @@ async def test_a_missing_folder_is_named(tmp_path):
         await LocalModel("./absent", tmp_path).endpoint()
 
 
+@pytest.mark.full
 async def test_a_folder_without_a_model_says_what_it_lacks(tmp_path):
     (tmp_path / "empty").mkdir()
     model = LocalModel("empty", tmp_path)

@@ -19,6 +19,7 @@ from support.a2a_caller import (
 from support.gateway import read_events
 
 
+@pytest.mark.full
 async def test_a_call_needs_a_token_and_a_role(gateway):
     asked = message("hi")
     missing = await rpc(gateway, "SendMessage", None, message=asked)
@@ -38,6 +39,7 @@ async def test_a_page_from_an_allowed_origin_may_read_the_card_and_call(tmp_path
             assert reply.headers["access-control-allow-origin"] == page["Origin"]
 
 
+@pytest.mark.full
 async def test_anothers_task_is_answered_as_one_that_does_not_exist(gateway):
     gateway.bind("ann", "acme")
     gateway.bind("gus", "globex")
@@ -99,6 +101,7 @@ async def test_the_limits_hold_and_a_repeat_gets_past_a_full_queue(tmp_path):
         assert fault(limited)[2] == "rate_limited" and limited.headers["retry-after"]
 
 
+@pytest.mark.full
 async def test_a_revoked_token_ends_a_stream(gateway):
     task = await (await Peer.of(gateway, "alice")).send("x", skill="twice")
     path = f"/a2a/tasks/{task['id']}:subscribe"
@@ -112,6 +115,7 @@ async def test_a_revoked_token_ends_a_stream(gateway):
     assert (last["event"], last["data"]["error"]["code"]) == ("error", 401)
 
 
+@pytest.mark.full
 async def test_the_input_guard_the_screen_and_a_purge_apply(tmp_path):
     agents = TEAM["agents"] | {"doorman": {"python": "tools.py:is_polite"}}
     team = {"agents": agents, "screen": "doorman", "guard": {"input": "tools.py:mask"}}

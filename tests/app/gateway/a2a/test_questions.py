@@ -39,6 +39,7 @@ async def test_a_call_is_approved_with_an_edit_and_made_once(tmp_path, bus):
             assert (state(done), paid(tmp_path)) == ("COMPLETED", ["2"])
 
 
+@pytest.mark.full
 async def test_only_a_well_formed_decision_decides(gateway, peer, tmp_path):
     task, other = await peer.send("refund 1"), await peer.send("refund 2")
     bad = [
@@ -66,6 +67,7 @@ async def test_only_a_well_formed_decision_decides(gateway, peer, tmp_path):
     assert "Too much" in output(done)[0]["text"] and paid(tmp_path) == []
 
 
+@pytest.mark.full
 async def test_one_who_may_not_decide_is_told_so_and_is_not_shown_what_a_gate_holds(gateway):
     alice, boss = await Peer.of(gateway, "alice"), await Peer.of(gateway, "boss")
     task = await alice.send("hi", skill="gated")
@@ -104,6 +106,7 @@ async def test_a_copy_that_was_slow_to_be_stored_decides_no_later_question(gatew
         await tasks.decide(later.waiting_for[0].id, "approve", key="k")
 
 
+@pytest.mark.full
 async def test_text_answers_an_open_question_once(peer):
     task = await peer.send("Dress me", skill="ask")
     assert remark(task) == "Which size?"
@@ -114,6 +117,7 @@ async def test_text_answers_an_open_question_once(peer):
     assert output(await peer.send("red", taskId=task["id"])) == [{"text": "42 and red"}]
 
 
+@pytest.mark.full
 async def test_of_several_questions_an_answer_names_one(peer):
     task = await peer.send("x", skill="both")
     one, two = questions(task)
@@ -125,6 +129,7 @@ async def test_of_several_questions_an_answer_names_one(peer):
     assert questions(left) == [one]
 
 
+@pytest.mark.full
 async def test_a_task_that_is_queued_behind_a_question_shows_it(peer):
     first = await peer.send("refund 1")
     second = await peer.send("hello", contextId=first["contextId"])

@@ -29,6 +29,7 @@ def states(events):
     return [state(each) for each in updates if each]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("binding", BINDINGS)
 async def test_a_stream_ends_at_a_question_and_the_answer_opens_another(gateway, binding):
     peer = await Peer.of(gateway, binding=binding)
@@ -49,6 +50,7 @@ async def test_a_stream_ends_at_a_question_and_the_answer_opens_another(gateway,
         await anext(peer.subscribe(id))
 
 
+@pytest.mark.full
 async def test_a_subscription_outlasts_questions_that_others_decide(gateway, peer):
     task, events = await peer.send("x", skill="twice"), []
 

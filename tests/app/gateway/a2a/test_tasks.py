@@ -54,6 +54,7 @@ async def test_the_card_has_the_exposed_flows_and_the_address_that_was_called(ga
     assert odd.status_code == 400
 
 
+@pytest.mark.full
 async def test_a_team_that_exposes_nothing_has_no_a2a(idle):
     assert refusal(await idle.http(None).get(CARD)) == (404, "not_found")
     assert refusal(await rpc(idle, "ListTasks")) == (404, "not_found")
@@ -61,6 +62,7 @@ async def test_a_team_that_exposes_nothing_has_no_a2a(idle):
     assert (await asyncio.to_thread(subprocess.run, [sys.executable, "-c", loads])).returncode == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("binding", BINDINGS)
 async def test_a_context_is_a_session(gateway, binding):
     peer = await Peer.of(gateway, "alice", binding)
@@ -97,6 +99,7 @@ async def test_a_message_sent_again_to_any_gateway_makes_no_second_task(tmp_path
         assert others["id"] != tasks[0]["id"]
 
 
+@pytest.mark.full
 async def test_parts_become_the_input_and_the_output_becomes_parts(gateway, peer):
     async def echoed(*values, skill="echo"):
         reply = await rpc(gateway, "SendMessage", message=message(*values, skill=skill))
@@ -123,6 +126,7 @@ async def test_parts_become_the_input_and_the_output_becomes_parts(gateway, peer
     ]
 
 
+@pytest.mark.full
 async def test_a_bad_request_gets_the_protocols_error_and_makes_no_task(gateway):
     messages = [
         (message("hi", skill="hidden"), -32602, "unknown_flow"),
@@ -170,6 +174,7 @@ async def test_the_trace_and_the_options_reach_the_task(gateway):
     assert opened.request.metadata == {"user": 17}
 
 
+@pytest.mark.full
 async def test_a_failed_task_says_what_it_did(tmp_path):
     def script(request):
         return raw(400, {}) if request["messages"][-1]["role"] == "tool" else obey(request)
@@ -185,6 +190,7 @@ async def test_a_failed_task_says_what_it_did(tmp_path):
     assert [each["arguments"] for each in task["metadata"]["actions"]] == [{"order": 1}]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("binding", BINDINGS)
 async def test_a_list_is_filtered_and_paged_with_the_newest_first(gateway, binding):
     peer = await Peer.of(gateway, binding=binding)

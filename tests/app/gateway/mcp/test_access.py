@@ -36,12 +36,14 @@ async def test_it_takes_a_token_and_a_team_that_exposes_something(tmp_path):
     assert refusal(alice) == (404, "not_found") and "`expose`" in alice.text
 
 
+@pytest.mark.full
 def test_a_gateway_starts_without_the_sdk():
     program = "import sys, callboard._serve.app; sys.exit('mcp_types' in sys.modules)"
 
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.full
 async def test_a_caller_reaches_only_the_exposed_tasks_that_its_roles_cover(tmp_path, revision):
     async with bank(tmp_path) as gateway:
         gateway.bind("acme", "acme")
@@ -65,6 +67,7 @@ async def test_a_caller_reaches_only_the_exposed_tasks_that_its_roles_cover(tmp_
         assert f"Task {id} was cancelled." in await said("acme", "cancel_task", id=id)
 
 
+@pytest.mark.full
 async def test_the_teams_limits_apply(tmp_path, revision, monkeypatch):
     monkeypatch.setattr("callboard._serve.mcp.call.WAIT_SECONDS", 0)
     limits = {"requests_per_minute": 1, "body_bytes": 2000, "queue_depth": 1}
@@ -92,6 +95,7 @@ async def test_the_input_guard_and_the_screen_see_each_call(tmp_path):
     assert refused.is_error and words_of(refused).startswith("input_refused")
 
 
+@pytest.mark.full
 async def test_revoking_a_token_ends_its_call_and_not_its_task(tmp_path, revision, monkeypatch):
     monkeypatch.setattr("callboard._serve.mcp.call.BEAT_SECONDS", 0.02)
     async with bank(tmp_path) as gateway:
@@ -127,6 +131,7 @@ async def test_a_page_needs_an_allowed_origin_and_a_proxy_needs_nothing(tmp_path
     assert preflight.headers["Access-Control-Allow-Origin"] == PAGE
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("version", ["2026-07-28", EARLIER, "1999-01-01"])
 async def test_a_malformed_request_gets_an_error_of_the_protocol(tmp_path, version):
     call = b'{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": %b}'

@@ -51,6 +51,7 @@ def send(process, text):
     print(json.dumps(call), file=process.stdin, flush=True)
 
 
+@pytest.mark.full
 async def test_a_client_is_asked_and_cancels_over_stdio(cli, revision):
     server = StdioServerParameters(command=COMMAND, args=["mcp"], cwd=cli.folder, env=ENV)
     async with client_of(server, revision, Person(APPROVE)) as client:
@@ -91,6 +92,7 @@ async def test_stdout_has_only_the_protocol_and_closing_stdin_cancels_nothing(cl
     assert paid(cli.folder) == ["1"]
 
 
+@pytest.mark.full
 async def test_it_can_leave_the_work_to_other_actors_and_stops_on_a_signal(tmp_path):
     async with bank(tmp_path, actors=False) as gateway:
         env = ENV | {"CALLBOARD_IDENTITY": "alice"}
@@ -109,6 +111,7 @@ async def test_it_can_leave_the_work_to_other_actors_and_stops_on_a_signal(tmp_p
             assert (await client.task(listed["id"]).result()).output == "paid 1"
 
 
+@pytest.mark.full
 def test_a_missing_extra_and_a_team_with_nothing_exposed_are_explained(cli, monkeypatch):
     write_team(cli.folder, TEAM | {"expose": {}}, "http://127.0.0.1:1/v1")
     bare = cli.process("mcp")

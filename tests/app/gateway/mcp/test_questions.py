@@ -35,6 +35,7 @@ def question_of(kind, **fields):
     return Question(kind=kind, **facts | fields)
 
 
+@pytest.mark.full
 async def test_a_person_approves_edits_and_answers_in_one_call(tmp_path, revision):
     edit = filled(decision="approve", value='{"order": 9}')
     person = Person(APPROVE, filled(decision="approve", value="{"), edit, filled(answer="red"))
@@ -50,6 +51,7 @@ async def test_a_person_approves_edits_and_answers_in_one_call(tmp_path, revisio
     assert "not accepted: The value must be JSON" in person.forms[2].message
 
 
+@pytest.mark.full
 async def test_questions_that_are_open_at_once_are_each_decided(tmp_path, revision):
     person = Person(APPROVE, APPROVE)
     async with (
@@ -59,6 +61,7 @@ async def test_questions_that_are_open_at_once_are_each_decided(tmp_path, revisi
         assert (await called(client, "both", input=""))["output"] == ["paid 1", "paid 2"]
 
 
+@pytest.mark.full
 async def test_declining_rejects_and_whatever_is_no_decision_leaves_it_open(tmp_path, revision):
     person = Person({"action": "cancel"}, *[filled()] * 3, {"action": "decline"})
     async with (
@@ -73,6 +76,7 @@ async def test_declining_rejects_and_whatever_is_no_decision_leaves_it_open(tmp_
     assert ([each["outcome"] for each in declined["actions"]], paid(tmp_path)) == (["rejected"], [])
 
 
+@pytest.mark.full
 async def test_a_submitter_is_sent_no_form_and_an_approver_is(tmp_path, revision):
     alice, boss = Person(APPROVE), Person(filled(decision="approve", value="public"))
     async with (
@@ -95,6 +99,7 @@ async def test_a_question_that_is_too_large_for_a_form_waits(tmp_path):
         assert (await called(client, "gated", input="x" * 100_000))["status"] == "waiting"
 
 
+@pytest.mark.full
 async def test_no_argument_and_no_unasked_reply_decides(tmp_path, revision):
     async with bank(tmp_path) as gateway:
         wire = await Wire(gateway.http(), revision).start()
@@ -143,6 +148,7 @@ async def test_an_earlier_clients_answer_may_reach_another_replica(tmp_path, bus
     assert (task_in(last)["output"], paid(tmp_path)) == ("paid 1", ["1"])
 
 
+@pytest.mark.full
 async def test_an_earlier_clients_form_outlasts_its_call(tmp_path):
     async with bank(tmp_path) as gateway, replica(gateway) as other:
         wire = await Wire(other.http(), EARLIER, forms=True).start()

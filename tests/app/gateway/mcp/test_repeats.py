@@ -61,6 +61,7 @@ async def test_a_key_names_one_task_of_one_identity_on_any_replica(tmp_path, rev
     assert paid(tmp_path) == ["1", "1", "3"]
 
 
+@pytest.mark.full
 async def test_with_no_key_only_a_recent_action_makes_a_call_join(tmp_path, monkeypatch):
     async with bank(tmp_path) as gateway, connected(gateway, "alice") as client:
         harmless = [await called(client, "teller", input="hi") for _ in range(7)]
@@ -74,6 +75,7 @@ async def test_with_no_key_only_a_recent_action_makes_a_call_join(tmp_path, monk
     assert ["identical call" in each["notes"][-1] for each in (first, again)] == [False, True]
 
 
+@pytest.mark.full
 async def test_a_purged_task_keeps_its_key_and_without_one_is_soon_passed_over(
     tmp_path, monkeypatch
 ):
@@ -89,6 +91,7 @@ async def test_a_purged_task_keeps_its_key_and_without_one_is_soon_passed_over(
         assert (await called(client, "teller", input="hi"))["output"] == "hi"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("revision", "arguments"),
     [
@@ -111,6 +114,7 @@ async def test_a_task_outlives_a_broken_connection(tmp_path, revision, arguments
         assert paid(tmp_path) == ["1", "2"]
 
 
+@pytest.mark.full
 async def test_closing_a_call_with_no_key_cancels_a_task_that_has_not_acted(tmp_path, disconnected):
     async with bank(tmp_path) as gateway, connected(gateway, "alice") as client:
         call = asyncio.create_task(called(client, "teller", input="hold, pay 1"))
@@ -125,6 +129,7 @@ async def test_closing_a_call_with_no_key_cancels_a_task_that_has_not_acted(tmp_
     assert (first.status, again["status"], paid(tmp_path)) == ("cancelled", "completed", ["1"])
 
 
+@pytest.mark.full
 async def test_a_call_that_is_sent_again_before_the_break_is_noticed_still_pays_once(tmp_path):
     async with bank(tmp_path) as gateway:
         wire, arguments = Wire(gateway.http("alice"), CURRENT), {"input": "hold, pay 1"}
@@ -172,6 +177,7 @@ async def test_a_client_that_times_out_on_a_form_leaves_the_question_open(tmp_pa
         assert (await (await only_task(gateway)).result()).status == "waiting"
 
 
+@pytest.mark.full
 async def test_a_gateway_that_stops_returns_the_id_and_cancels_nothing(tmp_path, revision):
     async with bank(tmp_path) as gateway:
         wire = await Wire(gateway.http("alice"), revision).start()

@@ -19,6 +19,7 @@ async def unheard(*_):
     """Asking for progress makes the response a stream, of whose events a client takes 1 MiB."""
 
 
+@pytest.mark.full
 async def test_each_exposed_flow_is_a_tool_with_its_schemas(tmp_path, revision):
     async with bank(tmp_path) as gateway, connected(gateway, "alice", revision) as client:
         tools = {each.name: each for each in (await client.list_tools()).tools}
@@ -36,6 +37,7 @@ async def test_each_exposed_flow_is_a_tool_with_its_schemas(tmp_path, revision):
     assert results.is_valid(task) and not results.is_valid(task | {"output": {"order": 7}})
 
 
+@pytest.mark.full
 async def test_a_result_shows_what_was_degraded_done_and_failed(tmp_path, revision):
     async with bank(tmp_path) as gateway, connected(gateway, "alice", revision) as client:
         degraded = await client.call_tool("shaky", {"input": "hi"})
@@ -50,6 +52,7 @@ async def test_a_result_shows_what_was_degraded_done_and_failed(tmp_path, revisi
     assert 'Action: pay {"order": 1}: done' in words_of(failed)
 
 
+@pytest.mark.full
 async def test_wrong_arguments_are_explained_to_the_model_and_start_nothing(tmp_path):
     cases = [
         ("teller", {}, "one argument, `input`"),
@@ -71,6 +74,7 @@ async def test_wrong_arguments_are_explained_to_the_model_and_start_nothing(tmp_
         assert task["output"] == "hi"
 
 
+@pytest.mark.full
 async def test_files_go_in_and_come_out_and_a_large_one_is_a_link(tmp_path, revision):
     large, latin = bytes(range(256)) * 3500, "é".encode("latin-1")
     files = [attached("a.png", png()), attached("b.txt", "é".encode()), attached("c.bin", large)]
@@ -92,6 +96,7 @@ async def test_files_go_in_and_come_out_and_a_large_one_is_a_link(tmp_path, revi
     assert (link.name, link.size, b64decode(read.blob)) == ("c.bin", len(large), large)
 
 
+@pytest.mark.full
 async def test_a_result_that_a_client_would_refuse_is_cut_short_and_linked(tmp_path):
     twice, once = "é" * 100_000, "é" * 200_000
     async with bank(tmp_path) as gateway, connected(gateway, "alice") as client:
@@ -124,6 +129,7 @@ async def test_progress_counts_up_and_names_the_task_first(tmp_path, revision, b
     assert [number for number, _ in seen] == list(range(1, len(seen) + 1))
 
 
+@pytest.mark.full
 async def test_a_task_that_outlasts_its_call_is_fetched_later(tmp_path, revision, monkeypatch):
     async with bank(tmp_path) as gateway, connected(gateway, "alice", revision) as client:
         with monkeypatch.context() as patch:
