@@ -56,9 +56,10 @@ class Journal:
         self.users, self._used = 0, 0.0
         self.batcher = Batcher(self.lock) if behaviour.takes_batches else None
         self._signed = signed
-        self._reset()
+        self.reset()
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
+        """Forget this copy, so that the next turn reads what is stored."""
         self.state = self.behaviour.initial()
         self.head = EMPTY
         self.position = 0
@@ -80,7 +81,7 @@ class Journal:
         """Forget a copy that is so old that its tasks may have been erased and their ids reused."""
         now = self._signed.bus.now()
         if self.behaviour.is_erasable and not self.users and now - self._used > TRUSTED_SECONDS:
-            self._reset()
+            self.reset()
         self.users, self._used = self.users + 1, now
 
     def is_probably_stale(self, input: Input) -> bool:
@@ -131,7 +132,7 @@ class Journal:
             await self._apply(records)
         except JournalError:
             if self.behaviour.has_checkpoints and was_read and not self.behaviour.is_erasable:
-                self._reset()  # The entries that followed this copy may have been trimmed.
+                self.reset()  # The entries that followed this copy may have been trimmed.
                 return await self.catch_up()
             if not self.behaviour.is_erasable:
                 raise
@@ -150,7 +151,7 @@ class Journal:
         for index, (_, sealed) in enumerate(records):
             with suppress(JournalError):
                 start = index if (await self._open(sealed)).restates else start
-        self._reset()
+        self.reset()
         await self._apply(records[start:])
 
     async def _apply(self, records: list[Record]) -> None:
@@ -180,7 +181,7 @@ class Journal:
             self.state = copy_of_state(self._stored_state)
             if await self.catch_up():
                 return
-        self._reset()
+        self.reset()
         await self.catch_up()
         self._stored_state = copy_of_state(self.state)
 

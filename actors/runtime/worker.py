@@ -29,7 +29,7 @@ from callboard.actors.runtime.turn import (
     Performer,
     Turn,
 )
-from callboard.bus.base import ConflictError, Delivery
+from callboard.bus.base import BusError, ConflictError, Delivery
 from callboard.contracts.entries import Entry, Heard, Owner
 from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.messages import AgentMessage
@@ -128,8 +128,13 @@ class Worker:
         # Reading first is only an optimisation: on a stale state, the append conflicts.
         if lease.delivery.count > 1 or journal.is_probably_stale(trigger.input):
             await journal.catch_up()
-        while not await self._accept(journal, lease, trigger):
-            pass
+        try:
+            while not await self._accept(journal, lease, trigger):
+                pass
+        except BusError:
+            # The state may hold unstored turns, and the next in line runs before the host stops.
+            journal.reset()
+            raise
 
     async def _accept(self, journal: Journal, lease: Lease, trigger: Trigger) -> bool:
         """Handle a delivery. Return False if the journal has changed and it must be retried."""
@@ -322,9 +327,13 @@ class Worker:
                     if failure and closes
                     else Outcome(effect, result, seconds, late=not closes)
                 )
-                if await self._take_turn(journal, lease, Trigger(input, closes=closes)):
-                    return
-            self._give_up(lease)  # The task has been purged.
+                try:
+                    if await self._take_turn(journal, lease, Trigger(input, closes=closes)):
+                        return
+                except BusError:
+                    journal.reset()  # Its state may hold this turn, which was not stored.
+                    raise
+            self._give_up(lease)  # The task has been purged, or the bus has failed.
 
     async def _fail_step(
         self, journal: Journal, lease: Lease, trigger: Trigger, error: Exception

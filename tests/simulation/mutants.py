@@ -129,6 +129,7 @@ MUTANTS = [
     Mutant("A shared commit takes no message twice", "actors/runtime/deciding.py", " or lease.owner.message in taken", "", SHARED),
     Mutant("A shared commit takes no message that its journal has", "actors/runtime/deciding.py", "        and message.id not in journal.claims\n", "", SHARED),
     Mutant("A shared commit blames no other step for a fault", WORKER, "            if not shares:", "            if True:", SHARED),
+    Mutant("No turn builds on one that the store refused", WORKER, "            journal.reset()\n", "", SHARED),
     Mutant("A failed transaction withdraws its early messages", "bus/sqlite/early.py", "self.withdraw(list(self.unsynced))", "pass", EARLY),
     Mutant("What is new raises the version", "contracts/versions.py", "versions.add(mark.version)", "pass", "tests/release/test_formats.py"),
     Mutant("A bad message becomes a dead letter", "actors/runtime/inbox.py", "await self._signed.dead_letter(delivery, error.code, error.message)", "pass", BAD),

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from callboard.actors.router.router import Router
-from callboard.bus.base import ConflictError, Outgoing
+from callboard.bus.base import BusError, ConflictError, Outgoing
 from callboard.bus.sqlite.bus import SqliteBus
 from callboard.contracts.messages import ROUTER, TASK, Finished
 from callboard.contracts.packing import encode
@@ -101,6 +101,42 @@ async def test_a_turn_that_raises_among_them_is_blamed_on_its_own_step(tmp_path,
 
         await until(blamed)
         assert (await blamed())[0] == culprit
+
+
+@pytest.mark.parametrize("failing", ["commit", "put_blob"])
+async def test_no_turn_builds_on_those_that_the_store_refused(tmp_path, monkeypatch, failing):
+    """A disk that is nearly full refuses a large write, and takes the smaller one after it."""
+
+    def script(request):
+        return system(request) + "x" * 40_000 * (failing == "put_blob")
+
+    async with World(TEAM, script, bus=tmp_path / "bus.db", start=False) as world:
+        task = await answers_waiting_for_the_router(world)
+        write, decide, decided = getattr(SqliteBus, failing), Router.decide, []
+
+        def counted(rules, turn, input):
+            decided.append(input)
+            decide(rules, turn, input)
+
+        async def refused_once(bus, *args):
+            if len(decided) < len(NAMES):
+                return await write(bus, *args)
+            monkeypatch.undo()
+            raise BusError("store_full", "The disk is full.")
+
+        monkeypatch.setattr(Router, "decide", counted)
+        monkeypatch.setattr(SqliteBus, failing, refused_once)
+        router = await world.start(ROUTER)
+        with pytest.raises(BusError, match="The disk is full"):
+            await router.task
+        world.processes.remove(router)
+
+        heard = {each.heard.sender for each in await router_entries(world) if each.events}
+        for sealed in await world.bus.peek(ROUTER, "resume", 99):
+            heard.add((await world.signed.open_message(sealed, ROUTER)).sender)
+        assert heard >= set(NAMES)
+        await world.start(ROUTER)
+        assert list((await task.result()).output) == NAMES
 
 
 @pytest.mark.parametrize("fault", ["a rival", "a withdrawn cause"])
