@@ -77,7 +77,7 @@ MUTANTS = [
     Mutant("An interrupt spares what came after it", "actors/router/session/turns.py", "task in state.members and task != request.task", "task != request.task", "tests/actors/router/test_if_busy.py"),
     Mutant("A handoff outlasts a late `StepAside`", "actors/router/session/membership.py", "state.yields, True, dict(state.new_holders))", "state.yields, True)", "tests/actors/router/test_if_busy.py"),
     Mutant('The router refuses a busy session', 'actors/router/session/behaviour.py', 'SESSION_BUSY if is_busy else None', 'None', 'tests/actors/router/test_if_busy.py'),
-    Mutant('An approval times out', 'actors/router/alarms.py', '            actions.timed_out(turn, asked)', '            pass', 'tests/actors/router/test_if_busy.py'),
+    Mutant('An approval times out', 'actors/router/state.py', 'for each in self.approvals + self.waits', 'for each in self.waits', 'tests/actors/router/test_if_busy.py'),
     Mutant('A handoff keeps the budgets before it', 'actors/router/handoffs.py', 'event.handoff.to, node.last_pools', 'event.handoff.to, ()', 'tests/actors/router/test_handoffs.py'),
     Mutant('A holder is checked against the plan', 'actors/router/handoffs.py', 'if holder in _reach(state.plan, node.step.agent):', 'if holder in state.plan.agents or True:', 'tests/actors/router/test_handoffs.py'),
     Mutant("A guard's draft is not streamed", 'actors/router/assignments.py', 'quiet=_is_quiet(state, node)', 'quiet=False', 'tests/actors/agent/test_output_guards.py'),

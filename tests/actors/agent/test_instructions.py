@@ -60,6 +60,17 @@ async def test_a_template_is_filled_in_once_and_values_stay_text():
 
 
 @virtual
+async def test_a_function_is_not_asked_again_once_it_has_answered():
+    answers = ["Be brief."]
+
+    async def brief():
+        return answers.pop()
+
+    async with World(one(brief), system) as world:
+        assert (await world.run()).output == "Be brief."
+
+
+@virtual
 async def test_a_function_runs_once_for_each_assignment_whatever_is_killed():
     numbers, hangs = count(), [HANG]
 

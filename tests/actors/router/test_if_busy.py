@@ -204,7 +204,8 @@ async def test_an_approval_that_times_out_is_a_rejection(overtaken):
         await asyncio.sleep(1201)
         assert await refusal(world.client.approve(question.id)) == "already_decided"
         await world.start()
-        result = await world.result(task)
+        async with asyncio.timeout(600):
+            result = await world.result(task)
 
         assert question.expires_at == pytest.approx(question.asked_at + 1200)
         assert (result.status, result.actions[0].outcome, shop.paid) == (

@@ -69,23 +69,31 @@ async def test_answers_that_come_together_are_stored_together(tmp_path, sizes, p
         assert await world.bus.depth(ROUTER, "resume") == (0, 0)
 
 
-async def test_a_second_copy_among_them_has_no_turn(tmp_path):
+@pytest.mark.parametrize("copied", [0, -1], ids=["stored before", "in this commit"])
+async def test_a_second_copy_among_them_has_no_turn(tmp_path, monkeypatch, copied):
+    decide, decided = Router.decide, []
+
+    def counted(rules, turn, input):
+        decided.append(input.id)
+        decide(rules, turn, input)
+
+    monkeypatch.setattr(Router, "decide", counted)
     async with World(TEAM, system, bus=tmp_path / "bus.db", start=False) as world:
         task = await answers_waiting_for_the_router(world)
-        for sealed in reversed(await world.bus.peek(ROUTER, "resume", 99)):
-            await world.bus.send(Outgoing(ROUTER, "resume", "any", "t", sealed))
+        sealed = (await world.bus.peek(ROUTER, "resume", 99))[copied]
+        await world.bus.send(Outgoing(ROUTER, "resume", "any", "t", sealed))
         await world.start(ROUTER)
 
         assert (await task.result()).usage.model_calls == len(NAMES)
-        heard = [each.owner.message for each in await router_entries(world)]
-        assert len(set(heard)) == len(heard)
+        assert decided == [each.owner.message for each in await router_entries(world)]
 
 
 async def test_a_turn_that_raises_among_them_is_blamed_on_its_own_step(tmp_path, monkeypatch):
     async with World(TEAM, system, bus=tmp_path / "bus.db", start=False) as world:
         await answers_waiting_for_the_router(world)
-        sealed = (await world.bus.peek(ROUTER, "resume", 99))[3]
-        culprit, decide = (await world.signed.open_message(sealed, ROUTER)).sender, Router.decide
+        waiting = await world.bus.peek(ROUTER, "resume", 4)
+        senders = [(await world.signed.open_message(each, ROUTER)).sender for each in waiting]
+        culprit, decide = senders[-1], Router.decide
 
         def faulty(rules, turn, input):
             decide(rules, turn, input)
@@ -101,6 +109,7 @@ async def test_a_turn_that_raises_among_them_is_blamed_on_its_own_step(tmp_path,
 
         await until(blamed)
         assert (await blamed())[0] == culprit
+        assert [each.heard.sender for each in await router_entries(world)][1:5] == senders
 
 
 @pytest.mark.parametrize("failing", ["commit", "put_blob"])
