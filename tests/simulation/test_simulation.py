@@ -113,24 +113,24 @@ def play(seeds):
             simulate(seed, scenario)
 
 
-@pytest.mark.parametrize("first", [0, *only_in_full([20, 40])])
-def test_the_promises_hold_under_faults(first):
-    play(range(first, first + 20))
+def test_the_promises_hold_under_faults():
+    """These seeds play every scenario."""
+    play(range(8))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("first", range(60, 500, 20))
+@pytest.mark.parametrize("first", range(8, 500, 20))
 def test_the_promises_hold_for_hundreds_of_seeds(first):
-    play(range(first, first + 20))
+    play(range(first, min(first + 20, 500)))
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3, 4, 6, 10, 13, 63])
+@pytest.mark.parametrize("seed", only_in_full([1, 2, 3, 4, 6, 10, 13, 63]))
 def test_sleeps_signals_and_undos_keep_their_rules(seed):
     """Between them, these seeds notice the mutants of those rules."""
     simulate(seed, "trips")
 
 
-@pytest.mark.parametrize("seed", [0, 3, 6, 8, 13, 23, 283])
+@pytest.mark.parametrize("seed", only_in_full([0, 3, 6, 8, 13, 23, 283]))
 def test_remote_agents_keep_their_rules(seed):
     """Between them, these seeds notice the mutants of those rules."""
     simulate(seed, "remotes")
