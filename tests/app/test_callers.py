@@ -88,7 +88,8 @@ async def test_a_run_finishes_the_abandoned_task_ahead_of_it_in_its_session(bus)
     await shop.run(shop.team(), "ann", session="chat")
     await shop.approve("ann")
 
-    assert (await shop.run(shop.team(), "bob", session="chat")).status == "completed"
+    async with asyncio.timeout(45):
+        assert (await shop.run(shop.team(), "bob", session="chat")).status == "completed"
     assert shop.paid == paid_by("bob", "ann") | paid_by("bob")
 
 

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from callboard import Context
-from callboard.actors.runtime.worker import Worker
+from callboard.actors.runtime import deciding, worker
 from support.model_server import calls
 from support.world import World, in_turn, tool_results, virtual
 
@@ -52,7 +52,7 @@ class Fee:
 @pytest.fixture(autouse=True)
 def never_in_a_decision(monkeypatch):
     runs.clear()
-    decide = Worker._decide
+    decide = deciding.decide
 
     def watched(*arguments):
         before = len(runs)
@@ -60,7 +60,8 @@ def never_in_a_decision(monkeypatch):
         assert len(runs) == before
         return turn
 
-    monkeypatch.setattr(Worker, "_decide", watched)
+    for module in (worker, deciding):
+        monkeypatch.setattr(module, "decide", watched)
 
 
 def amount_of(price: Price):
