@@ -272,16 +272,14 @@ class Database:
         try:
             await self._begin()
             self.headroom.check()
-            batch, self._waiting, changes = self._waiting, [], self.writer.total_changes
+            batch, self._waiting = self._waiting, []
             for statements, args, _ in batch:
                 try:
                     results.append(statements(*args))
                 except ConflictError as conflict:
                     results.append(conflict)
             self.before_commit()
-            if self.writer.total_changes == changes:  # No row has changed, so there is no sync.
-                self.writer.commit()
-            elif self._commit_seconds < QUICK_COMMIT_SECONDS and len(batch) <= FEW_WRITES:
+            if self._commit_seconds < QUICK_COMMIT_SECONDS and len(batch) <= FEW_WRITES:
                 self._commit(len(batch))
             else:
                 loop = asyncio.get_running_loop()
