@@ -66,6 +66,7 @@ def test_a_specialist_keeps_the_conversation_and_its_writer_is_given_the_facts(s
     assert "The toaster of order 18 is at the Leeds depot" in last(prompt)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("answer", ["At 9:00 on Friday.", "On Tuesday.", "Tomorrow.", "In 3 days."])
 def test_a_time_that_the_carrier_did_not_give_is_not_passed_on(stage, answer):
     stage.model("reader", read("delivery", 18)).model("delivery_writer", answer)
@@ -88,6 +89,7 @@ def test_specialists_hand_over_to_each_other(stage):
     ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("topic", ["delivery", "damage"])
 @pytest.mark.parametrize("order", [None, 18], ids=["none", "made up"])
 def test_a_number_that_the_customer_did_not_give_is_asked_for(stage, topic, order):
@@ -214,6 +216,7 @@ def cli(folder):
         yield Cli(folder)
 
 
+@pytest.mark.full
 def test_the_readmes_conversation(cli, folder):
     with cli.terminal("chat", "--session", "ann") as chat:
         chat.answer("you>", "Where is order 18?")
@@ -238,6 +241,7 @@ def test_the_readmes_conversation(cli, folder):
     assert CARD.encode() not in stored
 
 
+@pytest.mark.full
 def test_the_evals_run(cli):
     [run] = cli("eval", "evals.yaml", "--json").json["runs"]
 

@@ -10,6 +10,7 @@ SCRIPT = runpy.run_path(str(Path(__file__).with_name("mutants.py")))
 FIXTURE = "import pytest\n@pytest.fixture\ndef broken(): raise OSError\n"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("source", "outcome"),
     [
