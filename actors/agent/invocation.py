@@ -241,10 +241,7 @@ class Invocation:
             return False
         answered = (r for batch in effect.batches[self.batches :] for r, _ in batch.answers)
         later = {request.key: request for request in answered if request.kind == "model"}
-        asked = max(
-            changed,
-            key=lambda a: (a.request.key not in later, guest_prompts.likeness(a.request, recorded)),
-        )
+        asked = max(changed, key=lambda each: _fit(each.request, recorded, later))
         # A slower branch may yet ask exactly this, or else ask what is more like it.
         if self._has_branches:
             missing = wanted - Counter({key: len(queue) for key, queue in self._asked.items()})
@@ -312,6 +309,15 @@ class Invocation:
             async with asyncio.timeout(seconds):
                 await self._changed.wait()
         return self._changed.is_set()
+
+
+def _fit(asked: Request, recorded: Request, later: dict[str, Request]) -> tuple[object, ...]:
+    """Rank a prompt as a stand-in. A new time counts for less than any other word that differs."""
+    return (
+        asked.key not in later,
+        guest_prompts.differ_only_in_numbers(asked, recorded),
+        guest_prompts.likeness(asked, recorded),
+    )
 
 
 def _is_doubtful(asked: Request, recorded: Request, later: dict[str, Request]) -> bool:

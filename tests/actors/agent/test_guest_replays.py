@@ -41,6 +41,29 @@ async def test_branches_that_change_places_keep_their_own_answers(topics, delay)
 
 
 @virtual
+async def test_a_new_time_counts_for_less_than_another_topic():
+    """On the replay, `dogs` is asked at the recorded time, and `cats` at a later one."""
+    asks = [(0, "cats at 1"), (60, "dogs at 1"), (0.1, "cats at 2"), (0, "dogs at 1")]
+
+    async def guest(input, context: Context):
+        async def about(seconds, text):
+            await asyncio.sleep(seconds)
+            answered.append(said := await say(context, text))
+            return said
+
+        return await asyncio.gather(about(*asks.pop(0)), about(*asks.pop(0)))
+
+    answered = []
+    async with World(team(guest)) as world:
+        task = await world.submit()
+        await until(lambda: answered)
+        await world.stop()
+        await world.start()
+        assert (await world.result(task)).output == ["(cats at 1)", "(dogs at 1)"]
+    assert len(world.model.requests) == 2
+
+
+@virtual
 async def test_a_question_that_was_never_asked_does_not_take_a_slower_branchs_answer():
     delays = [0, 60, 2, 0]
 
