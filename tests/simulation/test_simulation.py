@@ -136,6 +136,12 @@ def test_remote_agents_keep_their_rules(seed):
     simulate(seed, "remotes")
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("seed", "scenario"), [(557, "guests"), (607, "actions")])
+def test_the_promises_hold_in_rare_situations(seed, scenario):
+    simulate(seed, scenario)
+
+
 def test_nothing_follows_from_an_early_message_that_is_withdrawn():
     counts = [simulate(seed, "flows").counts() for seed in (166, 173, 194, 222)]
 

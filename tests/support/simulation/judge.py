@@ -65,7 +65,13 @@ class Judge:
         return strictest([self.routers_rule(act), self.agents_rule(act)])
 
     def is_idempotent(self, act):
-        """Not if a process with a `once` rule has had the assignment, since that may hold too."""
+        """Not if a process with a `once` rule has had the assignment, since that may hold too.
+
+        Nor in a fork of a task that granted the tool as `once`, where it stays so.
+        """
+        fork = self.tasks[act.task].record.opened.request.fork
+        if fork and act.tool in fork.acted:
+            return False
         entries = chain(*self.tasks[act.task].record.journals.values())
         replicas = {e.owner.replica for e in entries if e.actor == act.agent and e.time <= act.at}
         rules = [self.run.edition_of[replica][act.tool] for replica in replicas]
