@@ -59,6 +59,7 @@ class Router(Behaviour[TaskState]):
     evolve = staticmethod(evolve)
     status = staticmethod(status_of)
     opening_messages = (m.Submit,)
+    follows_the_clock = True
 
     def __init__(
         self,

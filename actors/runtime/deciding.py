@@ -51,7 +51,7 @@ def decide(
     rules.decide(turn, trigger.input)
     for message in trigger.batch.others if trigger.batch else ():
         rules.decide(turn, message)
-    if not (turn.events or turn.said or trigger.closes):
+    if not (turn.events or turn.said or trigger.closes or _must_be_noted(journal, trigger, after)):
         return None
     entry = Entry(
         task=journal.task,
@@ -73,6 +73,17 @@ def decide(
     trace_id = (trigger.heard or journal.claims[lease.owner.message]).trace_id
     sealed, head = outbox.add_turn(turn, entry, trace_id)
     return Decided(lease, turn, entry, sealed, head, trace_id)
+
+
+def _must_be_noted(journal: Journal, trigger: Trigger, after: Head) -> bool:
+    """Whether a message needs an entry even if it changes nothing.
+
+    A stalled process may hold it too, and find something to do at a later time. The message has
+    been acknowledged by then, so nothing would finish that turn after a crash.
+    """
+    rules = journal.behaviour
+    is_open = after.seq and not rules.is_over(journal.state)
+    return bool(trigger.heard and rules.follows_the_clock and is_open)
 
 
 def decide_waiting(outbox: Outbox, breakers: BreakerClient, first: Decided) -> list[Decided]:

@@ -131,6 +131,8 @@ class Behaviour(Generic[S]):
     Such a journal forgets messages from before its last two checkpoints, and handles a second copy
     of one as new. It can have no effects.
     """
+    follows_the_clock = False
+    """Whether a message that changes nothing now may do so later. Each then gets an entry."""
     takes_batches = False
     """Whether one turn may be given several messages. The journal then records only the first."""
     is_erasable = False

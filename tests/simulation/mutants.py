@@ -119,6 +119,7 @@ MUTANTS = [
     Mutant("No acknowledgement while an effect is open", WORKER, "ack = lease.delivery if last else None", "ack = lease.delivery", OWNERSHIP),
     Mutant("Acknowledge last", "bus/base.py", "        writes = [self.send(m", "        if ack:\n            await self.ack(ack)\n        writes = [self.send(m", OWNERSHIP),
     Mutant("Ignoring a message needs a fresh state", WORKER, "            if await journal.catch_up():\n                return False", "            pass", OWNERSHIP),
+    Mutant("An ignored message is noted", "actors/router/router.py", "follows_the_clock = True", "follows_the_clock = False", OWNERSHIP),
     Mutant("Repeated crashes fail the step", "actors/agent/agent.py", "if crashes >= MAX_CRASHES:", "if False:", OWNERSHIP),
     Mutant("Only takeovers without progress count", "actors/runtime/journal.py", "        elif entry.closes:", "        elif False:", OWNERSHIP),
     Mutant("An unknown version is postponed", "contracts/packing.py", "_versions.decode(payload).version) > VERSION", "1) > VERSION", VERSIONS),

@@ -62,23 +62,23 @@ class Scheduler(Behaviour[ScheduleState]):
     def decide(self, turn: Turn[ScheduleState], input: Input) -> None:
         name = turn.task.removeprefix(SCHEDULE_PREFIX)
         spec = self.schedules.get(name)
-        if not (spec and isinstance(input, AgentMessage) and isinstance(input.body, Tick)):
+        if not (isinstance(input, AgentMessage) and isinstance(input.body, Tick)):
             return
-        before = turn.state.timetable
-        table = self.adopted(before, spec.timing)
-        first = self.next_due(table, spec.timing)
+        table = self.adopted(turn.state.timetable, spec.timing) if spec else turn.state.timetable
+        first = self.next_due(table, spec.timing) if spec else None
         skipped, starts = None, list[int]()
-        if first is not None and first <= turn.now:
+        if spec and first is not None and first <= turn.now:
             # The ticking router may have been running for longer than this one.
             was_running = input.body.running_since if first <= input.time else self.started
             on_time_from = max(min(self.started, was_running, turn.now), turn.now - LATE_SECONDS)
             skipped, starts = _choose(spec, first, on_time_from, turn.now, TASKS_PER_ENTRY)
             table = _advanced(table, skipped, starts)
-        if table != before:
-            is_checkpoint = turn.state.entries >= CHECKPOINT_ENTRIES
-            turn.record(ScheduleAdvanced(table, skipped is not None, is_checkpoint))
-        for due in starts:
-            turn.say(ROUTER, TASK, request_of(spec), task=scheduled_id(name, due))
+            for due in starts:
+                turn.say(ROUTER, TASK, request_of(spec), task=scheduled_id(name, due))
+        # Recorded even if nothing is due, or a stalled router that holds this tick could start a
+        # later due time with it, and crash, when there is no tick left to deliver again.
+        is_checkpoint = turn.state.entries >= CHECKPOINT_ENTRIES
+        turn.record(ScheduleAdvanced(table, skipped is not None, is_checkpoint))
 
     def adopted(self, table: Timetable, timing: Timing) -> Timetable:
         """The timing of the newest process is stored, so two team files do not take turns."""

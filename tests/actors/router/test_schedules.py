@@ -133,7 +133,7 @@ async def test_replicas_with_different_timings_start_a_shared_due_time_once():
         await until(world, 400)
 
         assert await started(world) == ["08:02:00", "08:03:00", "08:04:00", "08:06:00"]
-        assert len(journal(world)) == 2 + 4
+        assert len(journal(world)) <= 2 * (1 + 4)  # Each replica ticks at the start, and when due.
 
 
 @virtual

@@ -2,8 +2,11 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from callboard.bus.simulated import Broker, Faults
 from callboard.contracts.events.assignment import ModelAnswered, ModelSettled
+from callboard.contracts.messages import Overdue
 from support.model_server import HANG, calls, echo
 from support.wire import crash_before, put
 from support.world import World, by_agent, in_turn, system, this_process, until, virtual
@@ -273,3 +276,36 @@ async def test_a_replica_with_a_stale_cache_does_not_ignore_a_message():
         await other.stop()
 
         assert (await world.result(task)).output == "c(b(a(go)))"
+
+
+@virtual
+async def test_a_stalled_holder_does_not_act_on_a_message_that_another_has_ignored():
+    """Nothing would deliver it again, so a crash would lose whatever that turn was to send."""
+    team = ONE | {"deadline": 60, "flows": {"main": [{"gate": "blocking"}]}}
+    async with World(team, start=False) as world:
+        stalled = await world.start("router")
+        task = await world.submit(session="chat")
+        assert (await task.result()).status == "waiting"
+        [alarm] = await world.bus.peek("watchdog", "work", 1)
+        alarm = await world.signed.open_message(alarm, "watchdog")
+        outdated = {"sender": "watchdog", "receiver": "router", "body": Overdue(1)}
+        admit = stalled.host.signed.open_message
+
+        async def after_a_stall(*arguments):
+            stalled.bus.pause(61)
+            await stalled.bus.breathe()
+            return await admit(*arguments)
+
+        stalled.host.signed.open_message = after_a_stall
+        crash_before(stalled, "send")
+        await world.signed.send(replace(alarm, id="watchdog/outdated", **outdated))
+        await asyncio.sleep(1)
+        await world.start("router")
+        await asyncio.sleep(61)
+        await stalled.stop()
+        await world.start("watchdog")
+        following = await world.submit(session="chat")
+        await asyncio.sleep(20)
+
+        assert (await task.status()).error.code == "deadline"
+        assert (await following.status()).status == "waiting"  # The session has heard of the end.
