@@ -1,6 +1,6 @@
 """The rules for the `conversations` scenario, checked against prompts, tools' runs and statuses.
 
-A task's journal is read only to excuse a status that a crash has made late.
+A task's journal is read only to excuse a status that a crash or a delay has made late.
 """
 
 import math
@@ -57,7 +57,7 @@ class Rules:
 
     def is_resting(self, turn):
         return turn.is_resting or (
-            not self.run.calm
+            (not self.run.calm or self.run.faults.delay)
             and self.count_in_journal(turn, b"stepped_aside")
             > self.count_in_journal(turn, b"readmitted")
         )
