@@ -139,7 +139,13 @@ def test_remote_agents_keep_their_rules(seed):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("seed", "scenario"),
-    [(557, "guests"), (607, "actions"), (1325, "schedules"), (1785, "conversations")],
+    [
+        (557, "guests"),
+        (607, "actions"),
+        (1325, "schedules"),
+        (1785, "conversations"),
+        (2914, "erasures"),
+    ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):
     simulate(seed, scenario)
