@@ -39,12 +39,6 @@ async def was_purged_meanwhile(signed: SignedBus, task: str, since: float) -> bo
     return abs(signed.bus.now() - since) > STALL_SECONDS and await signed.is_purged(task)
 
 
-async def _is_erased(signed: SignedBus, task: str) -> bool:
-    sealed = await signed.bus.get_status(key_of(task))
-    status = await signed.open_unless_damaged(sealed) if sealed else None
-    return bool(status and status.erased_at)
-
-
 async def take_back(
     signed: SignedBus, journal: Journal, task: str, first_entry: int | None = None
 ) -> None:
@@ -54,7 +48,7 @@ async def take_back(
         if first_entry is not None:
             await bus.shred(Removal(records=[(journal.subject, first_entry)]))
             # Others may have added to it. A purge that has not ended may need that, to find more.
-            if await _is_erased(signed, task):
+            if (status := await signed.status_unless_damaged(task)) and status.erased_at:
                 await bus.shred(Removal(logs=[journal.subject]))
         # While the router's journal stands, the purge needs the blobs, and has yet to shred them.
         if not await bus.read_last(journal_subject(ROUTER, task, TASK)):

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from typing import TypeVar
 
@@ -77,7 +76,7 @@ class SignedBus:
         self.bus = bus
         self.keys = keys
         self.has_retention = False
-        self._own_seals: OrderedDict[str, Roster] = OrderedDict()
+        self._own_seals: FIFOCache[str, Roster] = FIFOCache(REMEMBERED_SEALS)
         """What this process has sealed and need not verify, with the roster at that time."""
         self._named_damage: FIFOCache[str, None] = FIFOCache(REMEMBERED_DAMAGE)
         self._has_read_large = False
@@ -97,8 +96,6 @@ class SignedBus:
         sealed = self.keys.signer(signer).seal(purpose, payload)
         if purpose != "entry":
             self._own_seals[purpose + sha256(sealed)] = self.keys.roster
-            if len(self._own_seals) > REMEMBERED_SEALS:
-                self._own_seals.popitem(last=False)
         return sealed
 
     def outgoing(self, message: AgentMessage, blobs: dict[str, bytes]) -> Outgoing:
@@ -180,6 +177,10 @@ class SignedBus:
     async def status(self, task: str) -> Status | None:
         sealed = await self.bus.get_status(key_of(task))
         return await self.open_status(sealed) if sealed else None
+
+    async def status_unless_damaged(self, task: str) -> Status | None:
+        sealed = await self.bus.get_status(key_of(task))
+        return await self.open_unless_damaged(sealed) if sealed else None
 
     async def statuses(self, labels: Sequence[str], most: int = ALL) -> AsyncIterator[Status]:
         """Yield the statuses with these labels that verify, the most recently changed first."""

@@ -35,7 +35,6 @@ from callboard.contracts.errors import CallboardError, Failure, describe
 from callboard.contracts.messages import AgentMessage
 from callboard.contracts.routing import instance_of
 from callboard.contracts.status import ENDED
-from callboard.contracts.values import key_of
 from callboard.contracts.versions import TooNewError
 
 SLOW_APPEND_SECONDS = 1.0
@@ -166,8 +165,7 @@ class Worker:
     async def _is_gone(self, journal: Journal, task: str) -> bool:
         if not journal.behaviour.has_forgotten(journal.state):
             return await self._signed.is_purged(task)
-        sealed = await self._bus.get_status(key_of(task))
-        status = await self._signed.open_unless_damaged(sealed) if sealed else None
+        status = await self._signed.status_unless_damaged(task)
         return bool(status and status.result.status in ENDED) or await self._signed.is_purged(task)
 
     async def _take_over(self, journal: Journal, lease: Lease) -> bool:
@@ -221,7 +219,7 @@ class Worker:
                 return await self._finish(lease)
         try:
             ack = lease.delivery if last else None
-            more = [(each.sealed, each.lease.delivery) for each in followers] if shares else ()
+            more = [(each.sealed, each.lease.delivery) for each in followers]
             news = outbox.messages, outbox.status, ack, lease.delivery, more
             position = await self._bus.commit(journal.subject, journal.position, own.sealed, *news)
         except ConflictError:
