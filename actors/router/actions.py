@@ -222,15 +222,22 @@ def _keep_result(
     expected: tuple[str, ...],
 ) -> None:
     """A call that is done must be undoable, whatever has been assumed of it meanwhile."""
+    result = notice.output, notice.key, notice.validated
     if action.kept and action.kept.key is None:
-        return  # A person has reported this already.
+        if not _is_what_was_reported(action, action.kept, notice):
+            turn.record(e.ResultKept(assignment.id, notice.call, *result, True, may_be_known=True))
+        return
     # If a person has had it run again, each start that took effect needs an undo of its own.
     is_rerun = action.starts != notice.start and action.outcome in ("running", "unknown")
     is_twin = is_rerun or action.kept is not None
     if not is_twin and action.outcome != "done" and action.outcome not in expected:
         turn.record(e.ActionSettled(assignment.id, notice.call, "done"))
-    result = notice.output, notice.key, notice.validated
     turn.record(e.ResultKept(assignment.id, notice.call, *result, is_twin))
+
+
+def _is_what_was_reported(action: ActionState, word: e.ResultKept, notice: ActionEnded) -> bool:
+    """A person is asked about the last start, but may see the effect of an earlier one."""
+    return notice.start == action.starts and (not action.has_twin or notice.output == word.output)
 
 
 def ask_if_stranded(turn: RouterTurn, assignment: Assignment) -> None:

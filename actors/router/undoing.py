@@ -64,7 +64,8 @@ def apply_result_kept(state: TaskState, event: e.ResultKept) -> None:
     action = state.action(event)
     if event.is_twin:
         action.has_twin = True
-        state.actions.append(action := replace(action, outcome="done"))
+        action = replace(action, outcome="unknown" if event.may_be_known else "done")
+        state.actions.append(action)
     action.kept, action.key, action.undo = event, event.key or action.key, None
     state.validated |= event.validated
 

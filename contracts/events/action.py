@@ -51,6 +51,8 @@ class ResultKept(Frozen, frozen=True, tag="action.result_kept.v1"):
     validated: Marks = {}
     is_twin: bool = False
     """It is that of another start of the call, which becomes an action of its own."""
+    may_be_known: bool = False
+    """The twin may be the effect that a person has reported, so it is listed but not undone."""
 
 
 class UndoStarted(Frozen, frozen=True, tag="undo.started.v1"):

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from support.gateway import STOPPED
+
 expect.set_options(timeout=30_000)
 
 FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
@@ -21,9 +23,9 @@ _SERIOUS_FINDINGS = """async () => {
 
 def _errors_in(message):
     url = message.location["url"]
-    # The browser fetches a tab's icon in its own time, which may be after the gateway has stopped.
-    is_late_icon = url.endswith("/icon.svg") and "net::ERR_" in message.text
-    return [f"{message.text} ({url})"] if message.type == "error" and not is_late_icon else []
+    # A page outlives the test's gateway, and goes on polling it until the browser is closed.
+    is_late = "net::ERR_" in message.text and url.startswith(tuple(STOPPED))
+    return [f"{message.text} ({url})"] if message.type == "error" and not is_late else []
 
 
 @pytest.fixture
@@ -36,6 +38,7 @@ async def page():
         browser = await playwright.chromium.launch(executable_path=path, args=flags)
         page = await browser.new_page()
         page.errors = []
+        STOPPED.clear()
         page.on("pageerror", lambda error: page.errors.append(str(error)))
         page.on("console", lambda message: page.errors.extend(_errors_in(message)))
         yield page

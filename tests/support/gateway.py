@@ -27,6 +27,8 @@ from support.model_server import ModelServer, echo
 ROLES = {"alice": ["submit"], "bob": ["submit"], "boss": ["approve"], "auditor": ["read"]}
 NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 """For a client of plain HTTP, which would otherwise spend 30 ms loading root certificates."""
+STOPPED = set()
+"""The URLs, each with a final slash, of the gateways that have begun to stop."""
 
 
 class _LeftError(Exception):
@@ -65,6 +67,7 @@ class Gateway:
         return self
 
     async def __aexit__(self, *error):
+        STOPPED.add(f"{self.url}/")
         await self._stack.__aexit__(*error)
 
     async def submit(self, input="hi", *, by="operator", headers=None, **fields):

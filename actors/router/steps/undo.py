@@ -5,10 +5,11 @@ from callboard.actors.router.agent_node import BaseAgentNode
 from callboard.actors.router.state import ActionState
 from callboard.actors.router.turn import RouterTurn
 from callboard.contracts.base import Json
-from callboard.contracts.errors import Failure
+from callboard.contracts.errors import Failure, shortened
 from callboard.contracts.events import task as e
 from callboard.contracts.files import marks_held
 from callboard.contracts.messages import Assign, Decide
+from callboard.contracts.values import as_text
 
 
 class UndoNode(BaseAgentNode):
@@ -23,6 +24,13 @@ class UndoNode(BaseAgentNode):
     def start(self, turn: RouterTurn, previous: Json) -> None:
         if (action := self.action(turn)).outcome == "done":
             self._dispatch(turn, action)
+        elif action.kept:
+            returned = shortened(as_text(action.kept.output), 200)
+            self._leave(
+                turn,
+                f"It was retried, and one run returned {returned}. Check "
+                "whether that is the effect which a person reported, or a second one.",
+            )
         elif action.is_given_up:
             self._leave(turn, "It is not known whether it took effect.")
         else:

@@ -323,6 +323,9 @@ class SlowFirst(Trips):
         await asyncio.sleep(3)
         raise ToolError("Booked already.")
 
+    async def hangs_too(self):
+        await asyncio.Event().wait()
+
 
 @pytest.mark.parametrize(
     ("second_run", "refs"),
@@ -344,6 +347,24 @@ async def test_each_run_of_a_call_that_took_effect_is_undone(second_run, refs):
 
     assert sorted(trips.log[2:]) == [f"un car {ref}" for ref in refs]
     assert (result.status, undos(result).count(("car", "done", "done"))) == ("failed", len(refs))
+
+
+@virtual
+async def test_a_late_result_that_a_person_may_have_reported_is_listed_and_left():
+    async with World((trips := SlowFirst(SlowFirst.hangs_too)).team(timeout=5)) as world:
+        asked = await world.result(task := await world.submit(["car", "fail"]))
+        await world.client.approve(asked.waiting_for[0].id, retry=True)
+        await asyncio.sleep(10)
+        await world.client.approve((await task.status()).waiting_for[0].id, {"ref": "SECOND"})
+        await asyncio.sleep(1)
+        trips.gate.set()
+        await asyncio.sleep(10)
+        result = await task.status()
+
+    assert trips.log[2:] == ["un car SECOND"]
+    assert undos(result) == [("car", "done", "done"), ("car", "unknown", "failed")]
+    [note] = [note for note in result.degraded if note.code == "undo_failed"]
+    assert "FIRST" in note.message
 
 
 @virtual
