@@ -147,6 +147,9 @@ class Journal:
             if not records or records[-1].data != CLOSED:
                 break
             await asyncio.sleep(0.1)
+        else:
+            why = f"A purge of {self.subject} has stopped half way."
+            raise JournalError("bad_journal", f"{why} If no router finishes it, purge it again.")
         start = 0
         for index, (_, sealed) in enumerate(records):
             with suppress(JournalError):

@@ -146,6 +146,7 @@ def test_remote_agents_keep_their_rules(seed):
         (1785, "conversations"),
         (2914, "erasures"),
         (3871, "trips"),
+        (4490, "erasures"),
     ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):

@@ -76,6 +76,9 @@ class Eraser:
             for some in _chunks(stones, AT_ONCE):
                 tasks = [stone.task for stone in some]
                 await tombstones.making_room(self._signed, tasks, partial(self._begin, some))
+            # A tombstone's session is named only in the log, and needs the record to find its
+            # blobs. So `finish`, which reads the log, removes those.
+            stones = [tombstones.tombstone_of(s) for s in known if s.session or not s.purged]
             await self._remove(stones, idle_before)
             self._removed.update((stone.task, stone.session) for stone in stones)
         return Purged(count, size, kept)
