@@ -147,6 +147,7 @@ def test_remote_agents_keep_their_rules(seed):
         (2914, "erasures"),
         (3871, "trips"),
         (4490, "erasures"),
+        (6110, "erasures"),
     ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):

@@ -10,6 +10,7 @@ from callboard.bus.sqlite.bus import SqliteBus
 from callboard.contracts.messages import ROUTER, TASK, Finished
 from callboard.contracts.packing import encode
 from callboard.contracts.routing import journal_subject
+from support.model_server import calls
 from support.world import World, system, until
 
 NAMES = [f"a{n}" for n in range(6)]
@@ -168,3 +169,39 @@ async def test_a_commit_stores_all_of_its_records_or_none(tmp_path, fault):
         assert (records[-1].position, await bus.depth("a", "work")) == (position, (0, 0))
     finally:
         await bus.close()
+
+
+async def test_no_outcome_builds_on_one_that_the_store_refused(tmp_path, monkeypatch):
+    both, commit = asyncio.Barrier(2), SqliteBus.commit
+
+    async def look(what: str):
+        if not both.broken:
+            await both.wait()
+        return f"saw {what}"
+
+    def script(request):
+        seen = [each["content"] for each in request["messages"] if each["role"] == "tool"]
+        return ", ".join(seen) or calls(("look", {"what": "x"}), ("look", {"what": "y"}))
+
+    async def refused_once(bus, subject, after, entry, *args):
+        if b"saw " not in entry:
+            return await commit(bus, subject, after, entry, *args)
+        monkeypatch.undo()
+        await asyncio.sleep(0.05)  # The other outcome is now next in line.
+        await both.abort()
+        raise BusError("store_full", "The disk is full.")
+
+    tools = {"look": {"python": look, "effect": "read"}}
+    team = {"tools": tools, "agents": {"a": {"tools": ["look"]}}}
+    async with World(team, script, bus=tmp_path / "bus.db", start=False) as world:
+        await world.start(ROUTER)
+        monkeypatch.setattr(SqliteBus, "commit", refused_once)
+        task, agent = await world.submit("go"), await world.start("a")
+        with pytest.raises(BusError, match="The disk is full"):
+            await agent.task
+        world.processes.remove(agent)
+
+        stored = await world.bus.read(journal_subject("a", task.id, "0-0-a0"))
+        assert sum(b'"model.requested.' in each.data for each in stored) == 1
+        await world.start("a")
+        assert (await task.result()).output == "saw x, saw y"

@@ -161,3 +161,20 @@ async def test_a_purge_finishes_a_session_that_another_closes_and_leaves_half_re
         await world.client.purge(session="chat")
 
         assert SECRET not in everything(world)
+
+
+@virtual
+async def test_a_session_that_a_purge_left_half_removed_says_so_and_goes_on_after_another(caplog):
+    async with World(TEAM, script) as world:
+        await world.run(SECRET, session="chat")
+        await until(lambda: not world.processes[0].host.busy)
+        subject = journal_subject("router", session_task("chat", None), SESSION)
+        await world.bus.append(subject, None, CLOSED)
+
+        task = await world.submit("next", session="chat")
+        await asyncio.sleep(10)
+        assert "has stopped half way" in caplog.text
+
+        await world.client.purge(session="chat")
+        await asyncio.sleep(200)
+        assert (await task.status()).output == "re next"

@@ -295,7 +295,8 @@ class Erasures(Scenario):
         job.is_erased = True
         others = [each for each in self.neighbours(job) if each.is_submitted]
         # While one task has the turn, those behind it have not been given any history.
-        is_held = any(each.has_run and not each.has_ended for each in others)
+        holders = (each for each in others if each.has_run and not each.has_ended)
+        is_held = not all(map(self.has_late_status, holders))
         job.heirs = [each for each in others if each.has_run or each.is_cancelled or not is_held]
         self.seen["tasks erased ahead of a queue"] += len(job.heirs) < len(others)
         # A message that was sent meanwhile goes when its receiver takes it.
