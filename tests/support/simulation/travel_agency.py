@@ -89,6 +89,7 @@ class Agency:
         self.wakes = defaultdict(list)
         """By task and place. A replay notes the same one again."""
         self.declined = set()
+        self.running_late = 0
 
     def team(self, flow):
         both = {"undo": self.undo, "timeout": TIMEOUT_SECONDS}
@@ -139,7 +140,11 @@ class Agency:
             except asyncio.CancelledError:
                 if ending == "hung":
                     raise
-                await asyncio.sleep(rng.choice([0.1, 4, 9]))  # As a thread goes on.
+                self.running_late += 1
+                try:
+                    await asyncio.sleep(rng.choice([0.1, 4, 9]))  # As a thread goes on.
+                finally:
+                    self.running_late -= 1
                 await bus.breathe()
         act.returned_at = bus.now()
         return act.ref

@@ -89,6 +89,8 @@ class Trips(Scenario):
         # A late result can start an undo after the end, and that can need the person again.
         while True:
             await asyncio.sleep(5)
+            while self.agency.running_late:
+                await asyncio.sleep(1)
             await self.let_settle(self.world)
             if not (result := await task.status()).waiting_for:
                 return result
