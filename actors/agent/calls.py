@@ -266,9 +266,11 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
         return
     if isinstance(result, CutShort):
         why = "was aborted" if turn.state.halted else f"did not finish in {seconds:.3g} s"
+        # Parking gives the time back, so a call that had too little would be tried for ever.
+        had_its_time = max(seconds, turn.working_seconds_left) >= (offer.timeout_seconds or 0)
         result = Raised(
             Failure("timeout", f"{offer.tool.name} {why}."),
-            outage=not turn.state.halted,
+            outage=had_its_time and not turn.state.halted,
             unreachable=True,
             earlier=result.earlier,
         )

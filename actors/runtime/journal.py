@@ -136,12 +136,16 @@ class Journal:
                 return await self.catch_up()
             if not self.behaviour.is_erasable:
                 raise
-            await self._start_over()
+            while not await self._start_over():
+                pass
             return True
         return bool(records)
 
-    async def _start_over(self) -> None:
-        """Replay from the last entry that restates the journal, since an erasure has cut it."""
+    async def _start_over(self) -> bool:
+        """Replay from the last entry that restates the journal, since an erasure has cut it.
+
+        Return False if it has been cut again, which can take the blobs of what was just read.
+        """
         for _ in range(READS_WHILE_CLOSED):
             records = await self._signed.bus.read(self.subject)
             if not records or records[-1].data != CLOSED:
@@ -155,7 +159,13 @@ class Journal:
             with suppress(JournalError):
                 start = index if (await self._open(sealed)).restates else start
         self.reset()
-        await self._apply(records[start:])
+        try:
+            await self._apply(records[start:])
+        except JournalError:
+            if await self._signed.bus.read_last(self.subject) == records[-1]:
+                raise
+            return False
+        return True
 
     async def _apply(self, records: list[Record]) -> None:
         for position, sealed in records:

@@ -144,6 +144,24 @@ async def test_a_model_that_hangs_is_waited_for_and_does_not_use_up_the_working_
         assert (await world.run()).output == "ok"
 
 
+@virtual
+async def test_a_call_that_the_end_of_the_working_time_cuts_short_is_no_outage():
+    async def look(key: str):
+        await asyncio.sleep(8)
+
+    async def script(request):
+        await asyncio.sleep(5)
+        return LOOK(request)
+
+    spec = looking(look, timeout=30)
+    spec["agents"]["a"]["timeout"] = 10
+    async with World(spec, script) as world:
+        result = await world.run()
+
+        assert "used up its 10 s of working time" in result.error.message
+        assert not await world.events(result.id, Parked)
+
+
 @pytest.mark.full
 @virtual
 async def test_parked_work_survives_a_kill_and_can_be_cancelled():

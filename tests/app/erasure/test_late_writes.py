@@ -7,7 +7,8 @@ import pytest
 from callboard.actors.runtime.journal import CLOSED
 from callboard.contracts.messages import SESSION
 from callboard.contracts.routing import journal_subject, session_task
-from support.erasure import TEAM, everything, script
+from callboard.contracts.values import key_of
+from support.erasure import TEAM, client_on, everything, script
 from support.model_server import calls
 from support.wire import crash_before, dead_letters
 from support.world import World, in_turn, until, virtual
@@ -178,3 +179,25 @@ async def test_a_session_that_a_purge_left_half_removed_says_so_and_goes_on_afte
         await world.client.purge(session="chat")
         await asyncio.sleep(200)
         assert (await task.status()).output == "re next"
+
+
+@virtual
+async def test_a_session_that_is_cut_twice_while_it_is_read_is_not_taken_for_damaged(caplog):
+    async with World(TEAM, script) as world:
+        earlier = [(await world.run(f"{n}{LARGE}", session="chat")).id for n in range(2)]
+        await world.run("stays", session="chat")
+        await until(lambda: not world.processes[0].host.busy)
+        await world.stop()
+        bus, topic = (await world.start()).bus, key_of(session_task("chat", None))
+        get_blob, purger = bus.get_blob, client_on(world, world.bus, "operator", "router")
+
+        async def purge_first(of, name):
+            if of == topic and earlier:
+                await purger.purge(earlier.pop(0))
+            return await get_blob(of, name)
+
+        bus.get_blob = purge_first
+
+        assert (await world.run("next", session="chat")).output == "re next"
+        assert not earlier
+        assert "Cannot use" not in caplog.text
