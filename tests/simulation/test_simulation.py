@@ -150,6 +150,7 @@ def test_remote_agents_keep_their_rules(seed):
         (6110, "erasures"),
         (7443, "trips"),
         (9094, "remotes"),
+        (10044, "callers"),
     ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):

@@ -186,7 +186,8 @@ class Callers(Scenario):
         finally:
             running.cancel()
             del process.calls[running]
-        was_held = process.dead and id in process.held
+        # One that is killed at once may not have told anyone.
+        was_held = process.dead and id in process.held and now() > call.began + NEWS_SECONDS
         call.held_until = process.killed_at + KILLED_HOLDS_SECONDS if was_held else now()
         return None if running.cancelled() else running.result()
 
