@@ -55,6 +55,12 @@ class Rules:
     def has_ended(self, turn):
         return turn.has_ended or self.count_in_journal(turn, b"ended") > 0
 
+    def was_refused(self, turn):
+        """The session goes on at once, and the task ends only when it hears."""
+        refusal = re.compile(rb'"refusal":{[^{}]*}},"task":"%s"' % turn.id.encode())
+        logs = (log for name, log in self.run.broker.logs.items() if name.endswith(".session"))
+        return any(refusal.search(each.data) for log in logs for each in log)
+
     def is_resting(self, turn):
         return turn.is_resting or (
             (not self.run.calm or self.run.faults.delay)
@@ -80,6 +86,7 @@ class Rules:
         turn.started_at = self.now()
         turn.known_at = min(turn.known_at, turn.started_at)
         ahead = [t for t in self.others(turn) if self.is_before(t, turn) and not self.has_ended(t)]
+        ahead = [each for each in ahead if not self.was_refused(each)]
         if turn.if_busy == "overtake":
             self.seen["turns that overtook"] += bool(ahead)
         elif ahead:
