@@ -152,6 +152,7 @@ def test_remote_agents_keep_their_rules(seed):
         (9094, "remotes"),
         (10044, "callers"),
         (10121, "conversations"),
+        (11478, "erasures"),
     ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):

@@ -18,7 +18,7 @@ from callboard._hosting.deployment import Deployment
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.simulated import SimulatedBus
 from callboard.contracts.status import ENDED
-from support.simulation.scenario import Scenario, draw_faults
+from support.simulation.scenario import Scenario, draw_faults, now
 from support.world import World, this_process
 
 KILLED_HOLDS_SECONDS = 8.0 - 2.0
@@ -26,10 +26,6 @@ KILLED_HOLDS_SECONDS = 8.0 - 2.0
 NEWS_SECONDS = 0.5
 """For other processes to hear that a run has begun."""
 current_call = ContextVar("current_call", default=None)
-
-
-def now():
-    return asyncio.get_running_loop().time()
 
 
 @dataclass(eq=False)

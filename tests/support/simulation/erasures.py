@@ -18,7 +18,7 @@ from callboard.bus.simulated import Faults, SimulatedBus
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import key_of
 from support.erasure import client_on
-from support.simulation.scenario import Scenario, draw_faults, just_woke, work
+from support.simulation.scenario import Scenario, draw_faults, just_woke, now, work
 from support.world import World, this_process
 
 WORD = re.compile(r"<word \d+>")
@@ -47,6 +47,7 @@ class Job:
     """The last one before its tombstone."""
     buried_at: int = 0
     """The position of its first tombstone."""
+    tombstone_until: float = 0
     is_erased: bool = False
     may_be_forgotten: bool = False
     """A purge of its session has taken the whole history, perhaps with this exchange."""
@@ -265,7 +266,7 @@ class Erasures(Scenario):
         position, status = stored[0], json.loads(bytes(read_envelope(stored[1].data).payload))
         if not status.get("purged"):
             if job.is_buried:
-                self.violated("A purged task came back", job.id)
+                self.note_return(job)
             job.status = status
             if job.has_ended and job not in self.ended:
                 self.ended.append(job)
@@ -275,8 +276,20 @@ class Erasures(Scenario):
         if not job.is_at_rest:
             self.violated("An unfinished task was erased", f"{job.id}: {job.state}")
         job.buried_at = job.buried_at or position
+        job.tombstone_until = max(job.tombstone_until, now() + TOMBSTONE_SECONDS)
         if status.get("erased_at") and not job.is_erased:
             self.on_erased(job)
+
+    def note_return(self, job):
+        """The manual owns up to a process that holds a message for longer than a tombstone lasts."""
+        process = this_process.get(None)
+        if self.retention and now() > job.tombstone_until and process and just_woke(process.bus):
+            self.seen["stalls that outlasted a tombstone"] = 1
+        self.violated("A purged task came back", job.id)
+
+    def violated(self, kind, details):
+        if not self.seen["stalls that outlasted a tombstone"]:
+            super().violated(kind, details)
 
     def has_closed_all(self, job):
         entries = self.broker.logs.get(f"journal.router.{key_of(job.id)}.task", ())

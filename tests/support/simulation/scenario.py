@@ -45,6 +45,10 @@ async def work(rng):
     await bus.breathe()
 
 
+def now():
+    return asyncio.get_running_loop().time()
+
+
 def just_woke(bus):
     return bus.now() - bus._paused_until < 1
 
