@@ -29,6 +29,8 @@ from callboard.contracts.messages import (
 from callboard.contracts.validated import FILE, is_marked
 from callboard.contracts.values import digest, suggestion
 
+TIMER_SLACK_SECONDS = 0.05
+
 
 def make(
     turn: AgentTurn,
@@ -266,11 +268,9 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
         return
     if isinstance(result, CutShort):
         why = "was aborted" if turn.state.halted else f"did not finish in {seconds:.3g} s"
-        # Parking gives the time back, so a call that had too little would be tried for ever.
-        had_its_time = max(seconds, turn.working_seconds_left) >= (offer.timeout_seconds or 0)
         result = Raised(
             Failure("timeout", f"{offer.tool.name} {why}."),
-            outage=had_its_time and not turn.state.halted,
+            outage=not turn.state.halted,
             unreachable=True,
             earlier=result.earlier,
         )
@@ -280,7 +280,16 @@ def tool_ended(turn: AgentTurn, started: e.ToolStarted, outcome: Outcome) -> Non
         return
     in_doubt = offer.effect == "once" and not result.did_nothing
     turn.record(e.ToolStopped(started.effect, call.id, "failed", seconds, result.failure, in_doubt))
-    _retry_or_end(turn, call, offer, result)
+    if isinstance(outcome.result, CutShort) and _has_had_too_little_time(turn, offer, seconds):
+        turn.run_out_of_time()
+        fail(turn, call, result.failure)
+    else:
+        _retry_or_end(turn, call, offer, result)
+
+
+def _has_had_too_little_time(turn: AgentTurn, offer: e.Offer, seconds: float) -> bool:
+    """That is no outage. Parking would give the time back, and the call would be tried for ever."""
+    return turn.working_seconds_left < TIMER_SLACK_SECONDS < (offer.timeout_seconds or 0) - seconds
 
 
 def _end_with(turn: AgentTurn, call: Call, result: Returned) -> None:

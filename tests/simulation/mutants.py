@@ -53,7 +53,7 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
-    Mutant("The end of the working time is no outage", CALLS, "outage=had_its_time and not", "outage=not", OUTAGES),
+    Mutant("The end of the working time is no outage", CALLS, "    if isinstance(outcome.result, CutShort) and _has_had", "    if False and _has_had", OUTAGES),
     Mutant("An outcome that was not stored is forgotten", WORKER, "journal.reset()  # Its state may hold this turn, which was not stored.", "pass", SHARED),
     Mutant("A late result that may be a second effect is listed", "actors/router/actions.py", "        if not _is_what_was_reported(action, action.kept, notice):", "        if False:", UNDO),
     Mutant("A repeated purge clears the session before the record", f"{ERASURE}/eraser.py", " for s in known if s.session or not s.purged]", " for s in known]", f"{SEEDS}::test_the_promises_hold_in_rare_situations"),

@@ -281,7 +281,7 @@ class Erasures(Scenario):
             self.on_erased(job)
 
     def note_return(self, job):
-        """The manual owns up to a process that holds a message for longer than a tombstone lasts."""
+        """The manual owns up to a process that holds a message for all of a tombstone's life."""
         process = this_process.get(None)
         if self.retention and now() > job.tombstone_until and process and just_woke(process.bus):
             self.seen["stalls that outlasted a tombstone"] = 1
