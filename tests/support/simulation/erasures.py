@@ -45,6 +45,7 @@ class Job:
     has_run: bool = False
     status: dict | None = None
     """The last one before its tombstone."""
+    final_usages: list = field(default_factory=list)
     buried_at: int = 0
     """The position of its first tombstone."""
     tombstone_until: float = 0
@@ -268,6 +269,8 @@ class Erasures(Scenario):
             if job.is_buried:
                 self.note_return(job)
             job.status = status
+            if job.has_ended:
+                job.final_usages.append(status["result"]["usage"])
             if job.has_ended and job not in self.ended:
                 self.ended.append(job)
             return
@@ -275,6 +278,9 @@ class Erasures(Scenario):
             job.status["open_assignments"] = 0  # The status that said so was lost in a crash.
         if not job.is_at_rest:
             self.violated("An unfinished task was erased", f"{job.id}: {job.state}")
+        if status["result"]["usage"] in job.final_usages:
+            # A stalled agent can report a call after the purge has read the status.
+            job.status["result"]["usage"] = status["result"]["usage"]
         job.buried_at = job.buried_at or position
         job.tombstone_until = max(job.tombstone_until, now() + TOMBSTONE_SECONDS)
         if status.get("erased_at") and not job.is_erased:
