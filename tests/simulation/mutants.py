@@ -53,6 +53,8 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
+    Mutant("A session repeats what an erasure cut before it was sent", "actors/router/session/behaviour.py", "        if body and state.is_restated and not turn.events:", "        if False:", "tests/app/erasure/test_late_writes.py"),
+    Mutant("A session repeats a refusal that an erasure cut", f"{ERASURE}/sessions.py", "            has_forgotten=True,\n", "", "tests/app/erasure/test_late_writes.py"),
     Mutant("The end of the working time is no outage", CALLS, "    if isinstance(outcome.result, CutShort) and _has_had", "    if False and _has_had", OUTAGES),
     Mutant("An outcome that was not stored is forgotten", WORKER, "journal.reset()  # Its state may hold this turn, which was not stored.", "pass", SHARED),
     Mutant("A late result that may be a second effect is listed", "actors/router/actions.py", "        if not _is_what_was_reported(action, action.kept, notice):", "        if False:", UNDO),

@@ -155,6 +155,7 @@ def test_remote_agents_keep_their_rules(seed):
         (11478, "erasures"),
         (11684, "remotes"),
         (12178, "erasures"),
+        (13790, "erasures"),
     ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from callboard.actors.router.erasure import copies
 from callboard.actors.router.session.behaviour import Session
 from callboard.actors.router.session.state import SessionState
-from callboard.actors.router.session.turns import repeat_messages
+from callboard.actors.router.session.turns import advance, repeat_messages
 from callboard.actors.runtime.breakers import BreakerClient
 from callboard.actors.runtime.journal import CLOSED, Journal, JournalError
 from callboard.actors.runtime.outbox import Outbox
@@ -54,11 +54,13 @@ def restate(turn: Turn[SessionState], tasks: Collection[str], *, is_all: bool) -
             skipped={task: ahead for task, ahead in state.skipped.items() if task not in expired},
             history=tuple(exchange for _, exchange in kept),
             authors=tuple(author for author, _ in kept),
+            has_forgotten=True,
             summary=_summary_without(state, set(tasks), is_all=is_all),
             erased={task: time for task, time in erased.items() if task not in expired},
         )
     )
     repeat_messages(turn)
+    advance(turn)
 
 
 def _summary_without(state: SessionState, tasks: set[str], *, is_all: bool) -> Summary | None:

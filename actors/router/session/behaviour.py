@@ -81,6 +81,9 @@ class Session(Behaviour[SessionState]):
             turns.interrupt(turn)
         if body:
             turns.advance(turn, rang_for=body.due if isinstance(body, Overdue) else 0)
+        if body and state.is_restated and not turn.events:
+            # Its first copy's entry may be gone, with messages that a crash kept from being sent.
+            turns.repeat_messages(turn)
 
 
 def _join(turn: turns.SessionTurn, request: s.Enqueue) -> None:

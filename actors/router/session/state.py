@@ -32,7 +32,9 @@ class SessionState:
     interrupted: set[str] = field(default_factory=set)
     left: dict[str, None] = field(default_factory=dict)
     has_forgotten: bool = False
-    """A checkpoint has dropped older tasks from `left`."""
+    """A checkpoint has dropped older tasks from `left`, or an erasure the entries about them."""
+    is_restated: bool = False
+    """An erasure has cut the journal since the last checkpoint."""
     skipped: dict[str, str | None] = field(default_factory=dict)
     """Tasks that left out of order, each with the one that it was behind."""
     untold: set[str] = field(default_factory=set)
@@ -202,3 +204,4 @@ def _restore(state: SessionState, saved: e.SessionSnapshot) -> None:
     state.summary, state.holders = saved.summary, dict(saved.holders)
     state.untold = set() if state.in_front else set(state.queue)
     state.joins, state.newest = 0, None
+    state.is_restated = isinstance(saved, e.SessionRestated)

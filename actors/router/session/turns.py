@@ -146,7 +146,7 @@ def tell_who_is_ahead(turn: SessionTurn, tasks: Iterable[str]) -> None:
 
 
 def repeat_messages(turn: SessionTurn) -> None:
-    """Say again all that the tasks may have missed, since the entries that said it are going."""
+    """Say again all that the tasks may have missed, since an erasure cuts the journal."""
     state = turn.state
     for task in sorted(state.interrupted & state.aside.keys()):
         tell(turn, task, s.Interrupt())
@@ -155,4 +155,3 @@ def repeat_messages(turn: SessionTurn) -> None:
         if state.asked_to_make_way:
             tell(turn, state.current, s.MakeWay())
         tell_who_is_ahead(turn, state.queue)
-    advance(turn)

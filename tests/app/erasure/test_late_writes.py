@@ -1,10 +1,15 @@
 """A process that has not heard of an erasure must not store the task's text again."""
 
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
+from callboard._tasks.session_order import SessionOrder
+from callboard.actors.router.erasure.sessions import SessionEraser
 from callboard.actors.runtime.journal import CLOSED
+from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.bus.simulated import SimulatedBus
 from callboard.contracts.messages import SESSION
 from callboard.contracts.routing import journal_subject, session_task
 from callboard.contracts.values import key_of
@@ -201,3 +206,43 @@ async def test_a_session_that_is_cut_twice_while_it_is_read_is_not_taken_for_dam
         assert (await world.run("next", session="chat")).output == "re next"
         assert not earlier
         assert "Cannot use" not in caplog.text
+
+
+@pytest.mark.parametrize(("first", "output"), [("main", "re next"), ("gated", None)])
+@virtual
+async def test_a_task_hears_from_its_session_if_a_router_and_a_purge_both_die_unheard(
+    first, output
+):
+    """After `gated`, which goes on waiting, what the task has to hear is a refusal."""
+    async with World(TEAM, script) as world:
+        erased = await world.run(SECRET, session="chat")
+        await world.run("first", session="chat", flow=first)
+        await until(lambda: not world.processes[0].host.busy)
+        await world.stop()
+        subject = journal_subject("router", session_task("chat", None), SESSION)
+
+        def die_after_appending(bus):
+            commit = bus.commit
+
+            async def append_only(to, after, entry, *news):
+                if to == subject:
+                    await bus.append(to, after, entry)
+                    bus.kill()
+                return await commit(to, after, entry, *news)
+
+            bus.commit = append_only
+
+        die_after_appending(bus := (await world.start()).bus)
+        with patch.object(SessionOrder, "_require_idle", return_value=()):  # As in a race.
+            task = await world.submit("next", session="chat", if_busy="reject")
+        await until(lambda: bus.dead)
+        die_after_appending(bus := SimulatedBus(world.broker))
+        eraser = SessionEraser(SignedBus(bus, world.keys), "chat", None)
+        erasing = asyncio.create_task(eraser.erase([erased.id]))
+        await until(lambda: bus.dead)
+        erasing.cancel()
+        await world.start()
+        await asyncio.sleep(100)
+
+        result = await task.status()
+        assert (result.status, result.output) == ("completed" if output else "failed", output)
