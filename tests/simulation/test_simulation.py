@@ -156,6 +156,7 @@ def test_remote_agents_keep_their_rules(seed):
         (11684, "remotes"),
         (12178, "erasures"),
         (13790, "erasures"),
+        (14875, "trips"),
     ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):

@@ -92,7 +92,8 @@ class Rules:
         self.seen["signals returned"] += sum(type(each) is SignalReturned for each in events)
         unused = " ".join(n.message for n in self.result.degraded if n.code == "signal_unused")
         # One that is still on its way at the end has no effect, and a stopped step may hold one.
-        margin = 5 if self.run.calm else 60
+        # A request also waits for a late duplicate that is ahead of it.
+        margin = (15 if self.run.faults.duplicate else 5) if self.run.calm else 60
         for sent in self.sent if self.result.status == "completed" else ():
             if sent.value not in self.taken and sent.at < ended_at - margin:
                 self.seen["signals unused"] += 1
