@@ -7,8 +7,9 @@ import msgspec
 from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError, Removal
+from callboard.contracts.entries import Entry
 from callboard.contracts.messages import ROUTER, TASK
-from callboard.contracts.routing import journal_subject
+from callboard.contracts.routing import journal_subject, tombstone_subject
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import key_of
 
@@ -37,6 +38,14 @@ async def is_late_copy(signed: SignedBus, sealed: bytes) -> bool:
 async def was_purged_meanwhile(signed: SignedBus, task: str, since: float) -> bool:
     """Look only after a stall, which spares every other turn a read."""
     return abs(signed.bus.now() - since) > STALL_SECONDS and await signed.is_purged(task)
+
+
+async def opened_the_task(signed: SignedBus, entry: Entry) -> bool:
+    """Whether a purged task began with this entry. Its purge finds the other journals by it."""
+    stored = await signed.bus.read_last(tombstone_subject(entry.task))
+    if not stored or (entry.actor, entry.instance) != (ROUTER, TASK):
+        return False
+    return (await signed.open_status(stored.data)).opened_at == entry.time
 
 
 async def take_back(
