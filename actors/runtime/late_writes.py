@@ -6,6 +6,7 @@ import msgspec
 
 from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.signed_bus import SignedBus
+from callboard.actors.runtime.turn import Input
 from callboard.bus.base import BusError, Removal
 from callboard.contracts.entries import Entry
 from callboard.contracts.messages import ROUTER, TASK
@@ -40,7 +41,23 @@ async def was_purged_meanwhile(signed: SignedBus, task: str, since: float) -> bo
     return abs(signed.bus.now() - since) > STALL_SECONDS and await signed.is_purged(task)
 
 
-async def opened_the_task(signed: SignedBus, entry: Entry) -> bool:
+async def retract_if_purged(
+    signed: SignedBus, journal: Journal, input: Input, entry: Entry, position: int, since: float
+) -> bool:
+    """Make up for a journal's first entry, if the task that it is about has been purged since."""
+    rules = journal.behaviour
+    task = rules.task_to_check(journal.task, input, 0) or journal.task
+    if not await was_purged_meanwhile(signed, task, since):
+        return False
+    if task != journal.task:  # The journal is shared, and others may have built on the entry.
+        if retraction := rules.retraction(input):
+            await signed.send(retraction)
+    elif not await _opened_the_task(signed, entry):
+        await take_back(signed, journal, task, position)
+    return True
+
+
+async def _opened_the_task(signed: SignedBus, entry: Entry) -> bool:
     """Whether a purged task began with this entry. Its purge finds the other journals by it."""
     stored = await signed.bus.read_last(tombstone_subject(entry.task))
     if not stored or (entry.actor, entry.instance) != (ROUTER, TASK):

@@ -152,6 +152,10 @@ class Behaviour(Generic[S]):
         """Return the task whose tombstone, if it has one, makes this input a late duplicate."""
         return None if entries else task
 
+    def retraction(self, input: Input) -> AgentMessage | None:
+        """Return a message that undoes this one, which a stall let in after its task's purge."""
+        return None
+
     def has_forgotten(self, state: S) -> bool:
         """Whether an input is a late duplicate as soon as its `task_to_check` has ended."""
         return False

@@ -14,7 +14,7 @@ from callboard.actors.runtime.callers import NOBODY, Caller, CallerOf
 from callboard.actors.runtime.deciding import Decided, decide, decide_waiting
 from callboard.actors.runtime.inbox import TOO_NEW_RETRY_SECONDS
 from callboard.actors.runtime.journal import Journal, JournalCache, JournalError
-from callboard.actors.runtime.late_writes import opened_the_task, take_back, was_purged_meanwhile
+from callboard.actors.runtime.late_writes import retract_if_purged
 from callboard.actors.runtime.lease import Lease, Trigger
 from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.presence import Presence
@@ -228,10 +228,9 @@ class Worker:
             await journal.rewind()
             return False
         # A purge empties the journal, so a first entry does not conflict with it.
-        signed, task = self._signed, journal.task
-        if own.entry.seq == 1 and await was_purged_meanwhile(signed, task, lease.checked_at):
-            if not await opened_the_task(signed, own.entry):
-                await take_back(signed, journal, task, position)
+        if own.entry.seq == 1 and await retract_if_purged(
+            self._signed, journal, trigger.input, own.entry, position, lease.checked_at
+        ):
             await journal.rewind()
             return await self._finish(lease)
         trigger.mark_handled()

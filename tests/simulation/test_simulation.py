@@ -158,6 +158,7 @@ def test_remote_agents_keep_their_rules(seed):
         (13790, "erasures"),
         (14875, "trips"),
         (16666, "erasures"),
+        (19142, "erasures"),
     ],
 )
 def test_the_promises_hold_in_rare_situations(seed, scenario):

@@ -37,6 +37,11 @@ class Session(Behaviour[SessionState]):
             return body.task
         return None
 
+    def retraction(self, input: Input) -> AgentMessage | None:
+        if isinstance(input, AgentMessage) and isinstance(input.body, s.Enqueue):
+            return replace(input, id=f"{input.id}.left", body=s.Leave(input.body.task, 0))
+        return None
+
     def has_forgotten(self, state: SessionState) -> bool:
         return state.has_forgotten
 

@@ -1,6 +1,7 @@
 """A process that has not heard of an erasure must not store the task's text again."""
 
 import asyncio
+import itertools
 from unittest.mock import patch
 
 import pytest
@@ -246,3 +247,22 @@ async def test_a_task_hears_from_its_session_if_a_router_and_a_purge_both_die_un
 
         result = await task.status()
         assert (result.status, result.output) == ("completed" if output else "failed", output)
+
+
+@virtual
+async def test_a_session_goes_on_if_a_stalled_router_gives_a_purged_task_the_turn():
+    async with World(TEAM, script, start=False) as world:
+        stalled, commits = await world.start("router"), itertools.count(1)
+        has_stalled = stall_before(stalled, "commit", lambda: next(commits) == 2)
+        task = await world.submit(SECRET, session="chat")
+        await has_stalled.wait()
+        other = await world.start()
+        await task.result()
+        await world.client.purge(task.id)
+        await other.stop()
+        await asyncio.sleep(100)
+
+        await world.start()
+        later = await world.submit("next", session="chat")
+        await asyncio.sleep(100)
+        assert (await later.status()).output == "re next"
