@@ -114,6 +114,8 @@ class Erasures(Scenario):
         self.by_word = {job.word: job for job in self.jobs}
         self.by_topic = {key_of(job.id): job for job in self.jobs}
         self.ended, self.stalled_blobs = [], set()
+        self.late_journals = {}
+        """Those that were begun after their task's purge, each with the bus of its writer."""
         self.broker.statuses, self.broker.blobs = Watched(self.on_status), Watched(self.on_blob)
 
     def team(self):
@@ -147,6 +149,7 @@ class Erasures(Scenario):
         with ExitStack() as patches:
             for name, value in SMALL.items():
                 patches.enter_context(patch(name, value))
+            patches.enter_context(self.noting_late_journals())
             async with world, asyncio.TaskGroup() as group:
                 background = [group.create_task(self.keep_running(world, each)) for each in groups]
                 background.append(group.create_task(self.end_the_storm()))
@@ -246,6 +249,11 @@ class Erasures(Scenario):
     async def settle(self):
         self.broker.faults = Faults()
         await self.let_settle(self.world)
+        # The manual owns up to a late write, which only a process that lives on can take back.
+        self.late_journals = {name: bus for name, bus in self.late_journals.items() if bus.dead}
+        self.seen["journals left by a stall and then a crash"] += sum(
+            bool(self.broker.logs.get(name)) for name in self.late_journals
+        )
         if self.retention:
             await until(lambda: all(job.is_erased for job in self.jobs))
             self.seen["runs that `retention` emptied"] += 1
@@ -310,6 +318,19 @@ class Erasures(Scenario):
             self.stalled_blobs.add(key)
             self.seen["blobs that a stalled router left in a session"] += 1
 
+    def noting_late_journals(self):
+        append = SimulatedBus._append
+
+        async def noted(bus, subject, after, *records):
+            job = subject.startswith("journal.") and self.by_topic.get(subject.split(".")[2])
+            try:
+                return await append(bus, subject, after, *records)
+            finally:
+                if job and job.is_buried and after == 0 and just_woke(bus):
+                    self.late_journals[subject] = bus
+
+        return patch.object(SimulatedBus, "_append", noted)
+
     def on_erased(self, job):
         job.is_erased = True
         others = [each for each in self.neighbours(job) if each.is_submitted]
@@ -324,7 +345,8 @@ class Erasures(Scenario):
     def stored(self, sent_before):
         """Yield each piece of the broker's bytes, after the name that it is kept under."""
         broker = self.broker
-        yield from ((name, each.data) for name, log in broker.logs.items() for each in log)
+        logs = (name for name in broker.logs if name not in self.late_journals)
+        yield from ((name, each.data) for name in logs for each in broker.logs[name])
         yield from ((f"status.{name}", each.data) for name, (_, each) in broker.statuses.items())
         blobs = (key for key in broker.blobs if key not in self.stalled_blobs)
         yield from ((f"blob.{key[0]}", broker.blobs[key]) for key in blobs)
