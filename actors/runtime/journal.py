@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from callboard.actors.runtime.batching import Batcher
+from callboard.actors.runtime.closed_journals import CLOSED, remove_closed
 from callboard.actors.runtime.lease import Lease, Trigger
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.actors.runtime.turn import Behaviour, Input
@@ -24,8 +25,6 @@ from callboard.contracts.versions import TooNewError
 EMPTY = Head(0, "")
 CACHED_JOURNALS = 2048
 QUICKLY_READ_ENTRIES = 64
-CLOSED = b'"This journal is being purged."'
-"""Ends a journal that is about to be deleted. No actor can read past it, so none appends."""
 READS_WHILE_CLOSED = 20
 TRUSTED_SECONDS = 600
 
@@ -152,8 +151,8 @@ class Journal:
                 break
             await asyncio.sleep(0.1)
         else:
-            why = f"A purge of {self.subject} has stopped half way."
-            raise JournalError("bad_journal", f"{why} If no router finishes it, purge it again.")
+            await self._finish_removal(records[-1].position)
+            return False
         start = 0
         for index, (_, sealed) in enumerate(records):
             with suppress(JournalError):
@@ -166,6 +165,15 @@ class Journal:
                 raise
             return False
         return True
+
+    async def _finish_removal(self, closed_at: int) -> None:
+        try:
+            await remove_closed(self._signed.bus, self.task, self.subject, closed_at)
+        except BusError as error:
+            if error.code != "bus_forbidden":
+                raise
+            why = f"A purge of {self.subject} has stopped half way, and the router may not erase."
+            raise JournalError("bad_journal", f"{why} Purge the session again.") from None
 
     async def _apply(self, records: list[Record]) -> None:
         for position, sealed in records:

@@ -53,6 +53,7 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = [
+    Mutant("A router finishes removing a closed session", "actors/runtime/journal.py", "            await self._finish_removal(records[-1].position)\n            return False", "            pass", "tests/app/erasure/test_late_writes.py"),
     Mutant("A session does not wait for a task that was purged during a stall", "actors/runtime/late_writes.py", "            await signed.send(retraction)", "            pass", "tests/app/erasure/test_late_writes.py"),
     Mutant("A stalled router leaves a task's own first entry to its purge", "actors/runtime/late_writes.py", "    elif not await _opened_the_task(signed, entry):", "    else:", f"{SEEDS}::test_the_promises_hold_in_rare_situations"),
     Mutant("A session repeats what an erasure cut before it was sent", "actors/router/session/behaviour.py", "        if body and state.is_restated and not turn.events:", "        if False:", "tests/app/erasure/test_late_writes.py"),

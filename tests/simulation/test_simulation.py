@@ -143,6 +143,7 @@ def test_remote_agents_keep_their_rules(seed):
         (557, "guests"),
         (607, "actions"),
         (890, "erasures"),
+        (1210, "erasures"),
         (1325, "schedules"),
         (1785, "conversations"),
         (2914, "erasures"),

@@ -15,7 +15,8 @@ from callboard.actors.router.session.behaviour import Session
 from callboard.actors.router.session.state import SessionState
 from callboard.actors.router.session.turns import advance, repeat_messages
 from callboard.actors.runtime.breakers import BreakerClient
-from callboard.actors.runtime.journal import CLOSED, Journal, JournalError
+from callboard.actors.runtime.closed_journals import CLOSED, remove_closed
+from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.outbox import Outbox
 from callboard.actors.runtime.priority import LaneChooser
 from callboard.actors.runtime.records import blobs_named_in
@@ -194,14 +195,7 @@ class SessionEraser:
             return _blobs_in(sealed)
 
     async def _remove(self, closed_at: int) -> None:
-        # By position, since another purge may have finished, and the session begun anew.
-        records = [
-            each for each in await self._bus.read(self._subject) if each.position <= closed_at
-        ]
-        if records:
-            topics = [key_of(self.task)]
-            await self._bus.shred(Removal(topics=topics, logs=[self._order], statuses=topics))
-            await self._bus.shred(Removal(records=[(self._subject, at) for at, _ in records]))
+        await remove_closed(self._bus, self.task, self._subject, closed_at, [self._order])
 
 
 def _blobs_in(data: bytes) -> set[str]:

@@ -8,7 +8,7 @@ import pytest
 
 from callboard._tasks.session_order import SessionOrder
 from callboard.actors.router.erasure.sessions import SessionEraser
-from callboard.actors.runtime.journal import CLOSED
+from callboard.actors.runtime.closed_journals import CLOSED
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.simulated import SimulatedBus
 from callboard.contracts.messages import SESSION
@@ -171,7 +171,7 @@ async def test_a_purge_finishes_a_session_that_another_closes_and_leaves_half_re
 
 
 @virtual
-async def test_a_session_that_a_purge_left_half_removed_says_so_and_goes_on_after_another(caplog):
+async def test_a_router_finishes_a_session_that_a_purge_left_half_removed():
     async with World(TEAM, script) as world:
         await world.run(SECRET, session="chat")
         await until(lambda: not world.processes[0].host.busy)
@@ -179,12 +179,10 @@ async def test_a_session_that_a_purge_left_half_removed_says_so_and_goes_on_afte
         await world.bus.append(subject, None, CLOSED)
 
         task = await world.submit("next", session="chat")
-        await asyncio.sleep(10)
-        assert "has stopped half way" in caplog.text
+        await asyncio.sleep(20)
 
-        await world.client.purge(session="chat")
-        await asyncio.sleep(200)
         assert (await task.status()).output == "re next"
+        assert SECRET.encode() not in b"".join(data for _, data in await world.bus.read(subject))
 
 
 @virtual

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from unittest.mock import patch
 
 from callboard import CallboardError
+from callboard.actors.runtime.presence import Presence
 from callboard.bus.simulated import Faults, SimulatedBus
 from callboard.contracts.signing import read_envelope
 from callboard.contracts.values import key_of
@@ -150,6 +151,7 @@ class Erasures(Scenario):
             for name, value in SMALL.items():
                 patches.enter_context(patch(name, value))
             patches.enter_context(self.noting_late_journals())
+            patches.enter_context(patch.object(Presence, "note_damaged", self.on_damage))
             async with world, asyncio.TaskGroup() as group:
                 background = [group.create_task(self.keep_running(world, each)) for each in groups]
                 background.append(group.create_task(self.end_the_storm()))
@@ -330,6 +332,9 @@ class Erasures(Scenario):
                     self.late_journals[subject] = bus
 
         return patch.object(SimulatedBus, "_append", noted)
+
+    def on_damage(self, actor, task, error):
+        self.violated("A sound journal was taken for damaged", error.message)
 
     def on_erased(self, job):
         job.is_erased = True
