@@ -171,7 +171,13 @@ class Worker:
     async def _take_over(self, journal: Journal, lease: Lease) -> bool:
         message = lease.owner.message
         effects, outbox = journal.effects_of(message), Outbox(self._signed, self._lanes, journal)
-        for entry, head in await journal.entries_of(message):
+        try:
+            entries = await journal.entries_of(message)
+        except JournalError:
+            if journal.behaviour.is_erasable and await journal.catch_up():
+                return False  # An erasure has cut those entries, and taken their blobs.
+            raise
+        for entry, head in entries:
             outbox.add_messages(entry, head, journal.claims[message].trace_id)
         outbox.add_status(journal.head, self._bus.now())
         if not await outbox.put_blobs_unless_purged():

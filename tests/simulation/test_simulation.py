@@ -146,6 +146,7 @@ def test_remote_agents_keep_their_rules(seed):
         (1210, "erasures"),
         (1325, "schedules"),
         (1785, "conversations"),
+        (1858, "erasures"),
         (2914, "erasures"),
         (3871, "trips"),
         (4490, "erasures"),

@@ -5,7 +5,8 @@ from typing import Any
 
 from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.quota import QuotaLedger, QuotaState
-from callboard.actors.runtime.journal import CLOSED, Journal, JournalError
+from callboard.actors.runtime.closed_journals import CLOSED
+from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError, ConflictError, Removal
 from callboard.contracts import routing
