@@ -133,12 +133,16 @@ class Journal:
             if self.behaviour.has_checkpoints and was_read and not self.behaviour.is_erasable:
                 self.reset()  # The entries that followed this copy may have been trimmed.
                 return await self.catch_up()
-            if not self.behaviour.is_erasable:
+            if not (self.behaviour.is_erasable or await self._is_closed()):
                 raise
             while not await self._start_over():
                 pass
             return True
         return bool(records)
+
+    async def _is_closed(self) -> bool:
+        last = await self._signed.bus.read_last(self.subject)
+        return last is not None and last.data == CLOSED
 
     async def _start_over(self) -> bool:
         """Replay from the last entry that restates the journal, since an erasure has cut it.
@@ -173,7 +177,7 @@ class Journal:
             if error.code != "bus_forbidden":
                 raise
             why = f"A purge of {self.subject} has stopped half way, and the router may not erase."
-            raise JournalError("bad_journal", f"{why} Purge the session again.") from None
+            raise JournalError("bad_journal", f"{why} Purge again.") from None
 
     async def _apply(self, records: list[Record]) -> None:
         for position, sealed in records:

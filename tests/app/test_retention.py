@@ -11,6 +11,7 @@ import pytest
 
 from callboard import CallboardError
 from callboard._operations.retention import purge
+from callboard.actors.runtime.closed_journals import CLOSED
 from callboard.actors.watchdog import webhook
 from callboard.contracts.models import ModelFault
 from support.model_server import HANG, echo
@@ -99,8 +100,11 @@ async def test_a_purge_that_was_interrupted_is_finished_by_the_next():
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("is_interrupted", [False, True])
 @virtual
-async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_are_told(monkeypatch):
+async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_are_told(
+    monkeypatch, is_interrupted
+):
     told = []
 
     async def post(url, headers, body):
@@ -118,8 +122,11 @@ async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_ar
         await asyncio.sleep(1000)
         await purge_all(world, age=2000)
         assert journals()
-        await purge_all(world, age=500)
-        assert not journals()
+        if is_interrupted:
+            await world.bus.append(*journals(), None, CLOSED)
+        else:
+            await purge_all(world, age=500)
+            assert not journals()
 
         world.model.script = echo
         await world.run()
