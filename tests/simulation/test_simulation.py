@@ -152,6 +152,7 @@ def test_remote_agents_keep_their_rules(seed):
         (4490, "erasures"),
         (6110, "erasures"),
         (7443, "trips"),
+        (8105, "conversations"),
         (9094, "remotes"),
         (10044, "callers"),
         (10121, "conversations"),

@@ -116,8 +116,12 @@ def interrupt(turn: SessionTurn) -> None:
     """Interrupt whatever is now known to be ahead of an interrupting task."""
     state, victims = turn.state, dict[str, None]()
     for each in state.pushing.values():
-        if each.if_busy == "interrupt" and each.task not in state.interrupted:
-            victims |= dict.fromkeys(_interrupted_by(state, each))
+        if each.if_busy == "interrupt" and each.task in state.interrupted:
+            # It has lost its races, but a task that was submitted before it can still arrive.
+            for task in takewhile(lambda task: task not in victims, _before(state, each)):
+                victims[task] = None
+        elif each.if_busy == "interrupt":
+            victims.update(dict.fromkeys(_interrupted_by(state, each)))
     if new := tuple(t for t in victims if t in state.members and t not in state.interrupted):
         turn.record(e.SessionInterrupted(new))
         for task in new:

@@ -262,6 +262,21 @@ async def test_an_interrupt_that_arrives_late_spares_what_was_submitted_after_it
         assert said(last_prompt(world))[:2] == ["refund 1", "Stop."]
 
 
+@virtual
+async def test_a_late_task_is_interrupted_by_one_that_has_been_interrupted_itself():
+    async with World(Shop().team(AGENTS), obedient) as world:
+        with held_back(world, Enqueue, "late"):
+            late = await send(world, "refund 1", id="late")
+            await send(world, "Stop.", "interrupt")
+            last = await send(world, "No, stop.", "interrupt")
+            await asyncio.sleep(1)
+            await last.cancel()
+            await asyncio.sleep(1)
+        await asyncio.sleep(30)
+
+        assert (await late.status()).status == "cancelled"
+
+
 @pytest.mark.parametrize("then", ["approve", "cancel"])
 @virtual
 async def test_a_handoff_is_kept_when_its_task_moves_on_before_the_session_hears_it_step_aside(
