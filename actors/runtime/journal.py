@@ -17,7 +17,7 @@ from callboard.bus.base import BusError, Record
 from callboard.contracts.entries import Entry, Owner
 from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import copy_of_state
-from callboard.contracts.messages import AgentMessage, Head
+from callboard.contracts.messages import BREAKERS, QUOTA, AgentMessage, Head
 from callboard.contracts.routing import journal_subject
 from callboard.contracts.values import sha256
 from callboard.contracts.versions import TooNewError
@@ -141,8 +141,9 @@ class Journal:
         return bool(records)
 
     async def _is_closed(self) -> bool:
+        """The marker is not signed, so in a journal that no purge closes it is only damage."""
         last = await self._signed.bus.read_last(self.subject)
-        return last is not None and last.data == CLOSED
+        return self.instance in (BREAKERS, QUOTA) and last is not None and last.data == CLOSED
 
     async def _start_over(self) -> bool:
         """Replay from the last entry that restates the journal, since an erasure has cut it.

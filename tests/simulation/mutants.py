@@ -61,7 +61,7 @@ MUTANTS = [
     Mutant("The end of the working time is no outage", CALLS, "    if isinstance(outcome.result, CutShort) and _has_had", "    if False and _has_had", OUTAGES),
     Mutant("An outcome that was not stored is forgotten", WORKER, "journal.reset()  # Its state may hold this turn, which was not stored.", "pass", SHARED),
     Mutant("A late result that may be a second effect is listed", "actors/router/actions.py", "        if not _is_what_was_reported(action, action.kept, notice):", "        if False:", UNDO),
-    Mutant("A repeated purge clears the session before the record", f"{ERASURE}/eraser.py", " for s in known if s.session or not s.purged]", " for s in known]", f"{SEEDS}::test_the_promises_hold_in_rare_situations"),
+    Mutant("A repeated purge clears the session before the record", f"{ERASURE}/eraser.py", " if each.session is not None or not each.purged)", ")", f"{SEEDS}::test_the_promises_hold_in_rare_situations"),
     Mutant("A remote agent's send is not repeated blindly", "actors/tools/a2a/kind.py", '"send": Terms("once"', '"send": Terms("idempotent"', REMOTES),
     Mutant("A remote agent's reply is not repeated blindly", "actors/tools/a2a/kind.py", '"reply": Terms("once"', '"reply": Terms("idempotent"', REMOTES),
     Mutant("A remote agent's answer is untrusted", "actors/tools/a2a/kind.py", 'name != "card")', "False)", REMOTES),

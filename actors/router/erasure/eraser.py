@@ -78,7 +78,8 @@ class Eraser:
                 await tombstones.making_room(self._signed, tasks, partial(self._begin, some))
             # A tombstone's session is named only in the log, and needs the record to find its
             # blobs. So `finish`, which reads the log, removes those.
-            stones = [tombstones.tombstone_of(s) for s in known if s.session or not s.purged]
+            placed = (each for each in known if each.session is not None or not each.purged)
+            stones = list(map(tombstones.tombstone_of, placed))
             await self._remove(stones, idle_before)
             self._removed.update((stone.task, stone.session) for stone in stones)
         return Purged(count, size, kept)
