@@ -87,6 +87,7 @@ async def test_a_second_copy_among_them_has_no_turn(tmp_path, monkeypatch, copie
 
         assert (await task.result()).usage.model_calls == len(NAMES)
         assert decided == [each.owner.message for each in await router_entries(world)]
+        assert len(set(decided)) == len(decided)
 
 
 async def test_a_turn_that_raises_among_them_is_blamed_on_its_own_step(tmp_path, monkeypatch):
