@@ -19,7 +19,7 @@ from callboard.contracts.errors import CallboardError
 from callboard.contracts.large import copy_of_state
 from callboard.contracts.messages import BREAKERS, QUOTA, AgentMessage, Head
 from callboard.contracts.routing import journal_subject
-from callboard.contracts.values import sha256
+from callboard.contracts.values import key_of, sha256
 from callboard.contracts.versions import TooNewError
 
 EMPTY = Head(0, "")
@@ -142,8 +142,10 @@ class Journal:
 
     async def _is_closed(self) -> bool:
         """The marker is not signed, so in a journal that no purge closes it is only damage."""
+        if self.instance not in (BREAKERS, QUOTA):
+            return False
         last = await self._signed.bus.read_last(self.subject)
-        return self.instance in (BREAKERS, QUOTA) and last is not None and last.data == CLOSED
+        return last is not None and last.data == CLOSED
 
     async def _start_over(self) -> bool:
         """Replay from the last entry that restates the journal, since an erasure has cut it.
@@ -173,7 +175,7 @@ class Journal:
 
     async def _finish_removal(self, closed_at: int) -> None:
         try:
-            await remove_closed(self._signed.bus, self.task, self.subject, closed_at)
+            await remove_closed(self._signed.bus, key_of(self.task), self.subject, closed_at)
         except BusError as error:
             if error.code != "bus_forbidden":
                 raise

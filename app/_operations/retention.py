@@ -1,7 +1,7 @@
 """`purge --older-than`: removes old tasks from the store, and leaves a tombstone for each.
 
-It is quicker than an erasure, and less thorough: it does not overwrite what it deletes, and leaves
-tools' data and the history of a session that is still in use.
+It is quicker than an erasure, and less thorough: it does not overwrite the tasks that it deletes,
+and leaves tools' data and the history of a session that is still in use.
 """
 
 from contextlib import suppress
@@ -20,10 +20,10 @@ from callboard.actors.router.erasure.journals import (
 from callboard.actors.router.erasure.sessions import expects_task
 from callboard.actors.router.session.behaviour import Session
 from callboard.actors.runtime import kept_results
+from callboard.actors.runtime.closed_journals import remove_closed
 from callboard.actors.runtime.journal import Journal
 from callboard.actors.runtime.records import read_record
 from callboard.actors.runtime.signed_bus import SignedBus
-from callboard.bus.base import Removal
 from callboard.bus.concurrency import all_of
 from callboard.contracts import routing
 from callboard.contracts.messages import ROUTER, SESSION
@@ -101,10 +101,9 @@ async def _purge_session(signed: SignedBus, stone: Status, session: str, before:
     task = routing.session_task(session, stone.tenant)
     journal = Journal(signed, Session(), ROUTER, task, SESSION)
     expects = await expects_task(signed, session, stone.tenant)
-    if await close_if_idle(signed, journal, before, lambda s: expects or s.members):
-        await signed.bus.shred(Removal(statuses=[key_of(task)]))
-        subjects = [routing.session_log_subject(session, stone.tenant), journal.subject]
-        await signed.bus.erase(key_of(task), subjects)
+    if closed_at := await close_if_idle(signed, journal, before, lambda s: expects or s.members):
+        order = routing.session_log_subject(session, stone.tenant)
+        await remove_closed(signed.bus, key_of(task), journal.subject, closed_at, [order])
 
 
 async def _purge_dead_letters(signed: SignedBus, actor: str, before: float) -> None:

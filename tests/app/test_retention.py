@@ -6,13 +6,15 @@ import secrets
 import shutil
 import sqlite3
 from contextlib import closing
+from unittest.mock import AsyncMock
 
 import pytest
 
 from callboard import CallboardError
 from callboard._operations.retention import purge
-from callboard.actors.runtime.closed_journals import CLOSED
+from callboard.actors.runtime.closed_journals import CLOSED, REMOVED_AT_ONCE
 from callboard.actors.watchdog import webhook
+from callboard.bus.base import Removal
 from callboard.contracts.models import ModelFault
 from support.model_server import HANG, echo
 from support.stores import store  # noqa: F401
@@ -27,6 +29,14 @@ TEAM = {
         "reviewed": [{"gate": "advisory"}, "a"],
     },
 }
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    """A webhook's settings. Only a team that has one keeps a journal of breakers."""
+    monkeypatch.setattr(webhook, "post_once", AsyncMock())
+    monkeypatch.setenv("HOOK_SECRET", "whsec_" + base64.b64encode(bytes(24)).decode())
+    return {"webhook": {"url": "http://127.0.0.1:1/hook", "secret_env": "HOOK_SECRET"}}
 
 
 async def purge_all(world, age=0, dry_run=False):
@@ -81,17 +91,17 @@ async def test_a_purge_that_was_interrupted_is_finished_by_the_next():
     async with World(TEAM) as world:
         await world.run("a secret", session="chat")
         await asyncio.sleep(1)
-        erase = world.bus.erase
+        shred = world.bus.shred
 
-        async def fail_on_the_session(topic, subjects):
-            if subjects[0].startswith("sessions."):
+        async def fail_on_the_session(removal):
+            if removal.records:
                 raise ConnectionError
-            await erase(topic, subjects)
+            await shred(removal)
 
-        world.bus.erase = fail_on_the_session
+        world.bus.shred = fail_on_the_session
         with pytest.raises(ConnectionError):
             await purge_all(world)
-        world.bus.erase = erase
+        world.bus.shred = shred
         await purge_all(world, age=3600)
 
         assert "secret" not in str(world.broker.logs)
@@ -99,11 +109,48 @@ async def test_a_purge_that_was_interrupted_is_finished_by_the_next():
             await world.client.task("task0").status()
 
 
+@pytest.mark.parametrize("kind", ["session", "breakers", "quota"])
+@virtual
+async def test_a_purge_that_stalls_on_a_closed_journal_spares_what_is_written_anew(kind, hook):
+    team = TEAM | hook | {"quotas": {"tenant": {"tokens": 100_000, "per": "hour"}}}
+    async with World(team, lambda _: ModelFault("exhausted", "No.")) as world:
+        await world.run(session="chat", tenant="acme")
+        await asyncio.sleep(10_000)
+        await world.stop()
+        bus, append, anew = world.bus, world.bus.append, []
+
+        async def be_overtaken(subject, after, data):
+            position = await append(subject, after, data)
+            if data == CLOSED and subject.endswith(f".{kind}"):
+                await bus.shred(Removal(logs=[subject]))
+                anew.append((subject, await append(subject, None, b"new")))
+            return position
+
+        bus.append = be_overtaken
+        await purge_all(world)
+
+        [(subject, position)] = anew
+        assert await bus.read(subject) == [(position, b"new")]
+
+
+@virtual
+async def test_a_closed_journal_of_many_pages_goes_whole():
+    async with World(TEAM, start=False) as world:
+        subject = "journal.router.topic.quota"
+        for _ in range(2 * REMOVED_AT_ONCE):
+            await world.bus.append(subject, None, b"old")
+        await world.bus.append(subject, None, CLOSED)
+
+        await purge_all(world)
+
+        assert await world.bus.read(subject) == []
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("is_interrupted", [False, True])
 @virtual
 async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_are_told(
-    monkeypatch, is_interrupted
+    monkeypatch, hook, is_interrupted
 ):
     told = []
 
@@ -115,9 +162,7 @@ async def test_the_journal_of_breakers_goes_once_it_is_old_and_later_openings_ar
         return [name for name, log in world.broker.logs.items() if "breakers" in str(name) and log]
 
     monkeypatch.setattr(webhook, "post_once", post)
-    monkeypatch.setenv("HOOK_SECRET", "whsec_" + base64.b64encode(bytes(24)).decode())
-    hook = {"url": "http://127.0.0.1:1/hook", "secret_env": "HOOK_SECRET"}
-    async with World(TEAM | {"webhook": hook}, lambda _: ModelFault("exhausted", "No.")) as world:
+    async with World(TEAM | hook, lambda _: ModelFault("exhausted", "No.")) as world:
         await world.run()
         await asyncio.sleep(1000)
         await purge_all(world, age=2000)

@@ -5,7 +5,7 @@ from typing import Any
 
 from callboard.actors.router.notices import BreakerLog
 from callboard.actors.router.quota import QuotaLedger, QuotaState
-from callboard.actors.runtime.closed_journals import CLOSED
+from callboard.actors.runtime.closed_journals import CLOSED, remove_closed
 from callboard.actors.runtime.journal import Journal, JournalError
 from callboard.actors.runtime.signed_bus import SignedBus
 from callboard.bus.base import BusError, ConflictError, Removal
@@ -23,8 +23,8 @@ TRIMMED_AT_ONCE = 256
 
 async def purge_breakers(signed: SignedBus, before: float) -> None:
     journal = Journal(signed, BreakerLog(), ROUTER, routing.BREAKERS_TASK, BREAKERS)
-    if await close_if_idle(signed, journal, before, lambda _: False):
-        await signed.bus.shred(Removal(topics=[key_of(journal.task)], logs=[journal.subject]))
+    if closed_at := await close_if_idle(signed, journal, before, lambda _: False):
+        await remove_closed(signed.bus, key_of(journal.task), journal.subject, closed_at)
 
 
 async def purge_quotas(signed: SignedBus, before: float) -> None:
@@ -32,8 +32,8 @@ async def purge_quotas(signed: SignedBus, before: float) -> None:
     prefix, suffix = f"journal.{ROUTER}", QUOTA
     for topic in await signed.bus.topics_with_log(prefix, suffix):
         subject = f"{prefix}.{topic}.{suffix}"
-        if await _close_quota(signed, subject, before):
-            await signed.bus.shred(Removal(topics=[topic], logs=[subject]))
+        if closed_at := await _close_quota(signed, subject, before):
+            await remove_closed(signed.bus, topic, subject, closed_at)
 
 
 async def trim_schedules(signed: SignedBus) -> None:
@@ -60,34 +60,33 @@ async def _open_if_sound(signed: SignedBus, sealed: bytes) -> Entry | None:
         return None  # It is damaged, or of a later release.
 
 
-async def _close_quota(signed: SignedBus, subject: str, before: float) -> bool:
+async def _close_quota(signed: SignedBus, subject: str, before: float) -> int | None:
     def may_be_drawn_on(state: QuotaState) -> bool:
         over_by = min(before, signed.bus.now() - LATEST_COPY_SECONDS)  # Clocks may disagree.
         return state.account is None or state.account.ends >= over_by
 
     last = await signed.bus.read_last(subject)
     if last is None or last.data == CLOSED:
-        return last is not None
-    if not (entry := await _open_if_sound(signed, last.data)):
-        return False
+        return last.position if last else None
+    if not (entry := await _open_if_sound(signed, last.data)) or entry.time >= before:
+        return None
     journal = Journal(signed, QuotaLedger(), ROUTER, entry.task, QUOTA)
-    return entry.time < before and await close_if_idle(signed, journal, before, may_be_drawn_on)
+    return await close_if_idle(signed, journal, before, may_be_drawn_on)
 
 
 async def close_if_idle(
     signed: SignedBus, journal: Journal, before: float, is_busy: Callable[[Any], object]
-) -> bool:
-    """Close the journal if it is idle. Return whether this or an interrupted purge closed it."""
+) -> int | None:
+    """Close the journal if it is idle. Return where this or an interrupted purge closed it."""
     last = await signed.bus.read_last(journal.subject)
     if last is None or last.data == CLOSED:
-        return last is not None
+        return last.position if last else None
     try:
         await journal.catch_up()
         if is_busy(journal.state) or journal.position != last.position:
-            return False
+            return None
         if (await signed.open_entry(last.data, ROUTER)).time >= before:
-            return False
-        await signed.bus.append(journal.subject, journal.position, CLOSED)
+            return None
+        return await signed.bus.append(journal.subject, journal.position, CLOSED)
     except (ConflictError, JournalError, TooNewError):
-        return False
-    return True
+        return None

@@ -195,7 +195,7 @@ class SessionEraser:
             return _blobs_in(sealed)
 
     async def _remove(self, closed_at: int) -> None:
-        await remove_closed(self._bus, self.task, self._subject, closed_at, [self._order])
+        await remove_closed(self._bus, key_of(self.task), self._subject, closed_at, [self._order])
 
 
 def _blobs_in(data: bytes) -> set[str]:
