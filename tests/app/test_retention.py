@@ -109,6 +109,7 @@ async def test_a_purge_that_was_interrupted_is_finished_by_the_next():
             await world.client.task("task0").status()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["session", "breakers", "quota"])
 @virtual
 async def test_a_purge_that_stalls_on_a_closed_journal_spares_what_is_written_anew(kind, hook):

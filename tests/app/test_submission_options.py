@@ -48,6 +48,7 @@ async def test_python_passes_them_on_and_a_fork_keeps_them(bus):
         assert await stored(client, plain.id) == (None, "normal", Amount(9, UNLIMITED))
 
 
+@pytest.mark.full
 async def test_http_and_chat_pass_them_on(tmp_path):
     async with Gateway(tmp_path, {"agents": {"a": {"instructions": "A"}}}) as gateway:
         task = await gateway.run(**OPTIONS)

@@ -18,6 +18,7 @@ from support.statuses import History, status_of
 from support.world import World, virtual
 
 
+@pytest.mark.full
 @given(st.lists(st.floats(0.001, 400 * DAY), min_size=1), st.sampled_from([50, 95]))
 def test_a_percentile_is_within_a_tenth_of_the_true_one(seconds, percent):
     exact = sorted(seconds)[ceil(len(seconds) * percent / 100) - 1]

@@ -111,6 +111,7 @@ async def receive(bus):
     return await asyncio.wait_for(bus.receive("clerk", "work", 9), 30)
 
 
+@pytest.mark.full
 async def test_a_jump_forwards_ends_no_lease(connect, jump):
     holder, rival = await connect(), await connect()
     await send(holder, b"held")
@@ -126,6 +127,7 @@ async def test_a_jump_forwards_ends_no_lease(connect, jump):
     await asyncio.wait_for(until(is_renewed), inboxes.LENIENCE_SECONDS)
 
 
+@pytest.mark.full
 async def test_a_jump_back_strands_no_postponed_message(connect, jump):
     bus = await connect()
     await send(bus, b"postponed")
@@ -136,6 +138,7 @@ async def test_a_jump_back_strands_no_postponed_message(connect, jump):
     assert [delivery.data for delivery in await receive(bus)] == [b"postponed"]
 
 
+@pytest.mark.full
 async def test_a_jump_back_does_not_bring_sleepers_forward(connect, jump):
     bus = await connect()
     for data, seconds in ((b"asleep", 86_400), (b"postponed", 1)):
@@ -147,6 +150,7 @@ async def test_a_jump_back_does_not_bring_sleepers_forward(connect, jump):
     assert [delivery.data for delivery in await receive(bus)] == [b"postponed"]
 
 
+@pytest.mark.full
 async def test_a_write_that_outlasts_the_leases_ends_none(connect, tmp_path, monkeypatch):
     monkeypatch.setattr(inboxes, "LEASE_SECONDS", 1.0)
     holder, rival = await connect(), await connect()
@@ -189,6 +193,7 @@ async def test_nobody_writes_until_a_commit_and_its_checkpoint_have_returned(con
     assert await writing < await following
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["moved", "in place"])
 async def test_a_store_that_is_restored_takes_no_more_writes(connect, tmp_path, how):
     bus, store, backup = await connect(), tmp_path / "store.db", tmp_path / "backup.db"

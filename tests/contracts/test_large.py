@@ -10,6 +10,7 @@ import pytest
 from callboard.contracts.large import LARGE_BYTES, copy_of_state, decode_shared, parsed_size
 
 
+@pytest.mark.full
 def test_a_large_value_is_parsed_once_while_in_use_and_then_freed():
     data = json.dumps(["x" * LARGE_BYTES]).encode()
     value = decode_shared(data)

@@ -343,6 +343,7 @@ def test_the_test_of_a_conversation_passes(source, folder):
     run(source).test_a_refund_that_waits_holds_nobody_up(Stage())
 
 
+@pytest.mark.full
 @example("http.md#openai-clients")
 def test_the_openai_client_is_answered_by_a_flow(source, folder, model, capsys):
     (folder / "team.yaml").write_text(json.dumps(completed({"flows": {"main": ["writer"]}})))
@@ -374,12 +375,14 @@ def parse(line):
     return len(commands)
 
 
+@pytest.mark.full
 def test_every_command_line_parses():
     shells = [block for block in blocks(*PAGES, *EXAMPLES) if block.language in SHELLS]
 
     assert sum(parse(line) for block in shells for line, _ in block.commands) > 50
 
 
+@pytest.mark.full
 def test_every_command_and_flag_in_a_sentence_exists():
     pages = map(prose, [*PAGES, *EXAMPLES])
     lines = {line for page in pages for line in re.findall(r"`(callboard [^`\n]+)`", page)}

@@ -79,6 +79,7 @@ def test_the_architecture_names_every_package():
     assert {name for name in packages if f"`{name}/`" not in page} == set()
 
 
+@pytest.mark.full
 def test_the_errors_page_has_every_code_and_no_other():
     page = prose(ROOT / "docs/reference/errors.md")
     first_cells = re.findall(r"(?m)^(?:\| (`.*?) \||(`\w+`) is )", page)

@@ -76,6 +76,7 @@ def test_a_time_that_the_carrier_did_not_give_is_not_passed_on(stage, answer):
     assert output == "The toaster of order 18 is at the Leeds depot, due on Friday."
 
 
+@pytest.mark.full
 def test_specialists_hand_over_to_each_other(stage):
     stage.model("reader", read("delivery", 17), read("damage", 17), read("delivery", 18))
     stage.model("delivery_writer", "Monday.", "Friday.").model("billing_writer", "A photo, please.")
@@ -113,6 +114,7 @@ def test_another_topic_is_declined(stage):
     assert route(stage, result) == []
 
 
+@pytest.mark.full
 def test_a_long_conversation_is_summarised(stage):
     stage.model("reader", lambda _: read("delivery", 18))
     stage.model("delivery_writer", lambda _: "Friday.")
@@ -123,6 +125,7 @@ def test_a_long_conversation_is_summarised(stage):
     assert "A summary of this conversation" in str(stage.prompts("delivery_writer")[-1])
 
 
+@pytest.mark.full
 def test_an_approved_refund_is_paid_once_and_keeps_its_photo(claim, folder):
     claim.person(lambda question: approve())
     assert claim.run(WITH_PHOTO, session="ann").output == "Paid back 34.99."
@@ -133,6 +136,7 @@ def test_an_approved_refund_is_paid_once_and_keeps_its_photo(claim, folder):
     assert claim.run("Thanks.", session="ann").output == "Order 17 has been refunded."
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("decisions", [[reject("Not ours.")], []], ids=["rejected", "timed out"])
 def test_a_refund_that_is_not_approved_is_not_paid(claim, folder, decisions):
     result = claim.person(*decisions).run(WITH_PHOTO)
@@ -155,6 +159,7 @@ def test_a_photo_of_no_known_order_gets_a_question(stage, order):
     assert (result.output[:11], result.actions) == ("Which order", [])
 
 
+@pytest.mark.full
 def test_the_photo_goes_to_the_inspector_and_the_reader_sees_earlier_turns(claim):
     claim.model("billing_writer", "A photo, please.").run("Order 17 is cracked.", session="ann")
     claim.run(WITH_PHOTO | {"text": "Here it is."}, session="ann")

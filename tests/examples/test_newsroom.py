@@ -132,6 +132,7 @@ async def test_after_three_weak_drafts_a_person_can_go_on_with_the_best(newsroom
     assert (tmp_path / result.output["path"]).read_text().endswith("Draft 2.\n")
 
 
+@pytest.mark.full
 async def test_the_writer_cannot_notify_and_a_rejection_sends_nothing(newsroom, tmp_path):
     script = [calls(("notify", {"message": "The bridge is falling!"})), DRAFTS[0]]
     async with newsroom("article", writer=script) as (client, task, heard):

@@ -41,6 +41,7 @@ def lead(messages, ask=call):
 @pytest.mark.parametrize(
     ("options", "entities"), [(SMALL, 5000), pytest.param((), 500_000, marks=pytest.mark.full)]
 )
+@pytest.mark.full
 async def test_the_top_ten_are_right_and_their_rows_stay_out_of_the_leads_prompt(
     tmp_path, monkeypatch, options, entities
 ):

@@ -134,6 +134,7 @@ def test_a_refund_waits_for_approval_and_pays_the_ledgers_amount(cast, folder, f
     assert (folder / "refunds/P-1041.txt").read_text() == "3499\n"
 
 
+@pytest.mark.full
 def test_a_rejected_refund_is_not_paid_and_the_customer_is_told(cast, folder):
     result = cast(ASK_THE_SELLER, "request_refund").person(reject("Used.")).run(CLAIM)
 

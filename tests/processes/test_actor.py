@@ -17,6 +17,7 @@ async def submit(site):
         await client.submit("go", id="job")
 
 
+@pytest.mark.full
 async def test_sigterm_lets_the_call_in_hand_finish(site, model):
     site.write(["clerk"])
     released = threading.Event()

@@ -28,6 +28,7 @@ def hang_third_call(model):
     model.script = lambda request: HANG if len(model.requests) == 3 else echo(request)
 
 
+@pytest.mark.full
 def test_an_embedded_run_carries_on_after_sigkill_without_waiting_out_a_lease(site, model):
     site.write(CHAIN)
     hang_third_call(model)

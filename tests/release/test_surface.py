@@ -32,7 +32,7 @@ from support.surface.schemas import file_keys
 from support.surface.webhook import webhook_events
 
 # On one worker, so that the surface is collected once.
-pytestmark = pytest.mark.xdist_group("surface")
+pytestmark = [pytest.mark.full, pytest.mark.xdist_group("surface")]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,6 @@ def test_callboard_exports_few_names():
     assert len(callboard.__all__) <= 21
 
 
-@pytest.mark.full
 def test_each_kind_of_break_in_the_real_code_is_named(breaks, monkeypatch):
     async def tasks(self, limit=100, status=None): ...
 
@@ -89,7 +88,6 @@ def test_each_kind_of_break_in_the_real_code_is_named(breaks, monkeypatch):
     } <= breaks(python_names, command_line)
 
 
-@pytest.mark.full
 def test_a_changed_default_is_named(breaks, monkeypatch):
     def limit_of_tasks(document):
         parameters = document["paths"]["/v1/tasks"]["get"]["parameters"]
@@ -147,7 +145,6 @@ def test_a_fields_changed_default_is_named_and_a_new_field_is_no_break(breaks, m
     }
 
 
-@pytest.mark.full
 def test_a_change_to_a_built_in_tool_is_named(breaks, monkeypatch):
     def read_file(file: str): ...
 
@@ -171,7 +168,6 @@ def test_a_change_to_a_built_in_tool_is_named(breaks, monkeypatch):
     }
 
 
-@pytest.mark.full
 def test_a_field_that_a_webhook_event_loses_is_named(breaks, monkeypatch):
     async def post_less(url, headers, body, post=webhook.post_once):
         event = json.loads(body)
@@ -188,7 +184,6 @@ def test_a_field_that_a_webhook_event_loses_is_named(breaks, monkeypatch):
     }
 
 
-@pytest.mark.full
 def test_a_webhook_event_that_no_run_causes_is_refused(monkeypatch):
     monkeypatch.setitem(source_trees(), "callboard.new", ast.parse("Notify('task.paused', {})"))
 
@@ -196,7 +191,6 @@ def test_a_webhook_event_that_no_run_causes_is_refused(monkeypatch):
         surface(webhook_events)
 
 
-@pytest.mark.full
 def test_a_field_that_json_output_loses_is_named(breaks, monkeypatch):
     class Checked(msgspec.Struct, omit_defaults=True):
         id: str
@@ -218,7 +212,6 @@ def test_a_field_that_json_output_loses_is_named(breaks, monkeypatch):
     } <= breaks(partial(json_output, services=False))
 
 
-@pytest.mark.full
 def test_json_output_that_no_run_reaches_is_refused(monkeypatch):
     commands = [*entry.COMMANDS["Look"], ("history", "tasks:tasks", "A new command.")]
     monkeypatch.setitem(entry.COMMANDS, "Look", commands)

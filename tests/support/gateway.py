@@ -11,6 +11,7 @@ is a replica. With `actors=False` it only connects.
 """
 
 import json
+import socket
 import ssl
 import uuid
 from contextlib import AsyncExitStack, suppress
@@ -61,6 +62,8 @@ class Gateway:
             stack.push(_leave_at_once)
             self.app = create_app(self.client._service, self._origins)
             listener = stack.enter_context(listen("127.0.0.1", 0))
+            # As uvloop does in the command. Without it, each reply waits 40 ms for a delayed ACK.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.url = url_of(listener)
             await stack.enter_async_context(serving(self.app, listener, grace_seconds=0))
             self._stack = stack.pop_all()

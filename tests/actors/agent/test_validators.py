@@ -379,6 +379,7 @@ async def test_an_object_with_derived_state_is_built_by_its_validators():
         assert (await world.run()).output == 2031
 
 
+@pytest.mark.full
 async def test_a_validator_that_hangs_costs_its_step_and_not_the_reply_or_other_tasks(tmp_path):
     release = threading.Event()
 

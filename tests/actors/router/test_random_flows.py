@@ -41,6 +41,7 @@ def test_the_seeds_reach_every_kind_of_step_and_every_ending():
     assert notes >= {"agent_error", "cancelled", "loop_exhausted", "timeout"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("first", [0, *only_in_full(CALM_SEEDS[BATCH::BATCH])])
 @virtual
 async def test_a_random_flow_gives_what_the_interpreter_gives(first):

@@ -60,6 +60,7 @@ def test_an_authentic_message_with_mangled_fields(original, data):
     check_authentic(signer, encode(data.draw(mangled(msgspec.json.decode(payload)))))
 
 
+@pytest.mark.full
 @seeded
 @given(st.sampled_from(PAYLOADS), st.data())
 def test_an_authentic_message_with_mangled_bytes(original, data):

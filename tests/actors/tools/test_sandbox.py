@@ -135,6 +135,7 @@ async def test_endless_code_neither_blocks_the_loop_nor_outlives_a_cancel():
         assert not started & parents().keys()
 
 
+@pytest.mark.full
 async def test_a_call_that_is_cancelled_as_it_starts_gives_up_its_place():
     async with sandbox(timeout=3600) as python:
         for _ in range(os.cpu_count() + 1):

@@ -107,6 +107,7 @@ def test_a_bound_batch_retries_its_failed_rows_as_the_same_tenant(cli, monkeypat
     assert not failed["id"].startswith("acme/")
 
 
+@pytest.mark.full
 def test_show_names_the_tenant_priority_and_budget(cli):
     budget = '{"tokens": 20000, "usd": 0.5}'
     cli("run", "hi", "--id", "t", "--tenant", "acme", "--priority", "high", "--budget", budget)

@@ -45,6 +45,7 @@ def test_a_cancelled_task_exits_with_1(cli):
     assert "already ended" in cli("cancel", "a").err
 
 
+@pytest.mark.full
 def test_on_a_terminal_run_asks_until_the_answer_will_do(cli):
     with cli.terminal("run", "\x1b]0;broken", "--flow", "refund") as terminal:
         terminal.expect('"cents": 500')

@@ -100,6 +100,7 @@ def test_a_reader_that_has_gone_is_no_error(cli):
     ("words", "spared"),
     [(["--help"], "pydantic"), (["tasks"], "openai"), (["submit", "x"], "openai")],
 )
+@pytest.mark.full
 def test_light_commands_import_nothing_heavy(cli, words, spared):
     ran = cli.process(*words, env={"PYTHONPROFILEIMPORTTIME": "1"})
 

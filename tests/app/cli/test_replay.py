@@ -22,6 +22,7 @@ def edit(cli, old, new, name="team.yaml"):
     (cli.folder / name).write_text(text.replace(old, new))
 
 
+@pytest.mark.full
 def test_a_record_verifies_alone_even_as_windows_saves_it(cli):
     record(cli, "x" * 100_000)
     text = (cli.folder / "t.json").read_text()
@@ -35,6 +36,7 @@ def test_a_record_verifies_alone_even_as_windows_saves_it(cli):
     assert (fault["journal"].split("/")[0], fault["entry"]) == ("second", 1)
 
 
+@pytest.mark.full
 def test_a_replay_calls_nothing_and_names_a_changed_prompt(cli, model):
     record(cli, "hello")
     assert (cli("replay", "t.json").code, len(model.requests)) == (0, 2)

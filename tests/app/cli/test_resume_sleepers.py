@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 TEAM = """
 team: sleepers
 agents:
@@ -11,6 +13,7 @@ flows:
 """
 
 
+@pytest.mark.full
 def test_resume_leaves_a_long_sleep_and_whatever_queues_behind_it(cli):
     cli.write("team.yaml", TEAM)
     later = str(int(time.time()) + 86_400)

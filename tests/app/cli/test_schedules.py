@@ -65,6 +65,7 @@ def test_run_and_resume_start_no_scheduled_task(tmp_path, bus):
     assert tasks == {"ran": "completed", "resumed": "completed"}
 
 
+@pytest.mark.full
 def test_a_started_team_runs_its_schedule_and_the_command_lists_it(tmp_path):
     cli = office(tmp_path, cron="* * * * * *", timezone="Asia/Tokyo")
 

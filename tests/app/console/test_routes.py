@@ -195,6 +195,7 @@ async def lead(input, context: Context):
 """
 
 
+@pytest.mark.full
 async def test_undos_are_marked_on_their_actions_and_have_rows_of_their_own(tmp_path):
     (tmp_path / "trips.py").write_text(TRIPS)
     team = {

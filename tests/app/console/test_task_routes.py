@@ -171,6 +171,7 @@ async def test_prompts_records_and_forks_take_their_rights(tmp_path):
         assert [await fork("operator"), await fork("operator")] == [202, 200]
 
 
+@pytest.mark.full
 async def test_a_retry_names_its_original_as_each_viewer_knows_it(tmp_path):
     async with gateway_for(tmp_path, "x") as gateway:
         gateway.bind("ann", "acme")
@@ -183,6 +184,7 @@ async def test_a_retry_names_its_original_as_each_viewer_knows_it(tmp_path):
             assert shown.json()["fork_of"] == original
 
 
+@pytest.mark.full
 async def test_an_outline_is_made_again_only_for_a_change_or_another_page(tmp_path, monkeypatch):
     drawing = Mock(wraps=outline.graph)
     monkeypatch.setattr(outline, "graph", drawing)

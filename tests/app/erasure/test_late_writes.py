@@ -185,6 +185,7 @@ async def test_a_router_finishes_a_session_that_a_purge_left_half_removed():
         assert SECRET.encode() not in b"".join(data for _, data in await world.bus.read(subject))
 
 
+@pytest.mark.full
 @virtual
 async def test_a_session_that_is_cut_twice_while_it_is_read_is_not_taken_for_damaged(caplog):
     async with World(TEAM, script) as world:

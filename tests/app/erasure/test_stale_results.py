@@ -82,6 +82,7 @@ async def test_the_note_gives_the_age(source, monkeypatch):
     assert "It is 3 days old." in (await source.team().run("k")).degraded[0].message
 
 
+@pytest.mark.full
 async def test_it_is_served_after_a_timeout_but_not_before_a_retry_or_for_a_bad_input(source):
     await source.team().run("k")
     source.answer = asyncio.Event().wait
@@ -99,6 +100,7 @@ async def test_it_is_served_after_a_timeout_but_not_before_a_retry_or_for_a_bad_
     assert (result.output, result.degraded) == ("second", [])
 
 
+@pytest.mark.full
 async def test_what_a_runs_own_deps_fetched_is_not_stored_and_serves_no_other_caller(source):
     team, alice, bob = source.team(), {"token": "x"}, {"token": "x"}
     began = asyncio.Event()

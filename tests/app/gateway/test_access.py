@@ -54,6 +54,7 @@ async def test_resubmitting_anothers_task_does_not_even_confirm_its_input(gatewa
     assert right.content == wrong.content
 
 
+@pytest.mark.full
 async def test_each_role_does_only_its_part(gateway):
     await gateway.run(id="t", flow="gated", by="alice")
     chat = {"model": "main", "messages": [{"role": "user", "content": "hi"}]}
@@ -74,6 +75,7 @@ async def test_each_role_does_only_its_part(gateway):
     assert (await gateway.client.task("t").result()).status == "cancelled"
 
 
+@pytest.mark.full
 async def test_rotating_and_revoking_need_no_restart(gateway, monkeypatch):
     monkeypatch.setattr("callboard._serve.sse.KEEP_ALIVE_SECONDS", 0.05)
     alice = gateway.http("alice")
@@ -89,6 +91,7 @@ async def test_rotating_and_revoking_need_no_restart(gateway, monkeypatch):
     assert refusal(await alice.get("/v1/tasks")) == (401, "unauthorized")
 
 
+@pytest.mark.full
 async def test_one_identitys_rate_is_not_anothers(tmp_path, team):
     limited = team | {"limits": {"requests_per_minute": 1}}
     async with Gateway(tmp_path, limited, actors=False) as gateway:

@@ -88,6 +88,7 @@ async def test_handoffs_and_steps_that_share_a_name_are_shown(gateway):
     assert [json.loads(each) for each in chat.answers] == [events[-1]["result"]]
 
 
+@pytest.mark.full
 async def test_guards_hold_in_both_directions(tmp_path):
     async with shop(tmp_path, guard={"input": "tools.py:mask"}) as gateway:
         chat = Chat(gateway, flow="guarded")
@@ -112,6 +113,7 @@ async def test_a_handoffs_note_does_not_get_round_an_output_guard(tmp_path):
     assert "callboard.handoff" in shown and "guarantee" not in shown
 
 
+@pytest.mark.full
 async def test_a_delegates_answer_does_not_get_round_an_output_guard(tmp_path):
     replies = iter([calls(("expert", {"task": "Well?"})), "I guarantee it", "I guarantee it"])
     agents = TEAM["agents"] | {"careful": TEAM["agents"]["careful"] | {"delegates": ["expert"]}}

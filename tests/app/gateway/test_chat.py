@@ -101,6 +101,7 @@ async def test_an_idempotency_key_gives_one_task_for_each_identity(gateway):
     assert len(gateway.model.requests) == 2
 
 
+@pytest.mark.full
 async def test_a_stream_ends_with_the_degraded_notes_and_the_usage(tmp_path):
     team = {
         "model": {"stream": True},
@@ -194,6 +195,7 @@ async def _release_first_draft(gateway, id, released):
             return
 
 
+@pytest.mark.full
 async def test_usage_has_cached_and_reasoning_tokens(tmp_path, team):
     usage = {
         "prompt_tokens": 50,

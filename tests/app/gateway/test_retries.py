@@ -60,6 +60,7 @@ async def test_the_sdks_retries_join_the_first_task_at_any_replica(tmp_path, tea
         assert len(await one.client.tasks()) == len(one.model.requests) == 1
 
 
+@pytest.mark.full
 async def test_a_stopping_gateway_lets_the_sdk_retry_and_the_next_one_joins(tmp_path, team):
     async with Gateway(tmp_path, team, actors=False) as gateway:
         gateway.app.state.closed.set()

@@ -23,6 +23,7 @@ async def test_a_signal_ends_a_wait_whatever_their_names(tmp_path, team, bus):
         assert (again.status_code, again.json()["output"]) == (200, [1])
 
 
+@pytest.mark.full
 async def test_bad_signals_and_the_routers_refusal_are_errors(gateway, monkeypatch):
     monkeypatch.setattr(signals, "MOST_KEPT_SIGNALS", 1)
     await gateway.run(id="t")

@@ -33,6 +33,7 @@ async def test_any_text_is_an_id_in_a_path(gateway):
         assert "task.ended" in (await http.get(f"{path}/events")).text
 
 
+@pytest.mark.full
 async def test_a_bad_request_says_what_is_wrong_and_starts_nothing(idle):
     http = idle.http()
     bodies = {

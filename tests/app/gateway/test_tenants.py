@@ -259,6 +259,7 @@ async def test_two_tenants_use_the_same_ids_sessions_and_idempotency_keys(tmp_pa
         assert len(gateway.model.requests) == 8
 
 
+@pytest.mark.full
 async def test_it_is_shown_its_own_names_and_they_work_when_given_back(tmp_path):
     async with Gateway(tmp_path, TEAM) as gateway:
         gateway.bind("ann", "acme")

@@ -61,6 +61,7 @@ def test_summaries_use_none_of_an_agents_lines(desk):
     assert "A summary of the earlier turns." in said(desk.prompts("triage")[-1])[1]
 
 
+@pytest.mark.full
 def test_summaries_can_be_scripted_and_can_fail(desk):
     desk.model("triage", last).summary(lambda messages: outage())
     results = [desk.run(text, session="s") for text in "abc"]

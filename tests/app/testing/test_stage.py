@@ -144,6 +144,7 @@ def test_an_optional_mcp_server_that_cannot_start_degrades_the_result(tmp_path, 
     )
 
 
+@pytest.mark.full
 def test_the_fixture_finds_the_team_beside_a_users_tests(tmp_path):
     (tmp_path / "team.yaml").write_text("team: t\nmodels: {default: {name: m}}\nagents: {a: {}}\n")
     test = "def test_it(stage):\n    assert stage.model('a', 'Hi.').run('x').output == 'Hi.'\n"
@@ -185,6 +186,7 @@ def test_a_script_gives_sees_and_returns_files():
         stage.file("part")
 
 
+@pytest.mark.full
 def test_a_stage_keeps_quotas_between_tasks_and_waits_out_an_outage():
     limits = {"quotas": {"tenant": {"tokens": 900, "per": "day"}}, "breaker": {"max_wait": "1h"}}
     stage = Stage(Team("shop", agents=[Agent("clerk", model=MODEL, retries=0)], **limits))

@@ -150,6 +150,7 @@ def test_a_replay_starts_at_the_recorded_date(saved):
     assert replay(saved(stage), team).status == "completed"
 
 
+@pytest.mark.full
 def test_a_task_that_sleeps_beside_a_run_does_not_move_the_clock():
     stage = Stage(Team("t", flows={"main": ECHO, "long": steps.sleep("3d")}))
     sleeper = stage.submit("hi", flow="long")

@@ -85,6 +85,7 @@ async def test_an_identity_with_no_tenant_may_name_one(gateway):
         assert got.status_code == status
 
 
+@pytest.mark.full
 async def test_the_limits_hold_and_a_repeat_gets_past_a_full_queue(tmp_path):
     limits = {"requests_per_minute": 3, "queue_depth": 1, "body_bytes": 2000}
     async with shop(tmp_path, actors=False, limits=limits) as gateway:

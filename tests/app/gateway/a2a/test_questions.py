@@ -143,6 +143,7 @@ async def test_a_task_that_is_queued_behind_a_question_shows_it(peer):
         assert output(done) == [{"text": "You said: hello"}]
 
 
+@pytest.mark.full
 async def test_a_wait_for_a_signal_is_work_and_its_submitter_may_send_it(gateway):
     peer = await Peer.of(gateway, "alice")
     id = (await peer.send("x", skill="waits", wait=False))["id"]

@@ -86,6 +86,7 @@ async def test_text_is_live_and_a_draft_that_fails_is_taken_back(tmp_path, bus):
     assert shown[-1] == "It is 30."
 
 
+@pytest.mark.full
 async def test_a_cancel_takes_the_draft_back(tmp_path):
     async with drafting() as (model, _), shop(tmp_path, model=model) as gateway:
         peer, events = await Peer.of(gateway), []
@@ -97,6 +98,7 @@ async def test_a_cancel_takes_the_draft_back(tmp_path):
     assert (text_of(events), states(events)[-1]) == ("", "CANCELED")
 
 
+@pytest.mark.full
 async def test_no_text_gets_past_a_guard_or_a_gate(gateway):
     peer = await Peer.of(gateway, "alice")
 
@@ -107,6 +109,7 @@ async def test_no_text_gets_past_a_guard_or_a_gate(gateway):
     assert "may decide" in remark(gated[-1]["statusUpdate"]) and "You said" not in str(gated)
 
 
+@pytest.mark.full
 async def test_a_gateway_that_stops_says_that_the_task_carries_on(gateway, peer):
     events = peer.stream("x", skill="waits", messageId="m")
     id = (await anext(events))["task"]["id"]

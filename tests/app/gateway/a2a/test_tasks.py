@@ -34,6 +34,7 @@ CARD = "/.well-known/agent-card.json"
 JSON = "application/json"
 
 
+@pytest.mark.full
 async def test_the_card_has_the_exposed_flows_and_the_address_that_was_called(gateway):
     reply = await gateway.http(None).get(CARD)
     card = reply.json()

@@ -83,6 +83,7 @@ async def test_the_teams_limits_apply(tmp_path, revision, monkeypatch):
     assert full["result"]["isError"] and "queue_full" in full["result"]["content"][0]["text"]
 
 
+@pytest.mark.full
 async def test_the_input_guard_and_the_screen_see_each_call(tmp_path):
     agents = TEAM["agents"] | {"screen": {"python": "bank.py:is_polite"}}
     guards = {"guard": {"input": "bank.py:mask"}, "screen": "screen", "agents": agents}

@@ -94,6 +94,7 @@ async def test_a_submitter_is_sent_no_form_and_an_approver_is(tmp_path, revision
     assert fetched["output"] == "public"
 
 
+@pytest.mark.full
 async def test_a_question_that_is_too_large_for_a_form_waits(tmp_path):
     async with bank(tmp_path) as gateway, connected(gateway, person=Person(APPROVE)) as client:
         assert (await called(client, "gated", input="x" * 100_000))["status"] == "waiting"

@@ -156,6 +156,7 @@ async def test_a_long_sleep_is_not_waited_for_and_a_tool_cancels_it(tmp_path, mo
     assert stopped["error"]["message"] == "Cancelled by alice. Too slow."
 
 
+@pytest.mark.full
 async def test_a_task_continues_the_callers_trace(tmp_path):
     meta = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
     async with bank(tmp_path) as gateway, connected(gateway) as client:
