@@ -90,9 +90,9 @@ async def test_plots_and_quotas_have_the_numbers_and_a_tenant_sees_only_its_own(
             await expect(axis).to_have_text(ticks)
             await region(page, name).get_by_text("Table", exact=True).press("Enter")
             day = time.strftime("%b %-d", time.gmtime(then))
-            row = (
-                region(page, name).get_by_role("row").filter(has=page.get_by_text(day, exact=True))
-            )
+            # By its cell, since the row of Dec 3 with a count of 0 also reads "Dec 30".
+            cell = page.get_by_role("cell", name=day, exact=True)
+            row = region(page, name).get_by_role("row").filter(has=cell)
             await expect(row).to_have_text(day + cells)
         heights = "bars => bars.map((bar) => bar.getAttribute('height'))"
         assert (await region(page, "Tasks").locator("g rect").evaluate_all(heights))[0] == "100.00%"
