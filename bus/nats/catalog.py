@@ -8,7 +8,6 @@ the highest position seen in each stream, and compare it with the stream's after
 import asyncio
 import logging
 import re
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from itertools import count
@@ -18,6 +17,7 @@ from callboard.bus.nats.replies import (
     STREAM_NOT_FOUND,
     Reply,
     error_code,
+    has_quorum,
     is_full,
     refusal,
 )
@@ -25,6 +25,7 @@ from callboard.bus.nats.replies import (
 FORMAT_VERSION = 1
 RESTORED_SECONDS = 5.0
 """How long a stream must stay behind to count as restored. A new leader may be, briefly."""
+POLL_SECONDS = 0.25
 CREATE_TRIES = 20
 SHARES_OF_AN_ACCOUNT = 64
 UNLIMITED_ACCOUNT_BYTES = 256 * 2**20
@@ -81,15 +82,16 @@ class Catalog:
 
     async def _current_info(self, name: str) -> Reply:
         """Return the stream's details, or "not found". Raise if it has lost what we saw in it."""
-        highest, behind_since = self.highest[name], None
+        highest, polls_behind = self.highest[name], 0
         while not self._restored:
             info = await self._api(f"STREAM.INFO.{name}", {})
             if error_code(info) not in (0, STREAM_NOT_FOUND):
                 raise refusal(info)
             if info.get("state", {}).get("last_seq", 0) >= highest:
                 return info
-            behind_since = behind_since or time.monotonic()
-            if time.monotonic() - behind_since > RESTORED_SECONDS:
+            # Counted in answers, since an election or a pause can come between two of them.
+            polls_behind = polls_behind + 1 if has_quorum(info) else 0
+            if polls_behind * POLL_SECONDS > RESTORED_SECONDS:
                 self.checked.clear()
                 self._restored = BusError(
                     "store_restored",
@@ -97,7 +99,7 @@ class Catalog:
                     "restored from a backup. Finish any restore, run `callboard verify`, and "
                     "start the actors again.",
                 )
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(POLL_SECONDS)
         raise self._restored
 
     async def _create(self, stream: Reply) -> Reply:

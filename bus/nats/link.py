@@ -26,6 +26,7 @@ from callboard.bus.nats.replies import (
     error_code,
     forbidden,
     is_full,
+    is_leaderless,
     is_transient,
     refusal,
 )
@@ -295,7 +296,8 @@ class Link:
             ) from None
         except (errors.Error, OSError):
             return None
-        return _replies.decode(answer) if answer else None
+        reply = _replies.decode(answer) if answer else None
+        return None if reply and is_leaderless(reply) else reply
 
     async def api(self, call: str, request: Reply, stream: Reply | None = None) -> Reply:
         subject = f"{self.api_prefix}.{call}"

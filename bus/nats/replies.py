@@ -8,6 +8,8 @@ from callboard.bus.base import BusError
 Reply = dict[str, Any]
 STREAM_NOT_FOUND = 10059
 NO_SUITABLE_PEERS = 10005
+ELECTION_SECONDS = 4
+"""Followers wait at least this long for their leader before they elect another."""
 _NO_JETSTREAM = {10039, 10076}
 _TRY_AGAIN = {NO_SUITABLE_PEERS, 10008, 10009, 10040, 10118, 10158, 10167}
 _STORE_FAILED = 10077
@@ -28,6 +30,18 @@ def error_code(reply: Reply) -> int:
 
 def is_transient(reply: Reply) -> bool:
     return error_code(reply) in _TRY_AGAIN and not is_full(reply)
+
+
+def is_leaderless(reply: Reply) -> bool:
+    """While a stream has no leader, any replica tells its own state, which may be behind."""
+    return "state" in reply and "cluster" in reply and not reply["cluster"].get("leader")
+
+
+def has_quorum(info: Reply) -> bool:
+    """A leader that is cut off goes on answering for a stream, though it may have a successor."""
+    followers = info.get("cluster", {}).get("replicas") or []
+    heard = sum(0 < each["active"] < ELECTION_SECONDS * 10**9 for each in followers)
+    return 2 * (heard + 1) > len(followers) + 1
 
 
 def is_full(reply: Reply) -> bool:

@@ -1,6 +1,7 @@
 """Real servers that are configured as managed ones are: with limits, users and leaf nodes."""
 
 import asyncio
+import json
 import os
 from contextlib import AsyncExitStack
 
@@ -275,6 +276,55 @@ async def test_a_stream_that_goes_back_stops_actors_but_not_clients(
     assert refusal.value.code == "store_restored"
     assert len(await jetstream.streams_info()) == refilled, "It would be in a restore's way."
     assert len(await client.read(LOG)) == refilled
+
+
+def answer_as_a_replica_that_is_behind(bus, leader, seconds_unheard, times):
+    """The next answers about a stream say that it is empty, in the form that a cluster uses."""
+    send, left = bus._link._requests.send, list(range(times))
+    followers = [{"current": True, "active": int(each * 10**9)} for each in seconds_unheard]
+
+    async def rewrite(subject, *arguments):
+        answer = await send(subject, *arguments)
+        if ".STREAM.INFO." not in subject or not left:
+            return answer
+        left.pop()
+        cluster = {"replicas": followers} | ({"leader": leader} if leader else {})
+        state = {"first_seq": 0, "last_seq": 0}
+        return json.dumps(json.loads(answer) | {"state": state, "cluster": cluster}).encode()
+
+    bus._link._requests.send = rewrite
+    bus._link.catalog.checked.clear()
+
+
+@pytest.mark.parametrize(
+    ("leader", "seconds_unheard", "is_restored"),
+    [(None, [0.8, 0, 0], False), ("a", [6.5, 6.5], False), ("a", [1.5, 60], True)],
+    ids=["no leader", "leader cut off", "leader with a quorum"],
+)
+async def test_only_a_leader_with_a_quorum_can_show_that_a_stream_went_back(
+    serve, connect, monkeypatch, leader, seconds_unheard, is_restored
+):
+    monkeypatch.setattr(catalog, "RESTORED_SECONDS", 0.1)
+    monkeypatch.setattr(catalog, "POLL_SECONDS", 0.05)
+    bus = await connect(serve().url)
+    position = await bus.append(LOG, 0, b"first")
+
+    answer_as_a_replica_that_is_behind(bus, leader, seconds_unheard, times=5)
+
+    if is_restored:
+        with pytest.raises(BusError, match="restored from a backup"):
+            await bus.append(LOG, position, b"second")
+    else:
+        assert await bus.append(LOG, position, b"second") == position + 1
+
+
+async def test_a_listing_waits_for_the_streams_leader(serve, connect):
+    bus = await connect(serve().url, patient=False)
+    await bus.append(LOG, 0, b"first")
+
+    answer_as_a_replica_that_is_behind(bus, None, [0.8, 0, 0], times=2)
+
+    assert await bus.topics_with_log("journal.clerk", "0") == ["task"]
 
 
 async def test_idle_actors_carry_on_when_streams_that_they_have_not_used_are_deleted(
