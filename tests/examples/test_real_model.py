@@ -5,8 +5,8 @@ import pytest
 
 @pytest.mark.full
 @pytest.mark.timeout(900)  # The first run downloads the model.
-def test_a_small_local_model_answers_a_ticket_through_the_command_line(callboard, monkeypatch):
-    monkeypatch.setenv("LOCAL_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
+def test_the_default_local_model_answers_a_ticket_through_the_command_line(callboard, monkeypatch):
+    # Not a smaller model, which guesses the intent, and differently on each processor.
     monkeypatch.setenv("CALLBOARD_LOCAL_LINGER_SECONDS", "0.5")
     callboard("init", "--example", "support")
 
