@@ -47,8 +47,8 @@ OPENAI_API_KEY=
 # For any other server that speaks OpenAI's protocol, name its model, and set MODEL_API=chat and:
 # OPENAI_BASE_URL=http://localhost:11434/v1
 
-# Without MODEL, the team runs a model on this machine. For a smaller one (0.7 GB), with rougher
-# answers, keep only this line:
+# Without MODEL, the team runs a model on this machine. For a smaller one (0.7 GB), which is
+# often wrong, keep only this line:
 # LOCAL_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
 """
 # The examples' own limits suit a small local model, and are tight for a reasoning model.
